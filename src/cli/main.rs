@@ -1,0 +1,3 @@
+//! The `nilgrad` command.
+
+fn main() {}

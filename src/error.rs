@@ -1,0 +1,65 @@
+//! The library's error type.
+
+use std::path::PathBuf;
+
+/// A result whose error is nilgrad's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The message names the cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file could not be read or written.
+    #[error("{}: {cause}", path.display())]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// What the operating system said.
+        cause: std::io::Error,
+    },
+    /// A file is damaged, or is not in the format expected.
+    #[error("{0}")]
+    Format(String),
+    /// A model is not a valid graph.
+    #[error("{0}")]
+    Model(String),
+    /// A model uses operations that nilgrad lacks. Each entry gives one, with its nodes.
+    #[error("the model uses unsupported operations: {}", .0.join("; "))]
+    Unsupported(Vec<String>),
+    /// An array has the wrong shape.
+    #[error("{what} has shape {found:?}, but {expected:?} is needed")]
+    Shape {
+        /// Which array.
+        what: String,
+        /// The shape that would fit.
+        expected: Vec<usize>,
+        /// The shape it has.
+        found: Vec<usize>,
+    },
+    /// An array holds a value that makes no sense, such as a class number out of range.
+    #[error("{0}")]
+    Data(String),
+    /// The options contradict each other or the model.
+    #[error("{0}")]
+    Options(String),
+    /// Something is larger than nilgrad or the device allows.
+    #[error("{0}")]
+    Limit(String),
+    /// No device matches the choice.
+    #[error("{0}")]
+    NoDevice(String),
+    /// The device ran out of memory.
+    #[error("the device is out of memory: {0}")]
+    OutOfMemory(String),
+    /// The device failed, or was lost.
+    #[error("the device failed: {0}")]
+    Device(String),
+}
+
+impl Error {
+    /// For `map_err`: an I/O error on `path`.
+    pub(crate) fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
+        let path = path.into();
+        |cause| Self::Io { path, cause }
+    }
+}

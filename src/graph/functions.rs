@@ -1,0 +1,168 @@
+//! The element-wise functions. One row gives a function's ONNX name, value and derivatives, for
+//! import and for both devices. Derivatives at kinks are PyTorch's.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use crate::formula::Expr;
+
+/// What a rule can read at one element.
+#[derive(Clone, Copy)]
+pub(crate) struct Point<'a> {
+    /// The operands.
+    pub x: Expr<'a>,
+    pub y: Expr<'a>,
+    pub z: Expr<'a>,
+    /// The function's value.
+    pub out: Expr<'a>,
+    /// What [`Kink::piece`] gave.
+    pub piece: Expr<'a>,
+    /// The gradient that arrives at `out`.
+    pub g: Expr<'a>,
+    pub settings: [f64; 2],
+}
+
+pub(crate) type Rule = for<'a> fn(Point<'a>) -> Expr<'a>;
+
+/// Where a function changes from one smooth piece to another.
+#[derive(Debug)]
+pub(crate) struct Kink {
+    /// Tells the pieces apart. The derivative takes its branch from this alone.
+    pub piece: Rule,
+    /// How far the operands are from a change of piece.
+    pub distance: Rule,
+}
+
+#[derive(Debug)]
+pub(crate) struct Function {
+    pub name: &'static str,
+    /// ONNX's attributes with their defaults, in the order of [`Point::settings`].
+    pub settings: &'static [(&'static str, f64)],
+    pub value: Rule,
+    /// For each operand, the gradient that it receives; `None` where it is always zero.
+    pub pulls: &'static [Option<Rule>],
+    pub kink: Option<Kink>,
+}
+
+impl PartialEq for Function {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Function {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        FUNCTIONS.iter().find(|function| function.name == name)
+    }
+
+    pub fn arity(&self) -> usize {
+        self.pulls.len()
+    }
+
+    const fn kink(mut self, piece: Rule, distance: Rule) -> Self {
+        self.kink = Some(Kink { piece, distance });
+        self
+    }
+
+    const fn settings(mut self, settings: &'static [(&'static str, f64)]) -> Self {
+        self.settings = settings;
+        self
+    }
+}
+
+const fn row(name: &'static str, value: Rule, pulls: &'static [Option<Rule>]) -> Function {
+    Function { name, settings: &[], value, pulls, kink: None }
+}
+
+/// A function that is all kink: its value is its piece.
+const fn comparison(name: &'static str, value: Rule) -> Function {
+    row(name, |p| p.piece, &[None, None]).kink(value, |p| p.x - p.y)
+}
+
+#[rustfmt::skip]
+pub(crate) static FUNCTIONS: &[Function] = &[
+    row("Add", |p| p.x + p.y, &[Some(|p| p.g), Some(|p| p.g)]),
+    row("Sub", |p| p.x - p.y, &[Some(|p| p.g), Some(|p| -p.g)]),
+    row("Mul", |p| p.x * p.y, &[Some(|p| p.g * p.y), Some(|p| p.g * p.x)]),
+    row("Div", |p| p.x / p.y, &[Some(|p| p.g / p.y), Some(|p| -p.g * (p.x / p.y / p.y))]),
+    row("Pow", |p| p.x.pow(p.y), &[
+        Some(|p| p.y.equals(0.0).select(0.0, p.g * p.y * p.x.pow(p.y - 1.0))),
+        Some(|p| (p.x.equals(0.0) * p.y.at_least(0.0)).select(0.0, p.g * p.out * p.x.log())),
+    ]),
+    row("Neg", |p| -p.x, &[Some(|p| -p.g)]),
+    row("Reciprocal", |p| 1.0 / p.x, &[Some(|p| -p.g * p.out * p.out)]),
+    row("Sqrt", |p| p.x.sqrt(), &[Some(|p| p.g / (2.0 * p.out))]),
+    row("Exp", |p| p.x.exp(), &[Some(|p| p.g * p.out)]),
+    row("Log", |p| p.x.log(), &[Some(|p| p.g / p.x)]),
+    row("Sin", |p| p.x.sin(), &[Some(|p| p.g * p.x.cos())]),
+    row("Cos", |p| p.x.cos(), &[Some(|p| -p.g * p.x.sin())]),
+    row("Erf", |p| p.x.erf(), &[Some(|p| p.g * FRAC_2_SQRT_PI * (-p.x * p.x).exp())]),
+    row("Tanh", |p| p.x.tanh(), &[Some(|p| p.g * (4.0 * (2.0 * p.x).sigmoid_slope()))]),
+    row("Sigmoid", |p| p.x.sigmoid(), &[Some(|p| p.g * p.x.sigmoid_slope())]),
+    row("Softplus", |p| p.x.softplus(), &[Some(|p| p.g * p.x.sigmoid())]),
+    row("Gelu", |p| p.x * normal_cdf(p.x), &[Some(|p| p.g * (normal_cdf(p.x) + p.x * normal_density(p.x)))]),
+    // ONNX's Gelu with approximate = "tanh".
+    row("GeluTanh", |p| p.x * gelu_logit(p.x).0.sigmoid(), &[Some(|p| {
+        let (logit, slope) = gelu_logit(p.x);
+        p.g * (logit.sigmoid() + p.x * (slope * logit.sigmoid_slope()))
+    })]),
+    // The piece comes from the result, so that the operand need not be kept.
+    row("Relu", |p| p.x.max(0.0), &[Some(|p| p.piece.select(p.g, 0.0))]).kink(|p| p.out.above(0.0), |p| p.x),
+    row("LeakyRelu", |p| p.x.above(0.0).select(p.x, p.x * p.settings[0]),
+        &[Some(|p| p.piece.select(p.g, p.g * p.settings[0]))])
+        .settings(&[("alpha", 0.01)]).kink(|p| p.x.above(0.0), |p| p.x),
+    row("Elu", |p| p.x.above(0.0).select(p.x, p.x.min(0.0).exp_m1() * p.settings[0]),
+        &[Some(|p| p.piece.select(p.g, p.g * p.settings[0] * p.x.min(0.0).exp()))])
+        .settings(&[("alpha", 1.0)]).kink(|p| p.x.above(0.0), |p| p.x),
+    row("Abs", |p| p.x.abs(), &[Some(|p| p.g * p.piece)]).kink(|p| p.x.sign(), |p| p.x),
+    // A tie shares the gradient equally.
+    row("Max", |p| p.x.at_least(p.y).select(p.x, p.y.max(p.x) + not_a_number(p.x)),
+        &[Some(|p| share(p.g, p.piece)), Some(|p| share(p.g, -p.piece))])
+        .kink(|p| p.x.above(p.y) - p.x.below(p.y), |p| p.x - p.y),
+    row("Min", |p| p.y.at_least(p.x).select(p.x, p.y.min(p.x) + not_a_number(p.x)),
+        &[Some(|p| share(p.g, -p.piece)), Some(|p| share(p.g, p.piece))])
+        .kink(|p| p.x.above(p.y) - p.x.below(p.y), |p| p.x - p.y),
+    // Operands: value, lower bound, upper bound. The piece is the number of the one chosen.
+    row("Clip", |p| p.x.max(p.y).min(p.z), &[
+        Some(|p| p.piece.select(0.0, p.g)),
+        Some(|p| p.piece.equals(1.0).select(p.g, 0.0)),
+        Some(|p| p.piece.equals(2.0).select(p.g, 0.0)),
+    ]).kink(|p| p.x.max(p.y).above(p.z).select(2.0, p.x.below(p.y)), |p| (p.x - p.y).abs().min((p.x - p.z).abs())),
+    row("Where", |p| p.x.select(p.y, p.z), &[None, Some(|p| p.x.select(p.g, 0.0)), Some(|p| p.x.select(0.0, p.g))]),
+    comparison("Greater", |p| p.x.above(p.y)),
+    comparison("GreaterOrEqual", |p| p.x.at_least(p.y)),
+    comparison("Less", |p| p.x.below(p.y)),
+    comparison("LessOrEqual", |p| p.y.at_least(p.x)),
+    comparison("Equal", |p| p.x.equals(p.y)),
+    row("Not", |p| p.x.equals(0.0), &[None]),
+    row("And", |p| p.x.select(p.y, 0.0), &[None, None]),
+    row("Or", |p| p.x.select(1.0, p.y), &[None, None]),
+    row("Xor", |p| 1.0 - p.x.equals(p.y), &[None, None]),
+];
+
+/// All of `g` where `side` is 1, half where it is 0, none where it is −1.
+fn share<'a>(g: Expr<'a>, side: Expr<'a>) -> Expr<'a> {
+    side.below(0.0).select(0.0, g * (0.5 + 0.5 * side))
+}
+
+/// `x` where it is NaN, else 0.
+fn not_a_number(x: Expr<'_>) -> Expr<'_> {
+    x.abs().at_least(0.0).select(0.0, x)
+}
+
+/// Φ(x), by erfc so that the left tail keeps its digits.
+fn normal_cdf(x: Expr<'_>) -> Expr<'_> {
+    0.5 * (x * -FRAC_1_SQRT_2).erfc()
+}
+
+fn normal_density(x: Expr<'_>) -> Expr<'_> {
+    (-0.5 * x * x).exp() * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2)
+}
+
+/// 2u and its derivative, where tanh-GELU is x · ½(1 + tanh u) = x · σ(2u). Beyond ±30, σ is
+/// 0 or 1 even in f64, and the clamp keeps the cube finite.
+fn gelu_logit(x: Expr<'_>) -> (Expr<'_>, Expr<'_>) {
+    const SCALE: f64 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    const CUBIC: f64 = 0.044715;
+    let x = x.max(-30.0).min(30.0);
+    (SCALE * x * (1.0 + CUBIC * x * x), SCALE * (1.0 + 3.0 * CUBIC * x * x))
+}

@@ -1,0 +1,124 @@
+//! The network as an acyclic graph of operations.
+//!
+//! Shapes are those of a batch of one row. A value that depends on the input is *batched*: it
+//! exists once for each row, and no operation mixes rows. So the batch size appears nowhere here.
+//! A model that does mix its rows becomes a graph whose single row is the whole batch.
+
+pub(crate) mod functions;
+mod shapes;
+
+use crate::{Array, Result};
+use functions::Function;
+
+/// A node's place in [`Graph::nodes`]. Operands come before their users.
+pub(crate) type NodeId = usize;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Op {
+    Input(Vec<usize>),
+    /// An index into [`Graph::parameters`].
+    Parameter(usize),
+    Constant(Array),
+    /// A function of each element, with its settings. Operands broadcast as in NumPy.
+    Elementwise(&'static Function, [f64; 2]),
+    /// a · b for operands of rank 2 or more, whose leading axes broadcast. An optional third
+    /// operand, the bias, is broadcast to the result and added.
+    MatMul,
+    Reshape(Vec<usize>),
+    /// Axis `i` of the result is axis `order[i]` of the operand.
+    Transpose(Vec<usize>),
+    /// One range for each axis.
+    Slice(Vec<Range>),
+    /// Broadcasts to this shape.
+    Expand(Vec<usize>),
+    Concat(usize),
+    /// Sums over these axes, which stay with length 1.
+    Sum(Vec<usize>),
+    Softmax(usize),
+    LogSoftmax(usize),
+    /// (x − mean) / √(variance + ε) over the axes from `first_axis` on.
+    Normalize {
+        first_axis: usize,
+        epsilon: f64,
+    },
+}
+
+/// The indices start, start + step, … of one axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Range {
+    pub start: usize,
+    pub step: isize,
+    pub len: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Node {
+    /// For messages and reports. The nodes made from one ONNX node share its name.
+    pub name: String,
+    pub op: Op,
+    pub operands: Vec<NodeId>,
+    pub shape: Vec<usize>,
+    pub batched: bool,
+}
+
+/// A named tensor that can get a gradient. One of rank 0 gets it only when asked for by name.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Parameter {
+    pub name: String,
+    pub values: Array,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Graph {
+    pub nodes: Vec<Node>,
+    pub parameters: Vec<Parameter>,
+    /// The one [`Op::Input`] node, which has the input's name. For `rows` rows, the array that it
+    /// stands for has a first axis `rows` times as long. The same holds for the output.
+    pub input: NodeId,
+    /// A batched node.
+    pub output: NodeId,
+    /// The batch size, where the graph's single row is the whole batch.
+    pub fixed_batch: Option<usize>,
+}
+
+impl Graph {
+    /// Adds a node, or says why its operands don't fit.
+    pub fn add(&mut self, name: &str, op: Op, operands: &[NodeId]) -> Result<NodeId> {
+        let shape = shapes::infer(self, &op, operands)
+            .map_err(|why| crate::Error::Model(format!("node \"{name}\": {why}")))?;
+        let is_input = matches!(op, Op::Input(_));
+        if is_input {
+            self.input = self.nodes.len();
+        }
+        let batched = is_input || operands.iter().any(|&operand| self.nodes[operand].batched);
+        self.nodes.push(Node { name: name.to_owned(), op, operands: operands.to_vec(), shape, batched });
+        Ok(self.nodes.len() - 1)
+    }
+
+    /// Adds a parameter and its node. Each parameter has one node, however often it is used.
+    pub fn add_parameter(&mut self, name: &str, values: Array) -> Result<NodeId> {
+        self.parameters.push(Parameter { name: name.to_owned(), values });
+        self.add(name, Op::Parameter(self.parameters.len() - 1), &[])
+    }
+
+    /// If `node` is a weight layer, the number of the operand that its Wᵀ leads to.
+    pub fn crossing(&self, node: NodeId) -> Option<usize> {
+        let Node { op, operands, .. } = &self.nodes[node];
+        let batched = |operand: usize| self.nodes[operands[operand]].batched;
+        match op {
+            Op::MatMul if batched(0) != batched(1) => Some(usize::from(batched(1))),
+            _ => None,
+        }
+    }
+
+    /// The operands of `node` that a gradient can flow to, each with its number.
+    pub fn differentiable_operands(&self, node: NodeId) -> impl Iterator<Item = (usize, NodeId)> {
+        let Node { op, operands, .. } = &self.nodes[node];
+        operands.iter().copied().enumerate().filter(move |&(number, _)| match op {
+            Op::Elementwise(function, _) => function.pulls[number].is_some(),
+            _ => true,
+        })
+    }
+}
+
+pub(crate) use shapes::broadcast;

@@ -1,0 +1,117 @@
+//! Each operation's shape rule. What passes here, the later stages can run.
+
+use super::{Graph, NodeId, Op};
+use crate::array::element_count;
+
+/// The most axes that a tensor can have.
+pub(crate) const MAX_RANK: usize = 16;
+/// The most elements of one tensor in one row. Kernels index with 32 bits.
+pub(crate) const MAX_ELEMENTS: usize = 1 << 30;
+
+/// The shape that two shapes broadcast to, by NumPy's rule.
+pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>, String> {
+    let rank = a.len().max(b.len());
+    let len =
+        |shape: &[usize], axis: usize| (axis + shape.len()).checked_sub(rank).map_or(1, |own| shape[own]);
+    (0..rank)
+        .map(|axis| match (len(a, axis), len(b, axis)) {
+            (1, other) | (other, 1) => Ok(other),
+            (one, other) if one == other => Ok(one),
+            _ => Err(format!("shapes {a:?} and {b:?} do not broadcast")),
+        })
+        .collect()
+}
+
+fn require(holds: bool, why: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(why()) }
+}
+
+fn require_broadcasts_to(from: &[usize], to: &[usize]) -> Result<(), String> {
+    require(broadcast(from, to)? == to, || format!("shape {from:?} does not broadcast to {to:?}"))
+}
+
+pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<usize>, String> {
+    let shapes: Vec<&[usize]> = operands.iter().map(|&operand| &graph.nodes[operand].shape[..]).collect();
+    let arity = match op {
+        Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => 0..=0,
+        Op::Elementwise(function, _) => function.arity()..=function.arity(),
+        Op::MatMul => 2..=3,
+        Op::Concat(_) => 1..=usize::MAX,
+        _ => 1..=1,
+    };
+    require(arity.contains(&shapes.len()), || format!("it cannot take {} operands", shapes.len()))?;
+    let x = shapes.first().copied().unwrap_or_default();
+    let require_axis = |axis: usize| require(axis < x.len(), || format!("shape {x:?} has no axis {axis}"));
+
+    let shape = match op {
+        Op::Input(shape) => shape.clone(),
+        Op::Parameter(index) => graph.parameters[*index].values.shape().to_vec(),
+        Op::Constant(values) => values.shape().to_vec(),
+        Op::Elementwise(..) => shapes.iter().try_fold(Vec::new(), |shape, other| broadcast(&shape, other))?,
+        Op::MatMul => {
+            let shape = match (x, shapes[1]) {
+                ([a @ .., m, k], [b @ .., depth, n]) if k == depth => {
+                    [broadcast(a, b)?, vec![*m, *n]].concat()
+                }
+                (a, b) => return Err(format!("shapes {a:?} and {b:?} cannot be multiplied as matrices")),
+            };
+            if let Some(&bias) = operands.get(2) {
+                require_broadcasts_to(shapes[2], &shape)?;
+                require(!graph.nodes[bias].batched, || "its bias depends on the input".to_owned())?;
+            }
+            shape
+        }
+        Op::Reshape(shape) => {
+            require(element_count(shape) == element_count(x), || {
+                format!("cannot reshape {x:?} to {shape:?}")
+            })?;
+            shape.clone()
+        }
+        Op::Transpose(order) => {
+            let permutes = order.len() == x.len() && (0..x.len()).all(|axis| order.contains(&axis));
+            require(permutes, || format!("{order:?} is no order of the axes of {x:?}"))?;
+            order.iter().map(|&axis| x[axis]).collect()
+        }
+        Op::Slice(ranges) => {
+            let inside = ranges.len() == x.len()
+                && ranges.iter().zip(x).all(|(range, &len)| {
+                    let last = range.start as i128 + range.step as i128 * (range.len as i128 - 1);
+                    range.step != 0
+                        && range.step.unsigned_abs() <= MAX_ELEMENTS
+                        && (range.len == 0 || range.start < len && (0..len as i128).contains(&last))
+                });
+            require(inside, || format!("the slice lies outside shape {x:?}"))?;
+            ranges.iter().map(|range| range.len).collect()
+        }
+        Op::Expand(shape) => {
+            require_broadcasts_to(x, shape)?;
+            shape.clone()
+        }
+        Op::Concat(axis) => {
+            require_axis(*axis)?;
+            let mut shape = x.to_vec();
+            for other in &shapes[1..] {
+                let fits = other.len() == x.len() && (0..x.len()).all(|a| a == *axis || other[a] == x[a]);
+                require(fits, || format!("shapes {x:?} and {other:?} cannot be joined on axis {axis}"))?;
+                shape[*axis] += other[*axis];
+            }
+            shape
+        }
+        Op::Sum(axes) => {
+            axes.iter().try_for_each(|&axis| require_axis(axis))?;
+            x.iter().enumerate().map(|(axis, &len)| if axes.contains(&axis) { 1 } else { len }).collect()
+        }
+        Op::Softmax(axis) | Op::LogSoftmax(axis) | Op::Normalize { first_axis: axis, .. } => {
+            require_axis(*axis)?;
+            x.to_vec()
+        }
+    };
+    require(shape.len() <= MAX_RANK, || {
+        format!("its result has {} axes; the limit is {MAX_RANK}", shape.len())
+    })?;
+    require(!shape.contains(&0), || format!("its result, of shape {shape:?}, is empty"))?;
+    require(element_count(&shape).is_some_and(|count| count <= MAX_ELEMENTS), || {
+        format!("its result, of shape {shape:?}, has more than the limit of {MAX_ELEMENTS} elements")
+    })?;
+    Ok(shape)
+}

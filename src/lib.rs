@@ -1,0 +1,10 @@
+//! Neural-network gradients on any GPU.
+
+mod array;
+mod error;
+mod file;
+mod formula;
+mod graph;
+
+pub use array::Array;
+pub use error::{Error, Result};

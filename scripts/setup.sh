@@ -1,0 +1,62 @@
+# shellcheck shell=sh
+# Sourced by the scripts beside it. On Debian and Ubuntu it installs what building and running nilgrad
+# needs and the machine lacks. On other systems it installs nothing.
+
+is_debian() {
+    grep -Eqs '^ID(_LIKE)?=.*(debian|ubuntu)' /etc/os-release && command -v apt-get >/dev/null
+}
+
+as_root() {
+    if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+install_packages() {
+    echo "Installing with apt-get: $*" >&2
+    if [ "$(id -u)" -ne 0 ] && ! command -v sudo >/dev/null; then
+        echo "There is no sudo here. As root, run: apt-get update && apt-get install $*" >&2
+        exit 1
+    fi
+    # One unreachable source fails the update, though the packages may come from another.
+    as_root apt-get update -qq >&2 || true
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >&2
+}
+
+any_exists() {
+    for path in "$@"; do
+        [ -e "$path" ] && return 0
+    done
+    return 1
+}
+
+# Whether the Vulkan loader would find a driver whose manifest's name starts with $1.
+has_manifest() {
+    for folder in /etc /usr/share /usr/local/share "${XDG_DATA_HOME:-${HOME:-}/.local/share}"; do
+        any_exists "$folder/vulkan/icd.d/$1"*.json && return 0
+    done
+    return 1
+}
+
+has_driver() {
+    [ -n "${VK_DRIVER_FILES:-}${VK_ICD_FILENAMES:-}" ] && return 0
+    # Lavapipe needs no GPU; any other driver does.
+    has_manifest lvp || { has_manifest "" && any_exists /dev/dri/renderD* /dev/nvidia[0-9]* /dev/dxg; }
+}
+
+# rustc links through cc, against the C library's start-up files.
+has_linker() {
+    command -v cc >/dev/null && [ -e "$(cc -print-file-name=crt1.o)" ]
+}
+
+set_up() {
+    command -v cargo >/dev/null || PATH="${CARGO_HOME:-${HOME:-}/.cargo}/bin:$PATH"
+    if ! command -v cargo >/dev/null; then
+        echo "cargo was not found. Install Rust first: https://rustup.rs" >&2
+        exit 1
+    fi
+    is_debian || return 0
+    set --
+    has_linker || set -- "$@" gcc libc6-dev
+    /sbin/ldconfig -p | grep -q 'libvulkan\.so\.1 ' || set -- "$@" libvulkan1
+    has_driver || set -- "$@" mesa-vulkan-drivers
+    [ $# -eq 0 ] || install_packages "$@"
+}

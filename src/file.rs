@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::{Error, Result};
 
 /// Replaces the file at `path` in one step: it holds either what it held before or all of `bytes`.
-pub(crate) fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         // Write through a symbolic link, and into a device or pipe, instead of replacing it.
         let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());

@@ -8,3 +8,5 @@ mod graph;
 
 pub use array::Array;
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use file::write_atomically;

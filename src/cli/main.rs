@@ -1,3 +1,5 @@
 //! The `nilgrad` command.
 
+mod data;
+
 fn main() {}

@@ -1,0 +1,84 @@
+//! Reads one array from a file of named arrays: `.npz` or safetensors.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use flate2::bufread::DeflateDecoder;
+use nilgrad::Array;
+use rawzip::{CompressionMethod, ZipArchive};
+use safetensors::{Dtype, SafeTensors};
+
+use super::elements::{Kind, Storage};
+use super::{MAX_UNPACKED_BYTES, listed, npy, quoted, read_at_most};
+
+pub fn is_npz(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06")
+}
+
+/// Safetensors has no signature, but no text opens with a 64-bit length and a brace.
+pub fn is_safetensors(bytes: &[u8]) -> bool {
+    matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+}
+
+pub fn read_npz(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Array> {
+    const DAMAGED: &str = "the .npz file is damaged or cut off";
+    let zip = ZipArchive::from_slice(bytes).context(DAMAGED)?;
+    let mut members = HashMap::new();
+    for member in zip.entries() {
+        let member = member.context(DAMAGED)?;
+        if let Some(name) = member.file_path().as_bytes().strip_suffix(b".npy") {
+            members.insert(String::from_utf8_lossy(name).into_owned(), member);
+        }
+    }
+    ensure!(!members.is_empty(), "this zip file holds no .npy array; if it is a spreadsheet, save it as CSV");
+    let name = choose(members.keys().cloned().collect(), name)?;
+    let member = &members[&name];
+    let unpack = || {
+        let size = member.uncompressed_size_hint();
+        ensure!(size <= MAX_UNPACKED_BYTES, "its {size} bytes are over the limit of {MAX_UNPACKED_BYTES}");
+        let entry = zip.get_entry(member.wayfinder()).context(DAMAGED)?;
+        let bytes = match member.compression_method() {
+            CompressionMethod::STORE => read_at_most(entry.verifying_reader(entry.data()), 0, size),
+            CompressionMethod::DEFLATE => {
+                read_at_most(entry.verifying_reader(DeflateDecoder::new(entry.data())), 0, size)
+            }
+            other => bail!("the compression method {other} is not supported"),
+        };
+        npy::read(&bytes.context(DAMAGED)?, source)
+    };
+    unpack().with_context(|| format!("array {}", quoted(&name)))
+}
+
+pub fn read_safetensors(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Array> {
+    let file = SafeTensors::deserialize(bytes).context("the safetensors file is damaged or cut off")?;
+    let name = choose(file.names().into_iter().map(str::to_owned).collect(), name)?;
+    let tensor = file.tensor(&name)?;
+    let kind = match tensor.dtype() {
+        Dtype::BOOL => Kind::Bool,
+        Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => Kind::Signed,
+        Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => Kind::Unsigned,
+        Dtype::F16 | Dtype::F32 | Dtype::F64 => Kind::Float,
+        Dtype::BF16 => Kind::BrainFloat,
+        other => bail!("array {} has the unsupported type {other}: save it as float32", quoted(&name)),
+    };
+    let storage = Storage {
+        shape: tensor.shape().to_vec(),
+        kind,
+        element_bytes: tensor.dtype().bitsize() / 8,
+        big_endian: false,
+        column_major: false,
+    };
+    storage.decode(tensor.data(), source).with_context(|| format!("array {}", quoted(&name)))
+}
+
+/// The name asked for, or else the only one.
+fn choose(mut names: Vec<String>, wanted: Option<&str>) -> Result<String> {
+    names.sort();
+    match (wanted, &names[..]) {
+        (_, []) => bail!("the file holds no array"),
+        (None, [only]) => Ok(only.clone()),
+        (None, _) => bail!("the file holds several arrays, so choose one with FILE:NAME: {}", listed(names)),
+        (Some(wanted), _) if names.iter().any(|name| name == wanted) => Ok(wanted.to_owned()),
+        (Some(wanted), _) => bail!("no array is called {wanted:?}; the file holds {}", listed(names)),
+    }
+}

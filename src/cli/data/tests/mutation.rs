@@ -1,0 +1,101 @@
+//! Damaged files of every format end in an error or in finite numbers, quickly and with little memory.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::time::{Duration, Instant};
+
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+
+thread_local! {
+    static LARGEST_ALLOCATION: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+struct Watched;
+
+#[global_allocator]
+static ALLOCATOR: Watched = Watched;
+
+// SAFETY: every request goes unchanged to the system's allocator, and the counter allocates nothing.
+unsafe impl GlobalAlloc for Watched {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        LARGEST_ALLOCATION.set(LARGEST_ALLOCATION.get().max(layout.size()));
+        // SAFETY: the caller keeps the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the pointer came from `System`, with this layout.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// Valid files, each with the name of the array to read from it.
+fn samples() -> Vec<(Vec<u8>, Option<&'static str>)> {
+    let messy = "Title;;\r\n\r\n;a;\"b\"\r\n0;1,5;−1.234,5\r\n1; 2,125;4e3\r\n";
+    let tensor = r#"{"x":{"dtype":"F16","shape":[2,3],"data_offsets":[0,12]}}"#;
+    let unnamed = [
+        npy("'<f4'", false, "(2, 3)", &[1; 24]),
+        npy("'>i2'", true, "(2, 1, 3)", &[1; 12]),
+        COMPRESSED_NPZ.to_vec(),
+        safetensors(tensor, &[1; 12]),
+        idx(8, &[2, 2, 2], &[1; 8]),
+        gzip(&idx(8, &[4], &[1; 4])),
+        b"a,b\n1,2\n3.5,\"4\"\n".to_vec(),
+        b"0,1,2\n3,4,5\n".to_vec(),
+        messy.into(),
+        utf16(messy, u16::to_le_bytes),
+    ];
+    unnamed.into_iter().map(|bytes| (bytes, None)).chain([(TWO_NPZ.to_vec(), Some("x"))]).collect()
+}
+
+/// Bytes to put in: noise, a format's punctuation, or an extreme length.
+fn insertions() -> impl Strategy<Value = Vec<u8>> {
+    let telling: [&[u8]; 6] =
+        [b"", b"\xff\xff\xff\x7f", b"\0\0\0\0", b"99999999999", b"\xef\xbb\xbf", b"nan"];
+    prop_oneof![
+        prop::collection::vec(any::<u8>(), 1..4),
+        prop::collection::vec(select(&b"\n\t\",;.-([09 "[..]), 1..4),
+        select(telling.map(<[u8]>::to_vec).to_vec()),
+    ]
+}
+
+#[test]
+fn the_samples_are_valid() {
+    for (bytes, name) in samples() {
+        assert!(parse(&bytes, name, "file").and_then(Data::into_array).is_ok(), "{bytes:?}");
+    }
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 20_000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn damage_causes_no_panic_hang_or_huge_allocation(
+        (mut bytes, name) in select(samples()),
+        edits in prop::collection::vec((any::<Index>(), insertions(), prop::option::of(0..4_usize)), 1..4),
+        cut in prop::option::weighted(0.1, any::<Index>()),
+    ) {
+        for (place, new, removed) in edits {
+            let start = place.index(bytes.len() + 1);
+            let end = bytes.len().min(start + removed.unwrap_or(new.len()));
+            bytes.splice(start..end, new);
+        }
+        bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len() + 1)));
+
+        LARGEST_ALLOCATION.set(0);
+        let start = Instant::now();
+        let result = parse(&bytes, name, "file").and_then(Data::into_array);
+        prop_assert!(start.elapsed() < Duration::from_secs(5));
+        prop_assert!(LARGEST_ALLOCATION.get() < 1 << 22);
+        prop_assert!(result.iter().flat_map(Array::values).all(|value| value.is_finite()));
+        NOTICES.take();
+    }
+}

@@ -1,0 +1,368 @@
+//! Builds a model in code. It writes ONNX nodes, and lowers each at once so that shapes are known.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::onnx::lowering::Lowering;
+use crate::onnx::proto::{
+    AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetId, TensorProto, ValueInfo,
+};
+use crate::onnx::rows::Batch;
+use crate::onnx::tensor::{Type, checked_count};
+use crate::{Array, Error, Model, Result};
+
+const OPSET: i64 = 20;
+/// The version of the file format that came with that opset.
+const IR_VERSION: i64 = 9;
+
+/// Builds a [`Model`] layer by layer.
+///
+/// Axes and shapes count the batch as axis 0, as in ONNX; only [`input`](Self::input) takes a shape
+/// without it. No operation may mix the rows of a batch. The methods don't fail one by one:
+/// [`finish`](Self::finish) returns the first error.
+///
+/// ```
+/// let mut b = nilgrad::Builder::new(7);
+/// let x = b.input("input", &[784]);
+/// let h = b.linear("fc1", x, 256);
+/// let h = b.relu(h);
+/// let y = b.linear("fc2", h, 10);
+/// let model = b.finish(y)?;
+/// assert_eq!(model.output_shape(), [10]);
+/// # Ok::<(), nilgrad::Error>(())
+/// ```
+pub struct Builder {
+    id: u64,
+    random: fastrand::Rng,
+    graph: GraphProto,
+    lowering: Lowering,
+    /// The ONNX name of each [`Value`].
+    names: Vec<String>,
+    /// The parameters that layers have made, for sharing.
+    layers: HashMap<String, Value>,
+    error: Option<Error>,
+}
+
+/// A tensor within a [`Builder`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value {
+    builder: u64,
+    number: usize,
+}
+
+/// The value of an ONNX attribute, for [`Builder::op`]. Numbers, lists of integers and text convert to it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Attribute {
+    /// One float.
+    Float(f32),
+    /// One integer.
+    Int(i64),
+    /// A list of integers.
+    Ints(Vec<i64>),
+    /// A string.
+    Text(String),
+}
+
+macro_rules! attribute_from {
+    ($($source:ty => |$value:ident| $attribute:expr),*) => {$(
+        impl From<$source> for Attribute {
+            fn from($value: $source) -> Self {
+                $attribute
+            }
+        }
+    )*};
+}
+attribute_from!(
+    f32 => |value| Self::Float(value),
+    f64 => |value| Self::Float(value as f32),
+    i32 => |value| Self::Int(value.into()),
+    i64 => |value| Self::Int(value),
+    &[i64] => |values| Self::Ints(values.to_vec()),
+    Vec<i64> => |values| Self::Ints(values),
+    &str => |text| Self::Text(text.to_owned())
+);
+
+impl<const N: usize> From<[i64; N]> for Attribute {
+    fn from(values: [i64; N]) -> Self {
+        Self::Ints(values.to_vec())
+    }
+}
+
+impl Attribute {
+    pub(crate) fn named(&self, name: &str) -> AttributeProto {
+        let typed = |r#type| AttributeProto { name: name.to_owned(), r#type, ..AttributeProto::default() };
+        match self.clone() {
+            Self::Float(value) => AttributeProto { f: Some(value), ..typed(AttributeProto::FLOAT) },
+            Self::Int(value) => AttributeProto { i: Some(value), ..typed(AttributeProto::INT) },
+            Self::Ints(ints) => AttributeProto { ints, ..typed(AttributeProto::INTS) },
+            Self::Text(text) => AttributeProto { s: Some(text.into()), ..typed(AttributeProto::STRING) },
+        }
+    }
+}
+
+impl Builder {
+    /// An empty model. The same `seed` gives the same initial weights.
+    pub fn new(seed: u64) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            random: fastrand::Rng::with_seed(seed),
+            graph: GraphProto { name: "nilgrad".to_owned(), ..GraphProto::default() },
+            lowering: Lowering::new(Batch::Dynamic),
+            names: Vec::new(),
+            layers: HashMap::new(),
+            error: None,
+        }
+    }
+
+    /// The model's one input. `row` is the shape of one row, without the batch axis.
+    pub fn input(&mut self, name: &str, row: &[usize]) -> Value {
+        self.define(name, |b| {
+            if !b.graph.input.is_empty() {
+                return Err(Error::Model(format!("\"{name}\" is a second input, but a model has only one")));
+            }
+            b.graph.input.push(batch_first(name, "batch", row));
+            b.lowering.input(name, Type::F32, row)
+        })
+    }
+
+    /// A tensor that gets a gradient. One of rank 0 gets it only when asked for by name.
+    pub fn parameter(&mut self, name: &str, values: Array) -> Value {
+        self.define(name, |b| {
+            values.require_finite(&format!("the weight \"{name}\""))?;
+            let tensor = TensorProto::from_array(name, &values);
+            b.lowering.initializer(&tensor)?;
+            b.graph.initializer.push(tensor);
+            Ok(())
+        })
+    }
+
+    /// A tensor that gets no gradient.
+    pub fn constant(&mut self, values: Array) -> Value {
+        let t = Some(Box::new(TensorProto::from_array("", &values)));
+        let value = AttributeProto {
+            name: "value".to_owned(),
+            r#type: AttributeProto::TENSOR,
+            t,
+            ..Default::default()
+        };
+        self.node("", "Constant", &[], vec![value])
+    }
+
+    /// A constant list of integers, for an operator that takes axes or a shape as an input.
+    pub fn integers(&mut self, values: &[i64]) -> Value {
+        self.op("Constant", &[], &[("value_ints", values.into())])
+    }
+
+    /// Any supported ONNX operator with one output, as opset 20 defines it.
+    ///
+    /// ```
+    /// # let mut b = nilgrad::Builder::new(0);
+    /// # let x = b.input("x", &[4, 8]);
+    /// let h = b.op("LeakyRelu", &[x], &[("alpha", 0.2.into())]);
+    /// let axes = b.integers(&[1]);
+    /// let mean = b.op("ReduceMean", &[h, axes], &[("keepdims", 0.into())]);
+    /// assert_eq!(b.shape(mean), [1, 8]);
+    /// ```
+    pub fn op(&mut self, op_type: &str, inputs: &[Value], attributes: &[(&str, Attribute)]) -> Value {
+        self.node("", op_type, inputs, attributes.iter().map(|(name, value)| value.named(name)).collect())
+    }
+
+    /// x · Wᵀ + b on the last axis, with the parameters `name.weight` (`[outputs, inputs]`) and `name.bias`.
+    /// They start uniform within ±1/√inputs, as in PyTorch. The same `name` again shares them.
+    pub fn linear(&mut self, name: &str, x: Value, outputs: usize) -> Value {
+        let inputs = self.shape(x).last().copied().unwrap_or(1);
+        let bound = (inputs as f32).sqrt().recip();
+        let uniform = |random: &mut fastrand::Rng| (2.0 * random.f32() - 1.0) * bound;
+        let weight = self.layer_parameter(&format!("{name}.weight"), &[outputs, inputs], uniform);
+        let bias = self.layer_parameter(&format!("{name}.bias"), &[outputs], uniform);
+        if self.shape(x).len() == 2 {
+            return self.node(name, "Gemm", &[x, weight, bias], vec![Attribute::Int(1).named("transB")]);
+        }
+        let transposed = self.op("Transpose", &[weight], &[]);
+        let product = self.node(name, "MatMul", &[x, transposed], Vec::new());
+        self.add(product, bias)
+    }
+
+    /// Normalises the last axis, then applies the parameters `name.weight` and `name.bias`, which start as
+    /// ones and zeros. The same `name` again shares them.
+    pub fn layer_norm(&mut self, name: &str, x: Value) -> Value {
+        let shape = [self.shape(x).last().copied().unwrap_or(1)];
+        let scale = self.layer_parameter(&format!("{name}.weight"), &shape, |_| 1.0);
+        let shift = self.layer_parameter(&format!("{name}.bias"), &shape, |_| 0.0);
+        self.node(name, "LayerNormalization", &[x, scale, shift], Vec::new())
+    }
+
+    /// The matrix product, by NumPy's rules.
+    pub fn matmul(&mut self, a: Value, b: Value) -> Value {
+        self.op("MatMul", &[a, b], &[])
+    }
+
+    /// a + b, with broadcasting.
+    pub fn add(&mut self, a: Value, b: Value) -> Value {
+        self.op("Add", &[a, b], &[])
+    }
+
+    /// a − b, with broadcasting.
+    pub fn sub(&mut self, a: Value, b: Value) -> Value {
+        self.op("Sub", &[a, b], &[])
+    }
+
+    /// The element-wise product, with broadcasting.
+    pub fn mul(&mut self, a: Value, b: Value) -> Value {
+        self.op("Mul", &[a, b], &[])
+    }
+
+    /// max(x, 0).
+    pub fn relu(&mut self, x: Value) -> Value {
+        self.op("Relu", &[x], &[])
+    }
+
+    /// The hyperbolic tangent.
+    pub fn tanh(&mut self, x: Value) -> Value {
+        self.op("Tanh", &[x], &[])
+    }
+
+    /// 1 / (1 + e⁻ˣ).
+    pub fn sigmoid(&mut self, x: Value) -> Value {
+        self.op("Sigmoid", &[x], &[])
+    }
+
+    /// x · Φ(x), the exact form of GELU.
+    pub fn gelu(&mut self, x: Value) -> Value {
+        self.op("Gelu", &[x], &[])
+    }
+
+    /// The softmax along `axis`; −1 is the last.
+    pub fn softmax(&mut self, x: Value, axis: i64) -> Value {
+        self.op("Softmax", &[x], &[("axis", axis.into())])
+    }
+
+    /// Joins `parts` along `axis`; −1 is the last.
+    pub fn concat(&mut self, parts: &[Value], axis: i64) -> Value {
+        self.op("Concat", parts, &[("axis", axis.into())])
+    }
+
+    /// The same elements in another shape. A 0 keeps that axis's length, and one −1 takes what is left, so
+    /// both `[0, 4, 8]` and `[-1, 4, 8]` keep the batch.
+    pub fn reshape(&mut self, x: Value, shape: &[i64]) -> Value {
+        let shape = self.integers(shape);
+        self.op("Reshape", &[x, shape], &[])
+    }
+
+    /// The shape of `value` for a batch of one row. It is empty for what was built after an error.
+    pub fn shape(&self, value: Value) -> &[usize] {
+        self.name(value).ok().and_then(|name| self.lowering.value(name)).map_or(&[], |value| &value.shape)
+    }
+
+    /// The model that computes `output`, or the first error in building it.
+    pub fn finish(mut self, output: Value) -> Result<Model> {
+        if let Some(error) = self.error {
+            return Err(error);
+        }
+        let mut name = self.name(output)?.to_owned();
+        let shape = self.shape(output).to_vec();
+        if self.lowering.value("output").is_none() {
+            let (input, output) = (vec![name], vec!["output".to_owned()]);
+            name = output[0].clone();
+            self.graph.node.push(NodeProto {
+                input,
+                output,
+                op_type: "Identity".to_owned(),
+                ..Default::default()
+            });
+        }
+        let rows = if shape.first() == Some(&1) { "batch" } else { "output_rows" };
+        self.graph.output.push(batch_first(&name, rows, shape.get(1..).unwrap_or_default()));
+        let model = Model::from_proto(ModelProto {
+            ir_version: IR_VERSION,
+            producer_name: "nilgrad".to_owned(),
+            producer_version: env!("CARGO_PKG_VERSION").to_owned(),
+            opset_import: vec![OperatorSetId { domain: String::new(), version: OPSET }],
+            graph: Some(self.graph),
+            ..ModelProto::default()
+        })?;
+        model.summary().batch_reason.map_or(Ok(model), |why| Err(Error::Model(why)))
+    }
+
+    fn name(&self, value: Value) -> Result<&str> {
+        let name = self.names.get(value.number).filter(|_| value.builder == self.id);
+        name.map(String::as_str).ok_or_else(|| Error::Model("a value comes from another Builder".to_owned()))
+    }
+
+    /// The tensor `name` that `make` defines. After an error, nothing more is made.
+    fn define(&mut self, name: &str, make: impl FnOnce(&mut Self) -> Result<()>) -> Value {
+        if self.error.is_none() {
+            let unnamed = || Err(Error::Model("an input or a parameter has an empty name".to_owned()));
+            self.error = if name.is_empty() { unnamed() } else { make(self) }.err();
+        }
+        self.names.push(name.to_owned());
+        Value { builder: self.id, number: self.names.len() - 1 }
+    }
+
+    /// Adds a node, which is called after its `layer` if it is the first of one.
+    fn node(
+        &mut self,
+        layer: &str,
+        op_type: &str,
+        inputs: &[Value],
+        attribute: Vec<AttributeProto>,
+    ) -> Value {
+        let number = self.graph.node.len();
+        let output = match layer {
+            "" => format!("{op_type}_{number}"),
+            _ if self.lowering.value(layer).is_none() => layer.to_owned(),
+            _ => format!("{layer}_{number}"),
+        };
+        self.define(&output, |b| {
+            let input =
+                inputs.iter().map(|&value| b.name(value).map(str::to_owned)).collect::<Result<_>>()?;
+            let (output, op_type) = (vec![output.clone()], op_type.to_owned());
+            let node = NodeProto { input, output, op_type, attribute, ..NodeProto::default() };
+            b.lowering.node(number, &node)?;
+            b.graph.node.push(node);
+            Ok(())
+        })
+    }
+
+    /// A layer's parameter: the one that has this name already, or a new one.
+    fn layer_parameter(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        draw: impl Fn(&mut fastrand::Rng) -> f32,
+    ) -> Value {
+        if let Some(&shared) = self.layers.get(name) {
+            return self.define(name, |b| match b.shape(shared) {
+                found if found == shape => Ok(()),
+                found => Err(Error::Shape {
+                    what: format!("the shared weight \"{name}\""),
+                    expected: shape.to_vec(),
+                    found: found.to_vec(),
+                }),
+            });
+        }
+        if let Err(why) = checked_count(shape) {
+            return self.define(name, |_| Err(Error::Limit(format!("the weight \"{name}\": {why}"))));
+        }
+        let values = Array::from_fn(shape, |_| draw(&mut self.random));
+        let value = self.parameter(name, values);
+        self.layers.insert(name.to_owned(), value);
+        value
+    }
+}
+
+/// A float tensor whose first axis has the symbolic length `rows`.
+fn batch_first(name: &str, rows: &str, row: &[usize]) -> ValueInfo {
+    let dims = std::iter::once(Dimension::symbolic(rows)).chain(row.iter().map(|&len| Dimension::fixed(len)));
+    ValueInfo::tensor(name, Type::F32 as i32, dims.collect())
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let nodes = self.graph.node.len();
+        f.debug_struct("Builder").field("nodes", &nodes).field("error", &self.error).finish_non_exhaustive()
+    }
+}

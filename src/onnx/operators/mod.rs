@@ -1,0 +1,107 @@
+//! The table of ONNX operators. To add one, write its function and give it a row.
+//!
+//! An element-wise function needs neither: it is found in [`crate::graph::functions`].
+
+mod constants;
+mod elementwise;
+mod layers;
+mod movement;
+
+use super::call::Call;
+use super::lowering::Lowering;
+use super::proto::{NodeProto, is_standard};
+use super::value::{Lowered, Value, require};
+use crate::Error;
+use crate::graph::functions::Function;
+
+enum Lower {
+    /// Gives the first output.
+    One(fn(&mut Lowering, &Call) -> Lowered),
+    Many(fn(&mut Lowering, &Call) -> Lowered<Vec<Value>>),
+}
+use Lower::{Many, One};
+
+const ANY: usize = usize::MAX;
+const REDUCE: &[&str] = &["axes", "keepdims", "noop_with_empty_axes"];
+
+/// Each operator's name, the most inputs it takes, its attributes, and its function.
+static OPERATORS: &[(&str, usize, &[&str], Lower)] = &[
+    ("Gemm", 3, &["alpha", "beta", "transA", "transB"], One(layers::gemm)),
+    ("MatMul", 2, &[], One(layers::matmul)),
+    ("ReduceSum", 2, REDUCE, One(layers::reduce)),
+    ("ReduceMean", 2, REDUCE, One(layers::reduce)),
+    ("Softmax", 1, &["axis"], One(layers::softmax)),
+    ("LogSoftmax", 1, &["axis"], One(layers::softmax)),
+    ("LayerNormalization", 3, &["axis", "epsilon", "stash_type"], One(layers::layer_norm)),
+    ("BatchNormalization", 5, &["epsilon", "momentum", "training_mode"], One(layers::batch_norm)),
+    ("Identity", 1, &[], One(movement::identity)),
+    ("Dropout", 3, &["seed"], One(movement::identity)),
+    ("Reshape", 2, &["allowzero"], One(movement::reshape)),
+    ("Flatten", 1, &["axis"], One(movement::flatten)),
+    ("Squeeze", 2, &[], One(movement::squeeze)),
+    ("Unsqueeze", 2, &[], One(movement::unsqueeze)),
+    ("Transpose", 1, &["perm"], One(movement::transpose)),
+    ("Concat", ANY, &["axis"], One(movement::concat)),
+    ("Split", 2, &["axis", "num_outputs"], Many(movement::split)),
+    ("Slice", 5, &[], One(movement::slice)),
+    ("Gather", 2, &["axis"], One(movement::gather)),
+    ("Expand", 2, &[], One(movement::expand)),
+    ("Tile", 2, &[], One(movement::tile)),
+    ("Gelu", 1, &["approximate"], One(elementwise::gelu)),
+    ("Clip", 3, &[], One(elementwise::clip)),
+    ("Pow", 2, &[], One(elementwise::pow)),
+    ("Div", 2, &[], One(elementwise::div)),
+    ("Min", ANY, &[], One(elementwise::variadic)),
+    ("Max", ANY, &[], One(elementwise::variadic)),
+    ("Sum", ANY, &[], One(elementwise::variadic)),
+    ("Mean", ANY, &[], One(elementwise::variadic)),
+    ("IsNaN", 1, &[], One(elementwise::is_nan)),
+    ("Cast", 1, &["to", "saturate"], One(elementwise::cast)),
+    ("CastLike", 2, &["saturate"], One(elementwise::cast)),
+    ("Mod", 2, &["fmod"], One(elementwise::modulo)),
+    ("Floor", 1, &[], One(elementwise::round)),
+    ("Ceil", 1, &[], One(elementwise::round)),
+    ("Constant", 0, constants::FORMS, One(constants::constant)),
+    ("ConstantOfShape", 1, &["value"], One(constants::constant_of_shape)),
+    ("Shape", 1, &["start", "end"], One(constants::shape)),
+    ("Size", 1, &[], One(constants::size)),
+    ("Range", 3, &[], One(constants::range)),
+    ("Trilu", 2, &["upper"], One(constants::trilu)),
+];
+
+pub(crate) fn is_supported(node: &NodeProto) -> bool {
+    let listed = OPERATORS.iter().any(|(name, ..)| *name == node.op_type);
+    // That row of the table stands for an attribute of Gelu.
+    let function = node.op_type != "GeluTanh" && Function::named(&node.op_type).is_some();
+    is_standard(&node.domain) && (listed || function)
+}
+
+/// The values of a node's outputs, or of the first few.
+pub(crate) fn lower(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Value>> {
+    let name = &call.node.op_type;
+    let check = |inputs: usize, attributes: &[&str]| {
+        require(call.inputs.len() <= inputs, || format!("{name} cannot take {} inputs", call.inputs.len()))?;
+        call.node.attribute.iter().try_for_each(|given| {
+            require(attributes.contains(&&*given.name), || {
+                format!("{name} has no attribute \"{}\"", given.name)
+            })
+        })
+    };
+    if let Some((_, inputs, attributes, lower)) = OPERATORS.iter().find(|(own, ..)| own == name) {
+        check(*inputs, attributes)?;
+        return match lower {
+            One(lower) => Ok(vec![lower(lowering, call)?]),
+            Many(lower) => lower(lowering, call),
+        };
+    }
+    let function = Function::named(name).filter(|_| is_supported(call.node));
+    let function = function
+        .ok_or_else(|| Error::Unsupported(vec![format!("{name} (node \"{}\")", call.node.label())]))?;
+    let attributes: Vec<&str> = function.settings.iter().map(|(name, _)| *name).collect();
+    check(function.arity(), &attributes)?;
+    let mut settings = [0.0; 2];
+    for (setting, (name, default)) in settings.iter_mut().zip(function.settings) {
+        *setting = call.float(name, *default)?;
+    }
+    Ok(vec![lowering.elementwise(name, settings, call.operands()?)?])
+}

@@ -101,6 +101,11 @@ impl Graph {
         self.add(name, Op::Parameter(self.parameters.len() - 1), &[])
     }
 
+    /// The graph's rows in a batch of this size.
+    pub fn rows_for(&self, batch: usize) -> usize {
+        if self.fixed_batch.is_some() { 1 } else { batch }
+    }
+
     /// If `node` is a weight layer, the number of the operand that its Wᵀ leads to.
     pub fn crossing(&self, node: NodeId) -> Option<usize> {
         let Node { op, operands, .. } = &self.nodes[node];

@@ -1,0 +1,105 @@
+//! Fetches the values that a read gives along a stretch of its loop.
+
+use super::Real;
+use crate::program::{Linear, Read};
+
+/// A read with its loop's axes in the order in which they are walked.
+pub(super) struct Walk<'a, T> {
+    source: &'a [T],
+    read: Read,
+    dims: Vec<usize>,
+    in_order: bool,
+}
+
+impl<'a, T: Real> Walk<'a, T> {
+    /// Walks `axes` of a loop with `dims`, the last fastest.
+    pub fn new(source: &'a [T], read: &Read, dims: &[usize], axes: &[usize]) -> Self {
+        let mut read = read.clone();
+        let mut lens: Vec<usize> = Vec::new();
+        let mut kept: Vec<usize> = Vec::new();
+        for &axis in axes {
+            let len = dims[axis];
+            let continues =
+                |&outer: &usize| read.linears().all(|l| l.strides[outer] == l.strides[axis] * len as isize);
+            let joined = kept.pop_if(|outer| continues(outer)).and_then(|_| lens.pop());
+            lens.push(joined.unwrap_or(1) * len);
+            kept.push(axis);
+        }
+        for linear in read.linears_mut() {
+            linear.strides = kept.iter().map(|&axis| linear.strides[axis]).collect();
+        }
+        if lens.is_empty() {
+            lens.push(1);
+            read.linears_mut().for_each(|linear| linear.strides.push(0));
+        }
+        let in_order = read.tensor.is_some() && read.is_in_order(&lens);
+        Self { source, read, dims: lens, in_order }
+    }
+
+    /// The values of a stretch, where they lie in memory as they are.
+    #[inline(always)]
+    pub fn borrow(&self, start: usize, len: usize) -> Option<&'a [T]> {
+        self.in_order.then(|| &self.source[start..][..len])
+    }
+
+    /// Fills `out` with the values from step `start` on.
+    #[inline(always)]
+    pub fn fetch(&self, mut start: usize, mut out: &mut [T]) {
+        let last = self.dims.len() - 1;
+        while !out.is_empty() {
+            let run;
+            (run, out) = out.split_at_mut(out.len().min(self.dims[last] - start % self.dims[last]));
+            let (mut from, mut to) = (0, run.len());
+            for (guard, len) in &self.read.guards {
+                let (first, end) = inside(value_at(guard, &self.dims, start), guard.strides[last], *len);
+                (from, to) = (from.max(first), to.min(end));
+            }
+            if from > 0 || to < run.len() {
+                run.fill(T::ZERO);
+            }
+            if from < to {
+                let stride = self.read.at.strides[last];
+                self.copy(
+                    value_at(&self.read.at, &self.dims, start) + from as isize * stride,
+                    stride,
+                    &mut run[from..to],
+                );
+            }
+            start += run.len();
+        }
+    }
+
+    #[inline(always)]
+    fn copy(&self, at: isize, stride: isize, out: &mut [T]) {
+        let addresses = (0..).map(|step| at + step * stride);
+        match (self.read.tensor, stride) {
+            (None, _) => out.iter_mut().zip(addresses).for_each(|(to, at)| *to = T::round(at as f64)),
+            (_, 0) => out.fill(self.source[at as usize]),
+            (_, 1) => out.copy_from_slice(&self.source[at as usize..][..out.len()]),
+            _ => out.iter_mut().zip(addresses).for_each(|(to, at)| *to = self.source[at as usize]),
+        }
+    }
+}
+
+/// A linear function at step number `step` of a loop.
+#[inline(always)]
+fn value_at(linear: &Linear, dims: &[usize], mut step: usize) -> isize {
+    let mut value = linear.offset;
+    for axis in (1..dims.len()).rev() {
+        value += (step % dims[axis]) as isize * linear.strides[axis];
+        step /= dims[axis];
+    }
+    value + step as isize * linear.strides[0]
+}
+
+/// The steps i ≥ 0 at which 0 ≤ first + i · stride < len, as a start and an end.
+#[inline(always)]
+fn inside(first: isize, stride: isize, len: usize) -> (usize, usize) {
+    let len = len as isize;
+    let (first, stride) = if stride < 0 { (len - 1 - first, -stride) } else { (first, stride) };
+    if stride == 0 {
+        return if (0..len).contains(&first) { (0, usize::MAX) } else { (0, 0) };
+    }
+    let steps_to = |value: isize| ((value - first).max(0) as usize).div_ceil(stride as usize);
+    (steps_to(0), steps_to(len))
+}

@@ -1,0 +1,226 @@
+//! The sweeps as a list of loops over tensors. The CPU path runs this list as it is; the planner
+//! fuses it into kernels for the GPU.
+//!
+//! Each tensor is written by at most one instruction. Phases run in order. Within one, stored
+//! data that an instruction overwrites is read by that instruction alone, element for element.
+
+mod backward;
+mod contraction;
+mod forward;
+mod loss;
+mod view;
+mod writer;
+
+use std::fmt;
+
+use crate::Array;
+use crate::formula::Formula;
+pub(crate) use backward::Backward;
+pub(crate) use contraction::Contraction;
+pub(crate) use forward::{Forward, Weights};
+pub use loss::Loss;
+pub(crate) use view::{View, contiguous_strides};
+pub(crate) use writer::{Over, Writer};
+
+pub(crate) type TensorId = usize;
+pub(crate) type SlotId = usize;
+
+/// The size of a tensor or a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Size {
+    /// The number of elements; of one row, if batched.
+    pub len: usize,
+    pub batched: bool,
+}
+
+impl Size {
+    pub fn fixed(len: usize) -> Self {
+        Self { len, batched: false }
+    }
+
+    pub fn per_row(len: usize) -> Self {
+        Self { len, batched: true }
+    }
+
+    pub fn for_rows(self, rows: usize) -> usize {
+        if self.batched { self.len.saturating_mul(rows) } else { self.len }
+    }
+}
+
+/// A place in a slot. Slots keep their contents between runs, and the host can read and write them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Home {
+    pub slot: SlotId,
+    pub offset: usize,
+}
+
+impl Home {
+    pub fn start(slot: SlotId) -> Self {
+        Self { slot, offset: 0 }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Tensor {
+    pub size: Size,
+    /// `None` for a temporary, whose memory is reused.
+    pub home: Option<Home>,
+    /// The node or parameter that it comes from, for messages.
+    pub label: std::sync::Arc<str>,
+}
+
+/// offset + Σ strideₐ · indexₐ, over the axes of a loop.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Linear {
+    pub offset: isize,
+    pub strides: Vec<isize>,
+}
+
+impl Linear {
+    /// The least and the greatest value over a loop.
+    pub fn bounds(&self, dims: &[usize]) -> (isize, isize) {
+        let reach = dims.iter().zip(&self.strides).map(|(&len, &stride)| (len as isize - 1) * stride);
+        reach.fold((self.offset, self.offset), |(low, high), far| (low + far.min(0), high + far.max(0)))
+    }
+}
+
+/// How an instruction reads one operand.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Read {
+    /// With no tensor, the address itself is the value.
+    pub tensor: Option<TensorId>,
+    pub at: Linear,
+    /// The value is 0 unless each of these lies in `0..len`: this is padding.
+    pub guards: Vec<(Linear, usize)>,
+}
+
+impl Read {
+    /// The address and the guards.
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        std::iter::once(&self.at).chain(self.guards.iter().map(|(guard, _)| guard))
+    }
+
+    pub fn linears_mut(&mut self) -> impl Iterator<Item = &mut Linear> {
+        std::iter::once(&mut self.at).chain(self.guards.iter_mut().map(|(guard, _)| guard))
+    }
+
+    pub fn varies_with(&self, axis: usize) -> bool {
+        self.linears().any(|linear| linear.strides[axis] != 0)
+    }
+
+    /// Whether the address is the loop's own row-major counter.
+    pub fn is_in_order(&self, dims: &[usize]) -> bool {
+        self.guards.is_empty() && self.at.offset == 0 && self.at.strides == contiguous_strides(dims)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Fold {
+    Sum,
+    Max,
+}
+
+/// `out[kept axes] = fold over the other axes of formula(reads)`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Instr {
+    pub out: TensorId,
+    /// The loop's axes, for one row.
+    pub dims: Vec<usize>,
+    /// How many leading axes index the result, in row-major order.
+    pub kept: usize,
+    /// The axis that grows with the number of rows: the first kept one or the first folded one.
+    pub rows_axis: Option<usize>,
+    pub fold: Fold,
+    pub formula: Formula,
+    pub reads: Vec<Read>,
+}
+
+impl Instr {
+    pub fn dims_for(&self, rows: usize) -> Vec<usize> {
+        let mut dims = self.dims.clone();
+        if let Some(axis) = self.rows_axis {
+            dims[axis] *= rows;
+        }
+        dims
+    }
+
+    pub fn folds(&self) -> bool {
+        self.kept < self.dims.len()
+    }
+
+    /// The number of steps along some axes together.
+    pub fn extent(&self, axes: impl IntoIterator<Item = usize>) -> Size {
+        axes.into_iter().fold(Size::fixed(1), |size, axis| Size {
+            len: size.len * self.dims[axis],
+            batched: size.batched || self.rows_axis == Some(axis),
+        })
+    }
+
+    pub fn tensors_read(&self) -> impl Iterator<Item = TensorId> {
+        self.reads.iter().filter_map(|read| read.tensor)
+    }
+}
+
+/// A place where rounding can decide a branch, as at a ReLU.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Kink {
+    /// The branch taken at each element.
+    pub choice: TensorId,
+    /// How far each element is from the other branch. It is formed right after the choice.
+    pub distance: TensorId,
+    /// Values of the size that `distance` is compared with: itself, or a tensor that it reads.
+    pub scale: TensorId,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Program {
+    pub slots: Vec<Size>,
+    /// What the slots hold at first. The rest of them is zero.
+    pub contents: Vec<(Home, Array)>,
+    pub tensors: Vec<Tensor>,
+    pub phases: Vec<Vec<Instr>>,
+    pub kinks: Vec<Kink>,
+}
+
+impl Program {
+    pub fn add_slot(&mut self, size: Size) -> SlotId {
+        self.slots.push(size);
+        self.slots.len() - 1
+    }
+
+    /// Drops each instruction that neither a slot nor a tensor in `also` needs.
+    pub fn pruned(mut self, also: &[TensorId]) -> Self {
+        let mut needed: Vec<bool> = self.tensors.iter().map(|tensor| tensor.home.is_some()).collect();
+        also.iter().for_each(|&tensor| needed[tensor] = true);
+        for instr in self.phases.iter().flatten().rev() {
+            if needed[instr.out] {
+                instr.tensors_read().for_each(|tensor| needed[tensor] = true);
+            }
+        }
+        self.phases.iter_mut().for_each(|phase| phase.retain(|instr| needed[instr.out]));
+        self.kinks.retain(|kink| needed[kink.choice]);
+        self
+    }
+
+    /// The multiplications and additions of one phase's matrix products.
+    pub fn flops(&self, phase: usize, rows: usize) -> f64 {
+        let products = self.phases[phase].iter().filter(|instr| Contraction::of(instr).is_some());
+        products.map(|instr| 2.0 * instr.dims_for(rows).iter().map(|&len| len as f64).product::<f64>()).sum()
+    }
+}
+
+impl fmt::Display for Instr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let axis = |axis: usize| match (self.rows_axis == Some(axis), self.dims[axis]) {
+            (true, 1) => "rows".to_owned(),
+            (true, len) => format!("{len}·rows"),
+            (false, len) => len.to_string(),
+        };
+        let axes = |range: std::ops::Range<usize>| range.map(axis).collect::<Vec<_>>().join(" × ");
+        write!(f, "[{}]", axes(0..self.kept))?;
+        if self.folds() {
+            write!(f, " over {}", axes(self.kept..self.dims.len()))?;
+        }
+        Ok(())
+    }
+}

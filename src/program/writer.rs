@@ -1,0 +1,220 @@
+//! Writes a program, one instruction at a time, from formulas on views.
+
+use std::sync::Arc;
+
+use super::{Fold, Home, Instr, Kink, Program, Read, Size, Tensor, TensorId, View};
+use crate::formula::{Expr, Formula, Step};
+use crate::graph::broadcast;
+
+/// What an instruction folds.
+#[derive(Clone, Copy)]
+pub(crate) struct Over<'a> {
+    pub axes: &'a [usize],
+    pub rows: bool,
+    pub fold: Fold,
+}
+
+impl<'a> Over<'a> {
+    pub fn sum(axes: &'a [usize]) -> Self {
+        Self { axes, rows: false, fold: Fold::Sum }
+    }
+
+    pub fn max(axes: &'a [usize]) -> Self {
+        Self { axes, rows: false, fold: Fold::Max }
+    }
+
+    pub fn and_rows(self, rows: bool) -> Self {
+        Self { rows, ..self }
+    }
+}
+
+pub(crate) struct Writer {
+    pub program: Program,
+    /// Given to the tensors made from now on.
+    pub label: Arc<str>,
+    /// The first tensor of the present phase.
+    phase_start: TensorId,
+}
+
+impl Writer {
+    pub fn new() -> Self {
+        Self {
+            program: Program { phases: vec![Vec::new()], ..Program::default() },
+            label: "".into(),
+            phase_start: 0,
+        }
+    }
+
+    /// Starts the next phase, and returns its number.
+    pub fn next_phase(&mut self) -> usize {
+        self.phase_start = self.program.tensors.len();
+        self.program.phases.push(Vec::new());
+        self.program.phases.len() - 1
+    }
+
+    fn tensor(&mut self, size: Size, home: Option<Home>) -> TensorId {
+        self.program.tensors.push(Tensor { size, home, label: self.label.clone() });
+        self.program.tensors.len() - 1
+    }
+
+    pub fn is_batched(&self, view: &View) -> bool {
+        view.read.tensor.is_some_and(|tensor| self.program.tensors[tensor].size.batched)
+    }
+
+    /// What a slot holds when the phase starts.
+    pub fn load(&mut self, home: Home, dims: &[usize]) -> View {
+        let size = Size { len: dims.iter().product(), batched: self.program.slots[home.slot].batched };
+        View::whole(self.tensor(size, Some(home)), dims)
+    }
+
+    /// Puts `view`'s values in a slot, by computing them there if that is possible.
+    pub fn store(&mut self, view: &View, home: Home) -> View {
+        let movable = |tensor: &TensorId| {
+            let known = &self.program.tensors[*tensor];
+            *tensor >= self.phase_start
+                && known.home.is_none()
+                && known.size.len == view.len()
+                && view.is_contiguous()
+        };
+        let tensor = view.read.tensor.filter(movable).unwrap_or_else(|| self.copy(view));
+        self.program.tensors[tensor].home = Some(home);
+        View::whole(tensor, &view.dims)
+    }
+
+    fn copy(&mut self, view: &View) -> TensorId {
+        self.compute(&view.dims, Over::sum(&[]), &[view], |x| x[0])
+    }
+
+    /// The same values in a tensor of their own, unless they are contiguous already.
+    pub fn contiguous(&mut self, view: &View) -> View {
+        if view.is_contiguous() { view.clone() } else { View::whole(self.copy(view), &view.dims) }
+    }
+
+    pub fn reshape(&mut self, view: &View, dims: &[usize]) -> View {
+        view.reshaped(dims).unwrap_or_else(|| View::whole(self.copy(view), dims))
+    }
+
+    /// Applies `rule` to each element of the views, which broadcast.
+    pub fn map(&mut self, views: &[&View], rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>) -> View {
+        self.fold(Over::sum(&[]), views, rule)
+    }
+
+    /// Like [`Writer::map`], then folds some axes, which stay with length 1.
+    pub fn fold(
+        &mut self,
+        over: Over,
+        views: &[&View],
+        rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,
+    ) -> View {
+        let dims = common_dims(views);
+        let mut result = dims.clone();
+        over.axes.iter().for_each(|&axis| result[axis] = 1);
+        let (formula, used) = Formula::record(views.len(), rule);
+        if formula.steps == [Step::Operand(0)]
+            && result == dims
+            && !(over.rows && self.is_batched(views[used[0]]))
+        {
+            return views[used[0]].broadcast(&dims);
+        }
+        let operands: Vec<&View> = used.iter().map(|&number| views[number]).collect();
+        View::whole(self.push(&dims, over, &operands, formula), &result)
+    }
+
+    /// Sums `rule` over the rows and over all elements.
+    pub fn total(&mut self, views: &[&View], rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>) -> View {
+        let dims = common_dims(views);
+        let axes: Vec<usize> = (0..dims.len()).collect();
+        View::whole(self.compute(&dims, Over::sum(&axes).and_rows(true), views, rule), &[])
+    }
+
+    /// Like [`Writer::fold`], but always gives a tensor of its own.
+    pub fn compute(
+        &mut self,
+        dims: &[usize],
+        over: Over,
+        views: &[&View],
+        rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,
+    ) -> TensorId {
+        let (formula, used) = Formula::record(views.len(), rule);
+        let operands: Vec<&View> = used.iter().map(|&number| views[number]).collect();
+        self.push(dims, over, &operands, formula)
+    }
+
+    /// Records which piece of a function each element is on, in a way that the check can follow.
+    pub fn kink(
+        &mut self,
+        views: &[&View],
+        piece: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,
+        distance: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,
+    ) -> View {
+        let dims = common_dims(views);
+        let choice = self.compute(&dims, Over::sum(&[]), views, piece);
+        let distance = self.compute(&dims, Over::sum(&[]), views, distance);
+        self.program.kinks.push(Kink { choice, distance, scale: distance });
+        View::whole(choice, &dims)
+    }
+
+    fn push(&mut self, dims: &[usize], over: Over, operands: &[&View], formula: Formula) -> TensorId {
+        let batched = operands.iter().any(|view| self.is_batched(view));
+        let reads: Vec<Read> = operands.iter().map(|view| view.broadcast(dims).read).collect();
+        let size_of = |read: &Read| read.tensor.map(|tensor| self.program.tensors[tensor].size);
+        for (read, size) in reads.iter().filter_map(|read| Some((read, size_of(read)?))) {
+            // The kernels run without bounds checks on the strength of this. They clamp guarded reads.
+            let (low, high) = read.at.bounds(dims);
+            assert!(
+                !read.guards.is_empty() || low >= 0 && high < size.len as isize,
+                "a view leaves its tensor"
+            );
+        }
+
+        // An axis is `Some(number)`, or `None` for the rows.
+        let side = |folded: bool| {
+            let own =
+                (0..dims.len()).filter(move |axis| dims[*axis] > 1 && over.axes.contains(axis) == folded);
+            (batched && over.rows == folded).then_some(None).into_iter().chain(own.map(Some))
+        };
+        let strides_on = |axis: Option<usize>| -> Vec<isize> {
+            let mut strides = Vec::new();
+            for read in &reads {
+                let row = size_of(read).filter(|size| size.batched).map_or(0, |size| size.len as isize);
+                strides.push(axis.map_or(row, |axis| read.at.strides[axis]));
+                strides
+                    .extend(read.guards.iter().map(|(guard, _)| axis.map_or(0, |axis| guard.strides[axis])));
+            }
+            strides
+        };
+        // Neighbouring axes become one wherever every read runs evenly across both.
+        let mut axes: Vec<(usize, Vec<isize>)> = Vec::new();
+        let (mut kept, mut rows_axis) = (0, None);
+        for folded in [false, true] {
+            kept = axes.len();
+            for axis in side(folded) {
+                let (len, strides) = (axis.map_or(1, |axis| dims[axis]), strides_on(axis));
+                rows_axis = rows_axis.or(axis.is_none().then_some(axes.len()));
+                match axes[kept..].last_mut() {
+                    Some(outer) if outer.1.iter().zip(&strides).all(|(&o, &s)| o == s * len as isize) => {
+                        *outer = (outer.0 * len, strides);
+                    }
+                    _ => axes.push((len, strides)),
+                }
+            }
+        }
+        let mut reads = reads;
+        for (number, linear) in reads.iter_mut().flat_map(Read::linears_mut).enumerate() {
+            linear.strides = axes.iter().map(|(_, strides)| strides[number]).collect();
+        }
+        let dims: Vec<usize> = axes.iter().map(|(len, _)| *len).collect();
+        let out =
+            self.tensor(Size { len: dims[..kept].iter().product(), batched: batched && !over.rows }, None);
+        let instr = Instr { out, dims, kept, rows_axis, fold: over.fold, formula, reads };
+        self.program.phases.last_mut().expect("a program has a phase").push(instr);
+        out
+    }
+}
+
+fn common_dims(views: &[&View]) -> Vec<usize> {
+    views
+        .iter()
+        .try_fold(Vec::new(), |dims, view| broadcast(&dims, &view.dims))
+        .expect("the graph checked the shapes")
+}

@@ -1,0 +1,38 @@
+// What every kernel starts with: the run-time sizes, and the tensors that it reads and writes.
+
+struct Run {
+    rows: u32,
+    // The rows of the whole batch, which a mean divides by. `rows` can be a piece of it.
+    batch_rows: u32,
+    capacity: u32,
+    batch_capacity: u32,
+}
+
+@group(0) @binding(0) var<uniform> run: Run;
+// One dispatch can serve several layers of one shape. This holds each one's tensor offsets.
+@group(0) @binding(1) var<uniform> offsets: array<vec4u, $OFFSET_WORDS>;
+
+var<private> rows: u32;
+
+$BINDINGS
+
+// Returns the workgroup's number. More of them than one axis allows continue on the second.
+fn begin(group: vec3u) -> u32 {
+    // The count may come from the app's own shader, so it is not trusted.
+    rows = min(run.rows, run.capacity);
+#if SHARED_DISPATCH
+    let instance = group.z;
+#else
+    let instance = 0u;
+#end
+    $BASES
+    return group.y * $GRID_WIDTH + group.x;
+}
+
+fn batch_rows() -> f32 {
+    return f32(max(min(run.batch_rows, run.batch_capacity), 1u));
+}
+
+fn ceil_div(a: u32, b: u32) -> u32 {
+    return (a + b - 1u) / b;
+}

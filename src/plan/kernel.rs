@@ -1,0 +1,108 @@
+//! A kernel: instructions that run as one dispatch, numbered so that equal ones compare equal.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::program::{Instr, Linear, Read, Size, Tensor, TensorId};
+
+/// A kernel as fusion makes it, still with the program's own tensors.
+#[derive(Clone, Debug)]
+pub(super) struct Draft {
+    /// The first is the head: it sets the loop, and is the only one that may fold.
+    pub instrs: Vec<Instr>,
+    /// The results that go to memory. The others stay in registers.
+    pub stored: Vec<TensorId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Operand {
+    pub size: Size,
+    pub stored: bool,
+    /// Whether it is bound for writing. A buffer that a dispatch writes can't also be bound read-only.
+    pub writable: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Kernel {
+    pub tensors: Vec<Operand>,
+    pub instrs: Vec<Instr>,
+}
+
+impl Kernel {
+    pub fn head(&self) -> &Instr {
+        &self.instrs[0]
+    }
+
+    /// The tensors that are in memory, in the order of their bindings.
+    pub fn bound(&self) -> impl Iterator<Item = TensorId> {
+        (0..self.tensors.len())
+            .filter(|&t| self.tensors[t].stored || self.instrs.iter().all(|instr| instr.out != t))
+    }
+}
+
+impl Draft {
+    /// The kernel, and the program's tensor for each of its bindings.
+    pub fn kernel(&self, tensors: &[Tensor]) -> (Kernel, Vec<TensorId>) {
+        let mut order: Vec<TensorId> = Vec::new();
+        let mut numbers: HashMap<TensorId, usize> = HashMap::new();
+        let mut number = |tensor: TensorId, order: &mut Vec<TensorId>| {
+            *numbers.entry(tensor).or_insert_with(|| {
+                order.push(tensor);
+                order.len() - 1
+            })
+        };
+        for &tensor in std::iter::once(&self.instrs[0].out).chain(&self.stored) {
+            number(tensor, &mut order);
+        }
+        let (mut instrs, mut next) = (Vec::new(), 0);
+        while let Some(&tensor) = order.get(next) {
+            if let Some(mut instr) = self.instrs.iter().find(|instr| instr.out == tensor).cloned() {
+                instr.out = next;
+                instr
+                    .reads
+                    .iter_mut()
+                    .filter_map(|read| read.tensor.as_mut())
+                    .for_each(|t| *t = number(*t, &mut order));
+                instrs.push(instr);
+            }
+            next += 1;
+        }
+        let slot = |tensor: TensorId| tensors[tensor].home.map(|home| home.slot);
+        let operand = |&tensor: &TensorId| Operand {
+            size: tensors[tensor].size,
+            stored: self.stored.contains(&tensor),
+            writable: slot(tensor).is_none()
+                || self.stored.iter().any(|&stored| slot(stored) == slot(tensor)),
+        };
+        let kernel = Kernel { tensors: order.iter().map(operand).collect(), instrs };
+        let bound = kernel.bound().map(|local| order[local]).collect();
+        (kernel, bound)
+    }
+
+    /// Two kernels for one: the first folds each of `count` chunks, and the second folds their
+    /// results and does the rest.
+    pub fn split(&self, count: usize, capacity: usize, tensors: &mut Vec<Tensor>) -> (Self, Self) {
+        let head = &self.instrs[0];
+        let size = head.extent(0..head.kept);
+        let (partial, pitch) = (tensors.len(), size.for_rows(capacity));
+        let label = Arc::clone(&tensors[head.out].label);
+        tensors.push(Tensor { size: Size::fixed(pitch * count), home: None, label });
+        let (mut first, mut second) = (self.clone(), self.clone());
+        first.instrs[0].out = partial;
+        first.stored = vec![partial];
+        second.instrs[0] = Instr {
+            out: head.out,
+            dims: vec![size.len, count],
+            kept: 1,
+            rows_axis: size.batched.then_some(0),
+            fold: head.fold,
+            formula: crate::formula::Formula::record(1, |v| v[0]).0,
+            reads: vec![Read {
+                tensor: Some(partial),
+                at: Linear { offset: 0, strides: vec![1, pitch as isize] },
+                guards: Vec::new(),
+            }],
+        };
+        (first, second)
+    }
+}

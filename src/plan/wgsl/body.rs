@@ -1,0 +1,201 @@
+//! Prints the formulas of a kernel as WGSL statements.
+
+use std::collections::HashMap;
+
+use super::index::{Counter, Stride, expression, stride};
+use crate::formula::{Primitive, Step};
+use crate::plan::kernel::Kernel;
+use crate::program::{Instr, Read, Size, TensorId};
+
+/// What the bodies printed so far need from the rest of the module.
+#[derive(Default)]
+pub(super) struct Needs {
+    /// The tensors that are read or written one element at a time, and four at a time.
+    pub scalars: Vec<TensorId>,
+    pub vectors: Vec<TensorId>,
+    pub math: bool,
+}
+
+/// The statements of one function. A value is an `f32` or, if `wide`, a `vec4f` of four
+/// neighbouring elements.
+pub(super) struct Body<'a> {
+    kernel: &'a Kernel,
+    needs: &'a mut Needs,
+    lines: Vec<String>,
+    names: HashMap<String, String>,
+    /// Elements computed already, by tensor, index and width.
+    known: HashMap<(TensorId, String, bool), String>,
+}
+
+pub(super) fn type_name(wide: bool) -> &'static str {
+    if wide { "vec4f" } else { "f32" }
+}
+
+/// A size at run time.
+pub(super) fn extent(size: Size) -> String {
+    if size.batched { format!("(rows * {}u)", size.len) } else { format!("{}u", size.len) }
+}
+
+impl<'a> Body<'a> {
+    pub fn new(kernel: &'a Kernel, needs: &'a mut Needs) -> Self {
+        Self { kernel, needs, lines: Vec::new(), names: HashMap::new(), known: HashMap::new() }
+    }
+
+    pub fn end(mut self, last: String) -> String {
+        self.lines.push(last);
+        self.lines.join("\n")
+    }
+
+    /// Gives an expression a name, once.
+    pub fn name(&mut self, expression: String) -> String {
+        if expression.chars().all(|c| c.is_ascii_alphanumeric()) {
+            return expression;
+        }
+        let fresh = format!("v{}", self.names.len());
+        let known = self.names.entry(expression).or_insert_with_key(|expression| {
+            self.lines.push(format!("let {fresh} = {expression};"));
+            fresh.clone()
+        });
+        known.clone()
+    }
+
+    /// Says that `value` is the element at `index`.
+    pub fn assume(&mut self, tensor: TensorId, index: &str, wide: bool, value: &str) {
+        self.known.insert((tensor, index.to_owned(), wide), value.to_owned());
+    }
+
+    /// The statement that stores a value.
+    pub fn store(&mut self, tensor: TensorId, index: &str, wide: bool, value: &str) -> String {
+        format!("put{}({index}, {value});", self.accessor(tensor, wide))
+    }
+
+    fn accessor(&mut self, tensor: TensorId, wide: bool) -> String {
+        if wide { &mut self.needs.vectors } else { &mut self.needs.scalars }.push(tensor);
+        format!("{}_{tensor}", if wide { "4" } else { "" })
+    }
+
+    /// A tensor's element: computed if the kernel has its instruction, else loaded.
+    pub fn element(&mut self, tensor: TensorId, index: &str, wide: bool) -> String {
+        if let Some(value) = self.known.get(&(tensor, index.to_owned(), wide)) {
+            return value.clone();
+        }
+        let value = match self.kernel.instrs.iter().find(|instr| instr.out == tensor) {
+            Some(instr) => {
+                let axes: Vec<usize> = (0..instr.dims.len()).collect();
+                self.formula(instr, &[Counter { axes: &axes, value: index }], wide.then_some(0))
+            }
+            None => {
+                let load = format!("get{}({index})", self.accessor(tensor, wide));
+                self.name(load)
+            }
+        };
+        self.assume(tensor, index, wide, &value);
+        value
+    }
+
+    /// An instruction's formula at one step of its loop, or at four steps of the counter `along`.
+    pub fn formula(&mut self, instr: &Instr, counters: &[Counter], along: Option<usize>) -> String {
+        let kind = type_name(along.is_some());
+        let mut values: Vec<String> = Vec::new();
+        for step in &instr.formula.steps {
+            let value = match *step {
+                Step::Operand(number) => self.read(instr, &instr.reads[number], counters, along),
+                Step::Constant(bits) => format!("{kind}({:e}f)", f64::from_bits(bits) as f32),
+                Step::BatchRows => format!("{kind}(batch_rows())"),
+                Step::Apply(primitive, from) => {
+                    self.apply(primitive, from.map(|step| &values[step][..]), along.is_some())
+                }
+            };
+            values.push(self.name(value));
+        }
+        values.pop().expect("a formula has a step")
+    }
+
+    pub fn read(&mut self, instr: &Instr, read: &Read, counters: &[Counter], along: Option<usize>) -> String {
+        let Some(along) = along else { return self.fetch(instr, read, counters, false) };
+        let value = match stride(read, &instr.dims, counters[along].axes) {
+            Stride::Vector => return self.fetch(instr, read, counters, true),
+            Stride::Same => self.fetch(instr, read, counters, false),
+            Stride::Scattered => {
+                let size = instr.extent(counters[along].axes.iter().copied());
+                let lanes = [0, 1, 2, 3].map(|lane| {
+                    let value = self.step_on(counters[along].value, lane, size);
+                    let mut counters = counters.to_vec();
+                    counters[along].value = &value;
+                    self.fetch(instr, read, &counters, false)
+                });
+                lanes.join(", ")
+            }
+        };
+        self.name(format!("vec4f({value})"))
+    }
+
+    /// `counter + lane`, for a counter at a multiple of four, held inside its size.
+    pub fn step_on(&mut self, counter: &str, lane: usize, size: Size) -> String {
+        match (lane, size.len % 4) {
+            (0, _) => counter.to_owned(),
+            (_, 0) => self.name(format!("{counter} + {lane}u")),
+            _ => self.name(format!("min({counter} + {lane}u, {} - 1u)", extent(size))),
+        }
+    }
+
+    fn fetch(&mut self, instr: &Instr, read: &Read, counters: &[Counter], wide: bool) -> String {
+        let mut address = self.name(expression(&read.at, &instr.dims, counters));
+        let value = match read.tensor {
+            None if wide => self.name(format!("f32({address}) + vec4f(0.0, 1.0, 2.0, 3.0)")),
+            None => self.name(format!("f32({address})")),
+            Some(tensor) => {
+                if !read.guards.is_empty() {
+                    let size = extent(self.kernel.tensors[tensor].size);
+                    address = self.name(format!("min({address}, {size} - {}u)", if wide { 4 } else { 1 }));
+                }
+                self.element(tensor, &address, wide)
+            }
+        };
+        if read.guards.is_empty() {
+            return value;
+        }
+        let inside: Vec<String> = read
+            .guards
+            .iter()
+            .map(|(guard, len)| format!("({} < {len}u)", expression(guard, &instr.dims, counters)))
+            .collect();
+        self.name(format!("select({}(), {value}, {})", type_name(wide), inside.join(" & ")))
+    }
+
+    fn apply(&mut self, primitive: Primitive, [a, b, c]: [&str; 3], wide: bool) -> String {
+        let kind = type_name(wide);
+        let truth = |test: &str| format!("select({kind}(), {kind}(1.0), {a} {test} {b})");
+        // `math.wgsl` has `vec4f` forms only. For a scalar, the compiler drops the three spare lanes.
+        let mut call = |function: &str, operands: &[&str]| {
+            self.needs.math = true;
+            let operands: Vec<String> = operands.iter().map(|operand| format!("vec4f({operand})")).collect();
+            format!("{function}({}){}", operands.join(", "), if wide { "" } else { ".x" })
+        };
+        match primitive {
+            Primitive::Add => format!("{a} + {b}"),
+            Primitive::Sub => format!("{a} - {b}"),
+            Primitive::Mul => format!("{a} * {b}"),
+            Primitive::Div => format!("{a} / {b}"),
+            Primitive::Greater => truth(">"),
+            Primitive::AtLeast => truth(">="),
+            Primitive::Equal => truth("=="),
+            Primitive::Select => format!("select({c}, {b}, {a} != {kind}())"),
+            Primitive::Neg => format!("-{a}"),
+            Primitive::Abs => format!("abs({a})"),
+            Primitive::Floor => format!("floor({a})"),
+            Primitive::Sqrt => format!("sqrt({a})"),
+            Primitive::Exp => format!("exp({a})"),
+            Primitive::Pow => call("power", &[a, b]),
+            Primitive::ExpM1 => call("exp_m1", &[a]),
+            Primitive::Log => call("logarithm", &[a]),
+            Primitive::Log1p => call("log_1p", &[a]),
+            Primitive::Tanh => call("hyperbolic_tangent", &[a]),
+            Primitive::Erf => call("error_function", &[a]),
+            Primitive::Erfc => call("error_complement", &[a]),
+            Primitive::Sin => call("sine", &[a]),
+            Primitive::Cos => call("cosine", &[a]),
+            Primitive::IsFinite => call("is_finite", &[a]),
+        }
+    }
+}

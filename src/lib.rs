@@ -1,18 +1,44 @@
 //! Neural-network gradients on any GPU.
 
 mod array;
+mod batch;
 mod builder;
+mod check;
+mod cpu;
+mod device;
 mod error;
 mod file;
 mod formula;
+mod gpu;
 mod graph;
+mod inspection;
+mod lifetimes;
+mod machine;
 mod model;
 mod onnx;
+mod operator;
+mod options;
+mod plan;
+mod program;
+mod schedule;
+mod series;
+mod solver;
+mod system;
 
 pub use array::Array;
 pub use builder::{Attribute, Builder, Value};
+pub use check::Check;
+pub use device::{Device, DeviceInfo};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use file::write_atomically;
+pub use inspection::Inspection;
 pub use model::Model;
 pub use onnx::summary::{ParameterSummary, Summary, TensorSummary};
+pub use options::Options;
+pub use plan::AdapterClass;
+pub use program::Loss;
+pub use schedule::Schedule;
+pub use series::term_norms;
+pub use solver::{Gradients, Solver, Statistics};
+pub use wgpu;

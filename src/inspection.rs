@@ -1,0 +1,66 @@
+//! What a solver would do, shown without a device.
+
+use crate::graph::NodeId;
+use crate::program::Writer;
+use crate::system::System;
+use crate::{AdapterClass, Model, Options, Result, Statistics, machine};
+
+/// wgpu's default limit on a binding, 128 MiB, in elements.
+const DEFAULT_BINDING_LIMIT: usize = 1 << 25;
+
+/// The sweeps and the GPU plan for a model, as a device with wgpu's default limits would run them.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The size of the work.
+    #[serde(flatten)]
+    pub statistics: Statistics,
+    /// The weight layers, in the model's order.
+    pub layers: Vec<String>,
+    /// Whether each layer is reached by one term of the series only, as in a chain.
+    pub single_path: bool,
+    /// For each sweep, the layers that it reaches.
+    pub layers_by_sweep: Vec<Vec<String>>,
+    /// The class of adapter planned for: the options' choice, or else `Discrete`.
+    pub kernels_for: AdapterClass,
+    /// A line for each dispatch: its kernel's name and what it computes.
+    pub plan: Vec<String>,
+    /// Each kernel's name and complete WGSL source.
+    #[serde(skip)]
+    pub kernels: Vec<(String, String)>,
+}
+
+impl Inspection {
+    /// Schedules and plans.
+    pub fn new(model: &Model, options: &Options) -> Result<Self> {
+        options.validate()?;
+        let mut w = Writer::new();
+        let system = System::new(&mut w, model.graph(options.batch)?, options)?;
+        system.step(&mut w);
+        let program = w.program.pruned(&[]);
+        let rows = system.graph.rows_for(options.batch);
+        let plan = machine::plan(&program, rows, options, AdapterClass::Discrete, DEFAULT_BINDING_LIMIT)?;
+        let names =
+            |layers: &[NodeId]| layers.iter().map(|&layer| system.graph.nodes[layer].name.clone()).collect();
+        let line = |dispatch: &crate::plan::Dispatch| {
+            format!("{:<11} {}", plan.modules[dispatch.module].name, dispatch.label)
+        };
+        Ok(Self {
+            statistics: system.statistics(
+                &program,
+                plan.target.capacity,
+                plan.phases[0].len(),
+                4 * plan.elements(),
+            ),
+            layers: names(&system.operator.layers),
+            single_path: system.operator.is_single_path(),
+            layers_by_sweep: system.sweeps.list[..system.sweeps.count]
+                .iter()
+                .map(|sweep| names(&sweep.reach))
+                .collect(),
+            kernels_for: plan.target.class,
+            plan: plan.phases[0].iter().map(line).collect(),
+            kernels: plan.modules.into_iter().map(|module| (module.name, module.source)).collect(),
+        })
+    }
+}

@@ -1,0 +1,219 @@
+//! The solver: a model compiled for a device, ready to give gradients.
+
+use std::sync::Arc;
+
+use crate::batch::{Batch, Piece, pieces};
+use crate::graph::Graph;
+use crate::machine::Machine;
+use crate::program::{Home, Program, Writer};
+use crate::system::System;
+use crate::{Array, Device, Error, Model, Options, Result, Schedule};
+
+/// A model compiled for a device: it solves (I − B) X* = G for any batch, and gives the gradients.
+pub struct Solver {
+    pub(crate) system: System,
+    /// Before pruning, since the check needs instructions that a step does not.
+    pub(crate) program: Program,
+    pub(crate) machine: Machine,
+    pub(crate) device: Device,
+    pub(crate) options: Options,
+    last: Option<Batch>,
+}
+
+/// A loss and its gradients.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gradients {
+    loss: f32,
+    tensors: Vec<(String, Array)>,
+}
+
+impl Gradients {
+    /// The loss.
+    pub fn loss(&self) -> f32 {
+        self.loss
+    }
+
+    /// The gradient of the parameter, or of the input, with this name.
+    pub fn get(&self, name: &str) -> Option<&Array> {
+        self.iter().find(|(own, _)| *own == name).map(|(_, gradient)| gradient)
+    }
+
+    /// Each gradient with its name, in the model's order; the input's comes last.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Array)> {
+        self.tensors.iter().map(|(name, gradient)| (&name[..], gradient))
+    }
+}
+
+/// The size of a solver's work.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The schedule in use.
+    pub schedule: Schedule,
+    /// The sweeps that it runs.
+    pub sweeps: usize,
+    /// The most weight layers on one path: the least d with Bᵈ = 0.
+    pub weight_depth: usize,
+    /// The most rows that run at once.
+    pub rows_at_once: usize,
+    /// Kernel dispatches for those rows; 0 on the CPU path.
+    pub dispatches: usize,
+    /// Floating-point operations in the matrix products, for those rows.
+    pub flops: f64,
+    /// The memory held for weights, data, gradients and temporaries.
+    pub device_bytes: usize,
+}
+
+impl Solver {
+    /// Plans and compiles. The solver takes its own copy of the weights.
+    pub fn new(device: &Device, model: &Model, options: &Options) -> Result<Self> {
+        options.validate()?;
+        Self::for_graph(device, model.graph(options.batch)?, options)
+    }
+
+    pub(crate) fn for_graph(device: &Device, graph: Arc<Graph>, options: &Options) -> Result<Self> {
+        let mut w = Writer::new();
+        let system = System::new(&mut w, graph, options)?;
+        system.step(&mut w);
+        let machine = Machine::new(
+            device,
+            &w.program.clone().pruned(&[]),
+            system.graph.rows_for(options.batch),
+            options,
+        )?;
+        Ok(Self {
+            system,
+            program: w.program,
+            machine,
+            device: device.clone(),
+            options: options.clone(),
+            last: None,
+        })
+    }
+
+    /// The loss and the gradients for a batch. With [`Loss::OutputGradient`](crate::Loss), `target`
+    /// is ∂loss/∂output. The same batch gives the same bits.
+    pub fn gradients(&mut self, input: &Array, target: &Array) -> Result<Gradients> {
+        let batch = self.system.ports.accept(&self.system.graph, input, target)?;
+        let sums = self.solve(&batch)?;
+        let round = |(name, shape, values): (&str, Vec<usize>, Option<&[f64]>)| {
+            (name.to_owned(), Array::from_fn(shape, |at| values.map_or(0.0, |values| values[at] as f32)))
+        };
+        Ok(Gradients {
+            loss: sums.loss as f32,
+            tensors: sums.tensors(&self.system, batch.rows).map(round).collect(),
+        })
+    }
+
+    /// Runs the last batch again, and reads back the loss alone. This is the step that
+    /// benchmarks time. A batch that fits the device is still there, and is not sent again.
+    pub fn repeat(&mut self) -> Result<f32> {
+        let batch =
+            self.last.clone().ok_or_else(|| Error::Options("there is no batch to repeat yet".to_owned()))?;
+        let mut loss = 0.0;
+        for piece in pieces(batch.rows, self.machine.capacity()) {
+            if piece.rows.here < batch.rows {
+                self.feed(&batch, &piece)?;
+            }
+            self.machine.run(0..1, piece.rows)?;
+            loss += self.machine.read(self.system.loss, 1)?[0];
+        }
+        Ok(loss)
+    }
+
+    /// Gives a parameter new values, with no new compilation.
+    pub fn set_parameter(&mut self, name: &str, values: &Array) -> Result<()> {
+        let home = self.system.parameter_home(name, values)?;
+        self.program
+            .contents
+            .iter_mut()
+            .filter(|(place, _)| *place == home)
+            .for_each(|(_, old)| *old = values.clone());
+        self.machine.write(home, values.values())
+    }
+
+    /// The size of the work.
+    pub fn statistics(&self) -> Statistics {
+        let rows = self.machine.capacity();
+        self.system.statistics(
+            &self.program.clone().pruned(&[]),
+            rows,
+            self.machine.dispatches(0..1),
+            self.machine.bytes(),
+        )
+    }
+
+    fn feed(&mut self, batch: &Batch, piece: &Piece) -> Result<()> {
+        self.system
+            .ports
+            .feed(batch, piece)
+            .into_iter()
+            .try_for_each(|(home, values)| self.machine.write(home, values))
+    }
+
+    pub(crate) fn solve(&mut self, batch: &Batch) -> Result<Sums> {
+        self.last = None;
+        let mut sums = Sums::default();
+        for piece in pieces(batch.rows, self.machine.capacity()) {
+            self.feed(batch, &piece)?;
+            self.machine.run(0..1, piece.rows)?;
+            sums.add(&self.system, &self.program, &piece, |home, len| self.machine.read(home, len))?;
+        }
+        self.last = Some(batch.clone());
+        Ok(sums)
+    }
+}
+
+/// A step's results, added up over the pieces of a batch.
+#[derive(Default)]
+pub(crate) struct Sums {
+    pub loss: f64,
+    banks: Vec<Vec<f64>>,
+    input: Vec<f64>,
+}
+
+impl Sums {
+    pub fn add<T: Into<f64>>(
+        &mut self,
+        system: &System,
+        program: &Program,
+        piece: &Piece,
+        mut read: impl FnMut(Home, usize) -> Result<Vec<T>>,
+    ) -> Result<()> {
+        self.loss += read(system.loss, 1)?.into_iter().map(T::into).sum::<f64>();
+        self.banks.resize(system.gradients.len(), Vec::new());
+        for (sums, &slot) in self.banks.iter_mut().zip(&system.gradients) {
+            sums.resize(program.slots[slot].len, 0.0);
+            let more = read(Home::start(slot), sums.len())?;
+            sums.iter_mut().zip(more).for_each(|(sum, value)| *sum += value.into());
+        }
+        if let Some(slot) = system.input_gradient {
+            self.input.extend(
+                read(Home::start(slot), program.slots[slot].for_rows(piece.rows.here))?
+                    .into_iter()
+                    .map(T::into),
+            );
+        }
+        Ok(())
+    }
+
+    /// Each wanted gradient's name, shape and values. One that no kept path reaches has none: it is zero.
+    pub fn tensors<'a>(
+        &'a self,
+        system: &'a System,
+        rows: usize,
+    ) -> impl Iterator<Item = (&'a str, Vec<usize>, Option<&'a [f64]>)> {
+        let parameters = system.wanted.iter().map(move |wanted| {
+            let node = &system.graph.nodes[wanted.node];
+            let values = wanted.gradient.and_then(|home| {
+                let bank = &self.banks[system.gradients.iter().position(|&slot| slot == home.slot)?];
+                Some(&bank[home.offset..][..node.shape.iter().product()])
+            });
+            (&node.name[..], node.shape.clone(), values)
+        });
+        let input = &system.graph.nodes[system.graph.input].name[..];
+        parameters.chain(
+            system.input_gradient.map(|_| (input, system.ports.input.shape(rows), Some(&self.input[..]))),
+        )
+    }
+}

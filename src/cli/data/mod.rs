@@ -91,7 +91,7 @@ pub fn parse(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Data> {
 }
 
 /// Splits `FILE:NAME` at the colon that ends an existing file's path. Either part may hold more colons.
-fn split_name(path: &Path) -> (&Path, Option<&str>) {
+pub fn split_name(path: &Path) -> (&Path, Option<&str>) {
     let text = path.to_str().filter(|_| !path.exists()).unwrap_or_default();
     text.rmatch_indices(':')
         .map(|(colon, _)| (Path::new(&text[..colon]), Some(&text[colon + 1..])))

@@ -1,0 +1,270 @@
+//! `nilgrad bench`: times the first gradient, the steady step and the round trip, on made-up data.
+
+use std::num::NonZeroUsize;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use nilgrad::{AdapterClass, Array, Check, DeviceInfo, Loss, Model, Schedule, Solver};
+use serde::Serialize;
+
+use crate::device::{Choice, DeviceFlags};
+use crate::report::{Report, notice, progress};
+use crate::series::SeriesFlags;
+use crate::source::{ModelFlags, Source};
+use crate::text::Align::{Left, Right};
+use crate::text::{self, figure};
+use crate::timing::{Budget, milliseconds_since};
+use crate::workload::{WORKLOADS, random_batch};
+
+pub const EXAMPLES: &[&str] =
+    &["bench mnist --batch 16,128,1024", "bench", "bench model.onnx --device gpu --steps 100 --check"];
+
+const WARM_UP: Budget = Budget::millis(1000, 1);
+const STEPS: Budget = Budget::millis(3000, 5);
+const ROUND_TRIPS: Budget = Budget::millis(1000, 1);
+
+#[derive(Debug, Args)]
+pub struct Flags {
+    /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist,
+    /// wide or deep [default: all four workloads]
+    #[arg(value_parser = Source::parser())]
+    model: Option<Source>,
+    /// The batch sizes to time [default: the workload's or the model's own, else 128]
+    #[arg(long, value_name = "N,N,…", value_delimiter = ',')]
+    batch: Vec<NonZeroUsize>,
+    /// Time this many steps [default: as many as take 3 seconds]
+    #[arg(long, value_name = "N")]
+    steps: Option<NonZeroUsize>,
+    /// Compare each timed solver's results with the CPU's in f64; if they differ, exit with 3
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    weights: ModelFlags,
+    #[command(flatten)]
+    series: SeriesFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+/// The figures for one model, batch size and device.
+#[derive(Serialize)]
+struct Measurement {
+    model: String,
+    batch: usize,
+    device: String,
+    backend: String,
+    step_ms: f64,
+    round_trip_ms: f64,
+    first_gradient_ms: f64,
+    gflops: f64,
+    steps: usize,
+    dispatches: usize,
+    device_bytes: usize,
+    schedule: Schedule,
+    sweeps: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    check: Option<Check>,
+    #[serde(skip)]
+    info: DeviceInfo,
+}
+
+/// For one model, the least batch size from which the GPU is ahead of the CPU path at every size timed.
+#[derive(Serialize)]
+struct Crossover<'a> {
+    model: &'a str,
+    step: Option<usize>,
+    round_trip: Option<usize>,
+}
+
+pub fn run(flags: &Flags) -> Result<Report> {
+    let workloads = || WORKLOADS.iter().map(Source::Workload).collect();
+    let sources = flags.model.clone().map_or_else(workloads, |source| vec![source]);
+    let choices = flags.device.choice.clone().map_or(vec![Choice::Gpu, Choice::Cpu], |choice| vec![choice]);
+    let mut results = Vec::new();
+    for source in &sources {
+        let model = flags.weights.load(source, None)?;
+        let mut batches: Vec<usize> = flags.batch.iter().map(|batch| batch.get()).collect();
+        if batches.is_empty() {
+            batches.push(source.default_batch(&model));
+        }
+        batches.sort_unstable();
+        batches.dedup();
+        for batch in batches {
+            let data = random_batch(&model, batch, flags.weights.seed)?;
+            for choice in &choices {
+                match measure(flags, source, &model, &data, choice) {
+                    Err(error) if flags.device.choice.is_none() && is_missing_device(&error) => {
+                        notice(format_args!("only the CPU path is timed: {error}"));
+                    }
+                    measured => results.push(measured?),
+                }
+            }
+        }
+    }
+    summarise(&results)
+}
+
+fn is_missing_device(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(nilgrad::Error::NoDevice(_)))
+}
+
+fn measure(
+    flags: &Flags,
+    source: &Source,
+    model: &Model,
+    (input, target): &(Array, Array),
+    choice: &Choice,
+) -> Result<Measurement> {
+    let batch = input.rows();
+    let options = flags.series.options(Loss::Mse, batch, &flags.device.plan)?;
+    // The device is opened anew each time, since the first gradient includes that.
+    let start = Instant::now();
+    let device = choice.open()?;
+    let mut solver = Solver::new(&device, model, &options)?;
+    let loss = solver.gradients(input, target)?.loss();
+    let first_gradient_ms = milliseconds_since(start);
+    if !loss.is_finite() {
+        notice(format_args!("the loss of {source} is {loss} on random data, which can distort its times"));
+    }
+
+    let info = device.info().clone();
+    progress(format_args!("Timing {source} with a batch of {batch} on {info}"));
+    let count = flags.steps.map(NonZeroUsize::get);
+    let most = count.unwrap_or(usize::MAX);
+    WARM_UP.at_most(most).measure(|| solver.repeat())?;
+    let step = count.map_or(STEPS, Budget::runs).measure(|| solver.repeat())?;
+    let round_trip = ROUND_TRIPS.at_most(most).measure(|| solver.gradients(input, target))?;
+    let check = flags.check.then(|| solver.check(input, target)).transpose()?;
+
+    // The statistics are for one piece of the batch.
+    let statistics = solver.statistics();
+    let pieces = batch as f64 / statistics.rows_at_once as f64;
+    Ok(Measurement {
+        model: source.to_string(),
+        batch,
+        device: info.name.clone(),
+        backend: info.backend.clone(),
+        step_ms: step.median_ms,
+        round_trip_ms: round_trip.median_ms,
+        first_gradient_ms,
+        gflops: statistics.flops * pieces / (step.median_ms * 1e6),
+        steps: step.runs,
+        dispatches: statistics.dispatches * pieces.ceil() as usize,
+        device_bytes: statistics.device_bytes,
+        schedule: statistics.schedule,
+        sweeps: statistics.sweeps,
+        check,
+        info,
+    })
+}
+
+fn summarise(results: &[Measurement]) -> Result<Report> {
+    let first = &results.first().context("nothing was timed")?.info;
+    let mut report = Report::default();
+    report.set_device(first)?;
+    report.set("results", results)?;
+    // Every model and batch size ran on the same devices.
+    for result in results.iter().take_while(|r| r.model == results[0].model && r.batch == results[0].batch) {
+        report.line(format_args!("{}: {}", kind(&result.info), result.info));
+    }
+    if first.class == Some(AdapterClass::Software) {
+        report.line(
+            "This adapter is software: it runs the kernels on the processor, so these are not a GPU's times.",
+        );
+    }
+    report.set("software_adapter", first.class == Some(AdapterClass::Software))?;
+    report.line("");
+    report.lines(table(results));
+
+    let crossovers: Vec<Crossover> =
+        results.chunk_by(|a, b| a.model == b.model).filter_map(crossover).collect();
+    if !crossovers.is_empty() {
+        report.line("");
+        report.lines(crossovers.iter().map(verdict));
+        report.set("gpu_wins_from", crossovers)?;
+    }
+    let checks = results.iter().filter_map(|result| result.check.as_ref());
+    if let Some(worst) = checks.max_by(|a, b| a.relative_error.total_cmp(&b.relative_error)) {
+        report.line("");
+        report.check(worst)?;
+    }
+    Ok(report)
+}
+
+fn kind(device: &DeviceInfo) -> &'static str {
+    if device.class.is_some() { "GPU" } else { "CPU" }
+}
+
+fn table(results: &[Measurement]) -> Vec<String> {
+    let mut columns = vec![
+        ("model", Left),
+        ("batch", Right),
+        ("on", Left),
+        ("step ms", Right),
+        ("GFLOP/s", Right),
+        ("round trip ms", Right),
+        ("first gradient ms", Right),
+        ("dispatches", Right),
+        ("memory", Right),
+    ];
+    columns.extend(results.iter().any(|result| result.check.is_some()).then_some(("check", Left)));
+    let row = |result: &Measurement| {
+        let mut cells = vec![result.model.clone(), result.batch.to_string(), kind(&result.info).to_owned()];
+        cells.extend(
+            [result.step_ms, result.gflops, result.round_trip_ms, result.first_gradient_ms].map(figure),
+        );
+        cells.push(result.info.class.map_or("-".to_owned(), |_| result.dispatches.to_string()));
+        cells.push(text::bytes(result.device_bytes));
+        cells.extend(result.check.iter().map(|check| {
+            format!("{} {:.0e}", if check.passed { "passed" } else { "FAILED" }, check.relative_error)
+        }));
+        cells
+    };
+    text::table(&columns, results.iter().map(row))
+}
+
+/// Compares one model's results, if they cover both devices at several batch sizes.
+fn crossover(results: &[Measurement]) -> Option<Crossover<'_>> {
+    let pairs: Vec<&[Measurement; 2]> =
+        results.chunk_by(|a, b| a.batch == b.batch).filter_map(|pair| pair.try_into().ok()).collect();
+    let from = |time: fn(&Measurement) -> f64| {
+        wins_from(pairs.iter().map(|[gpu, cpu]| (gpu.batch, time(gpu) < time(cpu))))
+    };
+    (pairs.len() > 1).then(|| Crossover {
+        model: &results[0].model,
+        step: from(|result| result.step_ms),
+        round_trip: from(|result| result.round_trip_ms),
+    })
+}
+
+/// Where the last unbroken run of wins begins, given rising batch sizes and whether each was won.
+fn wins_from(outcomes: impl DoubleEndedIterator<Item = (usize, bool)>) -> Option<usize> {
+    outcomes.rev().take_while(|&(_, won)| won).last().map(|(batch, _)| batch)
+}
+
+fn verdict(Crossover { model, step, round_trip }: &Crossover) -> String {
+    let phrase = |from: &Option<usize>| match from {
+        Some(batch) => format!("wins from a batch of {batch}"),
+        None => "never takes a lasting lead at these batch sizes".to_owned(),
+    };
+    match step == round_trip {
+        true => format!("{model}: the GPU {}.", phrase(step)),
+        false => {
+            format!("{model}: the GPU {}; with the round trip, it {}.", phrase(step), phrase(round_trip))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::wins_from;
+
+    #[test]
+    fn a_win_counts_only_if_it_holds_at_every_larger_batch() {
+        let from = |wins: [bool; 4]| wins_from([1, 8, 64, 512].into_iter().zip(wins));
+        assert_eq!(from([true; 4]), Some(1));
+        assert_eq!(from([true, false, true, true]), Some(64));
+        assert_eq!(from([false, true, true, false]), None);
+    }
+}

@@ -1,0 +1,147 @@
+//! `nilgrad grad`: the loss and the gradients of a model for one batch.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use nilgrad::{Array, Gradients, Loss, Solver};
+use serde::Serialize;
+
+use crate::dataset::{DataFlags, Dataset, TARGET_GROUP};
+use crate::device::DeviceFlags;
+use crate::report::{Report, notice};
+use crate::series::SeriesFlags;
+use crate::source::{ModelFlags, Source};
+use crate::text::{self, Align, counted};
+use crate::{data, output};
+
+pub const EXAMPLES: &[&str] = &[
+    "grad model.onnx --input x.npy --target y.npy --loss cross-entropy --out g.safetensors --check",
+    "grad mlp:32,16 --input iris.csv --target-column species --loss cross-entropy",
+    "grad model.onnx --input x.npy --output-grad seed.npy --input-grad --terms 2",
+];
+
+/// The most lines for the table of gradients.
+const TABLE_LINES: usize = 48;
+
+#[derive(Debug, Args)]
+pub struct Flags {
+    /// An ONNX file, or a recipe: mlp:256,128, mlp:width=32,depth=64 or residual:width=32,depth=64
+    #[arg(value_parser = Source::parser())]
+    model: Source,
+    /// Write the gradients to this safetensors file, under the parameters' names
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Compute the input's gradient too
+    #[arg(long)]
+    input_grad: bool,
+    /// Compare the results with the CPU's in f64; if they differ, write nothing and exit with 3
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    data: DataFlags,
+    /// ∂loss/∂output for a loss of your own, in place of a target and --loss
+    #[arg(long, value_name = "S", group = TARGET_GROUP, conflicts_with = "loss")]
+    output_grad: Option<PathBuf>,
+    #[command(flatten)]
+    weights: ModelFlags,
+    #[command(flatten)]
+    series: SeriesFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    name: &'a str,
+    shape: &'a [usize],
+    norm: f64,
+}
+
+pub fn run(flags: &Flags) -> Result<Report> {
+    if let Some(out) = &flags.out {
+        let seed = flags.output_grad.as_deref().map(|path| data::split_name(path).0.to_owned());
+        output::require_writable(
+            out,
+            flags.data.files().chain(seed).chain(flags.weights.files(&flags.model)),
+        )?;
+    }
+    let data = match &flags.output_grad {
+        Some(seed) => Dataset::from_files(&flags.data.input, seed, Loss::OutputGradient)?,
+        None => flags.data.load()?,
+    };
+    let rows = data.input.rows();
+    // For an empty input, the solver's message about its shape is the clearer one.
+    let mut options = flags.series.options(data.loss, rows.max(1), &flags.device.plan)?;
+    options.input_gradient = flags.input_grad;
+    let model = flags.weights.load(&flags.model, Some(&data))?;
+    let device = flags.device.open()?;
+    let mut solver = Solver::new(&device, &model, &options)?;
+    let gradients = solver.gradients(&data.input, &data.target)?;
+    require_finite(&gradients)?;
+
+    let statistics = solver.statistics();
+    let mut report = Report::default();
+    report.set_device(device.info())?;
+    report.set("batch", rows)?;
+    report.set("loss", gradients.loss())?;
+    report.set_all(&statistics)?;
+    if let Some(classes) = &data.classes {
+        report.set("classes", classes)?;
+    }
+    report.lines([
+        format!("Device: {}", device.info()),
+        format!("Loss: {:?} ({}, {})", gradients.loss(), data.loss, counted(rows, "row")),
+        format!(
+            "Schedule: {}, {} (weight depth {})\n",
+            statistics.schedule,
+            counted(statistics.sweeps, "sweep"),
+            statistics.weight_depth
+        ),
+    ]);
+    list(&mut report, &gradients)?;
+
+    let check = flags.check.then(|| solver.check(&data.input, &data.target)).transpose()?;
+    if check.is_some() || flags.out.is_some() {
+        report.line("");
+    }
+    if let Some(check) = &check {
+        report.check(check)?;
+    }
+    match &flags.out {
+        Some(out) if check.is_none_or(|check| check.passed) => {
+            data::write_safetensors(out, gradients.iter())?;
+            report.line(format_args!("Wrote {}", out.display()));
+            report.set("out", out.display().to_string())?;
+        }
+        Some(out) => notice(format_args!("{} is not written, because the check failed", out.display())),
+        None => {}
+    }
+    Ok(report)
+}
+
+fn require_finite(gradients: &Gradients) -> Result<()> {
+    const CAUSE: &str = "a value overflows float32, or an operation such as Log or Div is outside its domain";
+    ensure!(gradients.loss().is_finite(), "the loss is not finite ({}): {CAUSE}", gradients.loss());
+    let spoilt = gradients.iter().filter(|(_, array)| !array.values().iter().all(|value| value.is_finite()));
+    let names: Vec<&str> = spoilt.map(|(name, _)| name).collect();
+    ensure!(names.is_empty(), "the gradient is not finite for {}: {CAUSE}", text::names(&names));
+    Ok(())
+}
+
+fn list(report: &mut Report, gradients: &Gradients) -> Result<()> {
+    let entries: Vec<Entry> = gradients
+        .iter()
+        .map(|(name, array)| Entry { name, shape: array.shape(), norm: norm(array) })
+        .collect();
+    let columns = [("gradient", Align::Left), ("shape", Align::Left), ("norm", Align::Right)];
+    let row = |Entry { name, shape, norm }: &Entry| {
+        vec![name.to_string(), format!("{shape:?}"), format!("{norm:.4e}")]
+    };
+    report.lines(text::abridged(text::table(&columns, entries.iter().map(row)), TABLE_LINES));
+    report.set("gradients", entries)
+}
+
+fn norm(array: &Array) -> f64 {
+    array.values().iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+}

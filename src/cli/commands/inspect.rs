@@ -1,0 +1,133 @@
+//! `nilgrad inspect`: what a model is made of, and what a solver would do with it. It opens no device.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use nilgrad::{Inspection, Loss, Summary, write_atomically};
+
+use crate::device::PlanFlags;
+use crate::report::Report;
+use crate::series::SeriesFlags;
+use crate::source::{ModelFlags, Source};
+use crate::text::{self, counted};
+
+pub const EXAMPLES: &[&str] = &[
+    "inspect model.onnx",
+    "inspect residual:width=32,depth=8 --plan --terms 3",
+    "inspect mnist --kernels-for integrated --dump-wgsl kernels",
+];
+
+/// The most lines for a list of tensors or sweeps.
+const LIST_LINES: usize = 24;
+/// The most lines for the dispatches.
+const PLAN_LINES: usize = 90;
+
+#[derive(Debug, Args)]
+pub struct Flags {
+    /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist,
+    /// wide or deep
+    #[arg(value_parser = Source::parser())]
+    model: Source,
+    /// The rows to plan for [default: the workload's or the model's own, else 128]
+    #[arg(long, value_name = "N")]
+    batch: Option<NonZeroUsize>,
+    /// The loss to plan for
+    #[arg(long, value_name = "NAME", default_value = "mse")]
+    loss: Loss,
+    /// Plan the input's gradient too
+    #[arg(long)]
+    input_grad: bool,
+    /// List the sweeps and the dispatches
+    #[arg(long)]
+    plan: bool,
+    /// Write each kernel into this folder, as a complete .wgsl file
+    #[arg(long, value_name = "DIR")]
+    dump_wgsl: Option<PathBuf>,
+    #[command(flatten)]
+    kernels: PlanFlags,
+    #[command(flatten)]
+    weights: ModelFlags,
+    #[command(flatten)]
+    series: SeriesFlags,
+}
+
+pub fn run(flags: &Flags) -> Result<Report> {
+    let model = flags.weights.load(&flags.model, None)?;
+    let batch = flags.batch.map_or_else(|| flags.model.default_batch(&model), NonZeroUsize::get);
+    let mut options = flags.series.options(flags.loss, batch, &flags.kernels)?;
+    options.input_gradient = flags.input_grad;
+    let (summary, inspection) = (model.summary(), Inspection::new(&model, &options)?);
+
+    let mut report = Report::default();
+    report.set("model", flags.model.to_string())?;
+    report.set_all(&summary)?;
+    report.set("batch", batch)?;
+    report.set_all(&inspection)?;
+    describe_model(&mut report, &summary);
+    describe_work(&mut report, &inspection, batch);
+    if flags.plan {
+        list_plan(&mut report, &inspection);
+    }
+    if let Some(folder) = &flags.dump_wgsl {
+        let files = dump(folder, &inspection.kernels)?;
+        report.line(format_args!("\nWrote {} to {}", counted(files.len(), "kernel"), folder.display()));
+        report.set("wgsl_files", files)?;
+    }
+    Ok(report)
+}
+
+fn describe_model(report: &mut Report, summary: &Summary) {
+    let whole = summary.to_string();
+    let lines: Vec<&str> = whole.lines().collect();
+    // The summary indents the entries of its lists.
+    for run in lines.chunk_by(|a, b| a.starts_with(' ') && b.starts_with(' ')) {
+        report.lines(text::abridged(run.iter().copied(), LIST_LINES));
+    }
+    // Abridging must not hide these.
+    let shared: Vec<_> = summary.parameters.iter().filter(|p| p.uses > 1).map(|p| &p.name).collect();
+    if !shared.is_empty() && summary.parameters.len() > LIST_LINES {
+        report.line(format_args!("Used more than once: {}", text::names(&shared)));
+    }
+}
+
+fn describe_work(report: &mut Report, inspection: &Inspection, batch: usize) {
+    let Inspection { statistics, layers, single_path, kernels_for, kernels, .. } = inspection;
+    let paths = match single_path {
+        true => "yes, one term of the series reaches each layer",
+        false => "no, several terms of the series reach some layers",
+    };
+    report.lines([
+        format!("\nWeight layers: {}", layers.len()),
+        format!("Weight depth: {}", statistics.weight_depth),
+        format!("Single-path: {paths}"),
+        format!("Schedule: {}, {}", statistics.schedule, counted(statistics.sweeps, "sweep")),
+        format!("\nPlan for {kernels_for} adapters and a batch of {batch}"),
+        format!("Rows at once: {}", statistics.rows_at_once),
+        format!("Dispatches: {}, of {}", statistics.dispatches, counted(kernels.len(), "kernel")),
+        format!("Matrix products: {} MFLOP", text::figure(statistics.flops / 1e6)),
+        format!("Device memory: {}", text::bytes(statistics.device_bytes)),
+    ]);
+}
+
+fn list_plan(report: &mut Report, inspection: &Inspection) {
+    let numbered = |(number, line): (usize, String)| format!("{number:>5}  {line}");
+    let sweeps = inspection.layers_by_sweep.iter().map(|layers| text::names(layers));
+    report.line("\nSweeps, with the layers that each reaches:");
+    report.lines(text::abridged(sweeps.enumerate().map(numbered), LIST_LINES));
+    report.line("\nDispatches, with their kernels:");
+    report.lines(text::abridged(inspection.plan.iter().cloned().enumerate().map(numbered), PLAN_LINES));
+}
+
+/// Writes the kernels, and returns their files.
+fn dump(folder: &Path, kernels: &[(String, String)]) -> Result<Vec<String>> {
+    std::fs::create_dir_all(folder)
+        .with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    let write = |(name, source): &(String, String)| {
+        let path = folder.join(format!("{name}.wgsl"));
+        write_atomically(&path, source.as_bytes())?;
+        Ok(path.display().to_string())
+    };
+    kernels.iter().map(write).collect()
+}

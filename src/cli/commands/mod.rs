@@ -1,0 +1,49 @@
+//! The commands. Each has a file with its flags, its examples and a `run` that returns a report.
+
+mod bench;
+mod devices;
+mod grad;
+mod inspect;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use crate::report::Report;
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// List the devices that can run a model
+    #[command(after_help = examples(devices::EXAMPLES))]
+    Devices,
+    /// Show a model's parameters, sweeps and kernels, without opening a device
+    #[command(after_help = examples(inspect::EXAMPLES))]
+    Inspect(inspect::Flags),
+    /// Compute a loss and its gradients for a batch
+    #[command(after_help = examples(grad::EXAMPLES))]
+    Grad(grad::Flags),
+    /// Time the gradient of a model, on the GPU beside the CPU
+    #[command(after_help = examples(bench::EXAMPLES))]
+    Bench(bench::Flags),
+}
+
+impl Command {
+    pub fn run(&self) -> Result<Report> {
+        match self {
+            Self::Devices => devices::run(),
+            Self::Inspect(flags) => inspect::run(flags),
+            Self::Grad(flags) => grad::run(flags),
+            Self::Bench(flags) => bench::run(flags),
+        }
+    }
+}
+
+/// The end of the top-level help: each command's first example, and the exit statuses.
+pub fn overview() -> String {
+    let all = [devices::EXAMPLES, inspect::EXAMPLES, grad::EXAMPLES, bench::EXAMPLES];
+    let statuses = "Exit status: 0 success, 1 failure, 2 wrong usage, 3 the run worked but its check failed.";
+    format!("{}\n\n{statuses}", examples(&all.map(|examples| examples[0])))
+}
+
+fn examples(lines: &[&str]) -> String {
+    lines.iter().fold("Examples:".to_owned(), |text, line| text + "\n  nilgrad " + line)
+}

@@ -1,0 +1,144 @@
+//! Recipes, such as `mlp:256,128`: models that are described in a few words and built on the spot.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use nilgrad::{Builder, Model, Value};
+
+/// The greatest `depth`.
+const MAX_DEPTH: usize = 10_000;
+/// The most weights, in all: the 2 GiB that an ONNX file can hold.
+const MAX_WEIGHTS: usize = 1 << 29;
+const KEYS: [&str; 4] = ["width", "depth", "inputs", "outputs"];
+
+/// A kind of network. A new one is a row of [`FAMILIES`] and a function.
+#[derive(Debug)]
+struct Family {
+    name: &'static str,
+    /// Whether the hidden widths can be listed one by one, in place of `width` and `depth`.
+    takes_list: bool,
+    /// Adds the layers, given the hidden widths and the number of outputs.
+    layers: fn(&mut Builder, Value, &[usize], usize) -> Value,
+}
+
+static FAMILIES: [Family; 2] = [
+    Family { name: "mlp", takes_list: true, layers: mlp },
+    Family { name: "residual", takes_list: false, layers: residual },
+];
+
+/// Linear layers with ReLU between them, and none after the last.
+pub fn mlp(b: &mut Builder, mut x: Value, hidden: &[usize], outputs: usize) -> Value {
+    for (number, &width) in (1..).zip(hidden) {
+        x = b.linear(&format!("fc{number}"), x, width);
+        x = b.relu(x);
+    }
+    b.linear(&format!("fc{}", hidden.len() + 1), x, outputs)
+}
+
+/// A block x + tanh(Linear(x)) for each width.
+pub fn residual_blocks(b: &mut Builder, mut x: Value, widths: &[usize]) -> Value {
+    for (number, &width) in (1..).zip(widths) {
+        let branch = b.linear(&format!("block{number}"), x, width);
+        let branch = b.tanh(branch);
+        x = b.add(x, branch);
+    }
+    x
+}
+
+fn residual(b: &mut Builder, x: Value, hidden: &[usize], outputs: usize) -> Value {
+    let x = b.linear("stem", x, hidden[0]);
+    let x = residual_blocks(b, x, hidden);
+    b.linear("head", x, outputs)
+}
+
+/// The shapes of a row of the input and of the output.
+#[derive(Clone, Debug)]
+pub struct Shapes {
+    pub input: Vec<usize>,
+    pub output: Vec<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    family: &'static Family,
+    /// Never empty.
+    hidden: Vec<usize>,
+    inputs: Option<usize>,
+    outputs: Option<usize>,
+}
+
+impl FromStr for Recipe {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (name, items) = text.split_once(':').unwrap_or((text, ""));
+        let family = FAMILIES.iter().find(|family| family.name == name).with_context(|| {
+            let known: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
+            format!("there is no such file, and no recipe \"{name}\"; the recipes are {}", known.join(", "))
+        })?;
+        let (mut list, mut keys) = (Vec::new(), HashMap::new());
+        for item in items.split(',').filter(|_| !items.is_empty()) {
+            let Some((key, value)) = item.split_once('=') else {
+                list.push(size(item)?);
+                continue;
+            };
+            let key = key.trim();
+            ensure!(KEYS.contains(&key), "unknown key \"{key}\"; the keys are {}", KEYS.join(", "));
+            ensure!(keys.insert(key, size(value)?).is_none(), "the key \"{key}\" is given twice");
+        }
+        let hidden = match (keys.get("width"), keys.get("depth")) {
+            (Some(&width), Some(&depth)) if list.is_empty() => {
+                ensure!(depth <= MAX_DEPTH, "the depth {depth} is over the limit of {MAX_DEPTH}");
+                vec![width; depth]
+            }
+            (None, None) if family.takes_list && !list.is_empty() => list,
+            _ if family.takes_list => {
+                bail!("write either the hidden widths, as in {name}:256,128, or {name}:width=32,depth=64")
+            }
+            _ => bail!("write a width and a depth, as in {name}:width=32,depth=64"),
+        };
+        Ok(Self {
+            family,
+            hidden,
+            inputs: keys.get("inputs").copied(),
+            outputs: keys.get("outputs").copied(),
+        })
+    }
+}
+
+fn size(text: &str) -> Result<usize> {
+    let size = text.trim().parse().ok().filter(|&size| size > 0);
+    size.with_context(|| format!("\"{text}\" is not a whole number from 1 up"))
+}
+
+impl Recipe {
+    /// Builds the model. Its ends have the sizes that the keys give, or else the data's, or else
+    /// the first and last hidden widths.
+    pub fn build(&self, data: Option<Shapes>, seed: u64) -> Result<Model> {
+        let (first, last) = (self.hidden[0], self.hidden[self.hidden.len() - 1]);
+        let data = data.unwrap_or(Shapes { input: vec![first], output: vec![last] });
+        let input = self.inputs.map_or(data.input, |size| vec![size]);
+        let output = self.outputs.map_or(data.output, |size| vec![size]);
+        let [inputs, outputs] = [&input, &output].map(|row| row.iter().product::<usize>());
+        ensure!(inputs > 0 && outputs > 0, "the data's rows are empty");
+        let widths = [&[inputs], &self.hidden[..], &[outputs]].concat();
+        let weights: f64 = widths.windows(2).map(|pair| pair[0] as f64 * pair[1] as f64).sum();
+        ensure!(
+            weights <= MAX_WEIGHTS as f64,
+            "with {inputs} inputs and {outputs} outputs, the recipe is over the limit of {MAX_WEIGHTS} weights"
+        );
+
+        let mut b = Builder::new(seed);
+        let mut x = b.input("input", &input);
+        if input.len() > 1 {
+            x = b.reshape(x, &[0, -1]);
+        }
+        let mut y = (self.family.layers)(&mut b, x, &self.hidden, outputs);
+        if output.len() > 1 {
+            let shape: Vec<i64> = std::iter::once(0).chain(output.iter().map(|&len| len as i64)).collect();
+            y = b.reshape(y, &shape);
+        }
+        Ok(b.finish(y)?)
+    }
+}

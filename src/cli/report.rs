@@ -1,0 +1,156 @@
+//! Everything that the command prints: its report as text or JSON, notices, errors, and the exit status.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+use anyhow::Result;
+use nilgrad::{Check, DeviceInfo};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+const FAILURE: u8 = 1;
+const WRONG_USAGE: u8 = 2;
+const CHECK_FAILED: u8 = 3;
+
+/// Wrong usage that the argument parser cannot see. It ends in the same exit status.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+/// What a command found, both for people and as JSON. Nothing reaches standard output before the
+/// command has ended, so a failure never leaves half a report.
+#[derive(Debug, Default)]
+pub struct Report {
+    text: String,
+    fields: Map<String, Value>,
+    /// Why the run's check failed, if it did.
+    objection: Option<String>,
+}
+
+impl Report {
+    /// Adds a line of text.
+    pub fn line(&mut self, line: impl Display) {
+        self.text += &format!("{line}\n");
+    }
+
+    /// Adds several lines of text.
+    pub fn lines(&mut self, lines: impl IntoIterator<Item = impl Display>) {
+        lines.into_iter().for_each(|line| self.line(line));
+    }
+
+    /// Sets a key of the JSON object.
+    pub fn set(&mut self, key: &str, value: impl Serialize) -> Result<()> {
+        self.fields.insert(key.to_owned(), serde_json::to_value(value)?);
+        Ok(())
+    }
+
+    /// Sets a key for each field of a struct.
+    pub fn set_all(&mut self, fields: impl Serialize) -> Result<()> {
+        self.fields.extend(serde_json::from_value::<Map<_, _>>(serde_json::to_value(fields)?)?);
+        Ok(())
+    }
+
+    /// Sets `device` and `backend`.
+    pub fn set_device(&mut self, device: &DeviceInfo) -> Result<()> {
+        self.set("device", &device.name)?;
+        self.set("backend", &device.backend)
+    }
+
+    /// Adds a check's line and its `check` key. One that failed decides the exit status.
+    pub fn check(&mut self, check: &Check) -> Result<()> {
+        let Check { passed, worst_tensor, relative_error, tolerance, .. } = check;
+        let finding = format!(
+            "the worst tensor, {worst_tensor}, has a relative error of {relative_error:.1e} (limit {tolerance:.0e})"
+        );
+        self.line(format_args!(
+            "Check against f64: {}; {finding}",
+            if *passed { "passed" } else { "FAILED" }
+        ));
+        if !passed {
+            self.objection = Some(format!("the check against f64 failed: {finding}"));
+        }
+        self.set("check", check)
+    }
+
+    fn status(&self) -> u8 {
+        if self.objection.is_some() { CHECK_FAILED } else { 0 }
+    }
+
+    /// Prints the report, and gives the exit status.
+    pub fn print(self, json: bool) -> ExitCode {
+        let status = self.status();
+        if !json {
+            return finish(&self.text, status);
+        }
+        self.objection.iter().for_each(notice);
+        finish(&json_text(&self.fields.into()), status)
+    }
+}
+
+/// Prints why a command failed, and gives the exit status.
+pub fn print_failure(error: &anyhow::Error, json: bool) -> ExitCode {
+    let message = format!("{error:#}");
+    to_stderr(format_args!("error: {message}"));
+    let status = if error.is::<Usage>() { WRONG_USAGE } else { FAILURE };
+    if json { finish(&json_text(&json!({ "error": message })), status) } else { status.into() }
+}
+
+/// Prints the parser's objection, or the help or version that was asked for, and gives the exit status.
+pub fn print_usage(error: &clap::Error, json: bool) -> ExitCode {
+    let status = if error.use_stderr() { WRONG_USAGE } else { 0 };
+    if error.use_stderr() || !json {
+        // With its stream closed there is nobody left to tell.
+        let _ = error.print();
+    }
+    if !json {
+        return status.into();
+    }
+    let text = error.render().to_string();
+    let object = if error.use_stderr() {
+        // The first paragraph is the objection; tips and the usage line follow it.
+        let objection = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+        json!({ "error": objection.map(str::trim).collect::<Vec<_>>().join(" ") })
+    } else {
+        json!({ "help": text })
+    };
+    finish(&json_text(&object), status)
+}
+
+/// Tells the user something on standard error, once however often it comes up.
+pub fn notice(message: impl Display) {
+    static TOLD: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if TOLD.lock().is_ok_and(|mut told| told.insert(message.to_string())) {
+        to_stderr(format_args!("note: {message}"));
+    }
+}
+
+/// Says what is under way, if someone is watching.
+pub fn progress(message: impl Display) {
+    if io::stderr().is_terminal() {
+        to_stderr(message);
+    }
+}
+
+fn json_text(object: &Value) -> String {
+    format!("{object:#}\n")
+}
+
+fn to_stderr(line: impl Display) {
+    // A closed standard error is no reason to fail.
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+fn finish(text: &str, status: u8) -> ExitCode {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        // A reader such as `head` closes the pipe once it has enough.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            to_stderr(format_args!("error: cannot write to standard output: {error}"));
+            FAILURE.into()
+        }
+        _ => status.into(),
+    }
+}

@@ -1,0 +1,107 @@
+//! The MODEL argument: an ONNX file, a recipe or a workload, and the flags that set its weights.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use nilgrad::Model;
+
+use crate::dataset::Dataset;
+use crate::recipe::Recipe;
+use crate::report::Usage;
+use crate::workload::{WORKLOADS, Workload};
+
+/// The batch of a command without data, where neither a flag nor the model gives one.
+const DEFAULT_BATCH: usize = 128;
+
+/// Where a model comes from.
+#[derive(Clone, Debug)]
+pub enum Source {
+    File(PathBuf),
+    /// With the text that it was written as.
+    Recipe(String, Recipe),
+    Workload(&'static Workload),
+}
+
+impl Source {
+    /// For `value_parser`. A path need not be Unicode.
+    pub fn parser() -> impl TypedValueParser<Value = Self> {
+        OsStringValueParser::new().try_map(Self::parse)
+    }
+
+    fn parse(argument: OsString) -> Result<Self> {
+        let text = argument.to_str().unwrap_or_default();
+        if let Some(workload) = WORKLOADS.iter().find(|workload| workload.name == text) {
+            return Ok(Self::Workload(workload));
+        }
+        // A single letter before the colon is a Windows drive.
+        let is_word = |word: &str| word.len() > 1 && word.chars().all(char::is_alphabetic);
+        if text.split_once(':').is_some_and(|(name, _)| is_word(name)) && !Path::new(text).exists() {
+            return Ok(Self::Recipe(text.to_owned(), text.parse()?));
+        }
+        Ok(Self::File(argument.into()))
+    }
+
+    /// The batch size to take when none is given.
+    pub fn default_batch(&self, model: &Model) -> usize {
+        match self {
+            Self::Workload(workload) => workload.batch,
+            _ => model.fixed_batch().unwrap_or(DEFAULT_BATCH),
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::File(path) => path.display().fmt(f),
+            Self::Recipe(text, _) => text.fmt(f),
+            Self::Workload(workload) => workload.name.fmt(f),
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelFlags {
+    /// A safetensors file whose tensors replace the model's parameters of the same names
+    #[arg(long, value_name = "FILE", requires = "model")]
+    weights: Option<PathBuf>,
+    /// Seeds what is random, such as a recipe's weights
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+}
+
+impl ModelFlags {
+    /// The files that [`load`](Self::load) reads.
+    pub fn files(&self, source: &Source) -> Vec<PathBuf> {
+        let mut files = Vec::from_iter(self.weights.clone());
+        if let Source::File(path) = source {
+            // The second is where PyTorch's exporter puts the weights.
+            files.extend([path.clone(), path.with_added_extension("data")]);
+        }
+        files
+    }
+
+    /// Reads or builds the model. A recipe takes its sizes from `data`, where the command has any.
+    pub fn load(&self, source: &Source, data: Option<&Dataset>) -> Result<Model> {
+        let mut model = match source {
+            Source::File(path) => Model::load(path)?,
+            Source::Recipe(_, recipe) => recipe.build(data.map(Dataset::shapes), self.seed)?,
+            Source::Workload(workload) if data.is_none() => workload.build(self.seed)?,
+            Source::Workload(_) => bail!(Usage(format!(
+                "{source} is a workload, which only bench and inspect take; for a file, write ./{source}"
+            ))),
+        };
+        if let Some(weights) = &self.weights {
+            model.load_weights(weights)?;
+        }
+        if let Some(data) = data {
+            data.require_classes_of(&model)?;
+        }
+        Ok(model)
+    }
+}

@@ -123,7 +123,7 @@ impl Builder {
             if !b.graph.input.is_empty() {
                 return Err(Error::Model(format!("\"{name}\" is a second input, but a model has only one")));
             }
-            b.graph.input.push(batch_first(name, "batch", row));
+            b.graph.input.push(batch_first(name, Type::F32, "batch", row));
             b.lowering.input(name, Type::F32, row)
         })
     }
@@ -264,6 +264,7 @@ impl Builder {
         }
         let mut name = self.name(output)?.to_owned();
         let shape = self.shape(output).to_vec();
+        let element_type = self.lowering.value(&name).map_or(Type::F32, |value| value.element_type);
         if self.lowering.value("output").is_none() {
             let (input, output) = (vec![name], vec!["output".to_owned()]);
             name = output[0].clone();
@@ -275,7 +276,7 @@ impl Builder {
             });
         }
         let rows = if shape.first() == Some(&1) { "batch" } else { "output_rows" };
-        self.graph.output.push(batch_first(&name, rows, shape.get(1..).unwrap_or_default()));
+        self.graph.output.push(batch_first(&name, element_type, rows, shape.get(1..).unwrap_or_default()));
         let model = Model::from_proto(ModelProto {
             ir_version: IR_VERSION,
             producer_name: "nilgrad".to_owned(),
@@ -317,6 +318,12 @@ impl Builder {
             _ => format!("{layer}_{number}"),
         };
         self.define(&output, |b| {
+            // The importer takes this form too, but it is not valid in the opset that is saved.
+            if attribute.iter().any(|attribute| attribute.name == "axes") {
+                return Err(Error::Model(format!(
+                    "{op_type} takes its axes as an input; see Builder::integers"
+                )));
+            }
             let input =
                 inputs.iter().map(|&value| b.name(value).map(str::to_owned)).collect::<Result<_>>()?;
             let (output, op_type) = (vec![output.clone()], op_type.to_owned());
@@ -354,10 +361,10 @@ impl Builder {
     }
 }
 
-/// A float tensor whose first axis has the symbolic length `rows`.
-fn batch_first(name: &str, rows: &str, row: &[usize]) -> ValueInfo {
+/// A tensor whose first axis has the symbolic length `rows`.
+fn batch_first(name: &str, element_type: Type, rows: &str, row: &[usize]) -> ValueInfo {
     let dims = std::iter::once(Dimension::symbolic(rows)).chain(row.iter().map(|&len| Dimension::fixed(len)));
-    ValueInfo::tensor(name, Type::F32 as i32, dims.collect())
+    ValueInfo::tensor(name, element_type as i32, dims.collect())
 }
 
 impl fmt::Debug for Builder {
@@ -366,3 +373,6 @@ impl fmt::Debug for Builder {
         f.debug_struct("Builder").field("nodes", &nodes).field("error", &self.error).finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -50,6 +50,15 @@ impl Call<'_> {
         self.optional(input).map(|_| self.indices(input)?.iter().map(plain).collect()).transpose()
     }
 
+    /// Like [`Self::integers`], for a single one.
+    pub fn integer(&self, input: usize) -> Lowered<Option<i64>> {
+        match self.integers(input)?.as_deref() {
+            None => Ok(None),
+            Some(&[one]) => Ok(Some(one)),
+            Some(_) => Err(Fault::Invalid(format!("its input {input} must be one integer"))),
+        }
+    }
+
     /// The axes, which were an attribute before they became input 1.
     pub fn axes(&self) -> Lowered<Option<Vec<i64>>> {
         self.optional(1).map(|_| self.per_axis(1)).transpose()?;

@@ -195,6 +195,7 @@ impl Lowering {
         match &value.source {
             Source::Node(node) => Ok(*node),
             Source::Initializer(number) => Ok(self.parameter(*number)?),
+            Source::Sequence(_) => Err(Fault::Invalid("it cannot take a sequence".to_owned())),
             Source::Known(known) => {
                 if let Some(&node) = known.node.get() {
                     return Ok(node);

@@ -17,6 +17,8 @@ pub(crate) mod read;
 pub(crate) mod rows;
 pub(crate) mod summary;
 pub(crate) mod tensor;
+#[cfg(test)]
+pub(crate) mod tests;
 mod tidy;
 mod value;
 pub(crate) mod weights;

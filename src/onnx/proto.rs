@@ -90,8 +90,8 @@ pub(crate) struct NodeProto {
     pub domain: String,
     #[prost(string, tag = "8")]
     pub overload: String,
-    #[prost(bytes = "bytes", repeated, tag = "9")]
-    pub metadata_props: Vec<Bytes>,
+    #[prost(message, repeated, tag = "9")]
+    pub metadata_props: Vec<Entry>,
     #[prost(bytes = "bytes", repeated, tag = "10")]
     pub device_configurations: Vec<Bytes>,
 }

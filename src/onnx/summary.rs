@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::import::{Batching, Import};
 use super::lowering::ConstantUse;
-use super::proto::{ModelProto, NodeProto};
+use super::proto::{Entry, ModelProto, NodeProto};
 use super::quoted;
 use crate::graph::{Graph, Op};
 
@@ -131,10 +131,11 @@ fn is_made_up(name: &str) -> bool {
         || matches!(stem, "val" | "t" | "transpose" | "permute" | "expand" | "view" | "split" | "repeat")
 }
 
-/// Whether a Conv or Gemm has a bias that its layer did not have, as folding a batch norm gives it.
-fn has_folded_bias(node: &NodeProto) -> bool {
+/// The dynamo exporter records the rewrite in the node. The older one gives the Conv a made-up bias.
+fn has_folded_batch_norm(node: &NodeProto) -> bool {
+    let recorded = |entry: &Entry| entry.key.ends_with("rule_name") && entry.value.contains("FuseBatchNorm");
     let made_up = |bias: &String| bias.starts_with("onnx::Conv") || bias.ends_with("weight_bias");
-    (node.is("Conv") || node.is("Gemm")) && node.input.get(2).is_some_and(made_up)
+    node.metadata_props.iter().any(recorded) || node.input.get(2).is_some_and(made_up)
 }
 
 fn notices(
@@ -145,7 +146,7 @@ fn notices(
     copied: &HashSet<&str>,
 ) -> Vec<String> {
     let folded: Vec<&str> =
-        import.needed_nodes().filter(|node| has_folded_bias(node)).map(NodeProto::label).collect();
+        import.needed_nodes().filter(|node| has_folded_batch_norm(node)).map(NodeProto::label).collect();
     let renamed: Vec<&str> = parameters.iter().map(|p| &*p.name).filter(|name| is_made_up(name)).collect();
     // Fresh norms are all ones and all zeros, so one of those with several uses was hardly tied on purpose.
     let uniform = |values: &[f32]| values.iter().all(|&value| value == values[0]);

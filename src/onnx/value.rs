@@ -33,6 +33,8 @@ pub(crate) enum Source {
     /// The float initializer of this number. Each use decides between a parameter and a constant copy.
     Initializer(usize),
     Known(Arc<Known>),
+    /// No tensor, but the parts of a SplitToSequence.
+    Sequence(Arc<[Value]>),
 }
 
 /// Where the batch lies in a tensor: the full length of `axis` is outer × batch × `inner`.

@@ -88,7 +88,7 @@ pub(super) fn trilu(lowering: &mut Lowering, call: &Call) -> Lowered {
     let x = call.input(0)?;
     let axes = [x.axis(-2)?, x.axis(-1)?];
     let x = across(x, &axes)?;
-    let diagonal = call.integers(1)?.and_then(|given| given.first().copied()).unwrap_or(0);
+    let diagonal = call.integer(1)?.unwrap_or(0);
     let rows = progression(lowering, Type::I64, diagonal as f64, 1.0, x.shape[axes[0]])?;
     let rows = lowering.reshape(&rows, vec![x.shape[axes[0]], 1])?;
     let columns = progression(lowering, Type::I64, 0.0, 1.0, x.shape[axes[1]])?;

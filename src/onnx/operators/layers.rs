@@ -72,13 +72,18 @@ pub(super) fn reduce(lowering: &mut Lowering, call: &Call) -> Lowered {
     if axes.is_empty() {
         return Ok(x.clone());
     }
-    let mut result = lowering.along(Op::Sum(axes.clone()), x, &axes)?;
-    if call.node.op_type == "ReduceMean" {
-        require(x.element_type.is_float(), || "the mean of integers is not supported".to_owned())?;
-        let count: usize = axes.iter().map(|&axis| x.shape[axis]).product();
-        result = scaled(lowering, &result, 1.0 / count as f64)?;
-    }
+    let result = match &*call.node.op_type {
+        "ReduceMean" => mean(lowering, x, &axes)?,
+        _ => lowering.along(Op::Sum(axes.clone()), x, &axes)?,
+    };
     if call.flag("keepdims", true)? { Ok(result) } else { without_axes(lowering, &result, &axes) }
+}
+
+fn mean(lowering: &mut Lowering, x: &Value, axes: &[usize]) -> Lowered {
+    require(x.element_type.is_float(), || "the mean of integers is not supported".to_owned())?;
+    let sum = lowering.along(Op::Sum(axes.to_vec()), x, axes)?;
+    let count: usize = axes.iter().map(|&axis| x.shape[axis]).product();
+    scaled(lowering, &sum, 1.0 / count as f64)
 }
 
 pub(super) fn softmax(lowering: &mut Lowering, call: &Call) -> Lowered {
@@ -104,6 +109,17 @@ pub(super) fn layer_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
         Some(shift) => combine(lowering, "Add", &scaled, shift),
         None => Ok(scaled),
     }
+}
+
+pub(super) fn rms_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let axes: Vec<usize> = (x.axis(call.int("axis")?.unwrap_or(-1))?..x.rank()).collect();
+    let squares = lowering.map("Mul", [x, x])?;
+    let mean_square = mean(lowering, &squares, &axes)?;
+    let padded = lowering.map("Add", [&mean_square, &Value::scalar(x.element_type, epsilon(call)?)])?;
+    let root = lowering.map("Sqrt", [&padded])?;
+    let normal = lowering.map("Div", [x, &root])?;
+    combine(lowering, "Mul", &normal, call.input(1)?)
 }
 
 /// (x − mean) · scale / √(variance + ε) + shift. Folding the mean into the shift would cancel digits.

@@ -6,11 +6,12 @@ mod constants;
 mod elementwise;
 mod layers;
 mod movement;
+mod picking;
 
 use super::call::Call;
 use super::lowering::Lowering;
 use super::proto::{NodeProto, is_standard};
-use super::value::{Lowered, Value, require};
+use super::value::{Lowered, Source, Value, require};
 use crate::Error;
 use crate::graph::functions::Function;
 
@@ -33,6 +34,7 @@ static OPERATORS: &[(&str, usize, &[&str], Lower)] = &[
     ("Softmax", 1, &["axis"], One(layers::softmax)),
     ("LogSoftmax", 1, &["axis"], One(layers::softmax)),
     ("LayerNormalization", 3, &["axis", "epsilon", "stash_type"], One(layers::layer_norm)),
+    ("RMSNormalization", 2, &["axis", "epsilon", "stash_type"], One(layers::rms_norm)),
     ("BatchNormalization", 5, &["epsilon", "momentum", "training_mode"], One(layers::batch_norm)),
     ("Identity", 1, &[], One(movement::identity)),
     ("Dropout", 3, &["seed"], One(movement::identity)),
@@ -42,9 +44,12 @@ static OPERATORS: &[(&str, usize, &[&str], Lower)] = &[
     ("Unsqueeze", 2, &[], One(movement::unsqueeze)),
     ("Transpose", 1, &["perm"], One(movement::transpose)),
     ("Concat", ANY, &["axis"], One(movement::concat)),
-    ("Split", 2, &["axis", "num_outputs"], Many(movement::split)),
-    ("Slice", 5, &[], One(movement::slice)),
-    ("Gather", 2, &["axis"], One(movement::gather)),
+    ("Split", 2, &["axis", "num_outputs"], Many(picking::split)),
+    ("SplitToSequence", 2, &["axis", "keepdims"], One(picking::split_to_sequence)),
+    ("SequenceAt", 2, &[], One(picking::sequence_at)),
+    ("Slice", 5, &[], One(picking::slice)),
+    ("Gather", 2, &["axis"], One(picking::gather)),
+    ("GatherND", 2, &["batch_dims"], One(picking::gather_nd)),
     ("Expand", 2, &[], One(movement::expand)),
     ("Tile", 2, &[], One(movement::tile)),
     ("Gelu", 1, &["approximate"], One(elementwise::gelu)),
@@ -79,6 +84,8 @@ pub(crate) fn is_supported(node: &NodeProto) -> bool {
 /// The values of a node's outputs, or of the first few.
 pub(crate) fn lower(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Value>> {
     let name = &call.node.op_type;
+    let has_sequence = call.inputs.iter().flatten().any(|x| matches!(x.source, Source::Sequence(_)));
+    require(!has_sequence || name == "SequenceAt", || format!("{name} cannot take a sequence"))?;
     let check = |inputs: usize, attributes: &[&str]| {
         require(call.inputs.len() <= inputs, || format!("{name} cannot take {} inputs", call.inputs.len()))?;
         call.node.attribute.iter().try_for_each(|given| {
@@ -103,5 +110,11 @@ pub(crate) fn lower(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Value>>
     for (setting, (name, default)) in settings.iter_mut().zip(function.settings) {
         *setting = call.float(name, *default)?;
     }
-    Ok(vec![lowering.elementwise(name, settings, call.operands()?)?])
+    let operands = call.operands()?;
+    if let [a, b] = &operands[..] {
+        let types = [a.element_type, b.element_type];
+        let alike = types[0] == types[1] || types.iter().all(|kind| kind.is_float());
+        require(alike, || format!("its operands have the types {types:?}; one needs a Cast"))?;
+    }
+    Ok(vec![lowering.elementwise(name, settings, operands)?])
 }

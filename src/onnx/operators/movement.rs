@@ -1,11 +1,10 @@
-//! The operators that move elements without computing.
+//! The operators that rearrange, join or repeat tensors.
 
 use super::layers::without_axes;
 use crate::array::element_count;
-use crate::graph::Range;
 use crate::onnx::call::Call;
 use crate::onnx::lowering::Lowering;
-use crate::onnx::rows::{USES_BATCH_SIZE, across, whole};
+use crate::onnx::rows::USES_BATCH_SIZE;
 use crate::onnx::value::{Element, Fault, Lowered, Value, require, resolve};
 
 pub(super) fn identity(_: &mut Lowering, call: &Call) -> Lowered {
@@ -83,100 +82,6 @@ pub(super) fn transpose(lowering: &mut Lowering, call: &Call) -> Lowered {
 pub(super) fn concat(lowering: &mut Lowering, call: &Call) -> Lowered {
     let parts = call.operands()?;
     lowering.concat(&parts, parts[0].axis(call.required_int("axis")?)?)
-}
-
-/// Takes `range` of one axis.
-fn take(lowering: &mut Lowering, x: &Value, axis: usize, range: Range) -> Lowered {
-    let mut ranges = whole(&lowering.full_shape(x));
-    ranges[axis] = range;
-    lowering.slice(x, ranges)
-}
-
-pub(super) fn split(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Value>> {
-    let axis = call.input(0)?.axis(call.int("axis")?.unwrap_or(0))?;
-    let x = across(call.input(0)?, &[axis])?;
-    let (total, parts) = (x.shape[axis], call.node.output.len());
-    let lens: Vec<usize> = match call.integers(1)? {
-        Some(lens) => lens.iter().map(|&len| usize::try_from(len).unwrap_or(usize::MAX)).collect(),
-        // The last part takes what is left.
-        None => {
-            let each = total.div_ceil(parts.max(1));
-            (0..parts).map(|part| each.min(total.saturating_sub(part * each))).collect()
-        }
-    };
-    let sum = lens.iter().fold(0_usize, |sum, &len| sum.saturating_add(len));
-    let counted = call.int("num_outputs")?.is_none_or(|count| count == parts as i64);
-    require(counted && lens.len() == parts && sum == total, || {
-        format!("its sizes do not split an axis of length {total} among its {parts} outputs")
-    })?;
-    let mut end = 0;
-    let part = |len: usize| {
-        end += len;
-        take(lowering, &x, axis, Range { start: end - len, step: 1, len })
-    };
-    lens.into_iter().map(part).collect()
-}
-
-pub(super) fn slice(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, starts, ends) = (call.input(0)?, call.per_axis(1)?, call.per_axis(2)?);
-    let axes = call.integers(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
-    let steps = call.integers(4)?.unwrap_or_else(|| vec![1; starts.len()]);
-    require([ends.len(), axes.len(), steps.len()] == [starts.len(); 3], || {
-        "its starts, ends, axes and steps differ in number".to_owned()
-    })?;
-    require(!steps.contains(&0), || "it has a step of 0".to_owned())?;
-    let shape = lowering.full_shape(x);
-    let mut ranges = whole(&shape);
-    for (((start, end), axis), step) in starts.iter().zip(ends).zip(axes).zip(steps) {
-        let axis = x.axis(axis)?;
-        // Only x[:batch] on the batch axis means the same for every batch size.
-        let to_batch = x.places.iter().any(|place| place.axis == axis) && end.value == shape[axis] as f64;
-        if start.from_batch || end.from_batch && !to_batch {
-            return Err(USES_BATCH_SIZE);
-        }
-        ranges[axis] = clamped_range(start.value as i64, end.value as i64, step, shape[axis] as i64);
-    }
-    lowering.slice(x, ranges)
-}
-
-/// The indices that Slice takes from an axis of length `len`.
-fn clamped_range(start: i64, end: i64, step: i64, len: i64) -> Range {
-    let [start, end] = [start, end].map(|index| if index < 0 { index + len } else { index });
-    let (start, distance) = if step > 0 || len == 0 {
-        (start.clamp(0, len), end.clamp(0, len) - start.clamp(0, len))
-    } else {
-        (start.clamp(0, len - 1), start.clamp(0, len - 1) - end.clamp(-1, len - 1))
-    };
-    let count = (distance.max(0) as u64).div_ceil(step.unsigned_abs()) as usize;
-    Range { start: start as usize, step: if count > 1 { step as isize } else { 1 }, len: count }
-}
-
-/// A slice for each run of evenly spaced indices, joined.
-pub(super) fn gather(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let axis = call.input(0)?.axis(call.int("axis")?.unwrap_or(0))?;
-    let x = across(call.input(0)?, &[axis])?;
-    let (indices, len) = (call.input(1)?, x.shape[axis]);
-    lowering.reserve(indices.shape.iter().product())?;
-    let mut runs: Vec<Range> = Vec::new();
-    for index in call.integers(1)?.unwrap_or_default() {
-        let start =
-            resolve(index, len).ok_or_else(|| format!("index {index} is outside an axis of length {len}"))?;
-        let gap = runs.last().map_or(0, |run| start as isize - run.start as isize);
-        match runs.last_mut() {
-            Some(run) if run.len == 1 && gap != 0 => *run = Range { step: gap, len: 2, ..*run },
-            Some(run) if gap == run.step * run.len as isize => run.len += 1,
-            _ => runs.push(Range { start, step: 1, len: 1 }),
-        }
-    }
-    if runs.is_empty() {
-        runs.push(Range { start: 0, step: 1, len: 0 });
-    }
-    let parts: Vec<Value> =
-        runs.into_iter().map(|run| take(lowering, &x, axis, run)).collect::<Lowered<_>>()?;
-    let joined = lowering.concat(&parts, axis)?;
-    let mut shape = lowering.full_shape(&x);
-    shape.splice(axis..=axis, indices.shape.iter().copied());
-    lowering.reshape(&joined, shape)
 }
 
 pub(super) fn expand(lowering: &mut Lowering, call: &Call) -> Lowered {

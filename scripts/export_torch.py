@@ -6,7 +6,8 @@
 Needs torch, onnx, onnxscript and onnxruntime.
 """
 
-import copy
+# The sorter would take `onnx` for the crate's folder src/onnx.
+# isort: skip_file
 import os
 import tempfile
 import warnings
@@ -28,19 +29,22 @@ def export(module: torch.nn.Module, example: torch.Tensor, path: str | os.PathLi
     `example` is a batch of its one input. The file's parameters have the names and shapes of
     `named_parameters()`; its buffers are constants. A parameter that the output doesn't need is
     left out, with a warning. Raises ValueError, and leaves `path` as it was, unless ONNX Runtime
-    gets the module's output from the file at two batch sizes.
+    gets the module's output from the file at two batch sizes. The training flags are restored.
     """
     if example.dim() == 0 or len(example) == 0:
         raise ValueError("the example must be a batch of at least one row")
-    # Working on a copy leaves the module's training flags, device and buffers alone.
-    module = copy.deepcopy(module).cpu().eval()
-    example = example.detach().cpu()
-
-    model = _trace(module, example)
-    _bypass_identities(model.graph)
-    _sort_out_initializers(model.graph, module)
-    data = model.SerializeToString()
-    _check(data, module, example)
+    example = example.detach()
+    flags = [(part, part.training) for part in module.modules()]
+    try:
+        module.eval()
+        model = _trace(module, example)
+        _bypass_identities(model.graph)
+        _sort_out_initializers(model.graph, module)
+        data = model.SerializeToString()
+        _check(data, module, example)
+    finally:
+        for part, training in flags:
+            part.training = training
 
     path = Path(path)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -142,9 +146,9 @@ def _check(data: bytes, module: torch.nn.Module, example: torch.Tensor) -> None:
     # Coarser types round more.
     tolerance = max(TOLERANCE, 16 * torch.finfo(example.dtype).eps)
     for batch in (example, _rows(example, len(example) + 3)):
-        (got,) = session.run(None, {"input": batch.numpy()})
+        (got,) = session.run(None, {"input": batch.cpu().numpy()})
         with torch.no_grad():
-            want = module(batch.clone()).double().numpy()
+            want = module(batch.clone()).cpu().double().numpy()
         where = f"at a batch of {len(batch)}, the file's output"
         if got.shape != want.shape:
             raise ValueError(f"{where} has shape {got.shape}, not {want.shape}")

@@ -5,7 +5,7 @@ use crate::array::element_count;
 use crate::onnx::call::Call;
 use crate::onnx::lowering::Lowering;
 use crate::onnx::rows::USES_BATCH_SIZE;
-use crate::onnx::value::{Element, Fault, Lowered, Value, require, resolve};
+use crate::onnx::value::{Element, Fault, Lowered, require, resolve};
 
 pub(super) fn identity(_: &mut Lowering, call: &Call) -> Lowered {
     call.input(0).cloned()

@@ -51,7 +51,7 @@ impl Choice {
 #[command(next_help_heading = "Device")]
 pub struct DeviceFlags {
     /// auto (a hardware GPU, else the CPU path), hardware, gpu (a software adapter too), cpu, or an
-    /// adapter's name or number from `nilgrad devices`
+    /// adapter's name or number from `nilgrad devices` [default: auto; gpu for demo; gpu and cpu for bench]
     #[arg(long = "device", value_name = "DEVICE", value_parser = Choice::parse)]
     pub choice: Option<Choice>,
     #[command(flatten)]
@@ -80,6 +80,20 @@ impl PlanFlags {
     pub fn apply(&self, options: &mut Options) {
         options.kernels_for = self.kernels_for;
         options.memory_limit = self.memory_limit;
+    }
+}
+
+/// Outside a desktop session, Mesa's layer that orders the adapters looks for a display each time,
+/// and prints "error: XDG_RUNTIME_DIR is invalid". This turns it off, unless the user steers it.
+///
+/// # Safety
+///
+/// It changes the environment, so no other thread may be running.
+pub unsafe fn quieten_mesa() {
+    let in_use = ["XDG_RUNTIME_DIR", "DISPLAY", "DRI_PRIME", "MESA_VK_DEVICE_SELECT", "NODEVICE_SELECT"];
+    if cfg!(target_os = "linux") && in_use.iter().all(|name| std::env::var_os(name).is_none()) {
+        // SAFETY: the caller has only this thread.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
 }
 

@@ -4,6 +4,7 @@ mod commands;
 mod data;
 mod dataset;
 mod device;
+mod digits;
 mod output;
 mod recipe;
 mod report;
@@ -33,6 +34,8 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
+    // SAFETY: no other thread has been started.
+    unsafe { device::quieten_mesa() };
     let Arguments { command, json } = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(error) => return report::print_usage(&error, std::env::args_os().any(|word| word == "--json")),

@@ -1,6 +1,7 @@
 //! The commands. Each has a file with its flags, its examples and a `run` that returns a report.
 
 mod bench;
+mod demo;
 mod devices;
 mod grad;
 mod inspect;
@@ -12,6 +13,9 @@ use crate::report::Report;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Solve for a small network's gradient on the GPU, sweep by sweep; needs no file
+    #[command(after_help = examples(demo::EXAMPLES))]
+    Demo(demo::Flags),
     /// List the devices that can run a model
     #[command(after_help = examples(devices::EXAMPLES))]
     Devices,
@@ -29,6 +33,7 @@ pub enum Command {
 impl Command {
     pub fn run(&self) -> Result<Report> {
         match self {
+            Self::Demo(flags) => demo::run(flags),
             Self::Devices => devices::run(),
             Self::Inspect(flags) => inspect::run(flags),
             Self::Grad(flags) => grad::run(flags),
@@ -39,7 +44,7 @@ impl Command {
 
 /// The end of the top-level help: each command's first example, and the exit statuses.
 pub fn overview() -> String {
-    let all = [devices::EXAMPLES, inspect::EXAMPLES, grad::EXAMPLES, bench::EXAMPLES];
+    let all = [demo::EXAMPLES, devices::EXAMPLES, inspect::EXAMPLES, grad::EXAMPLES, bench::EXAMPLES];
     let statuses = "Exit status: 0 success, 1 failure, 2 wrong usage, 3 the run worked but its check failed.";
     format!("{}\n\n{statuses}", examples(&all.map(|examples| examples[0])))
 }

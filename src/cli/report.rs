@@ -63,7 +63,8 @@ impl Report {
     pub fn check(&mut self, check: &Check) -> Result<()> {
         let Check { passed, worst_tensor, relative_error, tolerance, .. } = check;
         let finding = format!(
-            "the worst tensor, {worst_tensor}, has a relative error of {relative_error:.1e} (limit {tolerance:.0e})"
+            "the worst tensor, {worst_tensor}, has a relative error of {relative_error:.1e} \
+             (limit {tolerance:.0e})"
         );
         self.line(format_args!(
             "Check against f64: {}; {finding}",

@@ -246,7 +246,7 @@ fn wins_from(outcomes: impl DoubleEndedIterator<Item = (usize, bool)>) -> Option
 fn verdict(Crossover { model, step, round_trip }: &Crossover) -> String {
     let phrase = |from: &Option<usize>| match from {
         Some(batch) => format!("wins from a batch of {batch}"),
-        None => "never takes a lasting lead at these batch sizes".to_owned(),
+        None => "never gets ahead for good at these batch sizes".to_owned(),
     };
     match step == round_trip {
         true => format!("{model}: the GPU {}.", phrase(step)),

@@ -16,7 +16,7 @@ use crate::text::{self, Align, counted};
 use crate::{data, output};
 
 pub const EXAMPLES: &[&str] = &[
-    "grad model.onnx --input x.npy --target y.npy --loss cross-entropy --out g.safetensors --check",
+    "grad model.onnx --input x.npy --target y.npy --loss mse --out g.safetensors --check",
     "grad mlp:32,16 --input iris.csv --target-column species --loss cross-entropy",
     "grad model.onnx --input x.npy --output-grad seed.npy --input-grad --terms 2",
 ];

@@ -1,0 +1,10 @@
+//! End-to-end tests, which run the `nilgrad` binary as a user would.
+#![cfg(feature = "cli")]
+
+mod bad_input;
+mod bench;
+mod demo;
+mod grad;
+mod harness;
+mod inspect;
+mod usage;

@@ -44,7 +44,8 @@ fn measure(criterion: &mut Criterion, group: &str, cases: &[Case], devices: &[De
         let input = builder.input("input", &[width]);
         let output = layers(&mut builder, input);
         let model = builder.finish(output)?;
-        let [x, y] = [width, model.output_shape()[0]].map(|width| Array::from_fn([batch, width], |_| random.f32() - 0.5));
+        let [x, y] = [width, model.output_shape()[0]]
+            .map(|width| Array::from_fn([batch, width], |_| random.f32() - 0.5));
         let mut options = Options::new(Loss::Mse, batch);
         // With no weights, the input's gradient is all there is to form.
         options.input_gradient = model.parameters().next().is_none();
@@ -53,7 +54,9 @@ fn measure(criterion: &mut Criterion, group: &str, cases: &[Case], devices: &[De
             let mut solver = Solver::new(device, &model, &options)?;
             let check = solver.check(&x, &y)?;
             anyhow::ensure!(check.passed, "{name} is wrong on {}: {check:?}", device.info());
-            group.bench_function(format!("{name}/{}", device.info().backend), |b| b.iter(|| solver.repeat().expect("a step")));
+            group.bench_function(format!("{name}/{}", device.info().backend), |b| {
+                b.iter(|| solver.repeat().expect("a step"))
+            });
         }
     }
     Ok(())

@@ -71,7 +71,11 @@ fn stage(lane: u32, g: u32, m: u32, n: u32, k: u32, end: u32) {
 #end
 
 @compute @workgroup_size($LANES_M * $LANES_N)
+#if SHUFFLED
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_invocation_id) lane: u32) {
+#else
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
+#end
     let number = begin(group);
     let groups_m = ceil_div($M, BLOCKS_M * 4u);
     let groups_n = ceil_div($N, BLOCKS_N * 4u);
@@ -122,11 +126,28 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
 #for j in QUADS_N
         let b$j = load_b(g, n + $j * $LANES_N * 4u, k, end);
 #end
+#if SHUFFLED
+        // All eight invocations want the same rows of A, so each loads an eighth of them.
+        let own = array(
+#for o in OCTETS
+            transpose(load_a(g, m + ($o * 8u + lane) * 4u, k, end)),
+#end
+        );
+#end
 #for i in QUADS_M
+#if SHUFFLED
+#for r in 4
+        let a$i_$r = subgroupShuffle(own[$i / 8][$r], $i % 8u);
+#end
+#else
         let a$i = transpose(load_a(g, m + $i * 4u, k, end));
 #for r in 4
+        let a$i_$r = a$i[$r];
+#end
+#end
+#for r in 4
 #for j in QUADS_N
-        c$i_$r_$j += b$j * a$i[$r];
+        c$i_$r_$j += b$j * a$i_$r;
 #end
 #end
 #end

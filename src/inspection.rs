@@ -1,12 +1,10 @@
 //! What a solver would do, shown without a device.
 
 use crate::graph::NodeId;
+use crate::plan::Target;
 use crate::program::Writer;
 use crate::system::System;
 use crate::{AdapterClass, Model, Options, Result, Statistics, machine};
-
-/// wgpu's default limit on a binding, 128 MiB, in elements.
-const DEFAULT_BINDING_LIMIT: usize = 1 << 25;
 
 /// The sweeps and the GPU plan for a model, as a device with wgpu's default limits would run them.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -39,7 +37,7 @@ impl Inspection {
         system.step(&mut w);
         let program = w.program.pruned(&[]);
         let rows = system.graph.rows_for(options.batch);
-        let plan = machine::plan(&program, rows, options, AdapterClass::Discrete, DEFAULT_BINDING_LIMIT)?;
+        let plan = machine::plan(&program, rows, options, Target::plain(AdapterClass::Discrete))?;
         let names =
             |layers: &[NodeId]| layers.iter().map(|&layer| system.graph.nodes[layer].name.clone()).collect();
         let line = |dispatch: &crate::plan::Dispatch| {

@@ -6,7 +6,7 @@ use crate::cpu::{Cpu, Rows};
 use crate::gpu::Player;
 use crate::plan::{Plan, Target};
 use crate::program::{Home, Program};
-use crate::{AdapterClass, Device, Error, Options, Result};
+use crate::{Device, Error, Options, Result};
 
 /// What the rows may take by default, in elements: 2 GiB.
 const DEFAULT_ROOM: usize = 1 << 29;
@@ -27,7 +27,7 @@ impl Machine {
             })?;
             return Ok(Self::Cpu { cpu: Box::new(Cpu::new(program.clone(), capacity)?), capacity });
         };
-        let plan = plan(program, rows, options, gpu.class, gpu.binding_limit())?;
+        let plan = plan(program, rows, options, gpu.target())?;
         Ok(Self::Gpu(Box::new(Player::new(gpu, plan, &program.contents)?)))
     }
 
@@ -79,13 +79,8 @@ impl Machine {
 }
 
 /// Plans for `rows` rows, or for as many as the bindings and the memory limit allow.
-pub(crate) fn plan(
-    program: &Program,
-    rows: usize,
-    options: &Options,
-    class: AdapterClass,
-    binding_limit: usize,
-) -> Result<Plan> {
+pub(crate) fn plan(program: &Program, rows: usize, options: &Options, device: Target) -> Result<Plan> {
+    let binding_limit = device.binding_limit;
     let mut most_rows = rows;
     for instr in program.phases.iter().flatten() {
         for tensor in instr.tensors_read().chain([instr.out]).map(|tensor| &program.tensors[tensor]) {
@@ -114,9 +109,9 @@ pub(crate) fn plan(
             most_rows = most_rows.min(MOST_STEPS / depth.len);
         }
     }
-    let class = options.kernels_for.unwrap_or(class);
+    let class = options.kernels_for.unwrap_or(device.class);
     fit(program, most_rows, options, |capacity| {
-        let plan = Plan::new(program, Target { class, capacity, binding_limit, fusion: options.fusion });
+        let plan = Plan::new(program, Target { class, capacity, fusion: options.fusion, ..device });
         // The chunks of a split sum can outgrow a binding when no tensor does.
         let binds = plan
             .phases

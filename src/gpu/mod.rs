@@ -6,7 +6,7 @@ mod readback;
 
 use std::sync::{Arc, OnceLock};
 
-use crate::plan::AdapterClass;
+use crate::plan::{AdapterClass, Target};
 use crate::{Error, Result};
 pub(crate) use adapters::{adapters, describe};
 pub(crate) use player::Player;
@@ -28,7 +28,8 @@ impl Gpu {
     pub async fn open(adapter: &wgpu::Adapter) -> Result<Self> {
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("nilgrad"),
-            required_features: adapter.features() & wgpu::Features::TIMESTAMP_QUERY,
+            required_features: adapter.features()
+                & (wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::SUBGROUP),
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
@@ -64,10 +65,13 @@ impl Gpu {
         Ok(Self { device, queue, class, bounds_checks: false, fault: Arc::default() })
     }
 
-    /// The most elements that a binding can cover.
-    pub fn binding_limit(&self) -> usize {
-        let limits = self.device.limits();
-        (limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) / 4) as usize
+    /// What the planner needs to know of this device.
+    pub fn target(&self) -> Target {
+        let (limits, info) = (self.device.limits(), self.device.adapter_info());
+        let bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31);
+        let eight_lanes = self.device.features().contains(wgpu::Features::SUBGROUP)
+            && [info.subgroup_min_size, info.subgroup_max_size] == [8, 8];
+        Target { binding_limit: (bytes / 4) as usize, eight_lanes, ..Target::plain(self.class) }
     }
 
     /// Runs `work`, and turns whatever wgpu objects to into an error.

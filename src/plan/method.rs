@@ -3,7 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::Target;
 use super::kernel::Kernel;
+use super::tiles::{ProductMethod, choose_product};
 use super::wgsl::{Stride, stride};
 use crate::program::{Contraction, Instr, Size};
 use crate::{Error, Result};
@@ -48,7 +50,7 @@ impl FromStr for AdapterClass {
 
 impl AdapterClass {
     /// Roughly how many invocations keep such an adapter busy.
-    fn busy(self) -> usize {
+    pub(super) fn busy(self) -> usize {
         match self {
             Self::Discrete => 1 << 15,
             Self::Integrated => 1 << 13,
@@ -59,7 +61,7 @@ impl AdapterClass {
 
 /// The most terms that one invocation adds in a row. It bounds the rounding error, and keeps far
 /// below the 65,535 turns after which lavapipe 22 silently ends a loop.
-const LONGEST_SUM: usize = 4096;
+pub(super) const LONGEST_SUM: usize = 4096;
 
 /// A fold cut into `count` chunks of `chunk` steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,7 +72,7 @@ pub(crate) struct Split {
 
 impl Split {
     /// About `wanted` chunks, each from `shortest` to `longest` steps.
-    fn of(depth: usize, wanted: usize, shortest: usize, longest: usize) -> Self {
+    pub(super) fn of(depth: usize, wanted: usize, shortest: usize, longest: usize) -> Self {
         let count = wanted.min(depth / shortest).max(depth.div_ceil(longest));
         let chunk = depth.div_ceil(count).next_multiple_of(32);
         Self { count: depth.div_ceil(chunk), chunk }
@@ -96,16 +98,6 @@ impl FoldMethod {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ProductMethod {
-    /// Results for each invocation, and invocations in a workgroup, along m and n.
-    pub tile: [usize; 2],
-    pub lanes: [usize; 2],
-    /// Steps of k staged in workgroup memory at a time; 0 for none.
-    pub stage: usize,
-    pub split: Split,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Method {
     Map { wide: bool, threads: usize, repeats: usize },
     Fold(FoldMethod),
@@ -123,7 +115,8 @@ impl Grid {
 }
 
 impl Method {
-    pub(super) fn choose(kernel: &Kernel, class: AdapterClass, capacity: usize, instances: usize) -> Self {
+    pub(super) fn choose(kernel: &Kernel, target: &Target, instances: usize) -> Self {
+        let Target { class, capacity, .. } = *target;
         let head = kernel.head();
         if !head.folds() {
             let size = head.extent(0..head.kept);
@@ -137,7 +130,7 @@ impl Method {
             return Self::Map { wide: size.len.is_multiple_of(4), threads, repeats };
         }
         match product_sizes(head, capacity) {
-            Some([g, m, n, k]) => Self::Product(choose_product(class, [g * instances, m, n, k])),
+            Some([g, m, n, k]) => Self::Product(choose_product(target, [g * instances, m, n, k])),
             None => Self::Fold(choose_fold(head, class, capacity, instances)),
         }
     }
@@ -222,65 +215,4 @@ fn choose_fold(head: &Instr, class: AdapterClass, capacity: usize, instances: us
         lanes,
         split: Split::of(depth, wanted, 64 * lanes.max(8), LONGEST_SUM * lanes),
     }
-}
-
-/// (tile, lanes, stage) of the kernels for GPUs. Each stages at most 16 KiB.
-const STAGED: [([usize; 2], [usize; 2], usize); 8] = [
-    ([8, 8], [16, 16], 16),
-    ([8, 8], [16, 8], 16),
-    ([8, 4], [8, 16], 16),
-    ([4, 4], [16, 16], 32),
-    ([4, 4], [8, 8], 16),
-    ([4, 4], [32, 2], 8),
-    ([4, 4], [2, 32], 8),
-    ([4, 4], [4, 16], 16),
-];
-
-/// Every way to run a product on this class of adapter.
-pub(crate) fn product_candidates(class: AdapterClass, [g, m, n, k]: [usize; 4]) -> Vec<ProductMethod> {
-    let shapes: Vec<([usize; 2], [usize; 2], usize)> = match class {
-        AdapterClass::Discrete => STAGED.to_vec(),
-        AdapterClass::Integrated => STAGED[2..].to_vec(),
-        AdapterClass::Software => {
-            let tiles = [4, 8, 16].into_iter().flat_map(|m| [4, 8, 16].map(|n| [m, n]));
-            tiles.flat_map(|tile| [[1, 8], [8, 1], [2, 4], [4, 2]].map(|lanes| (tile, lanes, 0))).collect()
-        }
-    };
-    let method = |(tile, lanes, stage): ([usize; 2], [usize; 2], usize)| {
-        let invocations =
-            g * m.div_ceil(tile[0] * lanes[0]) * n.div_ceil(tile[1] * lanes[1]) * lanes[0] * lanes[1];
-        let shortest = if stage == 0 { 512 } else { 128 };
-        ProductMethod {
-            tile,
-            lanes,
-            stage,
-            split: Split::of(k, class.busy() / invocations, shortest, LONGEST_SUM),
-        }
-    };
-    shapes.into_iter().map(method).collect()
-}
-
-/// Takes the candidate with the least estimated time.
-fn choose_product(class: AdapterClass, sizes: [usize; 4]) -> ProductMethod {
-    let [g, m, n, k] = sizes;
-    let time = |&ProductMethod { tile, lanes, stage, split }: &ProductMethod| {
-        let threads = lanes[0] * lanes[1];
-        let sides = [tile[0] * lanes[0], tile[1] * lanes[1]];
-        let invocations = g * m.div_ceil(sides[0]) * n.div_ceil(sides[1]) * threads * split.count;
-        // The cost of one step of k to one invocation, in multiplications.
-        let step = if stage == 0 {
-            // A load is cheaper when all invocations share its address.
-            let loads = |side: usize| tile[side] * if lanes[side] == 1 { 15 } else { 16 };
-            tile[0] * tile[1] + loads(0) + loads(1)
-        } else {
-            tile[0] * tile[1] + 2 * (tile[0] + tile[1]) + 16 * (sides[0] + sides[1]) / threads
-        };
-        let at_once = if stage == 0 { 16 } else { class.busy() / 4 };
-        let adding_up = if split.count > 1 { 32 * tile[0] * tile[1] } else { 0 };
-        invocations.max(at_once) as f64 * (step * split.chunk.min(k) + adding_up) as f64
-    };
-    product_candidates(class, sizes)
-        .into_iter()
-        .min_by(|a, b| time(a).total_cmp(&time(b)))
-        .expect("there are candidates")
 }

@@ -5,6 +5,7 @@ mod kernel;
 mod memory;
 mod merge;
 mod method;
+pub(crate) mod tiles;
 mod wgsl;
 
 use std::collections::HashMap;
@@ -24,7 +25,19 @@ pub(crate) struct Target {
     pub capacity: usize,
     /// The most elements that one binding can cover.
     pub binding_limit: usize,
+    /// Whether the device has subgroup operations, on subgroups of exactly 8.
+    pub eight_lanes: bool,
     pub fusion: bool,
+    /// Runs each product by the entry of this number in [`tiles::product_candidates`], in place of the
+    /// one estimated to be fastest. A product with fewer candidates keeps the estimate's.
+    pub candidate: Option<usize>,
+}
+
+impl Target {
+    /// A device with wgpu's default limits and no features.
+    pub fn plain(class: AdapterClass) -> Self {
+        Self { class, capacity: 1, binding_limit: 1 << 25, eight_lanes: false, fusion: true, candidate: None }
+    }
 }
 
 pub(crate) struct Module {
@@ -123,7 +136,7 @@ impl Plan {
 /// Chooses a group's method, and adds its step, or several where its fold is split.
 fn add_steps(mut group: Vec<Draft>, target: &Target, tensors: &mut Vec<Tensor>, steps: &mut Vec<Step>) {
     loop {
-        let method = Method::choose(&group[0].kernel(tensors).0, target.class, target.capacity, group.len());
+        let method = Method::choose(&group[0].kernel(tensors).0, target, group.len());
         let mut rest = Vec::new();
         if method.splits() > 1 {
             (group, rest) =

@@ -5,7 +5,8 @@ mod index;
 mod template;
 
 use super::kernel::Kernel;
-use super::method::{FoldMethod, Method, ProductMethod, Split};
+use super::method::{FoldMethod, Method, Split};
+use super::tiles::{ProductMethod, Sharing};
 use crate::program::{Contraction, Fold, Instr, Linear, Read, contiguous_strides};
 use body::{Body, Needs, extent, type_name};
 use index::{Counter, expression};
@@ -146,8 +147,11 @@ impl Printer<'_> {
         for (names, read, own) in
             [(["LOAD_A", "A_ALONG_K"], shape.a, &shape.m), (["LOAD_B", "B_ALONG_K"], shape.b, &shape.n)]
         {
-            let (load, along_k) =
-                self.block_load(&head.reads[read], [&shape.g, own, &shape.k], method.stage > 0);
+            let (load, along_k) = self.block_load(
+                &head.reads[read],
+                [&shape.g, own, &shape.k],
+                matches!(method.sharing, Sharing::Staged(_)),
+            );
             self.values.text(names[0], load).text(names[1], along_k);
         }
         let mut strides = contiguous_strides(&head.dims[..head.kept]);
@@ -184,8 +188,10 @@ impl Printer<'_> {
             .count("LANES_N", lanes_n)
             .text("LANE_M", lane(lanes_m, format!("lane / {lanes_n}u")))
             .text("LANE_N", lane(lanes_n, format!("lane % {lanes_n}u")))
-            .text("STAGED", method.stage > 0)
-            .count("STAGE", method.stage)
+            .text("STAGED", matches!(method.sharing, Sharing::Staged(_)))
+            .count("STAGE", if let Sharing::Staged(depth) = method.sharing { depth } else { 0 })
+            .text("SHUFFLED", method.sharing == Sharing::Shuffled)
+            .count("OCTETS", tile_m / 32)
             .text("MOVE_UP", move_up.join("\n"));
         include_str!("../../../shaders/product.wgsl")
     }

@@ -61,7 +61,13 @@ impl<'a> Body<'a> {
 
     /// Says that `value` is the element at `index`.
     pub fn assume(&mut self, tensor: TensorId, index: &str, wide: bool, value: &str) {
-        self.known.insert((tensor, index.to_owned(), wide), value.to_owned());
+        self.known.insert(self.key(tensor, index, wide), value.to_owned());
+    }
+
+    /// A tensor of one element is read at a plain 0 and written at the loop's counter: the same place.
+    fn key(&self, tensor: TensorId, index: &str, wide: bool) -> (TensorId, String, bool) {
+        let index = if self.kernel.tensors[tensor].size == Size::fixed(1) { "0u" } else { index };
+        (tensor, index.to_owned(), wide)
     }
 
     /// The statement that stores a value.
@@ -76,11 +82,12 @@ impl<'a> Body<'a> {
 
     /// A tensor's element: computed if the kernel has its instruction, else loaded.
     pub fn element(&mut self, tensor: TensorId, index: &str, wide: bool) -> String {
-        if let Some(value) = self.known.get(&(tensor, index.to_owned(), wide)) {
+        if let Some(value) = self.known.get(&self.key(tensor, index, wide)) {
             return value.clone();
         }
         let value = match self.kernel.instrs.iter().find(|instr| instr.out == tensor) {
             Some(instr) => {
+                assert!(!instr.folds(), "a kernel reads its fold only at the element that it has formed");
                 let axes: Vec<usize> = (0..instr.dims.len()).collect();
                 self.formula(instr, &[Counter { axes: &axes, value: index }], wide.then_some(0))
             }

@@ -128,8 +128,11 @@ impl Plan {
         self.modules.len() - 1
     }
 
+    /// The memory that playing it takes: the buffers, each dispatch's offsets, and the run-time sizes.
     pub fn elements(&self) -> usize {
-        self.buffers.iter().copied().fold(0, usize::saturating_add)
+        let offsets = self.phases.iter().flatten().map(|dispatch| dispatch.offsets.as_flattened().len());
+        let uniforms = offsets.map(|len| len.next_multiple_of(ALIGNMENT)).chain([4]);
+        self.buffers.iter().copied().chain(uniforms).fold(0, usize::saturating_add)
     }
 }
 

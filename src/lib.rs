@@ -24,6 +24,8 @@ mod schedule;
 mod series;
 mod solver;
 mod system;
+#[cfg(test)]
+mod tests;
 
 pub use array::Array;
 pub use builder::{Attribute, Builder, Value};

@@ -1,0 +1,173 @@
+//! A graph with a batch, the ways to get its gradients, and how they are compared.
+
+use std::sync::Arc;
+
+use super::devices;
+use crate::batch::{Batch, pieces};
+use crate::cpu::{Cpu, Rows};
+use crate::gpu::Player;
+use crate::graph::Graph;
+use crate::machine::Machine;
+use crate::plan::{Plan, Target};
+use crate::program::{Program, Writer};
+use crate::solver::Sums;
+use crate::system::System;
+use crate::{Array, Device, Gradients, Options, Solver};
+
+/// The greatest ‖got − want‖ / ‖want‖ between `f32` and `f64`.
+pub const SINGLE: f64 = 1e-4;
+/// The same between two computations in `f64`.
+pub const DOUBLE: f64 = 1e-12;
+
+#[derive(Clone)]
+pub struct Case {
+    pub name: String,
+    pub graph: Arc<Graph>,
+    pub options: Options,
+    pub input: Array,
+    pub target: Array,
+}
+
+/// The loss and then each gradient, by name.
+#[derive(Clone, Debug)]
+pub struct Results(pub Vec<(String, Vec<f64>)>);
+
+pub fn norm(values: impl IntoIterator<Item = f64>) -> f64 {
+    values.into_iter().map(|value| value * value).sum::<f64>().sqrt()
+}
+
+/// Fails on a NaN, and on anything but zeros where `want` is zero.
+#[track_caller]
+pub fn assert_close(got: &[f64], want: &[f64], tolerance: f64, what: &str) {
+    assert_eq!(got.len(), want.len(), "{what}");
+    let (error, size) = (norm(got.iter().zip(want).map(|(a, b)| a - b)), norm(want.iter().copied()));
+    assert!(size.is_finite() && error <= tolerance * size, "{what} is off by {error:e}, of {size:e}");
+}
+
+impl Results {
+    pub fn of(gradients: &Gradients) -> Self {
+        let widen = |values: &[f32]| values.iter().copied().map(f64::from).collect();
+        let tensors = gradients.iter().map(|(name, array)| (name.to_owned(), widen(array.values())));
+        Self(std::iter::once(("loss".to_owned(), widen(&[gradients.loss()]))).chain(tensors).collect())
+    }
+
+    pub fn get(&self, name: &str) -> &[f64] {
+        &self.0.iter().find(|(own, _)| own == name).unwrap_or_else(|| panic!("\"{name}\" is missing")).1
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.0.iter().map(|(name, _)| &name[..]).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_close(&self, want: &Self, tolerance: f64, what: &str) {
+        assert_eq!(self.names(), want.names(), "{what}");
+        for ((name, got), (_, want)) in self.0.iter().zip(&want.0) {
+            assert_close(got, want, tolerance, &format!("{what}: \"{name}\""));
+        }
+    }
+}
+
+impl Case {
+    pub fn with(&self, change: impl FnOnce(&mut Options)) -> Self {
+        let mut case = self.clone();
+        change(&mut case.options);
+        case
+    }
+
+    /// The system, and one step of it.
+    pub fn program(&self) -> (System, Program) {
+        let mut w = Writer::new();
+        let system = System::new(&mut w, self.graph.clone(), &self.options).unwrap();
+        system.step(&mut w);
+        (system, w.program.pruned(&[]))
+    }
+
+    pub fn plan(&self, target: Target) -> Plan {
+        crate::machine::plan(&self.program().1, self.options.batch, &self.options, target).unwrap()
+    }
+
+    pub fn solver(&self, device: &Device) -> Solver {
+        Solver::for_graph(device, self.graph.clone(), &self.options)
+            .unwrap_or_else(|error| panic!("{}: {error}", self.name))
+    }
+
+    /// A solver that runs `plan` in place of its own.
+    pub fn solver_playing(&self, plan: Plan) -> Solver {
+        let mut solver = self.solver(&Device::cpu());
+        solver.device = super::gpu().clone();
+        let player = Player::new(solver.device.gpu.as_ref().unwrap(), plan, &solver.program.contents);
+        solver.machine = Machine::Gpu(Box::new(player.unwrap()));
+        solver
+    }
+
+    pub fn run(&self, solver: &mut Solver) -> Results {
+        Results::of(&solver.gradients(&self.input, &self.target).unwrap())
+    }
+
+    pub fn on(&self, device: &Device) -> Results {
+        self.run(&mut self.solver(device))
+    }
+
+    /// The program in `f64`, with the batch in its slots.
+    fn in_f64(&self) -> (System, Program, Batch, Cpu<f64>) {
+        let (system, program) = self.program();
+        let batch = system.ports.accept(&self.graph, &self.input, &self.target).unwrap();
+        let mut cpu = Cpu::new(program.clone(), batch.rows).unwrap();
+        cpu.write(system.ports.input.home(), batch.input.values());
+        cpu.write(system.ports.target.home(), batch.target.values());
+        (system, program, batch, cpu)
+    }
+
+    /// The results in `f64`.
+    pub fn exact(&self) -> Results {
+        let (system, program, batch, mut cpu) = self.in_f64();
+        let (mut sums, whole) = (Sums::default(), pieces(batch.rows, batch.rows).next().unwrap());
+        cpu.run(0..1, whole.rows);
+        sums.add(&system, &program, &whole, |home, len| Ok(cpu.read(home, len).to_vec())).unwrap();
+        let tensors = sums.tensors(&system, batch.rows).map(|(name, shape, values)| {
+            (name.to_owned(), values.map_or(vec![0.0; shape.iter().product()], <[f64]>::to_vec))
+        });
+        Results(std::iter::once(("loss".to_owned(), vec![sums.loss])).chain(tensors).collect())
+    }
+
+    /// Compares each `f64` gradient with central differences of the loss, along random directions.
+    pub fn assert_matches_finite_differences(&self) {
+        const STEP: f64 = 1e-6;
+        let exact = self.exact();
+        let (system, program, batch, mut cpu) = self.in_f64();
+        let mut random = fastrand::Rng::with_seed(0);
+        let parameters = system.wanted.iter().map(|wanted| system.weights.homes[wanted.node].unwrap());
+        for (home, (name, gradient)) in parameters.chain([system.ports.input.home()]).zip(&exact.0[1..]) {
+            let tensor = program.tensors.iter().position(|tensor| tensor.home == Some(home)).unwrap();
+            let start = cpu.tensor_mut(tensor, batch.rows).to_vec();
+            for _ in 0..3 {
+                let direction: Vec<f64> = start.iter().map(|_| 2.0 * random.f64() - 1.0).collect();
+                let [ahead, behind] = [STEP, -STEP].map(|step| {
+                    let moved = cpu.tensor_mut(tensor, batch.rows).iter_mut().zip(&start).zip(&direction);
+                    moved.for_each(|((value, start), along)| *value = start + step * along);
+                    cpu.run(0..1, Rows::all(batch.rows));
+                    cpu.read(system.loss, 1)[0]
+                });
+                let want = (ahead - behind) / (2.0 * STEP);
+                let got: f64 = gradient.iter().zip(&direction).map(|(slope, along)| slope * along).sum();
+                // The second term is the loss's own rounding, which the short step magnifies.
+                let allowed =
+                    1e-6 * norm(gradient.iter().copied()) + 32.0 * f64::EPSILON * ahead.abs() / STEP;
+                assert!(
+                    allowed.is_finite() && (got - want).abs() <= allowed,
+                    "{}: \"{name}\" has slope {got:e}, but finite differences give {want:e}",
+                    self.name
+                );
+            }
+            cpu.tensor_mut(tensor, batch.rows).copy_from_slice(&start);
+        }
+    }
+
+    pub fn assert_devices_match_f64(&self) {
+        let exact = self.exact();
+        for device in devices() {
+            self.on(&device).assert_close(&exact, SINGLE, &format!("{} on {}", self.name, device.info()));
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The check fails kernels made wrong on purpose, and passes what only rounding has moved.
+
+use std::sync::Arc;
+
+use super::case::Case;
+use super::net::{Net, chain};
+use super::{devices, target};
+use crate::graph::Op;
+use crate::plan::Plan;
+use crate::{AdapterClass, Array, Check, Loss, Solver};
+
+fn mlp() -> Case {
+    chain(&[12, 32, 5], "Relu", 7).with(|options| options.input_gradient = false)
+}
+
+fn check(case: &Case, mut solver: Solver) -> Check {
+    solver.check(&case.input, &case.target).unwrap()
+}
+
+fn check_edited(case: &Case, edit: impl FnOnce(&mut Plan)) -> Check {
+    let mut plan = case.plan(target(AdapterClass::Software));
+    edit(&mut plan);
+    check(case, case.solver_playing(plan))
+}
+
+/// Multiplies what the kernel that forms a parameter's gradient stores by `factor`, a WGSL expression.
+fn check_scaled(case: &Case, parameter: &str, factor: &str) -> Check {
+    let system = case.program().0;
+    let wanted = system.wanted.iter().find(|wanted| case.graph.nodes[wanted.node].name == parameter);
+    let home = wanted.unwrap().gradient.unwrap();
+    check_edited(case, |plan| {
+        let writer = plan.phases[0].iter().find(|dispatch| {
+            let mut places = dispatch.bindings.iter().zip(dispatch.offsets[0]);
+            places.any(|(b, offset)| (b.buffer, b.range.start + offset as usize) == (home.slot, home.offset))
+        });
+        let source = &mut plan.modules[writer.unwrap().module].source;
+        *source = source.replace("] = value", &format!("] = {factor} * value"));
+    })
+}
+
+/// A ReLU's derivative is 1 where its result is above 0. With ≥, it is 1 everywhere.
+fn open_every_relu(plan: &mut Plan) {
+    plan.modules.iter_mut().for_each(|module| module.source = module.source.replace(" > v", " >= v"));
+}
+
+#[test]
+fn right_kernels_pass() {
+    for device in devices() {
+        let check = check(&mlp(), mlp().solver(&device));
+        assert!(check.passed && check.relative_error < 1e-5 && check.kinks_followed == 0, "{check:?}");
+    }
+}
+
+#[test]
+fn a_weight_gradient_that_is_off_by_a_thousandth_is_caught_and_named() {
+    for parameter in ["fc0.weight", "fc1.weight"] {
+        let check = check_scaled(&mlp(), parameter, "1.001");
+        assert!(!check.passed && (check.relative_error - 1e-3).abs() < 1e-5, "{check:?}");
+        assert_eq!(check.worst_tensor, parameter);
+    }
+}
+
+#[test]
+fn a_nan_is_caught_and_named() {
+    let check = check_scaled(&mlp(), "fc1.weight", "bitcast<f32>(0x7fc00000u | rows)");
+    assert!(!check.passed && check.relative_error == f64::INFINITY, "{check:?}");
+    assert_eq!(check.worst_tensor, "fc1.weight");
+}
+
+#[test]
+fn a_wrong_relu_derivative_is_caught_and_not_taken_for_a_kink() {
+    for case in [mlp(), near_kinks()] {
+        let check = check_edited(&case, open_every_relu);
+        assert!(!check.passed && check.worst_tensor.starts_with("fc0."), "{check:?}");
+    }
+}
+
+/// In the first row, every second unit's bias cancels its product, to within rounding.
+fn near_kinks() -> Case {
+    let mut case = mlp();
+    let [weight, bias, ..] = &mut Arc::make_mut(&mut case.graph).parameters[..] else { unreachable!() };
+    let units = bias.values.values().len();
+    bias.values = Array::from_fn([units], |unit| {
+        let column = weight.values.values()[unit..].iter().step_by(units);
+        let product: f64 = column.zip(case.input.values()).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
+        if unit % 2 == 0 { -product as f32 } else { 0.25 }
+    });
+    case
+}
+
+#[test]
+fn values_within_rounding_of_a_kink_are_followed_and_counted() {
+    let case = near_kinks();
+    for device in devices() {
+        let check = check(&case, case.solver(&device));
+        assert!(check.passed && (1..=16).contains(&check.kinks_followed), "{check:?}");
+    }
+}
+
+/// A softmax ignores a shift, so the shift's gradient is zero but for rounding.
+fn cancellation() -> Case {
+    let (mut net, x) = Net::new(4, &[1, 12]);
+    let (logits, shift) = (net.linear("fc", x, 9), net.weight(&[1]));
+    let shifted = net.apply("Add", &[logits, shift]);
+    let output = net.op(Op::Softmax(1), &[shifted]);
+    net.case("cancellation", output, Loss::Mse, 67)
+}
+
+#[test]
+fn a_gradient_that_is_pure_cancellation_passes() {
+    let case = cancellation();
+    for device in devices() {
+        let mut solver = case.solver(&device);
+        let (got, exact) = (case.run(&mut solver).get("weight 2")[0], case.exact().get("weight 2")[0]);
+        assert!(got.abs() > 1e3 * exact.abs(), "rounding left no trace: {got:e}, {exact:e}");
+        let check = check(&case, solver);
+        assert!(check.passed, "{check:?}");
+    }
+}
+
+#[test]
+fn cancellation_in_one_gradient_excuses_no_other() {
+    let check = check_scaled(&cancellation(), "fc.weight", "1.001");
+    assert!(!check.passed && check.worst_tensor == "fc.weight", "{check:?}");
+}

@@ -1,0 +1,36 @@
+//! The engine's tests. Those on the GPU need an adapter, and fail without one.
+
+mod batches;
+mod case;
+mod check;
+mod dense_operator;
+mod functions;
+mod kernels;
+mod net;
+mod operations;
+mod random_graphs;
+mod translation;
+mod truncation;
+mod values;
+
+use std::sync::LazyLock;
+
+use crate::plan::Target;
+use crate::{AdapterClass, Device, Schedule};
+
+const CLASSES: [AdapterClass; 3] = [AdapterClass::Software, AdapterClass::Integrated, AdapterClass::Discrete];
+const SCHEDULES: [Schedule; 2] = [Schedule::Neumann, Schedule::Substitution];
+
+fn gpu() -> &'static Device {
+    static GPU: LazyLock<Device> = LazyLock::new(|| Device::gpu().expect("the tests need a wgpu adapter"));
+    &GPU
+}
+
+/// The GPU's own limits and features, with kernels shaped for `class`.
+fn target(class: AdapterClass) -> Target {
+    Target { class, ..gpu().gpu.as_ref().unwrap().target() }
+}
+
+fn devices() -> [Device; 2] {
+    [Device::cpu(), gpu().clone()]
+}

@@ -1,0 +1,48 @@
+//! Every kernel that the other tests' graphs give is valid, and translates for Vulkan, Metal and DX12.
+
+use std::collections::HashSet;
+use std::error::Error;
+
+use naga::back::{hlsl, msl, spv};
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+
+use super::{CLASSES, functions, kernels, operations, random_graphs};
+use crate::plan::{Plan, Target};
+
+/// The only optional feature that a kernel may use is subgroups, and only if the target has them.
+fn translate(source: &str, subgroups: bool) -> Result<(), Box<dyn Error>> {
+    let module = naga::front::wgsl::parse_str(source)?;
+    let capabilities = if subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
+    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
+    spv::write_vec(&module, &info, &spv::Options::default(), None)?;
+
+    let options = msl::Options { lang_version: (2, 1), fake_missing_bindings: true, ..Default::default() };
+    let (_, metal) = msl::write_string(&module, &info, &options, &Default::default())?;
+    metal.entry_point_names.into_iter().next().ok_or("no entry point in MSL")??;
+
+    let shader_model = if subgroups { hlsl::ShaderModel::V6_0 } else { hlsl::ShaderModel::V5_1 };
+    let options = hlsl::Options { shader_model, ..Default::default() };
+    let (mut text, pipeline) = (String::new(), Default::default());
+    let direct = hlsl::Writer::new(&mut text, &options, &pipeline).write(&module, &info, None)?;
+    direct.entry_point_names.into_iter().next().ok_or("no entry point in HLSL")??;
+    Ok(())
+}
+
+#[test]
+fn every_kernel_translates_to_spirv_msl_and_hlsl() {
+    let mut seen = HashSet::new();
+    let mut visit = |plan: Plan| {
+        for module in plan.modules.into_iter().filter(|module| seen.insert(module.source.clone())) {
+            translate(&module.source, plan.target.eight_lanes)
+                .unwrap_or_else(|error| panic!("{error:?} in\n{}", module.source));
+        }
+    };
+    for case in functions::cases().chain(operations::cases()).chain((0..9).map(random_graphs::graph)) {
+        CLASSES.into_iter().for_each(|class| visit(case.plan(Target::plain(class))));
+    }
+    for eight_lanes in [false, true] {
+        for class in CLASSES {
+            kernels::for_each_tile(Target { eight_lanes, ..Target::plain(class) }, |_, plan| visit(plan));
+        }
+    }
+}

@@ -30,7 +30,7 @@ fn begin(group: vec3u) -> u32 {
 }
 
 fn batch_rows() -> f32 {
-    return f32(max(min(run.batch_rows, run.batch_capacity), 1u));
+    return f32(min(run.batch_rows, run.batch_capacity));
 }
 
 fn ceil_div(a: u32, b: u32) -> u32 {

@@ -54,9 +54,23 @@ impl Array {
         Ok(Self { shape, values: self.values.clone() })
     }
 
+    /// The rows with these numbers, in this order.
+    pub fn select_rows(&self, rows: &[usize]) -> Result<Self> {
+        if let Some(row) = rows.iter().find(|&&row| row >= self.rows()) {
+            return Err(Error::Data(format!("there is no row {row} among {} rows", self.rows())));
+        }
+        let inner = self.shape.get(1..).unwrap_or_default();
+        let len: usize = inner.iter().product();
+        let parts: Vec<&[f32]> = rows.iter().map(|&row| &self.values[row * len..][..len]).collect();
+        Self::new([&[rows.len()], inner].concat(), parts.concat())
+    }
+
     /// Refuses a NaN or an infinity, giving its place in the array called `what`.
     pub(crate) fn require_finite(&self, what: &str) -> Result<()> {
-        let Some(found) = self.values.iter().position(|value| !value.is_finite()) else { return Ok(()) };
+        // With no early exit, the usual case runs in SIMD.
+        let all_finite = self.values.iter().fold(true, |all, value| all & value.is_finite());
+        let found = if all_finite { None } else { self.values.iter().position(|value| !value.is_finite()) };
+        let Some(found) = found else { return Ok(()) };
         let mut place = self.shape.clone();
         let mut rest = found;
         for index in place.iter_mut().rev() {

@@ -19,6 +19,7 @@ mod onnx;
 mod operator;
 mod options;
 mod plan;
+mod predictor;
 mod program;
 mod schedule;
 mod series;
@@ -26,6 +27,7 @@ mod solver;
 mod system;
 #[cfg(test)]
 mod tests;
+mod train;
 
 pub use array::Array;
 pub use builder::{Attribute, Builder, Value};
@@ -39,8 +41,10 @@ pub use model::Model;
 pub use onnx::summary::{ParameterSummary, Summary, TensorSummary};
 pub use options::Options;
 pub use plan::AdapterClass;
+pub use predictor::Predictor;
 pub use program::Loss;
 pub use schedule::Schedule;
 pub use series::term_norms;
 pub use solver::{Gradients, Solver, Statistics};
+pub use train::{Evaluation, Optimizer, Progress, Trainer, Training};
 pub use wgpu;

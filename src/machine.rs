@@ -22,13 +22,21 @@ impl Machine {
     /// Makes room for `rows` rows, or for as many as fit.
     pub fn new(device: &Device, program: &Program, rows: usize, options: &Options) -> Result<Self> {
         let Some(gpu) = &device.gpu else {
-            let capacity = fit(program, rows, options, |capacity| {
-                (Cpu::<f32>::elements_needed(program, capacity), capacity)
-            })?;
+            let capacity = Self::capacity_for(device, program, rows, options)?;
             return Ok(Self::Cpu { cpu: Box::new(Cpu::new(program.clone(), capacity)?), capacity });
         };
         let plan = plan(program, rows, options, gpu.target())?;
         Ok(Self::Gpu(Box::new(Player::new(gpu, plan, &program.contents)?)))
+    }
+
+    /// The rows that [`Machine::new`] would make room for.
+    pub fn capacity_for(device: &Device, program: &Program, rows: usize, options: &Options) -> Result<usize> {
+        match &device.gpu {
+            Some(gpu) => Ok(plan(program, rows, options, gpu.target())?.target.capacity),
+            None => fit(program, rows, options, |capacity| {
+                (Cpu::<f32>::elements_needed(program, capacity), capacity)
+            }),
+        }
     }
 
     /// The most rows in one run.
@@ -67,6 +75,11 @@ impl Machine {
             Self::Cpu { cpu, .. } => Ok(cpu.read(home, len).to_vec()),
             Self::Gpu(player) => player.read(home, len),
         }
+    }
+
+    /// Starts the work queued so far.
+    pub fn submit(&mut self) -> Result<()> {
+        if let Self::Gpu(player) = self { player.submit() } else { Ok(()) }
     }
 
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) -> Result<()> {

@@ -174,6 +174,21 @@ impl Model {
         self.facts.summary.clone()
     }
 
+    /// The names of the weights that training keeps orthogonal.
+    pub(crate) fn orthogonal_weights(&self) -> Result<Vec<String>> {
+        let key = crate::onnx::operators::own::ORTHOGONAL_KEY;
+        let wrong = |why: String| Error::Model(format!("the model's entry {key} {why}"));
+        let names: Vec<String> = serde_json::from_str(self.metadata(key).unwrap_or("[]"))
+            .map_err(|cause| wrong(format!("is no list of names: {cause}")))?;
+        let is_oblong = |name: &&String| {
+            self.parameter(name).is_some_and(|values| !matches!(values.shape(), [a, b] if a == b))
+        };
+        match names.iter().find(is_oblong) {
+            Some(name) => Err(wrong(format!("lists \"{name}\", which is no square matrix"))),
+            None => Ok(names),
+        }
+    }
+
     /// The graph for batches of `batch` rows, with the parameters' current values. Unless it has a
     /// [`Graph::fixed_batch`], it is the same for every size.
     pub(crate) fn graph(&self, batch: usize) -> Result<Arc<Graph>> {

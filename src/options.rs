@@ -22,6 +22,9 @@ pub struct Options {
     /// Patterns with `*` and `?` for the parameters that get gradients. With none, all of rank 1
     /// or more do.
     pub parameters: Vec<String>,
+    /// Limits the parameters to those of the last so many weight layers, in the model's order, and
+    /// of whatever follows the first of them.
+    pub last_layers: Option<usize>,
     /// Whether the input gets a gradient too.
     pub input_gradient: bool,
     /// Shapes the kernels for this class of adapter, in place of the one that runs them.
@@ -41,6 +44,7 @@ impl Options {
             schedule: None,
             terms: None,
             parameters: Vec::new(),
+            last_layers: None,
             input_gradient: false,
             kernels_for: None,
             fusion: true,
@@ -51,6 +55,7 @@ impl Options {
     pub(crate) fn validate(&self) -> Result<()> {
         let objection = match self {
             Self { batch: 0, .. } => "the batch needs at least one row",
+            Self { last_layers: Some(0), .. } => "at least one last layer is needed",
             Self { terms: Some(0), .. } => "the series needs at least one term",
             Self { terms: Some(_), schedule: Some(Schedule::Substitution), .. } => {
                 "only the neumann schedule has terms to cut; substitution always gives the full gradient"
@@ -75,16 +80,42 @@ impl Options {
                 )));
             }
         }
+        let in_reach = self.last_layers.map(|count| used_by_last_layers(graph, count)).transpose()?;
         let mut wanted = Vec::new();
         for (node, op) in graph.nodes.iter().map(|node| &node.op).enumerate() {
             let &Op::Parameter(index) = op else { continue };
             let parameter = &graph.parameters[index];
             let by_default = patterns.is_empty() && !parameter.values.shape().is_empty();
-            if by_default || patterns.iter().any(|pattern| pattern.matches(&parameter.name)) {
+            let named = patterns.iter().any(|pattern| pattern.matches(&parameter.name));
+            if (by_default || named) && in_reach.as_ref().is_none_or(|in_reach| in_reach[node]) {
                 wanted.push((index, node));
             }
         }
         wanted.sort_unstable();
         Ok(wanted.into_iter().map(|(_, node)| node).collect())
     }
+}
+
+/// For each node, whether it is one of the last `count` layers, comes after the first of them, or
+/// is a weight that these use.
+fn used_by_last_layers(graph: &Graph, count: usize) -> Result<Vec<bool>> {
+    let layers: Vec<NodeId> = (0..graph.nodes.len()).filter(|&node| graph.crossing(node).is_some()).collect();
+    let too_many = || {
+        Error::Options(format!(
+            "the last {count} weight layers were asked for, but the model has {}",
+            layers.len()
+        ))
+    };
+    let first = layers[layers.len().checked_sub(count).ok_or_else(too_many)?];
+    let mut used: Vec<bool> =
+        graph.nodes.iter().enumerate().map(|(id, node)| node.batched && id >= first).collect();
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if used[id] {
+            node.operands
+                .iter()
+                .filter(|&&operand| !graph.nodes[operand].batched)
+                .for_each(|&operand| used[operand] = true);
+        }
+    }
+    Ok(used)
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::batch::Ports;
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::{Graph, Node, NodeId, Op};
 use crate::operator::Operator;
 use crate::program::{Backward, Forward, Home, Program, Size, SlotId, View, Weights, Writer};
 use crate::schedule::Sweeps;
@@ -100,6 +100,18 @@ impl System {
     pub fn step(&self, w: &mut Writer) {
         let forward = self.forward(w);
         self.backward(w, &forward);
+    }
+
+    /// Each parameter that gets a gradient, with the number of its bank and its offset there.
+    pub fn trained(&self) -> impl Iterator<Item = (&Node, usize, usize)> {
+        self.wanted.iter().filter_map(|wanted| {
+            let home = wanted.gradient?;
+            Some((
+                &self.graph.nodes[wanted.node],
+                self.gradients.iter().position(|&slot| slot == home.slot)?,
+                home.offset,
+            ))
+        })
     }
 
     /// Where the parameter `name` is stored, if `values` can replace it.

@@ -1,8 +1,10 @@
 //! The GPU path: the only module that uses wgpu. It opens a device and plays plans on it.
 
 mod adapters;
+mod pipelines;
 mod player;
 mod readback;
+mod resident;
 
 use std::sync::{Arc, OnceLock};
 

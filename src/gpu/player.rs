@@ -1,23 +1,26 @@
 //! Plays a plan. Buffers, pipelines and bind groups are made once; a step only records dispatches.
 
-use std::collections::HashMap;
-use std::num::NonZeroU64;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use wgpu::BufferUsages as Usage;
 
 use super::Gpu;
+use super::pipelines::{bind_group, compile, launch, layout};
 use super::readback::Staging;
+use super::resident::Resident;
 use crate::cpu::Rows;
-use crate::plan::{GRID_WIDTH, Module, Plan};
-use crate::program::Home;
-use crate::{Array, Result};
+use crate::plan::Plan;
+use crate::program::{Home, SlotId};
+use crate::{Array, Error, Result};
 
 /// Uniform bindings start at multiples of this on every device.
 const UNIFORM_ALIGNMENT: usize = 256;
 /// Windows resets a GPU that one submission keeps busy for two seconds. A slow GPU does this
 /// many operations in a fraction of that.
 const SUBMISSION_FLOPS: f64 = 2e10;
+/// The host runs at most this many submissions ahead of the device, since each holds memory.
+const IN_FLIGHT: usize = 8;
 
 pub(crate) struct Player {
     gpu: Gpu,
@@ -33,7 +36,10 @@ pub(crate) struct Player {
     /// Work that is recorded and not yet submitted, and how much.
     recorded: Option<wgpu::CommandEncoder>,
     recorded_flops: f64,
+    /// The latest submissions.
+    in_flight: VecDeque<wgpu::SubmissionIndex>,
     staging: Staging,
+    resident: Option<Resident>,
 }
 
 impl Player {
@@ -94,13 +100,17 @@ impl Player {
             rows: None,
             recorded: None,
             recorded_flops: 0.0,
+            in_flight: VecDeque::new(),
+            resident: None,
             staging,
         })
     }
 
     /// The device memory held, without the buffer through which results are read.
     pub fn bytes(&self) -> usize {
-        self.buffers.iter().chain([&self.run, &self.offsets]).map(|buffer| buffer.size() as usize).sum()
+        let buffers =
+            self.buffers.iter().chain([&self.run, &self.offsets]).map(|buffer| buffer.size() as usize);
+        buffers.chain(self.resident.as_ref().map(|resident| resident.bytes)).sum()
     }
 
     pub fn write(&mut self, home: Home, values: &[f32]) -> Result<()> {
@@ -156,91 +166,45 @@ impl Player {
         for (dispatch, bind_group) in
             self.plan.phases[phase][range.clone()].iter().zip(&self.bind_groups[phase][range])
         {
-            let groups = dispatch.grid.workgroups(rows);
-            pass.set_pipeline(&self.pipelines[dispatch.module]);
-            pass.set_bind_group(0, bind_group, &[]);
-            pass.dispatch_workgroups(
-                groups.min(GRID_WIDTH) as u32,
-                groups.div_ceil(GRID_WIDTH) as u32,
-                dispatch.offsets.len() as u32,
+            launch(
+                pass,
+                &self.pipelines[dispatch.module],
+                bind_group,
+                dispatch.grid.workgroups(rows),
+                dispatch.offsets.len(),
             );
         }
     }
 
-    fn submit(&mut self) -> Result<()> {
+    pub fn submit(&mut self) -> Result<()> {
         self.recorded_flops = 0.0;
         let Some(encoder) = self.recorded.take() else { return Ok(()) };
-        self.gpu.guarded(|| self.gpu.queue.submit([encoder.finish()])).map(drop)
+        self.in_flight.push_back(self.gpu.guarded(|| self.gpu.queue.submit([encoder.finish()]))?);
+        let oldest = if self.in_flight.len() > IN_FLIGHT { self.in_flight.pop_front() } else { None };
+        oldest.map_or(Ok(()), |submission| self.gpu.wait(submission))
     }
-}
 
-fn layout(gpu: &Gpu, writable: &[bool]) -> wgpu::BindGroupLayout {
-    let storage = writable.iter().map(|&writable| wgpu::BufferBindingType::Storage { read_only: !writable });
-    let entries: Vec<_> = (0..)
-        .zip([wgpu::BufferBindingType::Uniform; 2].into_iter().chain(storage))
-        .map(|(binding, ty)| wgpu::BindGroupLayoutEntry {
-            binding,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
-            count: None,
-        })
-        .collect();
-    gpu.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-        label: Some("nilgrad"),
-        entries: &entries,
-    })
-}
+    /// Keeps tables on the device for [`Player::gather`], if they fit, and says whether they did.
+    /// Each is the slot that its rows go to, the length of a row, and all the rows.
+    pub fn hold(&mut self, tables: &[(SlotId, usize, &[f32])], room: usize) -> Result<bool> {
+        self.resident = None;
+        if self.bytes() + tables.iter().map(|table| size_of_val(table.2)).sum::<usize>() > room {
+            return Ok(false);
+        }
+        let tables: Vec<_> =
+            tables.iter().map(|&(slot, len, values)| (&self.buffers[slot], len, values)).collect();
+        match Resident::new(&self.gpu, self.plan.target.capacity, &tables) {
+            Err(Error::OutOfMemory(_)) => {}
+            made => self.resident = Some(made?),
+        }
+        Ok(self.resident.is_some())
+    }
 
-/// Binds byte ranges of buffers, in order.
-fn bind_group<'a>(
-    gpu: &Gpu,
-    layout: &wgpu::BindGroupLayout,
-    ranges: impl Iterator<Item = (&'a wgpu::Buffer, Range<usize>)>,
-) -> wgpu::BindGroup {
-    let entries: Vec<_> = (0..)
-        .zip(ranges)
-        .map(|(binding, (buffer, range))| {
-            let (offset, size) = (range.start as u64, NonZeroU64::new(range.len() as u64));
-            wgpu::BindGroupEntry {
-                binding,
-                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size }),
-            }
-        })
-        .collect();
-    gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-        label: Some("nilgrad"),
-        layout,
-        entries: &entries,
-    })
-}
-
-fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
-    let label = Some(&module.name[..]);
-    let descriptor = wgpu::ShaderModuleDescriptor {
-        label,
-        source: wgpu::ShaderSource::Wgsl(module.source.as_str().into()),
-    };
-    let shader = if gpu.bounds_checks {
-        gpu.device.create_shader_module(descriptor)
-    } else {
-        // SAFETY: the source comes from our templates alone. Their loops end at sizes fixed by the
-        // plan or at the row count, which the shader clamps to the capacity. The program's writer
-        // proves each plain read to lie inside its tensor; padded and indexed reads are clamped;
-        // each store is preceded by a test of its index; and no divisor can be zero.
-        unsafe { gpu.device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) }
-    };
-    let layout =
-        wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(layout)], immediate_size: 0 };
-    gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-        label,
-        layout: Some(&gpu.device.create_pipeline_layout(&layout)),
-        module: &shader,
-        entry_point: Some("main"),
-        // The kernels fill their workgroup memory before they read it.
-        compilation_options: wgpu::PipelineCompilationOptions {
-            constants: &[],
-            zero_initialize_workgroup_memory: false,
-        },
-        cache: None,
-    })
+    /// Fills the held tables' slots with these rows.
+    pub fn gather(&mut self, rows: &[usize]) -> Result<()> {
+        self.submit()?;
+        self.recorded =
+            self.resident.as_ref().map(|resident| resident.gather(&self.gpu, rows)).transpose()?;
+        Ok(())
+    }
 }

@@ -34,6 +34,8 @@ pub(crate) enum Op {
     Concat(usize),
     /// Sums over these axes, which stay with length 1.
     Sum(Vec<usize>),
+    /// Sorts each pair of neighbours along the last axis, the larger first.
+    MaxMin,
     Softmax(usize),
     LogSoftmax(usize),
     /// (x − mean) / √(variance + ε) over the axes from `first_axis` on.

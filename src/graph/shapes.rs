@@ -101,6 +101,12 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
             axes.iter().try_for_each(|&axis| require_axis(axis))?;
             x.iter().enumerate().map(|(axis, &len)| if axes.contains(&axis) { 1 } else { len }).collect()
         }
+        Op::MaxMin => {
+            require(x.last().is_some_and(|len| len % 2 == 0), || {
+                format!("MaxMin sorts pairs, but the last axis of {x:?} is not even")
+            })?;
+            x.to_vec()
+        }
         Op::Softmax(axis) | Op::LogSoftmax(axis) | Op::Normalize { first_axis: axis, .. } => {
             require_axis(*axis)?;
             x.to_vec()

@@ -8,6 +8,7 @@ use prost::Message;
 use super::inline::inline;
 use super::limits::{MAX_BYTES, MAX_ELEMENTS, OPSETS};
 use super::lowering::{ConstantUse, Lowering};
+use super::operators::own;
 use super::proto::{GraphProto, ModelProto, NodeProto, TensorProto, ValueInfo, is_standard};
 use super::rows::Batch;
 use super::tensor::Type;
@@ -97,6 +98,15 @@ impl<'a> Import<'a> {
 }
 
 fn opset(model: &ModelProto) -> Result<i64> {
+    if let Some(set) =
+        model.opset_import.iter().find(|set| set.domain == own::DOMAIN && set.version != own::VERSION)
+    {
+        return Err(Error::Model(format!(
+            "the model has version {} of nilgrad's own operators, and this nilgrad reads version {}",
+            set.version,
+            own::VERSION
+        )));
+    }
     match model.opset_import.iter().find(|set| is_standard(&set.domain)) {
         Some(set) if !OPSETS.contains(&set.version) => Err(Error::Model(format!(
             "the model has opset {}, but nilgrad reads {} to {}; export it again, or use onnx.version_converter",

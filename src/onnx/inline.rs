@@ -16,6 +16,8 @@ pub(crate) fn inline<'a>(
 ) -> Result<Vec<Cow<'a, NodeProto>>> {
     let functions: HashMap<_, _> = functions
         .iter()
+        // Our own functions are there for other runtimes. Here each is one operation.
+        .filter(|function| function.domain != super::operators::own::DOMAIN)
         .map(|function| ((&*function.domain, &*function.name, &*function.overload), function))
         .collect();
     let mut pending: Vec<_> = nodes.iter().rev().map(|node| (Cow::Borrowed(node), 0)).collect();

@@ -10,7 +10,7 @@ pub(crate) mod import;
 mod inline;
 mod limits;
 pub(crate) mod lowering;
-mod operators;
+pub(crate) mod operators;
 mod order;
 pub(crate) mod proto;
 pub(crate) mod read;

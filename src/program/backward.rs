@@ -1,6 +1,6 @@
 //! The sweeps as instructions: G, the two factors of B, and the parameters' gradients from X*.
 
-use super::forward::{point, product_space, trailing_axes};
+use super::forward::{point, product_space, swap_pairs, trailing_axes};
 use super::{Forward, Over, View, Writer};
 use crate::formula::Expr;
 use crate::graph::{Graph, NodeId, Op, Range};
@@ -137,6 +137,7 @@ impl<'a> Backward<'a> {
                 w.fold(Over::sum(&[]).and_rows(rows), &[&part], |v| v[0])
             }
             Op::Sum(_) => g.broadcast(&target.shape),
+            Op::MaxMin => swap_pairs(w, g, saved.as_ref().expect("the forward pass keeps the choice")),
             Op::Softmax(axis) => {
                 let mean = w.fold(Over::sum(&[*axis]), &[g, out], |v| v[0] * v[1]);
                 w.map(&[g, out, &mean], |v| v[1] * (v[0] - v[2]))

@@ -157,6 +157,15 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Option<Vi
             whole.expect("a concatenation has operands")
         }
         Op::Sum(axes) => w.fold(Over::sum(axes), &[x], |v| v[0]),
+        Op::MaxMin => {
+            let pairs = w.reshape(x, &[x.len() / 2, 2]);
+            let swapped = w.kink(
+                &[&pairs.along(1, 0, 1, 1), &pairs.along(1, 1, 1, 1)],
+                |v| v[0].below(v[1]),
+                |v| v[0] - v[1],
+            );
+            return (swap_pairs(w, x, &swapped), Some(swapped));
+        }
         Op::Softmax(axis) => {
             let (peak, mass) = peak_and_mass(w, x, *axis);
             w.map(&[x, &peak, &mass], |v| (v[0] - v[1]).exp() / v[2])
@@ -184,4 +193,11 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Option<Vi
 /// A node's axes from `first` on, and how many elements they span.
 pub(super) fn trailing_axes(node: &Node, first: usize) -> (Vec<usize>, f64) {
     ((first..node.shape.len()).collect(), node.shape[first..].iter().product::<usize>() as f64)
+}
+
+/// Exchanges the two elements of each pair that is marked in `swapped`. It is its own transpose.
+pub(super) fn swap_pairs(w: &mut Writer, x: &View, swapped: &View) -> View {
+    let pairs = w.reshape(x, &[x.len() / 2, 2]);
+    let sorted = w.map(&[swapped, &pairs.along(1, 1, -1, 2), &pairs], |v| v[0].select(v[1], v[2]));
+    w.reshape(&sorted, &x.dims)
 }

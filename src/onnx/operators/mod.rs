@@ -6,6 +6,7 @@ mod constants;
 mod elementwise;
 mod layers;
 mod movement;
+pub(crate) mod own;
 mod picking;
 
 use super::call::Call;
@@ -25,8 +26,10 @@ use Lower::{Many, One};
 const ANY: usize = usize::MAX;
 const REDUCE: &[&str] = &["axes", "keepdims", "noop_with_empty_axes"];
 
-/// Each operator's name, the most inputs it takes, its attributes, and its function.
-static OPERATORS: &[(&str, usize, &[&str], Lower)] = &[
+/// An operator's name, the most inputs it takes, its attributes, and its function.
+type Row = (&'static str, usize, &'static [&'static str], Lower);
+
+static OPERATORS: &[Row] = &[
     ("Gemm", 3, &["alpha", "beta", "transA", "transB"], One(layers::gemm)),
     ("MatMul", 2, &[], One(layers::matmul)),
     ("ReduceSum", 2, REDUCE, One(layers::reduce)),
@@ -74,11 +77,20 @@ static OPERATORS: &[(&str, usize, &[&str], Lower)] = &[
     ("Trilu", 2, &["upper"], One(constants::trilu)),
 ];
 
+/// The operators of [`own::DOMAIN`].
+static OWN_OPERATORS: &[Row] = &[("MaxMin", 1, &[], One(own::max_min))];
+
+fn row(node: &NodeProto) -> Option<&'static Row> {
+    let table = if node.domain == own::DOMAIN { OWN_OPERATORS } else { OPERATORS };
+    table
+        .iter()
+        .find(|(name, ..)| *name == node.op_type && (node.domain == own::DOMAIN || is_standard(&node.domain)))
+}
+
 pub(crate) fn is_supported(node: &NodeProto) -> bool {
-    let listed = OPERATORS.iter().any(|(name, ..)| *name == node.op_type);
     // That row of the table stands for an attribute of Gelu.
     let function = node.op_type != "GeluTanh" && Function::named(&node.op_type).is_some();
-    is_standard(&node.domain) && (listed || function)
+    row(node).is_some() || is_standard(&node.domain) && function
 }
 
 /// The values of a node's outputs, or of the first few.
@@ -94,7 +106,7 @@ pub(crate) fn lower(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Value>>
             })
         })
     };
-    if let Some((_, inputs, attributes, lower)) = OPERATORS.iter().find(|(own, ..)| own == name) {
+    if let Some((_, inputs, attributes, lower)) = row(call.node) {
         check(*inputs, attributes)?;
         return match lower {
             One(lower) => Ok(vec![lower(lowering, call)?]),

@@ -1,15 +1,18 @@
 //! Builds a model in code. It writes ONNX nodes, and lowers each at once so that shapes are known.
 
-use std::collections::HashMap;
+mod layers;
+
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::onnx::lowering::Lowering;
+use crate::onnx::operators::own;
 use crate::onnx::proto::{
     AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetId, TensorProto, ValueInfo,
 };
 use crate::onnx::rows::Batch;
-use crate::onnx::tensor::{Type, checked_count};
+use crate::onnx::tensor::Type;
 use crate::{Array, Error, Model, Result};
 
 const OPSET: i64 = 20;
@@ -41,6 +44,8 @@ pub struct Builder {
     names: Vec<String>,
     /// The parameters that layers have made, for sharing.
     layers: HashMap<String, Value>,
+    /// The weights that training keeps orthogonal.
+    orthogonal: BTreeSet<String>,
     error: Option<Error>,
 }
 
@@ -113,6 +118,7 @@ impl Builder {
             lowering: Lowering::new(Batch::Dynamic),
             names: Vec::new(),
             layers: HashMap::new(),
+            orthogonal: BTreeSet::new(),
             error: None,
         }
     }
@@ -168,31 +174,6 @@ impl Builder {
     /// ```
     pub fn op(&mut self, op_type: &str, inputs: &[Value], attributes: &[(&str, Attribute)]) -> Value {
         self.node("", op_type, inputs, attributes.iter().map(|(name, value)| value.named(name)).collect())
-    }
-
-    /// x · Wᵀ + b on the last axis, with the parameters `name.weight` (`[outputs, inputs]`) and `name.bias`.
-    /// They start uniform within ±1/√inputs, as in PyTorch. The same `name` again shares them.
-    pub fn linear(&mut self, name: &str, x: Value, outputs: usize) -> Value {
-        let inputs = self.shape(x).last().copied().unwrap_or(1);
-        let bound = (inputs as f32).sqrt().recip();
-        let uniform = |random: &mut fastrand::Rng| (2.0 * random.f32() - 1.0) * bound;
-        let weight = self.layer_parameter(&format!("{name}.weight"), &[outputs, inputs], uniform);
-        let bias = self.layer_parameter(&format!("{name}.bias"), &[outputs], uniform);
-        if self.shape(x).len() == 2 {
-            return self.node(name, "Gemm", &[x, weight, bias], vec![Attribute::Int(1).named("transB")]);
-        }
-        let transposed = self.op("Transpose", &[weight], &[]);
-        let product = self.node(name, "MatMul", &[x, transposed], Vec::new());
-        self.add(product, bias)
-    }
-
-    /// Normalises the last axis, then applies the parameters `name.weight` and `name.bias`, which start as
-    /// ones and zeros. The same `name` again shares them.
-    pub fn layer_norm(&mut self, name: &str, x: Value) -> Value {
-        let shape = [self.shape(x).last().copied().unwrap_or(1)];
-        let scale = self.layer_parameter(&format!("{name}.weight"), &shape, |_| 1.0);
-        let shift = self.layer_parameter(&format!("{name}.bias"), &shape, |_| 0.0);
-        self.node(name, "LayerNormalization", &[x, scale, shift], Vec::new())
     }
 
     /// The matrix product, by NumPy's rules.
@@ -277,14 +258,20 @@ impl Builder {
         }
         let rows = if shape.first() == Some(&1) { "batch" } else { "output_rows" };
         self.graph.output.push(batch_first(&name, element_type, rows, shape.get(1..).unwrap_or_default()));
-        let model = Model::from_proto(ModelProto {
+        let mut opset_import = vec![OperatorSetId { domain: String::new(), version: OPSET }];
+        let functions = own::declare(&self.graph.node, &mut opset_import);
+        let mut model = Model::from_proto(ModelProto {
             ir_version: IR_VERSION,
             producer_name: "nilgrad".to_owned(),
             producer_version: env!("CARGO_PKG_VERSION").to_owned(),
-            opset_import: vec![OperatorSetId { domain: String::new(), version: OPSET }],
+            opset_import,
+            functions,
             graph: Some(self.graph),
             ..ModelProto::default()
         })?;
+        if !self.orthogonal.is_empty() {
+            model.set_metadata(own::ORTHOGONAL_KEY, serde_json::json!(self.orthogonal).to_string());
+        }
         model.summary().batch_reason.map_or(Ok(model), |why| Err(Error::Model(why)))
     }
 
@@ -311,6 +298,17 @@ impl Builder {
         inputs: &[Value],
         attribute: Vec<AttributeProto>,
     ) -> Value {
+        self.node_in("", layer, op_type, inputs, attribute)
+    }
+
+    fn node_in(
+        &mut self,
+        domain: &str,
+        layer: &str,
+        op_type: &str,
+        inputs: &[Value],
+        attribute: Vec<AttributeProto>,
+    ) -> Value {
         let number = self.graph.node.len();
         let output = match layer {
             "" => format!("{op_type}_{number}"),
@@ -327,37 +325,18 @@ impl Builder {
             let input =
                 inputs.iter().map(|&value| b.name(value).map(str::to_owned)).collect::<Result<_>>()?;
             let (output, op_type) = (vec![output.clone()], op_type.to_owned());
-            let node = NodeProto { input, output, op_type, attribute, ..NodeProto::default() };
+            let node = NodeProto {
+                input,
+                output,
+                op_type,
+                attribute,
+                domain: domain.to_owned(),
+                ..NodeProto::default()
+            };
             b.lowering.node(number, &node)?;
             b.graph.node.push(node);
             Ok(())
         })
-    }
-
-    /// A layer's parameter: the one that has this name already, or a new one.
-    fn layer_parameter(
-        &mut self,
-        name: &str,
-        shape: &[usize],
-        draw: impl Fn(&mut fastrand::Rng) -> f32,
-    ) -> Value {
-        if let Some(&shared) = self.layers.get(name) {
-            return self.define(name, |b| match b.shape(shared) {
-                found if found == shape => Ok(()),
-                found => Err(Error::Shape {
-                    what: format!("the shared weight \"{name}\""),
-                    expected: shape.to_vec(),
-                    found: found.to_vec(),
-                }),
-            });
-        }
-        if let Err(why) = checked_count(shape) {
-            return self.define(name, |_| Err(Error::Limit(format!("the weight \"{name}\": {why}"))));
-        }
-        let values = Array::from_fn(shape, |_| draw(&mut self.random));
-        let value = self.parameter(name, values);
-        self.layers.insert(name.to_owned(), value);
-        value
     }
 }
 

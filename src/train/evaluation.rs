@@ -1,0 +1,116 @@
+//! Looks at a model in training: its loss and accuracy on other data, and where a NaN begins.
+
+use super::Trainer;
+use crate::batch::{Port, pieces};
+use crate::cpu::{Cpu, Rows};
+use crate::predictor::Inference;
+use crate::program::{Forward, Home, Size, Weights, Writer};
+use crate::system::System;
+use crate::{Array, Loss, Result};
+
+/// How well a model does on some data.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean loss.
+    pub loss: f64,
+    /// The share of right answers: the largest logit for cross-entropy, and each logit's sign for
+    /// bce. Other losses have none.
+    pub accuracy: Option<f64>,
+}
+
+/// Writes a phase that gives the loss of the inferred output.
+pub(super) fn write_loss(w: &mut Writer, system: &System, inference: &Inference) -> Home {
+    w.next_phase();
+    let [output, target] =
+        [&inference.output, &system.ports.target].map(|port| w.load(port.home(), &port.dims));
+    let (loss, _) = system.ports.loss.write(w, &output, &target);
+    let home = Home::start(w.program.add_slot(Size::fixed(1)));
+    w.store(&loss, home);
+    home
+}
+
+impl Trainer {
+    /// The loss and the accuracy on data of any size, with the present weights.
+    pub fn evaluate(&mut self, input: &Array, target: &Array) -> Result<Evaluation> {
+        let (System { graph, ports, .. }, inference) = (&self.layout.system, &self.layout.inference);
+        let batch = ports.accept(graph, input, target)?;
+        let (mut loss, mut right) = (0.0, 0);
+        let classifies = matches!(ports.loss, Loss::CrossEntropy | Loss::Bce);
+        for piece in pieces(batch.rows, self.machine.capacity()) {
+            ports
+                .feed(&batch, &piece)
+                .into_iter()
+                .try_for_each(|(home, values)| self.machine.write(home, values))?;
+            self.machine.run(inference.phases.start..inference.phases.end + 1, piece.rows)?;
+            loss += f64::from(self.machine.read(self.layout.evaluated, 1)?[0]);
+            if classifies {
+                let logits =
+                    self.machine.read(inference.output.home(), piece.rows.here * inference.output.len())?;
+                right += count_right(
+                    ports.loss,
+                    &inference.output.dims,
+                    &logits,
+                    ports.target.rows(&batch.target, &piece),
+                );
+            }
+        }
+        Ok(Evaluation {
+            loss,
+            accuracy: classifies.then(|| right as f64 / batch.target.values().len() as f64),
+        })
+    }
+
+    /// The first layer whose output for `input` is NaN or infinite with the present weights, as the
+    /// CPU path finds it. If there is none, a bad loss arose in the loss itself.
+    pub fn first_non_finite(&mut self, input: &Array) -> Result<Option<String>> {
+        let mut graph = crate::graph::Graph::clone(&self.layout.system.graph);
+        for (name, values) in self.read_parameters(&self.layout.system.weights.trained.clone())? {
+            if values.require_finite(&name).is_err() {
+                return Ok(Some(name));
+            }
+            graph
+                .parameters
+                .iter_mut()
+                .filter(|parameter| parameter.name == name)
+                .for_each(|parameter| parameter.values = values.clone());
+        }
+        let mut w = Writer::new();
+        let weights = Weights::new(&mut w, &graph, &[]);
+        let port = Port::new(&mut w, &graph.nodes[graph.input].shape);
+        let rows = port.accept(&graph, input)?;
+        let values = w.load(port.home(), &port.dims);
+        let forward = Forward::new(&mut w, &graph, &weights, &values);
+        let watched: Vec<_> = forward.values.iter().filter_map(|view| view.read.tensor).collect();
+        let program = w.program.pruned(&watched);
+        let capacity = self.machine.capacity().min(rows);
+        let mut cpu = Cpu::<f32>::new(program.clone(), capacity)?;
+        let mut first: Option<usize> = None;
+        for piece in pieces(rows, capacity) {
+            cpu.write(port.home(), port.rows(input, &piece));
+            cpu.run_watched(0..1, Rows::all(piece.rows.here), |cpu, tensor| {
+                // −∞ is how a mask shuts attention off.
+                let bad = |value: &f32| value.is_nan() || *value == f32::INFINITY;
+                if first.is_none_or(|first| tensor < first)
+                    && cpu.tensor_mut(tensor, piece.rows.here).iter().any(bad)
+                {
+                    first = Some(tensor);
+                }
+            });
+        }
+        Ok(first.map(|tensor| program.tensors[tensor].label.to_string()))
+    }
+}
+
+fn count_right(loss: Loss, dims: &[usize], logits: &[f32], targets: &[f32]) -> usize {
+    let is_right = |&(at, &target): &(usize, &f32)| {
+        if loss == Loss::Bce {
+            return (logits[at] > 0.0) == (target > 0.5);
+        }
+        let (classes, inner) = (dims[1], dims[2..].iter().product::<usize>());
+        let logit = |class: usize| logits[(at / inner * classes + class) * inner + at % inner];
+        (1..classes).fold(0, |best, class| if logit(class) > logit(best) { class } else { best })
+            == target as usize
+    };
+    targets.iter().enumerate().filter(is_right).count()
+}

@@ -4,7 +4,7 @@
 //! `moment1/NAME` and `moment2/NAME` are its running averages, as far as the optimizer has them.
 //! The metadata's entry `nilgrad.checkpoint` is [`Header`] as JSON.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::Hasher;
 use std::path::Path;
 
@@ -25,17 +25,23 @@ struct Header {
     steps: u32,
     updates: u32,
     skipped: u32,
-    /// 64-bit FNV-1a of the tensors' bytes, in the order of their names, in hexadecimal.
-    checksum: String,
     notes: String,
+    checksum: String,
 }
 
-fn checksum<'a>(tensors: impl Iterator<Item = (&'a str, &'a [u8])>) -> String {
-    let mut tensors: Vec<_> = tensors.collect();
-    tensors.sort_unstable_by_key(|(name, _)| *name);
-    let mut hasher = fnv::FnvHasher::default();
-    tensors.iter().for_each(|(_, bytes)| hasher.write(bytes));
-    format!("{:016x}", hasher.finish())
+impl Header {
+    /// 64-bit FNV-1a, in hexadecimal, of the three counts as little-endian `u32`, the notes, and
+    /// each tensor's name and bytes in the order of the names.
+    fn checksum_with<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [u8])>) -> String {
+        let mut hasher = fnv::FnvHasher::default();
+        hasher.write([self.steps, self.updates, self.skipped].map(u32::to_le_bytes).as_flattened());
+        hasher.write(self.notes.as_bytes());
+        for (name, bytes) in tensors.collect::<BTreeMap<_, _>>() {
+            hasher.write(name.as_bytes());
+            hasher.write(bytes);
+        }
+        format!("{:016x}", hasher.finish())
+    }
 }
 
 impl Trainer {
@@ -66,16 +72,17 @@ impl Trainer {
         let counters = self.machine.read(Home::start(self.layout.update.counters), COUNTERS)?;
         let [steps, updates, skipped] =
             [Counter::Steps, Counter::Updates, Counter::Skipped].map(|which| counters[which as usize] as u32);
-        let checksum = checksum(tensors.iter().map(|(name, _, bytes)| (&name[..], &bytes[..])));
-        let header = Header {
+        let mut header = Header {
             version: VERSION,
             optimizer: self.training.optimizer,
             steps,
             updates,
             skipped,
-            checksum,
             notes: notes.to_owned(),
+            checksum: String::new(),
         };
+        header.checksum =
+            header.checksum_with(tensors.iter().map(|(name, _, bytes)| (&name[..], &bytes[..])));
         let encode = || -> Result<Vec<u8>, Box<dyn std::error::Error>> {
             let views = tensors
                 .iter()
@@ -124,11 +131,7 @@ impl Trainer {
             }
         }
         if file.len() != writes.len() {
-            return Err(misfit(format!(
-                "it has {} tensors, and this run trains {}",
-                file.len(),
-                writes.len()
-            )));
+            return Err(misfit(format!("it has {} tensors, but this run has {}", file.len(), writes.len())));
         }
         let counters = [header.steps, header.updates, header.skipped, 0, 0, 0].map(|count| count as f32);
         writes.push((self.layout.counter(Counter::Steps), counters.to_vec()));
@@ -154,7 +157,7 @@ fn parse(bytes: &[u8]) -> Result<(Header, SafeTensors<'_>), String> {
     }
     let header: Header = serde_json::from_value(json).map_err(|cause| damaged(&cause))?;
     let file = SafeTensors::deserialize(bytes).map_err(|cause| damaged(&cause))?;
-    if checksum(file.iter().map(|(name, tensor)| (name, tensor.data()))) != header.checksum {
+    if header.checksum_with(file.iter().map(|(name, tensor)| (name, tensor.data()))) != header.checksum {
         return Err(damaged(&"its checksum is wrong"));
     }
     Ok((header, file))

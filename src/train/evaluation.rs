@@ -85,12 +85,13 @@ impl Trainer {
         let program = w.program.pruned(&watched);
         let capacity = self.machine.capacity().min(rows);
         let mut cpu = Cpu::<f32>::new(program.clone(), capacity)?;
+        // A mask shuts attention off by −∞, or by the least number. Without one, −∞ is a fault too.
+        let masks = program.contents.iter().any(|(_, array)| array.values().iter().any(|&v| v <= f32::MIN));
+        let bad = |&value: &f32| !(value.is_finite() || masks && value == f32::NEG_INFINITY);
         let mut first: Option<usize> = None;
         for piece in pieces(rows, capacity) {
             cpu.write(port.home(), port.rows(input, &piece));
             cpu.run_watched(0..1, Rows::all(piece.rows.here), |cpu, tensor| {
-                // −∞ is how a mask shuts attention off.
-                let bad = |value: &f32| value.is_nan() || *value == f32::INFINITY;
                 if first.is_none_or(|first| tensor < first)
                     && cpu.tensor_mut(tensor, piece.rows.here).iter().any(bad)
                 {

@@ -28,6 +28,8 @@ pub(super) enum Counter {
 pub(super) const COUNTERS: usize = Counter::Rate as usize + 1;
 /// Stands for a gradient that is not finite.
 const OVERFLOW: f64 = f32::MAX as f64;
+/// Adam takes a gradient as no larger than this, so that its square is finite and the step bounded.
+const ADAM_LIMIT: f64 = 1e18;
 
 pub(super) struct Update {
     pub counters: SlotId,
@@ -181,7 +183,8 @@ fn descend(
     // Each average forms this for itself, before the weights change, and so needs no memory for it.
     let g = |w: &mut Writer| {
         w.map(&[gradient, clip, &weights], |v| {
-            if coupled > 0.0 { v[0] * v[1] + coupled * v[2] } else { v[0] * v[1] }
+            let g = if coupled > 0.0 { v[0] * v[1] + coupled * v[2] } else { v[0] * v[1] };
+            if optimizer == Optimizer::Sgd { g } else { g.max(-ADAM_LIMIT).min(ADAM_LIMIT) }
         })
     };
     let average = |w: &mut Writer, slot: SlotId, rule: &dyn for<'a> Fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
@@ -194,8 +197,7 @@ fn descend(
         [velocity] => average(w, velocity, &|old, g| momentum * old + g),
         [mean, square, ..] => {
             let mean = average(w, mean, &|old, g| old + (1.0 - betas[0]) * (g - old));
-            let square =
-                average(w, square, &|old, g| (betas[1] * old + (1.0 - betas[1]) * g * g).min(OVERFLOW));
+            let square = average(w, square, &|old, g| betas[1] * old + (1.0 - betas[1]) * g * g);
             w.map(&[&mean, &square, &corrections[0], &corrections[1]], |v| {
                 v[0] / v[2] / (v[1].sqrt() / v[3].sqrt() + epsilon)
             })

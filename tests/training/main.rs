@@ -1,0 +1,9 @@
+//! Training through the library's public interface, on the CPU path and on the GPU.
+
+mod bad_steps;
+mod batches;
+mod checkpoints;
+mod harness;
+mod models;
+mod pytorch;
+mod truncation;

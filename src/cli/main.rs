@@ -1,5 +1,6 @@
 //! The `nilgrad` command: parses the arguments, runs one command, and prints its report.
 
+mod answers;
 mod commands;
 mod data;
 mod dataset;
@@ -8,10 +9,14 @@ mod digits;
 mod output;
 mod recipe;
 mod report;
+mod scaling;
+mod schema;
 mod series;
 mod source;
 mod text;
 mod timing;
+mod training;
+mod versioned;
 mod workload;
 
 use std::panic;

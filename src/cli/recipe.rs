@@ -6,6 +6,8 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, bail, ensure};
 use nilgrad::{Builder, Model, Value};
 
+use crate::scaling::Scaling;
+
 /// The greatest `depth`.
 const MAX_DEPTH: usize = 10_000;
 /// The most weights, in all: the 2 GiB that an ONNX file can hold.
@@ -18,13 +20,16 @@ struct Family {
     name: &'static str,
     /// Whether the hidden widths can be listed one by one, in place of `width` and `depth`.
     takes_list: bool,
+    /// Whether the activation works on pairs, so that a width must be even.
+    pairs: bool,
     /// Adds the layers, given the hidden widths and the number of outputs.
     layers: fn(&mut Builder, Value, &[usize], usize) -> Value,
 }
 
-static FAMILIES: [Family; 2] = [
-    Family { name: "mlp", takes_list: true, layers: mlp },
-    Family { name: "residual", takes_list: false, layers: residual },
+static FAMILIES: [Family; 3] = [
+    Family { name: "mlp", takes_list: true, pairs: false, layers: mlp },
+    Family { name: "residual", takes_list: false, pairs: false, layers: residual },
+    Family { name: "orthogonal", takes_list: false, pairs: true, layers: orthogonal },
 ];
 
 /// Linear layers with ReLU between them, and none after the last.
@@ -36,27 +41,51 @@ pub fn mlp(b: &mut Builder, mut x: Value, hidden: &[usize], outputs: usize) -> V
     b.linear(&format!("fc{}", hidden.len() + 1), x, outputs)
 }
 
-/// A block x + tanh(Linear(x)) for each width.
-pub fn residual_blocks(b: &mut Builder, mut x: Value, widths: &[usize]) -> Value {
-    for (number, &width) in (1..).zip(widths) {
-        let branch = b.linear(&format!("block{number}"), x, width);
-        let branch = b.tanh(branch);
-        x = b.add(x, branch);
-    }
-    x
+/// Blocks of x + tanh(Linear(x)).
+pub fn residual_blocks(b: &mut Builder, x: Value, count: usize) -> Value {
+    (1..=count).fold(x, |x, number| b.residual(&format!("block{number}"), x))
 }
 
 fn residual(b: &mut Builder, x: Value, hidden: &[usize], outputs: usize) -> Value {
     let x = b.linear("stem", x, hidden[0]);
-    let x = residual_blocks(b, x, hidden);
+    let x = residual_blocks(b, x, hidden.len());
     b.linear("head", x, outputs)
 }
 
-/// The shapes of a row of the input and of the output.
+/// Blocks of MaxMin(x · Wᵀ) with an orthogonal W, which keep the length of a gradient.
+fn orthogonal(b: &mut Builder, x: Value, hidden: &[usize], outputs: usize) -> Value {
+    let mut x = b.linear("stem", x, hidden[0]);
+    for number in 1..=hidden.len() {
+        x = b.orthogonal(&format!("block{number}"), x);
+        x = b.max_min(x);
+    }
+    b.linear("head", x, outputs)
+}
+
+/// What a model takes and gives.
 #[derive(Clone, Debug)]
-pub struct Shapes {
-    pub input: Vec<usize>,
-    pub output: Vec<usize>,
+pub struct Ends {
+    pub input: End,
+    pub output: End,
+}
+
+#[derive(Clone, Debug)]
+pub struct End {
+    /// The shape of a row.
+    pub shape: Vec<usize>,
+    /// Between the data's units and those of the layers.
+    pub scaling: Option<Scaling>,
+}
+
+impl End {
+    pub fn plain(shape: Vec<usize>) -> Self {
+        Self { shape, scaling: None }
+    }
+
+    /// This end, unless a key asks for another size.
+    fn sized(self, size: Option<usize>) -> Self {
+        size.filter(|&size| self.shape != [size]).map_or(self, |size| Self::plain(vec![size]))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -90,6 +119,7 @@ impl FromStr for Recipe {
         let hidden = match (keys.get("width"), keys.get("depth")) {
             (Some(&width), Some(&depth)) if list.is_empty() => {
                 ensure!(depth <= MAX_DEPTH, "the depth {depth} is over the limit of {MAX_DEPTH}");
+                ensure!(!family.pairs || width % 2 == 0, "the width must be even, since MaxMin sorts pairs");
                 vec![width; depth]
             }
             (None, None) if family.takes_list && !list.is_empty() => list,
@@ -115,11 +145,11 @@ fn size(text: &str) -> Result<usize> {
 impl Recipe {
     /// Builds the model. Its ends have the sizes that the keys give, or else the data's, or else
     /// the first and last hidden widths.
-    pub fn build(&self, data: Option<Shapes>, seed: u64) -> Result<Model> {
+    pub fn build(&self, data: Option<Ends>, seed: u64) -> Result<Model> {
         let (first, last) = (self.hidden[0], self.hidden[self.hidden.len() - 1]);
-        let data = data.unwrap_or(Shapes { input: vec![first], output: vec![last] });
-        let input = self.inputs.map_or(data.input, |size| vec![size]);
-        let output = self.outputs.map_or(data.output, |size| vec![size]);
+        let data = data.unwrap_or(Ends { input: End::plain(vec![first]), output: End::plain(vec![last]) });
+        let End { shape: input, scaling: input_scaling } = data.input.sized(self.inputs);
+        let End { shape: output, scaling: output_scaling } = data.output.sized(self.outputs);
         let [inputs, outputs] = [&input, &output].map(|row| row.iter().product::<usize>());
         ensure!(inputs > 0 && outputs > 0, "the data's rows are empty");
         let widths = [&[inputs], &self.hidden[..], &[outputs]].concat();
@@ -134,7 +164,9 @@ impl Recipe {
         if input.len() > 1 {
             x = b.reshape(x, &[0, -1]);
         }
+        x = input_scaling.map_or(x, |scaling| scaling.standardise(&mut b, x));
         let mut y = (self.family.layers)(&mut b, x, &self.hidden, outputs);
+        y = output_scaling.map_or(y, |scaling| scaling.restore(&mut b, y));
         if output.len() > 1 {
             let shape: Vec<i64> = std::iter::once(0).chain(output.iter().map(|&len| len as i64)).collect();
             y = b.reshape(y, &shape);

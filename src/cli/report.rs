@@ -11,7 +11,7 @@ use nilgrad::{Check, DeviceInfo};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-const FAILURE: u8 = 1;
+pub const FAILURE: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const CHECK_FAILED: u8 = 3;
 
@@ -139,7 +139,8 @@ fn json_text(object: &Value) -> String {
     format!("{object:#}\n")
 }
 
-fn to_stderr(line: impl Display) {
+/// Prints a line on standard error.
+pub fn to_stderr(line: impl Display) {
     // A closed standard error is no reason to fail.
     let _ = writeln!(io::stderr(), "{line}");
 }

@@ -10,8 +10,9 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use nilgrad::Model;
 
 use crate::dataset::Dataset;
-use crate::recipe::Recipe;
+use crate::recipe::{Ends, Recipe};
 use crate::report::Usage;
+use crate::schema::Schema;
 use crate::workload::{WORKLOADS, Workload};
 
 /// The batch of a command without data, where neither a flag nor the model gives one.
@@ -70,7 +71,7 @@ pub struct ModelFlags {
     /// A safetensors file whose tensors replace the model's parameters of the same names
     #[arg(long, value_name = "FILE", requires = "model")]
     weights: Option<PathBuf>,
-    /// Seeds what is random, such as a recipe's weights
+    /// Seeds what is random, such as a recipe's weights and the order of training
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
 }
@@ -86,21 +87,44 @@ impl ModelFlags {
         files
     }
 
-    /// Reads or builds the model. A recipe takes its sizes from `data`, where the command has any.
-    pub fn load(&self, source: &Source, data: Option<&Dataset>) -> Result<Model> {
-        let mut model = match source {
+    /// Reads or builds the model, for a command that has no data to shape it.
+    pub fn load(&self, source: &Source) -> Result<Model> {
+        self.with_weights(match source {
             Source::File(path) => Model::load(path)?,
-            Source::Recipe(_, recipe) => recipe.build(data.map(Dataset::shapes), self.seed)?,
-            Source::Workload(workload) if data.is_none() => workload.build(self.seed)?,
+            Source::Recipe(_, recipe) => recipe.build(None, self.seed)?,
+            Source::Workload(workload) => workload.build(self.seed)?,
+        })
+    }
+
+    /// The model and its data. A file's names of columns and classes guide `read`, and a recipe is
+    /// built with the `ends` that the data calls for.
+    pub fn load_with_data(
+        &self,
+        source: &Source,
+        read: impl FnOnce(&Schema) -> Result<Dataset>,
+        ends: fn(&Dataset) -> Ends,
+    ) -> Result<(Model, Dataset)> {
+        let (model, data) = match source {
+            Source::File(_) => {
+                let model = self.load(source)?;
+                let data = read(&Schema::of(&model)?)?;
+                (model, data)
+            }
+            Source::Recipe(_, recipe) => {
+                let data = read(&Schema::default())?;
+                (self.with_weights(recipe.build(Some(ends(&data)), self.seed)?)?, data)
+            }
             Source::Workload(_) => bail!(Usage(format!(
                 "{source} is a workload, which only bench and inspect take; for a file, write ./{source}"
             ))),
         };
+        data.require_classes_of(&model)?;
+        Ok((model, data))
+    }
+
+    fn with_weights(&self, mut model: Model) -> Result<Model> {
         if let Some(weights) = &self.weights {
             model.load_weights(weights)?;
-        }
-        if let Some(data) = data {
-            data.require_classes_of(&model)?;
         }
         Ok(model)
     }

@@ -20,7 +20,7 @@ pub static WORKLOADS: [Workload; 4] = [
     Workload { name: "tiny", batch: 16_384, inputs: 32, layers: |b, x| mlp(b, x, &[64; 3], 3) },
     Workload { name: "mnist", batch: 128, inputs: 784, layers: |b, x| mlp(b, x, &[256, 128], 10) },
     Workload { name: "wide", batch: 512, inputs: 1024, layers: |b, x| mlp(b, x, &[1024; 3], 1024) },
-    Workload { name: "deep", batch: 64, inputs: 64, layers: |b, x| residual_blocks(b, x, &[64; 128]) },
+    Workload { name: "deep", batch: 64, inputs: 64, layers: |b, x| residual_blocks(b, x, 128) },
 ];
 
 impl Workload {

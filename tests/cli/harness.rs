@@ -14,6 +14,9 @@ use tempfile::TempDir;
 /// `grad` on the files of a reference case whose loss is cross-entropy.
 pub const GRAD: &str = "grad model.onnx --input input.npy --target target.npy --loss cross-entropy";
 
+/// `train` on the table of [`Folder::with_pets`].
+pub const TRAIN: &str = "train mlp:8 --input pets.csv --target-column kind --loss cross-entropy --out m.onnx";
+
 /// Each tensor's shape and values, by name.
 pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f64>)>;
 
@@ -41,12 +44,31 @@ impl Folder {
         folder
     }
 
+    /// A folder with `pets.csv`: 60 animals of three kinds, with masses in grams and heights in metres.
+    pub fn with_pets() -> Self {
+        let row = |at: usize| {
+            let (kind, mass, height) =
+                [("bird", 50.0, 0.1), ("cat", 4000.0, 0.25), ("dog", 20000.0, 0.6)][at % 3];
+            let spread = |pace: f32| 1.0 + 0.2 * (pace * at as f32).sin();
+            format!("{:.0},{kind},{:.4}\n", mass * spread(1.0), height * spread(2.3))
+        };
+        let folder = Self::new();
+        folder.write("pets.csv", format!("mass,kind,height\n{}", String::from_iter((0..60).map(row))));
+        folder
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
     pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap()
+    }
+
+    /// The cells of a CSV file that has no quotes.
+    pub fn rows(&self, name: &str) -> Vec<Vec<String>> {
+        let text = String::from_utf8(self.read(name)).unwrap();
+        text.lines().map(|line| line.split(',').map(str::to_owned).collect()).collect()
     }
 
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {

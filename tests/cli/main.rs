@@ -7,4 +7,7 @@ mod demo;
 mod grad;
 mod harness;
 mod inspect;
+mod predict;
+mod resume;
+mod train;
 mod usage;

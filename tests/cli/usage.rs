@@ -42,7 +42,7 @@ fn without_json_a_failure_is_one_line_on_standard_error() {
 #[test]
 fn the_help_has_an_example_for_each_command() {
     let folder = Folder::new();
-    for command in ["demo", "devices", "inspect", "grad", "bench"] {
+    for command in ["demo", "devices", "inspect", "grad", "train", "predict", "bench"] {
         for words in ["--help".to_owned(), format!("{command} --help")] {
             assert_has(&folder.text(&words), &["Examples:", &format!("\n  nilgrad {command}")]);
         }

@@ -83,7 +83,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
     let choices = flags.device.choice.clone().map_or(vec![Choice::Gpu, Choice::Cpu], |choice| vec![choice]);
     let mut results = Vec::new();
     for source in &sources {
-        let model = flags.weights.load(source, None)?;
+        let model = flags.weights.load(source)?;
         let mut batches: Vec<usize> = flags.batch.iter().map(|batch| batch.get()).collect();
         if batches.is_empty() {
             batches.push(source.default_batch(&model));

@@ -26,7 +26,7 @@ const TABLE_LINES: usize = 48;
 
 #[derive(Debug, Args)]
 pub struct Flags {
-    /// An ONNX file, or a recipe: mlp:256,128, mlp:width=32,depth=64 or residual:width=32,depth=64
+    /// An ONNX file, or a recipe: mlp:256,128, or mlp:, residual: or orthogonal: with width=32,depth=64
     #[arg(value_parser = Source::parser())]
     model: Source,
     /// Write the gradients to this safetensors file, under the parameters' names
@@ -60,21 +60,21 @@ struct Entry<'a> {
 
 pub fn run(flags: &Flags) -> Result<Report> {
     if let Some(out) = &flags.out {
-        let seed = flags.output_grad.as_deref().map(|path| data::split_name(path).0.to_owned());
+        let seed = flags.output_grad.as_deref().map(data::file_of);
         output::require_writable(
             out,
             flags.data.files().chain(seed).chain(flags.weights.files(&flags.model)),
         )?;
     }
-    let data = match &flags.output_grad {
-        Some(seed) => Dataset::from_files(&flags.data.input, seed, Loss::OutputGradient)?,
-        None => flags.data.load()?,
+    let read = |known: &_| match &flags.output_grad {
+        Some(seed) => Dataset::from_files(&flags.data.input, seed, Loss::OutputGradient, known),
+        None => flags.data.load(known),
     };
+    let (model, data) = flags.weights.load_with_data(&flags.model, read, Dataset::ends)?;
     let rows = data.input.rows();
     // For an empty input, the solver's message about its shape is the clearer one.
     let mut options = flags.series.options(data.loss, rows.max(1), &flags.device.plan)?;
     options.input_gradient = flags.input_grad;
-    let model = flags.weights.load(&flags.model, Some(&data))?;
     let device = flags.device.open()?;
     let mut solver = Solver::new(&device, &model, &options)?;
     let gradients = solver.gradients(&data.input, &data.target)?;
@@ -86,7 +86,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
     report.set("batch", rows)?;
     report.set("loss", gradients.loss())?;
     report.set_all(&statistics)?;
-    if let Some(classes) = &data.classes {
+    if let Some(classes) = &data.schema.classes {
         report.set("classes", classes)?;
     }
     report.lines([

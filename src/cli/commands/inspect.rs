@@ -54,7 +54,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> Result<Report> {
-    let model = flags.weights.load(&flags.model, None)?;
+    let model = flags.weights.load(&flags.model)?;
     let batch = flags.batch.map_or_else(|| flags.model.default_batch(&model), NonZeroUsize::get);
     let mut options = flags.series.options(flags.loss, batch, &flags.kernels)?;
     options.input_gradient = flags.input_grad;

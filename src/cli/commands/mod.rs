@@ -5,6 +5,8 @@ mod demo;
 mod devices;
 mod grad;
 mod inspect;
+mod predict;
+mod train;
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -25,6 +27,12 @@ pub enum Command {
     /// Compute a loss and its gradients for a batch
     #[command(after_help = examples(grad::EXAMPLES))]
     Grad(grad::Flags),
+    /// Train a model on a data file, and save it as ONNX
+    #[command(after_help = examples(train::EXAMPLES))]
+    Train(Box<train::Flags>),
+    /// Give a model's answer for each row of a data file
+    #[command(after_help = examples(predict::EXAMPLES))]
+    Predict(predict::Flags),
     /// Time the gradient of a model, on the GPU beside the CPU
     #[command(after_help = examples(bench::EXAMPLES))]
     Bench(bench::Flags),
@@ -37,6 +45,8 @@ impl Command {
             Self::Devices => devices::run(),
             Self::Inspect(flags) => inspect::run(flags),
             Self::Grad(flags) => grad::run(flags),
+            Self::Train(flags) => train::run(flags),
+            Self::Predict(flags) => predict::run(flags),
             Self::Bench(flags) => bench::run(flags),
         }
     }
@@ -44,7 +54,15 @@ impl Command {
 
 /// The end of the top-level help: each command's first example, and the exit statuses.
 pub fn overview() -> String {
-    let all = [demo::EXAMPLES, devices::EXAMPLES, inspect::EXAMPLES, grad::EXAMPLES, bench::EXAMPLES];
+    let all = [
+        demo::EXAMPLES,
+        devices::EXAMPLES,
+        inspect::EXAMPLES,
+        grad::EXAMPLES,
+        train::EXAMPLES,
+        predict::EXAMPLES,
+        bench::EXAMPLES,
+    ];
     let statuses = "Exit status: 0 success, 1 failure, 2 wrong usage, 3 the run worked but its check failed.";
     format!("{}\n\n{statuses}", examples(&all.map(|examples| examples[0])))
 }

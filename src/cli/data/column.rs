@@ -112,6 +112,9 @@ impl Column {
 
     /// The classes that the column names, and each row's class.
     pub fn labels(&self) -> Result<Labels> {
+        if self.is_numeric() {
+            self.numbers()?;
+        }
         let names: BTreeSet<_> = self.class_names()?.into_iter().collect();
         let classes: Vec<_> = names.into_iter().map(str::to_owned).collect();
         let mut spellings = HashMap::new();
@@ -138,9 +141,6 @@ impl Column {
     }
 
     fn class_names(&self) -> Result<Vec<&str>> {
-        if self.is_numeric() {
-            self.numbers()?;
-        }
         let name = |(at, cell)| match cell {
             "" => Err(self.fault(at, cell, "is empty")),
             _ if str::contains(cell, '\n') => {

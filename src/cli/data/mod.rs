@@ -17,14 +17,14 @@ mod write;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nilgrad::Array;
 
 pub use column::{Column, Labels};
 pub use table::Table;
-pub use write::{Cell, write_csv, write_npy, write_safetensors};
+pub use write::{Cell, csv_text, write_csv, write_npy, write_safetensors};
 
 /// The largest file.
 const MAX_FILE_BYTES: u64 = 8 << 30;
@@ -44,16 +44,6 @@ const MAX_RANK: usize = 8;
 pub enum Data {
     Array(Array),
     Table(Table),
-}
-
-impl Data {
-    /// The array, or all the table's columns as numbers.
-    pub fn into_array(self) -> Result<Array> {
-        match self {
-            Self::Array(array) => Ok(array),
-            Self::Table(table) => table.numbers(),
-        }
-    }
 }
 
 /// Reads a data file. `FILE:NAME` chooses one array of an `.npz` or safetensors file.
@@ -90,8 +80,13 @@ pub fn parse(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Data> {
     array.map(Data::Array)
 }
 
+/// The file that [`read`] opens for this path.
+pub fn file_of(path: &Path) -> PathBuf {
+    split_name(path).0.to_owned()
+}
+
 /// Splits `FILE:NAME` at the colon that ends an existing file's path. Either part may hold more colons.
-pub fn split_name(path: &Path) -> (&Path, Option<&str>) {
+fn split_name(path: &Path) -> (&Path, Option<&str>) {
     let text = path.to_str().filter(|_| !path.exists()).unwrap_or_default();
     text.rmatch_indices(':')
         .map(|(colon, _)| (Path::new(&text[..colon]), Some(&text[colon + 1..])))

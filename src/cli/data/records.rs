@@ -59,11 +59,6 @@ impl Record {
         self.fields.len()
     }
 
-    /// How many cells are not empty.
-    pub fn filled(&self) -> usize {
-        self.cells().filter(|cell| !cell.is_empty()).count()
-    }
-
     /// The number of cells up to the last one that is not empty.
     pub fn width(&self) -> usize {
         self.len() - self.fields.iter().rev().take_while(|field| clean(field).is_empty()).count()

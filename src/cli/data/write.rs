@@ -13,7 +13,8 @@ use safetensors::{Dtype, View};
 const FORMULA_SIGNS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
 
 /// One cell of a CSV file.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
+#[serde(untagged)]
 pub enum Cell {
     Text(String),
     /// Written with the fewest digits that read back as the same `f32`.
@@ -23,7 +24,7 @@ pub enum Cell {
 }
 
 impl Cell {
-    fn into_text(self) -> String {
+    pub fn into_text(self) -> String {
         match self {
             Self::Text(text) => guarded(&text),
             // Unlike `Display`, `Debug` gives very large and very small numbers an exponent.
@@ -52,14 +53,21 @@ pub fn write_csv(
     header: &[impl AsRef<str>],
     rows: impl IntoIterator<Item = impl IntoIterator<Item = Cell>>,
 ) -> Result<()> {
+    let text = csv_text(header, rows).with_context(|| path.display().to_string())?;
+    Ok(write_atomically(path, text.as_bytes())?)
+}
+
+/// The text that [`write_csv`] writes.
+pub fn csv_text(
+    header: &[impl AsRef<str>],
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = Cell>>,
+) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(header.iter().map(|name| guarded(name.as_ref())))?;
     for row in rows {
-        writer
-            .write_record(row.into_iter().map(Cell::into_text))
-            .with_context(|| path.display().to_string())?;
+        writer.write_record(row.into_iter().map(Cell::into_text))?;
     }
-    Ok(write_atomically(path, &writer.into_inner()?)?)
+    Ok(String::from_utf8(writer.into_inner()?)?)
 }
 
 /// Writes an array as float32.

@@ -23,6 +23,16 @@ fn notices() -> String {
     NOTICES.take().join("\n")
 }
 
+impl Data {
+    /// The array, or all the table's columns as numbers.
+    fn into_array(self) -> Result<Array> {
+        match self {
+            Self::Array(array) => Ok(array),
+            Self::Table(table) => table.numbers(),
+        }
+    }
+}
+
 fn array(bytes: impl AsRef<[u8]>) -> Result<Array> {
     parse(bytes.as_ref(), None, "file")?.into_array()
 }

@@ -1,0 +1,97 @@
+//! What a saved model remembers of its data: the names of columns and classes, and the loss.
+//! It is one entry of the ONNX file's metadata, as JSON with a version.
+
+use anyhow::{Context, Result, ensure};
+use nilgrad::{Loss, Model};
+use serde::{Deserialize, Serialize};
+
+use crate::versioned;
+
+const KEY: &str = "nilgrad.data";
+const VERSION: u64 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Schema {
+    /// The loss's name, which says how to read the outputs.
+    pub loss: Option<String>,
+    /// Where the inputs were a table: its columns, in the order that the model takes them.
+    pub columns: Option<Vec<String>>,
+    /// Where the targets were columns of a table: their names.
+    pub targets: Option<Vec<String>>,
+    /// Where the targets were names of classes: the name for each class number.
+    pub classes: Option<Vec<String>>,
+}
+
+impl Schema {
+    /// The model's entry. For a model that has none, nothing is known.
+    pub fn of(model: &Model) -> Result<Self> {
+        let read = |text| {
+            let schema: Self = versioned::read(text, VERSION)?;
+            if let Some(columns) = &schema.columns {
+                let inputs: usize = model.input_shape().iter().product();
+                ensure!(columns.len() == inputs, "it names {} columns for {inputs} inputs", columns.len());
+            }
+            if let Some(classes) = &schema.classes {
+                let count = class_count(model);
+                ensure!(classes.len() == count, "it names {} classes, but there are {count}", classes.len());
+            }
+            Ok(schema)
+        };
+        let schema = model.metadata(KEY).map_or(Ok(Self::default()), read);
+        schema.with_context(|| format!("the model's metadata entry {KEY}"))
+    }
+
+    pub fn store_in(&self, model: &mut Model) -> Result<()> {
+        model.set_metadata(KEY, versioned::write(self, VERSION)?);
+        Ok(())
+    }
+
+    pub fn loss(&self) -> Option<Loss> {
+        self.loss.as_ref()?.parse().ok()
+    }
+}
+
+/// The classes that a model can tell apart. One logit stands for two.
+pub fn class_count(model: &Model) -> usize {
+    model.output_shape().first().map_or(2, |&logits| logits.max(2))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = r#"{"version":1,"loss":"cross-entropy","columns":["mass","legs"],"targets":["kind"],"classes":["bird","cat","dog"]}"#;
+
+    fn model_with(entry: &str) -> Model {
+        let mut b = nilgrad::Builder::new(0);
+        let x = b.input("x", &[2]);
+        let y = b.linear("fc", x, 3);
+        let mut model = b.finish(y).unwrap();
+        model.set_metadata(KEY, entry);
+        model
+    }
+
+    #[test]
+    fn version_1_is_read_and_written() {
+        let schema = Schema::of(&model_with(VERSION_1)).unwrap();
+        assert_eq!(schema.loss(), Some(Loss::CrossEntropy));
+        assert_eq!(schema.columns.as_ref().unwrap(), &["mass", "legs"]);
+        assert_eq!(schema.classes.as_ref().unwrap(), &["bird", "cat", "dog"]);
+        let mut model = model_with("");
+        schema.store_in(&mut model).unwrap();
+        assert_eq!(model.metadata(KEY), Some(VERSION_1));
+    }
+
+    #[test]
+    fn an_entry_that_is_newer_or_does_not_fit_the_model_is_refused() {
+        for (old, new, cause) in [
+            (":1,", ":2,", "version 2"),
+            ("\"mass\",", "", "1 columns for 2 inputs"),
+            ("\"bird\",", "", "2 classes, but there are 3"),
+            ("]}", "", "damaged"),
+        ] {
+            let error = Schema::of(&model_with(&VERSION_1.replace(old, new))).unwrap_err();
+            assert!(format!("{error:#}").contains(cause), "{error:#}");
+        }
+    }
+}

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{ArgGroup, Args};
 use nilgrad::{Array, Loss, Model};
 
@@ -25,13 +25,16 @@ type Names = Option<Vec<String>>;
 pub struct DataFlags {
     /// The inputs, a row for each example: .npy, .npz, safetensors, IDX or CSV
     #[arg(long, value_name = "X")]
-    pub input: PathBuf,
+    input: PathBuf,
     /// The targets; for cross-entropy, class numbers, class names or one-hot rows
     #[arg(long, value_name = "Y", group = TARGET_GROUP)]
     target: Option<PathBuf>,
     /// The column of the input table that holds the targets
     #[arg(long, value_name = "NAME", group = TARGET_GROUP)]
     pub target_column: Option<String>,
+    /// A column of the input table to leave out, such as a name or an ID; can be repeated
+    #[arg(long, value_name = "NAME")]
+    ignore_column: Vec<String>,
     /// mse, l1, huber, cross-entropy or bce; the last two take logits
     #[arg(long, value_name = "NAME", required = true)]
     loss: Option<Loss>,
@@ -45,18 +48,78 @@ impl DataFlags {
 
     pub fn load(&self, known: &Schema) -> Result<Dataset> {
         let loss = self.loss.context("--loss is needed")?;
-        match (&self.target, &self.target_column) {
-            (Some(target), _) => Dataset::from_files(&self.input, target, loss, known),
-            (None, Some(column)) => Dataset::from_table(&self.input, column, loss, known),
-            (None, None) => bail!("--target or --target-column is needed"),
+        self.read(self.input_data()?, self.target.as_deref(), loss, known)
+    }
+
+    /// The inputs, with ∂loss/∂output from the file `seed` in place of targets.
+    pub fn load_with_seed(&self, seed: &Path, known: &Schema) -> Result<Dataset> {
+        self.read(self.input_data()?, Some(seed), Loss::OutputGradient, known)
+    }
+
+    /// Reads other files by the names of columns and classes that `first` was found to have.
+    pub fn load_like(&self, first: &Dataset, input: &Path, target: Option<&Path>) -> Result<Dataset> {
+        let other = self.read((input, data::read(input)?), target, first.loss, &first.schema)?;
+        ensure!(
+            other.schema.classes == first.schema.classes,
+            "{} names its classes, but the training targets only number them",
+            target.unwrap_or(input).display()
+        );
+        Ok(other)
+    }
+
+    fn input_data(&self) -> Result<(&Path, Data)> {
+        let mut data = data::read(&self.input)?;
+        for name in &self.ignore_column {
+            let Data::Table(table) = &mut data else {
+                bail!("{} is an array, which has no named columns to ignore", self.input.display());
+            };
+            table.take_column(name)?;
         }
+        Ok((&self.input, data))
+    }
+
+    /// Without a `target` file, the targets are the input table's `--target-column`.
+    fn read(
+        &self,
+        input: (&Path, Data),
+        target: Option<&Path>,
+        loss: Loss,
+        known: &Schema,
+    ) -> Result<Dataset> {
+        let (path, mut input) = input;
+        let targets = match (target.map(data::read).transpose()?, &mut input, &self.target_column) {
+            (Some(Data::Table(table)), ..) => Targets::of_table(table, loss, known)?,
+            (Some(Data::Array(values)), ..) => {
+                Targets { values, names: known.targets.clone(), classes: None }
+            }
+            (None, Data::Table(table), Some(name)) => {
+                Targets::of_column(&table.take_column(name)?, loss, known)?
+            }
+            (None, Data::Table(_), None) => bail!("--target or --target-column is needed"),
+            (None, Data::Array(_), _) => bail!(
+                "{} is an array, which has no named columns; give its targets with {}",
+                path.display(),
+                if path == self.input { "--target" } else { "--test-target" }
+            ),
+        };
+        let text_column = match &input {
+            Data::Table(table) if known.columns.is_none() => table.first_text_column().map(str::to_owned),
+            _ => None,
+        };
+        let (input, columns) = inputs_of(input, known).map_err(|error| match text_column {
+            Some(name) => anyhow!("{error:#}; to leave out a column of text, give --ignore-column {name:?}"),
+            None => error,
+        })?;
+        let classes = targets.classes.or_else(|| known.classes.clone().filter(|_| classifies(loss)));
+        let schema = Schema { loss: Some(loss.to_string()), columns, targets: targets.names, classes };
+        Ok(Dataset { input, target: targets.values, loss, schema })
     }
 }
 
-/// Reads a model's inputs, and gives the names of their columns. A table's columns are chosen by
-/// the names that are `known`, or else all taken in the file's order.
-pub fn read_input(path: &Path, known: &Schema) -> Result<(Array, Names)> {
-    match data::read(path)? {
+/// A model's inputs, and the names of their columns. A table's columns are chosen by the names that
+/// are `known`, or else all taken in the file's order.
+pub fn inputs_of(data: Data, known: &Schema) -> Result<(Array, Names)> {
+    match data {
         Data::Table(table) => columns_of(&table, &known.columns),
         Data::Array(array) => Ok((array, known.columns.clone())),
     }
@@ -86,35 +149,6 @@ struct Targets {
 }
 
 impl Dataset {
-    /// Reads inputs and targets from a file each.
-    pub fn from_files(input: &Path, target: &Path, loss: Loss, known: &Schema) -> Result<Self> {
-        let input = read_input(input, known)?;
-        let targets = match data::read(target)? {
-            Data::Table(table) => Targets::of_table(table, loss, known)?,
-            Data::Array(values) => Targets { values, names: known.targets.clone(), classes: None },
-        };
-        Ok(Self::new(input, targets, loss, known))
-    }
-
-    /// Reads a table, of which one column holds the targets and the others the inputs.
-    pub fn from_table(path: &Path, column: &str, loss: Loss, known: &Schema) -> Result<Self> {
-        let Data::Table(mut table) = data::read(path)? else {
-            bail!(
-                "{} is an array, which has no named columns; give the targets with --target",
-                path.display()
-            );
-        };
-        let column = table.take_column(column)?;
-        let input = columns_of(&table, &known.columns)?;
-        Ok(Self::new(input, Targets::of_column(&column, loss, known)?, loss, known))
-    }
-
-    fn new((input, columns): (Array, Names), targets: Targets, loss: Loss, known: &Schema) -> Self {
-        let classes = targets.classes.or_else(|| known.classes.clone().filter(|_| classifies(loss)));
-        let schema = Schema { loss: Some(loss.to_string()), columns, targets: targets.names, classes };
-        Self { input, target: targets.values, loss, schema }
-    }
-
     /// The rows that a recipe's model must take and give for this data.
     pub fn ends(&self) -> Ends {
         let row = |array: &Array| match array.shape() {

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::harness::{Folder, TRAIN, assert_has, number};
 
-const QUICKLY: &str = "--epochs 20 --batch 16 --lr 0.05 --device cpu";
+const QUICKLY: &str = "--epochs 40 --batch 16 --lr 0.05 --device cpu";
 
 fn with_classifier() -> Folder {
     let folder = Folder::with_pets();

@@ -15,21 +15,21 @@ fn a_recipe_learns_a_table_whose_columns_differ_in_scale_on_both_devices() {
     // The test table has its columns in another order, and lacks the first class.
     folder.write("test.csv", "kind,height,mass\ndog,0.61,20500\ncat,0.24,4100\n");
     let losses = ["cpu", "gpu"].map(|device| {
-        let words = "--epochs 8 --batch 16 --lr 0.05 --test-input test.csv --log log.csv --json --device";
+        let words = "--epochs 20 --batch 16 --lr 0.05 --test-input test.csv --log log.csv --json --device";
         let outcome = folder.run(&format!("{TRAIN} {words} {device}"));
         let report = outcome.json(0);
-        assert_eq!((&report["test_accuracy"], &report["steps"]), (&json!(1.0), &json!(32)));
+        assert_eq!((&report["test_accuracy"], &report["steps"]), (&json!(1.0), &json!(80)));
         assert_eq!(report["classes"], json!(["bird", "cat", "dog"]));
         assert_eq!(report["backend"] == "cpu", device == "cpu");
         assert!(number(&report["loss"]) < 0.3 * number(&report["history"][0]["loss"]));
-        assert_has(&outcome.stderr, &["epoch 1/8  loss ", "epoch 8/8", "test accuracy 100.00%"]);
+        assert_has(&outcome.stderr, &["epoch  1/20  loss ", "epoch 20/20", "test accuracy 100.00%"]);
         assert!(!outcome.stderr.contains(['\r', '\x1b']), "{outcome:#?}");
         assert!(!folder.path("m.onnx.checkpoint").exists());
 
         let log = folder.rows("log.csv");
         assert_eq!(log[0].join(","), "epoch,steps,skipped_steps,learning_rate,loss,test_loss,test_accuracy");
-        assert_eq!((log.len(), &log[8][..3]), (9, &["8", "32", "0"].map(String::from)[..]));
-        assert_eq!(log[8][5].parse::<f64>().unwrap(), number(&report["test_loss"]));
+        assert_eq!((log.len(), &log[20][..3]), (21, &["20", "80", "0"].map(String::from)[..]));
+        assert_eq!(log[20][5].parse::<f64>().unwrap(), number(&report["test_loss"]));
         number(&report["loss"])
     });
     assert!((losses[0] - losses[1]).abs() < 1e-3 * losses[0], "{losses:?}");
@@ -59,6 +59,16 @@ fn the_optimizer_flags_give_the_steps_worked_out_by_hand() {
         let got = model(&folder, "m.onnx").parameter("w").unwrap().values()[0];
         assert!((got - want).abs() < 1e-5, "{flags}: {got}, not {want}");
     }
+}
+
+#[test]
+fn a_column_of_text_can_be_left_out() {
+    let folder = Folder::new();
+    folder.write("pets.csv", "id,mass,name,kind\n7,4,Tom,cat\n8,30,Rex,dog\n");
+    folder.assert_fails(TRAIN, 1, &["\"Tom\" is no number", "--ignore-column \"name\""]);
+    folder.assert_fails(&format!("{TRAIN} --ignore-column age"), 1, &["no column \"age\""]);
+    folder.json(&format!("{TRAIN} --ignore-column name --ignore-column id --test-input pets.csv"));
+    assert!(model(&folder, "m.onnx").metadata("nilgrad.data").unwrap().contains(r#""columns":["mass"]"#));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use nilgrad::{Array, Gradients, Loss, Solver};
+use nilgrad::{Array, Gradients, Solver};
 use serde::Serialize;
 
 use crate::dataset::{DataFlags, Dataset, TARGET_GROUP};
@@ -67,7 +67,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
         )?;
     }
     let read = |known: &_| match &flags.output_grad {
-        Some(seed) => Dataset::from_files(&flags.data.input, seed, Loss::OutputGradient, known),
+        Some(seed) => flags.data.load_with_seed(seed, known),
         None => flags.data.load(known),
     };
     let (model, data) = flags.weights.load_with_data(&flags.model, read, Dataset::ends)?;

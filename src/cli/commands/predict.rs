@@ -61,7 +61,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
     }
     let model = flags.weights.load(&flags.model)?;
     let schema = Schema::of(&model)?;
-    let (input, _) = dataset::read_input(&flags.input, &schema)?;
+    let (input, _) = dataset::inputs_of(data::read(&flags.input)?, &schema)?;
     let device = flags.device.open()?;
     let outputs = predict(flags, &device, &model, &input)?;
     let answers = Answers::new(&outputs, &schema);

@@ -87,7 +87,8 @@ pub fn run(flags: &Flags) -> Result<Report> {
         |known| flags.data.load(known),
         Dataset::standardised_ends,
     )?;
-    let test = flags.test_input.as_deref().map(|input| flags.load_test(input, &data)).transpose()?;
+    let load_test = |input| flags.data.load_like(&data, input, flags.test_target.as_deref());
+    let test = flags.test_input.as_deref().map(load_test).transpose()?;
     let course = Course {
         examples: &data,
         test: test.as_ref().map(|test| test as _),
@@ -171,21 +172,6 @@ impl Flags {
             checkpoint.display()
         );
         Ok(())
-    }
-
-    /// Reads the test data by the training data's names of columns and classes.
-    fn load_test(&self, input: &Path, data: &Dataset) -> Result<Dataset> {
-        let test = match (&self.test_target, &self.data.target_column) {
-            (Some(target), _) => Dataset::from_files(input, target, data.loss, &data.schema)?,
-            (None, column) => {
-                Dataset::from_table(input, column.as_deref().unwrap_or_default(), data.loss, &data.schema)?
-            }
-        };
-        ensure!(
-            test.schema.classes == data.schema.classes,
-            "the test targets name their classes, but the training targets only number them"
-        );
-        Ok(test)
     }
 
     fn batching(&self, model: &Model, data: &Dataset, test: Option<&Dataset>) -> Result<Batching> {

@@ -32,6 +32,11 @@ impl Table {
         self.columns.iter().map(|column| column.name().to_owned()).collect()
     }
 
+    /// The first column that holds words and not numbers.
+    pub fn first_text_column(&self) -> Option<&str> {
+        self.columns.iter().find(|column| !column.is_numeric()).map(Column::name)
+    }
+
     /// Removes a column and returns it. Letter case and stray spaces in the name do not matter.
     pub fn take_column(&mut self, name: &str) -> Result<Column> {
         let found = self.lookup().find(name).with_context(|| self.lacks(&[name]))?;

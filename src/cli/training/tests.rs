@@ -109,7 +109,7 @@ fn a_stop_at_any_step_resumes_to_the_same_weights_and_history() {
 #[test]
 fn the_order_is_fixed_by_the_seed_and_the_epoch() {
     let orders = [(0, 1), (0, 2), (1, 1)].map(|(seed, epoch)| examples::shuffled(6, seed, epoch));
-    assert_eq!(orders, [[0; 6]; 3]);
+    assert_eq!(orders, [[5, 3, 1, 4, 0, 2], [1, 5, 3, 2, 0, 4], [2, 0, 4, 3, 5, 1]]);
 }
 
 #[test]

@@ -147,14 +147,14 @@ impl<'a> Reference<'a> {
                 probe.iter_mut().try_for_each(|probe| probe.machine.write(home, values))?;
             }
             if let Some(Probe { machine, homes }) = &mut probe {
-                machine.run(0..1, piece.rows)?;
+                machine.run(system.phases(), piece.rows)?;
                 for (&choice, &home) in homes.iter() {
                     theirs.insert(choice, machine.read(home, program.tensors[choice].size.for_rows(rows))?);
                 }
             }
             // The elements of the last choice at which the two differ, with our own branch.
             let mut disputed: Vec<(usize, f64)> = Vec::new();
-            self.cpu.run_watched(0..1, piece.rows, |cpu, tensor| {
+            self.cpu.run_watched(system.phases(), piece.rows, |cpu, tensor| {
                 if let Some(theirs) = theirs.get(&tensor) {
                     let pairs = cpu.tensor_mut(tensor, rows).iter_mut().zip(theirs).enumerate();
                     let differing = pairs.filter(|(_, (own, theirs))| **own != f64::from(**theirs));

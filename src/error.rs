@@ -39,6 +39,35 @@ pub enum Error {
     /// An array holds a value that makes no sense, such as a class number out of range.
     #[error("{0}")]
     Data(String),
+    /// An app's buffer lacks a usage flag.
+    #[error("the buffer for {what} needs the usage {needed}")]
+    #[non_exhaustive]
+    BufferUsage {
+        /// What the buffer is for.
+        what: String,
+        /// The flag's name.
+        needed: &'static str,
+    },
+    /// A range of an app's buffer is too short.
+    #[error("the buffer range for {what} has {found} bytes, but {needed} are needed")]
+    #[non_exhaustive]
+    BufferSize {
+        /// What the range is for.
+        what: String,
+        /// The least length in bytes.
+        needed: u64,
+        /// Its length.
+        found: u64,
+    },
+    /// A range of an app's buffer does not start at a multiple of four bytes.
+    #[error("the buffer range for {what} starts at byte {offset}, which is no multiple of 4")]
+    #[non_exhaustive]
+    BufferAlignment {
+        /// What the range is for.
+        what: String,
+        /// Its start.
+        offset: u64,
+    },
     /// The options contradict each other or the model.
     #[error("{0}")]
     Options(String),

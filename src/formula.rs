@@ -32,7 +32,17 @@ pub(crate) enum Primitive {
     Cos,
     /// 1 unless the operand is NaN or infinite.
     IsFinite,
+    /// The low 24 bits of the spatial hash of three whole numbers.
+    Hash,
+    /// An element of a table with rows this long. The operands are the table, the row and the column.
+    Lookup(usize),
 }
+
+/// The factors of [`Primitive::Hash`], from Müller et al. 2022.
+pub(crate) const HASH_FACTORS: [u32; 3] = [1, 2_654_435_761, 805_459_861];
+
+/// Stands for a magnitude that is not finite.
+pub(crate) const OVERFLOW: f64 = f32::MAX as f64;
 
 /// One line of a formula.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -153,6 +163,15 @@ impl<'a> Expr<'a> {
         self.apply(Primitive::Pow, exponent, self)
     }
 
+    pub fn hash(self, second: impl Term<'a>, third: impl Term<'a>) -> Self {
+        self.apply(Primitive::Hash, second, third)
+    }
+
+    /// `self` must be an operand that reads a table's first element. Past its end, the last one is read.
+    pub fn lookup(self, row_len: usize, row: Self, column: Self) -> Self {
+        self.apply(Primitive::Lookup(row_len), row, column)
+    }
+
     pub fn above(self, other: impl Term<'a>) -> Self {
         self.apply(Primitive::Greater, other, self)
     }
@@ -182,6 +201,11 @@ impl<'a> Expr<'a> {
     /// The smaller of the two. A NaN in `self` stays.
     pub fn min(self, other: impl Term<'a>) -> Self {
         self.above(other).select(other, self)
+    }
+
+    /// |x|, or [`OVERFLOW`] where x is not finite. A GPU's `max` may drop a NaN, but keeps this.
+    pub fn magnitude(self) -> Self {
+        self.finite().select(self.abs(), OVERFLOW)
     }
 
     /// 1, 0 or −1.

@@ -47,7 +47,7 @@ impl Inspection {
             statistics: system.statistics(
                 &program,
                 plan.target.capacity,
-                plan.phases[0].len(),
+                plan.phases.iter().map(Vec::len).sum(),
                 4 * plan.elements(),
             ),
             layers: names(&system.operator.layers),
@@ -57,7 +57,7 @@ impl Inspection {
                 .map(|sweep| names(&sweep.reach))
                 .collect(),
             kernels_for: plan.target.class,
-            plan: plan.phases[0].iter().map(line).collect(),
+            plan: plan.phases.iter().flatten().map(line).collect(),
             kernels: plan.modules.into_iter().map(|module| (module.name, module.source)).collect(),
         })
     }

@@ -21,6 +21,7 @@ mod options;
 mod plan;
 mod predictor;
 mod program;
+mod recorder;
 mod schedule;
 mod series;
 mod solver;
@@ -28,14 +29,16 @@ mod system;
 #[cfg(test)]
 mod tests;
 mod train;
+mod wgsl;
 
 pub use array::Array;
-pub use builder::{Attribute, Builder, Value};
+pub use builder::{Attribute, Builder, HashGrid, Value};
 pub use check::Check;
 pub use device::{Device, DeviceInfo};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use file::write_atomically;
+pub use gpu::Reading;
 pub use inspection::Inspection;
 pub use model::Model;
 pub use onnx::summary::{ParameterSummary, Summary, TensorSummary};
@@ -43,8 +46,10 @@ pub use options::Options;
 pub use plan::AdapterClass;
 pub use predictor::Predictor;
 pub use program::Loss;
+pub use recorder::{Part, Recorder};
 pub use schedule::Schedule;
 pub use series::term_norms;
 pub use solver::{Gradients, Solver, Statistics};
 pub use train::{Evaluation, Optimizer, Progress, Trainer, Training};
 pub use wgpu;
+pub use wgsl::Wgsl;

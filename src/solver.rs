@@ -17,7 +17,7 @@ pub struct Solver {
     pub(crate) machine: Machine,
     pub(crate) device: Device,
     pub(crate) options: Options,
-    last: Option<Batch>,
+    pub(crate) last: Option<Batch>,
 }
 
 /// A loss and its gradients.
@@ -115,7 +115,7 @@ impl Solver {
             if piece.rows.here < batch.rows {
                 self.feed(&batch, &piece)?;
             }
-            self.machine.run(0..1, piece.rows)?;
+            self.machine.run(self.system.phases(), piece.rows)?;
             loss += self.machine.read(self.system.loss, 1)?[0];
         }
         Ok(loss)
@@ -138,7 +138,7 @@ impl Solver {
         self.system.statistics(
             &self.program.clone().pruned(&[]),
             rows,
-            self.machine.dispatches(0..1),
+            self.machine.dispatches(self.system.phases()),
             self.machine.bytes(),
         )
     }
@@ -156,7 +156,7 @@ impl Solver {
         let mut sums = Sums::default();
         for piece in pieces(batch.rows, self.machine.capacity()) {
             self.feed(batch, &piece)?;
-            self.machine.run(0..1, piece.rows)?;
+            self.machine.run(self.system.phases(), piece.rows)?;
             sums.add(&self.system, &self.program, &piece, |home, len| self.machine.read(home, len))?;
         }
         self.last = Some(batch.clone());

@@ -1,13 +1,14 @@
 //! One system (I − B) X* = G, from a graph and options to the instructions that solve it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::batch::Ports;
+use crate::batch::{Port, Ports};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::operator::Operator;
 use crate::program::{Backward, Forward, Home, Program, Size, SlotId, View, Weights, Writer};
 use crate::schedule::Sweeps;
-use crate::{Array, Error, Options, Result, Schedule, Statistics};
+use crate::{Array, Error, Loss, Options, Result, Schedule, Statistics};
 
 /// A parameter whose gradient is wanted.
 #[derive(Clone, Debug)]
@@ -28,6 +29,8 @@ pub(crate) struct System {
     pub gradients: Vec<SlotId>,
     pub input_gradient: Option<SlotId>,
     pub loss: Home,
+    /// Where the forward pass leaves its result for a loss of the caller's own.
+    pub output: Option<Port>,
 }
 
 impl System {
@@ -61,7 +64,8 @@ impl System {
         let input_gradient =
             options.input_gradient.then(|| w.program.add_slot(w.program.slots[ports.input.slot]));
         let loss = Home::start(w.program.add_slot(Size::fixed(1)));
-        Ok(Self { graph, operator, sweeps, ports, weights, wanted, gradients, input_gradient, loss })
+        let output = (options.loss == Loss::OutputGradient).then(|| Port::new(w, &ports.target.dims));
+        Ok(Self { graph, operator, sweeps, ports, weights, wanted, gradients, input_gradient, loss, output })
     }
 
     /// Writes the forward pass, on the input in its slot.
@@ -99,7 +103,16 @@ impl System {
     /// Writes a whole step.
     pub fn step(&self, w: &mut Writer) {
         let forward = self.forward(w);
+        if let Some(output) = &self.output {
+            w.store(&forward.values[self.graph.output], output.home());
+            w.next_phase();
+        }
         self.backward(w, &forward);
+    }
+
+    /// The phases of a step. An app's own loss goes between the two.
+    pub fn phases(&self) -> Range<usize> {
+        0..1 + usize::from(self.output.is_some())
     }
 
     /// Each parameter that gets a gradient, with the number of its bank and its offset there.
@@ -114,14 +127,18 @@ impl System {
         })
     }
 
+    /// The node of the parameter `name`, and where it is stored.
+    pub fn parameter(&self, name: &str) -> Result<(NodeId, Home)> {
+        let named = |node: &Node| node.name == name && matches!(node.op, Op::Parameter(_));
+        let node = self.graph.nodes.iter().position(named);
+        node.and_then(|node| Some((node, self.weights.homes[node]?)))
+            .ok_or_else(|| Error::Options(format!("the model has no parameter \"{name}\"")))
+    }
+
     /// Where the parameter `name` is stored, if `values` can replace it.
     pub fn parameter_home(&self, name: &str, values: &Array) -> Result<Home> {
-        let mut nodes = self.graph.nodes.iter().zip(&self.weights.homes);
-        let (node, home) = nodes
-            .find_map(|(node, home)| {
-                Some((node, (*home)?)).filter(|_| node.name == name && matches!(node.op, Op::Parameter(_)))
-            })
-            .ok_or_else(|| Error::Options(format!("the model has no parameter \"{name}\"")))?;
+        let (node, home) = self.parameter(name)?;
+        let node = &self.graph.nodes[node];
         if node.shape != values.shape() {
             return Err(Error::Shape {
                 what: format!("\"{name}\""),
@@ -133,7 +150,7 @@ impl System {
         Ok(home)
     }
 
-    /// For a pruned program whose first phase is a step.
+    /// For a pruned program that starts with a step.
     pub fn statistics(
         &self,
         program: &Program,
@@ -147,7 +164,7 @@ impl System {
             weight_depth: self.operator.depth,
             rows_at_once: self.graph.fixed_batch.unwrap_or(rows),
             dispatches,
-            flops: program.flops(0, rows),
+            flops: self.phases().map(|phase| program.flops(phase, rows)).sum(),
             device_bytes,
         }
     }

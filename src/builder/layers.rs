@@ -54,12 +54,12 @@ impl Builder {
         self.node_in(own::DOMAIN, "", "MaxMin", &[x], Vec::new())
     }
 
-    fn width(&self, x: Value) -> usize {
+    pub(super) fn width(&self, x: Value) -> usize {
         self.shape(x).last().copied().unwrap_or(1)
     }
 
     /// A layer's parameter: the one that has this name already, or a new one.
-    fn layer_parameter(
+    pub(super) fn layer_parameter(
         &mut self,
         name: &str,
         shape: &[usize],
@@ -86,7 +86,7 @@ impl Builder {
     }
 }
 
-fn uniform(random: &mut fastrand::Rng, count: usize, bound: f32) -> Vec<f32> {
+pub(super) fn uniform(random: &mut fastrand::Rng, count: usize, bound: f32) -> Vec<f32> {
     (0..count).map(|_| (2.0 * random.f32() - 1.0) * bound).collect()
 }
 

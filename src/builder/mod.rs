@@ -1,5 +1,6 @@
 //! Builds a model in code. It writes ONNX nodes, and lowers each at once so that shapes are known.
 
+mod encodings;
 mod layers;
 
 use std::collections::{BTreeSet, HashMap};
@@ -14,6 +15,8 @@ use crate::onnx::proto::{
 use crate::onnx::rows::Batch;
 use crate::onnx::tensor::Type;
 use crate::{Array, Error, Model, Result};
+
+pub use encodings::HashGrid;
 
 const OPSET: i64 = 20;
 /// The version of the file format that came with that opset.

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::walk::Walk;
 use super::{Real, Rows};
-use crate::formula::{Primitive, Step};
+use crate::formula::{HASH_FACTORS, Primitive, Step};
 use crate::program::{Fold, Instr};
 
 /// Elements evaluated together: few enough that a formula's steps stay in the first cache.
@@ -24,6 +24,9 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
         if downwards { folded.chain(kept).collect() } else { kept.chain(folded).collect() };
     let walks: Vec<_> =
         instr.reads.iter().zip(sources).map(|(read, source)| Walk::new(source, read, &dims, &axes)).collect();
+    if let Fold::Scatter(row_len) = instr.fold {
+        return scatter(&walks, depth, row_len, out);
+    }
     let job = Job {
         steps: &instr.formula.steps,
         walks,
@@ -60,6 +63,26 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
     });
 }
 
+/// One thread adds all, so the order is fixed.
+fn scatter<T: Real>(walks: &[Walk<T>], steps: usize, row_len: usize, out: &mut [T]) {
+    let mut sums = vec![0.0; out.len()];
+    let mut blocks = [[T::ZERO; BLOCK]; 3];
+    for start in (0..steps).step_by(BLOCK) {
+        let count = BLOCK.min(steps - start);
+        walks.iter().zip(&mut blocks).for_each(|(walk, block)| walk.fetch(start, &mut block[..count]));
+        let [values, rows, columns] = &blocks;
+        for ((&value, &row), &column) in values[..count].iter().zip(rows).zip(columns) {
+            sums[table_place(row_len, row, column).min(out.len() - 1)] += value.into();
+        }
+    }
+    out.iter_mut().zip(sums).for_each(|(to, sum)| *to = T::round(sum));
+}
+
+#[inline(always)]
+fn table_place<T: Real>(row_len: usize, row: T, column: T) -> usize {
+    (row.into() as u32 as usize) * row_len + column.into() as u32 as usize
+}
+
 /// Calls `work` on each `len` elements of `out`, with the number of the first, on all threads.
 fn in_parts<T: Real>(out: &mut [T], len: usize, work: impl Fn(usize, &mut [T]) + Sync) {
     if out.len() > len {
@@ -82,13 +105,13 @@ struct Job<'a, T> {
 
 impl<T: Real> Job<'_, T> {
     fn identity(&self) -> f64 {
-        if self.fold == Fold::Sum { 0.0 } else { f64::NEG_INFINITY }
+        if self.fold == Fold::Max { f64::NEG_INFINITY } else { 0.0 }
     }
 
     #[inline(always)]
     fn join(&self, a: f64, b: f64) -> f64 {
         match self.fold {
-            Fold::Sum => a + b,
+            Fold::Sum | Fold::Scatter(_) => a + b,
             Fold::Max if b > a || b.is_nan() => b,
             Fold::Max => a,
         }
@@ -165,13 +188,13 @@ impl<T: Real> Job<'_, T> {
                                 self.walks[read].fetch(at, out)
                             }
                             Step::Apply(primitive, from) => {
-                                apply(
-                                    primitive,
-                                    from.map(|step| {
-                                        borrowed(step).unwrap_or(&earlier[step * block..][..count])
-                                    }),
-                                    out,
-                                );
+                                let table = match self.steps[from[0]] {
+                                    Step::Operand(read) => self.walks[read].onwards(),
+                                    _ => &[],
+                                };
+                                let operands = from
+                                    .map(|step| borrowed(step).unwrap_or(&earlier[step * block..][..count]));
+                                apply(primitive, operands, table, out);
                             }
                             _ => {}
                         }
@@ -184,11 +207,12 @@ impl<T: Real> Job<'_, T> {
     }
 }
 
+/// `table` is the tensor that the first operand reads.
 #[inline(always)]
-fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], out: &mut [T]) {
+fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], table: &[T], out: &mut [T]) {
     let (a, b, c) = (&a[..out.len()], &b[..out.len()], &c[..out.len()]);
     macro_rules! each {
-        (|$x:ident, $y:tt, $z:tt| $value:expr) => {
+        (|$x:tt, $y:tt, $z:tt| $value:expr) => {
             for i in 0..out.len() {
                 let ($x, $y, $z) = (a[i], b[i], c[i]);
                 out[i] = $value;
@@ -220,5 +244,10 @@ fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], out: &mut [T]) {
         Primitive::Sin => each!(|x, _, _| x.through(f64::sin)),
         Primitive::Cos => each!(|x, _, _| x.through(f64::cos)),
         Primitive::IsFinite => each!(|x, _, _| truth(x.into().is_finite())),
+        Primitive::Hash => each!(|x, y, z| {
+            let term = |value: T, axis: usize| (value.into() as u32).wrapping_mul(HASH_FACTORS[axis]);
+            T::from(((term(x, 0) ^ term(y, 1) ^ term(z, 2)) & 0xff_ffff) as f32)
+        }),
+        Primitive::Lookup(row_len) => each!(|_, y, z| table[table_place(row_len, y, z).min(table.len() - 1)]),
     }
 }

@@ -42,6 +42,12 @@ impl<'a, T: Real> Walk<'a, T> {
         self.in_order.then(|| &self.source[start..][..len])
     }
 
+    /// The tensor from the first element read.
+    #[inline(always)]
+    pub fn onwards(&self) -> &'a [T] {
+        self.source.get(self.read.at.offset as usize..).unwrap_or_default()
+    }
+
     /// Fills `out` with the values from step `start` on.
     #[inline(always)]
     pub fn fetch(&self, mut start: usize, mut out: &mut [T]) {

@@ -1,9 +1,11 @@
 //! The GPU path: the only module that uses wgpu. It opens a device and plays plans on it.
 
 mod adapters;
+mod lent;
 mod pipelines;
 mod player;
 mod readback;
+mod reading;
 mod resident;
 
 use std::sync::{Arc, OnceLock};
@@ -11,7 +13,9 @@ use std::sync::{Arc, OnceLock};
 use crate::plan::{AdapterClass, Target};
 use crate::{Error, Result};
 pub(crate) use adapters::{adapters, describe};
+pub(crate) use lent::{Recorded, Stretch};
 pub(crate) use player::Player;
+pub use reading::Reading;
 
 /// An open wgpu device.
 #[derive(Clone, Debug)]

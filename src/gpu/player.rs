@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use wgpu::BufferUsages as Usage;
 
-use super::Gpu;
 use super::pipelines::{bind_group, compile, launch, layout};
 use super::readback::Staging;
 use super::resident::Resident;
+use super::{Gpu, Recorded};
 use crate::cpu::Rows;
 use crate::plan::Plan;
 use crate::program::{Home, SlotId};
@@ -23,11 +23,11 @@ const SUBMISSION_FLOPS: f64 = 2e10;
 const IN_FLIGHT: usize = 8;
 
 pub(crate) struct Player {
-    gpu: Gpu,
+    pub(super) gpu: Gpu,
     pub plan: Plan,
-    buffers: Vec<wgpu::Buffer>,
+    pub buffers: Vec<wgpu::Buffer>,
     /// The shaders' `Run`.
-    run: wgpu::Buffer,
+    pub(super) run: wgpu::Buffer,
     offsets: wgpu::Buffer,
     pipelines: Vec<wgpu::ComputePipeline>,
     bind_groups: Vec<Vec<wgpu::BindGroup>>,
@@ -40,6 +40,9 @@ pub(crate) struct Player {
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     staging: Staging,
     resident: Option<Resident>,
+    /// The numbers from 0 to the capacity, once an app has recorded: see [`Player::record_rows`].
+    pub(super) numbers: Option<wgpu::Buffer>,
+    pub recorded_for_app: Recorded,
 }
 
 impl Player {
@@ -102,18 +105,25 @@ impl Player {
             recorded_flops: 0.0,
             in_flight: VecDeque::new(),
             resident: None,
+            numbers: None,
+            recorded_for_app: Recorded::default(),
             staging,
         })
     }
 
     /// The device memory held, without the buffer through which results are read.
     pub fn bytes(&self) -> usize {
-        let buffers =
-            self.buffers.iter().chain([&self.run, &self.offsets]).map(|buffer| buffer.size() as usize);
+        let buffers = self
+            .buffers
+            .iter()
+            .chain([&self.run, &self.offsets])
+            .chain(&self.numbers)
+            .map(|buffer| buffer.size() as usize);
         buffers.chain(self.resident.as_ref().map(|resident| resident.bytes)).sum()
     }
 
     pub fn write(&mut self, home: Home, values: &[f32]) -> Result<()> {
+        self.recorded_for_app.outdate();
         self.submit()?;
         let (gpu, buffer) = (&self.gpu, &self.buffers[home.slot]);
         gpu.guarded(|| gpu.queue.write_buffer(buffer, 4 * home.offset as u64, bytemuck::cast_slice(values)))
@@ -127,7 +137,9 @@ impl Player {
 
     /// Queues some phases. They are submitted by the next read or write at the latest.
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) -> Result<()> {
-        if self.rows != Some(rows) {
+        self.recorded_for_app = Recorded::default();
+        // An app's commands change the row count too, whenever it submits them.
+        if self.rows != Some(rows) || self.numbers.is_some() {
             // A write to the queue overtakes commands that are not yet submitted.
             self.submit()?;
             let words =
@@ -162,7 +174,13 @@ impl Player {
     }
 
     /// Records some of a phase's dispatches, with enough workgroups for `rows`.
-    fn dispatch(&self, pass: &mut wgpu::ComputePass, phase: usize, range: Range<usize>, rows: usize) {
+    pub(super) fn dispatch(
+        &self,
+        pass: &mut wgpu::ComputePass,
+        phase: usize,
+        range: Range<usize>,
+        rows: usize,
+    ) {
         for (dispatch, bind_group) in
             self.plan.phases[phase][range.clone()].iter().zip(&self.bind_groups[phase][range])
         {
@@ -171,7 +189,7 @@ impl Player {
                 &self.pipelines[dispatch.module],
                 bind_group,
                 dispatch.grid.workgroups(rows),
-                dispatch.offsets.len(),
+                dispatch.instances,
             );
         }
     }

@@ -5,6 +5,7 @@
 //! A model that does mix its rows becomes a graph whose single row is the whole batch.
 
 pub(crate) mod functions;
+pub(crate) mod grid;
 mod shapes;
 
 use crate::{Array, Result};
@@ -24,6 +25,9 @@ pub(crate) enum Op {
     /// a · b for operands of rank 2 or more, whose leading axes broadcast. An optional third
     /// operand, the bias, is broadcast to the result and added.
     MatMul,
+    /// Looks points of the unit square or cube up in a [`grid`] with tables of this size. The
+    /// operands are the points, the tables, and each level's resolution and first entry.
+    HashGrid(usize),
     Reshape(Vec<usize>),
     /// Axis `i` of the result is axis `order[i]` of the operand.
     Transpose(Vec<usize>),
@@ -114,6 +118,7 @@ impl Graph {
         let batched = |operand: usize| self.nodes[operands[operand]].batched;
         match op {
             Op::MatMul if batched(0) != batched(1) => Some(usize::from(batched(1))),
+            Op::HashGrid(_) if batched(0) => Some(0),
             _ => None,
         }
     }

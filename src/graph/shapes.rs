@@ -36,6 +36,7 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
         Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => 0..=0,
         Op::Elementwise(function, _) => function.arity()..=function.arity(),
         Op::MatMul => 2..=3,
+        Op::HashGrid(_) => 3..=3,
         Op::Concat(_) => 1..=usize::MAX,
         _ => 1..=1,
     };
@@ -60,6 +61,18 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
                 require(!graph.nodes[bias].batched, || "its bias depends on the input".to_owned())?;
             }
             shape
+        }
+        Op::HashGrid(_) => {
+            require(!graph.nodes[operands[1]].batched, || "its table depends on the input".to_owned())?;
+            match shapes[..] {
+                [[points @ .., 2 | 3], [_, features], [levels, 2]] => [points, &[levels * features]].concat(),
+                _ => {
+                    return Err(format!(
+                        "a hash grid cannot look up {x:?} in a table of shape {:?}",
+                        shapes[1]
+                    ));
+                }
+            }
         }
         Op::Reshape(shape) => {
             require(element_count(shape) == element_count(x), || {

@@ -7,7 +7,7 @@ use super::kernel::Draft;
 use crate::program::{Contraction, Instr, Program, TensorId};
 
 /// Storage buffers that a kernel may bind on any device.
-const BINDINGS: usize = 8;
+pub(super) const BINDINGS: usize = 8;
 /// Instructions in one kernel, at most, which bounds the time to compile it.
 const INSTRS: usize = 32;
 
@@ -89,7 +89,11 @@ pub(super) fn fuse(program: &Program, enabled: bool) -> Vec<Vec<Draft>> {
     for members in &kernels {
         let all =
             members.iter().flat_map(|&member| &trees[member].instrs).map(|&number| instrs[number].clone());
-        drafts[phases[members[0]]].push(Draft { instrs: all.collect(), stored: stored(members) });
+        drafts[phases[members[0]]].push(Draft {
+            instrs: all.collect(),
+            stored: stored(members),
+            fixed_point: None,
+        });
     }
     drafts
 }
@@ -108,7 +112,7 @@ fn inline(program: &Program, instrs: &[&Instr], phases: &[usize], enabled: bool)
     for (number, instr) in instrs.iter().enumerate() {
         let steps = instr.extent(0..instr.dims.len());
         let mut tree = Tree { instrs: vec![number], leaves: Vec::new() };
-        let multiplies = Contraction::of(instr).is_some();
+        let multiplies = Contraction::of(instr).or_else(|| Contraction::of_rows(instr)).is_some();
         for (place, read) in instr.reads.iter().enumerate() {
             let Some(tensor) = read.tensor else { continue };
             let size = program.tensors[tensor].size;

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::program::{Instr, Linear, Read, Size, Tensor, TensorId};
+use crate::formula::Formula;
+use crate::program::{Fold, Instr, Linear, Read, Size, Tensor, TensorId};
 
 /// A kernel as fusion makes it, still with the program's own tensors.
 #[derive(Clone, Debug)]
@@ -12,6 +13,8 @@ pub(super) struct Draft {
     pub instrs: Vec<Instr>,
     /// The results that go to memory. The others stay in registers.
     pub stored: Vec<TensorId>,
+    /// The tensor, if any, that holds a scatter's sums in fixed point, at two words an element.
+    pub fixed_point: Option<TensorId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +23,7 @@ pub(super) struct Operand {
     pub stored: bool,
     /// Whether it is bound for writing. A buffer that a dispatch writes can't also be bound read-only.
     pub writable: bool,
+    pub fixed_point: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -71,6 +75,7 @@ impl Draft {
         let operand = |&tensor: &TensorId| Operand {
             size: tensors[tensor].size,
             stored: self.stored.contains(&tensor),
+            fixed_point: self.fixed_point == Some(tensor),
             writable: slot(tensor).is_none()
                 || self.stored.iter().any(|&stored| slot(stored) == slot(tensor)),
         };
@@ -96,13 +101,40 @@ impl Draft {
             kept: 1,
             rows_axis: size.batched.then_some(0),
             fold: head.fold,
-            formula: crate::formula::Formula::record(1, |v| v[0]).0,
-            reads: vec![Read {
-                tensor: Some(partial),
-                at: Linear { offset: 0, strides: vec![1, pitch as isize] },
-                guards: Vec::new(),
-            }],
+            formula: Formula::record(1, |v| v[0]).0,
+            reads: vec![plain_read(partial, vec![1, pitch as isize])],
         };
         (first, second)
     }
+
+    /// Three plain loops for a scatter: they clear the sums, add to them, and do the rest with them.
+    pub fn scatter(&self, tensors: &mut Vec<Tensor>) -> [Self; 3] {
+        let (sums, result) = (tensors.len(), self.instrs[0].out);
+        let len = tensors[result].size.len;
+        tensors.push(Tensor { size: Size::fixed(2 * len), home: None, ..tensors[result].clone() });
+        let map = |out, len, formula, reads| Instr {
+            out,
+            dims: vec![len],
+            kept: 1,
+            rows_axis: None,
+            fold: Fold::Sum,
+            formula,
+            reads,
+        };
+        let zero = Formula::record(1, |v| v[0].constant(0.0)).0;
+        let clear = Self {
+            instrs: vec![map(sums, 2 * len, zero, Vec::new())],
+            stored: vec![sums],
+            fixed_point: None,
+        };
+        let mut rest = Self { fixed_point: Some(sums), ..self.clone() };
+        let mut add = Self { stored: vec![sums], ..rest.clone() };
+        (add.instrs[0].out, add.instrs[0].kept) = (sums, add.instrs[0].dims.len());
+        rest.instrs[0] = map(result, len, Formula::record(1, |v| v[0]).0, vec![plain_read(sums, vec![1])]);
+        [clear, add, rest]
+    }
+}
+
+fn plain_read(tensor: TensorId, strides: Vec<isize>) -> Read {
+    Read { tensor: Some(tensor), at: Linear { offset: 0, strides }, guards: Vec::new() }
 }

@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::kernel::{Draft, Kernel};
+use super::{Target, chain};
 use crate::program::{Tensor, TensorId};
 
 /// A kernel counts as small if none of its tensors has more elements than this.
@@ -12,16 +13,19 @@ const SMALL: usize = 1 << 17;
 const MOST_INSTANCES: usize = 256;
 
 /// Groups one phase's kernels. The members of a group are equal and don't depend on each other.
-pub(super) fn merge(drafts: Vec<Draft>, tensors: &[Tensor], capacity: usize) -> Vec<Vec<Draft>> {
+pub(super) fn merge(drafts: Vec<Draft>, tensors: &[Tensor], target: &Target) -> Vec<Vec<Draft>> {
     let mut numbers: HashMap<Kernel, usize> = HashMap::new();
     let mut items = Vec::new();
     // Work that only parameters' gradients wait for moves to the end, where its like is.
     let mut urgent: HashSet<TensorId> = HashSet::new();
     for draft in drafts.into_iter().rev() {
         let (kernel, bound) = draft.kernel(tensors);
-        let small = bound.iter().all(|&tensor| tensors[tensor].size.for_rows(capacity) <= SMALL);
-        let can_wait =
-            small && draft.stored.iter().all(|out| !tensors[*out].size.batched && !urgent.contains(out));
+        let small = bound.iter().all(|&tensor| tensors[tensor].size.for_rows(target.capacity) <= SMALL);
+        // Between the sweeps of a narrow network, it would break their chain.
+        let mut sizes = bound.iter().map(|&tensor| tensors[tensor].size);
+        let in_the_way = target.chains() && sizes.all(|size| !size.batched || size.len <= chain::WIDTH);
+        let can_wait = (small || in_the_way)
+            && draft.stored.iter().all(|out| !tensors[*out].size.batched && !urgent.contains(out));
         if !can_wait {
             urgent.extend(&bound);
         }

@@ -7,7 +7,7 @@ use super::Target;
 use super::kernel::Kernel;
 use super::tiles::{ProductMethod, choose_product};
 use super::wgsl::{Stride, stride};
-use crate::program::{Contraction, Instr, Size};
+use crate::program::{Contraction, Fold, Instr, Size};
 use crate::{Error, Result};
 
 /// The class of adapter that kernels are shaped for. Each class's kernels run on any adapter.
@@ -106,7 +106,7 @@ pub(crate) enum Method {
 
 /// A dispatch's workgroups: the product of ⌈size / share⌉ over some sizes.
 #[derive(Clone, Debug)]
-pub(crate) struct Grid(Vec<(Size, usize)>);
+pub(crate) struct Grid(pub(super) Vec<(Size, usize)>);
 
 impl Grid {
     pub fn workgroups(&self, rows: usize) -> usize {
@@ -127,7 +127,8 @@ impl Method {
                 }
                 _ => (128, 1),
             };
-            return Self::Map { wide: size.len.is_multiple_of(4), threads, repeats };
+            let wide = size.len.is_multiple_of(4) && !matches!(head.fold, Fold::Scatter(_));
+            return Self::Map { wide, threads, repeats };
         }
         match product_sizes(head, capacity) {
             Some([g, m, n, k]) => Self::Product(choose_product(target, [g * instances, m, n, k])),
@@ -180,7 +181,12 @@ fn product_sizes(head: &Instr, capacity: usize) -> Option<[usize; 4]> {
     (sizes[1] > 1 && sizes[2] > 1).then_some(sizes)
 }
 
-fn choose_fold(head: &Instr, class: AdapterClass, capacity: usize, instances: usize) -> FoldMethod {
+pub(super) fn choose_fold(
+    head: &Instr,
+    class: AdapterClass,
+    capacity: usize,
+    instances: usize,
+) -> FoldMethod {
     let (kept, folded): (Vec<usize>, Vec<usize>) = (0..head.dims.len()).partition(|&axis| axis < head.kept);
     let score = |axes: &[usize]| {
         let wide = head.extent(axes.iter().copied()).len.is_multiple_of(4);

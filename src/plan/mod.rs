@@ -1,5 +1,6 @@
 //! The planner: turns a program into dispatches of WGSL kernels on a few buffers. It needs no device.
 
+mod chain;
 mod fuse;
 mod kernel;
 mod memory;
@@ -10,12 +11,12 @@ mod wgsl;
 
 use std::collections::HashMap;
 
-use crate::program::{Contraction, Home, Program, Tensor, TensorId};
+use crate::program::{Contraction, Fold, Home, Program, Tensor, TensorId};
 use kernel::{Draft, Kernel};
 use memory::{ALIGNMENT, Slabs};
 pub use method::AdapterClass;
 use method::{Grid, Method};
-pub(crate) use wgsl::GRID_WIDTH;
+pub(crate) use wgsl::{GRID_WIDTH, export};
 
 /// What a plan is made for.
 #[derive(Clone, Copy, Debug)]
@@ -31,12 +32,27 @@ pub(crate) struct Target {
     /// Runs each product by the entry of this number in [`tiles::product_candidates`], in place of the
     /// one estimated to be fastest. A product with fewer candidates keeps the estimate's.
     pub candidate: Option<usize>,
+    /// Whether narrow layers run in one kernel, in place of what is best for the class.
+    pub chaining: Option<bool>,
 }
 
 impl Target {
     /// A device with wgpu's default limits and no features.
     pub fn plain(class: AdapterClass) -> Self {
-        Self { class, capacity: 1, binding_limit: 1 << 25, eight_lanes: false, fusion: true, candidate: None }
+        Self {
+            class,
+            capacity: 1,
+            binding_limit: 1 << 25,
+            eight_lanes: false,
+            fusion: true,
+            candidate: None,
+            chaining: None,
+        }
+    }
+
+    /// A chain lives on workgroup memory and barriers, which are slow on a software adapter.
+    fn chains(&self) -> bool {
+        self.fusion && self.chaining.unwrap_or(self.class != AdapterClass::Software)
     }
 }
 
@@ -59,6 +75,8 @@ pub(crate) struct Dispatch {
     pub bindings: Vec<Binding>,
     /// For each layer served, where its tensors start within the bindings.
     pub offsets: Vec<[u32; 8]>,
+    /// The layers that run side by side, each on a grid of its own.
+    pub instances: usize,
     pub grid: Grid,
     /// What it computes, for people.
     pub label: String,
@@ -82,34 +100,55 @@ struct Step {
     instances: Vec<Vec<TensorId>>,
 }
 
+/// What becomes a dispatch.
+enum Work {
+    Step(Step),
+    Chain(chain::Chain),
+}
+
+impl Work {
+    fn tensors(&self) -> Vec<TensorId> {
+        match self {
+            Self::Step(step) => step.instances.concat(),
+            Self::Chain(chain) => chain.tensors().collect(),
+        }
+    }
+}
+
 impl Plan {
     pub fn new(program: &Program, target: Target) -> Self {
         let mut tensors = program.tensors.clone();
-        let mut phases: Vec<Vec<Step>> = Vec::new();
-        for drafts in fuse::fuse(program, target.fusion) {
-            let groups = match target.fusion {
-                true => merge::merge(drafts, &tensors, target.capacity),
-                false => drafts.into_iter().map(|draft| vec![draft]).collect(),
-            };
-            let mut steps = Vec::new();
-            groups.into_iter().for_each(|group| add_steps(group, &target, &mut tensors, &mut steps));
-            phases.push(steps);
-        }
-
+        let phases = arrange(program, &target, &mut tensors);
         let (buffers, places) = allocate(program, &tensors, &phases, &target);
         let mut plan = Self { target, buffers, modules: Vec::new(), phases: Vec::new() };
         let mut known = HashMap::new();
-        for steps in &phases {
+        for works in &phases {
             let mut dispatches = Vec::new();
-            for step in steps {
+            for work in works {
+                let step = match work {
+                    Work::Step(step) => step,
+                    Work::Chain(chain) => {
+                        let Some(dispatch) = chain.dispatch(&mut plan, &tensors, &places) else {
+                            return Self::new(program, Target { chaining: Some(false), ..target });
+                        };
+                        dispatches.push(dispatch);
+                        continue;
+                    }
+                };
                 // A binding covers one buffer, so layers whose tensors lie in different ones part here.
                 let same_buffers = |a: &Vec<TensorId>, b: &Vec<TensorId>| {
                     a.iter().zip(b).all(|(&a, &b)| places[a].slot == places[b].slot)
                 };
                 for instances in step.instances.chunk_by(same_buffers) {
-                    let module = *known
-                        .entry((&step.kernel, step.method, instances.len()))
-                        .or_insert_with(|| plan.add_module(step, instances.len()));
+                    let Step { kernel, method, .. } = step;
+                    let module = *known.entry((kernel, method, instances.len())).or_insert_with(|| {
+                        let writable = kernel.bound().map(|tensor| kernel.tensors[tensor].writable).collect();
+                        plan.add_module(
+                            &method.to_string(),
+                            wgsl::module(kernel, method, instances.len()),
+                            writable,
+                        )
+                    });
                     dispatches.push(dispatch(module, step, instances, &tensors, &places, target.capacity));
                 }
             }
@@ -118,13 +157,10 @@ impl Plan {
         plan
     }
 
-    fn add_module(&mut self, Step { kernel, method, .. }: &Step, instances: usize) -> usize {
-        let kind = method.to_string();
-        self.modules.push(Module {
-            name: format!("{:02}-{}", self.modules.len(), kind.split(',').next().unwrap_or_default()),
-            source: wgsl::module(kernel, method, instances),
-            writable: kernel.bound().map(|tensor| kernel.tensors[tensor].writable).collect(),
-        });
+    /// `method` describes the kernel; up to its first comma it names it.
+    fn add_module(&mut self, method: &str, source: String, writable: Vec<bool>) -> usize {
+        let name = format!("{:02}-{}", self.modules.len(), method.split(',').next().unwrap_or_default());
+        self.modules.push(Module { name, source, writable });
         self.modules.len() - 1
     }
 
@@ -136,8 +172,43 @@ impl Plan {
     }
 }
 
+/// Fuses, merges and chains each phase's instructions. `tensors` gets those that this adds.
+fn arrange(program: &Program, target: &Target, tensors: &mut Vec<Tensor>) -> Vec<Vec<Work>> {
+    let fused = fuse::fuse(program, target.fusion);
+    let mut readers = vec![0; tensors.len()];
+    let reads = fused.iter().flatten().flat_map(|draft| &draft.instrs).flat_map(|instr| instr.tensors_read());
+    reads.for_each(|tensor| readers[tensor] += 1);
+    let arrange_phase = |drafts: Vec<Draft>| {
+        let groups = match target.fusion {
+            true => merge::merge(drafts, tensors, target),
+            false => drafts.into_iter().map(|draft| vec![draft]).collect(),
+        };
+        let (mut works, mut next) = (Vec::new(), 0);
+        while next < groups.len() {
+            let chain = target
+                .chains()
+                .then(|| chain::Chain::new(&groups[next..], tensors, &readers, target.capacity));
+            if let Some(chain) = chain.flatten() {
+                next += chain.stages.len();
+                works.push(Work::Chain(chain));
+            } else {
+                add_steps(groups[next].clone(), target, tensors, &mut works);
+                next += 1;
+            }
+        }
+        works
+    };
+    fused.into_iter().map(arrange_phase).collect()
+}
+
 /// Chooses a group's method, and adds its step, or several where its fold is split.
-fn add_steps(mut group: Vec<Draft>, target: &Target, tensors: &mut Vec<Tensor>, steps: &mut Vec<Step>) {
+fn add_steps(mut group: Vec<Draft>, target: &Target, tensors: &mut Vec<Tensor>, works: &mut Vec<Work>) {
+    if matches!(group[0].instrs[0].fold, Fold::Scatter(_)) && group[0].instrs[0].folds() {
+        let parts: Vec<[Draft; 3]> = group.iter().map(|draft| draft.scatter(tensors)).collect();
+        return (0..3).for_each(|n| {
+            add_steps(parts.iter().map(|part| part[n].clone()).collect(), target, tensors, works)
+        });
+    }
     loop {
         let method = Method::choose(&group[0].kernel(tensors).0, target, group.len());
         let mut rest = Vec::new();
@@ -146,7 +217,7 @@ fn add_steps(mut group: Vec<Draft>, target: &Target, tensors: &mut Vec<Tensor>, 
                 group.iter().map(|draft| draft.split(method.splits(), target.capacity, tensors)).unzip();
         }
         let instances = group.iter().map(|draft| draft.kernel(tensors).1).collect();
-        steps.push(Step { kernel: group[0].kernel(tensors).0, method, instances });
+        works.push(Work::Step(Step { kernel: group[0].kernel(tensors).0, method, instances }));
         if rest.is_empty() {
             return;
         }
@@ -158,16 +229,16 @@ fn add_steps(mut group: Vec<Draft>, target: &Target, tensors: &mut Vec<Tensor>, 
 fn allocate(
     program: &Program,
     tensors: &[Tensor],
-    phases: &[Vec<Step>],
+    phases: &[Vec<Work>],
     target: &Target,
 ) -> (Vec<usize>, Vec<Home>) {
-    let uses = phases.iter().map(|steps| steps.iter().map(|step| step.instances.iter().flatten().copied()));
+    let uses = phases.iter().map(|works| works.iter().map(|work| work.tensors().into_iter()));
     let deaths = crate::lifetimes::last_uses(tensors.len(), uses);
     let len = |tensor: TensorId| tensors[tensor].size.for_rows(target.capacity);
     let mut slabs = Slabs::new(target.binding_limit);
     let mut taken: Vec<Option<(usize, usize)>> = vec![None; tensors.len()];
-    for (step, dying) in phases.iter().flatten().zip(deaths) {
-        for &tensor in step.instances.iter().flatten().filter(|&&tensor| tensors[tensor].home.is_none()) {
+    for (work, dying) in phases.iter().flatten().zip(deaths) {
+        for tensor in work.tensors().into_iter().filter(|&tensor| tensors[tensor].home.is_none()) {
             taken[tensor].get_or_insert_with(|| slabs.take(len(tensor)));
         }
         for (tensor, place) in dying.into_iter().filter_map(|tensor| Some((tensor, taken[tensor]?))) {
@@ -213,6 +284,7 @@ fn dispatch(
         module,
         bindings,
         offsets,
+        instances: instances.len(),
         grid: step.method.grid(head),
         label: format!("{}{others}: {head}, {}", tensors[instances[0][0]].label, step.method),
         flops: if Contraction::of(head).is_some() { 2.0 * steps * instances.len() as f64 } else { 0.0 },

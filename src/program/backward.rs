@@ -1,7 +1,7 @@
 //! The sweeps as instructions: G, the two factors of B, and the parameters' gradients from X*.
 
 use super::forward::{point, product_space, swap_pairs, trailing_axes};
-use super::{Forward, Over, View, Writer};
+use super::{Forward, Over, View, Writer, grid};
 use crate::formula::Expr;
 use crate::graph::{Graph, NodeId, Op, Range};
 use crate::schedule::Sweeps;
@@ -110,7 +110,7 @@ impl<'a> Backward<'a> {
             Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves have no operands"),
             Op::Elementwise(function, settings) => {
                 let rule = function.pulls[number].expect("the operand is differentiable");
-                let views = [&operands[..], &[out, saved.as_ref().unwrap_or(out), g]].concat();
+                let views = [&operands[..], &[out, saved.first().unwrap_or(out), g]].concat();
                 summed(w, &views, &|v| rule(point(v, function.arity(), *settings)))
             }
             Op::MatMul if number < 2 => {
@@ -125,6 +125,8 @@ impl<'a> Backward<'a> {
                 contract(w, [&g, other], Over::sum(&folded).and_rows(rows), &axes, operands[number])
             }
             Op::MatMul | Op::Expand(_) => summed(w, &[g], &|v| v[0]),
+            Op::HashGrid(_) if number == 0 => grid::to_points(w, &operands, saved, g),
+            Op::HashGrid(_) => grid::to_table(w, &operands, saved, g),
             Op::Reshape(_) => w.reshape(g, &target.shape),
             Op::Transpose(order) => g.untransposed(order),
             Op::Slice(ranges) => ranges
@@ -137,7 +139,7 @@ impl<'a> Backward<'a> {
                 w.fold(Over::sum(&[]).and_rows(rows), &[&part], |v| v[0])
             }
             Op::Sum(_) => g.broadcast(&target.shape),
-            Op::MaxMin => swap_pairs(w, g, saved.as_ref().expect("the forward pass keeps the choice")),
+            Op::MaxMin => swap_pairs(w, g, &saved[0]),
             Op::Softmax(axis) => {
                 let mean = w.fold(Over::sum(&[*axis]), &[g, out], |v| v[0] * v[1]);
                 w.map(&[g, out, &mean], |v| v[1] * (v[0] - v[2]))
@@ -149,7 +151,7 @@ impl<'a> Backward<'a> {
             Op::Normalize { first_axis, .. } => {
                 // The gradient loses its parts along 1 and along the result, which cannot change.
                 let (axes, count) = trailing_axes(node, *first_axis);
-                let scale = saved.as_ref().expect("the forward pass keeps the scale");
+                let scale = &saved[0];
                 let sum = w.fold(Over::sum(&axes), &[g], |v| v[0]);
                 let dot = w.fold(Over::sum(&axes), &[g, out], |v| v[0] * v[1]);
                 w.map(&[g, out, &sum, &dot, scale], |v| v[4] * (v[0] - (v[2] + v[1] * v[3]) / count))

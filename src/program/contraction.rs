@@ -16,6 +16,20 @@ pub(crate) struct Contraction {
 }
 
 impl Contraction {
+    /// A layer on vectors: each row of A times a B that is the same for all rows. n may have no axis.
+    pub fn of_rows(instr: &Instr) -> Option<Self> {
+        let plain =
+            instr.fold == Fold::Sum && instr.formula.is_product() && instr.tensors_read().count() == 2;
+        let vectors = instr.rows_axis == Some(0) && instr.dims[0] == 1 && (1..=2).contains(&instr.kept);
+        if !(plain && vectors && instr.dims.len() == instr.kept + 1) {
+            return None;
+        }
+        let b = instr.reads.iter().position(|read| !read.varies_with(0))?;
+        let n: Vec<usize> = (1..instr.kept).collect();
+        let shared = n.iter().all(|&axis| !instr.reads[1 - b].varies_with(axis));
+        shared.then(|| Self { a: 1 - b, b, g: Vec::new(), m: vec![0], n, k: vec![instr.kept] })
+    }
+
     /// `None` unless each element of one operand is used for several results, or of both.
     pub fn of(instr: &Instr) -> Option<Self> {
         let multiplies = instr.folds() && instr.fold == Fold::Sum && instr.formula.is_product();

@@ -1,6 +1,6 @@
 //! The forward pass: each operation's value, as instructions.
 
-use super::{Home, Over, Size, SlotId, View, Writer};
+use super::{Home, Over, Size, SlotId, View, Writer, grid};
 use crate::Array;
 use crate::formula::Expr;
 use crate::graph::functions::Point;
@@ -55,8 +55,8 @@ fn stored(graph: &Graph, node: NodeId) -> Option<&Array> {
 /// Each node's value, and what its derivative will want besides.
 pub(crate) struct Forward {
     pub values: Vec<View>,
-    /// A kink's piece, or a normalisation's 1 / deviation.
-    pub(super) saved: Vec<Option<View>>,
+    /// Such as a kink's piece, or a normalisation's 1 / deviation.
+    pub(super) saved: Vec<Vec<View>>,
 }
 
 impl Forward {
@@ -65,8 +65,8 @@ impl Forward {
         for (node, home) in graph.nodes.iter().zip(&weights.homes) {
             w.label = node.name.as_str().into();
             let (value, saved) = match (home, &node.op) {
-                (Some(home), _) => (w.load(*home, &node.shape), None),
-                (_, Op::Input(_)) => (input.clone(), None),
+                (Some(home), _) => (w.load(*home, &node.shape), Vec::new()),
+                (_, Op::Input(_)) => (input.clone(), Vec::new()),
                 _ => evaluate(w, node, &forward.operands(node)),
             };
             forward.values.push(value);
@@ -108,7 +108,7 @@ fn peak_and_mass(w: &mut Writer, x: &View, axis: usize) -> (View, View) {
     (peak, mass)
 }
 
-fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Option<View>) {
+fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Vec<View>) {
     let x = operands[0];
     let value = match &node.op {
         Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves are loaded"),
@@ -126,11 +126,11 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Option<Vi
             if function.pulls.iter().all(Option::is_none)
                 && let Some(truth) = kink(w, operands)
             {
-                return (truth, None);
+                return (truth, Vec::new());
             }
             let value = w.map(operands, |v| (function.value)(point(v, arity, *settings)));
             let piece = kink(w, &[operands, &[&value]].concat());
-            return (value, piece);
+            return (value, Vec::from_iter(piece));
         }
         Op::MatMul => {
             let (a, b) = product_space(x, operands[1], &node.shape);
@@ -141,6 +141,7 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Option<Vi
                 None => product,
             }
         }
+        Op::HashGrid(table_size) => return grid::forward(w, operands, *table_size, &node.shape),
         Op::Reshape(shape) => w.reshape(x, shape),
         Op::Transpose(order) => x.transposed(order),
         Op::Slice(ranges) => x.sliced(ranges),
@@ -164,7 +165,7 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Option<Vi
                 |v| v[0].below(v[1]),
                 |v| v[0] - v[1],
             );
-            return (swap_pairs(w, x, &swapped), Some(swapped));
+            return (swap_pairs(w, x, &swapped), vec![swapped]);
         }
         Op::Softmax(axis) => {
             let (peak, mass) = peak_and_mass(w, x, *axis);
@@ -184,10 +185,10 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Option<Vi
             let centred = w.map(&[x, &first, &sum], |v| v[0] - v[1] - v[2] / count);
             let squares = w.fold(Over::sum(&axes), &[&centred], |v| v[0] * v[0]);
             let scale = w.map(&[&squares], |v| 1.0 / (v[0] / count + *epsilon).sqrt());
-            return (w.map(&[&centred, &scale], |v| v[0] * v[1]), Some(scale));
+            return (w.map(&[&centred, &scale], |v| v[0] * v[1]), vec![scale]);
         }
     };
-    (value, None)
+    (value, Vec::new())
 }
 
 /// A node's axes from `first` on, and how many elements they span.

@@ -7,6 +7,7 @@
 mod backward;
 mod contraction;
 mod forward;
+mod grid;
 mod loss;
 mod view;
 mod writer;
@@ -118,6 +119,10 @@ impl Read {
 pub(crate) enum Fold {
     Sum,
     Max,
+    /// Adds each step's first read to one element of a table with rows this long: the second read
+    /// is its row and the third its column. The values lie within ±1, so that a GPU can add them
+    /// in fixed point, where the order does not matter.
+    Scatter(usize),
 }
 
 /// `out[kept axes] = fold over the other axes of formula(reads)`.
@@ -186,6 +191,15 @@ impl Program {
     pub fn add_slot(&mut self, size: Size) -> SlotId {
         self.slots.push(size);
         self.slots.len() - 1
+    }
+
+    /// What a slot that is not batched holds at first.
+    pub fn first_contents(&self, slot: SlotId) -> Vec<f32> {
+        let mut values = vec![0.0; self.slots[slot].len];
+        for (home, array) in self.contents.iter().filter(|(home, _)| home.slot == slot) {
+            values[home.offset..][..array.values().len()].copy_from_slice(array.values());
+        }
+        values
     }
 
     /// Drops each instruction that neither a slot nor a tensor in `also` needs.

@@ -140,6 +140,16 @@ impl Writer {
         self.push(dims, over, &operands, formula)
     }
 
+    /// Sums the first view into a table, by the other two: see [`Fold::Scatter`].
+    pub fn scatter(&mut self, table: [usize; 2], views: [&View; 3]) -> View {
+        let dims = common_dims(&views);
+        let axes: Vec<usize> = (0..dims.len()).collect();
+        let over = Over { axes: &axes, rows: true, fold: Fold::Scatter(table[1]) };
+        let out = self.push(&dims, over, &views, Formula::record(1, |v| v[0]).0);
+        self.program.tensors[out].size = Size::fixed(table[0] * table[1]);
+        View::whole(out, &table)
+    }
+
     /// Records which piece of a function each element is on, in a way that the check can follow.
     pub fn kink(
         &mut self,
@@ -152,6 +162,13 @@ impl Writer {
         let distance = self.compute(&dims, Over::sum(&[]), views, distance);
         self.program.kinks.push(Kink { choice, distance, scale: distance });
         View::whole(choice, &dims)
+    }
+
+    /// Has the last kink's distance compared with the size of `values`, which it reads, and not with its own.
+    pub fn scale_kink_by(&mut self, values: &View) {
+        if let (Some(kink), Some(tensor)) = (self.program.kinks.last_mut(), values.read.tensor) {
+            kink.scale = tensor;
+        }
     }
 
     fn push(&mut self, dims: &[usize], over: Over, operands: &[&View], formula: Formula) -> TensorId {

@@ -123,7 +123,7 @@ impl Case {
     pub fn exact(&self) -> Results {
         let (system, program, batch, mut cpu) = self.in_f64();
         let (mut sums, whole) = (Sums::default(), pieces(batch.rows, batch.rows).next().unwrap());
-        cpu.run(0..1, whole.rows);
+        cpu.run(system.phases(), whole.rows);
         sums.add(&system, &program, &whole, |home, len| Ok(cpu.read(home, len).to_vec())).unwrap();
         let tensors = sums.tensors(&system, batch.rows).map(|(name, shape, values)| {
             (name.to_owned(), values.map_or(vec![0.0; shape.iter().product()], <[f64]>::to_vec))
@@ -146,7 +146,7 @@ impl Case {
                 let [ahead, behind] = [STEP, -STEP].map(|step| {
                     let moved = cpu.tensor_mut(tensor, batch.rows).iter_mut().zip(&start).zip(&direction);
                     moved.for_each(|((value, start), along)| *value = start + step * along);
-                    cpu.run(0..1, Rows::all(batch.rows));
+                    cpu.run(system.phases(), Rows::all(batch.rows));
                     cpu.read(system.loss, 1)[0]
                 });
                 let want = (ahead - behind) / (2.0 * STEP);

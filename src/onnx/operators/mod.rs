@@ -3,6 +3,7 @@
 //! An element-wise function needs neither: it is found in [`crate::graph::functions`].
 
 mod constants;
+mod definitions;
 mod elementwise;
 mod layers;
 mod movement;
@@ -78,7 +79,10 @@ static OPERATORS: &[Row] = &[
 ];
 
 /// The operators of [`own::DOMAIN`].
-static OWN_OPERATORS: &[Row] = &[("MaxMin", 1, &[], One(own::max_min))];
+static OWN_OPERATORS: &[Row] = &[
+    ("MaxMin", 1, &[], One(own::max_min)),
+    ("HashGrid", 2, &["resolutions", "table_size"], One(own::hash_grid)),
+];
 
 fn row(node: &NodeProto) -> Option<&'static Row> {
     let table = if node.domain == own::DOMAIN { OWN_OPERATORS } else { OPERATORS };

@@ -1,11 +1,13 @@
 //! nilgrad's own operators. The domain's opset version is the version of their format.
 
-use crate::builder::Attribute;
-use crate::graph::Op;
+use super::definitions;
+use crate::graph::{Op, grid};
 use crate::onnx::call::Call;
 use crate::onnx::lowering::Lowering;
 use crate::onnx::proto::{FunctionProto, NodeProto, OperatorSetId};
-use crate::onnx::value::Lowered;
+use crate::onnx::rows::across;
+use crate::onnx::tensor::Type;
+use crate::onnx::value::{Element, Lowered, Value, require};
 
 pub(crate) const DOMAIN: &str = "nilgrad";
 pub(crate) const VERSION: i64 = 1;
@@ -17,6 +19,27 @@ pub(super) fn max_min(lowering: &mut Lowering, call: &Call) -> Lowered {
     lowering.along(Op::MaxMin, x, &[x.axis(-1)?])
 }
 
+/// HashGrid(points, table). Points outside the unit square or cube are moved onto it.
+pub(super) fn hash_grid(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let (x, table) = (call.input(0)?, call.input(1)?);
+    let last = x.axis(-1)?;
+    let count =
+        |value: i64| usize::try_from(value).map_err(|_| format!("a hash grid's sizes cannot be {value}"));
+    let resolutions = call.ints("resolutions")?.unwrap_or_default().iter().map(|&value| count(value));
+    let resolutions: Vec<usize> = resolutions.collect::<Result<_, _>>()?;
+    let table_size = count(call.required_int("table_size")?)?;
+    let (levels, entries) = grid::layout(x.shape[last], &resolutions, table_size)?;
+    require(matches!(table.shape[..], [rows, _] if rows == entries), || {
+        format!("its table has shape {:?}, but its levels have {entries} entries", table.shape)
+    })?;
+    let elements = levels.values().iter().map(|&value| Element::plain(value.into())).collect();
+    let levels = Value::constant(Type::F32, levels.shape().to_vec(), elements);
+    let [low, high] = [0.0, 1.0].map(|bound| Value::scalar(x.element_type, bound));
+    let x = across(&lowering.map("Clip", [x, &low, &high])?, &[last])?;
+    let places = x.places.clone();
+    lowering.apply(Op::HashGrid(table_size), &[x, table.clone(), levels], places)
+}
+
 /// Adds the domain to `opsets` if `nodes` use it. Returns definitions in standard operators, by
 /// which other runtimes can run those nodes.
 pub(crate) fn declare(nodes: &[NodeProto], opsets: &mut Vec<OperatorSetId>) -> Vec<FunctionProto> {
@@ -25,35 +48,6 @@ pub(crate) fn declare(nodes: &[NodeProto], opsets: &mut Vec<OperatorSetId>) -> V
     if own().next().is_some() {
         opsets.push(OperatorSetId { domain: DOMAIN.to_owned(), version: VERSION });
     }
-    let function = || FunctionProto {
-        name: "MaxMin".to_owned(),
-        domain: DOMAIN.to_owned(),
-        input: vec!["x".to_owned()],
-        output: vec!["y".to_owned()],
-        node: max_min_body(),
-        opset_import: standard,
-        ..FunctionProto::default()
-    };
-    own().any(|node| node.op_type == "MaxMin").then(function).into_iter().collect()
-}
-
-fn max_min_body() -> Vec<NodeProto> {
-    let node =
-        |output: &str, op_type: &str, inputs: &[&str], attribute: Option<(&str, Attribute)>| NodeProto {
-            input: inputs.iter().map(|&name| name.to_owned()).collect(),
-            output: vec![output.to_owned()],
-            op_type: op_type.to_owned(),
-            attribute: attribute.map(|(name, value)| value.named(name)).into_iter().collect(),
-            ..NodeProto::default()
-        };
-    vec![
-        node("two", "Constant", &[], Some(("value_ints", [-1, 2].into()))),
-        node("last", "Constant", &[], Some(("value_ints", [1].into()))),
-        node("pairs", "Reshape", &["x", "two"], None),
-        node("larger", "ReduceMax", &["pairs", "last"], None),
-        node("smaller", "ReduceMin", &["pairs", "last"], None),
-        node("sorted", "Concat", &["larger", "smaller"], Some(("axis", 1.into()))),
-        node("shape", "Shape", &["x"], None),
-        node("y", "Reshape", &["sorted", "shape"], None),
-    ]
+    let used = definitions::all(&standard).into_iter();
+    used.filter(|function| own().any(|node| node.op_type == function.name)).collect()
 }

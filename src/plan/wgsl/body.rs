@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::index::{Counter, Stride, expression, stride};
-use crate::formula::{Primitive, Step};
+use crate::formula::{HASH_FACTORS, Primitive, Step};
 use crate::plan::kernel::Kernel;
 use crate::program::{Instr, Read, Size, TensorId};
 
@@ -14,6 +14,8 @@ pub(super) struct Needs {
     pub scalars: Vec<TensorId>,
     pub vectors: Vec<TensorId>,
     pub math: bool,
+    /// Added to a tensor's number in the names of its accessors, where a module has several kernels.
+    pub shift: usize,
 }
 
 /// The statements of one function. A value is an `f32` or, if `wide`, a `vec4f` of four
@@ -76,6 +78,7 @@ impl<'a> Body<'a> {
     }
 
     fn accessor(&mut self, tensor: TensorId, wide: bool) -> String {
+        let tensor = tensor + self.needs.shift;
         if wide { &mut self.needs.vectors } else { &mut self.needs.scalars }.push(tensor);
         format!("{}_{tensor}", if wide { "4" } else { "" })
     }
@@ -109,6 +112,17 @@ impl<'a> Body<'a> {
                 Step::Operand(number) => self.read(instr, &instr.reads[number], counters, along),
                 Step::Constant(bits) => format!("{kind}({:e}f)", f64::from_bits(bits) as f32),
                 Step::BatchRows => format!("{kind}(batch_rows())"),
+                Step::Apply(Primitive::Lookup(row_len), [table, row, column]) => {
+                    let Step::Operand(table) = instr.formula.steps[table] else {
+                        unreachable!("a table is an operand")
+                    };
+                    self.lookup(
+                        &instr.reads[table],
+                        row_len,
+                        [&values[row], &values[column]],
+                        along.is_some(),
+                    )
+                }
                 Step::Apply(primitive, from) => {
                     self.apply(primitive, from.map(|step| &values[step][..]), along.is_some())
                 }
@@ -170,6 +184,18 @@ impl<'a> Body<'a> {
         self.name(format!("select({}(), {value}, {})", type_name(wide), inside.join(" & ")))
     }
 
+    fn lookup(&mut self, table: &Read, row_len: usize, [row, column]: [&str; 2], wide: bool) -> String {
+        let tensor = table.tensor.expect("a table is a tensor");
+        let (first, last) = (table.at.offset, self.kernel.tensors[tensor].size.len - 1);
+        let lanes: &[&str] = if wide { &[".x", ".y", ".z", ".w"] } else { &[""] };
+        let elements = lanes.iter().map(|lane| {
+            let place = format!("{first}u + u32({row}{lane}) * {row_len}u + u32({column}{lane})");
+            let place = self.name(format!("min({place}, {last}u)"));
+            self.element(tensor, &place, false)
+        });
+        format!("{}({})", type_name(wide), elements.collect::<Vec<_>>().join(", "))
+    }
+
     fn apply(&mut self, primitive: Primitive, [a, b, c]: [&str; 3], wide: bool) -> String {
         let kind = type_name(wide);
         let truth = |test: &str| format!("select({kind}(), {kind}(1.0), {a} {test} {b})");
@@ -203,6 +229,16 @@ impl<'a> Body<'a> {
             Primitive::Sin => call("sine", &[a]),
             Primitive::Cos => call("cosine", &[a]),
             Primitive::IsFinite => call("is_finite", &[a]),
+            Primitive::Hash => {
+                let whole = if wide { "vec4u" } else { "u32" };
+                let terms: Vec<String> = [a, b, c]
+                    .iter()
+                    .zip(HASH_FACTORS)
+                    .map(|(x, factor)| format!("({whole}({x}) * {factor}u)"))
+                    .collect();
+                format!("{kind}(({}) & {whole}(0xffffff))", terms.join(" ^ "))
+            }
+            Primitive::Lookup(_) => unreachable!("a look-up needs its table"),
         }
     }
 }

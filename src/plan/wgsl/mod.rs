@@ -1,14 +1,20 @@
 //! Turns a kernel into a complete WGSL module, from the templates in `shaders/`.
 
+mod access;
 mod body;
+mod chain;
+mod export;
 mod index;
 mod template;
 
 use super::kernel::Kernel;
 use super::method::{FoldMethod, Method, Split};
 use super::tiles::{ProductMethod, Sharing};
-use crate::program::{Contraction, Fold, Instr, Linear, Read, contiguous_strides};
+use crate::program::{Contraction, Fold, Instr, Linear, Read, TensorId, contiguous_strides};
+use access::Storage;
 use body::{Body, Needs, extent, type_name};
+pub(super) use chain::chain;
+pub(crate) use export::export;
 use index::{Counter, expression};
 pub(super) use index::{Stride, stride};
 use template::Values;
@@ -16,24 +22,64 @@ use template::Values;
 /// Workgroups along a dispatch's first axis, at most. Every device allows 65,535.
 pub(crate) const GRID_WIDTH: usize = 1 << 15;
 
+const MATH: &str = include_str!("../../../shaders/math.wgsl");
+
 /// `instances` is the number of layers that share the dispatch.
 pub(super) fn module(kernel: &Kernel, method: &Method, instances: usize) -> String {
-    let mut printer =
-        Printer { kernel, head: kernel.head(), needs: Needs::default(), values: Values::default() };
+    let mut needs = Needs::default();
+    let mut printer = Printer::new(kernel, &mut needs);
     let template = match method {
         Method::Map { wide, threads, repeats } => {
-            printer.finish(*wide, None);
+            match kernel.head().fold {
+                Fold::Scatter(row_len) => printer.scatter(row_len),
+                _ => printer.finish(*wide, None, None),
+            }
             printer.values.count("THREADS", *threads).count("REPEATS", *repeats).count("WIDTH", width(*wide));
             include_str!("../../../shaders/map.wgsl")
         }
         Method::Fold(method) => printer.fold(method),
         Method::Product(method) => printer.product(method),
     };
-    printer.prelude(instances);
-    let Printer { needs, mut values, .. } = printer;
+    let main = printer.values.expand(template);
+
+    let (mut bindings, mut bases) = (Vec::new(), Vec::new());
+    for (number, t) in kernel.bound().enumerate() {
+        let operand = &kernel.tensors[t];
+        let storage = match operand.fixed_point {
+            true => Storage::FixedPoint,
+            false if needs.scalars.contains(&t) => Storage::Scalars,
+            false => Storage::Vectors,
+        };
+        bindings.push(storage.binding(number, &format!("t{t}"), operand.writable));
+        bindings.push(format!("var<private> base{t}: u32;"));
+        bindings.extend(storage.accessors(t, &format!("t{t}"), &format!("base{t}"), operand.stored, &needs));
+        bases.push(format!("base{t} = {};", offset("instance", number)));
+    }
+    assemble(&bindings, &bases, [instances; 2], &needs, main)
+}
+
+/// Where a layer's tensor starts within its binding.
+fn offset(layer: &str, number: usize) -> String {
+    format!("offsets[{layer} * 2u + {}u][{}]", number / 4, number % 4)
+}
+
+/// Puts the prelude and the functions that `main` needs before it.
+fn assemble(
+    bindings: &[String],
+    bases: &[String],
+    [layers, side_by_side]: [usize; 2],
+    needs: &Needs,
+    main: String,
+) -> String {
+    let mut values = Values::default();
+    values.text("BINDINGS", bindings.join("\n")).text("BASES", bases.join("\n"));
+    values
+        .count("OFFSET_WORDS", 2 * layers)
+        .text("SHARED_DISPATCH", side_by_side > 1)
+        .count("GRID_WIDTH", GRID_WIDTH);
     let mut parts = vec![values.expand(include_str!("../../../shaders/prelude.wgsl"))];
-    parts.extend(needs.math.then(|| include_str!("../../../shaders/math.wgsl").to_owned()));
-    parts.push(values.expand(template));
+    parts.extend(needs.math.then(|| MATH.to_owned()));
+    parts.push(main);
     parts.join("\n")
 }
 
@@ -44,58 +90,32 @@ fn width(wide: bool) -> usize {
 struct Printer<'a> {
     kernel: &'a Kernel,
     head: &'a Instr,
-    needs: Needs,
+    needs: &'a mut Needs,
     values: Values,
 }
 
-impl Printer<'_> {
-    /// The bindings, each with the accessors that the kernel uses.
-    fn prelude(&mut self, instances: usize) {
-        let (mut bindings, mut bases) = (Vec::new(), Vec::new());
-        for (number, t) in self.kernel.bound().enumerate() {
-            let operand = &self.kernel.tensors[t];
-            let (scalar, vector) = (self.needs.scalars.contains(&t), self.needs.vectors.contains(&t));
-            let access = if operand.writable { "read_write" } else { "read" };
-            let kind = type_name(!scalar);
-            bindings.push(format!(
-                "@group(0) @binding({}) var<storage, {access}> t{t}: array<{kind}>;",
-                number + 2
-            ));
-            bindings.push(format!("var<private> base{t}: u32;"));
-            bases.push(format!("base{t} = offsets[instance * 2u + {}u][{}];", number / 4, number % 4));
-            let lanes = [0, 1, 2, 3].map(|lane| format!("t{t}[base{t} + i + {lane}u]"));
-            let place =
-                if scalar { format!("t{t}[base{t} + i]") } else { format!("t{t}[(base{t} + i) >> 2u]") };
-            if scalar {
-                bindings.push(match operand.stored {
-                    true => format!("fn put_{t}(i: u32, value: f32) {{ {place} = value; }}"),
-                    false => format!("fn get_{t}(i: u32) -> f32 {{ return {place}; }}"),
-                });
-            }
-            if vector {
-                let (get, put) = match scalar {
-                    true => (
-                        format!("vec4f({})", lanes.join(", ")),
-                        [0, 1, 2, 3].map(|l| format!("{} = value[{l}];", lanes[l])).join(" "),
-                    ),
-                    false => (place.clone(), format!("{place} = value;")),
-                };
-                bindings.push(match operand.stored {
-                    true => format!("fn put4_{t}(i: u32, value: vec4f) {{ {put} }}"),
-                    false => format!("fn get4_{t}(i: u32) -> vec4f {{ return {get}; }}"),
-                });
-            }
-        }
-        self.values.text("BINDINGS", bindings.join("\n")).text("BASES", bases.join("\n"));
-        self.values
-            .count("OFFSET_WORDS", 2 * instances)
-            .text("SHARED_DISPATCH", instances > 1)
-            .count("GRID_WIDTH", GRID_WIDTH);
+impl<'a> Printer<'a> {
+    fn new(kernel: &'a Kernel, needs: &'a mut Needs) -> Self {
+        Self { kernel, head: kernel.head(), needs, values: Values::default() }
     }
 
-    /// Computes and stores the kernel's results at index `i`, given the head's `folded` value.
-    fn finish(&mut self, wide: bool, split: Option<Split>) {
-        let mut body = Body::new(self.kernel, &mut self.needs);
+    /// Adds step `i` of a scatter to its sum.
+    fn scatter(&mut self, row_len: usize) {
+        let head = self.head;
+        let axes: Vec<usize> = (0..head.dims.len()).collect();
+        let mut body = Body::new(self.kernel, self.needs);
+        let [value, row, column] = [0, 1, 2]
+            .map(|read| body.read(head, &head.reads[read], &[Counter { axes: &axes, value: "i" }], None));
+        let last = self.kernel.tensors[head.out].size.len / 2 - 1;
+        let place = format!("min(u32({row}) * {row_len}u + u32({column}), {last}u)");
+        let add = body.store(head.out, &place, false, &value);
+        self.values.text("FINISH", body.end(add)).text("RESULTS", extent(head.extent(axes)));
+    }
+
+    /// Computes and stores the kernel's results at index `i`, given the head's `folded` value. The
+    /// statements end by returning `result`, if there is one.
+    fn finish(&mut self, wide: bool, split: Option<Split>, result: Option<TensorId>) {
+        let mut body = Body::new(self.kernel, self.needs);
         let mut index = "i".to_owned();
         if let Some(split) = split {
             body.assume(self.head.out, "i", wide, "folded");
@@ -110,22 +130,30 @@ impl Printer<'_> {
             let value = body.element(tensor, "i", wide);
             stores.push(body.store(tensor, &index, wide, &value));
         }
+        stores.extend(result.map(|tensor| format!("return {};", body.element(tensor, "i", wide))));
         self.values.text("FINISH", body.end(stores.join("\n"))).text("RESULT_TYPE", type_name(wide));
         self.values.text("RESULTS", extent(self.head.extent(0..self.head.kept)));
     }
 
-    fn fold(&mut self, method: &FoldMethod) -> &'static str {
+    /// The statements that form step `k` of result `i`'s fold, and its value.
+    fn element(&mut self, method: &FoldMethod) -> (String, String) {
         let head = self.head;
         let (kept, folded): (Vec<usize>, Vec<usize>) =
             (0..head.dims.len()).partition(|&axis| axis < head.kept);
         let counters = [Counter { axes: &kept, value: "i" }, Counter { axes: &folded, value: "k" }];
-        let mut body = Body::new(self.kernel, &mut self.needs);
+        let mut body = Body::new(self.kernel, self.needs);
         let value = body.formula(head, &counters, method.wide.then_some(usize::from(method.along_fold)));
+        (body.end(String::new()), value)
+    }
+
+    fn fold(&mut self, method: &FoldMethod) -> &'static str {
+        let head = self.head;
+        let (statements, value) = self.element(method);
         self.values
-            .text("ELEMENT", body.end(format!("return {value};")))
+            .text("ELEMENT", format!("{statements}return {value};"))
             .text("ELEMENT_TYPE", type_name(method.wide));
         let four_parts = method.wide && method.along_fold;
-        self.finish(method.wide_results(), Some(method.split));
+        self.finish(method.wide_results(), Some(method.split), None);
         self.values
             .count("THREADS", method.slots * method.lanes)
             .count("SLOTS", method.slots)
@@ -135,7 +163,7 @@ impl Printer<'_> {
             .text("FOUR_PARTS", four_parts)
             .count("STEP", width(four_parts))
             .count("RESULT_WIDTH", width(method.wide_results()))
-            .text("DEPTH", extent(head.extent(folded)))
+            .text("DEPTH", extent(head.extent(head.kept..head.dims.len())))
             .text("SUM", head.fold == Fold::Sum)
             .text("IDENTITY", if head.fold == Fold::Sum { "0.0" } else { "-3.4028234e38" });
         include_str!("../../../shaders/fold.wgsl")
@@ -160,7 +188,7 @@ impl Printer<'_> {
         let counters =
             [(&shape.g, "g"), (&shape.m, "m"), (&shape.n, "n")].map(|(axes, value)| Counter { axes, value });
         let wide = stride(&result, &head.dims, &shape.n) == Stride::Vector;
-        self.finish(wide, Some(method.split));
+        self.finish(wide, Some(method.split), None);
 
         let ([tile_m, tile_n], [lanes_m, lanes_n]) = (method.tile, method.lanes);
         let register = |row: usize, j: usize| format!("c{}_{}_{j}", row / 4, row % 4);
@@ -204,7 +232,7 @@ impl Printer<'_> {
         let along_k =
             stride(read, &head.dims, own) != Stride::Vector && stride(read, &head.dims, k) == Stride::Vector;
         let sizes = [own, k].map(|axes| head.extent(axes.iter().copied()));
-        let mut body = Body::new(self.kernel, &mut self.needs);
+        let mut body = Body::new(self.kernel, self.needs);
         let mut first = [("own", sizes[0]), ("k", sizes[1])]
             .map(|(name, size)| body.name(format!("min({name}, ({} - 1u) & ~3u)", extent(size))));
         let across = usize::from(!along_k);

@@ -1,0 +1,27 @@
+// Sums of 64 bits in units of 2⁻³², the low word first. Whole numbers add up alike in any order, so
+// a scatter gives the same bits on every run, and needs no float atomics.
+#if ADDS
+fn put_$T(i: u32, value: f32) {
+    let size = u32(min(abs(value), 0.99999994) * 4294967296.0 + 0.5);
+    if size != 0u {
+        let negative = value < 0.0;
+        let low = select(size, 0u - size, negative);
+        let before = atomicAdd(&$ARRAY[$BASE + 2u * i], low);
+        let high = u32(before + low < before) - u32(negative);
+        if high != 0u {
+            atomicAdd(&$ARRAY[$BASE + 2u * i + 1u], high);
+        }
+    }
+}
+#else
+fn get_$T(i: u32) -> f32 {
+    let low = atomicLoad(&$ARRAY[$BASE + 2u * i]);
+    let high = atomicLoad(&$ARRAY[$BASE + 2u * i + 1u]);
+    // With the low word taken as signed, a small negative sum keeps its digits.
+    return f32(bitcast<i32>(high + (low >> 31u))) + f32(bitcast<i32>(low)) * (1.0 / 4294967296.0);
+}
+
+fn get4_$T(i: u32) -> vec4f {
+    return vec4f(get_$T(i), get_$T(i + 1u), get_$T(i + 2u), get_$T(i + 3u));
+}
+#end

@@ -1,14 +1,19 @@
 //! The engine's tests. Those on the GPU need an adapter, and fail without one.
 
+mod app;
 mod batches;
 mod case;
+mod chains;
 mod check;
 mod dense_operator;
+mod encodings;
+mod export;
 mod functions;
 mod kernels;
 mod net;
 mod operations;
 mod random_graphs;
+mod recording;
 mod translation;
 mod truncation;
 mod values;

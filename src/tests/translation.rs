@@ -6,7 +6,7 @@ use std::error::Error;
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use super::{CLASSES, functions, kernels, operations, random_graphs};
+use super::{CLASSES, chains, encodings, functions, kernels, operations, random_graphs};
 use crate::plan::{Plan, Target};
 
 /// The only optional feature that a kernel may use is subgroups, and only if the target has them.
@@ -37,7 +37,12 @@ fn every_kernel_translates_to_spirv_msl_and_hlsl() {
                 .unwrap_or_else(|error| panic!("{error:?} in\n{}", module.source));
         }
     };
-    for case in functions::cases().chain(operations::cases()).chain((0..9).map(random_graphs::graph)) {
+    for case in functions::cases()
+        .chain(operations::cases())
+        .chain(encodings::cases())
+        .chain(chains::cases())
+        .chain((0..9).map(random_graphs::graph))
+    {
         CLASSES.into_iter().for_each(|class| visit(case.plan(Target::plain(class))));
     }
     for eight_lanes in [false, true] {

@@ -1,0 +1,86 @@
+//! Narrow layers that run in one kernel.
+
+use super::case::{Case, SINGLE, assert_close};
+use super::net::{Net, chain};
+use super::{gpu, target};
+use crate::plan::{Plan, Target};
+use crate::{AdapterClass, Builder, Device, Loss, Options, Predictor};
+
+fn residual(width: usize, depth: usize) -> Case {
+    let (mut net, mut x) = Net::new(3, &[1, width]);
+    for block in 0..depth {
+        let z = net.linear(&format!("block{block}"), x, width);
+        let change = net.apply("Tanh", &[z]);
+        x = net.apply("Add", &[x, change]);
+    }
+    net.case("a residual network", x, Loss::Mse, 33)
+}
+
+pub fn cases() -> impl Iterator<Item = Case> {
+    let chains = [
+        chain(&[32, 64, 64, 3], "Relu", 77),
+        chain(&[3, 37, 5, 63, 1], "Gelu", 1),
+        chain(&[1, 8, 1, 8], "Tanh", 32),
+    ];
+    chains
+        .into_iter()
+        .chain([residual(12, 6)])
+        .map(|case| case.with(|o| o.kernels_for = Some(AdapterClass::Discrete)))
+}
+
+fn chains_in(plan: &Plan) -> Vec<&str> {
+    plan.phases
+        .iter()
+        .flatten()
+        .filter_map(|dispatch| Some(dispatch.label.split_once("a chain of ")?.1))
+        .collect()
+}
+
+#[test]
+fn chains_give_the_gradients_of_f64() {
+    for case in cases() {
+        let plan = case.plan(target(AdapterClass::Discrete));
+        assert!(!chains_in(&plan).is_empty(), "{}", case.name);
+        case.run(&mut case.solver_playing(plan)).assert_close(&case.exact(), SINGLE, &case.name);
+    }
+}
+
+#[test]
+fn the_forward_pass_and_the_sweeps_take_one_kernel_each_at_most() {
+    let plain = Target::plain(AdapterClass::Discrete);
+    for (case, products) in [
+        (chain(&[32, 64, 64, 64, 3], "Relu", 16_384), 4),
+        (chain(&[3, 64, 64, 1], "Relu", 256), 3),
+        (residual(64, 128), 128),
+    ] {
+        assert_eq!(
+            chains_in(&case.plan(plain)),
+            [format!("{} products", 2 * products - usize::from(products == 3))]
+        );
+        let split = case.with(|options| options.loss = Loss::OutputGradient).plan(plain);
+        assert_eq!(chains_in(&split).len(), 2, "{:?}", chains_in(&split));
+    }
+    assert!(chains_in(&chain(&[32, 65, 65, 3], "Relu", 64).plan(plain)).len() < 2);
+}
+
+#[test]
+fn inference_keeps_its_activations_on_the_chip() {
+    let mut b = Builder::new(0);
+    let mut x = b.input("x", &[5]);
+    for layer in 0..3 {
+        let z = b.linear(&format!("fc{layer}"), x, 64);
+        x = b.relu(z);
+    }
+    let y = b.linear("last", x, 1);
+    let (model, rows) = (b.finish(y).unwrap(), 1000);
+    let options = Options { kernels_for: Some(AdapterClass::Integrated), ..Options::new(Loss::Mse, rows) };
+    let mut predictor = Predictor::with_options(gpu(), &model, &options).unwrap();
+    assert_eq!(predictor.machine.dispatches(predictor.inference.phases.clone()), 1);
+    assert!(predictor.machine.bytes() < 4 * 64 * rows);
+
+    let input = super::net::uniform(&mut fastrand::Rng::with_seed(0), &[rows, 5], 1.0);
+    let [got, want] =
+        [predictor.predict(&input), Predictor::new(&Device::cpu(), &model, rows).unwrap().predict(&input)]
+            .map(|output| output.unwrap().values().iter().map(|&value| f64::from(value)).collect::<Vec<_>>());
+    assert_close(&got, &want, 1e-5, "the output");
+}

@@ -1,0 +1,160 @@
+//! Models as functions in an app's own shaders.
+
+use super::app::app;
+use super::case::assert_close;
+use super::net::uniform;
+use super::recording::{batch, field};
+use crate::{Array, Builder, Device, Loss, Optimizer, Options, Part, Predictor, Trainer, Training};
+
+const SIDE: u32 = 16;
+
+fn assert_same(got: impl Iterator<Item = f32>, want: &Array) {
+    let want: Vec<f64> = want.values().iter().map(|&value| value.into()).collect();
+    assert_close(&got.map(f64::from).collect::<Vec<_>>(), &want, 1e-5, "the exported function");
+}
+
+/// Draws the model over the unit square with a fragment shader, and returns the pixels' colours.
+fn render(function: &str, weights: &wgpu::Buffer) -> impl Iterator<Item = f32> + use<> {
+    let device = &app().device;
+    let module = app().shader(&format!(
+        "{function}
+         @vertex fn corner(@builtin(vertex_index) i: u32) -> @builtin(position) vec4f {{
+             return vec4f(f32(i % 2u) * 4.0 - 1.0, f32(i / 2u) * 4.0 - 1.0, 0.0, 1.0);
+         }}
+         @fragment fn colour(@builtin(position) at: vec4f) -> @location(0) vec4f {{
+             return vec4f(net_forward(at.xy / {SIDE}.0), 1.0);
+         }}"
+    ));
+    let format = wgpu::TextureFormat::Rgba32Float;
+    let pipeline = device.create_render_pipeline(&wgpu::RenderPipelineDescriptor {
+        label: None,
+        layout: None,
+        vertex: wgpu::VertexState {
+            module: &module,
+            entry_point: None,
+            compilation_options: Default::default(),
+            buffers: &[],
+        },
+        fragment: Some(wgpu::FragmentState {
+            module: &module,
+            entry_point: None,
+            compilation_options: Default::default(),
+            targets: &[Some(format.into())],
+        }),
+        primitive: Default::default(),
+        depth_stencil: None,
+        multisample: Default::default(),
+        multiview_mask: None,
+        cache: None,
+    });
+    let size = wgpu::Extent3d { width: SIDE, height: SIDE, depth_or_array_layers: 1 };
+    let texture = device.create_texture(&wgpu::TextureDescriptor {
+        label: None,
+        size,
+        mip_level_count: 1,
+        sample_count: 1,
+        dimension: wgpu::TextureDimension::D2,
+        format,
+        usage: wgpu::TextureUsages::RENDER_ATTACHMENT | wgpu::TextureUsages::COPY_SRC,
+        view_formats: &[],
+    });
+    let (view, pixels) =
+        (texture.create_view(&Default::default()), app().buffer(&[0.0_f32; (4 * SIDE * SIDE) as usize]));
+    let draw = |encoder: &mut wgpu::CommandEncoder| {
+        let target = wgpu::RenderPassColorAttachment {
+            view: &view,
+            depth_slice: None,
+            resolve_target: None,
+            ops: Default::default(),
+        };
+        let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
+            color_attachments: &[Some(target)],
+            ..Default::default()
+        });
+        pass.set_pipeline(&pipeline);
+        pass.set_bind_group(1, &app().bind(&pipeline.get_bind_group_layout(1), 3, &[weights]), &[]);
+        pass.draw(0..3, 0..1);
+        drop(pass);
+        let layout = wgpu::TexelCopyBufferLayout { bytes_per_row: Some(16 * SIDE), ..Default::default() };
+        encoder.copy_texture_to_buffer(
+            texture.as_image_copy(),
+            wgpu::TexelCopyBufferInfo { buffer: &pixels, layout },
+            size,
+        );
+        Ok(())
+    };
+    app().frame(draw).unwrap();
+    app().read(&pixels).into_iter().enumerate().filter(|(at, _)| at % 4 < 3).map(|(_, value)| value)
+}
+
+#[test]
+fn a_fragment_shader_draws_what_predict_gives_while_training_goes_on() {
+    let side = SIDE as usize;
+    let centres = Array::from_fn([side * side, 2], |at| {
+        ([at / 2 % side, at / 2 / side][at % 2] as f32 + 0.5) / SIDE as f32
+    });
+    let wgsl = field().to_wgsl("net_", 1, 3).unwrap();
+    let (training, (x, y)) = (Training::new(Optimizer::Adam, 0.1), batch(0, 64));
+    let mut trainer = Trainer::new(&app().lent, &field(), &Options::new(Loss::Mse, 64), &training).unwrap();
+    let copy = app().buffer(&wgsl.weights);
+    assert_same(render(&wgsl.source, &copy), &trainer.predict(&centres).unwrap());
+    (0..3).for_each(|_| trainer.step(&x, &y).unwrap());
+    assert_same(render(&wgsl.source, trainer.weight_buffer().unwrap()), &trainer.predict(&centres).unwrap());
+
+    let options = Options { last_layers: Some(1), ..Options::new(Loss::Mse, 64) };
+    let mut partly = Trainer::new(&app().lent, &field(), &options, &training).unwrap();
+    partly.step(&x, &y).unwrap();
+    assert!(partly.weight_buffer().unwrap_err().to_string().contains("Part::Weights"));
+    app().frame(|encoder| partly.record(encoder)?.copy(Part::Weights, copy.slice(..)).map(drop)).unwrap();
+    assert_same(render(&wgsl.source, &copy), &partly.predict(&centres).unwrap());
+}
+
+#[test]
+fn two_models_with_arrays_folds_and_constants_share_a_compute_shader() {
+    let mut b = Builder::new(1);
+    let x = b.input("x", &[5]);
+    let h = b.frequencies(x, 3);
+    let h = b.linear("fc1", h, 12);
+    let h = b.layer_norm("norm", h);
+    let h = b.gelu(h);
+    let h = b.residual("block", h);
+    let h = b.max_min(h);
+    let h = b.linear("fc2", h, 7);
+    let y = b.softmax(h, -1);
+    let first = b.finish(y).unwrap();
+    let mut b = Builder::new(2);
+    let x = b.input("x", &[7]);
+    let h = b.tanh(x);
+    let y = b.linear("fc", h, 1);
+    let second = b.finish(y).unwrap();
+
+    let (a, b) = (first.to_wgsl("a_", 0, 0).unwrap(), second.to_wgsl("b", 0, 1).unwrap());
+    let x = uniform(&mut fastrand::Rng::with_seed(0), &[9, 5], 1.0);
+    let source = format!(
+        "{}{}
+         @group(0) @binding(2) var<storage, read> x: array<array<f32, 5>>;
+         @group(0) @binding(3) var<storage, read_write> rows: array<f32>;
+         @compute @workgroup_size(9) fn main(@builtin(local_invocation_index) i: u32) {{
+             rows[i] = bforward(a_forward(x[i]));
+         }}",
+        a.source, b.source
+    );
+    let buffers = [&a.weights[..], &b.weights, x.values(), &[0.0; 9]].map(|values| app().buffer(values));
+    app()
+        .frame(|encoder| {
+            app().compute(encoder, &source, &buffers.each_ref(), 1);
+            Ok(())
+        })
+        .unwrap();
+    let predict = |x: Array, model| Predictor::new(&Device::cpu(), model, 9).unwrap().predict(&x).unwrap();
+    assert_same(app().read(&buffers[3]).into_iter(), &[&first, &second].into_iter().fold(x, predict));
+}
+
+#[test]
+fn a_large_model_or_a_bad_prefix_is_refused() {
+    let mut b = Builder::new(0);
+    let x = b.input("x", &[784]);
+    let y = b.linear("fc", x, 256);
+    assert!(b.finish(y).unwrap().to_wgsl("net_", 0, 0).unwrap_err().to_string().contains("too large"));
+    assert!(field().to_wgsl("my net", 0, 0).unwrap_err().to_string().contains("prefix"));
+}

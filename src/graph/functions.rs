@@ -113,6 +113,12 @@ pub(crate) static FUNCTIONS: &[Function] = &[
     row("Elu", |p| p.x.above(0.0).select(p.x, p.x.min(0.0).exp_m1() * p.settings[0]),
         &[Some(|p| p.piece.select(p.g, p.g * p.settings[0] * p.x.min(0.0).exp()))])
         .settings(&[("alpha", 1.0)]).kink(|p| p.x.above(0.0), |p| p.x),
+    row("HardSigmoid", |p| ramp(p.x, p.settings).max(0.0).min(1.0), &[Some(|p| p.piece.equals(1.0).select(p.g * p.settings[0], 0.0))])
+        .settings(&[("alpha", 0.2), ("beta", 0.5)])
+        .kink(|p| ramp_piece(ramp(p.x, p.settings)), |p| (ramp(p.x, p.settings) - 0.5).abs() - 0.5),
+    row("HardSwish", |p| p.x * ramp(p.x, [1.0 / 6.0, 0.5]).max(0.0).min(1.0),
+        &[Some(|p| p.piece.equals(1.0).select(p.g * (p.x / 3.0 + 0.5), p.piece.select(p.g, 0.0)))])
+        .kink(|p| p.x.above(-3.0) + p.x.at_least(3.0), |p| p.x.abs() - 3.0),
     row("Abs", |p| p.x.abs(), &[Some(|p| p.g * p.piece)]).kink(|p| p.x.sign(), |p| p.x),
     // A tie shares the gradient equally.
     row("Max", |p| p.x.at_least(p.y).select(p.x, p.y.max(p.x) + not_a_number(p.x)),
@@ -142,6 +148,15 @@ pub(crate) static FUNCTIONS: &[Function] = &[
 /// All of `g` where `side` is 1, half where it is 0, none where it is −1.
 fn share<'a>(g: Expr<'a>, side: Expr<'a>) -> Expr<'a> {
     side.below(0.0).select(0.0, g * (0.5 + 0.5 * side))
+}
+
+fn ramp(x: Expr<'_>, [slope, intercept]: [f64; 2]) -> Expr<'_> {
+    x * slope + intercept
+}
+
+/// 0 up to 0, 2 from 1 on, and 1 between.
+fn ramp_piece(ramp: Expr<'_>) -> Expr<'_> {
+    ramp.above(0.0) + ramp.at_least(1.0)
 }
 
 /// `x` where it is NaN, else 0.

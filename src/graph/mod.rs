@@ -25,6 +25,20 @@ pub(crate) enum Op {
     /// a · b for operands of rank 2 or more, whose leading axes broadcast. An optional third
     /// operand, the bias, is broadcast to the result and added.
     MatMul,
+    /// A [`Op::MatMul`] by a constant matrix that stands for an interpolation, and so is no weight layer.
+    Resample,
+    /// The operands are x, as [images, channels, space…], the filters, and optionally a bias, which
+    /// is broadcast. The filters are [channels of the windows' side, other channels / groups, taps…].
+    Conv {
+        windows: Vec<Window>,
+        groups: usize,
+        /// Whether it goes from the windows to the image, and not the other way.
+        transposed: bool,
+    },
+    /// The sum of each window of [images, channels, space…].
+    SumPool(Vec<Window>),
+    /// The largest of each window. Padding does not count, and a tie's gradient goes to the first.
+    MaxPool(Vec<Window>),
     /// Looks points of the unit square or cube up in a [`grid`] with tables of this size. The
     /// operands are the points, the tables, and each level's resolution and first entry.
     HashGrid(usize),
@@ -54,6 +68,18 @@ pub(crate) enum Op {
 pub(crate) struct Range {
     pub start: usize,
     pub step: isize,
+    pub len: usize,
+}
+
+/// Windows along one axis. Tap k of window o lies at o · stride + k · dilation − padding.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Window {
+    pub taps: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub padding: usize,
+    /// The number of windows, and the image's length.
+    pub count: usize,
     pub len: usize,
 }
 
@@ -117,7 +143,7 @@ impl Graph {
         let Node { op, operands, .. } = &self.nodes[node];
         let batched = |operand: usize| self.nodes[operands[operand]].batched;
         match op {
-            Op::MatMul if batched(0) != batched(1) => Some(usize::from(batched(1))),
+            Op::MatMul | Op::Conv { .. } if batched(0) != batched(1) => Some(usize::from(batched(1))),
             Op::HashGrid(_) if batched(0) => Some(0),
             _ => None,
         }

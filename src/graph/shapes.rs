@@ -1,6 +1,6 @@
 //! Each operation's shape rule. What passes here, the later stages can run.
 
-use super::{Graph, NodeId, Op};
+use super::{Graph, NodeId, Op, Window};
 use crate::array::element_count;
 
 /// The most axes that a tensor can have.
@@ -30,12 +30,50 @@ fn require_broadcasts_to(from: &[usize], to: &[usize]) -> Result<(), String> {
     require(broadcast(from, to)? == to, || format!("shape {from:?} does not broadcast to {to:?}"))
 }
 
+/// The most taps in a window. They are numbered in `f32`.
+const MAX_TAPS: usize = 1 << 24;
+
+/// The shape on the other side of the windows, with the channels unchanged.
+fn windowed(x: &[usize], windows: &[Window], transposed: bool) -> Result<Vec<usize>, String> {
+    let side = |window: &Window, small: bool| if small { window.count } else { window.len };
+    let fits =
+        x.len() > 2 && x[2..].iter().copied().eq(windows.iter().map(|window| side(window, transposed)));
+    require(fits, || format!("its windows do not fit the shape {x:?}"))?;
+    let taps: Vec<usize> = windows.iter().map(|window| window.taps).collect();
+    require(element_count(&taps).is_some_and(|count| count <= MAX_TAPS), || {
+        format!("its window, of shape {taps:?}, has more than the limit of {MAX_TAPS} elements")
+    })?;
+    Ok(x[..2].iter().copied().chain(windows.iter().map(|window| side(window, !transposed))).collect())
+}
+
+fn convolved(
+    x: &[usize],
+    filters: &[usize],
+    windows: &[Window],
+    groups: usize,
+    transposed: bool,
+) -> Result<Vec<usize>, String> {
+    let mut shape = windowed(x, windows, transposed)?;
+    let channels = match filters {
+        [small, large, taps @ ..]
+            if groups > 0 && small % groups == 0 && taps.iter().eq(windows.iter().map(|w| &w.taps)) =>
+        {
+            Some(if transposed { [*small, large * groups] } else { [large * groups, *small] })
+        }
+        _ => None,
+    };
+    let misfit = || format!("filters of shape {filters:?} in {groups} group(s) do not fit the shape {x:?}");
+    shape[1] = channels.filter(|[from, _]| *from == x[1]).ok_or_else(misfit)?[1];
+    Ok(shape)
+}
+
 pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<usize>, String> {
     let shapes: Vec<&[usize]> = operands.iter().map(|&operand| &graph.nodes[operand].shape[..]).collect();
     let arity = match op {
         Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => 0..=0,
         Op::Elementwise(function, _) => function.arity()..=function.arity(),
-        Op::MatMul => 2..=3,
+        Op::MatMul | Op::Conv { .. } => 2..=3,
+        Op::Resample => 2..=2,
         Op::HashGrid(_) => 3..=3,
         Op::Concat(_) => 1..=usize::MAX,
         _ => 1..=1,
@@ -49,12 +87,15 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
         Op::Parameter(index) => graph.parameters[*index].values.shape().to_vec(),
         Op::Constant(values) => values.shape().to_vec(),
         Op::Elementwise(..) => shapes.iter().try_fold(Vec::new(), |shape, other| broadcast(&shape, other))?,
-        Op::MatMul => {
-            let shape = match (x, shapes[1]) {
-                ([a @ .., m, k], [b @ .., depth, n]) if k == depth => {
+        Op::MatMul | Op::Resample | Op::Conv { .. } => {
+            let shape = match (op, x, shapes[1]) {
+                (Op::Conv { windows, groups, transposed }, _, filters) => {
+                    convolved(x, filters, windows, *groups, *transposed)?
+                }
+                (_, [a @ .., m, k], [b @ .., depth, n]) if k == depth => {
                     [broadcast(a, b)?, vec![*m, *n]].concat()
                 }
-                (a, b) => return Err(format!("shapes {a:?} and {b:?} cannot be multiplied as matrices")),
+                (_, a, b) => return Err(format!("shapes {a:?} and {b:?} cannot be multiplied as matrices")),
             };
             if let Some(&bias) = operands.get(2) {
                 require_broadcasts_to(shapes[2], &shape)?;
@@ -62,6 +103,7 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
             }
             shape
         }
+        Op::SumPool(windows) | Op::MaxPool(windows) => windowed(x, windows, false)?,
         Op::HashGrid(_) => {
             require(!graph.nodes[operands[1]].batched, || "its table depends on the input".to_owned())?;
             match shapes[..] {

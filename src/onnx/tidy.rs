@@ -21,7 +21,7 @@ pub(crate) fn tidy(graph: &Graph, first: &[NodeId]) -> Result<Graph> {
             (Op::Elementwise(function, _), &[a, b]) if count > 0 && function.name == "Add" => {
                 [(a, b), (b, a)].into_iter().find(|&(product, bias)| {
                     let fits = nodes[product].shape == node.shape && !nodes[bias].batched;
-                    nodes[product].op == Op::MatMul && uses[product] == 1 && fits
+                    matches!(nodes[product].op, Op::MatMul | Op::Conv { .. }) && uses[product] == 1 && fits
                 })
             }
             _ => None,

@@ -1,6 +1,7 @@
 //! The sweeps as instructions: G, the two factors of B, and the parameters' gradients from X*.
 
 use super::forward::{point, product_space, swap_pairs, trailing_axes};
+use super::windows::Sliding;
 use super::{Forward, Over, View, Writer, grid};
 use crate::formula::Expr;
 use crate::graph::{Graph, NodeId, Op, Range};
@@ -113,7 +114,7 @@ impl<'a> Backward<'a> {
                 let views = [&operands[..], &[out, saved.first().unwrap_or(out), g]].concat();
                 summed(w, &views, &|v| rule(point(v, function.arity(), *settings)))
             }
-            Op::MatMul if number < 2 => {
+            Op::MatMul | Op::Resample if number < 2 => {
                 let (a, b) = product_space(operands[0], operands[1], &node.shape);
                 let g = g.placed(&a.dims, |axis| axis);
                 let (m, n, k) = (node.shape.len() - 2, node.shape.len() - 1, node.shape.len());
@@ -124,7 +125,18 @@ impl<'a> Backward<'a> {
                 folded.push(inner);
                 contract(w, [&g, other], Over::sum(&folded).and_rows(rows), &axes, operands[number])
             }
-            Op::MatMul | Op::Expand(_) => summed(w, &[g], &|v| v[0]),
+            Op::Conv { windows, groups, transposed } if number < 2 => {
+                let sliding = Sliding { windows, groups: *groups };
+                match (number, transposed) {
+                    (0, _) => sliding.convolve(w, g, operands[1], !transposed, rows),
+                    (_, false) => sliding.filter_gradient(w, operands[0], g, rows),
+                    (_, true) => sliding.filter_gradient(w, g, operands[0], rows),
+                }
+            }
+            Op::SumPool(windows) | Op::MaxPool(windows) => {
+                Sliding::by_channel(windows, g).unpool(w, g, saved.first())
+            }
+            Op::MatMul | Op::Resample | Op::Conv { .. } | Op::Expand(_) => summed(w, &[g], &|v| v[0]),
             Op::HashGrid(_) if number == 0 => grid::to_points(w, &operands, saved, g),
             Op::HashGrid(_) => grid::to_table(w, &operands, saved, g),
             Op::Reshape(_) => w.reshape(g, &target.shape),

@@ -1,5 +1,6 @@
 //! The forward pass: each operation's value, as instructions.
 
+use super::windows::Sliding;
 use super::{Home, Over, Size, SlotId, View, Writer, grid};
 use crate::Array;
 use crate::formula::Expr;
@@ -132,9 +133,13 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Vec<View>
             let piece = kink(w, &[operands, &[&value]].concat());
             return (value, Vec::from_iter(piece));
         }
-        Op::MatMul => {
-            let (a, b) = product_space(x, operands[1], &node.shape);
-            let product = w.fold(Over::sum(&[node.shape.len()]), &[&a, &b], |v| v[0] * v[1]);
+        Op::MatMul | Op::Resample | Op::Conv { .. } => {
+            let product = if let Op::Conv { windows, groups, transposed } = &node.op {
+                Sliding { windows, groups: *groups }.convolve(w, x, operands[1], *transposed, false)
+            } else {
+                let (a, b) = product_space(x, operands[1], &node.shape);
+                w.fold(Over::sum(&[node.shape.len()]), &[&a, &b], |v| v[0] * v[1])
+            };
             let product = w.reshape(&product, &node.shape);
             match operands.get(2) {
                 Some(bias) => w.map(&[&product, bias], |v| v[0] + v[1]),
@@ -142,6 +147,8 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Vec<View>
             }
         }
         Op::HashGrid(table_size) => return grid::forward(w, operands, *table_size, &node.shape),
+        Op::SumPool(windows) => Sliding::by_channel(windows, x).sums(w, x),
+        Op::MaxPool(windows) => return Sliding::by_channel(windows, x).peaks(w, x),
         Op::Reshape(shape) => w.reshape(x, shape),
         Op::Transpose(order) => x.transposed(order),
         Op::Slice(ranges) => x.sliced(ranges),

@@ -74,9 +74,9 @@ pub(super) fn forward(
     let resolution = operands[2].along(1, 0, 1, 1);
     let position = w.map(&[&x, &resolution], |v| v[0] * v[1]);
     // A point on the far face belongs to the last cell.
-    let cell =
-        w.kink(&[&position, &resolution], |v| v[0].floor().min(v[1] - 1.0), |v| v[0] - (v[0] + 0.5).floor());
-    w.scale_kink_by(&position);
+    let cell = w.map(&[&position, &resolution], |v| v[0].floor().min(v[1] - 1.0));
+    let beyond_cell = w.map(&[&position, &cell], |v| (v[0] - v[1] - 0.5).abs() - 0.5);
+    w.mark_kink(&cell, &beyond_cell, &position);
     let within = w.map(&[&position, &cell], |v| v[0] - v[1]);
 
     let cells = space.by_coordinate(&cell);

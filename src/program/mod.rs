@@ -10,6 +10,7 @@ mod forward;
 mod grid;
 mod loss;
 mod view;
+mod windows;
 mod writer;
 
 use std::fmt;

@@ -30,6 +30,14 @@ impl View {
         Self::of(None, dims, (0..dims.len()).map(|other| isize::from(other == axis)).collect())
     }
 
+    /// `first` at the first element, and `step` more at each next one in row-major order.
+    pub fn counting(dims: &[usize], first: isize, step: isize) -> Self {
+        let mut view =
+            Self::of(None, dims, contiguous_strides(dims).iter().map(|stride| stride * step).collect());
+        view.read.at.offset = first;
+        view
+    }
+
     fn of(tensor: Option<TensorId>, dims: &[usize], strides: Vec<isize>) -> Self {
         Self {
             dims: dims.to_vec(),

@@ -164,10 +164,12 @@ impl Writer {
         View::whole(choice, &dims)
     }
 
-    /// Has the last kink's distance compared with the size of `values`, which it reads, and not with its own.
-    pub fn scale_kink_by(&mut self, values: &View) {
-        if let (Some(kink), Some(tensor)) = (self.program.kinks.last_mut(), values.read.tensor) {
-            kink.scale = tensor;
+    /// Like [`Writer::kink`], for the last two results, of which the second reads `scale`.
+    pub fn mark_kink(&mut self, choice: &View, distance: &View, scale: &View) {
+        if let [Some(choice), Some(distance), Some(scale)] =
+            [choice, distance, scale].map(|view| view.read.tensor)
+        {
+            self.program.kinks.push(Kink { choice, distance, scale });
         }
     }
 

@@ -19,7 +19,7 @@ pub(super) fn gemm(lowering: &mut Lowering, call: &Call) -> Lowered {
     combine(lowering, "Add", &product, &bias)
 }
 
-fn scaled(lowering: &mut Lowering, x: &Value, factor: f64) -> Lowered {
+pub(super) fn scaled(lowering: &mut Lowering, x: &Value, factor: f64) -> Lowered {
     if factor == 1.0 {
         Ok(x.clone())
     } else {
@@ -130,7 +130,7 @@ pub(super) fn batch_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
         "batch norm in training mode is not supported; export the model in eval() mode".to_owned()
     })?;
     let (x, epsilon) = (call.input(0)?, epsilon(call)?);
-    let channels = lowering.full_shape(x)[x.axis(1)?];
+
     let (mean, variance) = (lowering.setting(call, 3)?, lowering.setting(call, 4)?);
     for (statistic, input, floor) in [(&mean, 3, f64::NEG_INFINITY), (&variance, 4, -epsilon)] {
         let name = &call.node.input[input];
@@ -140,12 +140,7 @@ pub(super) fn batch_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
         }
     }
 
-    let mut per_channel = |value: &Value| {
-        require(value.shape == [channels], || {
-            format!("it has {channels} channels, but an operand of shape {:?}", value.shape)
-        })?;
-        lowering.reshape(value, [vec![channels], vec![1; x.rank() - 2]].concat())
-    };
+    let mut per_channel = |value: &Value| per_channel(lowering, x, value);
     let (scale, shift) = (per_channel(call.input(1)?)?, per_channel(call.input(2)?)?);
     let (mean, variance) = (per_channel(&mean)?, per_channel(&variance)?);
     let padded = lowering.map("Add", [&variance, &Value::scalar(x.element_type, epsilon)])?;
@@ -155,4 +150,45 @@ pub(super) fn batch_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
     let normal = lowering.map("Mul", [&centred, &inverse])?;
     let scaled = lowering.map("Mul", [&normal, &scale])?;
     lowering.map("Add", [&scaled, &shift])
+}
+
+/// Shapes a list with one value for each channel of `x`, so that it broadcasts to `x`.
+pub(super) fn per_channel(lowering: &mut Lowering, x: &Value, list: &Value) -> Lowered {
+    let channels = lowering.full_shape(x)[x.axis(1)?];
+    require(list.shape == [channels], || {
+        format!("it has {channels} channels, but an operand of shape {:?}", list.shape)
+    })?;
+    lowering.reshape(list, [vec![channels], vec![1; x.rank() - 2]].concat())
+}
+
+/// Instance normalisation too, whose groups are the channels.
+pub(super) fn group_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let shape = lowering.full_shape(x);
+    let channels = shape[x.axis(1)?];
+    let groups = match &*call.node.op_type {
+        "GroupNormalization" => usize::try_from(call.required_int("num_groups")?).unwrap_or(0),
+        _ => channels,
+    };
+    require(groups > 0 && channels % groups == 0, || {
+        format!("its {channels} channels do not make {groups} groups")
+    })?;
+    let grouped =
+        lowering.reshape(x, vec![shape[0], groups, shape[1..].iter().product::<usize>() / groups])?;
+    let mut result =
+        lowering.along(Op::Normalize { first_axis: 2, epsilon: epsilon(call)? }, &grouped, &[2])?;
+    // Before opset 21, the scale and the shift have one value for each group.
+    if call.input(1)?.shape == [channels] {
+        result = lowering.reshape(&result, shape.clone())?;
+    }
+    for (input, name) in [(1, "Mul"), (2, "Add")] {
+        let operand = per_channel(lowering, &result, call.input(input)?)?;
+        result = lowering.map(name, [&result, &operand])?;
+    }
+    lowering.reshape(&result, shape)
+}
+
+pub(super) fn global_mean(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    mean(lowering, x, &Vec::from_iter(x.axis(2)?..x.rank()))
 }

@@ -9,6 +9,8 @@ mod layers;
 mod movement;
 pub(crate) mod own;
 mod picking;
+mod resize;
+mod windows;
 
 use super::call::Call;
 use super::lowering::Lowering;
@@ -40,6 +42,15 @@ static OPERATORS: &[Row] = &[
     ("LayerNormalization", 3, &["axis", "epsilon", "stash_type"], One(layers::layer_norm)),
     ("RMSNormalization", 2, &["axis", "epsilon", "stash_type"], One(layers::rms_norm)),
     ("BatchNormalization", 5, &["epsilon", "momentum", "training_mode"], One(layers::batch_norm)),
+    ("InstanceNormalization", 3, &["epsilon"], One(layers::group_norm)),
+    ("GroupNormalization", 3, &["epsilon", "num_groups", "stash_type"], One(layers::group_norm)),
+    ("GlobalAveragePool", 1, &[], One(layers::global_mean)),
+    ("Conv", 3, windows::CONV, One(windows::conv)),
+    ("ConvTranspose", 3, windows::CONV_TRANSPOSE, One(windows::conv)),
+    ("MaxPool", 1, windows::MAX_POOL, One(windows::pool)),
+    ("AveragePool", 1, windows::AVERAGE_POOL, One(windows::pool)),
+    ("Pad", 4, &["mode"], One(resize::pad)),
+    ("Resize", 4, resize::ATTRIBUTES, One(resize::resize)),
     ("Identity", 1, &[], One(movement::identity)),
     ("Dropout", 3, &["seed"], One(movement::identity)),
     ("Reshape", 2, &["allowzero"], One(movement::reshape)),

@@ -93,6 +93,17 @@ const MOVEMENTS: &[Row] = &[
         let joined = n.op(Op::Concat(1), &[weights, x]);
         n.op(Op::Concat(2), &[joined, joined])
     }),
+    ("MaxMin of ragged rows", 67, &[1, 3, 14], |n, x| both(n, x, Op::MaxMin)),
+    ("MaxMin of one pair", 1, &[1, 2], |n, x| both(n, x, Op::MaxMin)),
+    ("MaxMin of a transposition", 3, &[1, 4, 7], |n, x| {
+        let transposed = n.op(Op::Transpose(vec![0, 2, 1]), &[x]);
+        both(n, transposed, Op::MaxMin)
+    }),
+    ("MaxMin between products", 5, &[1, 8], |n, x| {
+        let before = times(n, x, &[&[8, 12], &[12]]);
+        let sorted = n.op(Op::MaxMin, &[before]);
+        times(n, sorted, &[&[12, 4]])
+    }),
     ("the input itself", 3, &[1, 3], |_, x| x),
 ];
 

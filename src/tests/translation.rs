@@ -6,8 +6,10 @@ use std::error::Error;
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use super::{CLASSES, chains, encodings, functions, kernels, operations, random_graphs};
+use super::{CLASSES, chains, encodings, functions, gpu, kernels, operations, random_graphs};
+use crate::machine::Machine;
 use crate::plan::{Plan, Target};
+use crate::{Builder, Loss, Optimizer, Options, Trainer, Training};
 
 /// The only optional feature that a kernel may use is subgroups, and only if the target has them.
 fn translate(source: &str, subgroups: bool) -> Result<(), Box<dyn Error>> {
@@ -48,6 +50,27 @@ fn every_kernel_translates_to_spirv_msl_and_hlsl() {
     for eight_lanes in [false, true] {
         for class in CLASSES {
             kernels::for_each_tile(Target { eight_lanes, ..Target::plain(class) }, |_, plan| visit(plan));
+        }
+    }
+}
+
+#[test]
+fn the_kernels_of_training_translate_too() {
+    translate(include_str!("../../shaders/gather.wgsl"), false).unwrap();
+
+    let mut b = Builder::new(0);
+    let x = b.input("input", &[6]);
+    let y = b.orthogonal("turn", x);
+    let model = b.finish(y).unwrap();
+    for (class, optimizer) in CLASSES.into_iter().zip([Optimizer::Sgd, Optimizer::Adam, Optimizer::AdamW]) {
+        let options = Options { kernels_for: Some(class), ..Options::new(Loss::Mse, 4) };
+        let training =
+            Training { clip_norm: Some(1.0), cosine_steps: Some(9), ..Training::new(optimizer, 0.1) };
+        let trainer = Trainer::new(gpu(), &model, &options, &training).unwrap();
+        let Machine::Gpu(player) = &trainer.machine else { panic!("the trainer is not on the GPU") };
+        for module in &player.plan.modules {
+            translate(&module.source, player.plan.target.eight_lanes)
+                .unwrap_or_else(|error| panic!("{error:?} in\n{}", module.source));
         }
     }
 }

@@ -38,11 +38,14 @@ impl Builder {
         self.add(x, change)
     }
 
-    /// x · Wᵀ with a square, orthogonal `name.weight` and no bias. It starts as a random rotation,
-    /// and a [`Trainer`](crate::Trainer) keeps it orthogonal, so it changes no gradient's length.
+    /// x · Wᵀ with a square, orthogonal `name.weight` and no bias. A [`Trainer`](crate::Trainer)
+    /// keeps it orthogonal, so it changes no gradient's length. It starts as the identity: many
+    /// random rotations with activations between them would scramble the input.
     pub fn orthogonal(&mut self, name: &str, x: Value) -> Value {
         let (width, weight_name) = (self.width(x), format!("{name}.weight"));
-        let weight = self.layer_parameter(&weight_name, &[width, width], |random, _| rotation(random, width));
+        let weight = self.layer_parameter(&weight_name, &[width, width], |_, count| {
+            (0..count).map(|at| f32::from(at / width == at % width)).collect()
+        });
         self.orthogonal.insert(weight_name);
         let transposed = self.op("Transpose", &[weight], &[]);
         self.node(name, "MatMul", &[x, transposed], Vec::new())
@@ -88,22 +91,4 @@ impl Builder {
 
 pub(super) fn uniform(random: &mut fastrand::Rng, count: usize, bound: f32) -> Vec<f32> {
     (0..count).map(|_| (2.0 * random.f32() - 1.0) * bound).collect()
-}
-
-/// A random orthogonal matrix: normal rows, made orthonormal by Gram–Schmidt.
-fn rotation(random: &mut fastrand::Rng, width: usize) -> Vec<f32> {
-    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-    let mut normal =
-        || (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos();
-    let mut rows: Vec<Vec<f64>> = Vec::new();
-    for _ in 0..width {
-        let mut row: Vec<f64> = (0..width).map(|_| normal()).collect();
-        for earlier in &rows {
-            let along = dot(&row, earlier);
-            row.iter_mut().zip(earlier).for_each(|(own, other)| *own -= along * other);
-        }
-        let length = dot(&row, &row).sqrt();
-        rows.push(row.iter().map(|value| value / length).collect());
-    }
-    rows.concat().into_iter().map(|value| value as f32).collect()
 }

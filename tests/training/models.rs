@@ -13,7 +13,7 @@ fn defect(model: &Model, name: &str) -> f32 {
     (0..rows.len().pow(2)).map(|at| entry(at / rows.len(), at % rows.len()).abs()).fold(0.0, f32::max)
 }
 
-/// The model in `formats/` was built like this.
+/// The model in `formats/` has these layers too.
 fn orthogonal() -> Model {
     let mut b = Builder::new(0);
     let x = b.input("input", &[6]);

@@ -5,6 +5,7 @@ mod archive;
 mod column;
 mod elements;
 mod idx;
+pub mod image;
 mod layout;
 mod npy;
 mod number;

@@ -25,7 +25,17 @@ var<workgroup> partial: array<$ELEMENT_TYPE, $THREADS>;
 #end
 
 @compute @workgroup_size($THREADS)
+#if SUBGROUPS
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_size) subgroup_size: u32,
+    @builtin(subgroup_invocation_id) member: u32,
+) {
+    let lane = subgroup * subgroup_size + member;
+#else
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
+#end
     // Neighbouring invocations read neighbouring addresses.
 #if ALONG_FOLD
     let slot = lane / $LANES;
@@ -49,6 +59,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     }
 #if SHARED
     for (var half_way = $LANES / 2u; half_way > 0u; half_way /= 2u) {
+#if SUBGROUPS
+        // Within a subgroup the same pairs are joined, with no barrier and no memory.
+        if half_way * pitch < subgroup_size {
+            sum = join(sum, subgroupShuffleXor(sum, half_way * pitch));
+            continue;
+        }
+#end
         partial[lane] = sum;
         workgroupBarrier();
         if part < half_way {

@@ -37,7 +37,13 @@ impl Inspection {
         system.step(&mut w);
         let program = w.program.pruned(&[]);
         let rows = system.graph.rows_for(options.batch);
-        let plan = machine::plan(&program, rows, options, Target::plain(AdapterClass::Discrete))?;
+        let plan = machine::plan(
+            &program,
+            rows,
+            options,
+            Target::plain(AdapterClass::Discrete),
+            &Default::default(),
+        )?;
         let names =
             |layers: &[NodeId]| layers.iter().map(|&layer| system.graph.nodes[layer].name.clone()).collect();
         let line = |dispatch: &crate::plan::Dispatch| {

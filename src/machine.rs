@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::cpu::{Cpu, Rows};
+use crate::cpu::{Fast, Rows};
 use crate::gpu::Player;
-use crate::plan::{Plan, Target};
+use crate::plan::{Choices, Plan, Target};
 use crate::program::{Home, Program};
 use crate::{Device, Error, Options, Result};
 
@@ -14,7 +14,7 @@ const DEFAULT_ROOM: usize = 1 << 29;
 const MOST_STEPS: usize = 1 << 30;
 
 pub(crate) enum Machine {
-    Cpu { cpu: Box<Cpu<f32>>, capacity: usize },
+    Cpu { cpu: Box<Fast>, capacity: usize },
     Gpu(Box<Player>),
 }
 
@@ -23,19 +23,19 @@ impl Machine {
     pub fn new(device: &Device, program: &Program, rows: usize, options: &Options) -> Result<Self> {
         let Some(gpu) = &device.gpu else {
             let capacity = Self::capacity_for(device, program, rows, options)?;
-            return Ok(Self::Cpu { cpu: Box::new(Cpu::new(program.clone(), capacity)?), capacity });
+            return Ok(Self::Cpu { cpu: Box::new(Fast::new(program, capacity)?), capacity });
         };
-        let plan = plan(program, rows, options, gpu.target())?;
+        let plan = plan(program, rows, options, gpu.target(), &gpu.choices)?;
         Ok(Self::Gpu(Box::new(Player::new(gpu, plan, &program.contents)?)))
     }
 
     /// The rows that [`Machine::new`] would make room for.
     pub fn capacity_for(device: &Device, program: &Program, rows: usize, options: &Options) -> Result<usize> {
         match &device.gpu {
-            Some(gpu) => Ok(plan(program, rows, options, gpu.target())?.target.capacity),
-            None => fit(program, rows, options, |capacity| {
-                (Cpu::<f32>::elements_needed(program, capacity), capacity)
-            }),
+            Some(gpu) => Ok(plan(program, rows, options, gpu.target(), &gpu.choices)?.target.capacity),
+            None => {
+                fit(program, rows, options, |capacity| (Fast::elements_needed(program, capacity), capacity))
+            }
         }
     }
 
@@ -49,7 +49,7 @@ impl Machine {
 
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Cpu { cpu, .. } => cpu.bytes(),
+            Self::Cpu { cpu, capacity } => cpu.bytes(*capacity),
             Self::Gpu(player) => player.bytes(),
         }
     }
@@ -64,7 +64,7 @@ impl Machine {
 
     pub fn write(&mut self, home: Home, values: &[f32]) -> Result<()> {
         match self {
-            Self::Cpu { cpu, .. } => cpu.write(home, values),
+            Self::Cpu { cpu, .. } => cpu.whole.write(home, values),
             Self::Gpu(player) => player.write(home, values)?,
         }
         Ok(())
@@ -72,7 +72,7 @@ impl Machine {
 
     pub fn read(&mut self, home: Home, len: usize) -> Result<Vec<f32>> {
         match self {
-            Self::Cpu { cpu, .. } => Ok(cpu.read(home, len).to_vec()),
+            Self::Cpu { cpu, .. } => Ok(cpu.whole.read(home, len).to_vec()),
             Self::Gpu(player) => player.read(home, len),
         }
     }
@@ -85,14 +85,19 @@ impl Machine {
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) -> Result<()> {
         match self {
             Self::Cpu { cpu, .. } => cpu.run(phases, rows),
-            Self::Gpu(player) => player.run(phases, rows)?,
+            Self::Gpu(player) => player.run(phases, rows),
         }
-        Ok(())
     }
 }
 
 /// Plans for `rows` rows, or for as many as the bindings and the memory limit allow.
-pub(crate) fn plan(program: &Program, rows: usize, options: &Options, device: Target) -> Result<Plan> {
+pub(crate) fn plan(
+    program: &Program,
+    rows: usize,
+    options: &Options,
+    device: Target,
+    choices: &Choices,
+) -> Result<Plan> {
     let binding_limit = device.binding_limit;
     let mut most_rows = rows;
     for instr in program.phases.iter().flatten() {
@@ -124,7 +129,8 @@ pub(crate) fn plan(program: &Program, rows: usize, options: &Options, device: Ta
     }
     let class = options.kernels_for.unwrap_or(device.class);
     fit(program, most_rows, options, |capacity| {
-        let plan = Plan::new(program, Target { class, capacity, fusion: options.fusion, ..device });
+        let plan =
+            Plan::tuned(program, Target { class, capacity, fusion: options.fusion, ..device }, choices);
         // The chunks of a split sum can outgrow a binding when no tensor does.
         let binds = plan
             .phases

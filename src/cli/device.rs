@@ -28,9 +28,9 @@ impl Choice {
         })
     }
 
-    /// Opens the device.
+    /// Opens the device, with what `tune` has found for it.
     pub fn open(&self) -> nilgrad::Result<Device> {
-        match self {
+        let mut device = match self {
             Self::Auto => Device::auto().inspect(|device| {
                 if device.info().class.is_none() {
                     notice(
@@ -42,7 +42,11 @@ impl Choice {
             Self::Gpu => Device::gpu(),
             Self::Cpu => Ok(Device::cpu()),
             Self::Named(name) => Device::named(name),
+        }?;
+        if let Some(file) = crate::cache::tuning_file(device.info()) {
+            device.load_tuning(file);
         }
+        Ok(device)
     }
 }
 
@@ -51,7 +55,7 @@ impl Choice {
 #[command(next_help_heading = "Device")]
 pub struct DeviceFlags {
     /// auto (a hardware GPU, else the CPU path), hardware, gpu (a software adapter too), cpu, or an
-    /// adapter's name or number from `nilgrad devices` [default: auto; gpu for demo; gpu and cpu for bench]
+    /// adapter's name or number from `nilgrad devices` [default: auto; gpu for demo and tune; gpu and cpu for bench]
     #[arg(long = "device", value_name = "DEVICE", value_parser = Choice::parse)]
     pub choice: Option<Choice>,
     #[command(flatten)]

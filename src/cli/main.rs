@@ -1,6 +1,7 @@
 //! The `nilgrad` command: parses the arguments, runs one command, and prints its report.
 
 mod answers;
+mod cache;
 mod commands;
 mod data;
 mod dataset;

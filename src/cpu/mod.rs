@@ -4,6 +4,7 @@
 mod elementwise;
 mod math;
 mod product;
+mod strips;
 mod walk;
 
 use std::collections::HashMap;
@@ -12,6 +13,7 @@ use std::ops::Range;
 use crate::program::{Contraction, Home, Instr, Program, TensorId};
 use crate::{Error, Result};
 pub(crate) use math::Real;
+pub(crate) use strips::Fast;
 
 /// The run-time sizes of a run.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -7,10 +7,11 @@ mod player;
 mod readback;
 mod reading;
 mod resident;
+mod timestamps;
 
 use std::sync::{Arc, OnceLock};
 
-use crate::plan::{AdapterClass, Target};
+use crate::plan::{AdapterClass, Choices, Target};
 use crate::{Error, Result};
 pub(crate) use adapters::{adapters, describe};
 pub(crate) use lent::{Recorded, Stretch};
@@ -25,6 +26,7 @@ pub(crate) struct Gpu {
     pub class: AdapterClass,
     /// Whether wgpu adds its bounds checks to the kernels. Only the tests ask for that.
     pub bounds_checks: bool,
+    pub choices: Arc<Choices>,
     /// The first failure that wgpu reported outside a call of ours.
     fault: Arc<OnceLock<String>>,
 }
@@ -68,16 +70,23 @@ impl Gpu {
             }
         }
         let class = adapters::class(&device.adapter_info());
-        Ok(Self { device, queue, class, bounds_checks: false, fault: Arc::default() })
+        Ok(Self {
+            device,
+            queue,
+            class,
+            bounds_checks: false,
+            choices: Arc::default(),
+            fault: Arc::default(),
+        })
     }
 
     /// What the planner needs to know of this device.
     pub fn target(&self) -> Target {
         let (limits, info) = (self.device.limits(), self.device.adapter_info());
         let bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31);
-        let eight_lanes = self.device.features().contains(wgpu::Features::SUBGROUP)
-            && [info.subgroup_min_size, info.subgroup_max_size] == [8, 8];
-        Target { binding_limit: (bytes / 4) as usize, eight_lanes, ..Target::plain(self.class) }
+        let subgroups = self.device.features().contains(wgpu::Features::SUBGROUP);
+        let eight_lanes = subgroups && [info.subgroup_min_size, info.subgroup_max_size] == [8, 8];
+        Target { binding_limit: (bytes / 4) as usize, subgroups, eight_lanes, ..Target::plain(self.class) }
     }
 
     /// Runs `work`, and turns whatever wgpu objects to into an error.

@@ -23,7 +23,7 @@ const SUBMISSION_FLOPS: f64 = 2e10;
 const IN_FLIGHT: usize = 8;
 
 pub(crate) struct Player {
-    pub(super) gpu: Gpu,
+    pub gpu: Gpu,
     pub plan: Plan,
     pub buffers: Vec<wgpu::Buffer>,
     /// The shaders' `Run`.

@@ -149,6 +149,7 @@ impl Chain {
             instances: 1,
             grid: Grid(vec![(Size::per_row(1), ROWS)]),
             label,
+            product: None,
             flops: 2.0 * steps.iter().sum::<usize>() as f64,
             bytes: touched.iter().map(|&tensor| 4 * tensors[tensor].size.for_rows(capacity)).sum(),
         })

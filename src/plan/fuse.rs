@@ -92,7 +92,7 @@ pub(super) fn fuse(program: &Program, enabled: bool) -> Vec<Vec<Draft>> {
         drafts[phases[members[0]]].push(Draft {
             instrs: all.collect(),
             stored: stored(members),
-            fixed_point: None,
+            ..Draft::default()
         });
     }
     drafts

@@ -1,13 +1,12 @@
 //! A kernel: instructions that run as one dispatch, numbered so that equal ones compare equal.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use crate::formula::Formula;
 use crate::program::{Fold, Instr, Linear, Read, Size, Tensor, TensorId};
 
 /// A kernel as fusion makes it, still with the program's own tensors.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Draft {
     /// The first is the head: it sets the loop, and is the only one that may fold.
     pub instrs: Vec<Instr>,
@@ -15,6 +14,14 @@ pub(super) struct Draft {
     pub stored: Vec<TensorId>,
     /// The tensor, if any, that holds a scatter's sums in fixed point, at two words an element.
     pub fixed_point: Option<TensorId>,
+    pub side_sums: Option<SideSums>,
+}
+
+/// A second result of a product: one operand's sums over k. That is a bias's gradient, beside its weight's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct SideSums {
+    pub out: TensorId,
+    pub of_a: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +37,7 @@ pub(super) struct Operand {
 pub(super) struct Kernel {
     pub tensors: Vec<Operand>,
     pub instrs: Vec<Instr>,
+    pub side_sums: Option<SideSums>,
 }
 
 impl Kernel {
@@ -79,32 +87,41 @@ impl Draft {
             writable: slot(tensor).is_none()
                 || self.stored.iter().any(|&stored| slot(stored) == slot(tensor)),
         };
-        let kernel = Kernel { tensors: order.iter().map(operand).collect(), instrs };
+        let side_sums = self.side_sums.map(|sums| SideSums { out: numbers[&sums.out], ..sums });
+        let kernel = Kernel { tensors: order.iter().map(operand).collect(), instrs, side_sums };
         let bound = kernel.bound().map(|local| order[local]).collect();
         (kernel, bound)
     }
 
-    /// Two kernels for one: the first folds each of `count` chunks, and the second folds their
-    /// results and does the rest.
-    pub fn split(&self, count: usize, capacity: usize, tensors: &mut Vec<Tensor>) -> (Self, Self) {
-        let head = &self.instrs[0];
-        let size = head.extent(0..head.kept);
-        let (partial, pitch) = (tensors.len(), size.for_rows(capacity));
-        let label = Arc::clone(&tensors[head.out].label);
-        tensors.push(Tensor { size: Size::fixed(pitch * count), home: None, label });
-        let (mut first, mut second) = (self.clone(), self.clone());
-        first.instrs[0].out = partial;
-        first.stored = vec![partial];
-        second.instrs[0] = Instr {
-            out: head.out,
-            dims: vec![size.len, count],
-            kept: 1,
-            rows_axis: size.batched.then_some(0),
-            fold: head.fold,
-            formula: Formula::record(1, |v| v[0]).0,
-            reads: vec![plain_read(partial, vec![1, pitch as isize])],
+    /// The kernel that folds each of `count` chunks; then one that folds their results and does the
+    /// rest, and one for the side sums.
+    pub fn split(&self, count: usize, capacity: usize, tensors: &mut Vec<Tensor>) -> Vec<Self> {
+        let mut in_chunks = |out: TensorId| {
+            let (size, partial) = (tensors[out].size, tensors.len());
+            let pitch = size.for_rows(capacity);
+            tensors.push(Tensor { size: Size::fixed(pitch * count), home: None, ..tensors[out].clone() });
+            let join = Instr {
+                out,
+                dims: vec![size.len, count],
+                kept: 1,
+                rows_axis: size.batched.then_some(0),
+                fold: self.instrs[0].fold,
+                formula: Formula::record(1, |v| v[0]).0,
+                reads: vec![plain_read(partial, vec![1, pitch as isize])],
+            };
+            (partial, join)
         };
-        (first, second)
+        let mut parts = vec![self.clone(), Self { side_sums: None, ..self.clone() }];
+        (parts[0].instrs[0].out, parts[1].instrs[0]) = in_chunks(self.instrs[0].out);
+        parts[0].stored = vec![parts[0].instrs[0].out];
+        if let Some(sums) = self.side_sums {
+            let (out, join) = in_chunks(sums.out);
+            parts[0].stored.push(out);
+            parts[0].side_sums = Some(SideSums { out, ..sums });
+            parts[1].stored.retain(|&tensor| tensor != sums.out);
+            parts.push(Self { instrs: vec![join], stored: vec![sums.out], ..Self::default() });
+        }
+        parts
     }
 
     /// Three plain loops for a scatter: they clear the sums, add to them, and do the rest with them.
@@ -125,7 +142,7 @@ impl Draft {
         let clear = Self {
             instrs: vec![map(sums, 2 * len, zero, Vec::new())],
             stored: vec![sums],
-            fixed_point: None,
+            ..Self::default()
         };
         let mut rest = Self { fixed_point: Some(sums), ..self.clone() };
         let mut add = Self { stored: vec![sums], ..rest.clone() };

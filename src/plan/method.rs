@@ -88,6 +88,8 @@ pub(crate) struct FoldMethod {
     /// Results in a workgroup, and invocations for each.
     pub slots: usize,
     pub lanes: usize,
+    /// Whether the invocations of a subgroup join their parts directly.
+    pub subgroups: bool,
     pub split: Split,
 }
 
@@ -132,7 +134,7 @@ impl Method {
         }
         match product_sizes(head, capacity) {
             Some([g, m, n, k]) => Self::Product(choose_product(target, [g * instances, m, n, k])),
-            None => Self::Fold(choose_fold(head, class, capacity, instances)),
+            None => Self::Fold(choose_fold(head, target, instances)),
         }
     }
 
@@ -175,18 +177,14 @@ impl fmt::Display for Method {
 }
 
 /// [g, m, n, k], unless a tile would be a single row or column.
-fn product_sizes(head: &Instr, capacity: usize) -> Option<[usize; 4]> {
+pub(super) fn product_sizes(head: &Instr, capacity: usize) -> Option<[usize; 4]> {
     let shape = Contraction::of(head)?;
     let sizes = [shape.g, shape.m, shape.n, shape.k].map(|axes| head.extent(axes).for_rows(capacity));
     (sizes[1] > 1 && sizes[2] > 1).then_some(sizes)
 }
 
-pub(super) fn choose_fold(
-    head: &Instr,
-    class: AdapterClass,
-    capacity: usize,
-    instances: usize,
-) -> FoldMethod {
+pub(super) fn choose_fold(head: &Instr, target: &Target, instances: usize) -> FoldMethod {
+    let Target { class, capacity, .. } = *target;
     let (kept, folded): (Vec<usize>, Vec<usize>) = (0..head.dims.len()).partition(|&axis| axis < head.kept);
     let score = |axes: &[usize]| {
         let wide = head.extent(axes.iter().copied()).len.is_multiple_of(4);
@@ -219,6 +217,7 @@ pub(super) fn choose_fold(
         wide,
         slots,
         lanes,
+        subgroups: target.subgroups && lanes > 1,
         split: Split::of(depth, wanted, 64 * lanes.max(8), LONGEST_SUM * lanes),
     }
 }

@@ -1,17 +1,21 @@
 //! The planner: turns a program into dispatches of WGSL kernels on a few buffers. It needs no device.
 
+mod bias;
 mod chain;
+pub(crate) mod choices;
 mod fuse;
 mod kernel;
 mod memory;
 mod merge;
 mod method;
+pub(crate) mod peaks;
 pub(crate) mod tiles;
 mod wgsl;
 
 use std::collections::HashMap;
 
 use crate::program::{Contraction, Fold, Home, Program, Tensor, TensorId};
+pub(crate) use choices::Choices;
 use kernel::{Draft, Kernel};
 use memory::{ALIGNMENT, Slabs};
 pub use method::AdapterClass;
@@ -26,7 +30,8 @@ pub(crate) struct Target {
     pub capacity: usize,
     /// The most elements that one binding can cover.
     pub binding_limit: usize,
-    /// Whether the device has subgroup operations, on subgroups of exactly 8.
+    /// Whether the device has subgroup operations, and whether its subgroups have exactly 8 lanes.
+    pub subgroups: bool,
     pub eight_lanes: bool,
     pub fusion: bool,
     /// Runs each product by the entry of this number in [`tiles::product_candidates`], in place of the
@@ -43,6 +48,7 @@ impl Target {
             class,
             capacity: 1,
             binding_limit: 1 << 25,
+            subgroups: false,
             eight_lanes: false,
             fusion: true,
             candidate: None,
@@ -80,6 +86,8 @@ pub(crate) struct Dispatch {
     pub grid: Grid,
     /// What it computes, for people.
     pub label: String,
+    /// The key in [`Choices`] of the product that it runs or completes.
+    pub product: Option<String>,
     /// At full capacity: the operations of its product, and the bytes of the tensors it touches.
     pub flops: f64,
     pub bytes: usize,
@@ -98,6 +106,7 @@ struct Step {
     kernel: Kernel,
     method: Method,
     instances: Vec<Vec<TensorId>>,
+    product: Option<String>,
 }
 
 /// What becomes a dispatch.
@@ -116,9 +125,17 @@ impl Work {
 }
 
 impl Plan {
+    #[cfg(test)]
     pub fn new(program: &Program, target: Target) -> Self {
+        Self::tuned(program, target, &Choices::default())
+    }
+
+    /// `choices` apply where the target leaves the choice open.
+    pub fn tuned(program: &Program, mut target: Target, choices: &Choices) -> Self {
+        target.chaining =
+            target.chaining.or(choices.get(&choices::chaining_key(&target)).map(|&choice| choice > 0));
         let mut tensors = program.tensors.clone();
-        let phases = arrange(program, &target, &mut tensors);
+        let phases = arrange(program, &target, choices, &mut tensors);
         let (buffers, places) = allocate(program, &tensors, &phases, &target);
         let mut plan = Self { target, buffers, modules: Vec::new(), phases: Vec::new() };
         let mut known = HashMap::new();
@@ -129,7 +146,7 @@ impl Plan {
                     Work::Step(step) => step,
                     Work::Chain(chain) => {
                         let Some(dispatch) = chain.dispatch(&mut plan, &tensors, &places) else {
-                            return Self::new(program, Target { chaining: Some(false), ..target });
+                            return Self::tuned(program, Target { chaining: Some(false), ..target }, choices);
                         };
                         dispatches.push(dispatch);
                         continue;
@@ -173,14 +190,19 @@ impl Plan {
 }
 
 /// Fuses, merges and chains each phase's instructions. `tensors` gets those that this adds.
-fn arrange(program: &Program, target: &Target, tensors: &mut Vec<Tensor>) -> Vec<Vec<Work>> {
+fn arrange(
+    program: &Program,
+    target: &Target,
+    choices: &Choices,
+    tensors: &mut Vec<Tensor>,
+) -> Vec<Vec<Work>> {
     let fused = fuse::fuse(program, target.fusion);
     let mut readers = vec![0; tensors.len()];
     let reads = fused.iter().flatten().flat_map(|draft| &draft.instrs).flat_map(|instr| instr.tensors_read());
     reads.for_each(|tensor| readers[tensor] += 1);
     let arrange_phase = |drafts: Vec<Draft>| {
         let groups = match target.fusion {
-            true => merge::merge(drafts, tensors, target),
+            true => merge::merge(bias::join(drafts, tensors, target.capacity), tensors, target),
             false => drafts.into_iter().map(|draft| vec![draft]).collect(),
         };
         let (mut works, mut next) = (Vec::new(), 0);
@@ -192,7 +214,16 @@ fn arrange(program: &Program, target: &Target, tensors: &mut Vec<Tensor>) -> Vec
                 next += chain.stages.len();
                 works.push(Work::Chain(chain));
             } else {
-                add_steps(groups[next].clone(), target, tensors, &mut works);
+                let product = choices::product_key(&groups[next][0].instrs[0], groups[next].len(), target);
+                let candidate =
+                    target.candidate.or(product.as_ref().and_then(|key| choices.get(key).copied()));
+                add_steps(
+                    &groups[next],
+                    &Target { candidate, ..*target },
+                    product.as_deref(),
+                    tensors,
+                    &mut works,
+                );
                 next += 1;
             }
         }
@@ -201,27 +232,32 @@ fn arrange(program: &Program, target: &Target, tensors: &mut Vec<Tensor>) -> Vec
     fused.into_iter().map(arrange_phase).collect()
 }
 
-/// Chooses a group's method, and adds its step, or several where its fold is split.
-fn add_steps(mut group: Vec<Draft>, target: &Target, tensors: &mut Vec<Tensor>, works: &mut Vec<Work>) {
-    if matches!(group[0].instrs[0].fold, Fold::Scatter(_)) && group[0].instrs[0].folds() {
-        let parts: Vec<[Draft; 3]> = group.iter().map(|draft| draft.scatter(tensors)).collect();
-        return (0..3).for_each(|n| {
-            add_steps(parts.iter().map(|part| part[n].clone()).collect(), target, tensors, works)
-        });
-    }
-    loop {
-        let method = Method::choose(&group[0].kernel(tensors).0, target, group.len());
-        let mut rest = Vec::new();
-        if method.splits() > 1 {
-            (group, rest) =
-                group.iter().map(|draft| draft.split(method.splits(), target.capacity, tensors)).unzip();
-        }
-        let instances = group.iter().map(|draft| draft.kernel(tensors).1).collect();
-        works.push(Work::Step(Step { kernel: group[0].kernel(tensors).0, method, instances }));
-        if rest.is_empty() {
-            return;
-        }
-        group = rest;
+/// Chooses a group's method, and adds its step, or several for a scatter or a fold that is split.
+fn add_steps(
+    group: &[Draft],
+    target: &Target,
+    product: Option<&str>,
+    tensors: &mut Vec<Tensor>,
+    works: &mut Vec<Work>,
+) {
+    let head = &group[0].instrs[0];
+    let scatters = matches!(head.fold, Fold::Scatter(_)) && head.folds();
+    let method = (!scatters).then(|| Method::choose(&group[0].kernel(tensors).0, target, group.len()));
+    let cut_up = |draft: &Draft| match method.map(|method| method.splits()) {
+        None => draft.scatter(tensors).to_vec(),
+        Some(1) => vec![draft.clone()],
+        Some(count) => draft.split(count, target.capacity, tensors),
+    };
+    let parts: Vec<Vec<Draft>> = group.iter().map(cut_up).collect();
+    for number in 0..parts[0].len() {
+        let group: Vec<Draft> = parts.iter().map(|parts| parts[number].clone()).collect();
+        let Some(method) = method.filter(|_| number == 0) else {
+            add_steps(&group, target, product, tensors, works);
+            continue;
+        };
+        let (kernel, instances) =
+            (group[0].kernel(tensors).0, group.iter().map(|draft| draft.kernel(tensors).1).collect());
+        works.push(Work::Step(Step { kernel, method, instances, product: product.map(str::to_owned) }));
     }
 }
 
@@ -287,6 +323,7 @@ fn dispatch(
         instances: instances.len(),
         grid: step.method.grid(head),
         label: format!("{}{others}: {head}, {}", tensors[instances[0][0]].label, step.method),
+        product: step.product.clone(),
         flops: if Contraction::of(head).is_some() { 2.0 * steps * instances.len() as f64 } else { 0.0 },
         bytes: instances.iter().flatten().map(|&tensor| 4 * len(tensor)).sum(),
     }

@@ -38,7 +38,7 @@ const STAGED: [Tiling; 8] = [
     ([4, 4], [4, 16], Sharing::Staged(16)),
 ];
 
-fn tilings(target: &Target) -> Vec<Tiling> {
+pub(crate) fn tilings(target: &Target) -> Vec<Tiling> {
     match target.class {
         AdapterClass::Discrete => STAGED.to_vec(),
         AdapterClass::Integrated => STAGED[2..].to_vec(),

@@ -84,7 +84,14 @@ impl Case {
     }
 
     pub fn plan(&self, target: Target) -> Plan {
-        crate::machine::plan(&self.program().1, self.options.batch, &self.options, target).unwrap()
+        crate::machine::plan(
+            &self.program().1,
+            self.options.batch,
+            &self.options,
+            target,
+            &Default::default(),
+        )
+        .unwrap()
     }
 
     pub fn solver(&self, device: &Device) -> Solver {

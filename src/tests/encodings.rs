@@ -40,6 +40,16 @@ pub fn cases() -> impl Iterator<Item = Case> {
     shapes.into_iter().map(move |(row, features)| case(&model(row, features, layer), Loss::Mse, 67))
 }
 
+/// A grid under layers, with points well inside their cells, so that rounding decides no branch.
+pub fn tall_case(rows: usize) -> Case {
+    let layers = |b: &mut Builder, x| {
+        let wide = b.linear("fc", x, 64);
+        b.residual("block", wide)
+    };
+    let case = case(&model(&[2], 2, layers), Loss::Mse, rows);
+    Case { input: Array::from_fn([rows, 2], |at| ((at * 7 % 18) as f32 + 0.3) / 18.0), ..case }
+}
+
 #[test]
 fn a_grid_interpolates_the_entries_that_the_paper_names() {
     for dims in [2, 3] {

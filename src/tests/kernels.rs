@@ -27,14 +27,23 @@ fn integers(w: &mut Writer, dims: &[usize]) -> (View, Array) {
 
 impl Sample {
     /// The result is followed by a few guard elements, which must stay zero.
-    fn new(mut w: Writer, result: &View, mut want: Vec<f32>) -> Self {
+    fn new(w: Writer, result: &View, want: Vec<f32>) -> Self {
+        Self::of_several(w, &[result], want)
+    }
+
+    /// Each result but the last has a multiple of four elements, or is followed by zeros up to one.
+    fn of_several(mut w: Writer, results: &[&View], mut want: Vec<f32>) -> Self {
         want.extend([0.0; 64]);
         let home = Home::start(w.program.add_slot(Size::fixed(want.len())));
-        w.store(result, home);
+        results.iter().fold(0, |offset, result| {
+            w.store(result, Home { offset, ..home });
+            offset + result.len().next_multiple_of(4)
+        });
         Self { program: w.program, result: home, want }
     }
 
-    /// `g` products, of which A is stored with k last, and B too if `transposed`.
+    /// `g` products, of which A is stored with k last, and B too if `transposed`. A single product
+    /// also gives one operand's sums over k, as for a bias: A's if m is odd, and else B's.
     fn product([g, m, n, k]: [usize; 4], transposed: bool) -> Self {
         let mut w = Writer::new();
         let (a, left) = integers(&mut w, &[g, m, 1, k]);
@@ -46,7 +55,17 @@ impl Sample {
             let place = |step: usize| start + if transposed { column * k + step } else { step * n + column };
             (0..k).map(|step| left.values()[row * k + step] * right.values()[place(step)]).sum()
         };
-        Self::new(w, &product, (0..g * m * n).map(element).collect())
+        let mut want: Vec<f32> = (0..g * m * n).map(element).collect();
+        if g > 1 {
+            return Self::new(w, &product, want);
+        }
+        want.resize(want.len().next_multiple_of(4), 0.0);
+        let sums = w.fold(Over::sum(&[3]), &[if m % 2 == 1 { &a } else { &b }], |v| v[0]);
+        match m % 2 {
+            1 => want.extend(left.values().chunks(k).map(|row| row.iter().sum::<f32>())),
+            _ => want.extend((0..n).map(|column| right.values()[column..].iter().step_by(n).sum::<f32>())),
+        }
+        Self::of_several(w, &[&product, &sums], want)
     }
 
     /// Sums the middle axis.
@@ -77,7 +96,7 @@ impl Sample {
 /// Sizes with whether B is transposed: ragged and wider than any tile; then with sums so long that
 /// they must be split, in vectors of four and ragged.
 const PRODUCTS: [([usize; 4], bool); 3] =
-    [([2, 131, 135, 67], true), ([1, 20, 12, 4100], false), ([1, 67, 3, 4099], false)];
+    [([2, 131, 135, 67], true), ([1, 20, 132, 4100], false), ([1, 131, 3, 4099], false)];
 
 /// Calls `visit` with each product, and a plan for each candidate.
 pub fn for_each_tile(target: Target, mut visit: impl FnMut(&Sample, Plan)) {
@@ -88,7 +107,8 @@ pub fn for_each_tile(target: Target, mut visit: impl FnMut(&Sample, Plan)) {
             let ([lanes_m, lanes_n], [tile_m, tile_n]) = (method.lanes, method.tile);
             let label = &plan.phases[0][0].label;
             assert!(label.contains(&format!(" {lanes_m}×{lanes_n} tiles of {tile_m}×{tile_n}")), "{label}");
-            assert_eq!(plan.phases[0].len() > 1, sizes[3] > 4096, "{label}");
+            // A split adds a dispatch for the product's chunks, and one for those of the sums.
+            assert_eq!(plan.phases[0].len(), if sizes[3] > 4096 { 3 } else { 1 }, "{label}");
             visit(&sample, plan);
         }
     }

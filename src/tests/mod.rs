@@ -14,6 +14,7 @@ mod net;
 mod operations;
 mod random_graphs;
 mod recording;
+mod speed;
 mod translation;
 mod truncation;
 mod values;

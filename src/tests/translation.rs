@@ -35,7 +35,7 @@ fn every_kernel_translates_to_spirv_msl_and_hlsl() {
     let mut seen = HashSet::new();
     let mut visit = |plan: Plan| {
         for module in plan.modules.into_iter().filter(|module| seen.insert(module.source.clone())) {
-            translate(&module.source, plan.target.eight_lanes)
+            translate(&module.source, plan.target.subgroups)
                 .unwrap_or_else(|error| panic!("{error:?} in\n{}", module.source));
         }
     };
@@ -46,10 +46,14 @@ fn every_kernel_translates_to_spirv_msl_and_hlsl() {
         .chain((0..9).map(random_graphs::graph))
     {
         CLASSES.into_iter().for_each(|class| visit(case.plan(Target::plain(class))));
+        visit(case.plan(Target { subgroups: true, ..Target::plain(CLASSES[2]) }));
     }
     for eight_lanes in [false, true] {
         for class in CLASSES {
-            kernels::for_each_tile(Target { eight_lanes, ..Target::plain(class) }, |_, plan| visit(plan));
+            kernels::for_each_tile(
+                Target { eight_lanes, subgroups: eight_lanes, ..Target::plain(class) },
+                |_, plan| visit(plan),
+            );
         }
     }
 }

@@ -52,3 +52,16 @@ fn a_failed_check_exits_with_3() {
     let report = folder.run("bench model.onnx --device cpu --steps 1 --check --json").json(3);
     assert_eq!(report["check"]["passed"], false);
 }
+
+#[test]
+fn a_profile_covers_every_dispatch_and_has_the_peaks() {
+    let report = Folder::new().json("bench mlp:8 --batch 16 --steps 1 --device gpu --profile");
+    let (result, profile) = (&report["results"][0], &report["results"][0]["profile"]);
+    let kernels = profile["kernels"].as_array().unwrap();
+    assert_eq!(
+        kernels.iter().map(|kernel| number(&kernel["dispatches"])).sum::<f64>(),
+        number(&result["dispatches"])
+    );
+    assert!(kernels.iter().all(|kernel| ["ms", "gflops", "gbps"].iter().all(|key| kernel[key].is_number())));
+    assert!(number(&profile["peak_gflops"]) > 0.0 && number(&profile["peak_gbps"]) > 0.0);
+}

@@ -106,7 +106,10 @@ impl Folder {
     /// The binary with these words as its arguments, ready to run in this folder.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_nilgrad"));
-        command.args(words.split_whitespace()).current_dir(self.0.path());
+        command
+            .args(words.split_whitespace())
+            .current_dir(self.0.path())
+            .env("NILGRAD_CACHE_DIR", self.path("cache"));
         command
     }
 

@@ -10,4 +10,5 @@ mod inspect;
 mod predict;
 mod resume;
 mod train;
+mod tune;
 mod usage;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use nilgrad::{AdapterClass, Array, Check, DeviceInfo, Loss, Model, Schedule, Solver};
+use nilgrad::{AdapterClass, Array, Check, DeviceInfo, Loss, Model, Profile, Schedule, Solver};
 use serde::Serialize;
 
 use crate::device::{Choice, DeviceFlags};
@@ -17,8 +17,12 @@ use crate::text::{self, figure};
 use crate::timing::{Budget, milliseconds_since};
 use crate::workload::{WORKLOADS, random_batch};
 
-pub const EXAMPLES: &[&str] =
-    &["bench mnist --batch 16,128,1024", "bench", "bench model.onnx --device gpu --steps 100 --check"];
+pub const EXAMPLES: &[&str] = &[
+    "bench mnist --batch 16,128,1024",
+    "bench",
+    "bench wide --profile",
+    "bench model.onnx --device gpu --steps 100 --check",
+];
 
 const WARM_UP: Budget = Budget::millis(1000, 1);
 const STEPS: Budget = Budget::millis(3000, 5);
@@ -39,6 +43,9 @@ pub struct Flags {
     /// Compare each timed solver's results with the CPU's in f64; if they differ, exit with 3
     #[arg(long)]
     check: bool,
+    /// List each GPU kernel's time and rates, beside the device's peaks
+    #[arg(long)]
+    profile: bool,
     #[command(flatten)]
     weights: ModelFlags,
     #[command(flatten)]
@@ -65,6 +72,8 @@ struct Measurement {
     sweeps: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     check: Option<Check>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<Profile>,
     #[serde(skip)]
     info: DeviceInfo,
 }
@@ -135,6 +144,8 @@ fn measure(
     WARM_UP.at_most(most).measure(|| solver.repeat())?;
     let step = count.map_or(STEPS, Budget::runs).measure(|| solver.repeat())?;
     let round_trip = ROUND_TRIPS.at_most(most).measure(|| solver.gradients(input, target))?;
+    let has_kernels = info.class.is_some() || flags.device.choice.is_some();
+    let profile = (flags.profile && has_kernels).then(|| solver.profile()).transpose()?;
     let check = flags.check.then(|| solver.check(input, target)).transpose()?;
 
     // The statistics are for one piece of the batch.
@@ -155,6 +166,7 @@ fn measure(
         schedule: statistics.schedule,
         sweeps: statistics.sweeps,
         check,
+        profile,
         info,
     })
 }
@@ -176,6 +188,15 @@ fn summarise(results: &[Measurement]) -> Result<Report> {
     report.set("software_adapter", first.class == Some(AdapterClass::Software))?;
     report.line("");
     report.lines(table(results));
+    for (result, profile) in results.iter().filter_map(|result| Some((result, result.profile.as_ref()?))) {
+        let [flops, bytes] = [profile.peak_gflops, profile.peak_gbps].map(figure);
+        report.line("");
+        report.line(format_args!(
+            "{} with a batch of {}. The device's peaks are {flops} GFLOP/s and {bytes} GB/s.",
+            result.model, result.batch
+        ));
+        report.lines(kernel_table(profile));
+    }
 
     let crossovers: Vec<Crossover> =
         results.chunk_by(|a, b| a.model == b.model).filter_map(crossover).collect();
@@ -222,6 +243,29 @@ fn table(results: &[Measurement]) -> Vec<String> {
         cells
     };
     text::table(&columns, results.iter().map(row))
+}
+
+fn kernel_table(profile: &Profile) -> Vec<String> {
+    let columns = [
+        ("kernel", Left),
+        ("runs", Right),
+        ("ms", Right),
+        ("GFLOP/s", Right),
+        ("GB/s", Right),
+        ("computes", Left),
+    ];
+    let rows = profile.kernels.iter().map(|kernel| {
+        let gflops = if kernel.gflops > 0.0 { figure(kernel.gflops) } else { "-".to_owned() };
+        vec![
+            kernel.name.clone(),
+            kernel.dispatches.to_string(),
+            figure(kernel.ms),
+            gflops,
+            figure(kernel.gbps),
+            kernel.description.clone(),
+        ]
+    });
+    text::table(&columns, rows)
 }
 
 /// Compares one model's results, if they cover both devices at several batch sizes.

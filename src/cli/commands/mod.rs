@@ -7,6 +7,7 @@ mod grad;
 mod inspect;
 mod predict;
 mod train;
+mod tune;
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -36,6 +37,9 @@ pub enum Command {
     /// Time the gradient of a model, on the GPU beside the CPU
     #[command(after_help = examples(bench::EXAMPLES))]
     Bench(bench::Flags),
+    /// Find the fastest kernels for a model on this adapter, and cache them
+    #[command(after_help = examples(tune::EXAMPLES))]
+    Tune(tune::Flags),
 }
 
 impl Command {
@@ -48,6 +52,7 @@ impl Command {
             Self::Train(flags) => train::run(flags),
             Self::Predict(flags) => predict::run(flags),
             Self::Bench(flags) => bench::run(flags),
+            Self::Tune(flags) => tune::run(flags),
         }
     }
 }
@@ -62,6 +67,7 @@ pub fn overview() -> String {
         train::EXAMPLES,
         predict::EXAMPLES,
         bench::EXAMPLES,
+        tune::EXAMPLES,
     ];
     let statuses = "Exit status: 0 success, 1 failure, 2 wrong usage, 3 the run worked but its check failed.";
     format!("{}\n\n{statuses}", examples(&all.map(|examples| examples[0])))

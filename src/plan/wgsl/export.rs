@@ -3,10 +3,10 @@
 use super::access::Storage;
 use super::body::Needs;
 use super::{MATH, Printer, width};
-use crate::plan::AdapterClass;
 use crate::plan::fuse::fuse;
 use crate::plan::kernel::{Kernel, Operand};
 use crate::plan::method::{FoldMethod, Split, choose_fold};
+use crate::plan::{AdapterClass, Target};
 use crate::program::{Fold, Program, SlotId};
 use crate::{Error, Result};
 
@@ -35,6 +35,7 @@ pub(crate) fn export(
         let kernel = Kernel {
             tensors: program.tensors.iter().enumerate().map(operand).collect(),
             instrs: draft.instrs,
+            side_sums: None,
         };
         let (code, more) = print_loop(&kernel, &mut needs);
         loops += &code;
@@ -96,7 +97,7 @@ fn print_loop(kernel: &Kernel, needs: &mut Needs) -> (String, usize) {
     let turns = if head.folds() {
         let method = FoldMethod {
             split: Split { count: 1, chunk: depth },
-            ..choose_fold(head, AdapterClass::Software, 1, 1)
+            ..choose_fold(head, &Target::plain(AdapterClass::Software), 1)
         };
         printer.fold(&method);
         let join = |a: &str, b: &str| {

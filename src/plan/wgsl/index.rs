@@ -20,7 +20,7 @@ pub(in crate::plan) enum Stride {
 }
 
 /// (length, stride) for each of `axes`, with those that run evenly into each other joined.
-fn runs(strides: &[isize], dims: &[usize], axes: &[usize]) -> Vec<(usize, isize)> {
+pub(in crate::plan) fn runs(strides: &[isize], dims: &[usize], axes: &[usize]) -> Vec<(usize, isize)> {
     let mut runs: Vec<(usize, isize)> = Vec::new();
     for &axis in axes {
         let (len, stride) = (dims[axis], strides[axis]);

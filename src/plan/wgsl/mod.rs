@@ -5,19 +5,20 @@ mod body;
 mod chain;
 mod export;
 mod index;
+mod product;
 mod template;
 
 use super::kernel::Kernel;
 use super::method::{FoldMethod, Method, Split};
-use super::tiles::{ProductMethod, Sharing};
-use crate::program::{Contraction, Fold, Instr, Linear, Read, TensorId, contiguous_strides};
+
+use crate::program::{Fold, Instr, TensorId};
 use access::Storage;
 use body::{Body, Needs, extent, type_name};
 pub(super) use chain::chain;
 pub(crate) use export::export;
-use index::{Counter, expression};
-pub(super) use index::{Stride, stride};
-use template::Values;
+use index::Counter;
+pub(super) use index::{Stride, runs, stride};
+pub(super) use template::Values;
 
 /// Workgroups along a dispatch's first axis, at most. Every device allows 65,535.
 pub(crate) const GRID_WIDTH: usize = 1 << 15;
@@ -126,7 +127,10 @@ impl<'a> Printer<'a> {
         }
         // All loads come before the first store, since a result may replace an operand.
         let mut stores = Vec::new();
-        for tensor in (0..self.kernel.tensors.len()).filter(|&tensor| self.kernel.tensors[tensor].stored) {
+        let side_sums = self.kernel.side_sums.map(|sums| sums.out);
+        for tensor in
+            (0..self.kernel.tensors.len()).filter(|&t| self.kernel.tensors[t].stored && Some(t) != side_sums)
+        {
             let value = body.element(tensor, "i", wide);
             stores.push(body.store(tensor, &index, wide, &value));
         }
@@ -159,6 +163,7 @@ impl<'a> Printer<'a> {
             .count("SLOTS", method.slots)
             .count("LANES", method.lanes)
             .text("SHARED", method.lanes > 1)
+            .text("SUBGROUPS", method.subgroups)
             .text("ALONG_FOLD", method.along_fold)
             .text("FOUR_PARTS", four_parts)
             .count("STEP", width(four_parts))
@@ -167,91 +172,5 @@ impl<'a> Printer<'a> {
             .text("SUM", head.fold == Fold::Sum)
             .text("IDENTITY", if head.fold == Fold::Sum { "0.0" } else { "-3.4028234e38" });
         include_str!("../../../shaders/fold.wgsl")
-    }
-
-    fn product(&mut self, method: &ProductMethod) -> &'static str {
-        let head = self.head;
-        let shape = Contraction::of(head).expect("the method was chosen for a product");
-        for (names, read, own) in
-            [(["LOAD_A", "A_ALONG_K"], shape.a, &shape.m), (["LOAD_B", "B_ALONG_K"], shape.b, &shape.n)]
-        {
-            let (load, along_k) = self.block_load(
-                &head.reads[read],
-                [&shape.g, own, &shape.k],
-                matches!(method.sharing, Sharing::Staged(_)),
-            );
-            self.values.text(names[0], load).text(names[1], along_k);
-        }
-        let mut strides = contiguous_strides(&head.dims[..head.kept]);
-        strides.resize(head.dims.len(), 0);
-        let result = Read { tensor: None, at: Linear { offset: 0, strides }, guards: Vec::new() };
-        let counters =
-            [(&shape.g, "g"), (&shape.m, "m"), (&shape.n, "n")].map(|(axes, value)| Counter { axes, value });
-        let wide = stride(&result, &head.dims, &shape.n) == Stride::Vector;
-        self.finish(wide, Some(method.split), None);
-
-        let ([tile_m, tile_n], [lanes_m, lanes_n]) = (method.tile, method.lanes);
-        let register = |row: usize, j: usize| format!("c{}_{}_{j}", row / 4, row % 4);
-        let move_up: Vec<String> = (1..tile_m)
-            .map(|row| {
-                (0..tile_n / 4)
-                    .map(|j| format!("{} = {};", register(row - 1, j), register(row, j)))
-                    .collect::<Vec<_>>()
-                    .join(" ")
-            })
-            .collect();
-        for (name, axes) in [("G", &shape.g), ("M", &shape.m), ("N", &shape.n), ("K", &shape.k)] {
-            self.values.text(name, extent(head.extent(axes.iter().copied())));
-        }
-        // A plain 0 shows the compiler that all invocations load the same address.
-        let lane = |lanes: usize, index: String| if lanes == 1 { "0u".to_owned() } else { index };
-        self.values
-            .text("RESULT_INDEX", expression(&result.at, &head.dims, &counters))
-            .text("VECTOR_STORE", wide)
-            .count("TILE_M", tile_m)
-            .count("TILE_N", tile_n)
-            .count("QUADS_M", tile_m / 4)
-            .count("QUADS_N", tile_n / 4)
-            .count("LANES_M", lanes_m)
-            .count("LANES_N", lanes_n)
-            .text("LANE_M", lane(lanes_m, format!("lane / {lanes_n}u")))
-            .text("LANE_N", lane(lanes_n, format!("lane % {lanes_n}u")))
-            .text("STAGED", matches!(method.sharing, Sharing::Staged(_)))
-            .count("STAGE", if let Sharing::Staged(depth) = method.sharing { depth } else { 0 })
-            .text("SHUFFLED", method.sharing == Sharing::Shuffled)
-            .count("OCTETS", tile_m / 32)
-            .text("MOVE_UP", move_up.join("\n"));
-        include_str!("../../../shaders/product.wgsl")
-    }
-
-    /// Loads a 4 × 4 block of one operand, and says whether it is read along k. Past the operand's
-    /// edges the counters are held back: the surplus results are never stored, and the surplus
-    /// terms are zeroed.
-    fn block_load(&mut self, read: &Read, [g, own, k]: [&[usize]; 3], staged: bool) -> (String, bool) {
-        let head = self.head;
-        let along_k =
-            stride(read, &head.dims, own) != Stride::Vector && stride(read, &head.dims, k) == Stride::Vector;
-        let sizes = [own, k].map(|axes| head.extent(axes.iter().copied()));
-        let mut body = Body::new(self.kernel, self.needs);
-        let mut first = [("own", sizes[0]), ("k", sizes[1])]
-            .map(|(name, size)| body.name(format!("min({name}, ({} - 1u) & ~3u)", extent(size))));
-        let across = usize::from(!along_k);
-        let start = first[across].clone();
-        let lines = [0, 1, 2, 3].map(|lane| {
-            first[across] = body.step_on(&start, lane, sizes[across]);
-            let counters =
-                [(g, "g"), (own, &first[0]), (k, &first[1])].map(|(axes, value)| Counter { axes, value });
-            body.read(head, read, &counters, Some(1 + usize::from(along_k)))
-        });
-        let mut block = format!("mat4x4f({})", lines.join(", "));
-        if along_k {
-            block = format!("transpose({block})");
-        }
-        if staged || sizes[1].len % 4 != 0 {
-            let loaded = body.name(block);
-            let columns = [0, 1, 2, 3].map(|c| format!("select(vec4f(), {loaded}[{c}], k + {c}u < end)"));
-            block = format!("mat4x4f(\n    {},\n)", columns.join(",\n    "));
-        }
-        (body.end(format!("return {block};")), along_k)
     }
 }

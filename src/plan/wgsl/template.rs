@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 #[derive(Default)]
-pub(super) struct Values(HashMap<&'static str, String>);
+pub(in crate::plan) struct Values(HashMap<&'static str, String>);
 
 impl Values {
     pub fn text(&mut self, name: &'static str, value: impl ToString) -> &mut Self {

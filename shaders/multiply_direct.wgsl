@@ -1,0 +1,56 @@
+// A software adapter has no fast shared memory and slow barriers, so each invocation loads for itself.
+#for s in SUMMED
+var sums$s = vec4f();
+#end
+for (var k = split * $CHUNK; k < end; k += 4u) {
+#for j in QUADS_N
+    let b$j = load_b(g, n + $j * $LANES_N * 4u, k, end);
+#if SUMS_B
+    sums$j += b$j * vec4f(1.0);
+#end
+#end
+#if SHUFFLED
+    // All eight invocations want the same rows of A, so each loads an eighth of them.
+    let own = array(
+#for o in OCTETS
+        transpose(load_a(g, m + ($o * 8u + lane) * 4u, k, end)),
+#end
+    );
+#if SUMS_A
+#for o in OCTETS
+    sums$o += vec4f(1.0) * own[$o];
+#end
+#end
+#end
+#for i in QUADS_M
+#if SHUFFLED
+#for r in 4
+    let a$i_$r = subgroupShuffle(own[$i / 8][$r], $i % 8u);
+#end
+#else
+    let a$i = transpose(load_a(g, m + $i * 4u, k, end));
+#if SUMS_A
+    sums$i += vec4f(1.0) * a$i;
+#end
+#for r in 4
+    let a$i_$r = a$i[$r];
+#end
+#end
+#for r in 4
+#for j in QUADS_N
+    c$i_$r_$j += b$j * a$i_$r;
+#end
+#end
+#end
+}
+#for s in SUMMED
+#if SUMS_B
+if m == 0u { store_sums(split, n + $s * $LANES_N * 4u, sums$s); }
+#else
+#if SHUFFLED
+if first_n == 0u { store_sums(split, m + ($s * 8u + lane) * 4u, sums$s); }
+#else
+if n == 0u { store_sums(split, m + $s * 4u, sums$s); }
+#end
+#end
+#end

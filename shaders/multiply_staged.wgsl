@@ -1,0 +1,41 @@
+// The operands come from workgroup memory, $STAGE steps at a time.
+#if SUMS_A
+let sums_here = first_n == 0u && lane < BLOCKS_M;
+var sums = vec4f();
+#end
+#if SUMS_B
+let sums_here = first_m == 0u && lane < BLOCKS_N;
+var sums = vec4f();
+#end
+for (var k = split * $CHUNK; k < end; k += $STAGE) {
+    stage(lane, g, first_m, first_n, k, end);
+    workgroupBarrier();
+    for (var c = 0u; c < $STAGE; c++) {
+#for j in QUADS_N
+        let b$j = staged_b[c * BLOCKS_N + $j * $LANES_N + lane_n];
+#end
+#for i in QUADS_M
+        let a$i = staged_a[c * BLOCKS_M + lane_m * $QUADS_M + $i];
+#for r in 4
+#for j in QUADS_N
+        c$i_$r_$j = fma(vec4f(a$i[$r]), b$j, c$i_$r_$j);
+#end
+#end
+#end
+    }
+#if SIDE_SUMS
+    for (var c = 0u; sums_here && c < $STAGE; c++) {
+#if SUMS_A
+        sums += staged_a[c * BLOCKS_M + lane];
+#else
+        sums += staged_b[c * BLOCKS_N + lane];
+#end
+    }
+#end
+    workgroupBarrier();
+}
+#if SIDE_SUMS
+if sums_here {
+    store_sums(split, first_m + first_n + lane * 4u, sums);
+}
+#end

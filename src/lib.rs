@@ -1,4 +1,28 @@
-//! Neural-network gradients on any GPU.
+//! Neural-network gradients on any GPU. Backpropagation is solved as one nilpotent linear system,
+//! (I − B) X\* = G, by WGSL kernels on wgpu, and the CPU can check the result in `f64`.
+//!
+//! ```
+//! use nilgrad::{Array, Builder, Device, Loss, Options, Solver};
+//!
+//! let mut b = Builder::new(0);
+//! let x = b.input("x", &[3]);
+//! let y = b.linear("fc", x, 1);
+//! let mut solver = Solver::new(&Device::auto()?, &b.finish(y)?, &Options::new(Loss::Mse, 1))?;
+//!
+//! let (x, y) = (Array::new([1, 3], [1.0, 2.0, 3.0])?, Array::new([1, 1], [0.5])?);
+//! let gradients = solver.gradients(&x, &y)?;
+//! assert_eq!(gradients.get("fc.weight").map(Array::shape), Some(&[1, 3][..]));
+//! assert!(solver.check(&x, &y)?.passed);
+//! # Ok::<(), nilgrad::Error>(())
+//! ```
+//!
+//! A [`Model`] comes from an ONNX file or from a [`Builder`]. It is compiled for a [`Device`] as a
+//! [`Solver`] for gradients, a [`Trainer`] or a [`Predictor`]. Each of those can also work in an
+//! app's own encoder and buffers, through a [`Recorder`].
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 mod array;
 mod batch;

@@ -29,12 +29,23 @@ fn check_scaled(case: &Case, parameter: &str, factor: &str) -> Check {
     let wanted = system.wanted.iter().find(|wanted| case.graph.nodes[wanted.node].name == parameter);
     let home = wanted.unwrap().gradient.unwrap();
     check_edited(case, |plan| {
-        let writer = plan.phases[0].iter().find(|dispatch| {
+        let writes = |dispatch: &crate::plan::Dispatch| {
             let mut places = dispatch.bindings.iter().zip(dispatch.offsets[0]);
-            places.any(|(b, offset)| (b.buffer, b.range.start + offset as usize) == (home.slot, home.offset))
-        });
-        let source = &mut plan.modules[writer.unwrap().module].source;
-        *source = source.replace("] = value", &format!("] = {factor} * value"));
+            let found = places.position(|(b, offset)| {
+                (b.buffer, b.range.start + offset as usize) == (home.slot, home.offset)
+            });
+            Some((dispatch.module, found?))
+        };
+        let (module, binding) = plan.phases[0].iter().find_map(writes).unwrap();
+        let source = &mut plan.modules[module].source;
+        let declared =
+            source.split_once(&format!("@binding({}) var<storage, read_write> ", binding + 2)).unwrap().1;
+        let array = format!(" {}[", declared.split_once(':').unwrap().0);
+        let scale = |line: &str| match line.contains(&array) {
+            true => line.replace("] = value", &format!("] = {factor} * value")),
+            false => line.to_owned(),
+        };
+        *source = source.split_inclusive('\n').map(scale).collect();
     })
 }
 

@@ -170,7 +170,7 @@ pub(super) fn group_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
         "GroupNormalization" => usize::try_from(call.required_int("num_groups")?).unwrap_or(0),
         _ => channels,
     };
-    require(groups > 0 && channels % groups == 0, || {
+    require(groups > 0 && channels.is_multiple_of(groups), || {
         format!("its {channels} channels do not make {groups} groups")
     })?;
     let grouped =

@@ -161,7 +161,12 @@ impl<T: Real> Job<'_, T> {
     }
 
     /// Evaluates `len` steps of the walk from `start`, and hands each block of values to `sink`.
-    fn stretch(&self, start: usize, len: usize, mut sink: impl FnMut(usize, &[T])) {
+    fn stretch(&self, start: usize, len: usize, sink: impl FnMut(usize, &[T])) {
+        pulp::Arch::new().dispatch(Stretch { job: self, start, len, sink });
+    }
+
+    #[inline(always)]
+    fn evaluate(&self, start: usize, len: usize, sink: &mut impl FnMut(usize, &[T])) {
         let block = BLOCK.min(len).max(1);
         let mut registers = vec![T::ZERO; self.steps.len() * block];
         for (step, register) in self.steps.iter().zip(registers.chunks_mut(block)) {
@@ -171,39 +176,49 @@ impl<T: Real> Job<'_, T> {
                 _ => {}
             }
         }
-        pulp::Arch::new().dispatch(
-            #[inline(always)]
-            || {
-                for at in (start..start + len).step_by(block) {
-                    let count = block.min(start + len - at);
-                    let borrowed = |step: usize| match self.steps[step] {
-                        Step::Operand(number) => self.walks[number].borrow(at, count),
-                        _ => None,
-                    };
-                    for (number, step) in self.steps.iter().enumerate() {
-                        let (earlier, later) = registers.split_at_mut(number * block);
-                        let out = &mut later[..count];
-                        match *step {
-                            Step::Operand(read) if borrowed(number).is_none() => {
-                                self.walks[read].fetch(at, out)
-                            }
-                            Step::Apply(primitive, from) => {
-                                let table = match self.steps[from[0]] {
-                                    Step::Operand(read) => self.walks[read].onwards(),
-                                    _ => &[],
-                                };
-                                let operands = from
-                                    .map(|step| borrowed(step).unwrap_or(&earlier[step * block..][..count]));
-                                apply(primitive, operands, table, out);
-                            }
-                            _ => {}
-                        }
+        for at in (start..start + len).step_by(block) {
+            let count = block.min(start + len - at);
+            let borrowed = |step: usize| match self.steps[step] {
+                Step::Operand(number) => self.walks[number].borrow(at, count),
+                _ => None,
+            };
+            for (number, step) in self.steps.iter().enumerate() {
+                let (earlier, later) = registers.split_at_mut(number * block);
+                let out = &mut later[..count];
+                match *step {
+                    Step::Operand(read) if borrowed(number).is_none() => self.walks[read].fetch(at, out),
+                    Step::Apply(primitive, from) => {
+                        let table = match self.steps[from[0]] {
+                            Step::Operand(read) => self.walks[read].onwards(),
+                            _ => &[],
+                        };
+                        let operands =
+                            from.map(|step| borrowed(step).unwrap_or(&earlier[step * block..][..count]));
+                        apply(primitive, operands, table, out);
                     }
-                    let last = self.steps.len() - 1;
-                    sink(at, borrowed(last).unwrap_or(&registers[last * block..][..count]));
+                    _ => {}
                 }
-            },
-        );
+            }
+            let last = self.steps.len() - 1;
+            sink(at, borrowed(last).unwrap_or(&registers[last * block..][..count]));
+        }
+    }
+}
+
+/// Has [`Job::evaluate`] compiled for each set of SIMD instructions. A closure would not be inlined there.
+struct Stretch<'a, T, F> {
+    job: &'a Job<'a, T>,
+    start: usize,
+    len: usize,
+    sink: F,
+}
+
+impl<T: Real, F: FnMut(usize, &[T])> pulp::WithSimd for Stretch<'_, T, F> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(mut self, _: S) {
+        self.job.evaluate(self.start, self.len, &mut self.sink);
     }
 }
 

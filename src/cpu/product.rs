@@ -10,6 +10,8 @@ use crate::program::{Contraction, Instr, Linear, Read, contiguous_strides};
 
 /// Below this many multiplications, waking other threads costs more than it saves.
 const PARALLEL_WORK: usize = 1 << 21;
+/// Each band of a product rearranges all of B for itself, which fewer rows than this don't repay.
+const LOWEST_BAND: usize = 48;
 /// The sides of the blocks in which a product that is no plain matrix is copied out.
 const BLOCK: usize = 256;
 const BLOCK_DEPTH: usize = 1024;
@@ -75,6 +77,23 @@ fn multiply<T: Real>(
     }
 }
 
+/// C = A·B on all threads. Where C has enough rows, each thread takes some, and none waits for another.
+fn multiply_in_bands<T: Real>(
+    [m, n, k]: [usize; 3],
+    c: (&mut [T], Layout),
+    a: (&[T], Layout),
+    b: (&[T], Layout),
+) {
+    let rows = m.div_ceil(rayon::current_num_threads()).next_multiple_of(16);
+    if m * n * k < PARALLEL_WORK || !(LOWEST_BAND..m).contains(&rows) || c.1.strides != [n as isize, 1] {
+        return multiply([m, n, k], c, a, b, false, true);
+    }
+    c.0[c.1.offset as usize..][..m * n].par_chunks_mut(rows * n).enumerate().for_each(|(number, band)| {
+        let from = Layout { offset: a.1.offset + (number * rows) as isize * a.1.strides[0], ..a.1 };
+        multiply([band.len() / n, n, k], (band, Layout::dense(n)), (a.0, from), b, false, false);
+    });
+}
+
 pub(super) fn run<T: Real>(instr: &Instr, shape: &Contraction, rows: usize, sources: &[&[T]], out: &mut [T]) {
     let dims = instr.dims_for(rows);
     let extent = |axes: &[usize]| axes.iter().map(|&axis| dims[axis]).product::<usize>();
@@ -105,7 +124,7 @@ pub(super) fn run<T: Real>(instr: &Instr, shape: &Contraction, rows: usize, sour
             let c = layout(0, &result, [&shape.m, &shape.n]);
             let a = (sources[shape.a], layout(a.at.offset, &a.at.strides, [&shape.m, &shape.k]));
             let b = (sources[shape.b], layout(b.at.offset, &b.at.strides, [&shape.k, &shape.n]));
-            multiply([m, n, k], (out, c), a, b, false, true);
+            multiply_in_bands([m, n, k], (out, c), a, b);
         }
         return;
     }

@@ -121,7 +121,11 @@ impl Ports {
                 target = classes_of_one_hot(&target, &expected)?;
             }
         }
-        if !alike(target.shape(), &expected) {
+        // A model may stack several results for each row along axis 0, as skl2onnx does.
+        let unstacked = [&[rows], &self.target.dims[..]].concat();
+        if !alike(target.shape(), &expected)
+            && (graph.fixed_batch.is_some() || !alike(target.shape(), &unstacked))
+        {
             return Err(Error::Shape { what: what.to_owned(), expected, found: target.shape().to_vec() });
         }
         let classes = self.output.get(1).copied().unwrap_or(0);

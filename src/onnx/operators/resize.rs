@@ -18,6 +18,9 @@ pub(super) const ATTRIBUTES: &[&str] = &[
     "nearest_mode",
 ];
 
+/// The longest axis that Resize makes. The import works out each of its places.
+const LONGEST: f64 = (1 << 20) as f64;
+
 /// The listed axes of `x`, or all.
 fn axes_of(x: &Value, listed: Option<&[i64]>) -> Lowered<Vec<usize>> {
     listed.map_or(Ok((0..x.rank()).collect()), |listed| listed.iter().map(|&axis| x.axis(axis)).collect())
@@ -104,8 +107,8 @@ pub(super) fn resize(lowering: &mut Lowering, call: &Call) -> Lowered {
             continue;
         }
         let len = if by_size { wanted.value } else { (wanted.value as f32 * from as f32).floor().into() };
-        require(from > 0.0 && (1.0..1e9).contains(&len), || {
-            format!("it cannot resize axis {axis} of {:?} to {len}", x.shape)
+        require(from > 0.0 && (1.0..=LONGEST).contains(&len), || {
+            format!("it cannot resize axis {axis} of {:?} to {len}; the limit is {LONGEST}", x.shape)
         })?;
         let scale = if by_size { [len, from] } else { [wanted.value, 1.0] };
         x = across(&x, &[axis])?;

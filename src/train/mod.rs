@@ -5,6 +5,7 @@ mod evaluation;
 mod settings;
 mod update;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::batch::{Batch, pieces};
@@ -100,7 +101,7 @@ impl Layout {
             let (flag, sums) = update::write_accumulation(&mut w, &results);
             (first_piece, results) = (Some(flag), sums);
         }
-        let constrained = model.orthogonal_weights()?;
+        let constrained = BTreeSet::from_iter(model.orthogonal_weights()?);
         let trained =
             system.wanted.iter().filter(|wanted| wanted.gradient.is_some()).map(|wanted| wanted.node);
         let orthogonal: Vec<NodeId> =

@@ -6,7 +6,7 @@ use crate::cpu::{Cpu, Rows};
 use crate::predictor::Inference;
 use crate::program::{Forward, Home, Size, Weights, Writer};
 use crate::system::System;
-use crate::{Array, Loss, Result};
+use crate::{Array, Error, Loss, Result};
 
 /// How well a model does on some data.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -31,8 +31,34 @@ pub(super) fn write_loss(w: &mut Writer, system: &System, inference: &Inference)
 }
 
 impl Trainer {
-    /// The loss and the accuracy on data of any size, with the present weights.
+    /// The loss and the accuracy on data of any size, with the present weights. A model that mixes
+    /// the rows of a batch takes any whole number of batches.
     pub fn evaluate(&mut self, input: &Array, target: &Array) -> Result<Evaluation> {
+        let Some(size) = self.layout.system.graph.fixed_batch.filter(|&size| size != input.rows()) else {
+            return self.evaluate_batch(input, target);
+        };
+        let count = input.rows() / size;
+        if count == 0 || !input.rows().is_multiple_of(size) || !target.rows().is_multiple_of(count) {
+            return Err(Error::Data(format!(
+                "the model mixes the rows of a batch, and so takes whole batches of {size}, not {} inputs and {} targets",
+                input.rows(),
+                target.rows()
+            )));
+        }
+        let (mut loss, mut right) = (0.0, None);
+        for number in 0..count {
+            let part = |all: &Array| {
+                let len = all.rows() / count;
+                all.select_rows(&Vec::from_iter(number * len..(number + 1) * len))
+            };
+            let evaluation = self.evaluate_batch(&part(input)?, &part(target)?)?;
+            loss += evaluation.loss;
+            right = evaluation.accuracy.map(|share| share + right.unwrap_or(0.0));
+        }
+        Ok(Evaluation { loss: loss / count as f64, accuracy: right.map(|right| right / count as f64) })
+    }
+
+    fn evaluate_batch(&mut self, input: &Array, target: &Array) -> Result<Evaluation> {
         let (System { graph, ports, .. }, inference) = (&self.layout.system, &self.layout.inference);
         let batch = ports.accept(graph, input, target)?;
         let (mut loss, mut right) = (0.0, 0);

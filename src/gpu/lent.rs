@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use wgpu::util::{BufferInitDescriptor, DeviceExt};
 use wgpu::{BufferSlice, BufferUsages as Usage, CommandEncoder};
 
 use super::Player;
@@ -61,9 +60,13 @@ impl Player {
             Some(numbers) => numbers,
             None => {
                 let all: Vec<u32> = (0..=self.plan.target.capacity as u32).collect();
-                let (contents, usage) = (bytemuck::cast_slice(&all), Usage::COPY_SRC);
-                let descriptor = BufferInitDescriptor { label: Some("nilgrad row counts"), contents, usage };
-                self.gpu.guarded(|| self.gpu.device.create_buffer_init(&descriptor))?
+                // `create_buffer_init` would panic on a device that is lost or full.
+                self.gpu.guarded(|| {
+                    let usage = Usage::COPY_SRC | Usage::COPY_DST;
+                    let numbers = self.gpu.buffer("nilgrad row counts", 4 * all.len(), usage);
+                    self.gpu.queue.write_buffer(&numbers, 0, bytemuck::cast_slice(&all));
+                    numbers
+                })?
             }
         };
         for word in 0..4 {

@@ -18,6 +18,8 @@ pub(crate) use lent::{Recorded, Stretch};
 pub(crate) use player::Player;
 pub use reading::Reading;
 
+const LOST: &str = "it was lost";
+
 /// An open wgpu device.
 #[derive(Clone, Debug)]
 pub(crate) struct Gpu {
@@ -27,6 +29,8 @@ pub(crate) struct Gpu {
     /// Whether wgpu adds its bounds checks to the kernels. Only the tests ask for that.
     pub bounds_checks: bool,
     pub choices: Arc<Choices>,
+    /// Whether the device is an app's. Its loss is then told to the app, and not to `fault`.
+    lent: bool,
     /// The first failure that wgpu reported outside a call of ours.
     fault: Arc<OnceLock<String>>,
 }
@@ -44,10 +48,10 @@ impl Gpu {
         };
         let (device, queue) =
             adapter.request_device(&descriptor).await.map_err(|cause| Error::Device(cause.to_string()))?;
-        let gpu = Self::borrow(device, queue)?;
+        let gpu = Self { lent: false, ..Self::borrow(device, queue)? };
         let (lost, failed) = (gpu.fault.clone(), gpu.fault.clone());
         gpu.device.set_device_lost_callback(move |reason, message| {
-            drop(lost.set(format!("it was lost ({reason:?}) {message}")))
+            drop(lost.set(format!("{LOST} ({reason:?}) {message}")))
         });
         gpu.device.on_uncaptured_error(Arc::new(move |error| drop(failed.set(error.to_string()))));
         Ok(gpu)
@@ -76,6 +80,7 @@ impl Gpu {
             class,
             bounds_checks: false,
             choices: Arc::default(),
+            lent: true,
             fault: Arc::default(),
         })
     }
@@ -97,11 +102,30 @@ impl Gpu {
         let errors: Vec<_> =
             scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
         match (self.fault.get(), errors.first()) {
-            (_, Some(wgpu::Error::OutOfMemory { source })) => Err(Error::OutOfMemory(source.to_string())),
+            (_, Some(wgpu::Error::OutOfMemory { .. })) => {
+                Err(Error::OutOfMemory("its driver has refused an allocation".to_owned()))
+            }
             (Some(fault), _) => Err(Error::Device(fault.clone())),
-            (_, Some(error)) => Err(Error::Device(error.to_string())),
+            (_, Some(error)) => Err(self.failure(error)),
+            (None, None) if self.lent && self.is_lost() => Err(lost()),
             (None, None) => Ok(value),
         }
+    }
+
+    /// The error for `cause`, unless that is only a consequence of the device's loss.
+    fn failure(&self, cause: impl std::fmt::Display) -> Error {
+        if self.is_lost() {
+            return Error::Device(self.fault.get_or_init(|| LOST.to_owned()).clone());
+        }
+        Error::Device(cause.to_string())
+    }
+
+    /// A lost device reports no more errors, so a request that is always wrong tells whether it is lost.
+    /// Nothing reaches the driver.
+    fn is_lost(&self) -> bool {
+        let scope = self.device.push_error_scope(wgpu::ErrorFilter::Validation);
+        self.buffer("nilgrad probe", 0, wgpu::BufferUsages::empty());
+        pollster::block_on(scope.pop()).is_none()
     }
 
     fn buffer(&self, label: &str, bytes: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {
@@ -117,4 +141,8 @@ impl Gpu {
     fn encoder(&self) -> wgpu::CommandEncoder {
         self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("nilgrad") })
     }
+}
+
+fn lost() -> Error {
+    Error::Device(LOST.to_owned())
 }

@@ -3,7 +3,7 @@
 use futures_intrusive::channel::shared::oneshot_channel;
 
 use super::Gpu;
-use crate::{Error, Result};
+use crate::Result;
 
 /// A buffer that the host can map. It grows as needed, and is used again and again.
 #[derive(Default)]
@@ -31,7 +31,7 @@ impl Staging {
         })?;
         gpu.wait(submission)?;
         let outcome = pollster::block_on(receiver.receive()).unwrap_or(Err(wgpu::BufferAsyncError));
-        let values = mapped_values(&staging, len, outcome)?;
+        let values = mapped_values(gpu, &staging, len, outcome)?;
         self.0 = Some(staging);
         Ok(values)
     }
@@ -39,12 +39,13 @@ impl Staging {
 
 /// Copies `len` elements out of a buffer whose mapping has ended in `outcome`, and unmaps it.
 pub(super) fn mapped_values(
+    gpu: &Gpu,
     buffer: &wgpu::Buffer,
     len: usize,
     outcome: Result<(), wgpu::BufferAsyncError>,
 ) -> Result<Vec<f32>> {
     let failed =
-        |cause: &dyn std::fmt::Display| Error::Device(format!("the result could not be read: {cause}"));
+        |cause: &dyn std::fmt::Display| gpu.failure(format_args!("the result could not be read: {cause}"));
     outcome.map_err(|cause| failed(&cause))?;
     let values = bytemuck::pod_collect_to_vec(
         &buffer.get_mapped_range(..4 * len as u64).map_err(|cause| failed(&cause))?,
@@ -66,9 +67,6 @@ impl Gpu {
         // wgpu panics here when the device has been lost.
         let polled = self
             .guarded(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.device.poll(how))))?;
-        polled
-            .map_err(|_| Error::Device("it was lost".to_owned()))?
-            .map(drop)
-            .map_err(|cause| Error::Device(cause.to_string()))
+        polled.map_err(|_| super::lost())?.map(drop).map_err(|cause| self.failure(cause))
     }
 }

@@ -1,5 +1,6 @@
 //! A result on its way from an app's encoder to the host.
 
+use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -40,7 +41,7 @@ impl Reading {
     pub fn poll(&mut self) -> Result<Option<Array>> {
         let Some(pending) = &self.pending else { return Ok(None) };
         pending.gpu.poll(wgpu::PollType::Poll)?;
-        let state = std::pin::pin!(pending.mapped.receive()).poll(&mut Context::from_waker(Waker::noop()));
+        let state = pin!(pending.mapped.receive()).poll(&mut Context::from_waker(Waker::noop()));
         match state {
             Poll::Ready(outcome) => self.take(outcome).map(Some),
             Poll::Pending => Ok(None),
@@ -56,10 +57,21 @@ impl Reading {
             self.pending.as_ref().ok_or_else(|| Error::Options("nothing is being read".to_owned()))?;
         let gpu = Arc::new(pending.gpu.clone());
         let awaited = Arc::downgrade(&gpu);
+        let (sender, failure) = oneshot_channel();
         std::thread::Builder::new()
-            .spawn(move || keep_polling(&awaited))
+            .spawn(move || keep_polling(&awaited).map_err(|error| drop(sender.send(error))))
             .map_err(|cause| Error::Device(format!("no thread could be started to poll it: {cause}")))?;
-        let outcome = pending.mapped.receive().await;
+        // On a lost device the mapping may never end.
+        let outcome = {
+            let (mut mapped, mut failure) = (pin!(pending.mapped.receive()), pin!(failure.receive()));
+            let either = |context: &mut Context| match mapped.as_mut().poll(context) {
+                Poll::Ready(outcome) => Poll::Ready(Ok(outcome)),
+                Poll::Pending => {
+                    failure.as_mut().poll(context).map(|error| Err(error.unwrap_or_else(super::lost)))
+                }
+            };
+            std::future::poll_fn(either).await?
+        };
         self.take(outcome)
     }
 
@@ -70,6 +82,7 @@ impl Reading {
         let unsubmitted =
             || Error::Options("the encoder of this reading was dropped, not submitted".to_owned());
         let values = super::readback::mapped_values(
+            &pending.gpu,
             &buffer,
             pending.shape.iter().product(),
             outcome.ok_or_else(unsubmitted)?,
@@ -80,10 +93,11 @@ impl Reading {
 }
 
 /// Polls until nothing waits any more. A blocking poll would not do, since the encoder may not be submitted yet.
-fn keep_polling(awaited: &Weak<Gpu>) {
-    while awaited.upgrade().is_some_and(|gpu| gpu.poll(wgpu::PollType::Poll).is_ok()) {
+fn keep_polling(awaited: &Weak<Gpu>) -> Result<()> {
+    while awaited.upgrade().map(|gpu| gpu.poll(wgpu::PollType::Poll)).transpose()?.is_some() {
         std::thread::sleep(Duration::from_micros(250));
     }
+    Ok(())
 }
 
 impl Player {

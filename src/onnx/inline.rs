@@ -9,38 +9,64 @@ use super::limits::{MAX_CALL_DEPTH, MAX_EXPANSION_BYTES, MAX_NODES};
 use super::proto::{AttributeProto, FunctionProto, NodeProto};
 use crate::{Error, Result};
 
+/// A function's domain, name and overload.
+type Name<'a> = (&'a str, &'a str, &'a str);
+
+fn callee(node: &NodeProto) -> Name<'_> {
+    (&node.domain, &node.op_type, &node.overload)
+}
+
 /// `nodes` in their order, with no call of one of `functions` left.
 pub(crate) fn inline<'a>(
     nodes: &'a [NodeProto],
     functions: &[FunctionProto],
 ) -> Result<Vec<Cow<'a, NodeProto>>> {
-    let functions: HashMap<_, _> = functions
+    let functions: HashMap<Name, _> = functions
         .iter()
         // Our own functions are there for other runtimes. Here each is one operation.
         .filter(|function| function.domain != super::operators::own::DOMAIN)
         .map(|function| ((&*function.domain, &*function.name, &*function.overload), function))
         .collect();
-    let mut pending: Vec<_> = nodes.iter().rev().map(|node| (Cow::Borrowed(node), 0)).collect();
+    if measure(nodes, &functions, 0, &mut HashMap::new())?.0 > MAX_NODES {
+        return Err(Error::Limit(format!("the model has more than the limit of {MAX_NODES} nodes")));
+    }
+    let mut pending: Vec<_> = nodes.iter().rev().map(Cow::Borrowed).collect();
     let (mut inlined, mut seen, mut budget) = (Vec::new(), 0, Budget(MAX_EXPANSION_BYTES));
-    while let Some((node, depth)) = pending.pop() {
+    while let Some(node) = pending.pop() {
         seen += 1;
-        if seen + pending.len() > MAX_NODES {
-            return Err(Error::Limit(format!("the model has more than the limit of {MAX_NODES} nodes")));
-        }
-        let Some(&function) = functions.get(&(&*node.domain, &*node.op_type, &*node.overload)) else {
+        let Some(&function) = functions.get(&callee(&node)) else {
             inlined.push(node);
             continue;
         };
-        if depth == MAX_CALL_DEPTH {
+        pending.extend(instantiate(function, &node, seen, &mut budget)?.into_iter().rev().map(Cow::Owned));
+    }
+    Ok(inlined)
+}
+
+/// How many nodes inlining would meet, calls included, and how deep the calls go. It makes none of them.
+fn measure<'a>(
+    nodes: &'a [NodeProto],
+    functions: &HashMap<Name<'a>, &'a FunctionProto>,
+    depth: usize,
+    known: &mut HashMap<Name<'a>, (usize, usize)>,
+) -> Result<(usize, usize)> {
+    let (mut count, mut deepest) = (nodes.len(), 0);
+    for name in nodes.iter().map(callee) {
+        let Some(function) = functions.get(&name) else { continue };
+        if depth + known.get(&name).map_or(0, |inner| inner.1) >= MAX_CALL_DEPTH {
             return Err(Error::Limit(format!(
-                "function \"{}\" calls itself, or lies more than {MAX_CALL_DEPTH} calls deep",
+                "function \"{}\" calls itself, or its calls go more than {MAX_CALL_DEPTH} deep",
                 function.name
             )));
         }
-        let body = instantiate(function, &node, seen, &mut budget)?;
-        pending.extend(body.into_iter().rev().map(|node| (Cow::Owned(node), depth + 1)));
+        let inner = match known.get(&name) {
+            Some(&inner) => inner,
+            None => measure(&function.node, functions, depth + 1, known)?,
+        };
+        known.insert(name, inner);
+        (count, deepest) = (count.saturating_add(inner.0), deepest.max(inner.1 + 1));
     }
-    Ok(inlined)
+    Ok((count, deepest))
 }
 
 /// The bytes that inlining may still make. Nested calls multiply, so a small file can ask for any amount.

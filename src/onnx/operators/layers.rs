@@ -3,7 +3,8 @@
 use crate::graph::{Op, broadcast};
 use crate::onnx::call::Call;
 use crate::onnx::lowering::Lowering;
-use crate::onnx::value::{Lowered, Value, require};
+use crate::onnx::proto::AttributeProto;
+use crate::onnx::value::{Element, Lowered, Value, require};
 
 pub(super) fn gemm(lowering: &mut Lowering, call: &Call) -> Lowered {
     let mut matrix = |input: usize, transposed: &str| {
@@ -25,6 +26,22 @@ pub(super) fn scaled(lowering: &mut Lowering, x: &Value, factor: f64) -> Lowered
     } else {
         lowering.map("Mul", [x, &Value::scalar(x.element_type, factor)])
     }
+}
+
+/// (x − offset) · scale, with one value or one for each column.
+pub(super) fn scaler(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let mut x = call.input(0)?.clone();
+    for (name, function) in [("offset", "Sub"), ("scale", "Mul")] {
+        let given = call.attribute(name, AttributeProto::FLOATS, "a list of floats")?;
+        let values = given.map_or(&[][..], |given| &given.floats);
+        require(!values.is_empty() && values.iter().all(|value| value.is_finite()), || {
+            format!("its attribute \"{name}\" must list finite numbers")
+        })?;
+        lowering.reserve(values.len())?;
+        let elements = values.iter().map(|&value| Element::plain(value.into())).collect();
+        x = combine(lowering, function, &x, &Value::constant(x.element_type, vec![values.len()], elements))?;
+    }
+    Ok(x)
 }
 
 /// The function `name` of `x` and an operand that is broadcast to it.

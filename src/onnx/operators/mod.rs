@@ -95,11 +95,17 @@ static OWN_OPERATORS: &[Row] = &[
     ("HashGrid", 2, &["resolutions", "table_size"], One(own::hash_grid)),
 ];
 
+/// The operators of `ai.onnx.ml`, which skl2onnx uses.
+static ML_OPERATORS: &[Row] = &[("Scaler", 1, &["offset", "scale"], One(layers::scaler))];
+
 fn row(node: &NodeProto) -> Option<&'static Row> {
-    let table = if node.domain == own::DOMAIN { OWN_OPERATORS } else { OPERATORS };
-    table
-        .iter()
-        .find(|(name, ..)| *name == node.op_type && (node.domain == own::DOMAIN || is_standard(&node.domain)))
+    let table = match &*node.domain {
+        own::DOMAIN => OWN_OPERATORS,
+        "ai.onnx.ml" => ML_OPERATORS,
+        domain if is_standard(domain) => OPERATORS,
+        _ => &[],
+    };
+    table.iter().find(|(name, ..)| *name == node.op_type)
 }
 
 pub(crate) fn is_supported(node: &NodeProto) -> bool {

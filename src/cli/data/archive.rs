@@ -9,7 +9,7 @@ use rawzip::{CompressionMethod, ZipArchive};
 use safetensors::{Dtype, SafeTensors};
 
 use super::elements::{Kind, Storage};
-use super::{MAX_UNPACKED_BYTES, listed, npy, quoted, read_at_most};
+use super::{listed, npy, quoted, unpack};
 
 pub fn is_npz(bytes: &[u8]) -> bool {
     bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06")
@@ -33,20 +33,20 @@ pub fn read_npz(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Array>
     ensure!(!members.is_empty(), "this zip file holds no .npy array; if it is a spreadsheet, save it as CSV");
     let name = choose(members.keys().cloned().collect(), name)?;
     let member = &members[&name];
-    let unpack = || {
-        let size = member.uncompressed_size_hint();
-        ensure!(size <= MAX_UNPACKED_BYTES, "its {size} bytes are over the limit of {MAX_UNPACKED_BYTES}");
+    let read = || {
         let entry = zip.get_entry(member.wayfinder()).context(DAMAGED)?;
+        let packed = entry.data();
         let bytes = match member.compression_method() {
-            CompressionMethod::STORE => read_at_most(entry.verifying_reader(entry.data()), 0, size),
+            CompressionMethod::STORE => unpack::npy(entry.verifying_reader(packed), packed.len())?,
             CompressionMethod::DEFLATE => {
-                read_at_most(entry.verifying_reader(DeflateDecoder::new(entry.data())), 0, size)
+                unpack::npy(entry.verifying_reader(DeflateDecoder::new(packed)), packed.len())?
             }
             other => bail!("the compression method {other} is not supported"),
         };
-        npy::read(&bytes.context(DAMAGED)?, source)
+        let (storage, data) = npy::split(&bytes)?;
+        storage.decode(data, source)
     };
-    unpack().with_context(|| format!("array {}", quoted(&name)))
+    read().with_context(|| format!("array {}", quoted(&name)))
 }
 
 pub fn read_safetensors(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Array> {

@@ -61,14 +61,19 @@ impl Storage {
         Ok(Array::new(self.shape.clone(), values)?)
     }
 
-    fn check_size(&self, available: usize) -> Result<()> {
+    /// The bytes of all the elements, if the shape is within the limits.
+    pub fn size(&self) -> Result<usize> {
         let shape = &self.shape;
         ensure!(shape.len() <= MAX_RANK, "the array has {} axes, over the limit of {MAX_RANK}", shape.len());
         ensure!(!shape.contains(&0), "the array is empty: its shape is {shape:?}");
-        let needed = (shape.iter().try_fold(1_usize, |count, &len| count.checked_mul(len)))
+        (shape.iter().try_fold(1_usize, |count, &len| count.checked_mul(len)))
             .filter(|&count| count <= MAX_ELEMENTS)
             .and_then(|count| count.checked_mul(self.element_bytes))
-            .with_context(|| format!("the shape {shape:?} is over the limit of {MAX_ELEMENTS} elements"))?;
+            .with_context(|| format!("the shape {shape:?} is over the limit of {MAX_ELEMENTS} elements"))
+    }
+
+    fn check_size(&self, available: usize) -> Result<()> {
+        let (shape, needed) = (&self.shape, self.size()?);
         let fault = if available < needed { "is cut off" } else { "holds more than its header says" };
         ensure!(
             available == needed,

@@ -1,7 +1,6 @@
 //! Reads IDX, the format of MNIST: two zero bytes, a type, a rank, then big-endian lengths and elements.
 
 use anyhow::{Context, Result, bail};
-use nilgrad::Array;
 
 use super::elements::{Kind, Storage};
 
@@ -9,7 +8,8 @@ pub fn is_idx(bytes: &[u8]) -> bool {
     matches!(bytes, [0, 0, 0x08..=0x0e, ..])
 }
 
-pub fn read(bytes: &[u8], source: &str) -> Result<Array> {
+/// What the header claims, and the bytes after it.
+pub fn split(bytes: &[u8]) -> Result<(Storage, &[u8])> {
     const CUT_OFF: &str = "the file is cut off inside its IDX header";
     let (&[_, _, code, rank], rest) = bytes.split_first_chunk().context(CUT_OFF)?;
     let (lengths, data) = rest.split_at_checked(4 * usize::from(rank)).context(CUT_OFF)?;
@@ -25,5 +25,5 @@ pub fn read(bytes: &[u8], source: &str) -> Result<Array> {
         _ => bail!("the IDX header has the unknown type {code:#04x}"),
     };
     let shape = lengths.as_chunks().0.iter().map(|&len| u32::from_be_bytes(len) as usize).collect();
-    Storage { shape, kind, element_bytes, big_endian: true, column_major: false }.decode(data, source)
+    Ok((Storage { shape, kind, element_bytes, big_endian: true, column_major: false }, data))
 }

@@ -1,5 +1,5 @@
 //! The command's data files: recognises a file's format by its content, and reads it.
-//! `docs/data.md` gives the formats, the rules for tables and the limits.
+//! `docs/data.md` gives the formats and the rules for tables, and `docs/limits.md` the limits.
 
 mod archive;
 mod column;
@@ -13,6 +13,7 @@ mod records;
 mod table;
 #[cfg(test)]
 mod tests;
+mod unpack;
 mod write;
 
 use std::fmt::Display;
@@ -59,8 +60,7 @@ pub fn read(path: &Path) -> Result<Data> {
 pub fn parse(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Data> {
     let unpacked;
     let bytes = if bytes.starts_with(b"\x1f\x8b") {
-        unpacked = read_at_most(flate2::read::MultiGzDecoder::new(bytes), 0, MAX_UNPACKED_BYTES)
-            .context("cannot unpack the gzip data")?;
+        unpacked = unpack::gzip(bytes).context("cannot unpack the gzip data")?;
         &unpacked
     } else {
         bytes
@@ -71,14 +71,21 @@ pub fn parse(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Data> {
         archive::read_safetensors(bytes, name, source)
     } else if let Some(name) = name {
         bail!("cannot choose {name:?}: only .npz and safetensors files hold named arrays")
-    } else if bytes.starts_with(npy::MAGIC) {
-        npy::read(bytes, source)
-    } else if idx::is_idx(bytes) {
-        idx::read(bytes, source)
+    } else if let Some((storage, data)) = array_header(bytes)? {
+        storage.decode(data, source)
     } else {
         return layout::read(bytes, source).map(Data::Table);
     };
     array.map(Data::Array)
+}
+
+/// For an `.npy` or IDX file: what its header claims, and the bytes after that.
+fn array_header(bytes: &[u8]) -> Result<Option<(elements::Storage, &[u8])>> {
+    if bytes.starts_with(npy::MAGIC) {
+        npy::split(bytes).map(Some)
+    } else {
+        idx::is_idx(bytes).then(|| idx::split(bytes)).transpose()
+    }
 }
 
 /// The file that [`read`] opens for this path.
@@ -101,7 +108,7 @@ fn load(path: &Path) -> Result<Vec<u8>> {
     read_at_most(file, size, MAX_FILE_BYTES)
 }
 
-/// Reads to the end. Pipes and compressed data have no size to trust, so `known_size` may be too low.
+/// Reads to the end. A pipe has no size to trust, so `known_size` may be too low.
 fn read_at_most(reader: impl Read, known_size: u64, limit: u64) -> Result<Vec<u8>> {
     ensure!(known_size <= limit, "its {known_size} bytes are over the limit of {limit}");
     let mut bytes = Vec::new();

@@ -1,7 +1,6 @@
 //! Reads NumPy's `.npy` format.
 
 use anyhow::{Context, Result, bail, ensure};
-use nilgrad::Array;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 
 use super::elements::{Kind, Storage};
@@ -10,7 +9,8 @@ pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// The longest header, which is NumPy's own limit too.
 const MAX_HEADER_BYTES: usize = 10_000;
 
-pub fn read(bytes: &[u8], source: &str) -> Result<Array> {
+/// What the header claims, and the bytes after it.
+pub fn split(bytes: &[u8]) -> Result<(Storage, &[u8])> {
     check_header(bytes)?;
     let mut data = bytes;
     let header = NpyHeader::from_reader(&mut data).context("the .npy header is damaged")?;
@@ -29,7 +29,7 @@ pub fn read(bytes: &[u8], source: &str) -> Result<Array> {
         big_endian: element.endianness() == Endianness::Big,
         column_major: header.order() == Order::Fortran,
     };
-    storage.decode(data, source)
+    Ok((storage, data))
 }
 
 /// `npyz` allocates whatever length a header claims, and its parser takes exponential time over nested

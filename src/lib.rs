@@ -63,10 +63,12 @@ pub use check::Check;
 pub use device::{Device, DeviceInfo};
 pub use error::{Error, Result};
 #[doc(hidden)]
-pub use file::write_atomically;
+pub use file::{hold_writes, write_atomically};
 pub use gpu::Reading;
 pub use inspection::Inspection;
 pub use model::Model;
+#[doc(hidden)]
+pub use onnx::read::side_files;
 pub use onnx::summary::{ParameterSummary, Summary, TensorSummary};
 pub use options::Options;
 pub use plan::AdapterClass;

@@ -7,6 +7,8 @@ mod data;
 mod dataset;
 mod device;
 mod digits;
+mod interrupt;
+mod lock;
 mod output;
 mod recipe;
 mod report;
@@ -50,12 +52,16 @@ fn main() -> ExitCode {
     if std::env::var_os("RUST_BACKTRACE").is_none() {
         panic::set_hook(Box::new(|_| ()));
     }
-    let outcome = panic::catch_unwind(|| command.run()).unwrap_or_else(|payload| {
-        let message = payload.downcast_ref::<String>().map(String::as_str);
-        let message = message.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Err(anyhow!("internal error, which is a bug in nilgrad: {message} (RUST_BACKTRACE=1 shows where)"))
-    });
-    match outcome {
+    let run = || {
+        panic::catch_unwind(|| command.run()).unwrap_or_else(|payload| {
+            let message = payload.downcast_ref::<String>().map(String::as_str);
+            let message = message.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            Err(anyhow!(
+                "internal error, which is a bug in nilgrad: {message} (RUST_BACKTRACE=1 shows where)"
+            ))
+        })
+    };
+    match interrupt::guard(json, run) {
         Ok(report) => report.print(json),
         Err(error) => report::print_failure(&error, json),
     }

@@ -93,7 +93,10 @@ impl Report {
 
 /// Prints why a command failed, and gives the exit status.
 pub fn print_failure(error: &anyhow::Error, json: bool) -> ExitCode {
-    let message = format!("{error:#}");
+    let mut message = format!("{error:#}");
+    if matches!(error.downcast_ref(), Some(nilgrad::Error::OutOfMemory(_))) {
+        message += "; with a lower --memory-limit, the batch runs in smaller pieces";
+    }
     to_stderr(format_args!("error: {message}"));
     let status = if error.is::<Usage>() { WRONG_USAGE } else { FAILURE };
     if json { finish(&json_text(&json!({ "error": message })), status) } else { status.into() }

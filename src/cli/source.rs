@@ -81,8 +81,8 @@ impl ModelFlags {
     pub fn files(&self, source: &Source) -> Vec<PathBuf> {
         let mut files = Vec::from_iter(self.weights.clone());
         if let Source::File(path) = source {
-            // The second is where PyTorch's exporter puts the weights.
-            files.extend([path.clone(), path.with_added_extension("data")]);
+            files.push(path.clone());
+            files.extend(nilgrad::side_files(path));
         }
         files
     }

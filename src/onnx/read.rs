@@ -1,6 +1,6 @@
 //! Turns a file, with any side files of weights, into a self-contained `ModelProto`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
@@ -36,11 +36,34 @@ pub(crate) fn decode(bytes: Bytes, path: Option<&Path>) -> Result<ModelProto> {
         Error::Format(format!("{what} is not an ONNX model, or is cut off: {why}"))
     };
     let mut model = ModelProto::decode(bytes).map_err(|error| not_onnx(error.to_string()))?;
-    let graph = model.graph.as_mut().ok_or_else(|| not_onnx("it holds no graph".to_owned()))?;
+    if model.graph.is_none() {
+        return Err(not_onnx("it holds no graph".to_owned()));
+    }
     if model.opset_import.is_empty() {
         return Err(not_onnx("it names no operator set".to_owned()));
     }
 
+    let mut side_files = SideFiles { model: path, files: HashMap::new(), bytes_read: 0, bytes_claimed: 0 };
+    for tensor in external_tensors(&mut model) {
+        tensor.raw_data = Some(side_files.data_of(tensor)?);
+        tensor.external_data.clear();
+        tensor.data_location = 0;
+    }
+    Ok(model)
+}
+
+/// The side files that the model at `path` names. Any fault of the file is left for its loading to tell.
+pub fn side_files(path: &Path) -> Vec<PathBuf> {
+    // A pipe can be read only once.
+    let bytes = path.is_file().then(|| read_file(path).ok()).flatten();
+    let mut model = bytes.and_then(|bytes| ModelProto::decode(bytes).ok()).unwrap_or_default();
+    let names: BTreeSet<&String> =
+        external_tensors(&mut model).into_iter().filter_map(|tensor| entry(tensor, "location")).collect();
+    names.into_iter().filter_map(|name| locate(path, Path::new(name)).ok().flatten()).collect()
+}
+
+fn external_tensors(model: &mut ModelProto) -> Vec<&mut TensorProto> {
+    let graph = model.graph.get_or_insert_default();
     let mut tensors: Vec<&mut TensorProto> = graph.initializer.iter_mut().collect();
     let bodies = model.functions.iter_mut().flat_map(|function| &mut function.node);
     let mut nodes: Vec<&mut NodeProto> = graph.node.iter_mut().chain(bodies).collect();
@@ -53,13 +76,12 @@ pub(crate) fn decode(bytes: Bytes, path: Option<&Path>) -> Result<ModelProto> {
             }
         }
     }
-    let mut side_files = SideFiles { model: path, files: HashMap::new(), bytes_read: 0, bytes_claimed: 0 };
-    for tensor in tensors.into_iter().filter(|tensor| tensor.data_location == EXTERNAL) {
-        tensor.raw_data = Some(side_files.data_of(tensor)?);
-        tensor.external_data.clear();
-        tensor.data_location = 0;
-    }
-    Ok(model)
+    tensors.retain(|tensor| tensor.data_location == EXTERNAL);
+    tensors
+}
+
+fn entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<&'a String> {
+    tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
 }
 
 struct SideFiles<'a> {
@@ -73,14 +95,13 @@ struct SideFiles<'a> {
 impl SideFiles<'_> {
     fn data_of(&mut self, tensor: &TensorProto) -> Result<Bytes> {
         let refuse = |why: String| Error::Format(format!("tensor \"{}\": {why}", tensor.name));
-        let entry = |key: &str| tensor.external_data.iter().find(|entry| entry.key == key).map(|e| &e.value);
         let number = |key: &str| {
             let parse = |text: &String| {
                 text.parse::<usize>().map_err(|_| refuse(format!("its {key} \"{text}\" is no byte count")))
             };
-            entry(key).map(parse).transpose()
+            entry(tensor, key).map(parse).transpose()
         };
-        let location = entry("location").ok_or_else(|| refuse("it names no side file".to_owned()))?;
+        let location = entry(tensor, "location").ok_or_else(|| refuse("it names no side file".to_owned()))?;
         let model = self.model.ok_or_else(|| {
             refuse(format!("it lies in the side file \"{location}\", so load the model by its path"))
         })?;

@@ -10,12 +10,13 @@ use nilgrad::{Model, Options, Trainer, Training};
 
 use crate::dataset::{DataFlags, Dataset};
 use crate::device::DeviceFlags;
+use crate::lock::Lock;
 use crate::report::{Report, Usage, notice, to_stderr};
 use crate::series::SeriesFlags;
 use crate::source::{ModelFlags, Source};
 use crate::text::{self, counted};
 use crate::training::{self, Batching, Course, Epoch, Fingerprint, OptimizerFlags, Run, Settings, loss_text};
-use crate::{data, output};
+use crate::{data, interrupt, output};
 
 pub const EXAMPLES: &[&str] = &[
     "train mlp:32 --input pets.csv --target-column kind --loss cross-entropy --out pets.onnx",
@@ -81,7 +82,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
         Usage("--test-input needs --test-target".to_owned())
     );
     let checkpoint = flags.out.with_added_extension("checkpoint");
-    flags.check_outputs(&checkpoint)?;
+    let _lock = flags.claim_outputs(&checkpoint)?;
     let (model, data) = flags.weights.load_with_data(
         &flags.model,
         |known| flags.data.load(known),
@@ -108,7 +109,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
     let mut run = Run::new(&course, Trainer::new(&device, &model, &options, &training)?, settings)?;
     flags.pick_up(&mut run, &checkpoint)?;
     let (first_step, statistics) = (run.steps(), run.trainer.statistics());
-    let stop = training::interrupt::watch()?;
+    let stop = interrupt::watch();
     to_stderr(format_args!(
         "Training {} on {}: {}, {} of {}",
         flags.model,
@@ -150,7 +151,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
 }
 
 impl Flags {
-    fn check_outputs(&self, checkpoint: &Path) -> Result<()> {
+    fn claim_outputs(&self, checkpoint: &Path) -> Result<Lock> {
         let tests = self.test_input.iter().chain(&self.test_target).map(|path| data::file_of(path));
         let inputs = Vec::from_iter(self.data.files().chain(tests).chain(self.weights.files(&self.model)));
         output::require_writable(&self.out, inputs.clone())?;
@@ -166,12 +167,13 @@ impl Flags {
                 Usage(format!("--log {} is also the model's file or its checkpoint", log.display()))
             );
         }
+        let lock = Lock::take(&self.out)?;
         ensure!(
             self.resume || self.force || !checkpoint.exists(),
             "{} holds an unfinished run: add --resume to go on with it, or --force to discard it",
             checkpoint.display()
         );
-        Ok(())
+        Ok(lock)
     }
 
     fn batching(&self, model: &Model, data: &Dataset, test: Option<&Dataset>) -> Result<Batching> {

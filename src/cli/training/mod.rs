@@ -2,7 +2,6 @@
 
 mod display;
 mod examples;
-pub mod interrupt;
 mod optimizer;
 mod record;
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What a file may ask of the importer. `docs/models.md` lists these.
+//! What a file may ask of the importer. `docs/limits.md` lists these.
 
 use std::ops::RangeInclusive;
 

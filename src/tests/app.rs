@@ -14,16 +14,19 @@ pub struct App {
 }
 
 pub fn app() -> &'static App {
-    static APP: LazyLock<App> = LazyLock::new(|| {
-        let adapters = crate::gpu::adapters();
-        let adapter = adapters.first().expect("the tests need a wgpu adapter");
-        let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
-        App { lent: Device::from_wgpu(&device, &queue).unwrap(), device, queue }
-    });
+    static APP: LazyLock<App> = LazyLock::new(|| App::new(wgpu::Limits::default()));
     &APP
 }
 
 impl App {
+    pub fn new(required_limits: wgpu::Limits) -> Self {
+        let adapters = crate::gpu::adapters();
+        let adapter = adapters.first().expect("the tests need a wgpu adapter");
+        let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).unwrap();
+        Self { lent: Device::from_wgpu(&device, &queue).unwrap(), device, queue }
+    }
+
     pub fn buffer<T: bytemuck::Pod>(&self, values: &[T]) -> wgpu::Buffer {
         let (contents, usage) =
             (bytemuck::cast_slice(values), Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST);

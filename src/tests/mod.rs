@@ -1,13 +1,16 @@
 //! The engine's tests. Those on the GPU need an adapter, and fail without one.
 
+pub(crate) mod allocations;
 mod app;
 mod batches;
 mod case;
 mod chains;
 mod check;
 mod dense_operator;
+mod depth;
 mod encodings;
 mod export;
+mod faults;
 mod functions;
 mod kernels;
 mod net;
@@ -37,6 +40,6 @@ fn target(class: AdapterClass) -> Target {
     Target { class, ..gpu().gpu.as_ref().unwrap().target() }
 }
 
-fn devices() -> [Device; 2] {
+pub(crate) fn devices() -> [Device; 2] {
     [Device::cpu(), gpu().clone()]
 }

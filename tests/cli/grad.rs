@@ -93,7 +93,9 @@ fn class_names_in_a_table_equal_their_numbers_in_a_file() {
     let named = grad("pets.csv --target-column kind");
     assert_eq!(named["classes"], json!(["bird", "cat", "dog"]));
     assert_eq!(each(&named["gradients"], "shape"), json!([[5, 2], [5], [3, 5], [3]]));
-    for target in ["numbers.csv", "names.csv", "one-hot.csv"] {
+    folder.write_tensor("vector", "y", &[4], &[1.0, 0.0, 2.0, 1.0]);
+    folder.write_tensor("column", "y", &[4, 1], &[1.0, 0.0, 2.0, 1.0]);
+    for target in ["numbers.csv", "names.csv", "one-hot.csv", "vector", "column"] {
         assert_eq!(grad(&format!("x.csv --target {target}"))["gradients"], named["gradients"], "{target}");
     }
 }

@@ -4,6 +4,7 @@
 mod bad_input;
 mod bench;
 mod demo;
+mod faults;
 mod grad;
 mod harness;
 mod inspect;

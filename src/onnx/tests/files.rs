@@ -1,6 +1,5 @@
-//! The structure of files: order, functions, side files, and damage.
+//! The structure of files: order, functions, and side files.
 
-use proptest::prelude::*;
 use prost::Message;
 
 use super::{Sketch, counting, node, operations};
@@ -49,17 +48,7 @@ fn an_old_opset_is_refused() {
     sketch.assert_refused("opset 11");
 }
 
-#[test]
-fn a_chain_of_ten_thousand_layers_loads() {
-    let mut sketch = Sketch::new(&[0, 2]).nodes("h0 = Relu x; y = Relu h10000");
-    for layer in 0..10_000 {
-        let weight = format!("w{layer}");
-        sketch = sketch.weight(&weight, &[2, 2]).nodes(&format!("h{} = Gemm h{layer} {weight}", layer + 1));
-    }
-    assert_eq!(sketch.load().unwrap().parameters().count(), 10_000);
-}
-
-fn function(name: &str, body: &[&str]) -> FunctionProto {
+pub(super) fn function(name: &str, body: &[&str]) -> FunctionProto {
     let (input, output) = (vec!["a".to_owned()], vec!["b".to_owned()]);
     let node = body.iter().map(|text| node(text)).collect();
     FunctionProto { name: name.to_owned(), input, output, node, ..FunctionProto::default() }
@@ -134,45 +123,5 @@ fn side_files_are_read_only_inside_the_folder_and_within_their_length() {
     }
     for location in outside {
         assert!(load(&location, "0").unwrap_err().contains("inside the model's folder"));
-    }
-}
-
-fn varied_model() -> Vec<u8> {
-    let sketch = Sketch::new(&[0, 3, 4]).weight("w", &[4, 4]).weight("v", &[4]).nodes(
-        "s = Shape x end=1; to = Concat s [1,4] axis=0; e = Expand v to; c = Concat e x axis=1; \
-         n = LayerNormalization c v v; m = MatMul n w; t = Transpose m perm=0,2,1; l = Trilu t #1; \
-         a b = Split l [1,3] axis=2; r = Slice b [-1] [-9] [1] [-2]; i = Tile r [1,2,1]; \
-         g = Gather i [2,0] axis=2; o = BatchNormalization g v v v v; f = Reshape o [0,-1]; y = ReduceMean f [1]",
-    );
-    sketch.0.encode_to_vec()
-}
-
-#[test]
-fn a_file_cut_off_anywhere_is_refused() {
-    let bytes = varied_model();
-    assert!(Model::from_onnx(&bytes).is_ok());
-    assert!((0..bytes.len()).all(|len| Model::from_onnx(&bytes[..len]).is_err()));
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 4000,
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn a_damaged_file_is_refused_or_can_be_saved(
-        changes in prop::collection::vec((any::<prop::sample::Index>(), 0..12_u8), 1..3),
-    ) {
-        let mut bytes = varied_model();
-        for (place, bit) in changes {
-            let byte = place.get_mut(&mut bytes);
-            *byte = if bit < 8 { *byte ^ 1 << bit } else { bit - 8 };
-        }
-        if let Ok(model) = Model::from_onnx(&bytes) {
-            prop_assert!(Model::from_onnx(&model.to_onnx().unwrap()).is_ok());
-        }
     }
 }

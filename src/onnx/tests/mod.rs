@@ -1,8 +1,11 @@
 //! A short way to write ONNX models in tests, and the importer's tests.
 
 mod batch;
+mod damage;
 mod files;
+mod limits;
 mod operators;
+mod writers;
 
 use prost::Message;
 

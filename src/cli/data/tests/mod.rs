@@ -1,6 +1,9 @@
 //! Tests of the readers and writers, and the helpers that they share.
 
+#[path = "../../../tests/allocations.rs"]
+mod allocations;
 mod arrays;
+mod compressed;
 mod mutation;
 mod tables;
 mod writers;
@@ -9,6 +12,7 @@ use std::cell::RefCell;
 use std::io::Write;
 
 use super::*;
+use allocations::allocated;
 
 const TWO_NPZ: &[u8] = include_bytes!("../../../../tests/fixtures/arrays/two.npz");
 const COMPRESSED_NPZ: &[u8] = include_bytes!("../../../../tests/fixtures/arrays/one-compressed.npz");

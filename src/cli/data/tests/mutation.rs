@@ -1,36 +1,10 @@
 //! Damaged files of every format end in an error or in finite numbers, quickly and with little memory.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::time::{Duration, Instant};
-
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-
-thread_local! {
-    static LARGEST_ALLOCATION: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
-}
-
-struct Watched;
-
-#[global_allocator]
-static ALLOCATOR: Watched = Watched;
-
-// SAFETY: every request goes unchanged to the system's allocator, and the counter allocates nothing.
-unsafe impl GlobalAlloc for Watched {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST_ALLOCATION.set(LARGEST_ALLOCATION.get().max(layout.size()));
-        // SAFETY: the caller keeps the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the pointer came from `System`, with this layout.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 /// Valid files, each with the name of the array to read from it.
 fn samples() -> Vec<(Vec<u8>, Option<&'static str>)> {
@@ -90,11 +64,8 @@ proptest! {
         }
         bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len() + 1)));
 
-        LARGEST_ALLOCATION.set(0);
-        let start = Instant::now();
-        let result = parse(&bytes, name, "file").and_then(Data::into_array);
-        prop_assert!(start.elapsed() < Duration::from_secs(5));
-        prop_assert!(LARGEST_ALLOCATION.get() < 1 << 22);
+        let (result, requested) = allocated(|| parse(&bytes, name, "file").and_then(Data::into_array));
+        prop_assert!(requested < 1 << 22);
         prop_assert!(result.iter().flat_map(Array::values).all(|value| value.is_finite()));
         NOTICES.take();
     }

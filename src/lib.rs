@@ -42,6 +42,7 @@ mod model;
 mod onnx;
 mod operator;
 mod options;
+mod overflow;
 mod plan;
 mod predictor;
 mod profile;

@@ -2,7 +2,6 @@
 
 use super::Trainer;
 use crate::batch::{Port, pieces};
-use crate::cpu::{Cpu, Rows};
 use crate::predictor::Inference;
 use crate::program::{Forward, Home, Size, Weights, Writer};
 use crate::system::System;
@@ -110,21 +109,8 @@ impl Trainer {
         let watched: Vec<_> = forward.values.iter().filter_map(|view| view.read.tensor).collect();
         let program = w.program.pruned(&watched);
         let capacity = self.machine.capacity().min(rows);
-        let mut cpu = Cpu::<f32>::new(program.clone(), capacity)?;
-        // A mask shuts attention off by −∞, or by the least number. Without one, −∞ is a fault too.
-        let masks = program.contents.iter().any(|(_, array)| array.values().iter().any(|&v| v <= f32::MIN));
-        let bad = |&value: &f32| !(value.is_finite() || masks && value == f32::NEG_INFINITY);
-        let mut first: Option<usize> = None;
-        for piece in pieces(rows, capacity) {
-            cpu.write(port.home(), port.rows(input, &piece));
-            cpu.run_watched(0..1, Rows::all(piece.rows.here), |cpu, tensor| {
-                if first.is_none_or(|first| tensor < first)
-                    && cpu.tensor_mut(tensor, piece.rows.here).iter().any(bad)
-                {
-                    first = Some(tensor);
-                }
-            });
-        }
+        let feed = |piece: &_| [(port.home(), port.rows(input, piece))];
+        let first = crate::overflow::first_non_finite(&program, rows, capacity, feed)?;
         Ok(first.map(|tensor| program.tensors[tensor].label.to_string()))
     }
 }

@@ -25,6 +25,7 @@
 struct Readme;
 
 mod array;
+mod audit;
 mod batch;
 mod builder;
 mod check;
@@ -49,7 +50,6 @@ mod profile;
 mod program;
 mod recorder;
 mod schedule;
-mod series;
 mod solver;
 mod system;
 #[cfg(test)]
@@ -59,6 +59,9 @@ mod tuning;
 mod wgsl;
 
 pub use array::Array;
+pub use audit::{
+    Amplification, Attributions, Audit, AuditScope, Finding, FindingKind, LayerAudit, ParameterAudit,
+};
 pub use builder::{Attribute, Builder, HashGrid, Value};
 pub use check::Check;
 pub use device::{Device, DeviceInfo};
@@ -78,7 +81,6 @@ pub use profile::{KernelTime, Profile};
 pub use program::Loss;
 pub use recorder::{Part, Recorder};
 pub use schedule::Schedule;
-pub use series::term_norms;
 pub use solver::{Gradients, Solver, Statistics};
 pub use train::{Evaluation, Optimizer, Progress, Trainer, Training};
 pub use tuning::Tuning;

@@ -76,6 +76,11 @@ impl Report {
         self.set("check", check)
     }
 
+    /// Makes the exit status say that the run worked, and that its result is not acceptable.
+    pub fn object(&mut self, why: String) {
+        self.objection = Some(why);
+    }
+
     fn status(&self) -> u8 {
         if self.objection.is_some() { CHECK_FAILED } else { 0 }
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod allocations;
 mod app;
+mod audit;
 mod batches;
 mod case;
 mod chains;

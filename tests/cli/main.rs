@@ -1,6 +1,7 @@
 //! End-to-end tests, which run the `nilgrad` binary as a user would.
 #![cfg(feature = "cli")]
 
+mod audit;
 mod bad_input;
 mod bench;
 mod demo;

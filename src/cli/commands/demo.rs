@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use clap::Args;
-use nilgrad::{AdapterClass, Array, Builder, Device, Inspection, Loss, Model, Options, Solver};
+use nilgrad::{
+    AdapterClass, Array, Audit, AuditScope, Builder, Device, Inspection, Loss, Model, Options, Solver,
+};
 use serde::Serialize;
 
 use crate::device::{Choice, DeviceFlags};
@@ -122,8 +124,9 @@ impl Problem {
 
     /// The terms for k = 0…d as the device measures them. The last is past the end of the schedule.
     fn terms(&self, device: &Device) -> Result<Vec<Term>> {
-        let norms = nilgrad::term_norms(device, &self.model, &self.options, &self.input, &self.target)?;
-        let mut reached = Inspection::new(&self.model, &self.options)?.layers_by_sweep.into_iter();
+        let Self { model, options, input, target } = self;
+        let norms = Audit::new(device, model, options, input, target, AuditScope::Terms)?.term_norms;
+        let mut reached = Inspection::new(model, options)?.layers_by_sweep.into_iter();
         Ok(norms.into_iter().map(|norm| Term { layers: reached.next().unwrap_or_default(), norm }).collect())
     }
 }

@@ -1,5 +1,6 @@
 //! The commands. Each has a file with its flags, its examples and a `run` that returns a report.
 
+mod audit;
 mod bench;
 mod demo;
 mod devices;
@@ -28,6 +29,9 @@ pub enum Command {
     /// Compute a loss and its gradients for a batch
     #[command(after_help = examples(grad::EXAMPLES))]
     Grad(grad::Flags),
+    /// Show where a model's gradient goes, which layers matter, and what is wrong
+    #[command(after_help = examples(audit::EXAMPLES))]
+    Audit(audit::Flags),
     /// Train a model on a data file, and save it as ONNX
     #[command(after_help = examples(train::EXAMPLES))]
     Train(Box<train::Flags>),
@@ -49,6 +53,7 @@ impl Command {
             Self::Devices => devices::run(),
             Self::Inspect(flags) => inspect::run(flags),
             Self::Grad(flags) => grad::run(flags),
+            Self::Audit(flags) => audit::run(flags),
             Self::Train(flags) => train::run(flags),
             Self::Predict(flags) => predict::run(flags),
             Self::Bench(flags) => bench::run(flags),
@@ -64,6 +69,7 @@ pub fn overview() -> String {
         devices::EXAMPLES,
         inspect::EXAMPLES,
         grad::EXAMPLES,
+        audit::EXAMPLES,
         train::EXAMPLES,
         predict::EXAMPLES,
         bench::EXAMPLES,

@@ -76,10 +76,17 @@ fn a_chain_has_one_path_length_and_a_residual_network_many() {
 
 #[test]
 fn orthogonal_layers_with_max_min_mirror_the_forward_pass_and_random_ones_do_not() {
-    let built = stack(64, |b, name, x| {
+    let mut built = stack(64, |b, name, x| {
         let z = b.orthogonal(name, x);
         b.max_min(z)
     });
+    for number in 0..64 {
+        // A reflection, I − 2vvᵀ / vᵀv.
+        let v = |at: usize| ((16 * number + at) as f64).powi(2).sin();
+        let square: f64 = (0..16).map(|at| v(at).powi(2)).sum();
+        let element = |i: usize, j: usize| f64::from(i == j) - 2.0 * v(i) * v(j) / square;
+        change(&mut built, &format!("fc{number}.weight"), |at, _| element(at / 16, at % 16) as f32);
+    }
     let mut model = Model::from_onnx(&built.to_onnx().unwrap()).unwrap();
     let figures = |audit: Audit| {
         assert_eq!(audit.layers.len(), 64);

@@ -43,7 +43,8 @@ struct Script<'a> {
 pub enum Part<'a> {
     /// The output, after [`Recorder::forward`].
     Output,
-    /// The loss, after [`Recorder::gradients`] or [`Recorder::step`].
+    /// The loss, after [`Recorder::gradients`] or [`Recorder::step`]. With
+    /// [`Loss::OutputGradient`](crate::Loss) it is not the app's own: see [`Recorder::read_buffer`].
     Loss,
     /// The gradient of the parameter of this name, likewise.
     Gradient(&'a str),
@@ -219,6 +220,12 @@ impl<'a> Recorder<'a> {
     pub fn read(&mut self, part: Part, reading: &mut Reading) -> Result<&mut Self> {
         let (stretches, shape) = self.locate(part)?;
         self.player.record_reading(self.encoder, &stretches, shape, reading)?;
+        Ok(self)
+    }
+
+    /// Like [`Recorder::read`], for the `f32` in a range of the app's, such as a loss of its own.
+    pub fn read_buffer(&mut self, values: BufferSlice, reading: &mut Reading) -> Result<&mut Self> {
+        self.player.record_buffer_reading(self.encoder, values, reading)?;
         Ok(self)
     }
 

@@ -38,7 +38,7 @@ pub(crate) struct Stretch {
 }
 
 /// Checks that `len` elements can be copied from or to an app's range.
-fn require_fit(range: &BufferSlice, what: &str, len: usize, usage: Usage) -> Result<()> {
+pub(super) fn require_fit(range: &BufferSlice, what: &str, len: usize, usage: Usage) -> Result<()> {
     let (offset, needed, found) = (range.offset(), 4 * len as u64, range.size());
     if !range.buffer().usage().contains(usage) {
         let needed = if usage == Usage::COPY_SRC { "COPY_SRC" } else { "COPY_DST" };

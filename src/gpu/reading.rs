@@ -6,7 +6,9 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_intrusive::channel::shared::{OneshotReceiver, oneshot_channel};
+use wgpu::{BufferSlice, CommandEncoder};
 
+use super::lent::require_fit;
 use super::{Gpu, Player, Stretch};
 use crate::{Array, Error, Result};
 
@@ -75,6 +77,37 @@ impl Reading {
         self.take(outcome)
     }
 
+    /// Sends off what `fill` copies into the buffer. If that must be new, it has at least `room` bytes.
+    fn start(
+        &mut self,
+        gpu: &Gpu,
+        encoder: &mut CommandEncoder,
+        shape: Vec<usize>,
+        room: u64,
+        fill: impl FnOnce(&mut CommandEncoder, &wgpu::Buffer) -> Result<()>,
+    ) -> Result<()> {
+        if self.is_pending() {
+            return Err(Error::Options(
+                "the reading's last result has not been taken yet; see Reading::is_pending".to_owned(),
+            ));
+        }
+        let bytes = 4 * shape.iter().product::<usize>() as u64;
+        let serves =
+            |buffer: &wgpu::Buffer| buffer.size() >= bytes && self.device.as_ref() == Some(&gpu.device);
+        let buffer = match self.buffer.take().filter(serves) {
+            Some(buffer) => buffer,
+            None => gpu.guarded(|| gpu.readable_buffer(bytes.max(room) as usize))?,
+        };
+        fill(encoder, &buffer)?;
+        let (sender, mapped) = oneshot_channel();
+        encoder.map_buffer_on_submit(&buffer, wgpu::MapMode::Read, ..bytes, move |outcome| {
+            drop(sender.send(outcome))
+        });
+        let pending = Some(Pending { gpu: gpu.clone(), shape, mapped });
+        *self = Self { device: Some(gpu.device.clone()), buffer: Some(buffer), pending };
+        Ok(())
+    }
+
     fn take(&mut self, outcome: Option<Result<(), wgpu::BufferAsyncError>>) -> Result<Array> {
         let (Some(pending), Some(buffer)) = (self.pending.take(), self.buffer.take()) else {
             unreachable!("a pending reading has a buffer")
@@ -103,35 +136,32 @@ fn keep_polling(awaited: &Weak<Gpu>) -> Result<()> {
 impl Player {
     pub fn record_reading(
         &self,
-        encoder: &mut wgpu::CommandEncoder,
+        encoder: &mut CommandEncoder,
         stretches: &[Stretch],
         shape: Vec<usize>,
         reading: &mut Reading,
     ) -> Result<()> {
-        if reading.is_pending() {
-            return Err(Error::Options(
-                "the reading's last result has not been taken yet; see Reading::is_pending".to_owned(),
-            ));
-        }
-        let bytes = 4 * shape.iter().product::<usize>();
         // A row count that changes from frame to frame must not make new buffers.
-        let most = stretches
-            .iter()
-            .map(|stretch| self.buffers[stretch.from.slot].size() as usize)
-            .filter(|_| stretches.len() == 1);
-        let buffer = match reading.buffer.take().filter(|buffer| {
-            buffer.size() >= bytes as u64 && reading.device.as_ref() == Some(&self.gpu.device)
-        }) {
-            Some(buffer) => buffer,
-            None => self.gpu.guarded(|| self.gpu.readable_buffer(most.fold(bytes, usize::max)))?,
+        let room = match stretches {
+            [only] => self.buffers[only.from.slot].size(),
+            _ => 0,
         };
-        self.record_copy_out(encoder, stretches, "the reading", buffer.slice(..))?;
-        let (sender, mapped) = oneshot_channel();
-        encoder.map_buffer_on_submit(&buffer, wgpu::MapMode::Read, ..bytes as u64, move |outcome| {
-            drop(sender.send(outcome))
-        });
-        let pending = Some(Pending { gpu: self.gpu.clone(), shape, mapped });
-        *reading = Reading { device: Some(self.gpu.device.clone()), buffer: Some(buffer), pending };
-        Ok(())
+        reading.start(&self.gpu, encoder, shape, room, |encoder, buffer| {
+            self.record_copy_out(encoder, stretches, "the reading", buffer.slice(..))
+        })
+    }
+
+    pub fn record_buffer_reading(
+        &self,
+        encoder: &mut CommandEncoder,
+        values: BufferSlice,
+        reading: &mut Reading,
+    ) -> Result<()> {
+        let len = values.size().div_ceil(4).max(1);
+        require_fit(&values, "the reading", len as usize, wgpu::BufferUsages::COPY_SRC)?;
+        reading.start(&self.gpu, encoder, vec![len as usize], 0, |encoder, buffer| {
+            encoder.copy_buffer_to_buffer(values.buffer(), values.offset(), buffer, 0, 4 * len);
+            Ok(())
+        })
     }
 }

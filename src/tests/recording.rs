@@ -160,6 +160,56 @@ fn a_reading_arrives_by_poll_or_as_a_future() {
 }
 
 #[test]
+fn a_reading_carries_a_range_of_the_apps_own() {
+    let mut predictor = Predictor::new(&app().lent, &field(), 1).unwrap();
+    let (values, mut reading) = (app().buffer(&[1.0_f32, 2.0, 3.0, 4.0]), Reading::new());
+    let mut read = |range| {
+        app().frame(|encoder| {
+            predictor.record(encoder)?.read_buffer(values.slice(range), &mut reading).map(drop)
+        })
+    };
+    assert!(matches!(read(2..10), Err(Error::BufferAlignment { offset: 2, .. })));
+    assert!(matches!(read(4..10), Err(Error::BufferSize { needed: 8, found: 6, .. })));
+    read(4..12).unwrap();
+    assert_eq!(pollster::block_on(reading.wait()).unwrap().values(), [2.0, 3.0]);
+}
+
+#[test]
+fn a_second_seed_after_one_forward_pass_gets_its_own_gradients() {
+    let mut b = Builder::new(0);
+    let x = b.input("x", &[2]);
+    let h = b.linear("stem", x, 16);
+    let h = ["a", "b", "c"].into_iter().fold(h, |h, name| b.residual(name, h));
+    let y = b.linear("head", h, 3);
+    let deep = b.finish(y).unwrap();
+    for (model, class) in [
+        (field(), AdapterClass::Software),
+        (deep.clone(), AdapterClass::Software),
+        (deep, AdapterClass::Discrete),
+    ] {
+        let options = Options {
+            input_gradient: true,
+            kernels_for: Some(class),
+            ..Options::new(Loss::OutputGradient, MOST)
+        };
+        let mut solver = Solver::new(&app().lent, &model, &options).unwrap();
+        let (x, seeds) = (batch(0, MOST).0, [1, 2].map(|seed| batch(seed, MOST).1));
+        let (input, result) = (app().buffer(x.values()), app().buffer(x.values()));
+        let record = |encoder: &mut wgpu::CommandEncoder| {
+            let mut recorder = solver.record(encoder)?;
+            recorder.input(input.slice(..), MOST)?.forward()?;
+            for seed in &seeds {
+                recorder.target(app().buffer(seed.values()).slice(..))?.gradients()?;
+            }
+            recorder.copy(Part::InputGradient, result.slice(..)).map(drop)
+        };
+        app().frame(record).unwrap();
+        let want = solver.gradients(&x, &seeds[1]).unwrap();
+        assert!(app().read(&result) == want.get("x").unwrap().values(), "{model:?} for {class}");
+    }
+}
+
+#[test]
 fn a_wrong_buffer_or_order_gets_a_typed_error_and_records_nothing() {
     let mut trainer = trainer(&Options::new(Loss::Mse, MOST));
     let before = weights(&mut trainer);

@@ -1,5 +1,7 @@
 //! The models that training takes and gives: orthogonal ones, imported ones, and stored samples.
 
+use std::collections::HashMap;
+
 use nilgrad::{Array, Builder, Model, Predictor};
 
 use crate::harness::{Task, assert_refused, changed, devices, fixture, uniform};
@@ -105,6 +107,19 @@ fn a_model_with_version_1_of_our_operators_runs_and_trains() {
         assert!(got.values().iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-5), "{got:?}");
     }
     assert_training_keeps_orthogonality(&model, &nilgrad::Device::cpu());
+}
+
+#[test]
+fn a_model_with_version_1_of_the_hash_grid_gives_what_onnx_runtime_gave() {
+    let model = Model::load(fixture("formats/hash-grid-1.onnx")).unwrap();
+    let sample: HashMap<String, Vec<Vec<f32>>> =
+        serde_json::from_slice(&std::fs::read(fixture("formats/hash-grid-1.json")).unwrap()).unwrap();
+    let (input, want) = (Array::new([6, 5], sample["input"].concat()).unwrap(), sample["output"].concat());
+    for device in devices() {
+        let got = Predictor::new(&device, &model, 6).unwrap().predict(&input).unwrap();
+        assert_eq!(got.shape(), [6, 20]);
+        assert!(got.values().iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-5), "{got:?}");
+    }
 }
 
 #[test]

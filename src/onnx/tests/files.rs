@@ -125,3 +125,15 @@ fn side_files_are_read_only_inside_the_folder_and_within_their_length() {
         assert!(load(&location, "0").unwrap_err().contains("inside the model's folder"));
     }
 }
+
+/// The command builds no hash grid for `scripts/check_onnxruntime.py`, so that runs the sample.
+#[test]
+fn a_saved_hash_grid_has_the_definition_that_is_checked_against_onnx_runtime() {
+    let mut b = crate::Builder::new(0);
+    let x = b.input("x", &[2]);
+    let y = b.hash_grid("grid", x, &crate::HashGrid::new(2));
+    let saved = b.finish(y).unwrap().to_onnx().unwrap();
+    let sample = include_bytes!("../../../tests/fixtures/formats/hash-grid-1.onnx");
+    let [saved, sample] = [&saved[..], sample].map(|bytes| super::ModelProto::decode(bytes).unwrap());
+    assert!(saved.functions == sample.functions && saved.opset_import == sample.opset_import);
+}

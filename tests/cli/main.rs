@@ -6,6 +6,7 @@ mod bad_input;
 mod bench;
 mod demo;
 mod faults;
+mod fit_image;
 mod grad;
 mod harness;
 mod inspect;

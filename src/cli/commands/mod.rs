@@ -4,6 +4,7 @@ mod audit;
 mod bench;
 mod demo;
 mod devices;
+mod fit_image;
 mod grad;
 mod inspect;
 mod predict;
@@ -44,6 +45,9 @@ pub enum Command {
     /// Find the fastest kernels for a model on this adapter, and cache them
     #[command(after_help = examples(tune::EXAMPLES))]
     Tune(tune::Flags),
+    /// Learn an image with a hash grid and a small network, and write what was learnt
+    #[command(after_help = examples(fit_image::EXAMPLES))]
+    FitImage(fit_image::Flags),
 }
 
 impl Command {
@@ -58,6 +62,7 @@ impl Command {
             Self::Predict(flags) => predict::run(flags),
             Self::Bench(flags) => bench::run(flags),
             Self::Tune(flags) => tune::run(flags),
+            Self::FitImage(flags) => fit_image::run(flags),
         }
     }
 }
@@ -74,6 +79,7 @@ pub fn overview() -> String {
         predict::EXAMPLES,
         bench::EXAMPLES,
         tune::EXAMPLES,
+        fit_image::EXAMPLES,
     ];
     let statuses = "Exit status: 0 success, 1 failure, 2 wrong usage, 3 the run worked but its check failed.";
     format!("{}\n\n{statuses}", examples(&all.map(|examples| examples[0])))

@@ -86,3 +86,8 @@ pub use train::{Evaluation, Optimizer, Progress, Trainer, Training};
 pub use tuning::Tuning;
 pub use wgpu;
 pub use wgsl::Wgsl;
+
+/// Runs the manual's program as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/embedding.md")]
+struct Embedding;

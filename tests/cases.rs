@@ -7,7 +7,6 @@ use std::sync::LazyLock;
 
 use nilgrad::{Array, Device, Model, Options, Schedule, Solver};
 
-const GROUPS: &[&str] = &["dense"];
 const TOLERANCE: f64 = 1e-4;
 
 static GPU: LazyLock<Device> = LazyLock::new(|| Device::gpu().expect("the tests need a wgpu adapter"));
@@ -15,7 +14,6 @@ static GPU: LazyLock<Device> = LazyLock::new(|| Device::gpu().expect("the tests 
 /// What `case.json` says.
 #[derive(serde::Deserialize)]
 struct Facts {
-    group: String,
     loss: String,
     loss_value: f64,
     weight_depth: usize,
@@ -28,9 +26,9 @@ fn cases() -> Vec<(PathBuf, Facts)> {
         let facts = serde_json::from_slice(&fs::read(folder.join("case.json")).unwrap()).unwrap();
         cases.push((folder, facts));
     }
-    cases.retain(|(_, facts)| GROUPS.contains(&&facts.group[..]));
+
     cases.sort_by(|a, b| a.0.cmp(&b.0));
-    assert!(GROUPS.iter().all(|group| cases.iter().any(|(_, facts)| facts.group == *group)));
+    assert!(!cases.is_empty());
     cases
 }
 

@@ -6,8 +6,6 @@
 Needs torch, onnx, onnxscript and onnxruntime.
 """
 
-# The sorter would take `onnx` for the crate's folder src/onnx.
-# isort: skip_file
 import os
 import tempfile
 import warnings

@@ -1,5 +1,7 @@
 //! A network with its weights: loaded from ONNX or built, and saved as ONNX.
 
+mod transfer;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;

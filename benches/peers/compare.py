@@ -28,7 +28,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nilgrad", type=Path, help="a release build of the command")
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
-    parser.add_argument("--torch", metavar="PYTHON", help="a Python with PyTorch, as a second peer on the CPU")
+    parser.add_argument(
+        "--torch", metavar="PYTHON", help="a Python with PyTorch, as a second peer on the CPU"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="turns for each; the median counts")
     parser.add_argument("--burn", type=Path, help="a build of burn/, in place of making one")
     args = parser.parse_args()

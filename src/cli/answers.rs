@@ -1,5 +1,7 @@
 //! Reads a model's outputs as answers: classes with their probabilities, or named numbers.
 
+use std::path::PathBuf;
+
 use nilgrad::{Array, Loss};
 
 use crate::data::Cell;
@@ -19,13 +21,15 @@ enum Reading {
 pub struct Answers<'a> {
     outputs: &'a Array,
     schema: &'a Schema,
+    /// Where the inputs were images: each row's file.
+    files: &'a [PathBuf],
     reading: Reading,
     /// The numbers in a row of the output.
     width: usize,
 }
 
 impl<'a> Answers<'a> {
-    pub fn new(outputs: &'a Array, schema: &'a Schema) -> Self {
+    pub fn new(outputs: &'a Array, schema: &'a Schema, files: &'a [PathBuf]) -> Self {
         let width = outputs.values().len() / outputs.rows();
         let reading = match schema.loss() {
             Some(Loss::CrossEntropy) if outputs.shape().get(1) == Some(&width) => Reading::Classes,
@@ -33,7 +37,7 @@ impl<'a> Answers<'a> {
             Some(Loss::Bce) => Reading::Labels,
             _ => Reading::Numbers,
         };
-        Self { outputs, schema, reading, width }
+        Self { outputs, schema, files, reading, width }
     }
 
     /// Each row of the output, flattened.
@@ -60,6 +64,10 @@ impl<'a> Answers<'a> {
 
     /// The names of the columns of [`rows`](Self::rows).
     pub fn header(&self) -> Vec<String> {
+        self.files.first().map(|_| "file".to_owned()).into_iter().chain(self.answer_names()).collect()
+    }
+
+    fn answer_names(&self) -> Vec<String> {
         let Schema { targets, classes, .. } = self.schema;
         // A table without a header numbers its columns, and a header of numbers would read as data.
         let targets = |count: usize| {
@@ -85,9 +93,9 @@ impl<'a> Answers<'a> {
         }
     }
 
-    /// For each row, its class and the probabilities, or else its numbers.
+    /// For each row, its file if it has one, and then its class and the probabilities, or else its numbers.
     pub fn rows(&self) -> impl Iterator<Item = Vec<Cell>> {
-        self.outputs().map(|row| {
+        self.outputs().enumerate().map(|(at, row)| {
             let sigmoid = |logit: f32| softmax(&[0.0, logit])[1];
             let numbers = match self.reading {
                 Reading::Classes => softmax(row),
@@ -95,7 +103,8 @@ impl<'a> Answers<'a> {
                 Reading::Labels => row.iter().copied().map(sigmoid).collect(),
                 Reading::Numbers => row.to_vec(),
             };
-            self.class(row).into_iter().chain(numbers.into_iter().map(Cell::Single)).collect()
+            let file = self.files.get(at).map(|file| Cell::Text(file.display().to_string()));
+            file.into_iter().chain(self.class(row)).chain(numbers.into_iter().map(Cell::Single)).collect()
         })
     }
 }

@@ -8,8 +8,10 @@ use clap::{ArgGroup, Args};
 use nilgrad::{Array, Loss, Model};
 
 use crate::data::{self, Column, Data, Table};
+use crate::images::ImageFlags;
+use crate::inputs::{Inputs, Names, Opened, columns_of};
 use crate::recipe::{End, Ends};
-use crate::report::notice;
+use crate::report::{Usage, notice};
 use crate::scaling::Scaling;
 use crate::schema::{Schema, class_count};
 use crate::text;
@@ -17,13 +19,11 @@ use crate::text;
 /// A command can offer another kind of target by adding its own flag to this group.
 pub const TARGET_GROUP: &str = "targets";
 
-/// Names of columns or of classes, where there are any.
-type Names = Option<Vec<String>>;
-
 #[derive(Debug, Args)]
-#[command(next_help_heading = "Data", group = ArgGroup::new(TARGET_GROUP).required(true))]
+#[command(next_help_heading = "Data", group = ArgGroup::new(TARGET_GROUP))]
 pub struct DataFlags {
-    /// The inputs, a row for each example: .npy, .npz, safetensors, IDX or CSV
+    /// The inputs, a row for each example: .npy, .npz, safetensors, IDX or CSV, or a folder of PNG or JPEG
+    /// images with a subfolder for each class
     #[arg(long, value_name = "X")]
     input: PathBuf,
     /// The targets; for cross-entropy, class numbers, class names or one-hot rows
@@ -38,6 +38,8 @@ pub struct DataFlags {
     /// mse, l1, huber, cross-entropy or bce; the last two take logits
     #[arg(long, value_name = "NAME", required = true)]
     loss: Option<Loss>,
+    #[command(flatten)]
+    images: ImageFlags,
 }
 
 impl DataFlags {
@@ -58,7 +60,7 @@ impl DataFlags {
 
     /// Reads other files by the names of columns and classes that `first` was found to have.
     pub fn load_like(&self, first: &Dataset, input: &Path, target: Option<&Path>) -> Result<Dataset> {
-        let other = self.read((input, data::read(input)?), target, first.loss, &first.schema)?;
+        let other = self.read((input, Opened::at(input)?), target, first.loss, &first.schema)?;
         ensure!(
             other.schema.classes == first.schema.classes,
             "{} names its classes, but the training targets only number them",
@@ -67,75 +69,80 @@ impl DataFlags {
         Ok(other)
     }
 
-    fn input_data(&self) -> Result<(&Path, Data)> {
-        let mut data = data::read(&self.input)?;
+    fn input_data(&self) -> Result<(&Path, Opened)> {
+        let mut data = Opened::at(&self.input)?;
         for name in &self.ignore_column {
-            let Data::Table(table) = &mut data else {
-                bail!("{} is an array, which has no named columns to ignore", self.input.display());
+            let Opened::File(Data::Table(table)) = &mut data else {
+                bail!("{} is no table, and so has no named columns to ignore", self.input.display());
             };
             table.take_column(name)?;
         }
         Ok((&self.input, data))
     }
 
-    /// Without a `target` file, the targets are the input table's `--target-column`.
+    /// Without a `target` file, the targets are a table's `--target-column`, or the subfolders of images.
     fn read(
         &self,
-        input: (&Path, Data),
+        input: (&Path, Opened),
         target: Option<&Path>,
         loss: Loss,
         known: &Schema,
     ) -> Result<Dataset> {
         let (path, mut input) = input;
+        let flag = if path == self.input { "--target" } else { "--test-target" };
         let targets = match (target.map(data::read).transpose()?, &mut input, &self.target_column) {
-            (Some(Data::Table(table)), ..) => Targets::of_table(table, loss, known)?,
+            (Some(Data::Table(table)), ..) => Some(Targets::of_table(table, loss, known)?),
             (Some(Data::Array(values)), ..) => {
-                Targets { values, names: known.targets.clone(), classes: None }
+                Some(Targets { values, names: known.targets.clone(), classes: None })
             }
-            (None, Data::Table(table), Some(name)) => {
-                Targets::of_column(&table.take_column(name)?, loss, known)?
+            (None, Opened::File(Data::Table(table)), Some(name)) => {
+                Some(Targets::of_column(&table.take_column(name)?, loss, known)?)
             }
-            (None, Data::Table(_), None) => bail!("--target or --target-column is needed"),
-            (None, Data::Array(_), _) => bail!(
-                "{} is an array, which has no named columns; give its targets with {}",
-                path.display(),
-                if path == self.input { "--target" } else { "--test-target" }
-            ),
+            (None, Opened::File(Data::Table(_)), None) => {
+                bail!(Usage(format!("{flag} or --target-column is needed")))
+            }
+            (None, _, Some(_)) => {
+                bail!(
+                    "{} is no table, and so has no named columns; give its targets with {flag}",
+                    path.display()
+                )
+            }
+            (None, _, None) => None,
         };
         let text_column = match &input {
-            Data::Table(table) if known.columns.is_none() => table.first_text_column().map(str::to_owned),
+            Opened::File(Data::Table(table)) if known.columns.is_none() => {
+                table.first_text_column().map(str::to_owned)
+            }
             _ => None,
         };
-        let (input, columns) = inputs_of(input, known).map_err(|error| match text_column {
+        let (input, columns) = input.inputs(&self.images, known).map_err(|error| match text_column {
             Some(name) => anyhow!("{error:#}; to leave out a column of text, give --ignore-column {name:?}"),
             None => error,
         })?;
-        let classes = targets.classes.or_else(|| known.classes.clone().filter(|_| classifies(loss)));
-        let schema = Schema { loss: Some(loss.to_string()), columns, targets: targets.names, classes };
+        let targets = match (targets, &input) {
+            (Some(targets), _) => targets,
+            (None, Inputs::Images(images)) if classifies(loss) => {
+                let (values, classes) = images.labels(known)?;
+                classes.iter().filter(|_| known.classes.is_none()).try_for_each(|new| announce(new, loss))?;
+                Targets { values, names: None, classes }
+            }
+            (None, _) => bail!(Usage(format!("--loss {loss} on {} needs {flag}", path.display()))),
+        };
+        let mut schema =
+            Schema { loss: Some(loss.to_string()), columns, targets: targets.names, ..known.clone() };
+        schema.classes = targets.classes.or(schema.classes.filter(|_| classifies(loss)));
+        if let Inputs::Images(images) = &input {
+            (schema.images, schema.input_shape) =
+                (Some(images.preparation.clone()), Some(images.row_shape().to_vec()));
+        }
         Ok(Dataset { input, target: targets.values, loss, schema })
     }
-}
-
-/// A model's inputs, and the names of their columns. A table's columns are chosen by the names that
-/// are `known`, or else all taken in the file's order.
-pub fn inputs_of(data: Data, known: &Schema) -> Result<(Array, Names)> {
-    match data {
-        Data::Table(table) => columns_of(&table, &known.columns),
-        Data::Array(array) => Ok((array, known.columns.clone())),
-    }
-}
-
-fn columns_of(table: &Table, known: &Names) -> Result<(Array, Names)> {
-    Ok(match known {
-        Some(names) => (table.select(names)?, known.clone()),
-        None => (table.numbers()?, Some(table.names())),
-    })
 }
 
 /// Inputs, and the targets that a loss compares the outputs with.
 #[derive(Debug)]
 pub struct Dataset {
-    pub input: Array,
+    pub input: Inputs,
     pub target: Array,
     pub loss: Loss,
     /// What was known before, and what the files add.
@@ -151,26 +158,39 @@ struct Targets {
 impl Dataset {
     /// The rows that a recipe's model must take and give for this data.
     pub fn ends(&self) -> Ends {
-        let row = |array: &Array| match array.shape() {
-            [] | [_] => vec![1],
-            [_, row @ ..] => row.to_vec(),
-        };
-        let mut output = row(&self.target);
+        let row = |shape: &[usize]| if shape.is_empty() { vec![1] } else { shape.to_vec() };
+        let mut output = row(self.target.shape().get(1..).unwrap_or_default());
         // A wider target is one-hot, and so as wide as the output already.
         if self.loss == Loss::CrossEntropy && output == [1] {
-            let highest = self.target.values().iter().copied().fold(1.0, f32::max);
-            output = vec![(highest as usize).saturating_add(1)];
+            output = vec![self.class_count()];
         }
-        Ends { input: End::plain(row(&self.input)), output: End::plain(output) }
+        Ends { input: End::plain(row(self.input.row_shape())), output: End::plain(output) }
     }
 
     /// The same, with the scaling that standardises a table's columns, a regression's targets included.
     pub fn standardised_ends(&self) -> Ends {
         let (mut ends, Schema { columns, targets, .. }) = (self.ends(), &self.schema);
-        ends.input.scaling = columns.is_some().then(|| Scaling::of(&self.input));
+        if let (Inputs::Array(table), Some(_)) = (&self.input, columns) {
+            ends.input.scaling = Some(Scaling::of(table));
+        }
         ends.output.scaling =
             (targets.is_some() && !classifies(self.loss)).then(|| Scaling::of(&self.target));
         ends
+    }
+
+    /// The outputs that a new last layer needs. Those of a convolution are channels.
+    pub fn head_width(&self, model: &Model) -> usize {
+        let (row, rank) = (self.ends().output.shape, model.output_shape().len());
+        match self.loss {
+            Loss::CrossEntropy if rank > 1 && row.len() < rank => self.class_count(),
+            _ if rank > 2 => row[0],
+            _ => row[row.len() - 1],
+        }
+    }
+
+    /// For targets that are class numbers.
+    fn class_count(&self) -> usize {
+        (self.target.values().iter().copied().fold(1.0, f32::max) as usize).saturating_add(1)
     }
 
     /// Refuses class names that are not as many as the model's classes: a missing one would shift
@@ -179,7 +199,7 @@ impl Dataset {
         let (Some(names), count) = (&self.schema.classes, class_count(model)) else { return Ok(()) };
         ensure!(
             names.len() == count,
-            "the model has {count} classes, but the targets name {} ({}); give class numbers instead",
+            "the model has {count} classes, but the targets name {} ({}); give class numbers instead, or train with --new-head",
             names.len(),
             text::names(names)
         );
@@ -189,6 +209,19 @@ impl Dataset {
 
 fn classifies(loss: Loss) -> bool {
     matches!(loss, Loss::CrossEntropy | Loss::Bce)
+}
+
+/// Checks classes that the model did not know, and says how they are numbered.
+fn announce(classes: &[String], loss: Loss) -> Result<()> {
+    let listed = text::names(classes);
+    ensure!(classes.len() > 1, "the targets name only one class, {listed}");
+    ensure!(
+        loss != Loss::Bce || classes.len() == 2,
+        "bce tells two classes apart, but the targets name {} ({listed}); use cross-entropy",
+        classes.len()
+    );
+    notice(format_args!("the classes are numbered from 0 in this order: {listed}"));
+    Ok(())
 }
 
 impl Targets {
@@ -217,14 +250,7 @@ impl Targets {
             Some(classes) => (column.labels_among(classes)?, None),
             None => {
                 let data::Labels { classes, indices } = column.labels()?;
-                let listed = text::names(&classes);
-                ensure!(classes.len() > 1, "the targets name only one class, {listed}");
-                ensure!(
-                    loss != Loss::Bce || classes.len() == 2,
-                    "bce tells two classes apart, but the targets name {} ({listed}); use cross-entropy",
-                    classes.len()
-                );
-                notice(format_args!("the classes are numbered from 0 in this order: {listed}"));
+                announce(&classes, loss)?;
                 (indices, Some(classes))
             }
         };

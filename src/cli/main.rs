@@ -7,6 +7,8 @@ mod data;
 mod dataset;
 mod device;
 mod digits;
+mod images;
+mod inputs;
 mod interrupt;
 mod lock;
 mod output;

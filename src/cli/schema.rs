@@ -1,10 +1,12 @@
-//! What a saved model remembers of its data: the names of columns and classes, and the loss.
+//! What a saved model remembers of its data: the loss, the names of columns and classes, and
+//! how images are prepared.
 //! It is one entry of the ONNX file's metadata, as JSON with a version.
 
 use anyhow::{Context, Result, ensure};
 use nilgrad::{Loss, Model};
 use serde::{Deserialize, Serialize};
 
+use crate::images::Preparation;
 use crate::versioned;
 
 const KEY: &str = "nilgrad.data";
@@ -20,10 +22,18 @@ pub struct Schema {
     pub targets: Option<Vec<String>>,
     /// Where the targets were names of classes: the name for each class number.
     pub classes: Option<Vec<String>>,
+    /// Where the inputs were images.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub images: Option<Preparation>,
+    /// What the graph says, where there is one already: a row's shape, and the number of classes.
+    #[serde(skip)]
+    pub input_shape: Option<Vec<usize>>,
+    #[serde(skip)]
+    pub class_count: Option<usize>,
 }
 
 impl Schema {
-    /// The model's entry. For a model that has none, nothing is known.
+    /// The model's entry. For a model that has none, only its shapes are known.
     pub fn of(model: &Model) -> Result<Self> {
         let read = |text| {
             let schema: Self = versioned::read(text, VERSION)?;
@@ -38,7 +48,17 @@ impl Schema {
             Ok(schema)
         };
         let schema = model.metadata(KEY).map_or(Ok(Self::default()), read);
-        schema.with_context(|| format!("the model's metadata entry {KEY}"))
+        let schema = schema.with_context(|| format!("the model's metadata entry {KEY}"))?;
+        Ok(Self {
+            input_shape: Some(model.input_shape().to_vec()),
+            class_count: Some(class_count(model)),
+            ..schema
+        })
+    }
+
+    /// What still holds once the last layer is replaced.
+    pub fn of_inputs(self) -> Self {
+        Self { loss: None, targets: None, classes: None, class_count: None, ..self }
     }
 
     pub fn store_in(&self, model: &mut Model) -> Result<()> {
@@ -80,6 +100,17 @@ mod tests {
         let mut model = model_with("");
         schema.store_in(&mut model).unwrap();
         assert_eq!(model.metadata(KEY), Some(VERSION_1));
+    }
+
+    #[test]
+    fn version_1_with_images_is_read_and_written() {
+        let entry =
+            VERSION_1.replace('}', r#","images":{"fit":"stretch","mean":[0.5],"std":[0.25,0.5,1.0]}}"#);
+        let schema = Schema::of(&model_with(&entry)).unwrap();
+        assert_eq!(schema.images.as_ref().unwrap().std, [0.25, 0.5, 1.0]);
+        let mut model = model_with("");
+        schema.store_in(&mut model).unwrap();
+        assert_eq!(model.metadata(KEY), Some(&*entry));
     }
 
     #[test]

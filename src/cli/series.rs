@@ -15,6 +15,9 @@ pub struct SeriesFlags {
     /// Only parameters that match get gradients; takes * and ?, and can be repeated
     #[arg(long, value_name = "GLOB")]
     params: Vec<String>,
+    /// Only the last N weight layers, and what follows them, get gradients
+    #[arg(long, value_name = "N")]
+    train_last: Option<NonZeroUsize>,
     /// neumann or substitution [default: neumann on a single-path network, else substitution]
     #[arg(long, value_parser = parse_schedule)]
     schedule: Option<Schedule>,
@@ -32,6 +35,7 @@ impl SeriesFlags {
         );
         let mut options = Options::new(loss, batch);
         options.parameters.clone_from(&self.params);
+        options.last_layers = self.train_last.map(NonZeroUsize::get);
         options.schedule = self.schedule;
         options.terms = self.terms.map(NonZeroUsize::get);
         plan.apply(&mut options);

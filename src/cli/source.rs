@@ -106,8 +106,9 @@ impl ModelFlags {
     ) -> Result<(Model, Dataset)> {
         let (model, data) = match source {
             Source::File(_) => {
-                let model = self.load(source)?;
+                let mut model = self.load(source)?;
                 let data = read(&Schema::of(&model)?)?;
+                data.input.fit(&mut model)?;
                 (model, data)
             }
             Source::Recipe(_, recipe) => {
@@ -118,6 +119,23 @@ impl ModelFlags {
                 "{source} is a workload, which only bench and inspect take; for a file, write ./{source}"
             ))),
         };
+        data.require_classes_of(&model)?;
+        Ok((model, data))
+    }
+
+    /// A file's model with a new last layer, sized for the data.
+    pub fn load_with_new_head(
+        &self,
+        source: &Source,
+        read: impl FnOnce(&Schema) -> Result<Dataset>,
+    ) -> Result<(Model, Dataset)> {
+        let Source::File(_) = source else {
+            bail!(Usage(format!("--new-head needs a trained model's file, and all of {source} is new")));
+        };
+        let mut model = self.load(source)?;
+        let data = read(&Schema::of(&model)?.of_inputs())?;
+        data.input.fit(&mut model)?;
+        model.replace_head(data.head_width(&model), self.seed)?;
         data.require_classes_of(&model)?;
         Ok((model, data))
     }

@@ -12,8 +12,21 @@ use super::proto::{GraphProto, ModelProto, TensorProto};
 use crate::graph::Parameter;
 use crate::{Array, Error, Result};
 
-/// `model` as one file, with the values of `parameters`. The `uses` as constants keep the old values.
+/// [`updated`] as one file.
 pub(crate) fn encode(model: &ModelProto, parameters: &[Parameter], uses: &[ConstantUse]) -> Result<Vec<u8>> {
+    let model = updated(model, parameters, uses)?;
+    if model.encoded_len() > MAX_BYTES {
+        return Err(Error::Limit(format!("the model does not fit the {MAX_BYTES} bytes of one ONNX file")));
+    }
+    Ok(model.encode_to_vec())
+}
+
+/// `model` with the values of `parameters`. The `uses` as constants keep the old values.
+pub(crate) fn updated(
+    model: &ModelProto,
+    parameters: &[Parameter],
+    uses: &[ConstantUse],
+) -> Result<ModelProto> {
     let mut model = model.clone();
     let graph = model.graph.get_or_insert_default();
     let current: HashMap<&str, &Array> = parameters.iter().map(|p| (&*p.name, &p.values)).collect();
@@ -33,17 +46,19 @@ pub(crate) fn encode(model: &ModelProto, parameters: &[Parameter], uses: &[Const
     if !uses.is_empty() {
         // The use may lie inside a function that other nodes call too.
         graph.node = inline(&graph.node, &model.functions)?.into_iter().map(Cow::into_owned).collect();
-        for set in model.functions.iter().flat_map(|function| &function.opset_import) {
-            if model.opset_import.iter().all(|known| known.domain != set.domain) {
-                model.opset_import.push(set.clone());
-            }
-        }
         copy_constants(graph, &uses)?;
+        import_function_domains(&mut model);
     }
-    if model.encoded_len() > MAX_BYTES {
-        return Err(Error::Limit(format!("the model does not fit the {MAX_BYTES} bytes of one ONNX file")));
+    Ok(model)
+}
+
+/// Imports the operator sets that the local functions use, as their nodes need once they are inlined.
+pub(super) fn import_function_domains(model: &mut ModelProto) {
+    for set in model.functions.iter().flat_map(|function| &function.opset_import) {
+        if model.opset_import.iter().all(|known| known.domain != set.domain) {
+            model.opset_import.push(set.clone());
+        }
     }
-    Ok(model.encode_to_vec())
 }
 
 /// Gives each use an initializer of its own, with the values of the tensor beside it.

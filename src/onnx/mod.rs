@@ -4,6 +4,7 @@
 //! say what a node means in terms of `rows`, which keeps track of the batch.
 
 mod call;
+pub(crate) mod edit;
 pub(crate) mod export;
 mod fold;
 pub(crate) mod import;

@@ -9,6 +9,7 @@ mod faults;
 mod fit_image;
 mod grad;
 mod harness;
+mod images;
 mod inspect;
 mod predict;
 mod resume;

@@ -71,13 +71,13 @@ pub fn run(flags: &Flags) -> Result<Report> {
         None => flags.data.load(known),
     };
     let (model, data) = flags.weights.load_with_data(&flags.model, read, Dataset::ends)?;
-    let rows = data.input.rows();
+    let (input, rows) = (data.input.all()?, data.input.rows());
     // For an empty input, the solver's message about its shape is the clearer one.
     let mut options = flags.series.options(data.loss, rows.max(1), &flags.device.plan)?;
     options.input_gradient = flags.input_grad;
     let device = flags.device.open()?;
     let mut solver = Solver::new(&device, &model, &options)?;
-    let gradients = solver.gradients(&data.input, &data.target)?;
+    let gradients = solver.gradients(&input, &data.target)?;
     require_finite(&gradients)?;
 
     let statistics = solver.statistics();
@@ -101,7 +101,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
     ]);
     list(&mut report, &gradients)?;
 
-    let check = flags.check.then(|| solver.check(&data.input, &data.target)).transpose()?;
+    let check = flags.check.then(|| solver.check(&input, &data.target)).transpose()?;
     if check.is_some() || flags.out.is_some() {
         report.line("");
     }

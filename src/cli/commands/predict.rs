@@ -10,20 +10,24 @@ use nilgrad::{Array, Device, Loss, Model, Options, Predictor};
 use crate::answers::Answers;
 use crate::data::{self, Cell};
 use crate::device::DeviceFlags;
+use crate::images::ImageFlags;
+use crate::inputs::{Inputs, Opened};
+use crate::output;
 use crate::report::{Report, Usage};
 use crate::schema::Schema;
 use crate::source::{ModelFlags, Source};
 use crate::text::{self, Align, counted};
-use crate::{dataset, output};
 
 pub const EXAMPLES: &[&str] = &[
     "predict pets.onnx --input strays.csv",
     "predict pets.onnx --input strays.csv --out kinds.csv",
     "predict model.onnx --input x.npy --out y.npy",
+    "predict tuned.onnx --input photos",
 ];
 
-/// The most rows to run at once.
+/// The most rows, and the most images, to run at once.
 const BATCH: usize = 256;
+const IMAGE_BATCH: usize = 16;
 /// The most lines and columns to show on a terminal.
 const TABLE_LINES: usize = 32;
 const TABLE_COLUMNS: usize = 11;
@@ -33,13 +37,16 @@ pub struct Flags {
     /// An ONNX file
     #[arg(value_parser = Source::parser())]
     model: Source,
-    /// The inputs: .npy, .npz, safetensors, IDX or CSV. A table's columns are matched by name
+    /// The inputs: .npy, .npz, safetensors, IDX or CSV, or a PNG or JPEG image or a folder of them. A table's
+    /// columns are matched by name
     #[arg(long, value_name = "X")]
     input: PathBuf,
     /// Y.npy for the model's outputs as they are, or Y.csv for classes and probabilities where the
     /// model has them [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    images: ImageFlags,
     #[command(flatten)]
     weights: ModelFlags,
     #[command(flatten)]
@@ -59,12 +66,17 @@ pub fn run(flags: &Flags) -> Result<Report> {
         let inputs = flags.weights.files(&flags.model).into_iter().chain([data::file_of(&flags.input)]);
         output::require_writable(out, inputs)?;
     }
-    let model = flags.weights.load(&flags.model)?;
+    let mut model = flags.weights.load(&flags.model)?;
     let schema = Schema::of(&model)?;
-    let (input, _) = dataset::inputs_of(data::read(&flags.input)?, &schema)?;
+    let (input, _) = Opened::at(&flags.input)?.inputs(&flags.images, &schema)?;
+    input.fit(&mut model)?;
     let device = flags.device.open()?;
     let outputs = predict(flags, &device, &model, &input)?;
-    let answers = Answers::new(&outputs, &schema);
+    let files = match &input {
+        Inputs::Images(images) if outputs.rows() == input.rows() => images.files(),
+        _ => &[],
+    };
+    let answers = Answers::new(&outputs, &schema, files);
     if let Some(row) = answers.outputs().position(|row| !row.iter().all(|value| value.is_finite())) {
         bail!("the output for row {} of the data (from 1, without a header) is not finite", row + 1);
     }
@@ -72,6 +84,9 @@ pub fn run(flags: &Flags) -> Result<Report> {
     let mut report = Report::default();
     report.set_device(device.info())?;
     report.set("shape", outputs.shape())?;
+    if !files.is_empty() {
+        report.set("files", Vec::from_iter(files.iter().map(|file| file.to_string_lossy())))?;
+    }
     if let Some(classes) = &schema.classes {
         report.set("classes", classes)?;
     }
@@ -99,24 +114,26 @@ fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
 }
 
-fn predict(flags: &Flags, device: &Device, model: &Model, input: &Array) -> Result<Array> {
+fn predict(flags: &Flags, device: &Device, model: &Model, input: &Inputs) -> Result<Array> {
     // For an empty input, the predictor's message about its shape is the clearer one.
     let rows = input.rows().max(1);
-    let mixes_rows = model.summary().batch_reason.is_some();
-    let batch = model.fixed_batch().unwrap_or(if mixes_rows { rows } else { rows.min(BATCH) });
+    let (mixes_rows, on_disk) = (model.summary().batch_reason.is_some(), matches!(input, Inputs::Images(_)));
+    let most = if on_disk { IMAGE_BATCH } else { BATCH };
+    let batch = model.fixed_batch().unwrap_or(if mixes_rows { rows } else { rows.min(most) });
     let mut options = Options::new(Loss::Mse, batch);
     flags.device.plan.apply(&mut options);
     let mut predictor = Predictor::with_options(device, model, &options)?;
-    if !mixes_rows || rows <= batch {
-        return Ok(predictor.predict(input)?);
+    if rows <= batch || !mixes_rows && !on_disk {
+        return Ok(predictor.predict(&input.all()?)?);
     }
     ensure!(
-        rows.is_multiple_of(batch),
+        !mixes_rows || rows.is_multiple_of(batch),
         "the model takes exactly {batch} rows at a time, but the data has {rows}"
     );
-    let part = |rows| predictor.predict(&input.select_rows(rows)?);
-    let parts = Vec::from_iter(0..rows).chunks(batch).map(part).collect::<nilgrad::Result<Vec<_>>>()?;
-    let shape = [&[parts.len() * parts[0].rows()], parts[0].shape().get(1..).unwrap_or_default()].concat();
+    let part = |rows| Ok(predictor.predict(&input.select(rows)?)?);
+    let parts = Vec::from_iter(0..rows).chunks(batch).map(part).collect::<Result<Vec<_>>>()?;
+    let shape =
+        [&[parts.iter().map(Array::rows).sum()], parts[0].shape().get(1..).unwrap_or_default()].concat();
     Ok(Array::new(shape, Vec::from_iter(parts.iter().flat_map(Array::values).copied()))?)
 }
 

@@ -21,7 +21,7 @@ use crate::{data, interrupt, output};
 pub const EXAMPLES: &[&str] = &[
     "train mlp:32 --input pets.csv --target-column kind --loss cross-entropy --out pets.onnx",
     "train mlp:64,64 --input x.npy --target y.npy --loss mse --out m.onnx --epochs 50 --resume",
-    "train model.onnx --input x.npy --target y.npy --loss bce --out new.onnx --train-last 2",
+    "train resnet.onnx --input photos --loss cross-entropy --new-head --train-last 3 --out tuned.onnx",
 ];
 
 const DEFAULT_EPOCHS: usize = 10;
@@ -58,7 +58,7 @@ pub struct Flags {
     /// Inputs to test the model on after each epoch
     #[arg(long, value_name = "X")]
     test_input: Option<PathBuf>,
-    /// Their targets [default: the --target-column of the test table]
+    /// Their targets [default: the test table's --target-column, or the test images' subfolders]
     #[arg(long, value_name = "Y", requires = "test_input")]
     test_target: Option<PathBuf>,
     #[command(flatten)]
@@ -67,9 +67,10 @@ pub struct Flags {
     weights: ModelFlags,
     #[command(flatten)]
     series: SeriesFlags,
-    /// Train only the last N weight layers, and what follows them
-    #[arg(long, value_name = "N")]
-    train_last: Option<NonZeroUsize>,
+
+    /// Replace the last weight layer with one sized for the data's classes or targets
+    #[arg(long)]
+    new_head: bool,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -77,17 +78,13 @@ pub struct Flags {
 pub fn run(flags: &Flags) -> Result<Report> {
     let started = Instant::now();
     flags.optimizer.validate()?;
-    ensure!(
-        flags.test_input.is_none() || flags.test_target.is_some() || flags.data.target_column.is_some(),
-        Usage("--test-input needs --test-target".to_owned())
-    );
     let checkpoint = flags.out.with_added_extension("checkpoint");
     let _lock = flags.claim_outputs(&checkpoint)?;
-    let (model, data) = flags.weights.load_with_data(
-        &flags.model,
-        |known| flags.data.load(known),
-        Dataset::standardised_ends,
-    )?;
+    let read = |known: &_| flags.data.load(known);
+    let (model, data) = match flags.new_head {
+        true => flags.weights.load_with_new_head(&flags.model, read)?,
+        false => flags.weights.load_with_data(&flags.model, read, Dataset::standardised_ends)?,
+    };
     let load_test = |input| flags.data.load_like(&data, input, flags.test_target.as_deref());
     let test = flags.test_input.as_deref().map(load_test).transpose()?;
     let course = Course {
@@ -100,8 +97,8 @@ pub fn run(flags: &Flags) -> Result<Report> {
         log: flags.log.as_deref(),
     };
     ensure!(course.steps() <= MOST_STEPS, "the run has {} steps; the limit is {MOST_STEPS}", course.steps());
-    let mut options = flags.series.options(data.loss, course.batching.size, &flags.device.plan)?;
-    options.last_layers = flags.train_last.map(NonZeroUsize::get);
+    let options = flags.series.options(data.loss, course.batching.size, &flags.device.plan)?;
+
     let training = flags.optimizer.training(course.steps());
     let settings = settings(&flags.model, &model, &course, &options, &training)?;
 
@@ -235,8 +232,8 @@ fn settings(
     let all = [
         ("the model", Some(graph)),
         ("the initial weights", Some(weights.finish())),
-        ("the training data", Some(course.examples.fingerprint())),
-        ("the test data", course.test.map(|test| test.fingerprint())),
+        ("the training data", Some(course.examples.fingerprint()?)),
+        ("the test data", course.test.map(|test| test.fingerprint()).transpose()?),
         ("--loss", Some(options.loss.to_string())),
         ("--epochs", Some(course.epochs.to_string())),
         ("--batch", Some(course.batching.size.to_string())),

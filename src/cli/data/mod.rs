@@ -4,6 +4,7 @@
 mod archive;
 mod column;
 mod elements;
+mod folder;
 mod idx;
 pub mod image;
 mod layout;
@@ -25,6 +26,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nilgrad::Array;
 
 pub use column::{Column, Labels};
+pub use folder::Folder;
 pub use table::Table;
 pub use write::{Cell, csv_text, write_csv, write_npy, write_safetensors};
 

@@ -5,13 +5,14 @@ use nilgrad::{Array, Trainer};
 
 use super::record::{Fingerprint, Score};
 use crate::dataset::Dataset;
+use crate::inputs::Inputs;
 
 /// Numbered examples. A source that is too large for memory makes each batch when it is asked for.
 pub trait Examples {
     fn count(&self) -> usize;
 
-    /// Changes when the examples do.
-    fn fingerprint(&self) -> String;
+    /// Changes when the examples do. It reads them all, and so fails on any that cannot be read.
+    fn fingerprint(&self) -> Result<String>;
 
     /// The inputs and the targets with these numbers, in this order.
     fn batch(&self, rows: &[usize]) -> Result<(Array, Array)>;
@@ -27,18 +28,26 @@ impl Examples for Dataset {
         self.input.rows()
     }
 
-    fn fingerprint(&self) -> String {
+    fn fingerprint(&self) -> Result<String> {
+        let inputs = match &self.input {
+            Inputs::Array(array) => Fingerprint::default().array(array),
+            Inputs::Images(images) => Fingerprint::default()
+                .bytes(bytemuck::cast_slice(&images.checksums()?))
+                .bytes(&serde_json::to_vec(&(&images.preparation, images.row_shape()))?),
+        };
         let names = [&self.schema.columns, &self.schema.classes].into_iter().flatten().flatten();
-        let arrays = Fingerprint::default().array(&self.input).array(&self.target);
-        names.fold(arrays, |print, name| print.bytes(name.as_bytes())).finish()
+        Ok(names.fold(inputs.array(&self.target), |print, name| print.bytes(name.as_bytes())).finish())
     }
 
     fn batch(&self, rows: &[usize]) -> Result<(Array, Array)> {
-        Ok((self.input.select_rows(rows)?, self.target.select_rows(rows)?))
+        Ok((self.input.select(rows)?, self.target.select_rows(rows)?))
     }
 
     fn whole(&self) -> Option<(&Array, &Array)> {
-        Some((&self.input, &self.target))
+        match &self.input {
+            Inputs::Array(array) => Some((array, &self.target)),
+            Inputs::Images(_) => None,
+        }
     }
 }
 

@@ -29,7 +29,7 @@ impl Examples for Streamed<'_> {
         self.source.count()
     }
 
-    fn fingerprint(&self) -> String {
+    fn fingerprint(&self) -> Result<String> {
         self.source.fingerprint()
     }
 
@@ -43,7 +43,12 @@ impl Examples for Streamed<'_> {
 fn data() -> Dataset {
     let input = Array::from_fn([ROWS, 2], |at| (at as f32).sin());
     let target = Array::from_fn([ROWS], |row| (row % 3) as f32);
-    Dataset { input, target, loss: Loss::CrossEntropy, schema: Schema::default() }
+    Dataset {
+        input: crate::inputs::Inputs::Array(input),
+        target,
+        loss: Loss::CrossEntropy,
+        schema: Schema::default(),
+    }
 }
 
 fn course<'a>(examples: &'a dyn Examples, test: &'a dyn Examples, checkpoint: &'a Path) -> Course<'a> {

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use nilgrad::{Audit, AuditScope, Error, Options};
+use nilgrad::{Array, Audit, AuditScope, Error, Options};
 
 use crate::dataset::{DataFlags, Dataset};
 use crate::device::DeviceFlags;
@@ -77,17 +77,15 @@ impl Inputs {
 
 pub fn run(flags: &Flags) -> Result<Report> {
     flags.require_writable()?;
-    let (model, mut data) =
+    let (model, data) =
         flags.weights.load_with_data(&flags.model, |known| flags.data.load(known), Dataset::ends)?;
-    if let Some(count) = flags.batch {
-        thin(&mut data, count.get())?;
-    }
-    let rows = data.input.rows();
+    let (input, target) = thinned(&data, flags.batch.map_or(usize::MAX, NonZeroUsize::get))?;
+    let rows = input.rows();
     let mut options = Options::new(data.loss, rows.max(1));
     flags.device.plan.apply(&mut options);
     let device = flags.device.open()?;
     progress(format_args!("Auditing {} on {} …", counted(rows, "row"), device.info()));
-    let audit = Audit::new(&device, &model, &options, &data.input, &data.target, AuditScope::Full).map_err(
+    let audit = Audit::new(&device, &model, &options, &input, &target, AuditScope::Full).map_err(
         |error| match error {
             Error::Limit(why) if why.ends_with("rows fit") => anyhow!("{why}; --batch N takes N of them"),
             other => other.into(),
@@ -150,16 +148,13 @@ impl Flags {
     }
 }
 
-/// Keeps `count` rows. They are spread out, since files are often sorted by class.
-fn thin(data: &mut Dataset, count: usize) -> Result<()> {
+/// At most `count` inputs and their targets. They are spread out, since files are often sorted by class.
+fn thinned(data: &Dataset, count: usize) -> Result<(Array, Array)> {
     let (rows, targets) = (data.input.rows(), data.target.rows());
-    if count < rows {
-        ensure!(
-            rows == targets,
-            "--batch needs a target for each of the {rows} rows, but there are {targets}"
-        );
-        let chosen: Vec<usize> = (0..count).map(|number| number * rows / count).collect();
-        (data.input, data.target) = (data.input.select_rows(&chosen)?, data.target.select_rows(&chosen)?);
+    if count >= rows {
+        return Ok((data.input.all()?, data.target.clone()));
     }
-    Ok(())
+    ensure!(rows == targets, "--batch needs a target for each of the {rows} rows, but there are {targets}");
+    let chosen: Vec<usize> = (0..count).map(|number| number * rows / count).collect();
+    Ok((data.input.select(&chosen)?, data.target.select_rows(&chosen)?))
 }

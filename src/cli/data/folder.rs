@@ -1,0 +1,89 @@
+//! Lists the images in a folder, each with the subfolder that gives its class.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use walkdir::WalkDir;
+
+use super::{listed, notice};
+
+const EXTENSIONS: [&str; 5] = ["png", "jpg", "jpeg", "jpe", "jfif"];
+/// Images that would go missing from the data if they were skipped.
+const OTHER_IMAGES: [&str; 9] = ["avif", "bmp", "gif", "heic", "heif", "jxl", "tif", "tiff", "webp"];
+
+/// The images of a folder in the order of their paths, or a single image.
+#[derive(Debug)]
+pub struct Folder {
+    pub root: PathBuf,
+    pub files: Vec<PathBuf>,
+}
+
+impl Folder {
+    /// `None` for a file that is no image.
+    pub fn open(path: &Path) -> Result<Option<Self>> {
+        let files = match path.is_dir() {
+            true => list(path).with_context(|| path.display().to_string())?,
+            false if is_image(path) => vec![path.to_owned()],
+            false => return Ok(None),
+        };
+        Ok(Some(Self { root: path.to_owned(), files }))
+    }
+
+    /// For each image, the name of the subfolder of the root that holds it.
+    pub fn classes(&self) -> Result<Vec<String>> {
+        let class = |file: &PathBuf| {
+            let mut parts = file.strip_prefix(&self.root)?.iter();
+            match (parts.next(), parts.next()) {
+                (Some(class), Some(_)) => Ok(class.to_string_lossy().into_owned()),
+                _ => bail!(
+                    "{} has no class: put each image in a subfolder named after its class, or give --target",
+                    file.display()
+                ),
+            }
+        };
+        self.files.iter().map(class).collect()
+    }
+}
+
+/// Looks only into an ordinary file, since a pipe can be read just once.
+fn is_image(path: &Path) -> bool {
+    let mut start = [0; 8];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && (start == *b"\x89PNG\r\n\x1a\n" || start.starts_with(b"\xff\xd8\xff"))
+}
+
+fn list(root: &Path) -> Result<Vec<PathBuf>> {
+    let is_hidden = |name: &str| name.starts_with('.') || name == "__MACOSX";
+    let entries = WalkDir::new(root).min_depth(1).follow_links(true).sort_by_file_name().into_iter();
+    let (mut files, mut folders, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
+    for entry in entries.filter_entry(|entry| !is_hidden(&entry.file_name().to_string_lossy())) {
+        // The error's text has its cause already.
+        let entry = entry.map_err(|error| anyhow::anyhow!("{error}"))?;
+        let path = entry.path();
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        if entry.file_type().is_dir() {
+            folders.extend((entry.depth() == 1).then(|| entry.into_path()));
+        } else if entry.file_type().is_file() && EXTENSIONS.contains(&&*extension) || is_image(path) {
+            files.push(entry.into_path());
+        } else if OTHER_IMAGES.contains(&&*extension) {
+            bail!("{} is not a PNG or JPEG image; convert it, or move it away", path.display());
+        } else {
+            skipped.push(entry.into_path());
+        }
+    }
+    ensure!(!files.is_empty(), "the folder holds no PNG or JPEG image");
+    let holds_image = |folder: &PathBuf| {
+        files.get(files.partition_point(|file| file < folder)).is_some_and(|file| file.starts_with(folder))
+    };
+    folders.retain(|folder| !holds_image(folder));
+    for (paths, what) in [(skipped, "files that are no images"), (folders, "folders with no image")] {
+        if !paths.is_empty() {
+            let names = paths.iter().map(|path| path.strip_prefix(root).unwrap_or(path).to_string_lossy());
+            notice(&root.display().to_string(), format_args!("skipped {what}: {}", listed(names)));
+        }
+    }
+    Ok(files)
+}

@@ -1,0 +1,153 @@
+//! Fits a trained model to other data.
+
+use super::Model;
+use crate::onnx::edit::{self, Head};
+use crate::onnx::export;
+use crate::onnx::proto::ModelProto;
+use crate::onnx::tensor::checked_count;
+use crate::{Array, Error, Result};
+
+impl Model {
+    /// Gives the last weight layer new weights, for `outputs` outputs or channels. They start as those
+    /// of [`Builder::linear`](crate::Builder::linear) do, under the old names.
+    ///
+    /// What follows the layer, such as a softmax, is removed, unless it changes the shape as pooling does.
+    /// After an error the model is unchanged.
+    pub fn replace_head(&mut self, outputs: usize, seed: u64) -> Result<()> {
+        if outputs == 0 {
+            return Err(Error::Options("a head needs at least one output".to_owned()));
+        }
+        let head = Head::of(&self.graph)?;
+        let mut proto = self.current_proto()?;
+        if head.has_output_shape {
+            edit::end_after(&mut proto, &Vec::from_iter(head.parameters.iter().map(|(name, ..)| &**name)))?;
+        }
+        let (_, weight, axis) = &head.parameters[0];
+        let bound = ((weight.iter().product::<usize>() / weight[*axis]) as f32).sqrt().recip();
+        let mut random = fastrand::Rng::with_seed(seed);
+        for (name, mut shape, axis) in head.parameters {
+            shape[axis] = outputs;
+            checked_count(&shape).map_err(|why| Error::Limit(format!("the weight \"{name}\": {why}")))?;
+            let values = Array::from_fn(shape, |_| (2.0 * random.f32() - 1.0) * bound);
+            edit::replace_initializer(proto.graph.get_or_insert_default(), &name, &values)?;
+        }
+        self.become_edited(proto, &format!("what follows \"{}\" cannot take {outputs} outputs", head.name))
+    }
+
+    /// Changes the shape of a row of the input, where the layers allow it. A network that ends in global
+    /// pooling takes images of any size. After an error the model is unchanged.
+    pub fn set_input_shape(&mut self, row: &[usize]) -> Result<()> {
+        if !checked_count(row).is_ok_and(|count| count > 0) {
+            return Err(Error::Options(format!("rows of shape {row:?} are empty or too large")));
+        }
+        let mut proto = self.current_proto()?;
+        let inputs = proto.graph.get_or_insert_default().input.iter_mut();
+        inputs
+            .filter(|input| input.name == self.input_name())
+            .for_each(|input| edit::declare_row(input, row));
+        let context =
+            format!("the model takes rows of shape {:?}, and cannot take {row:?}", self.input_shape());
+        self.become_edited(proto, &context)
+    }
+
+    fn current_proto(&self) -> Result<ModelProto> {
+        export::updated(&self.proto, &self.graph.parameters, &self.facts.constant_uses)
+    }
+
+    /// Imports an edited file, and corrects the shapes that it declares.
+    fn become_edited(&mut self, mut proto: ModelProto, context: &str) -> Result<()> {
+        proto.graph.get_or_insert_default().value_info.clear();
+        let refuse = |why: &dyn std::fmt::Display| Error::Model(format!("{context}: {why}"));
+        let mut edited = Self::from_proto(proto).map_err(|error| refuse(&error))?;
+        // A reshape to a stored shape would move the new elements into the batch.
+        if let (None, Some(why)) = (&self.facts.batching.obstacle, &edited.facts.batching.obstacle) {
+            return Err(refuse(why));
+        }
+        let rows = |model: &Self| model.graph.nodes[model.graph.output].shape.first().copied();
+        if rows(self) != rows(&edited) {
+            return Err(refuse(&"a reshape would change the number of rows"));
+        }
+        let row = edited.output_shape().to_vec();
+        let graph = std::sync::Arc::make_mut(&mut edited.proto).graph.get_or_insert_default();
+        graph.output.iter_mut().for_each(|output| edit::declare_row(output, &row));
+        *self = edited;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::onnx::tests::{Sketch, counting, operations};
+
+    fn shapes(model: &Model) -> Vec<(&str, &[usize])> {
+        model.parameters().map(|(name, values)| (name, values.shape())).collect()
+    }
+
+    fn convolutional(ending: &str) -> Model {
+        let sketch =
+            Sketch::new(&[0, 3, 8, 8]).weight("k", &[4, 3, 3, 3]).weight("w", &[5, 4]).weight("b", &[5]);
+        sketch.nodes(&format!("c = Conv x k; p = GlobalAveragePool c; {ending}")).load().unwrap()
+    }
+
+    #[test]
+    fn a_new_head_replaces_only_the_last_layer_and_drops_its_softmax() {
+        for layer in ["z = Gemm f w b transB=1", "t = Transpose w; m = MatMul f t; z = Add m b"] {
+            let mut model = convolutional(&format!("f = Flatten p; {layer}; y = Softmax z"));
+            let tuned = Array::from_fn([4, 3, 3, 3], |at| -(at as f32));
+            model.set_parameter("k", tuned.clone()).unwrap();
+            model.replace_head(7, 1).unwrap();
+            let model = Model::from_onnx(&model.to_onnx().unwrap()).unwrap();
+            assert_eq!(shapes(&model), [("k", &[4, 3, 3, 3][..]), ("w", &[7, 4]), ("b", &[7])]);
+            assert_eq!((model.parameter("k"), model.output_shape()), (Some(&tuned), &[7][..]));
+            let largest = model.parameter("w").unwrap().values().iter().fold(0.0, |a, b| b.abs().max(a));
+            assert!((0.4..=0.5).contains(&largest), "{largest}");
+            assert!(!operations(&model.graph).contains(&"Softmax".to_owned()));
+        }
+    }
+
+    #[test]
+    fn a_convolution_as_the_head_keeps_the_pooling_after_it() {
+        let sketch = Sketch::new(&[0, 3, 8, 8]).weight("k", &[3, 3, 1, 1]).weight("b", &[3]);
+        let mut model =
+            sketch.nodes("c = Conv x k b; p = GlobalAveragePool c; y = Flatten p").load().unwrap();
+        model.replace_head(2, 0).unwrap();
+        assert_eq!(shapes(&model), [("k", &[2, 3, 1, 1][..]), ("b", &[2])]);
+        assert_eq!(model.output_shape(), [2]);
+    }
+
+    #[test]
+    fn a_head_that_cannot_be_replaced_is_named_and_left() {
+        for (nodes, cause) in [
+            ("h = MatMul x w; y = MatMul h w", "shares or computes"),
+            ("h = MatMul x w; y = Reshape h [0,2,2]", "cannot take 3 outputs"),
+            ("y = Add x w0", "no weight layer"),
+        ] {
+            let mut model =
+                Sketch::new(&[0, 4]).weight("w", &[4, 4]).weight("w0", &[4]).nodes(nodes).load().unwrap();
+            let before = model.to_onnx().unwrap();
+            let error = model.replace_head(3, 0).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+            assert!(model.to_onnx().unwrap() == before);
+        }
+    }
+
+    #[test]
+    fn global_pooling_lets_the_image_size_change() {
+        let mut model = convolutional("f = Flatten p; y = Gemm f w b transB=1");
+        model.set_input_shape(&[3, 5, 12]).unwrap();
+        let model = Model::from_onnx(&model.to_onnx().unwrap()).unwrap();
+        assert_eq!((model.input_shape(), model.output_shape()), (&[3, 5, 12][..], &[5][..]));
+        assert_eq!(model.parameter("w"), Some(&counting(&[5, 4])));
+    }
+
+    #[test]
+    fn a_size_that_the_layers_fix_is_refused() {
+        for flatten in ["f = Flatten x", "f = Reshape x [-1,16]"] {
+            let sketch = Sketch::new(&[0, 1, 4, 4]).weight("w", &[16, 2]);
+            let mut model = sketch.nodes(&format!("{flatten}; y = MatMul f w")).load().unwrap();
+            let error = model.set_input_shape(&[1, 8, 8]).unwrap_err().to_string();
+            assert!(error.contains("[1, 4, 4], and cannot take [1, 8, 8]"), "{error}");
+        }
+    }
+}

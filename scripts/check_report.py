@@ -1,4 +1,4 @@
-"""Loads the audit's HTML report in headless Chromium, hovers over each chart, and fails on any console message.
+"""Loads the audit's HTML report in headless Chromium, hovers over each chart, and fails on a console message.
 
     python scripts/check_report.py target/debug/nilgrad
 
@@ -30,7 +30,8 @@ for (const frame of document.querySelectorAll(".frame")) {{
   seen.tips[frame.closest("figure").id] = document.getElementById("tip").textContent;
 }}
 seen.rows = document.querySelectorAll("tbody tr").length;
-seen.broken = [...document.querySelectorAll("svg")].some((svg) => /NaN|Infinity|undefined/.test(svg.outerHTML));
+const charts = [...document.querySelectorAll("svg")];
+seen.broken = charts.some((svg) => /NaN|Infinity|undefined/.test(svg.outerHTML));
 document.title = JSON.stringify(seen);
 console.log("{LAST_WORDS}");
 </script>"""

@@ -4,7 +4,7 @@
 
 norms     A fresh module whose norms hold equal tensors, which exporters merge: gradients by name.
 resnets   Pretrained ResNets on two photographs: gradients by name, and `--check` on each exporter's file.
-transfer  Tunes the end of ResNet-18 on Fashion-MNIST (Debian's dataset-fashion-mnist), as docs/transfer.md does.
+transfer  Tunes the end of ResNet-18 on Fashion-MNIST (Debian's dataset-fashion-mnist).
 
 Needs what export_torch.py needs, and timm, safetensors, scikit-learn and pillow. The ResNets are
 downloaded from Hugging Face.

@@ -109,7 +109,7 @@ fn a_name_that_matches_nothing_gets_the_names_that_exist() {
 #[test]
 fn a_target_column_needs_a_table() {
     let grad = "grad model.onnx --input input.npy --target-column y --loss mse";
-    Folder::with_case("digits-mlp").assert_fails(grad, 1, &["input.npy is an array", "--target"]);
+    Folder::with_case("digits-mlp").assert_fails(grad, 1, &["input.npy is no table", "--target"]);
 }
 
 #[test]

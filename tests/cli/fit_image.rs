@@ -40,7 +40,7 @@ fn the_written_image_has_the_inputs_layout_and_the_reported_psnr() {
         (with_picture(|picture| picture.into_rgba8().into()), "cpu"),
         (with_picture(|picture| picture.into_luma_alpha16().into()), "cpu"),
     ] {
-        let report = folder.json(&format!("{FIT} --steps 80 --device {device}"));
+        let report = folder.json(&format!("{FIT} --steps 200 --device {device}"));
         let [(layout, want), (written, got)] = ["in.png", "out.png"].map(|name| read(&folder, name));
         assert_eq!((written, &report["channels"]), (layout, &json!(layout.2.channel_count())));
         let squares: f64 = got.iter().zip(&want).map(|(a, b)| (a - b).powi(2)).sum();

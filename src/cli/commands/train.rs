@@ -78,6 +78,11 @@ pub struct Flags {
 pub fn run(flags: &Flags) -> Result<Report> {
     let started = Instant::now();
     flags.optimizer.validate()?;
+    let has_targets = flags.test_target.is_some() || flags.data.target_column.is_some();
+    ensure!(
+        flags.test_input.as_ref().is_none_or(|input| has_targets || input.is_dir()),
+        Usage("--test-input needs --test-target, unless it is a folder of classes".to_owned())
+    );
     let checkpoint = flags.out.with_added_extension("checkpoint");
     let _lock = flags.claim_outputs(&checkpoint)?;
     let read = |known: &_| flags.data.load(known);

@@ -9,6 +9,7 @@ Needs torch, onnx, onnxscript and onnxruntime.
 import os
 import tempfile
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ import torch
 OPSET = 20
 # Of ‖file − module‖ / ‖module‖. Rounding in float32 stays far below it.
 TOLERANCE = 1e-3
+LAYERS = ("Gemm", "MatMul", "Conv", "ConvTranspose", "Normalization")
 
 
 def export(module: torch.nn.Module, example: torch.Tensor, path: str | os.PathLike[str]) -> None:
@@ -38,6 +40,7 @@ def export(module: torch.nn.Module, example: torch.Tensor, path: str | os.PathLi
         model = _trace(module, example)
         _bypass_identities(model.graph)
         _sort_out_initializers(model.graph, module)
+        _name_layers(model.graph)
         data = model.SerializeToString()
         _check(data, module, example)
     finally:
@@ -129,6 +132,18 @@ def _sort_out_initializers(graph: onnx.GraphProto, module: torch.nn.Module) -> N
         warnings.warn(f"the output does not depend on {', '.join(unused)}", stacklevel=3)
     graph.ClearField("initializer")
     graph.initializer.extend(parameters[n] for n in first_names.values() if n in used)
+
+
+def _name_layers(graph: onnx.GraphProto) -> None:
+    """Calls each layer as the module does, so that messages and audits say `fc` and not `node_linear_3`."""
+    owners = {t.name: t.name.removesuffix(".weight") for t in graph.initializer if t.name.endswith(".weight")}
+    uses: Counter[str] = Counter()
+    for node in graph.node:
+        if node.op_type == "Transpose" and node.input[0] in owners:
+            owners[node.output[0]] = owners[node.input[0]]
+        elif node.op_type.endswith(LAYERS) and len(node.input) > 1 and (owner := owners.get(node.input[1])):
+            uses[owner] += 1
+            node.name = owner if uses[owner] == 1 else f"{owner}#{uses[owner]}"
 
 
 def _check(data: bytes, module: torch.nn.Module, example: torch.Tensor) -> None:

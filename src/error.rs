@@ -11,6 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A file could not be read or written.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     Io {
         /// The file.
         path: PathBuf,
@@ -28,6 +29,7 @@ pub enum Error {
     Unsupported(Vec<String>),
     /// An array has the wrong shape.
     #[error("{what} has shape {found:?}, but {expected:?} is needed")]
+    #[non_exhaustive]
     Shape {
         /// Which array.
         what: String,
@@ -74,6 +76,15 @@ pub enum Error {
     /// Something is larger than nilgrad or the device allows.
     #[error("{0}")]
     Limit(String),
+    /// A batch that cannot run in pieces does not fit the device, or the memory limit.
+    #[error("{what} needs its whole batch on the device at once, and only {most} rows fit")]
+    #[non_exhaustive]
+    TooManyRows {
+        /// What needs the whole batch.
+        what: &'static str,
+        /// The largest batch that fits.
+        most: usize,
+    },
     /// No device matches the choice.
     #[error("{0}")]
     NoDevice(String),

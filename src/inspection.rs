@@ -1,5 +1,7 @@
 //! What a solver would do, shown without a device.
 
+use std::collections::BTreeMap;
+
 use crate::graph::NodeId;
 use crate::plan::Target;
 use crate::program::Writer;
@@ -23,9 +25,9 @@ pub struct Inspection {
     pub kernels_for: AdapterClass,
     /// A line for each dispatch: its kernel's name and what it computes.
     pub plan: Vec<String>,
-    /// Each kernel's name and complete WGSL source.
+    /// Each kernel's complete WGSL source, by its name.
     #[serde(skip)]
-    pub kernels: Vec<(String, String)>,
+    pub kernels: BTreeMap<String, String>,
 }
 
 impl Inspection {

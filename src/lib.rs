@@ -20,10 +20,6 @@
 //! [`Solver`] for gradients, a [`Trainer`] or a [`Predictor`]. Each of those can also work in an
 //! app's own encoder and buffers, through a [`Recorder`].
 
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
-
 mod array;
 mod audit;
 mod batch;
@@ -59,20 +55,16 @@ mod tuning;
 mod wgsl;
 
 pub use array::Array;
-pub use audit::{
-    Amplification, Attributions, Audit, AuditScope, Finding, FindingKind, LayerAudit, ParameterAudit,
-};
+pub use audit::{Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit};
 pub use builder::{Attribute, Builder, HashGrid, Value};
 pub use check::Check;
 pub use device::{Device, DeviceInfo};
 pub use error::{Error, Result};
-#[doc(hidden)]
-pub use file::{hold_writes, write_atomically};
+
 pub use gpu::Reading;
 pub use inspection::Inspection;
 pub use model::Model;
-#[doc(hidden)]
-pub use onnx::read::side_files;
+
 pub use onnx::summary::{ParameterSummary, Summary, TensorSummary};
 pub use options::Options;
 pub use plan::AdapterClass;
@@ -87,7 +79,19 @@ pub use tuning::Tuning;
 pub use wgpu;
 pub use wgsl::Wgsl;
 
-/// Runs the manual's program as a test.
+/// What the `nilgrad` command shares with the library. It is no part of the API, and can change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::audit::term_norms;
+    pub use crate::file::{hold_writes, write_atomically};
+    pub use crate::onnx::read::side_files;
+}
+
+/// The programs in the README and the manual are tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 #[cfg(doctest)]
 #[doc = include_str!("../docs/embedding.md")]
 struct Embedding;

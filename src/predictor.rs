@@ -68,3 +68,9 @@ impl Inference {
         Array::new(self.output.shape(rows), values)
     }
 }
+
+impl std::fmt::Debug for Predictor {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Predictor").finish_non_exhaustive()
+    }
+}

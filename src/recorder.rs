@@ -86,10 +86,7 @@ impl Trainer {
     pub fn record<'a>(&'a mut self, encoder: &'a mut CommandEncoder) -> Result<Recorder<'a>> {
         let layout = &self.layout;
         if layout.first_piece.is_some() {
-            return Err(Error::Limit(format!(
-                "only {} rows fit the device at once, and a recorded step cannot run in pieces; declare a smaller batch",
-                self.machine.capacity()
-            )));
+            return Err(Error::TooManyRows { what: "a recorded step", most: self.machine.capacity() });
         }
         let (inference, update) = (Some(&layout.inference), Some(layout.finish.clone()));
         Recorder::new(encoder, &mut self.machine, Script { inference, update, ..Script::of(&layout.system) })
@@ -311,4 +308,10 @@ fn weights(system: &System) -> Result<(Vec<Stretch>, Vec<usize>)> {
         Some(Stretch { from: system.weights.homes[node]?, to, len })
     };
     Ok((places.into_iter().filter_map(stretch).collect(), vec![len]))
+}
+
+impl std::fmt::Debug for Recorder<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Recorder").finish_non_exhaustive()
+    }
 }

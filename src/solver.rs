@@ -122,8 +122,8 @@ impl Solver {
     }
 
     /// Gives a parameter new values, with no new compilation.
-    pub fn set_parameter(&mut self, name: &str, values: &Array) -> Result<()> {
-        let home = self.system.parameter_home(name, values)?;
+    pub fn set_parameter(&mut self, name: &str, values: Array) -> Result<()> {
+        let home = self.system.parameter_home(name, &values)?;
         self.program
             .contents
             .iter_mut()
@@ -215,5 +215,11 @@ impl Sums {
         parameters.chain(
             system.input_gradient.map(|_| (input, system.ports.input.shape(rows), Some(&self.input[..]))),
         )
+    }
+}
+
+impl std::fmt::Debug for Solver {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Solver").field("options", &self.options).finish_non_exhaustive()
     }
 }

@@ -1,8 +1,6 @@
 //! The theory's claims and the findings, on models from the public builder.
 
-use nilgrad::{
-    Array, Audit, AuditScope, Builder, Device, FindingKind, Loss, Model, Options, Predictor, Solver, Value,
-};
+use nilgrad::{Array, Audit, Builder, Device, FindingKind, Loss, Model, Options, Predictor, Solver, Value};
 
 const ROWS: usize = 32;
 
@@ -31,7 +29,7 @@ fn batch(model: &Model, rows: usize) -> [Array; 2] {
 
 fn audit_on(device: &Device, model: &Model, rows: usize) -> Audit {
     let [input, target] = batch(model, rows);
-    Audit::new(device, model, &Options::new(Loss::Mse, rows), &input, &target, AuditScope::Full).unwrap()
+    Audit::new(device, model, &Options::new(Loss::Mse, rows), &input, &target).unwrap()
 }
 
 fn audit(model: &Model) -> Audit {
@@ -159,6 +157,15 @@ fn a_parameter_behind_a_comparison_gets_no_gradient() {
     assert_eq!(findings(&got), [(FindingKind::NoGradient, "threshold")]);
     let gain = got.amplification.unwrap();
     assert!(gain.bound.is_none() && gain.obstacle.unwrap().contains("Greater"));
+}
+
+#[test]
+fn a_perfect_fit_has_no_finding() {
+    let model = stack(2, |b, name, x| dense(b, name, x, "Tanh"));
+    let ([input, _], cpu) = (batch(&model, 8), Device::cpu());
+    let target = Predictor::new(&cpu, &model, 8).unwrap().predict(&input).unwrap();
+    let got = Audit::new(&cpu, &model, &Options::new(Loss::Mse, 8), &input, &target).unwrap();
+    assert_eq!((got.loss, findings(&got)), (0.0, vec![]));
 }
 
 #[test]

@@ -145,7 +145,9 @@ fn no_gradient(audit: &Audit, system: &System, fixed: &Fixed) -> Option<Finding>
     let unhindered =
         reached(graph, [graph.output], |node, operand| !(graph.nodes[operand].batched && waits(node)));
     let starved = system.wanted.iter().filter(|wanted| {
-        norms[&wanted.node] == 0.0 && (wanted.gradient.is_none() || unhindered.contains(&wanted.node))
+        // On a perfect fit G is 0, and so is every gradient.
+        let is_owed = audit.term_norms[0] > 0.0 && unhindered.contains(&wanted.node);
+        norms[&wanted.node] == 0.0 && (wanted.gradient.is_none() || is_owed)
     });
     let names: Vec<&str> = starved.map(|wanted| &*graph.nodes[wanted.node].name).collect();
 

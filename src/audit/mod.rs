@@ -34,12 +34,17 @@ use weights::Fixed;
 
 /// How much an [`Audit`] measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum AuditScope {
+pub(crate) enum AuditScope {
     /// Everything.
     Full,
     /// Only the loss, the graph's depth, and the norms of the terms and paths. The rest stays empty.
     Terms,
+}
+
+/// [`Audit::term_norms`] alone, which takes far fewer kernels.
+pub fn term_norms(device: &Device, model: &Model, options: &Options, batch: [&Array; 2]) -> Result<Vec<f64>> {
+    let graph = model.graph(batch[0].rows().max(1))?;
+    Ok(Audit::for_graph(device, graph, options, batch, AuditScope::Terms)?.term_norms)
 }
 
 impl Audit {
@@ -47,7 +52,7 @@ impl Audit {
     /// `schedule`, `terms` and `input_gradient` play no part.
     ///
     /// ```
-    /// use nilgrad::{Array, Audit, AuditScope, Builder, Device, Loss, Options};
+    /// use nilgrad::{Array, Audit, Builder, Device, Loss, Options};
     ///
     /// let mut b = Builder::new(0);
     /// let x = b.input("x", &[4]);
@@ -57,7 +62,7 @@ impl Audit {
     /// });
     /// let (model, data) = (b.finish(y)?, Array::from_fn([8, 4], |at| (at as f32).sin()));
     /// let options = Options::new(Loss::Mse, 8);
-    /// let audit = Audit::new(&Device::cpu(), &model, &options, &data, &data, AuditScope::Full)?;
+    /// let audit = Audit::new(&Device::cpu(), &model, &options, &data, &data)?;
     /// assert!(audit.findings[0].message.starts_with("The gradient vanishes"));
     /// # Ok::<(), nilgrad::Error>(())
     /// ```
@@ -67,9 +72,8 @@ impl Audit {
         options: &Options,
         input: &Array,
         target: &Array,
-        scope: AuditScope,
     ) -> Result<Self> {
-        Self::for_graph(device, model.graph(input.rows().max(1))?, options, [input, target], scope)
+        Self::for_graph(device, model.graph(input.rows().max(1))?, options, [input, target], AuditScope::Full)
     }
 
     pub(crate) fn for_graph(
@@ -92,11 +96,7 @@ impl Audit {
 
         let mut machine = Machine::new(device, &w.program.pruned(&[]), batch.rows, &options)?;
         if machine.capacity() < batch.rows {
-            return Err(Error::Limit(format!(
-                "an audit needs its whole batch on the device at once, and only {} of the {} rows fit",
-                machine.capacity(),
-                batch.rows
-            )));
+            return Err(Error::TooManyRows { what: "an audit", most: machine.capacity() });
         }
         let rows = Rows::all(batch.rows);
         machine.write(system.ports.input.home(), batch.input.values())?;

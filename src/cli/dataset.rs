@@ -91,8 +91,17 @@ impl DataFlags {
         let (path, mut input) = input;
         let flag = if path == self.input { "--target" } else { "--test-target" };
         let targets = match (target.map(data::read).transpose()?, &mut input, &self.target_column) {
+            (Some(Data::Table(mut table)), Opened::Images(folder), _) => {
+                let rows = folder.rows_in(&mut table)?;
+                let all = Targets::of_table(table, loss, known)?;
+                let values = rows.map_or(Ok(all.values.clone()), |rows| all.values.select_rows(&rows))?;
+                Some(Targets { values, ..all })
+            }
             (Some(Data::Table(table)), ..) => Some(Targets::of_table(table, loss, known)?),
-            (Some(Data::Array(values)), ..) => {
+            (Some(Data::Array(values)), input, _) => {
+                if let Opened::Images(folder) = input {
+                    folder.tell_order();
+                }
                 Some(Targets { values, names: known.targets.clone(), classes: None })
             }
             (None, Opened::File(Data::Table(table)), Some(name)) => {
@@ -178,13 +187,13 @@ impl Dataset {
         ends
     }
 
-    /// The outputs that a new last layer needs. Those of a convolution are channels.
-    pub fn head_width(&self, model: &Model) -> usize {
-        let (row, rank) = (self.ends().output.shape, model.output_shape().len());
+    /// The outputs that a new last layer needs, where they lie along this axis of an output row of this rank.
+    pub fn head_width(&self, axis: usize, rank: usize) -> usize {
+        let row = self.ends().output.shape;
         match self.loss {
-            Loss::CrossEntropy if rank > 1 && row.len() < rank => self.class_count(),
-            _ if rank > 2 => row[0],
-            _ => row[row.len() - 1],
+            Loss::CrossEntropy if row.len() < rank => self.class_count(),
+            _ if row.len() < rank => 1,
+            _ => row[axis],
         }
     }
 
@@ -207,7 +216,7 @@ impl Dataset {
     }
 }
 
-fn classifies(loss: Loss) -> bool {
+pub fn classifies(loss: Loss) -> bool {
     matches!(loss, Loss::CrossEntropy | Loss::Bce)
 }
 

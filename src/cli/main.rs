@@ -7,6 +7,7 @@ mod data;
 mod dataset;
 mod device;
 mod digits;
+mod head;
 mod images;
 mod inputs;
 mod interrupt;

@@ -28,7 +28,9 @@ fn probe(path: &Path, inputs: impl IntoIterator<Item = PathBuf>) -> Result<()> {
         Ok(metadata) if !metadata.is_file() => return Ok(()),
         Ok(_) => {
             let real = path.canonicalize()?;
-            if inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == real)) {
+            let holds =
+                |input: PathBuf| input == real || real.starts_with(input) && crate::data::is_image(&real);
+            if inputs.into_iter().any(|input| input.canonicalize().is_ok_and(holds)) {
                 bail!("it is one of this run's inputs");
             }
             File::options().write(true).open(&real)?;

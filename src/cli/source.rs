@@ -9,9 +9,10 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use nilgrad::Model;
 
-use crate::dataset::Dataset;
+use crate::dataset::{Dataset, classifies};
+use crate::head;
 use crate::recipe::{Ends, Recipe};
-use crate::report::Usage;
+use crate::report::{Usage, notice};
 use crate::schema::Schema;
 use crate::workload::{WORKLOADS, Workload};
 
@@ -82,7 +83,7 @@ impl ModelFlags {
         let mut files = Vec::from_iter(self.weights.clone());
         if let Source::File(path) = source {
             files.push(path.clone());
-            files.extend(nilgrad::side_files(path));
+            files.extend(nilgrad::__private::side_files(path));
         }
         files
     }
@@ -116,10 +117,16 @@ impl ModelFlags {
                 (self.with_weights(recipe.build(Some(ends(&data)), self.seed)?)?, data)
             }
             Source::Workload(_) => bail!(Usage(format!(
-                "{source} is a workload, which only bench and inspect take; for a file, write ./{source}"
+                "{source} is a workload, which only bench, tune and inspect take; for a file, write ./{source}"
             ))),
         };
         data.require_classes_of(&model)?;
+        if classifies(data.loss) && model.summary().gives_probabilities {
+            notice(format_args!(
+                "the model ends in a softmax or a sigmoid, but {} takes logits; export it without that, or train with --new-head",
+                data.loss
+            ));
+        }
         Ok((model, data))
     }
 
@@ -135,7 +142,7 @@ impl ModelFlags {
         let mut model = self.load(source)?;
         let data = read(&Schema::of(&model)?.of_inputs())?;
         data.input.fit(&mut model)?;
-        model.replace_head(data.head_width(&model), self.seed)?;
+        let model = head::replace(&model, &data, self.seed)?;
         data.require_classes_of(&model)?;
         Ok((model, data))
     }

@@ -165,3 +165,9 @@ impl Player {
         })
     }
 }
+
+impl std::fmt::Debug for Reading {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Reading").field("is_pending", &self.is_pending()).finish_non_exhaustive()
+    }
+}

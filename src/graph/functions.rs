@@ -113,6 +113,16 @@ pub(crate) static FUNCTIONS: &[Function] = &[
     row("Elu", |p| p.x.above(0.0).select(p.x, p.x.min(0.0).exp_m1() * p.settings[0]),
         &[Some(|p| p.piece.select(p.g, p.g * p.settings[0] * p.x.min(0.0).exp()))])
         .settings(&[("alpha", 1.0)]).kink(|p| p.x.above(0.0), |p| p.x),
+    row("Selu", |p| p.x.above(0.0).select(p.x, p.x.min(0.0).exp_m1() * p.settings[0]) * p.settings[1],
+        &[Some(|p| p.piece.select(p.g, p.g * p.settings[0] * p.x.min(0.0).exp()) * p.settings[1])])
+        .settings(&[("alpha", 1.6732632423543772), ("gamma", 1.0507009873554805)]).kink(|p| p.x.above(0.0), |p| p.x),
+    row("PRelu", |p| p.x.above(0.0).select(p.x, p.x * p.y),
+        &[Some(|p| p.piece.select(p.g, p.g * p.y)), Some(|p| p.piece.select(0.0, p.g * p.x))])
+        .kink(|p| p.x.above(0.0), |p| p.x),
+    row("Mish", |p| p.x * p.x.softplus().tanh(), &[Some(|p| {
+        let soft = p.x.softplus();
+        p.g * (soft.tanh() + p.x * (p.x.sigmoid() * 4.0 * (2.0 * soft).sigmoid_slope()))
+    })]),
     row("HardSigmoid", |p| ramp(p.x, p.settings).max(0.0).min(1.0), &[Some(|p| p.piece.equals(1.0).select(p.g * p.settings[0], 0.0))])
         .settings(&[("alpha", 0.2), ("beta", 0.5)])
         .kink(|p| ramp_piece(ramp(p.x, p.settings)), |p| (ramp(p.x, p.settings) - 0.5).abs() - 0.5),

@@ -2,26 +2,25 @@
 
 use super::Model;
 use crate::onnx::edit::{self, Head};
-use crate::onnx::export;
 use crate::onnx::proto::ModelProto;
 use crate::onnx::tensor::checked_count;
+use crate::onnx::{export, quoted};
 use crate::{Array, Error, Result};
 
 impl Model {
     /// Gives the last weight layer new weights, for `outputs` outputs or channels. They start as those
     /// of [`Builder::linear`](crate::Builder::linear) do, under the old names.
     ///
-    /// What follows the layer, such as a softmax, is removed, unless it changes the shape as pooling does.
-    /// After an error the model is unchanged.
+    /// What follows the layer is removed, so that the output is its logits. Where that changes the shape, as
+    /// pooling does, only a last softmax or sigmoid goes. It is an error if another parameter would be
+    /// lost, and after an error the model is unchanged.
     pub fn replace_head(&mut self, outputs: usize, seed: u64) -> Result<()> {
         if outputs == 0 {
             return Err(Error::Options("a head needs at least one output".to_owned()));
         }
         let head = Head::of(&self.graph)?;
         let mut proto = self.current_proto()?;
-        if head.has_output_shape {
-            edit::end_after(&mut proto, &Vec::from_iter(head.parameters.iter().map(|(name, ..)| &**name)))?;
-        }
+        edit::end_in_logits(&mut proto, &head)?;
         let (_, weight, axis) = &head.parameters[0];
         let bound = ((weight.iter().product::<usize>() / weight[*axis]) as f32).sqrt().recip();
         let mut random = fastrand::Rng::with_seed(seed);
@@ -31,11 +30,24 @@ impl Model {
             let values = Array::from_fn(shape, |_| (2.0 * random.f32() - 1.0) * bound);
             edit::replace_initializer(proto.graph.get_or_insert_default(), &name, &values)?;
         }
-        self.become_edited(proto, &format!("what follows \"{}\" cannot take {outputs} outputs", head.name))
+        let edited =
+            self.edited(proto, &format!("what follows \"{}\" cannot take {outputs} outputs", head.name))?;
+        let lost = Vec::from_iter(
+            self.parameters().map(|(name, _)| name).filter(|name| edited.parameter(name).is_none()),
+        );
+        if !lost.is_empty() {
+            return Err(Error::Model(format!(
+                "the last layer, \"{}\", is not the whole head: ending the model there would lose {}",
+                head.name,
+                quoted(lost)
+            )));
+        }
+        *self = edited;
+        Ok(())
     }
 
-    /// Changes the shape of a row of the input, where the layers allow it. A network that ends in global
-    /// pooling takes images of any size. After an error the model is unchanged.
+    /// Changes the shape of a row of the input, where the layers allow it. A ResNet, which ends in global
+    /// pooling, takes images of any size. After an error the model is unchanged.
     pub fn set_input_shape(&mut self, row: &[usize]) -> Result<()> {
         if !checked_count(row).is_ok_and(|count| count > 0) {
             return Err(Error::Options(format!("rows of shape {row:?} are empty or too large")));
@@ -47,7 +59,17 @@ impl Model {
             .for_each(|input| edit::declare_row(input, row));
         let context =
             format!("the model takes rows of shape {:?}, and cannot take {row:?}", self.input_shape());
-        self.become_edited(proto, &context)
+        let edited = self.edited(proto, &context)?;
+        // An exporter writes adaptive pooling as one fixed window, which would miss a part of a larger image.
+        if let Some(pool) =
+            edit::global_pools(&self.graph).difference(&edit::global_pools(&edited.graph)).min()
+        {
+            return Err(Error::Model(format!(
+                "{context}: the window of \"{pool}\" is fixed to the old size"
+            )));
+        }
+        *self = edited;
+        Ok(())
     }
 
     fn current_proto(&self) -> Result<ModelProto> {
@@ -55,7 +77,7 @@ impl Model {
     }
 
     /// Imports an edited file, and corrects the shapes that it declares.
-    fn become_edited(&mut self, mut proto: ModelProto, context: &str) -> Result<()> {
+    fn edited(&self, mut proto: ModelProto, context: &str) -> Result<Self> {
         proto.graph.get_or_insert_default().value_info.clear();
         let refuse = |why: &dyn std::fmt::Display| Error::Model(format!("{context}: {why}"));
         let mut edited = Self::from_proto(proto).map_err(|error| refuse(&error))?;
@@ -70,8 +92,7 @@ impl Model {
         let row = edited.output_shape().to_vec();
         let graph = std::sync::Arc::make_mut(&mut edited.proto).graph.get_or_insert_default();
         graph.output.iter_mut().for_each(|output| edit::declare_row(output, &row));
-        *self = edited;
-        Ok(())
+        Ok(edited)
     }
 }
 
@@ -107,13 +128,17 @@ mod tests {
     }
 
     #[test]
-    fn a_convolution_as_the_head_keeps_the_pooling_after_it() {
-        let sketch = Sketch::new(&[0, 3, 8, 8]).weight("k", &[3, 3, 1, 1]).weight("b", &[3]);
-        let mut model =
-            sketch.nodes("c = Conv x k b; p = GlobalAveragePool c; y = Flatten p").load().unwrap();
-        model.replace_head(2, 0).unwrap();
-        assert_eq!(shapes(&model), [("k", &[2, 3, 1, 1][..]), ("b", &[2])]);
-        assert_eq!(model.output_shape(), [2]);
+    fn a_convolution_as_the_head_keeps_the_pooling_after_it_and_gives_logits() {
+        for ending in ["y = Flatten p", "f = Flatten p; y = Softmax f", "f = Reshape p [-1,3]; y = Sigmoid f"]
+        {
+            let sketch = Sketch::new(&[0, 3, 8, 8]).weight("k", &[3, 3, 1, 1]).weight("b", &[3]);
+            let mut model =
+                sketch.nodes(&format!("c = Conv x k b; p = GlobalAveragePool c; {ending}")).load().unwrap();
+            assert_eq!(model.summary().gives_probabilities, ending.contains(';'));
+            model.replace_head(2, 0).unwrap();
+            assert_eq!(shapes(&model), [("k", &[2, 3, 1, 1][..]), ("b", &[2])]);
+            assert_eq!((model.output_shape(), model.summary().gives_probabilities), (&[2][..], false));
+        }
     }
 
     #[test]
@@ -122,6 +147,7 @@ mod tests {
             ("h = MatMul x w; y = MatMul h w", "shares or computes"),
             ("h = MatMul x w; y = Reshape h [0,2,2]", "cannot take 3 outputs"),
             ("y = Add x w0", "no weight layer"),
+            ("h = MatMul x w; y = LayerNormalization h w0", "would lose \"w0\""),
         ] {
             let mut model =
                 Sketch::new(&[0, 4]).weight("w", &[4, 4]).weight("w0", &[4]).nodes(nodes).load().unwrap();
@@ -143,7 +169,8 @@ mod tests {
 
     #[test]
     fn a_size_that_the_layers_fix_is_refused() {
-        for flatten in ["f = Flatten x", "f = Reshape x [-1,16]"] {
+        let pooled = "p = MaxPool x kernel_shape=4,4 strides=5,5; t = Tile p [1,1,4,4]; f = Flatten t";
+        for flatten in ["f = Flatten x", "f = Reshape x [-1,16]", pooled] {
             let sketch = Sketch::new(&[0, 1, 4, 4]).weight("w", &[16, 2]);
             let mut model = sketch.nodes(&format!("{flatten}; y = MatMul f w")).load().unwrap();
             let error = model.set_input_shape(&[1, 8, 8]).unwrap_err().to_string();

@@ -4,11 +4,12 @@ use std::collections::HashSet;
 
 use super::import::Import;
 use super::proto::{Dimension, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfo};
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::{Graph, Node, NodeId, Op};
 use crate::{Array, Error, Result};
 
 /// The operators through which a file can bring a weight to its layer.
 const CARRIERS: [&str; 6] = ["Transpose", "Reshape", "Unsqueeze", "Identity", "Cast", "CastLike"];
+const ENDINGS: [&str; 4] = ["Softmax", "LogSoftmax", "Sigmoid", "Identity"];
 
 /// The last weight layer.
 pub(crate) struct Head {
@@ -16,7 +17,9 @@ pub(crate) struct Head {
     /// The weight and any bias: each one's name, its shape, and the axis that counts the outputs.
     pub parameters: Vec<(String, Vec<usize>, usize)>,
     /// Whether its result has the shape of the model's.
-    pub has_output_shape: bool,
+    has_output_shape: bool,
+    /// Whether a row of the model's output is a plain list.
+    output_is_flat: bool,
 }
 
 impl Head {
@@ -41,14 +44,19 @@ impl Head {
             let axis = axis.ok_or_else(|| refuse("has no bias for each output"))?;
             parameters.push((bias.name.clone(), bias.shape.clone(), axis));
         }
-        let has_output_shape = node.shape == graph.nodes[graph.output].shape;
-        Ok(Self { name: node.name.clone(), parameters, has_output_shape })
+        let output = &graph.nodes[graph.output].shape;
+        Ok(Self {
+            name: node.name.clone(),
+            parameters,
+            has_output_shape: node.shape == *output,
+            output_is_flat: output.len() == 2,
+        })
     }
 }
 
 /// The parameter that `id` is a view of, if nothing else uses it. With it comes the parameter's axis
 /// for each of the view's, unless a reshape lies between them.
-fn own_parameter(graph: &Graph, id: NodeId) -> Option<(&crate::graph::Node, Option<Vec<usize>>)> {
+fn own_parameter(graph: &Graph, id: NodeId) -> Option<(&Node, Option<Vec<usize>>)> {
     let node = &graph.nodes[id];
     if graph.nodes.iter().flat_map(|user| &user.operands).filter(|&&operand| operand == id).count() > 1 {
         return None;
@@ -74,12 +82,37 @@ pub(crate) fn replace_initializer(graph: &mut GraphProto, name: &str, values: &A
     Ok(())
 }
 
-/// Makes the result of the last node that reads one of these initializers the model's output, and
-/// removes what that no longer needs.
-pub(crate) fn end_after(model: &mut ModelProto, initializers: &[&str]) -> Result<()> {
+/// Removes what follows the head, so that the output is its logits. Where that changes the shape, as
+/// pooling does, only a softmax or a sigmoid at the very end goes.
+pub(crate) fn end_in_logits(model: &mut ModelProto, head: &Head) -> Result<()> {
     let import = Import::new(model)?;
     let (mut nodes, output) = (Vec::from_iter(import.needed_nodes().cloned()), import.output.to_owned());
-    let mut carried: HashSet<&str> = initializers.iter().copied().collect();
+    let (count, layer) = (nodes.len(), last_reader(&nodes, head).unwrap_or(nodes.len() - 1));
+    if head.has_output_shape {
+        nodes.truncate(layer + 1);
+    }
+    while nodes.len() > layer + 1
+        && nodes.pop_if(|node| ENDINGS.iter().any(|ending| node.is(ending))).is_some()
+    {}
+    let unchanged = nodes.len() == count;
+    let Some(last) = nodes.last_mut() else { return Ok(()) };
+    // A stored shape would hold the old number of outputs.
+    if last.is("Reshape") && head.output_is_flat {
+        (last.op_type, last.attribute) = ("Flatten".to_owned(), Vec::new());
+        last.input.truncate(1);
+    } else if unchanged {
+        return Ok(());
+    }
+    last.output = vec![output];
+    model.graph.get_or_insert_default().node = nodes;
+    // The nodes are those with the local functions inlined.
+    super::export::import_function_domains(model);
+    remove_unneeded(model)
+}
+
+/// The number of the last node that reads the head's weight or bias.
+fn last_reader(nodes: &[NodeProto], head: &Head) -> Option<usize> {
+    let mut carried: HashSet<&str> = head.parameters.iter().map(|(name, ..)| &**name).collect();
     let mut last = None;
     for (number, node) in nodes.iter().enumerate() {
         let carries = CARRIERS.iter().any(|carrier| node.is(carrier));
@@ -89,13 +122,10 @@ pub(crate) fn end_after(model: &mut ModelProto, initializers: &[&str]) -> Result
             last = Some(number);
         }
     }
-    let Some(last) = last.filter(|&last| last + 1 < nodes.len()) else { return Ok(()) };
-    nodes.truncate(last + 1);
-    nodes[last].output = vec![output];
-    model.graph.get_or_insert_default().node = nodes;
-    // The nodes are those with the local functions inlined.
-    super::export::import_function_domains(model);
+    last
+}
 
+fn remove_unneeded(model: &mut ModelProto) -> Result<()> {
     let import = Import::new(model)?;
     let nodes: Vec<NodeProto> = import.needed_nodes().cloned().collect();
     let initializers: Vec<TensorProto> = import.needed_initializers().cloned().collect();
@@ -104,6 +134,17 @@ pub(crate) fn end_after(model: &mut ModelProto, initializers: &[&str]) -> Result
     graph.input.retain(|input| !stored.contains(&input.name));
     (graph.node, graph.initializer) = (nodes, initializers);
     Ok(())
+}
+
+/// The names of the pools whose one window covers their whole input.
+pub(crate) fn global_pools(graph: &Graph) -> HashSet<&str> {
+    let is_global = |node: &&Node| match &node.op {
+        Op::MaxPool(windows) | Op::SumPool(windows) => {
+            windows.iter().all(|w| w.count == 1 && w.taps == w.len)
+        }
+        _ => false,
+    };
+    graph.nodes.iter().filter(is_global).map(|node| &*node.name).collect()
 }
 
 /// Declares the shape of a row of the input or the output, and keeps its batch axis.

@@ -23,6 +23,8 @@ pub struct Summary {
     pub input: TensorSummary,
     /// The output, with the shape of one row.
     pub output: TensorSummary,
+    /// Whether the output comes from a softmax or a sigmoid. Cross-entropy and `bce` take logits instead.
+    pub gives_probabilities: bool,
     /// The only batch size that the model takes, if it takes only one.
     pub fixed_batch: Option<usize>,
     /// Why the rows of a batch can't be treated one by one, naming the node.
@@ -102,6 +104,7 @@ impl Summary {
             fixed_batch: batching.only,
             batch_reason: batching.obstacle.clone(),
             operations,
+            gives_probabilities: gives_probabilities(graph),
             notices: notices(import, graph, &parameters, merged, &copied),
             parameters,
             constants,
@@ -166,6 +169,15 @@ fn notices(
         format!("{sign} {}; scripts/export_torch.py keeps a module's parameters as they are", quoted(names))
     })
     .collect()
+}
+
+fn gives_probabilities(graph: &Graph) -> bool {
+    let mut node = &graph.nodes[graph.output];
+    while matches!(node.op, Op::Reshape(_) | Op::Transpose(_)) {
+        node = &graph.nodes[node.operands[0]];
+    }
+    matches!(node.op, Op::Softmax(_))
+        || matches!(node.op, Op::Elementwise(function, _) if function.name == "Sigmoid")
 }
 
 impl fmt::Display for Summary {

@@ -3,9 +3,10 @@
 use super::case::{Case, norm};
 use super::net::{Net, chain, uniform};
 use super::{CLASSES, encodings, functions, gpu, operations, random_graphs};
+use crate::audit::AuditScope;
 use crate::cpu::{Cpu, Rows};
 use crate::graph::Op;
-use crate::{Array, Audit, AuditScope, Device, Error, Loss, Result};
+use crate::{Array, Audit, Device, Error, Loss, Result};
 
 impl Case {
     fn try_audit(&self, device: &Device, scope: AuditScope) -> Result<Audit> {
@@ -215,9 +216,10 @@ fn the_terms_alone_are_those_of_the_full_audit_in_less_memory() {
 #[test]
 fn a_batch_that_does_not_fit_is_refused_with_a_number_of_rows_that_does() {
     let limited = |rows| chain(&[8; 4], "Relu", rows).with(|options| options.memory_limit = Some(100_000));
-    let Err(Error::Limit(message)) = limited(1000).try_audit(&Device::cpu(), AuditScope::Full) else {
+    let Err(Error::TooManyRows { most, .. }) = limited(1000).try_audit(&Device::cpu(), AuditScope::Full)
+    else {
         panic!()
     };
-    let rows = message.split(' ').find_map(|word| word.parse().ok()).unwrap();
-    assert!(limited(rows).audit(&Device::cpu()).device_bytes <= 100_000, "{message}");
+
+    assert!(limited(most).audit(&Device::cpu()).device_bytes <= 100_000, "{most}");
 }

@@ -53,7 +53,7 @@ fn every_call_on_a_lost_device_says_so_and_a_checkpoint_stays_whole() {
         device.gpu.as_ref().unwrap().device.destroy();
         assert_lost(solver.repeat().err());
         assert_lost(solver.gradients(&x, &x).err());
-        assert_lost(solver.set_parameter("fc.bias", &Array::from_fn([3], |_| 0.0)).err());
+        assert_lost(solver.set_parameter("fc.bias", Array::from_fn([3], |_| 0.0)).err());
         assert_lost(predictor.predict(&x).err());
         assert_lost(trainer.step_on(&[0, 1]).err());
         assert_lost(trainer.step(&x, &x).err());

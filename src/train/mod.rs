@@ -73,7 +73,7 @@ pub struct Progress {
     /// The steps taken, skipped ones included. The counts stop at 2²⁴; training does not.
     pub steps: u64,
     /// The steps that changed nothing, because their loss or gradient was not finite.
-    pub skipped: u64,
+    pub skipped_steps: u64,
     /// The mean loss of the rows seen since progress was last asked for, where it was finite.
     pub loss: Option<f64>,
     /// The number of those rows.
@@ -287,11 +287,17 @@ impl Layout {
         let value = |which: Counter| f64::from(counters[which as usize]);
         Progress {
             steps: value(Counter::Steps) as u64,
-            skipped: value(Counter::Skipped) as u64,
+            skipped_steps: value(Counter::Skipped) as u64,
             loss: (value(Counter::RowSum) > 0.0).then(|| value(Counter::LossSum) / value(Counter::RowSum)),
             rows: value(Counter::RowSum) as u64 * self.system.graph.fixed_batch.unwrap_or(1) as u64,
             learning_rate: value(Counter::Rate),
             bad_step: Some(value(Counter::BadStep) as u64).filter(|&step| step > 0),
         }
+    }
+}
+
+impl std::fmt::Debug for Trainer {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Trainer").field("training", &self.training).finish_non_exhaustive()
     }
 }

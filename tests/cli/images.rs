@@ -188,6 +188,8 @@ fn subfolders_can_give_class_numbers() {
         folder.json(&format!("grad base.onnx --input photos --loss cross-entropy {flags}"))["loss"].clone()
     };
     assert_eq!(loss(""), loss("--target y.csv"));
+    fs::rename(folder.path("photos/4"), folder.path("photos/5")).unwrap();
+    folder.assert_fails("grad base.onnx --input photos --loss cross-entropy", 1, &["subfolder 5", "0 to 4"]);
 }
 
 #[test]
@@ -195,4 +197,38 @@ fn a_recipe_takes_images() {
     let words =
         "train mlp:8 --input photos --test-input photos --loss cross-entropy --image-size 3 --lr 0.05";
     assert_eq!(with_photos().json(&format!("{words} --epochs 30 --out m.onnx"))["test_accuracy"], 1.0);
+}
+
+#[test]
+fn a_table_of_targets_can_name_its_images_in_any_order() {
+    let folder = with_photos();
+    let row = |at: usize| format!("{0},{0}/{1}.{2}\n", COLOURS[at % 3].0, at / 3, ["png", "JPG"][at / 3 % 2]);
+    let table = format!("colour,file\n{}", String::from_iter((0..18).rev().map(row)));
+    folder.write("y.csv", &table);
+    let grad = "grad mlp:4 --input photos --image-size 4 --loss cross-entropy";
+    let named = format!("{grad} --target y.csv");
+    assert_eq!(folder.json(&named)["loss"], folder.json(grad)["loss"]);
+    for (old, new, cause) in [("red/4.png", "red/9.png", "no row for"), ("red/4.png", "red/2.png", "twice")] {
+        folder.write("y.csv", table.replace(old, new));
+        folder.assert_fails(&named, 1, &[cause]);
+    }
+}
+
+#[test]
+fn an_output_never_replaces_an_input_image() {
+    let folder = with_photos();
+    folder.assert_fails(&TUNE.replace("tuned.onnx", "photos/red/0.png"), 1, &["one of this run's inputs"]);
+}
+
+#[test]
+fn a_new_convolution_as_the_head_gets_the_targets_channels() {
+    let folder = Folder::with_case("u-net-dynamo");
+    folder.write_tensor("y", "y", &[2, 5, 8, 8], &[0.5; 640]);
+    let outcome = folder
+        .run("train model.onnx --input input.npy --target y --loss mse --new-head --epochs 1 --out m.onnx");
+    assert_has(
+        &outcome.stderr,
+        &["head.weight is new, with the shape [5, 12, 1, 1] in place of [3, 12, 1, 1]"],
+    );
+    assert_eq!(Model::load(folder.path("m.onnx")).unwrap().output_shape(), [5, 8, 8]);
 }

@@ -45,16 +45,19 @@ fn a_bad_step_is_counted_and_changes_neither_weights_nor_moments() {
         let before = state(&mut trainer);
 
         let progress = take(&mut trainer, &[BAD_GRADIENT]);
-        assert_eq!((progress.steps, progress.skipped, progress.bad_step, progress.rows), (3, 1, None, 2));
+        assert_eq!(
+            (progress.steps, progress.skipped_steps, progress.bad_step, progress.rows),
+            (3, 1, None, 2)
+        );
         let progress = take(&mut trainer, &[BAD_LOSS, BAD_LOSS]);
         assert_eq!(
-            (progress.steps, progress.skipped, progress.bad_step, progress.loss),
+            (progress.steps, progress.skipped_steps, progress.bad_step, progress.loss),
             (5, 3, Some(4), None)
         );
         assert_eq!(state(&mut trainer), before);
 
         // Adam's correction does not count the skipped steps either.
-        assert_eq!(take(&mut trainer, &[GOOD]).skipped, 3);
+        assert_eq!(take(&mut trainer, &[GOOD]).skipped_steps, 3);
         let mut unbroken = task.trainer(device);
         take(&mut unbroken, &[GOOD; 3]);
         assert_eq!(state(&mut trainer), state(&mut unbroken));
@@ -74,13 +77,13 @@ fn a_bad_loss_can_freeze_the_run_until_a_checkpoint_is_loaded() {
         let before = state(&mut trainer);
 
         let progress = take(&mut trainer, &[BAD_LOSS, GOOD, GOOD]);
-        assert_eq!((progress.steps, progress.skipped, progress.bad_step), (4, 2, Some(4)));
+        assert_eq!((progress.steps, progress.skipped_steps, progress.bad_step), (4, 2, Some(4)));
         assert_eq!(state(&mut trainer), before);
         assert_eq!(trainer.first_non_finite(&task.inputs).unwrap(), None, "the fault is the loss's own");
 
         trainer.load_checkpoint(&path).unwrap();
         let progress = take(&mut trainer, &[GOOD]);
-        assert_eq!((progress.steps, progress.skipped, progress.bad_step), (4, 1, None));
+        assert_eq!((progress.steps, progress.skipped_steps, progress.bad_step), (4, 1, None));
         assert_ne!(state(&mut trainer), before);
     }
 }
@@ -157,7 +160,7 @@ fn clipping_copes_with_a_gradient_whose_square_overflows_and_with_zero() {
         let exact = trainer.predict(&one).unwrap();
         trainer.step(&one, &exact).unwrap();
         trainer.step(&huge, &one).unwrap();
-        assert_eq!(trainer.progress().unwrap().skipped, 0);
+        assert_eq!(trainer.progress().unwrap().skipped_steps, 0);
         assert_same_change(&start, &trainer.model().unwrap(), &want, &device.info().name);
     }
 }

@@ -120,7 +120,7 @@ fn a_checkpoint_of_version_1_loads() {
         let mut trainer = task.trainer(&device);
         assert_eq!(trainer.load_checkpoint(&sample).unwrap(), "epoch 2");
         let progress = trainer.progress().unwrap();
-        assert_eq!((progress.steps, progress.skipped), (7, 1));
+        assert_eq!((progress.steps, progress.skipped_steps), (7, 1));
         assert_eq!(state(&mut trainer), tensors(&sample));
     }
 }

@@ -2,9 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use nilgrad::{
-    AdapterClass, Array, Audit, AuditScope, Builder, Device, Inspection, Loss, Model, Options, Solver,
-};
+use nilgrad::{AdapterClass, Array, Builder, Device, Inspection, Loss, Model, Options, Solver};
 use serde::Serialize;
 
 use crate::device::{Choice, DeviceFlags};
@@ -125,7 +123,7 @@ impl Problem {
     /// The terms for k = 0…d as the device measures them. The last is past the end of the schedule.
     fn terms(&self, device: &Device) -> Result<Vec<Term>> {
         let Self { model, options, input, target } = self;
-        let norms = Audit::new(device, model, options, input, target, AuditScope::Terms)?.term_norms;
+        let norms = nilgrad::__private::term_norms(device, model, options, [input, target])?;
         let mut reached = Inspection::new(model, options)?.layers_by_sweep.into_iter();
         Ok(norms.into_iter().map(|norm| Term { layers: reached.next().unwrap_or_default(), norm }).collect())
     }

@@ -10,9 +10,8 @@ use clap::builder::RangedU64ValueParser;
 use image::codecs::png::PngEncoder;
 use image::{ColorType, DynamicImage, ImageEncoder};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use nilgrad::{
-    Array, Builder, Device, HashGrid, Loss, Model, Optimizer, Options, Trainer, Training, write_atomically,
-};
+use nilgrad::__private::write_atomically;
+use nilgrad::{Array, Builder, Device, HashGrid, Loss, Model, Optimizer, Options, Trainer, Training};
 
 use crate::device::DeviceFlags;
 use crate::report::{Report, Usage, to_stderr};

@@ -41,7 +41,7 @@ pub struct Flags {
     #[command(flatten)]
     data: DataFlags,
     /// ∂loss/∂output for a loss of your own, in place of a target and --loss
-    #[arg(long, value_name = "S", group = TARGET_GROUP, conflicts_with = "loss")]
+    #[arg(long, value_name = "S", group = TARGET_GROUP, conflicts_with = "loss", help_heading = "Data")]
     output_grad: Option<PathBuf>,
     #[command(flatten)]
     weights: ModelFlags,

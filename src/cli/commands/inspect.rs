@@ -1,11 +1,13 @@
 //! `nilgrad inspect`: what a model is made of, and what a solver would do with it. It opens no device.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use nilgrad::{Inspection, Loss, Summary, write_atomically};
+use nilgrad::__private::write_atomically;
+use nilgrad::{Inspection, Loss, Summary};
 
 use crate::device::PlanFlags;
 use crate::report::Report;
@@ -121,10 +123,10 @@ fn list_plan(report: &mut Report, inspection: &Inspection) {
 }
 
 /// Writes the kernels, and returns their files.
-fn dump(folder: &Path, kernels: &[(String, String)]) -> Result<Vec<String>> {
+fn dump(folder: &Path, kernels: &BTreeMap<String, String>) -> Result<Vec<String>> {
     std::fs::create_dir_all(folder)
         .with_context(|| format!("cannot make the folder {}", folder.display()))?;
-    let write = |(name, source): &(String, String)| {
+    let write = |(name, source): (&String, &String)| {
         let path = folder.join(format!("{name}.wgsl"));
         write_atomically(&path, source.as_bytes())?;
         Ok(path.display().to_string())

@@ -81,7 +81,7 @@ pub fn overview() -> String {
         tune::EXAMPLES,
         fit_image::EXAMPLES,
     ];
-    let statuses = "Exit status: 0 success, 1 failure, 2 wrong usage, 3 the run worked but its check failed.";
+    let statuses = "Exit status: 0 success, 1 failure, 2 wrong usage, 3 the run worked, and --check or --strict says no.";
     format!("{}\n\n{statuses}", examples(&all.map(|examples| examples[0])))
 }
 

@@ -56,10 +56,10 @@ pub struct Flags {
     #[command(flatten)]
     data: DataFlags,
     /// Inputs to test the model on after each epoch
-    #[arg(long, value_name = "X")]
+    #[arg(long, value_name = "X", help_heading = "Data")]
     test_input: Option<PathBuf>,
     /// Their targets [default: the test table's --target-column, or the test images' subfolders]
-    #[arg(long, value_name = "Y", requires = "test_input")]
+    #[arg(long, value_name = "Y", requires = "test_input", help_heading = "Data")]
     test_target: Option<PathBuf>,
     #[command(flatten)]
     optimizer: OptimizerFlags,
@@ -69,7 +69,7 @@ pub struct Flags {
     series: SeriesFlags,
 
     /// Replace the last weight layer with one sized for the data's classes or targets
-    #[arg(long)]
+    #[arg(long, help_heading = "Model")]
     new_head: bool,
     #[command(flatten)]
     device: DeviceFlags,

@@ -82,6 +82,10 @@ impl Column {
         &self.name
     }
 
+    pub(super) fn first(&self) -> Option<&str> {
+        self.cells.iter().next()
+    }
+
     /// Whether the column is meant to hold numbers: it has at least as many numbers as words.
     /// A stray word is then an error, instead of turning every number into a class.
     pub fn is_numeric(&self) -> bool {
@@ -115,7 +119,7 @@ impl Column {
         if self.is_numeric() {
             self.numbers()?;
         }
-        let names: BTreeSet<_> = self.class_names()?.into_iter().collect();
+        let names: BTreeSet<_> = self.texts()?.into_iter().collect();
         let classes: Vec<_> = names.into_iter().map(str::to_owned).collect();
         let mut spellings = HashMap::new();
         for class in &classes {
@@ -136,11 +140,12 @@ impl Column {
             let unknown = || self.fault(at, name, format_args!("is none of the classes {}", listed(classes)));
             known.find(name).map(|index| index as f32).ok_or_else(unknown)
         };
-        let indices = self.class_names()?.into_iter().enumerate().map(index).collect::<Result<Vec<_>>>()?;
+        let indices = self.texts()?.into_iter().enumerate().map(index).collect::<Result<Vec<_>>>()?;
         Ok(Array::new([indices.len()], indices)?)
     }
 
-    fn class_names(&self) -> Result<Vec<&str>> {
+    /// The cells as text. An empty one is an error.
+    pub fn texts(&self) -> Result<Vec<&str>> {
         let name = |(at, cell)| match cell {
             "" => Err(self.fault(at, cell, "is empty")),
             _ if str::contains(cell, '\n') => {

@@ -1,5 +1,6 @@
 //! Lists the images in a folder, each with the subfolder that gives its class.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use walkdir::WalkDir;
 
-use super::{listed, notice};
+use super::{Table, listed, notice, quoted};
 
 const EXTENSIONS: [&str; 5] = ["png", "jpg", "jpeg", "jpe", "jfif"];
 /// Images that would go missing from the data if they were skipped.
@@ -45,10 +46,65 @@ impl Folder {
         };
         self.files.iter().map(class).collect()
     }
+
+    /// Where a column of a table of targets names image files: takes it, and gives each image's row. A name
+    /// can be any end of the image's path.
+    pub fn rows_in(&self, table: &mut Table) -> Result<Option<Vec<usize>>> {
+        let Some(column) = table.take_column_of(|cell| EXTENSIONS.contains(&&*extension(cell.as_ref())))
+        else {
+            self.tell_order();
+            return Ok(None);
+        };
+        let mut rows = HashMap::new();
+        for (row, name) in column.texts()?.into_iter().enumerate() {
+            let path = PathBuf::from_iter(name.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")));
+            ensure!(rows.insert(path, row).is_none(), "the targets name {} twice", quoted(name));
+        }
+        let mut owners = HashMap::new();
+        let row = |file| {
+            let parts =
+                Vec::from_iter(Path::iter(file).filter(|part| *part != std::path::MAIN_SEPARATOR_STR));
+            let row = (0..parts.len()).find_map(|first| rows.get(&PathBuf::from_iter(&parts[first..])));
+            let row = *row.with_context(|| format!("the targets have no row for {}", file.display()))?;
+            match owners.insert(row, file) {
+                Some(other) => {
+                    bail!("one row of the targets fits both {} and {}", other.display(), file.display())
+                }
+                None => Ok(row),
+            }
+        };
+        let found: Vec<usize> = self.files.iter().map(PathBuf::as_path).map(row).collect::<Result<_>>()?;
+        if rows.len() > found.len() {
+            let rest = rows.len() - found.len();
+            notice(
+                &self.root.display().to_string(),
+                format_args!("no image is here for {rest} of the targets"),
+            );
+        }
+        Ok(Some(found))
+    }
+
+    /// For targets that go with the images by their order alone.
+    pub fn tell_order(&self) {
+        let first = self
+            .files
+            .iter()
+            .take(4)
+            .map(|file| file.strip_prefix(&self.root).unwrap_or(file).to_string_lossy());
+        if self.files.len() > 1 {
+            let message =
+                format!("the targets must be in the order of the paths, which starts {}", listed(first));
+            notice(&self.root.display().to_string(), message);
+        }
+    }
+}
+
+fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
 /// Looks only into an ordinary file, since a pipe can be read just once.
-fn is_image(path: &Path) -> bool {
+pub fn is_image(path: &Path) -> bool {
     let mut start = [0; 8];
     path.is_file()
         && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
@@ -63,7 +119,7 @@ fn list(root: &Path) -> Result<Vec<PathBuf>> {
         // The error's text has its cause already.
         let entry = entry.map_err(|error| anyhow::anyhow!("{error}"))?;
         let path = entry.path();
-        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let extension = extension(path);
         if entry.file_type().is_dir() {
             folders.extend((entry.depth() == 1).then(|| entry.into_path()));
         } else if entry.file_type().is_file() && EXTENSIONS.contains(&&*extension) || is_image(path) {

@@ -26,7 +26,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nilgrad::Array;
 
 pub use column::{Column, Labels};
-pub use folder::Folder;
+pub use folder::{Folder, is_image};
 pub use table::Table;
 pub use write::{Cell, csv_text, write_csv, write_npy, write_safetensors};
 
@@ -105,6 +105,7 @@ fn split_name(path: &Path) -> (&Path, Option<&str>) {
 }
 
 fn load(path: &Path) -> Result<Vec<u8>> {
+    ensure!(!path.is_dir(), "it is a folder, and only --input and --test-input can be one");
     let file = File::open(path)?;
     let size = file.metadata()?.len();
     read_at_most(file, size, MAX_FILE_BYTES)

@@ -43,6 +43,12 @@ impl Table {
         Ok(self.columns.remove(found))
     }
 
+    /// Removes and returns the first column whose first cell passes the test.
+    pub(super) fn take_column_of(&mut self, test: impl Fn(&str) -> bool) -> Option<Column> {
+        let found = self.columns.iter().position(|column| column.first().is_some_and(&test))?;
+        Some(self.columns.remove(found))
+    }
+
     /// The columns that have not been taken, with shape `[rows, columns]`.
     pub fn numbers(&self) -> Result<Array> {
         self.gather(&Vec::from_iter(0..self.columns.len()))

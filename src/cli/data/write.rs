@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use nilgrad::{Array, write_atomically};
+use nilgrad::__private::write_atomically;
+use nilgrad::Array;
 use npyz::WriterBuilder;
 use safetensors::{Dtype, View};
 

@@ -146,9 +146,15 @@ impl Images {
         let names = self.folder.classes()?;
         let numbers: Option<Vec<usize>> = names.iter().map(|name| name.parse().ok()).collect();
         let array = |numbers: &[usize]| Array::from_fn([numbers.len()], |at| numbers[at] as f32);
-        if let (None, Some(count), Some(numbers)) = (&known.classes, known.class_count, &numbers)
-            && numbers.iter().all(|&number| number < count)
-        {
+        if let (None, Some(count), Some(numbers)) = (&known.classes, known.class_count, &numbers) {
+            let root = self.folder.root.display();
+            if let Some(number) = numbers.iter().find(|&&number| number >= count) {
+                bail!(
+                    "{root} has a subfolder {number}, but the model's classes are 0 to {}; see train --new-head",
+                    count - 1
+                );
+            }
+            notice(format_args!("the subfolders of {root} are read as the model's class numbers, from 0"));
             return Ok((array(numbers), None));
         }
         let classes = known.classes.clone().unwrap_or_else(|| {

@@ -188,7 +188,7 @@ impl<'a> Run<'a> {
         let epoch = self.record.history.len() + 1;
         let skipped_before = self.record.history.last().map_or(0, |last| last.skipped_steps);
         ensure!(
-            progress.skipped - skipped_before < self.record.current.steps as u64,
+            progress.skipped_steps - skipped_before < self.record.current.steps as u64,
             "no step of epoch {epoch} had a finite gradient, so nothing is learnt; \
              `nilgrad grad` names the parameters affected"
         );
@@ -197,7 +197,7 @@ impl<'a> Run<'a> {
         let finished = Epoch {
             epoch,
             steps: self.steps(),
-            skipped_steps: progress.skipped,
+            skipped_steps: progress.skipped_steps,
             learning_rate: progress.learning_rate,
             loss: std::mem::take(&mut self.record.current).mean_loss(),
             test_loss: score.map(|score| score.loss).filter(|loss| loss.is_finite()),

@@ -39,5 +39,5 @@ pub fn write(path: &Path, model: &str, run: &[String], audit: &Audit, inputs: &I
         .replace("/* style */", include_str!("page.css"))
         .replace("/* script */", concat!(include_str!("charts.js"), "\n", include_str!("page.js")))
         .replace("/* data */", &data.to_string().replace('<', "\\u003c"));
-    Ok(nilgrad::write_atomically(path, page.as_bytes())?)
+    Ok(nilgrad::__private::write_atomically(path, page.as_bytes())?)
 }

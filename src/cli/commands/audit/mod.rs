@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use nilgrad::{Array, Audit, AuditScope, Error, Options};
+use nilgrad::{Array, Audit, Error, Options};
 
 use crate::dataset::{DataFlags, Dataset};
 use crate::device::DeviceFlags;
@@ -85,12 +85,10 @@ pub fn run(flags: &Flags) -> Result<Report> {
     flags.device.plan.apply(&mut options);
     let device = flags.device.open()?;
     progress(format_args!("Auditing {} on {} …", counted(rows, "row"), device.info()));
-    let audit = Audit::new(&device, &model, &options, &input, &target, AuditScope::Full).map_err(
-        |error| match error {
-            Error::Limit(why) if why.ends_with("rows fit") => anyhow!("{why}; --batch N takes N of them"),
-            other => other.into(),
-        },
-    )?;
+    let audit = Audit::new(&device, &model, &options, &input, &target).map_err(|error| match error {
+        Error::TooManyRows { .. } => anyhow!("{error}; --batch N takes N of them"),
+        other => other.into(),
+    })?;
     let inputs = Inputs {
         columns: data.schema.columns,
         name: model.input_name().to_owned(),

@@ -40,7 +40,10 @@ pub fn write(folder: &Path, audit: &Audit, inputs: &Inputs) -> Result<()> {
         attributions(audit, inputs),
     ];
     for (name, table) in NAMES.iter().zip(tables) {
-        nilgrad::write_atomically(&folder.join(name), format!("{BYTE_ORDER_MARK}{}", table?).as_bytes())?;
+        nilgrad::__private::write_atomically(
+            &folder.join(name),
+            format!("{BYTE_ORDER_MARK}{}", table?).as_bytes(),
+        )?;
     }
     Ok(())
 }

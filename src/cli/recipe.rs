@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use nilgrad::{Builder, Model, Value};
+use nilgrad::{Array, Builder, Model, Value};
 
 use crate::scaling::Scaling;
 
@@ -12,6 +12,8 @@ use crate::scaling::Scaling;
 const MAX_DEPTH: usize = 10_000;
 /// The most weights, in all: the 2 GiB that an ONNX file can hold.
 const MAX_WEIGHTS: usize = 1 << 29;
+/// However many blocks add to a sum, they start with about the variance of this many.
+const UNDAMPED_BLOCKS: usize = 16;
 const KEYS: [&str; 4] = ["width", "depth", "inputs", "outputs"];
 
 /// A kind of network. A new one is a row of [`FAMILIES`] and a function.
@@ -22,14 +24,16 @@ struct Family {
     takes_list: bool,
     /// Whether the activation works on pairs, so that a width must be even.
     pairs: bool,
+    /// Whether each block adds to a running sum, which grows with their number.
+    sums: bool,
     /// Adds the layers, given the hidden widths and the number of outputs.
     layers: fn(&mut Builder, Value, &[usize], usize) -> Value,
 }
 
 static FAMILIES: [Family; 3] = [
-    Family { name: "mlp", takes_list: true, pairs: false, layers: mlp },
-    Family { name: "residual", takes_list: false, pairs: false, layers: residual },
-    Family { name: "orthogonal", takes_list: false, pairs: true, layers: orthogonal },
+    Family { name: "mlp", takes_list: true, pairs: false, sums: false, layers: mlp },
+    Family { name: "residual", takes_list: false, pairs: false, sums: true, layers: residual },
+    Family { name: "orthogonal", takes_list: false, pairs: true, sums: false, layers: orthogonal },
 ];
 
 /// Linear layers with ReLU between them, and none after the last.
@@ -171,6 +175,32 @@ impl Recipe {
             let shape: Vec<i64> = std::iter::once(0).chain(output.iter().map(|&len| len as i64)).collect();
             y = b.reshape(y, &shape);
         }
-        Ok(b.finish(y)?)
+        let model = b.finish(y)?;
+        if self.family.sums { damped(&model, self.hidden.len()) } else { Ok(model) }
+    }
+}
+
+/// Scales the blocks' weights down, so that their random start does not drown the input.
+fn damped(model: &Model, blocks: usize) -> Result<Model> {
+    let (mut damped, factor) = (model.clone(), (UNDAMPED_BLOCKS as f32 / blocks as f32).sqrt().min(1.0));
+    for (name, values) in model.parameters().filter(|(name, _)| name.starts_with("block")) {
+        damped.set_parameter(name, Array::from_fn(values.shape(), |at| factor * values.values()[at]))?;
+    }
+    Ok(damped)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_blocks_of_a_deep_residual_network_start_smaller() {
+        let peak = |recipe: &str, name| {
+            let model = recipe.parse::<Recipe>().unwrap().build(None, 0).unwrap();
+            model.parameter(name).unwrap().values().iter().fold(0.0, |peak, value| value.abs().max(peak))
+        };
+        let [shallow, deep] = ["residual:width=4,depth=16", "residual:width=4,depth=64"];
+        assert_eq!(peak(deep, "block1.weight"), peak(shallow, "block1.weight") / 2.0);
+        assert_eq!(peak(deep, "stem.weight"), peak(shallow, "stem.weight"));
     }
 }

@@ -64,7 +64,8 @@ pub fn bytes(count: usize) -> String {
 
 /// A measurement with three significant digits, or all the digits of its whole part.
 pub fn figure(value: f64) -> String {
-    let decimals = if value.is_normal() { 2.0 - value.abs().log10().floor() } else { 0.0 };
+    // Rounding can carry into a further digit, as from 0.9996 to 1.00.
+    let decimals = if value.is_normal() { 2.0 - (value.abs() / 0.9995).log10().floor() } else { 0.0 };
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
 }
 

@@ -66,7 +66,7 @@ def compare(
     export(module, x, nilgrad.folder / "model.onnx")
     got = nilgrad.gradients(what, x, y)
     exact = copy.deepcopy(module).double().eval()
-    nn.functional.cross_entropy(exact(x.double()), y).backward()
+    torch.autograd.backward(nn.functional.cross_entropy(exact(x.double()), y))
     want = {name: p.grad for name, p in exact.named_parameters() if p.grad is not None}
     shapes = [{name: tensor.shape for name, tensor in side.items()} for side in (got, want)]
     expect(shapes[0] == shapes[1], f"{what} has the {len(want)} names and shapes of named_parameters()")

@@ -32,7 +32,7 @@ def prepare(workload: str, device: str) -> Callable[[], None]:
             z = layer(x)
             x = x + z.tanh() if residual else z if layer is last else z.relu_()
         loss = torch.nn.functional.mse_loss(x, target)
-        loss.backward()
+        torch.autograd.backward(loss)
         loss.item()
 
     last = layers[-1]

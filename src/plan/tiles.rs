@@ -89,12 +89,26 @@ impl ProductMethod {
     }
 }
 
+/// The chunks that keep a long sum's operands within a processor's cache, as far as their partial results
+/// stay small. Without them, a wide layer's weight gradient slows down as the batch grows.
+fn chunks_for_cache(class: AdapterClass, [g, m, n, k]: [usize; 4]) -> usize {
+    const CACHED: usize = 1 << 19;
+    const PARTIAL_RESULTS: usize = 1 << 24;
+    let fitting = k / (CACHED / m.min(n)).max(512);
+    if class == AdapterClass::Software && k > 2 * m.max(n) {
+        fitting.min(PARTIAL_RESULTS / (g * m * n))
+    } else {
+        1
+    }
+}
+
 /// Every way to run a product with sizes [g, m, n, k] on the target.
 pub(crate) fn product_candidates(target: &Target, sizes: [usize; 4]) -> Vec<ProductMethod> {
     let method = |(tile, lanes, sharing): Tiling| {
         let whole = ProductMethod { tile, lanes, sharing, split: Split { count: 1, chunk: sizes[3] } };
         let shortest = if matches!(sharing, Sharing::Staged(_)) { 128 } else { 512 };
-        let wanted = target.class.busy() / whole.invocations(sizes);
+        let wanted =
+            (target.class.busy() / whole.invocations(sizes)).max(chunks_for_cache(target.class, sizes));
         ProductMethod { split: Split::of(sizes[3], wanted, shortest, LONGEST_SUM), ..whole }
     };
     tilings(target).into_iter().map(method).collect()

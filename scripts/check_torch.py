@@ -57,7 +57,7 @@ class Command:
         np.save(self.folder / "y.npy", y.numpy())
         report = self.run("grad model.onnx --input x.npy --target y.npy --loss cross-entropy --check --out g")
         expect(report["check"]["passed"], f"{what} on {report['device']}: --check gives {report['check']}")
-        return load_file(self.folder / "g")
+        return dict(load_file(self.folder / "g"))
 
 
 def compare(

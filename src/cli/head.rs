@@ -3,8 +3,9 @@
 use anyhow::Result;
 use nilgrad::Model;
 
-use crate::dataset::{Dataset, classifies};
+use crate::dataset::Dataset;
 use crate::report::notice;
+use crate::targets::classifies;
 use crate::text;
 
 /// A new head's outputs start at about 1, and the default rate takes long to reach targets beyond this.

@@ -19,6 +19,7 @@ mod scaling;
 mod schema;
 mod series;
 mod source;
+mod targets;
 mod text;
 mod timing;
 mod training;

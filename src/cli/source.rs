@@ -9,11 +9,12 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use nilgrad::Model;
 
-use crate::dataset::{Dataset, classifies};
+use crate::dataset::Dataset;
 use crate::head;
 use crate::recipe::{Ends, Recipe};
 use crate::report::{Usage, notice};
 use crate::schema::Schema;
+use crate::targets::classifies;
 use crate::workload::{WORKLOADS, Workload};
 
 /// The batch of a command without data, where neither a flag nor the model gives one.

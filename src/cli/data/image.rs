@@ -14,7 +14,7 @@ pub fn decode(path: &Path) -> Result<DynamicImage> {
     super::load(path).and_then(|bytes| decode_bytes(&bytes)).with_context(|| path.display().to_string())
 }
 
-fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
+pub(super) fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
     let format = match image::guess_format(bytes) {
         Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg)) => format,
         Ok(other) => bail!("it is a {other:?} image; convert it to PNG or JPEG"),
@@ -26,6 +26,13 @@ fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
     ensure!(
         (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))),
         "it has {width}×{height} pixels; an image can have from 1 to {MAX_PIXELS}"
+    );
+    // Deflate packs at most 1,032 bytes into one, and a JPEG spends at least a bit on 8 × 8 pixels.
+    let densest = if format == ImageFormat::Png { 1032 * 8 } else { 64 * 8 };
+    ensure!(
+        u64::from(width) * u64::from(height) <= densest * bytes.len() as u64,
+        "it claims {width}×{height} pixels, which its {} bytes cannot hold",
+        bytes.len()
     );
     let orientation = decoder.orientation().map_err(damaged)?;
     let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;

@@ -36,6 +36,43 @@ fn insertions() -> impl Strategy<Value = Vec<u8>> {
     ]
 }
 
+/// A place, the bytes to put there, and how many to take out unless as many as that.
+type Edit = (Index, Vec<u8>, Option<usize>);
+
+fn edits() -> impl Strategy<Value = Vec<Edit>> {
+    prop::collection::vec((any::<Index>(), insertions(), prop::option::of(0..4_usize)), 1..4)
+}
+
+fn damage(bytes: &mut Vec<u8>, edits: Vec<Edit>, cut: Option<Index>) {
+    for (place, new, removed) in edits {
+        let start = place.index(bytes.len() + 1);
+        let end = bytes.len().min(start + removed.unwrap_or(new.len()));
+        bytes.splice(start..end, new);
+    }
+    bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len() + 1)));
+}
+
+/// A PNG file and a JPEG file of this size, whose pixels rise with `slope`.
+fn images(side: u32, slope: u32) -> Vec<Vec<u8>> {
+    let picture = ::image::GrayImage::from_fn(side, side, |x, y| [(slope * (x + 3 * y)) as u8].into());
+    let encode = |format| {
+        let mut file = std::io::Cursor::new(Vec::new());
+        picture.write_to(&mut file, format).unwrap();
+        file.into_inner()
+    };
+    [::image::ImageFormat::Png, ::image::ImageFormat::Jpeg].map(encode).into()
+}
+
+#[test]
+fn a_blank_image_is_read_and_one_that_claims_more_than_it_holds_is_not() {
+    assert!(images(1024, 0).iter().all(|bytes| image::decode_bytes(bytes).is_ok()));
+    let mut jpeg = images(9, 7).remove(1);
+    let frame = jpeg.windows(2).position(|pair| pair == [0xff, 0xc0]).unwrap();
+    jpeg[frame + 5..][..4].fill(0x20);
+    let error = image::decode_bytes(&jpeg).unwrap_err().to_string();
+    assert!(error.contains("claims 8224×8224 pixels"), "{error}");
+}
+
 #[test]
 fn the_samples_are_valid() {
     for (bytes, name) in samples() {
@@ -54,19 +91,23 @@ proptest! {
     #[test]
     fn damage_causes_no_panic_hang_or_huge_allocation(
         (mut bytes, name) in select(samples()),
-        edits in prop::collection::vec((any::<Index>(), insertions(), prop::option::of(0..4_usize)), 1..4),
+        edits in edits(),
         cut in prop::option::weighted(0.1, any::<Index>()),
     ) {
-        for (place, new, removed) in edits {
-            let start = place.index(bytes.len() + 1);
-            let end = bytes.len().min(start + removed.unwrap_or(new.len()));
-            bytes.splice(start..end, new);
-        }
-        bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len() + 1)));
-
-        let (result, requested) = allocated(|| parse(&bytes, name, "file").and_then(Data::into_array));
+        damage(&mut bytes, edits, cut);
+let (result, requested) = allocated(|| parse(&bytes, name, "file").and_then(Data::into_array));
         prop_assert!(requested < 1 << 22);
         prop_assert!(result.iter().flat_map(Array::values).all(|value| value.is_finite()));
         NOTICES.take();
+    }
+
+    #[test]
+    fn a_damaged_image_causes_no_panic_hang_or_huge_allocation(
+        mut bytes in select(images(9, 7)),
+        edits in edits(),
+        cut in prop::option::weighted(0.1, any::<Index>()),
+    ) {
+        damage(&mut bytes, edits, cut);
+        prop_assert!(allocated(|| image::decode_bytes(&bytes)).1 < 1 << 22);
     }
 }

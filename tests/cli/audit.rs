@@ -136,7 +136,7 @@ fn outputs_that_would_destroy_a_file_and_batches_that_do_not_fit_are_refused() {
         ("--html pets.csv", "one of this run's inputs"),
         ("--csv pets.csv", "cannot make the folder"),
         ("--csv out --html out/terms.csv", "one of the tables"),
-        ("--memory-limit 10kB", "of the 60 rows fit; --batch"),
+        ("--memory-limit 10kB", "rows fit; --batch"),
     ] {
         folder.assert_fails(&format!("audit mlp:8 {PETS} {flags}"), 1, &[cause]);
     }

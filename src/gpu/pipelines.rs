@@ -48,10 +48,13 @@ pub(super) fn bind_group<'a>(
 
 pub(super) fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
     let label = Some(&module.name[..]);
-    let descriptor = wgpu::ShaderModuleDescriptor {
-        label,
-        source: wgpu::ShaderSource::Wgsl(module.source.as_str().into()),
+    // In a debug build wgpu embeds a shader's text in its SPIR-V, under a language number that Debian 12's
+    // validation layer rejects. A parsed module has no text. If parsing fails, wgpu is left to say why.
+    let source = match wgpu::naga::front::wgsl::parse_str(&module.source) {
+        Ok(parsed) => wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(parsed)),
+        Err(_) => wgpu::ShaderSource::Wgsl(module.source.as_str().into()),
     };
+    let descriptor = wgpu::ShaderModuleDescriptor { label, source };
     let shader = if gpu.bounds_checks {
         gpu.device.create_shader_module(descriptor)
     } else {

@@ -61,6 +61,12 @@ fn network(picture: &Picture) -> Result<Model> {
     Ok(b.finish(colour)?)
 }
 
+/// Given the text, a debug build of wgpu would embed it in a way that Debian 12's validation layer rejects.
+fn shader(device: &wgpu::Device, text: &str) -> Result<wgpu::ShaderModule> {
+    let source = wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(wgpu::naga::front::wgsl::parse_str(text)?));
+    Ok(device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }))
+}
+
 fn bind(device: &wgpu::Device, layout: &wgpu::BindGroupLayout, buffers: &[&wgpu::Buffer]) -> wgpu::BindGroup {
     let entries = &Vec::from_iter(
         (0..)
@@ -82,8 +88,8 @@ impl Learner {
         let mut adam = Training::new(Optimizer::Adam, 0.01);
         (adam.cosine_steps, adam.betas, adam.epsilon) = (Some(STEPS), [0.9, 0.99], 1e-15);
         let trainer = Trainer::new(&Device::from_wgpu(device, queue)?, &model, &options, &adam)?;
-        let function = model.to_wgsl("net_", 0, 0)?.source;
-        let canvas = Canvas::new(device, target, &function, trainer.weight_buffer()?);
+        let draw = shader(device, &(model.to_wgsl("net_", 0, 0)?.source + include_str!("draw.wgsl")))?;
+        let canvas = Canvas::new(device, target, &draw, trainer.weight_buffer()?);
 
         let buffer = |contents: &[u8]| {
             let usage = Usage::STORAGE | Usage::COPY_SRC;
@@ -95,7 +101,7 @@ impl Learner {
         let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: Some("sample"),
             layout: None,
-            module: &device.create_shader_module(wgpu::include_wgsl!("sample.wgsl")),
+            module: &shader(device, include_str!("sample.wgsl"))?,
             entry_point: None,
             compilation_options: wgpu::PipelineCompilationOptions { constants, ..Default::default() },
             cache: None,
@@ -131,12 +137,9 @@ impl Canvas {
     fn new(
         device: &wgpu::Device,
         target: wgpu::TextureFormat,
-        function: &str,
+        module: &wgpu::ShaderModule,
         weights: &wgpu::Buffer,
     ) -> Self {
-        let source = wgpu::ShaderSource::Wgsl([function, include_str!("draw.wgsl")].concat().into());
-        let module =
-            &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: Some("draw"), source });
         let pipeline = device.create_render_pipeline(&wgpu::RenderPipelineDescriptor {
             label: Some("draw"),
             layout: None,

@@ -73,7 +73,7 @@ fn the_kernels_of_training_translate_too() {
         let trainer = Trainer::new(gpu(), &model, &options, &training).unwrap();
         let Machine::Gpu(player) = &trainer.machine else { panic!("the trainer is not on the GPU") };
         for module in &player.plan.modules {
-            translate(&module.source, player.plan.target.eight_lanes)
+            translate(&module.source, player.plan.target.subgroups)
                 .unwrap_or_else(|error| panic!("{error:?} in\n{}", module.source));
         }
     }

@@ -174,7 +174,7 @@ impl Picture {
     fn new(image: DynamicImage) -> Self {
         let samples = match image.as_flat_samples_u16() {
             Some(deep) => deep.samples.to_vec(),
-            None => image.as_bytes().iter().map(|&sample| sample.into()).collect(),
+            None => image.as_bytes().iter().copied().map(u16::from).collect(),
         };
         Self {
             width: image.width() as usize,

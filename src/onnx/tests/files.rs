@@ -115,6 +115,7 @@ fn side_files_are_read_only_inside_the_folder_and_within_their_length() {
     let alone = Model::from_onnx(&load("data", "4").unwrap().to_onnx().unwrap()).unwrap();
     assert_eq!(alone.parameter("w").unwrap().values(), [2.0, 3.0]);
     assert!(load("data", "8").unwrap_err().contains("has only 12 bytes"));
+    #[cfg_attr(not(unix), allow(unused_mut))]
     let mut outside = vec!["../data".to_owned(), outer.path().join("data").display().to_string()];
     #[cfg(unix)]
     {

@@ -108,12 +108,14 @@ fn values_within_rounding_of_a_kink_are_followed_and_counted() {
     }
 }
 
-/// A softmax ignores a shift, so the shift's gradient is zero but for rounding.
+/// A softmax ignores a shift, so the shift's gradient is zero but for rounding. There are eight, since one
+/// can round to exactly zero.
 fn cancellation() -> Case {
     let (mut net, x) = Net::new(4, &[1, 12]);
-    let (logits, shift) = (net.linear("fc", x, 9), net.weight(&[1]));
+    let (logits, shift) = (net.linear("fc", x, 72), net.weight(&[8, 1]));
+    let logits = net.op(Op::Reshape(vec![1, 8, 9]), &[logits]);
     let shifted = net.apply("Add", &[logits, shift]);
-    let output = net.op(Op::Softmax(1), &[shifted]);
+    let output = net.op(Op::Softmax(2), &[shifted]);
     net.case("cancellation", output, Loss::Mse, 67)
 }
 
@@ -122,8 +124,9 @@ fn a_gradient_that_is_pure_cancellation_passes() {
     let case = cancellation();
     for device in devices() {
         let mut solver = case.solver(&device);
-        let (got, exact) = (case.run(&mut solver).get("weight 2")[0], case.exact().get("weight 2")[0]);
-        assert!(got.abs() > 1e3 * exact.abs(), "rounding left no trace: {got:e}, {exact:e}");
+        let [got, exact] = [case.run(&mut solver), case.exact()]
+            .map(|all| all.get("weight 2").iter().map(|value| value.abs()).sum::<f64>());
+        assert!(got > 1e3 * exact, "rounding left no trace: {got:e}, {exact:e}");
         let check = check(&case, solver);
         assert!(check.passed, "{check:?}");
     }

@@ -143,8 +143,13 @@ mod unix {
         let y = b.op("ReduceSum", &[gigabyte, axes], &[]);
         b.finish(y).unwrap().save(folder.path("wide.onnx")).unwrap();
         let devices = folder.json("devices");
-        let software =
-            devices["devices"].as_array().unwrap().iter().filter(|device| device["class"] == "software");
+        // This needs a driver that takes its memory from the process, and says when there is none. Lavapipe 26
+        // does not notice a failed mmap, and crashes.
+        let reports_it = |device: &&serde_json::Value| {
+            device["class"] == "software"
+                && device["driver"].as_str().is_some_and(|driver| driver.contains("Mesa 22."))
+        };
+        let software = devices["devices"].as_array().unwrap().iter().filter(reports_it);
         let adapters =
             software.map(|device| ("mlp:width=64,depth=200", 400_000, device["id"].as_str().unwrap()));
         let setup = "ulimit -v 3000000; export RAYON_NUM_THREADS=1 LP_NUM_THREADS=1 MALLOC_ARENA_MAX=1";

@@ -144,5 +144,5 @@ impl Probe {
 }
 
 fn length(values: &[f32]) -> f64 {
-    values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+    crate::check::norm(values.iter().map(|&value| value.into()))
 }

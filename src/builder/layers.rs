@@ -89,6 +89,6 @@ impl Builder {
     }
 }
 
-pub(super) fn uniform(random: &mut fastrand::Rng, count: usize, bound: f32) -> Vec<f32> {
+pub(crate) fn uniform(random: &mut fastrand::Rng, count: usize, bound: f32) -> Vec<f32> {
     (0..count).map(|_| (2.0 * random.f32() - 1.0) * bound).collect()
 }

@@ -1,7 +1,7 @@
 //! Builds a model in code. It writes ONNX nodes, and lowers each at once so that shapes are known.
 
 mod encodings;
-mod layers;
+pub(crate) mod layers;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;

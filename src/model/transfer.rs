@@ -1,6 +1,7 @@
 //! Fits a trained model to other data.
 
 use super::Model;
+use crate::builder::layers::uniform;
 use crate::onnx::edit::{self, Head};
 use crate::onnx::proto::ModelProto;
 use crate::onnx::tensor::checked_count;
@@ -26,8 +27,9 @@ impl Model {
         let mut random = fastrand::Rng::with_seed(seed);
         for (name, mut shape, axis) in head.parameters {
             shape[axis] = outputs;
-            checked_count(&shape).map_err(|why| Error::Limit(format!("the weight \"{name}\": {why}")))?;
-            let values = Array::from_fn(shape, |_| (2.0 * random.f32() - 1.0) * bound);
+            let count =
+                checked_count(&shape).map_err(|why| Error::Limit(format!("the weight \"{name}\": {why}")))?;
+            let values = Array::new(shape, uniform(&mut random, count, bound))?;
             edit::replace_initializer(proto.graph.get_or_insert_default(), &name, &values)?;
         }
         let edited =

@@ -76,7 +76,7 @@ fn own_parameter(graph: &Graph, id: NodeId) -> Option<(&Node, Option<Vec<usize>>
 pub(crate) fn replace_initializer(graph: &mut GraphProto, name: &str, values: &Array) -> Result<()> {
     graph.input.retain(|input| input.name != name);
     for tensor in graph.initializer.iter_mut().filter(|tensor| tensor.name == name) {
-        tensor.dims = TensorProto::from_array(name, values).dims;
+        tensor.dims = values.shape().iter().map(|&len| len as i64).collect();
         tensor.store(values.values().iter().map(|&value| value.into()))?;
     }
     Ok(())

@@ -20,71 +20,48 @@
 //! [`Solver`] for gradients, a [`Trainer`] or a [`Predictor`]. Each of those can also work in an
 //! app's own encoder and buffers, through a [`Recorder`].
 
-mod array;
-mod audit;
-mod batch;
-mod builder;
-mod check;
-mod cpu;
-mod device;
-mod error;
-mod file;
-mod formula;
-mod gpu;
+mod backend;
+mod base;
+mod engine;
 mod graph;
-mod inspection;
-mod lifetimes;
-mod machine;
 mod model;
-mod onnx;
-mod operator;
-mod options;
-mod overflow;
-mod plan;
-mod predictor;
-mod profile;
 mod program;
-mod recorder;
-mod schedule;
-mod solver;
 mod system;
 #[cfg(test)]
 mod tests;
-mod train;
-mod tuning;
-mod wgsl;
 
-pub use array::Array;
-pub use audit::{Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit};
-pub use builder::{Attribute, Builder, HashGrid, Value};
-pub use check::Check;
-pub use device::{Device, DeviceInfo};
-pub use error::{Error, Result};
-
-pub use gpu::Reading;
-pub use inspection::Inspection;
+pub use backend::device::Device;
+pub use backend::gpu::{DeviceInfo, Reading};
+pub use backend::plan::AdapterClass;
+pub use base::{Array, Error, Result};
+pub use engine::audit::{
+    Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit,
+};
+pub use engine::check::Check;
+pub use engine::inspection::Inspection;
+pub use engine::options::Options;
+pub use engine::predictor::Predictor;
+pub use engine::profile::{KernelTime, Profile};
+pub use engine::recorder::{Part, Recorder};
+pub use engine::solver::{Gradients, Solver};
+pub use engine::statistics::Statistics;
+pub use engine::train::{Evaluation, Optimizer, Progress, Trainer, Training};
+pub use engine::tuning::Tuning;
+pub use engine::wgsl::Wgsl;
 pub use model::Model;
-
-pub use onnx::summary::{ParameterSummary, Summary, TensorSummary};
-pub use options::Options;
-pub use plan::AdapterClass;
-pub use predictor::Predictor;
-pub use profile::{KernelTime, Profile};
-pub use program::Loss;
-pub use recorder::{Part, Recorder};
-pub use schedule::Schedule;
-pub use solver::{Gradients, Solver, Statistics};
-pub use train::{Evaluation, Optimizer, Progress, Trainer, Training};
-pub use tuning::Tuning;
+pub use model::builder::{Builder, HashGrid, Value};
+pub use model::onnx::attribute::Attribute;
+pub use model::onnx::summary::{ParameterSummary, Summary, TensorSummary};
+pub use system::loss::Loss;
+pub use system::sweeps::Schedule;
 pub use wgpu;
-pub use wgsl::Wgsl;
 
 /// What the `nilgrad` command shares with the library. It is no part of the API, and can change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::audit::term_norms;
-    pub use crate::file::{hold_writes, write_atomically};
-    pub use crate::onnx::read::side_files;
+    pub use crate::base::file::{hold_writes, write_atomically};
+    pub use crate::engine::audit::term_norms;
+    pub use crate::model::onnx::read::side_files;
 }
 
 /// The programs in the README and the manual are tests.

@@ -3,7 +3,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use crate::formula::Expr;
+use crate::program::formula::Expr;
 
 /// What a rule can read at one element.
 #[derive(Clone, Copy)]
@@ -14,7 +14,7 @@ pub(crate) struct Point<'a> {
     pub z: Expr<'a>,
     /// The function's value.
     pub out: Expr<'a>,
-    /// What [`Kink::piece`] gave.
+    /// What [`Pieces::piece`] gave.
     pub piece: Expr<'a>,
     /// The gradient that arrives at `out`.
     pub g: Expr<'a>,
@@ -25,7 +25,7 @@ pub(crate) type Rule = for<'a> fn(Point<'a>) -> Expr<'a>;
 
 /// Where a function changes from one smooth piece to another.
 #[derive(Debug)]
-pub(crate) struct Kink {
+pub(crate) struct Pieces {
     /// Tells the pieces apart. The derivative takes its branch from this alone.
     pub piece: Rule,
     /// How far the operands are from a change of piece.
@@ -40,7 +40,7 @@ pub(crate) struct Function {
     pub value: Rule,
     /// For each operand, the gradient that it receives; `None` where it is always zero.
     pub pulls: &'static [Option<Rule>],
-    pub kink: Option<Kink>,
+    pub kink: Option<Pieces>,
 }
 
 impl PartialEq for Function {
@@ -59,7 +59,7 @@ impl Function {
     }
 
     const fn kink(mut self, piece: Rule, distance: Rule) -> Self {
-        self.kink = Some(Kink { piece, distance });
+        self.kink = Some(Pieces { piece, distance });
         self
     }
 

@@ -3,7 +3,7 @@
 //! A level of resolution N has N + 1 vertices along each axis. It has one entry for each vertex if
 //! they fit its table, and hashes them otherwise. All levels' entries lie in one parameter.
 
-use crate::Array;
+use crate::base::Array;
 
 /// Entries are numbered in `f32`, which is exact up to here.
 const MOST_ENTRIES: usize = 1 << 24;

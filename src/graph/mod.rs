@@ -8,7 +8,8 @@ pub(crate) mod functions;
 pub(crate) mod grid;
 mod shapes;
 
-use crate::{Array, Result};
+use crate::base::shape::Range;
+use crate::base::{Array, Result};
 use functions::Function;
 
 /// A node's place in [`Graph::nodes`]. Operands come before their users.
@@ -63,14 +64,6 @@ pub(crate) enum Op {
     },
 }
 
-/// The indices start, start + step, … of one axis.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Range {
-    pub start: usize,
-    pub step: isize,
-    pub len: usize,
-}
-
 /// Windows along one axis. Tap k of window o lies at o · stride + k · dilation − padding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Window {
@@ -117,7 +110,7 @@ impl Graph {
     /// Adds a node, or says why its operands don't fit.
     pub fn add(&mut self, name: &str, op: Op, operands: &[NodeId]) -> Result<NodeId> {
         let shape = shapes::infer(self, &op, operands)
-            .map_err(|why| crate::Error::Model(format!("node \"{name}\": {why}")))?;
+            .map_err(|why| crate::base::Error::Model(format!("node \"{name}\": {why}")))?;
         let is_input = matches!(op, Op::Input(_));
         if is_input {
             self.input = self.nodes.len();
@@ -158,5 +151,3 @@ impl Graph {
         })
     }
 }
-
-pub(crate) use shapes::broadcast;

@@ -1,26 +1,7 @@
 //! Each operation's shape rule. What passes here, the later stages can run.
 
 use super::{Graph, NodeId, Op, Window};
-use crate::array::element_count;
-
-/// The most axes that a tensor can have.
-pub(crate) const MAX_RANK: usize = 16;
-/// The most elements of one tensor in one row. Kernels index with 32 bits.
-pub(crate) const MAX_ELEMENTS: usize = 1 << 30;
-
-/// The shape that two shapes broadcast to, by NumPy's rule.
-pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>, String> {
-    let rank = a.len().max(b.len());
-    let len =
-        |shape: &[usize], axis: usize| (axis + shape.len()).checked_sub(rank).map_or(1, |own| shape[own]);
-    (0..rank)
-        .map(|axis| match (len(a, axis), len(b, axis)) {
-            (1, other) | (other, 1) => Ok(other),
-            (one, other) if one == other => Ok(one),
-            _ => Err(format!("shapes {a:?} and {b:?} do not broadcast")),
-        })
-        .collect()
-}
+use crate::base::shape::{MAX_ELEMENTS, MAX_RANK, broadcast, element_count};
 
 fn require(holds: bool, why: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(why()) }

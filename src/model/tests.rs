@@ -5,9 +5,9 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
 use super::*;
-use crate::onnx::proto::TensorProto;
-use crate::onnx::tensor::Type;
-use crate::onnx::tests::{Sketch, constants, counting};
+use crate::model::onnx::proto::TensorProto;
+use crate::model::onnx::tensor::Type;
+use crate::model::onnx::tests::{Sketch, constants, counting};
 
 fn names(model: &Model) -> Vec<&str> {
     model.parameters().map(|(name, _)| name).collect()

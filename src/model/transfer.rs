@@ -1,12 +1,12 @@
 //! Fits a trained model to other data.
 
 use super::Model;
-use crate::builder::layers::uniform;
-use crate::onnx::edit::{self, Head};
-use crate::onnx::proto::ModelProto;
-use crate::onnx::tensor::checked_count;
-use crate::onnx::{export, quoted};
-use crate::{Array, Error, Result};
+use crate::base::{Array, Error, Result};
+use crate::model::initial::uniform;
+use crate::model::onnx::edit::{self, Head};
+use crate::model::onnx::proto::ModelProto;
+use crate::model::onnx::tensor::checked_count;
+use crate::model::onnx::{export, quoted};
 
 impl Model {
     /// Gives the last weight layer new weights, for `outputs` outputs or channels. They start as those
@@ -101,7 +101,7 @@ impl Model {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::onnx::tests::{Sketch, counting, operations};
+    use crate::model::onnx::tests::{Sketch, counting, operations};
 
     fn shapes(model: &Model) -> Vec<(&str, &[usize])> {
         model.parameters().map(|(name, values)| (name, values.shape())).collect()

@@ -4,24 +4,19 @@
 //! Each tensor is written by at most one instruction. Phases run in order. Within one, stored
 //! data that an instruction overwrites is read by that instruction alone, element for element.
 
-mod backward;
 mod contraction;
-mod forward;
-mod grid;
-mod loss;
+pub(crate) mod formula;
+pub(crate) mod lifetimes;
 mod view;
-mod windows;
 mod writer;
 
 use std::fmt;
 
-use crate::Array;
-use crate::formula::Formula;
-pub(crate) use backward::Backward;
+use crate::base::Array;
+use crate::base::shape::contiguous_strides;
+use crate::program::formula::Formula;
 pub(crate) use contraction::Contraction;
-pub(crate) use forward::{Forward, Weights};
-pub use loss::Loss;
-pub(crate) use view::{View, contiguous_strides};
+pub(crate) use view::View;
 pub(crate) use writer::{Over, Writer};
 
 pub(crate) type TensorId = usize;
@@ -49,14 +44,29 @@ impl Size {
     }
 }
 
+/// The run-time sizes of a run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Rows {
+    /// The rows that this run works on.
+    pub here: usize,
+    /// The rows of the whole batch, which a mean divides by.
+    pub batch: usize,
+}
+
+impl Rows {
+    pub fn all(rows: usize) -> Self {
+        Self { here: rows, batch: rows }
+    }
+}
+
 /// A place in a slot. Slots keep their contents between runs, and the host can read and write them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Home {
+pub(crate) struct Location {
     pub slot: SlotId,
     pub offset: usize,
 }
 
-impl Home {
+impl Location {
     pub fn start(slot: SlotId) -> Self {
         Self { slot, offset: 0 }
     }
@@ -66,7 +76,7 @@ impl Home {
 pub(crate) struct Tensor {
     pub size: Size,
     /// `None` for a temporary, whose memory is reused.
-    pub home: Option<Home>,
+    pub location: Option<Location>,
     /// The node or parameter that it comes from, for messages.
     pub label: std::sync::Arc<str>,
 }
@@ -182,7 +192,7 @@ pub(crate) struct Kink {
 pub(crate) struct Program {
     pub slots: Vec<Size>,
     /// What the slots hold at first. The rest of them is zero.
-    pub contents: Vec<(Home, Array)>,
+    pub contents: Vec<(Location, Array)>,
     pub tensors: Vec<Tensor>,
     pub phases: Vec<Vec<Instr>>,
     pub kinks: Vec<Kink>,
@@ -197,15 +207,15 @@ impl Program {
     /// What a slot that is not batched holds at first.
     pub fn first_contents(&self, slot: SlotId) -> Vec<f32> {
         let mut values = vec![0.0; self.slots[slot].len];
-        for (home, array) in self.contents.iter().filter(|(home, _)| home.slot == slot) {
-            values[home.offset..][..array.values().len()].copy_from_slice(array.values());
+        for (location, array) in self.contents.iter().filter(|(location, _)| location.slot == slot) {
+            values[location.offset..][..array.values().len()].copy_from_slice(array.values());
         }
         values
     }
 
     /// Drops each instruction that neither a slot nor a tensor in `also` needs.
     pub fn pruned(mut self, also: &[TensorId]) -> Self {
-        let mut needed: Vec<bool> = self.tensors.iter().map(|tensor| tensor.home.is_some()).collect();
+        let mut needed: Vec<bool> = self.tensors.iter().map(|tensor| tensor.location.is_some()).collect();
         also.iter().for_each(|&tensor| needed[tensor] = true);
         for instr in self.phases.iter().flatten().rev() {
             if needed[instr.out] {

@@ -2,21 +2,13 @@
 //! the view and move no data.
 
 use super::{Linear, Read, TensorId};
-use crate::graph::Range;
+use crate::base::shape::{Range, contiguous_strides};
 
 /// The axes are those of one row; the writer adds the rows' own axis to each instruction.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct View {
     pub dims: Vec<usize>,
     pub read: Read,
-}
-
-pub(crate) fn contiguous_strides(dims: &[usize]) -> Vec<isize> {
-    let mut strides = vec![1; dims.len()];
-    for axis in (1..dims.len()).rev() {
-        strides[axis - 1] = strides[axis] * dims[axis] as isize;
-    }
-    strides
 }
 
 impl View {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Fold, Home, Instr, Kink, Program, Read, Size, Tensor, TensorId, View};
-use crate::formula::{Expr, Formula, Step};
-use crate::graph::broadcast;
+use super::{Fold, Instr, Kink, Location, Program, Read, Size, Tensor, TensorId, View};
+use crate::base::shape::broadcast;
+use crate::program::formula::{Expr, Formula, Step};
 
 /// What an instruction folds.
 #[derive(Clone, Copy)]
@@ -52,8 +52,8 @@ impl Writer {
         self.program.phases.len() - 1
     }
 
-    fn tensor(&mut self, size: Size, home: Option<Home>) -> TensorId {
-        self.program.tensors.push(Tensor { size, home, label: self.label.clone() });
+    fn tensor(&mut self, size: Size, location: Option<Location>) -> TensorId {
+        self.program.tensors.push(Tensor { size, location, label: self.label.clone() });
         self.program.tensors.len() - 1
     }
 
@@ -62,22 +62,22 @@ impl Writer {
     }
 
     /// What a slot holds when the phase starts.
-    pub fn load(&mut self, home: Home, dims: &[usize]) -> View {
-        let size = Size { len: dims.iter().product(), batched: self.program.slots[home.slot].batched };
-        View::whole(self.tensor(size, Some(home)), dims)
+    pub fn load(&mut self, location: Location, dims: &[usize]) -> View {
+        let size = Size { len: dims.iter().product(), batched: self.program.slots[location.slot].batched };
+        View::whole(self.tensor(size, Some(location)), dims)
     }
 
     /// Puts `view`'s values in a slot, by computing them there if that is possible.
-    pub fn store(&mut self, view: &View, home: Home) -> View {
+    pub fn store(&mut self, view: &View, location: Location) -> View {
         let movable = |tensor: &TensorId| {
             let known = &self.program.tensors[*tensor];
             *tensor >= self.phase_start
-                && known.home.is_none()
+                && known.location.is_none()
                 && known.size.len == view.len()
                 && view.is_contiguous()
         };
         let tensor = view.read.tensor.filter(movable).unwrap_or_else(|| self.copy(view));
-        self.program.tensors[tensor].home = Some(home);
+        self.program.tensors[tensor].location = Some(location);
         View::whole(tensor, &view.dims)
     }
 

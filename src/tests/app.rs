@@ -20,7 +20,7 @@ pub fn app() -> &'static App {
 
 impl App {
     pub fn new(required_limits: wgpu::Limits) -> Self {
-        let adapters = crate::gpu::adapters();
+        let adapters = crate::backend::gpu::adapters();
         let adapter = adapters.first().expect("the tests need a wgpu adapter");
         let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).unwrap();

@@ -3,9 +3,10 @@
 use super::case::{Case, norm};
 use super::net::{Net, chain, uniform};
 use super::{CLASSES, encodings, functions, gpu, operations, random_graphs};
-use crate::audit::AuditScope;
-use crate::cpu::{Cpu, Rows};
+use crate::backend::cpu::Cpu;
+use crate::engine::audit::AuditScope;
 use crate::graph::Op;
+use crate::program::Rows;
 use crate::{Array, Audit, Device, Error, Loss, Result};
 
 impl Case {
@@ -81,9 +82,9 @@ fn function(case: &Case) -> impl FnMut(&[f32]) -> Vec<f64> {
     let (output, rows) = (system.output.unwrap(), case.input.values().len() / system.ports.input.len());
     let mut cpu = Cpu::<f64>::new(program, rows).unwrap();
     move |input| {
-        cpu.write(system.ports.input.home(), input);
+        cpu.write(system.ports.input.location(), input);
         cpu.run(0..1, Rows::all(rows));
-        cpu.read(output.home(), rows * output.len()).to_vec()
+        cpu.read(output.location(), rows * output.len()).to_vec()
     }
 }
 

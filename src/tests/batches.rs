@@ -3,8 +3,8 @@
 use super::case::{Case, SINGLE};
 use super::net::Net;
 use super::{CLASSES, devices, gpu, target};
+use crate::backend::plan::Target;
 use crate::graph::Op;
-use crate::plan::Target;
 use crate::{AdapterClass, Array, Device, Error, Loss};
 
 const PLANNED: usize = 67;
@@ -113,7 +113,8 @@ fn a_lent_device_with_default_limits_and_no_features_runs_every_class() {
         required_limits: wgpu::Limits::default(),
         ..Default::default()
     };
-    let (device, queue) = pollster::block_on(crate::gpu::adapters()[0].request_device(&descriptor)).unwrap();
+    let (device, queue) =
+        pollster::block_on(crate::backend::gpu::adapters()[0].request_device(&descriptor)).unwrap();
     let device = Device::from_wgpu(&device, &queue).unwrap();
     for class in CLASSES {
         let case = case(PLANNED).with(|options| options.kernels_for = Some(class));

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use super::devices;
-use crate::batch::{Batch, pieces};
-use crate::cpu::{Cpu, Rows};
-use crate::gpu::Player;
+use crate::backend::cpu::Cpu;
+use crate::backend::executable::Executable;
+use crate::backend::gpu::Player;
+use crate::backend::plan::{Plan, Target};
+pub(crate) use crate::base::numbers::norm;
+use crate::engine::solver::Sums;
 use crate::graph::Graph;
-use crate::machine::Machine;
-use crate::plan::{Plan, Target};
+use crate::program::Rows;
 use crate::program::{Program, Writer};
-use crate::solver::Sums;
 use crate::system::System;
+use crate::system::ports::{Batch, pieces};
 use crate::{Array, Device, Gradients, Options, Solver};
 
 /// The greatest ‖got − want‖ / ‖want‖ between `f32` and `f64`.
@@ -31,10 +33,6 @@ pub struct Case {
 /// The loss and then each gradient, by name.
 #[derive(Clone, Debug)]
 pub struct Results(pub Vec<(String, Vec<f64>)>);
-
-pub fn norm(values: impl IntoIterator<Item = f64>) -> f64 {
-    values.into_iter().map(|value| value * value).sum::<f64>().sqrt()
-}
 
 /// Fails on a NaN, and on anything but zeros where `want` is zero.
 #[track_caller]
@@ -78,16 +76,16 @@ impl Case {
     /// The system, and one step of it.
     pub fn program(&self) -> (System, Program) {
         let mut w = Writer::new();
-        let system = System::new(&mut w, self.graph.clone(), &self.options).unwrap();
+        let system = self.options.system(&mut w, self.graph.clone()).unwrap();
         system.step(&mut w);
         (system, w.program.pruned(&[]))
     }
 
     pub fn plan(&self, target: Target) -> Plan {
-        crate::machine::plan(
+        crate::backend::executable::plan(
             &self.program().1,
             self.options.batch,
-            &self.options,
+            self.options.constraints(),
             target,
             &Default::default(),
         )
@@ -104,7 +102,7 @@ impl Case {
         let mut solver = self.solver(&Device::cpu());
         solver.device = super::gpu().clone();
         let player = Player::new(solver.device.gpu.as_ref().unwrap(), plan, &solver.program.contents);
-        solver.machine = Machine::Gpu(Box::new(player.unwrap()));
+        solver.executable = Executable::Gpu(Box::new(player.unwrap()));
         solver
     }
 
@@ -121,8 +119,8 @@ impl Case {
         let (system, program) = self.program();
         let batch = system.ports.accept(&self.graph, &self.input, &self.target).unwrap();
         let mut cpu = Cpu::new(program.clone(), batch.rows).unwrap();
-        cpu.write(system.ports.input.home(), batch.input.values());
-        cpu.write(system.ports.target.home(), batch.target.values());
+        cpu.write(system.ports.input.location(), batch.input.values());
+        cpu.write(system.ports.target.location(), batch.target.values());
         (system, program, batch, cpu)
     }
 
@@ -131,7 +129,7 @@ impl Case {
         let (system, program, batch, mut cpu) = self.in_f64();
         let (mut sums, whole) = (Sums::default(), pieces(batch.rows, batch.rows).next().unwrap());
         cpu.run(system.phases(), whole.rows);
-        sums.add(&system, &program, &whole, |home, len| Ok(cpu.read(home, len).to_vec())).unwrap();
+        sums.add(&system, &program, &whole, |location, len| Ok(cpu.read(location, len).to_vec())).unwrap();
         let tensors = sums.tensors(&system, batch.rows).map(|(name, shape, values)| {
             (name.to_owned(), values.map_or(vec![0.0; shape.iter().product()], <[f64]>::to_vec))
         });
@@ -144,9 +142,11 @@ impl Case {
         let exact = self.exact();
         let (system, program, batch, mut cpu) = self.in_f64();
         let mut random = fastrand::Rng::with_seed(0);
-        let parameters = system.wanted.iter().map(|wanted| system.weights.homes[wanted.node].unwrap());
-        for (home, (name, gradient)) in parameters.chain([system.ports.input.home()]).zip(&exact.0[1..]) {
-            let tensor = program.tensors.iter().position(|tensor| tensor.home == Some(home)).unwrap();
+        let parameters = system.wanted.iter().map(|wanted| system.weights.locations[wanted.node].unwrap());
+        for (location, (name, gradient)) in
+            parameters.chain([system.ports.input.location()]).zip(&exact.0[1..])
+        {
+            let tensor = program.tensors.iter().position(|tensor| tensor.location == Some(location)).unwrap();
             let start = cpu.tensor_mut(tensor, batch.rows).to_vec();
             for _ in 0..3 {
                 let direction: Vec<f64> = start.iter().map(|_| 2.0 * random.f64() - 1.0).collect();

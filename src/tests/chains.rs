@@ -3,7 +3,7 @@
 use super::case::{Case, SINGLE, assert_close};
 use super::net::{Net, chain};
 use super::{gpu, target};
-use crate::plan::{Plan, Target};
+use crate::backend::plan::{Plan, Target};
 use crate::{AdapterClass, Builder, Device, Loss, Options, Predictor};
 
 fn residual(width: usize, depth: usize) -> Case {
@@ -75,8 +75,8 @@ fn inference_keeps_its_activations_on_the_chip() {
     let (model, rows) = (b.finish(y).unwrap(), 1000);
     let options = Options { kernels_for: Some(AdapterClass::Integrated), ..Options::new(Loss::Mse, rows) };
     let mut predictor = Predictor::with_options(gpu(), &model, &options).unwrap();
-    assert_eq!(predictor.machine.dispatches(predictor.inference.phases.clone()), 1);
-    assert!(predictor.machine.bytes() < 4 * 64 * rows);
+    assert_eq!(predictor.executable.dispatches(predictor.inference.phases.clone()), 1);
+    assert!(predictor.executable.bytes() < 4 * 64 * rows);
 
     let input = super::net::uniform(&mut fastrand::Rng::with_seed(0), &[rows, 5], 1.0);
     let [got, want] =

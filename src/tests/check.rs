@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::case::Case;
 use super::net::{Net, chain};
 use super::{devices, target};
+use crate::backend::plan::Plan;
 use crate::graph::Op;
-use crate::plan::Plan;
 use crate::{AdapterClass, Array, Check, Loss, Solver};
 
 fn mlp() -> Case {
@@ -27,12 +27,12 @@ fn check_edited(case: &Case, edit: impl FnOnce(&mut Plan)) -> Check {
 fn check_scaled(case: &Case, parameter: &str, factor: &str) -> Check {
     let system = case.program().0;
     let wanted = system.wanted.iter().find(|wanted| case.graph.nodes[wanted.node].name == parameter);
-    let home = wanted.unwrap().gradient.unwrap();
+    let location = wanted.unwrap().gradient.unwrap();
     check_edited(case, |plan| {
-        let writes = |dispatch: &crate::plan::Dispatch| {
+        let writes = |dispatch: &crate::backend::plan::Dispatch| {
             let mut places = dispatch.bindings.iter().zip(dispatch.offsets[0]);
             let found = places.position(|(b, offset)| {
-                (b.buffer, b.range.start + offset as usize) == (home.slot, home.offset)
+                (b.buffer, b.range.start + offset as usize) == (location.slot, location.offset)
             });
             Some((dispatch.module, found?))
         };

@@ -3,10 +3,11 @@
 use super::SCHEDULES;
 use super::case::{Case, DOUBLE, assert_close, norm};
 use super::net::Net;
-use crate::cpu::{Cpu, Rows};
+use crate::backend::cpu::Cpu;
 use crate::graph::Op;
-use crate::program::{Backward, Home, Size, Writer};
-use crate::system::System;
+use crate::program::Rows;
+use crate::program::{Location, Size, Writer};
+use crate::system::backward::Backward;
 use crate::{Loss, Schedule};
 
 const WIDTH: usize = 3;
@@ -42,44 +43,46 @@ impl Dense {
     fn new(schedule: Schedule) -> Self {
         let case = case().with(|options| options.schedule = Some(schedule));
         let mut w = Writer::new();
-        let system = System::new(&mut w, case.graph.clone(), &case.options).unwrap();
-        let (graph, layers) = (&case.graph, &system.operator.layers);
-        assert_eq!((layers.len(), system.operator.depth, system.sweeps.count), (LAYERS, DEPTH, DEPTH));
-        let [vector, image, g, x_star] =
-            [(); 4].map(|()| [(); LAYERS].map(|()| Home::start(w.program.add_slot(Size::per_row(WIDTH)))));
+        let system = case.options.system(&mut w, case.graph.clone()).unwrap();
+        let (graph, layers) = (&case.graph, &system.b.layers);
+        assert_eq!((layers.len(), system.b.depth, system.sweeps.count), (LAYERS, DEPTH, DEPTH));
+        let [vector, image, g, x_star] = [(); 4]
+            .map(|()| [(); LAYERS].map(|()| Location::start(w.program.add_slot(Size::per_row(WIDTH)))));
         let forward = system.forward(&mut w);
 
         let (mut from_loss, mut from_layers) =
             (Backward::new(graph, &forward), Backward::new(graph, &forward));
         from_loss.pending[graph.output] = Some(system.seed(&mut w, &forward));
-        for (&layer, home) in layers.iter().zip(vector) {
-            let block = w.load(home, &[1, WIDTH]);
+        for (&layer, location) in layers.iter().zip(vector) {
+            let block = w.load(location, &[1, WIDTH]);
             from_layers.cross(&mut w, layer, &block);
         }
-        for (mut backward, homes) in [(from_loss, g), (from_layers, image)] {
+        for (mut backward, locations) in [(from_loss, g), (from_layers, image)] {
             for node in (0..graph.nodes.len()).rev().filter(|&node| graph.nodes[node].batched) {
                 if node != graph.input && !layers.contains(&node) {
                     backward.pull(&mut w, node, |operand| graph.nodes[operand].batched);
                 }
             }
-            for (&layer, home) in layers.iter().zip(homes) {
+            for (&layer, location) in layers.iter().zip(locations) {
                 if let Some(block) = backward.take(&mut w, layer) {
-                    w.store(&block, home);
+                    w.store(&block, location);
                 }
             }
         }
         let solved = system.backward(&mut w, &forward);
-        for (&layer, home) in layers.iter().zip(x_star) {
-            w.store(solved[layer].as_ref().unwrap(), home);
+        for (&layer, location) in layers.iter().zip(x_star) {
+            w.store(solved[layer].as_ref().unwrap(), location);
         }
 
         let mut cpu = Cpu::<f64>::new(w.program.pruned(&[]), 1).unwrap();
-        cpu.write(system.ports.input.home(), case.input.values());
-        cpu.write(system.ports.target.home(), case.target.values());
-        let read = |cpu: &Cpu<f64>, homes: [Home; LAYERS]| homes.map(|home| cpu.read(home, WIDTH)).concat();
+        cpu.write(system.ports.input.location(), case.input.values());
+        cpu.write(system.ports.target.location(), case.target.values());
+        let read = |cpu: &Cpu<f64>, locations: [Location; LAYERS]| {
+            locations.map(|location| cpu.read(location, WIDTH)).concat()
+        };
         let column = |column: usize| {
             let unit: Vec<f32> = (0..ORDER).map(|at| f32::from(at == column)).collect();
-            vector.iter().zip(unit.chunks(WIDTH)).for_each(|(&home, block)| cpu.write(home, block));
+            vector.iter().zip(unit.chunks(WIDTH)).for_each(|(&location, block)| cpu.write(location, block));
             cpu.run(0..1, Rows::all(1));
             read(&cpu, image)
         };

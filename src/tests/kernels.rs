@@ -2,17 +2,16 @@
 //! exact in any order, and one lost or repeated term shows.
 
 use super::{CLASSES, gpu, target};
-use crate::cpu::Rows;
-use crate::gpu::Player;
-use crate::plan::tiles::product_candidates;
-use crate::plan::{GRID_WIDTH, Plan, Target};
-use crate::program::{Home, Over, Program, Size, View, Writer};
+use crate::backend::gpu::Player;
+use crate::backend::plan::tiles::product_candidates;
+use crate::backend::plan::{GRID_WIDTH, Plan, Target};
+use crate::program::{Location, Over, Program, Rows, Size, View, Writer};
 use crate::{AdapterClass, Array};
 
 /// A program with one result, and that result by plain loops.
 pub struct Sample {
     program: Program,
-    result: Home,
+    result: Location,
     want: Vec<f32>,
 }
 
@@ -20,9 +19,9 @@ pub struct Sample {
 fn integers(w: &mut Writer, dims: &[usize]) -> (View, Array) {
     let mut random = fastrand::Rng::with_seed(w.program.slots.len() as u64);
     let values = Array::from_fn(dims, |_| random.i8(-1..=2).into());
-    let home = Home::start(w.program.add_slot(Size::fixed(values.values().len())));
-    w.program.contents.push((home, values.clone()));
-    (w.load(home, dims), values)
+    let location = Location::start(w.program.add_slot(Size::fixed(values.values().len())));
+    w.program.contents.push((location, values.clone()));
+    (w.load(location, dims), values)
 }
 
 impl Sample {
@@ -34,12 +33,12 @@ impl Sample {
     /// Each result but the last has a multiple of four elements, or is followed by zeros up to one.
     fn of_several(mut w: Writer, results: &[&View], mut want: Vec<f32>) -> Self {
         want.extend([0.0; 64]);
-        let home = Home::start(w.program.add_slot(Size::fixed(want.len())));
+        let location = Location::start(w.program.add_slot(Size::fixed(want.len())));
         results.iter().fold(0, |offset, result| {
-            w.store(result, Home { offset, ..home });
+            w.store(result, Location { offset, ..location });
             offset + result.len().next_multiple_of(4)
         });
-        Self { program: w.program, result: home, want }
+        Self { program: w.program, result: location, want }
     }
 
     /// `g` products, of which A is stored with k last, and B too if `transposed`. A single product

@@ -25,7 +25,7 @@ mod values;
 
 use std::sync::LazyLock;
 
-use crate::plan::Target;
+use crate::backend::plan::Target;
 use crate::{AdapterClass, Device, Schedule};
 
 const CLASSES: [AdapterClass; 3] = [AdapterClass::Software, AdapterClass::Integrated, AdapterClass::Discrete];

@@ -1,8 +1,9 @@
 //! Builds graphs with seeded weights, node by node.
 
 use super::case::Case;
+use crate::base::shape::Range;
 use crate::graph::functions::Function;
-use crate::graph::{Graph, NodeId, Op, Range};
+use crate::graph::{Graph, NodeId, Op};
 use crate::{Array, Loss, Options};
 
 pub struct Net {

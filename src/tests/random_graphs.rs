@@ -141,7 +141,7 @@ fn a_gradient_does_not_depend_on_which_others_are_wanted() {
 #[test]
 fn more_terms_than_the_weight_depth_give_the_full_gradient() {
     for case in (0..GRAPHS).map(graph) {
-        let depth = case.program().0.operator.depth;
+        let depth = case.program().0.b.depth;
         let [all, all_but_one] = [depth + 1, depth].map(|terms| case.with(|o| o.terms = Some(terms)).exact());
         all.assert_close(&case.exact(), DOUBLE, &case.name);
         // Only the input lies beyond the last layer.

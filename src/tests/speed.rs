@@ -3,8 +3,8 @@
 use super::case::SINGLE;
 use super::net::chain;
 use super::{CLASSES, gpu};
-use crate::cpu::Cpu;
-use crate::plan::Target;
+use crate::backend::cpu::Cpu;
+use crate::backend::plan::Target;
 use crate::{Builder, Device, Inspection, Loss, Model, Options};
 
 fn residual(width: usize, depth: usize) -> Model {

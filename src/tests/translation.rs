@@ -7,8 +7,8 @@ use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::{CLASSES, chains, encodings, functions, gpu, kernels, operations, random_graphs};
-use crate::machine::Machine;
-use crate::plan::{Plan, Target};
+use crate::backend::executable::Executable;
+use crate::backend::plan::{Plan, Target};
 use crate::{Builder, Loss, Optimizer, Options, Trainer, Training};
 
 /// The only optional feature that a kernel may use is subgroups, and only if the target has them.
@@ -71,7 +71,7 @@ fn the_kernels_of_training_translate_too() {
         let training =
             Training { clip_norm: Some(1.0), cosine_steps: Some(9), ..Training::new(optimizer, 0.1) };
         let trainer = Trainer::new(gpu(), &model, &options, &training).unwrap();
-        let Machine::Gpu(player) = &trainer.machine else { panic!("the trainer is not on the GPU") };
+        let Executable::Gpu(player) = &trainer.executable else { panic!("the trainer is not on the GPU") };
         for module in &player.plan.modules {
             translate(&module.source, player.plan.target.subgroups)
                 .unwrap_or_else(|error| panic!("{error:?} in\n{}", module.source));

@@ -1,0 +1,268 @@
+//! Evaluates a formula over a loop, a block of elements at a time, and folds the results.
+
+use rayon::prelude::*;
+
+use super::walk::Walk;
+use super::{Real, Rows};
+use crate::program::formula::{HASH_FACTORS, Primitive, Step};
+use crate::program::{Fold, Instr};
+
+/// Elements evaluated together: few enough that a formula's steps stay in the first cache.
+const BLOCK: usize = 512;
+/// Elements a thread takes at a time. It is fixed, so results don't depend on the thread count.
+const TASK: usize = 1 << 15;
+
+pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mut [T]) {
+    let dims = instr.dims_for(rows.here);
+    let (kept, folded) = (0..instr.kept, instr.kept..dims.len());
+    let depth: usize = dims[folded.clone()].iter().product();
+    // Walk the folded axes outermost where the data runs along the kept ones, as for a bias.
+    let runs_along = |axis: usize| instr.reads.iter().filter(|read| read.at.strides[axis] == 1).count();
+    let downwards =
+        instr.folds() && instr.kept > 0 && runs_along(instr.kept - 1) > runs_along(dims.len() - 1);
+    let axes: Vec<usize> =
+        if downwards { folded.chain(kept).collect() } else { kept.chain(folded).collect() };
+    let walks: Vec<_> =
+        instr.reads.iter().zip(sources).map(|(read, source)| Walk::new(source, read, &dims, &axes)).collect();
+    if let Fold::Scatter(row_len) = instr.fold {
+        return scatter(&walks, depth, row_len, out);
+    }
+    let job = Job {
+        steps: &instr.formula.steps,
+        walks,
+        batch_rows: rows.batch,
+        fold: instr.fold,
+        width: out.len(),
+        depth,
+        downwards,
+    };
+
+    if !instr.folds() {
+        return in_parts(out, TASK, |first, part| {
+            job.stretch(
+                first,
+                part.len(),
+                #[inline(always)]
+                |at, values| part[at - first..][..values.len()].copy_from_slice(values),
+            );
+        });
+    }
+    let share = (TASK / depth.max(1)).max(if downwards { 256 } else { 1 });
+    in_parts(out, share, |first, part| {
+        // A long fold into few results is itself cut into tasks.
+        let reach = (TASK / part.len()).max(1);
+        let partial =
+            |task: usize| job.fold(first..first + part.len(), task * reach..depth.min((task + 1) * reach));
+        let tasks = depth.div_ceil(reach).max(1);
+        let partials: Vec<Vec<f64>> =
+            if tasks == 1 { vec![partial(0)] } else { (0..tasks).into_par_iter().map(partial).collect() };
+        for (at, result) in part.iter_mut().enumerate() {
+            *result =
+                T::round(partials.iter().fold(job.identity(), |sum, partial| job.join(sum, partial[at])));
+        }
+    });
+}
+
+/// One thread adds all, so the order is fixed.
+fn scatter<T: Real>(walks: &[Walk<T>], steps: usize, row_len: usize, out: &mut [T]) {
+    let mut sums = vec![0.0; out.len()];
+    let mut blocks = [[T::ZERO; BLOCK]; 3];
+    for start in (0..steps).step_by(BLOCK) {
+        let count = BLOCK.min(steps - start);
+        walks.iter().zip(&mut blocks).for_each(|(walk, block)| walk.fetch(start, &mut block[..count]));
+        let [values, rows, columns] = &blocks;
+        for ((&value, &row), &column) in values[..count].iter().zip(rows).zip(columns) {
+            sums[table_place(row_len, row, column).min(out.len() - 1)] += value.into();
+        }
+    }
+    out.iter_mut().zip(sums).for_each(|(to, sum)| *to = T::round(sum));
+}
+
+#[inline(always)]
+fn table_place<T: Real>(row_len: usize, row: T, column: T) -> usize {
+    (row.into() as u32 as usize) * row_len + column.into() as u32 as usize
+}
+
+/// Calls `work` on each `len` elements of `out`, with the number of the first, on all threads.
+fn in_parts<T: Real>(out: &mut [T], len: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+    if out.len() > len {
+        out.par_chunks_mut(len).enumerate().for_each(|(number, part)| work(number * len, part));
+    } else if !out.is_empty() {
+        work(0, out);
+    }
+}
+
+struct Job<'a, T> {
+    steps: &'a [Step],
+    walks: Vec<Walk<'a, T>>,
+    batch_rows: usize,
+    fold: Fold,
+    /// The number of results, and of elements folded into each.
+    width: usize,
+    depth: usize,
+    downwards: bool,
+}
+
+impl<T: Real> Job<'_, T> {
+    fn identity(&self) -> f64 {
+        if self.fold == Fold::Max { f64::NEG_INFINITY } else { 0.0 }
+    }
+
+    #[inline(always)]
+    fn join(&self, a: f64, b: f64) -> f64 {
+        match self.fold {
+            Fold::Sum | Fold::Scatter(_) => a + b,
+            Fold::Max if b > a || b.is_nan() => b,
+            Fold::Max => a,
+        }
+    }
+
+    /// Folds the steps `along` the folded axes, for some results. Sums are kept in `f64`.
+    fn fold(&self, results: std::ops::Range<usize>, along: std::ops::Range<usize>) -> Vec<f64> {
+        let mut sums = vec![self.identity(); results.len()];
+        let (major, minor, pitch) =
+            if self.downwards { (along, results, self.width) } else { (results, along, self.depth) };
+        let lines = if minor.len() == pitch { major.len().max(1) } else { 1 };
+        for line in major.clone().step_by(lines) {
+            self.stretch(
+                line * pitch + minor.start,
+                lines * minor.len(),
+                #[inline(always)]
+                |mut at, mut values| {
+                    while !values.is_empty() {
+                        let run;
+                        (run, values) = values.split_at(values.len().min(pitch - at % pitch));
+                        if self.downwards {
+                            let sums = sums[at % pitch - minor.start..].iter_mut();
+                            sums.zip(run).for_each(|(sum, &value)| *sum = self.join(*sum, value.into()));
+                        } else {
+                            let sum = &mut sums[at / pitch - major.start];
+                            *sum = self.join(*sum, self.fold_run(run));
+                        }
+                        at += run.len();
+                    }
+                },
+            );
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn fold_run(&self, run: &[T]) -> f64 {
+        let (whole, rest) = run.as_chunks::<8>();
+        let mut lanes = [self.identity(); 8];
+        for chunk in whole {
+            lanes.iter_mut().zip(chunk).for_each(|(lane, &value)| *lane = self.join(*lane, value.into()));
+        }
+        lanes
+            .into_iter()
+            .chain(rest.iter().map(|&value| value.into()))
+            .fold(self.identity(), |a, b| self.join(a, b))
+    }
+
+    /// Evaluates `len` steps of the walk from `start`, and hands each block of values to `sink`.
+    fn stretch(&self, start: usize, len: usize, sink: impl FnMut(usize, &[T])) {
+        pulp::Arch::new().dispatch(SimdJob { job: self, start, len, sink });
+    }
+
+    #[inline(always)]
+    fn evaluate(&self, start: usize, len: usize, sink: &mut impl FnMut(usize, &[T])) {
+        let block = BLOCK.min(len).max(1);
+        let mut registers = vec![T::ZERO; self.steps.len() * block];
+        for (step, register) in self.steps.iter().zip(registers.chunks_mut(block)) {
+            match step {
+                Step::Constant(bits) => register.fill(T::round(f64::from_bits(*bits))),
+                Step::BatchRows => register.fill(T::round(self.batch_rows as f64)),
+                _ => {}
+            }
+        }
+        for at in (start..start + len).step_by(block) {
+            let count = block.min(start + len - at);
+            let borrowed = |step: usize| match self.steps[step] {
+                Step::Operand(number) => self.walks[number].borrow(at, count),
+                _ => None,
+            };
+            for (number, step) in self.steps.iter().enumerate() {
+                let (earlier, later) = registers.split_at_mut(number * block);
+                let out = &mut later[..count];
+                match *step {
+                    Step::Operand(read) if borrowed(number).is_none() => self.walks[read].fetch(at, out),
+                    Step::Apply(primitive, from) => {
+                        let table = match self.steps[from[0]] {
+                            Step::Operand(read) => self.walks[read].onwards(),
+                            _ => &[],
+                        };
+                        let operands =
+                            from.map(|step| borrowed(step).unwrap_or(&earlier[step * block..][..count]));
+                        apply(primitive, operands, table, out);
+                    }
+                    _ => {}
+                }
+            }
+            let last = self.steps.len() - 1;
+            sink(at, borrowed(last).unwrap_or(&registers[last * block..][..count]));
+        }
+    }
+}
+
+/// Has [`Job::evaluate`] compiled for each set of SIMD instructions. A closure would not be inlined there.
+struct SimdJob<'a, T, F> {
+    job: &'a Job<'a, T>,
+    start: usize,
+    len: usize,
+    sink: F,
+}
+
+impl<T: Real, F: FnMut(usize, &[T])> pulp::WithSimd for SimdJob<'_, T, F> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(mut self, _: S) {
+        self.job.evaluate(self.start, self.len, &mut self.sink);
+    }
+}
+
+/// `table` is the tensor that the first operand reads.
+#[inline(always)]
+fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], table: &[T], out: &mut [T]) {
+    let (a, b, c) = (&a[..out.len()], &b[..out.len()], &c[..out.len()]);
+    macro_rules! each {
+        (|$x:tt, $y:tt, $z:tt| $value:expr) => {
+            for i in 0..out.len() {
+                let ($x, $y, $z) = (a[i], b[i], c[i]);
+                out[i] = $value;
+            }
+        };
+    }
+    let truth = |holds: bool| if holds { T::ONE } else { T::ZERO };
+    match primitive {
+        Primitive::Add => each!(|x, y, _| x + y),
+        Primitive::Sub => each!(|x, y, _| x - y),
+        Primitive::Mul => each!(|x, y, _| x * y),
+        Primitive::Div => each!(|x, y, _| x / y),
+        Primitive::Pow => each!(|x, y, _| x.through(|x| x.powf(y.into()))),
+        Primitive::Greater => each!(|x, y, _| truth(x > y)),
+        Primitive::AtLeast => each!(|x, y, _| truth(x >= y)),
+        Primitive::Equal => each!(|x, y, _| truth(x == y)),
+        Primitive::Select => each!(|x, y, z| if x != T::ZERO { y } else { z }),
+        Primitive::Neg => each!(|x, _, _| -x),
+        Primitive::Abs => each!(|x, _, _| x.abs()),
+        Primitive::Floor => each!(|x, _, _| x.through(f64::floor)),
+        Primitive::Sqrt => each!(|x, _, _| x.sqrt()),
+        Primitive::Exp => each!(|x, _, _| x.exp()),
+        Primitive::ExpM1 => each!(|x, _, _| x.through(f64::exp_m1)),
+        Primitive::Log => each!(|x, _, _| x.through(f64::ln)),
+        Primitive::Log1p => each!(|x, _, _| x.through(f64::ln_1p)),
+        Primitive::Tanh => each!(|x, _, _| x.tanh()),
+        Primitive::Erf => each!(|x, _, _| x.through(libm::erf)),
+        Primitive::Erfc => each!(|x, _, _| x.through(libm::erfc)),
+        Primitive::Sin => each!(|x, _, _| x.through(f64::sin)),
+        Primitive::Cos => each!(|x, _, _| x.through(f64::cos)),
+        Primitive::IsFinite => each!(|x, _, _| truth(x.into().is_finite())),
+        Primitive::Hash => each!(|x, y, z| {
+            let term = |value: T, axis: usize| (value.into() as u32).wrapping_mul(HASH_FACTORS[axis]);
+            T::from(((term(x, 0) ^ term(y, 1) ^ term(z, 2)) & 0xff_ffff) as f32)
+        }),
+        Primitive::Lookup(row_len) => each!(|_, y, z| table[table_place(row_len, y, z).min(table.len() - 1)]),
+    }
+}

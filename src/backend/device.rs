@@ -1,0 +1,103 @@
+//! Choosing where to run.
+
+use crate::backend::gpu::{self, DeviceInfo, Gpu};
+use crate::backend::plan::AdapterClass;
+use crate::base::{Error, Result};
+
+/// Where gradients are computed: a wgpu device, or the CPU path. Clones share the device, and
+/// several threads can use it at once.
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub(crate) gpu: Option<Gpu>,
+    info: DeviceInfo,
+}
+
+const NO_ADAPTER: &str = "no Vulkan, Metal or DX12 adapter was found; install the GPU's driver or, \
+                          on Linux without a GPU, Mesa's lavapipe (package mesa-vulkan-drivers)";
+
+impl Device {
+    /// The best hardware GPU, or else the CPU path, which is faster than a software adapter.
+    pub fn auto() -> Result<Self> {
+        match Self::hardware() {
+            Err(Error::NoDevice(_)) => Ok(Self::cpu()),
+            opened => opened,
+        }
+    }
+
+    /// The best hardware GPU.
+    pub fn hardware() -> Result<Self> {
+        let adapters = gpu::adapters();
+        let best = adapters.first().ok_or_else(|| Error::NoDevice(NO_ADAPTER.to_owned()))?;
+        match gpu::describe(&best.get_info()) {
+            info if info.class == Some(AdapterClass::Software) => Err(Error::NoDevice(format!(
+                "there is no hardware GPU, only the software adapter {}",
+                info.name
+            ))),
+            _ => Self::open(best),
+        }
+    }
+
+    /// The best wgpu adapter, even a software one.
+    pub fn gpu() -> Result<Self> {
+        Self::open(gpu::adapters().first().ok_or_else(|| Error::NoDevice(NO_ADAPTER.to_owned()))?)
+    }
+
+    /// The CPU path, with SIMD on all threads.
+    pub fn cpu() -> Self {
+        let name = format!("CPU ({} threads)", rayon::current_num_threads());
+        Self {
+            gpu: None,
+            info: DeviceInfo { name, backend: "cpu".to_owned(), driver: String::new(), class: None },
+        }
+    }
+
+    /// The adapter with this number in [`Device::adapters`], or the best whose name contains this text.
+    pub fn named(name: &str) -> Result<Self> {
+        let adapters = gpu::adapters();
+        let found = match name.parse::<usize>() {
+            Ok(number) if number < adapters.len() => adapters.get(number),
+            // A small number is a place in the list, and not part of "LLVM 15" or "RTX 4090".
+            Ok(..100) => None,
+            _ => adapters
+                .iter()
+                .find(|adapter| adapter.get_info().name.to_lowercase().contains(&name.to_lowercase())),
+        };
+        Self::open(found.ok_or_else(|| {
+            let known: Vec<String> = adapters
+                .iter()
+                .enumerate()
+                .map(|(number, a)| format!("{number}: {}", a.get_info().name))
+                .collect();
+            let known = if known.is_empty() {
+                NO_ADAPTER.to_owned()
+            } else {
+                format!("the adapters are {}", known.join("; "))
+            };
+            Error::NoDevice(format!("no adapter matches \"{name}\"; {known}"))
+        })?)
+    }
+
+    /// An app's own device. nilgrad keeps within its limits, needs no features, and leaves its
+    /// error handlers alone. Fails if its compute limits are below wgpu's defaults.
+    pub fn from_wgpu(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        Gpu::borrow(device.clone(), queue.clone()).map(Self::on)
+    }
+
+    /// The machine's wgpu adapters, best first.
+    pub fn adapters() -> Vec<DeviceInfo> {
+        gpu::adapters().iter().map(|adapter| gpu::describe(&adapter.get_info())).collect()
+    }
+
+    /// What this device is.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn open(adapter: &wgpu::Adapter) -> Result<Self> {
+        pollster::block_on(Gpu::open(adapter)).map(Self::on)
+    }
+
+    fn on(gpu: Gpu) -> Self {
+        Self { info: gpu::describe(&gpu.device.adapter_info()), gpu: Some(gpu) }
+    }
+}

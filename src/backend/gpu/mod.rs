@@ -1,0 +1,149 @@
+//! The GPU path: the only module that uses wgpu. It opens a device and plays plans on it.
+
+mod adapters;
+mod lent;
+mod pipelines;
+mod player;
+mod readback;
+mod reading;
+mod resident;
+mod timestamps;
+
+use std::sync::{Arc, OnceLock};
+
+use crate::backend::plan::{AdapterClass, Choices, Target};
+use crate::base::{Error, Result};
+pub use adapters::DeviceInfo;
+pub(crate) use adapters::{adapters, describe};
+pub(crate) use lent::{Recorded, Stretch};
+pub(crate) use player::Player;
+pub use reading::Reading;
+
+const LOST: &str = "it was lost";
+
+/// An open wgpu device.
+#[derive(Clone, Debug)]
+pub(crate) struct Gpu {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub class: AdapterClass,
+    /// Whether wgpu adds its bounds checks to the kernels. Only the tests ask for that.
+    pub bounds_checks: bool,
+    pub choices: Arc<Choices>,
+    /// Whether the device is an app's. Its loss is then told to the app, and not to `fault`.
+    lent: bool,
+    /// The first failure that wgpu reported outside a call of ours.
+    fault: Arc<OnceLock<String>>,
+}
+
+impl Gpu {
+    /// Opens an adapter with all the limits that it offers.
+    pub async fn open(adapter: &wgpu::Adapter) -> Result<Self> {
+        let descriptor = wgpu::DeviceDescriptor {
+            label: Some("nilgrad"),
+            required_features: adapter.features()
+                & (wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::SUBGROUP),
+            required_limits: adapter.limits(),
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            ..Default::default()
+        };
+        let (device, queue) =
+            adapter.request_device(&descriptor).await.map_err(|cause| Error::Device(cause.to_string()))?;
+        let gpu = Self { lent: false, ..Self::borrow(device, queue)? };
+        let (lost, failed) = (gpu.fault.clone(), gpu.fault.clone());
+        gpu.device.set_device_lost_callback(move |reason, message| {
+            drop(lost.set(format!("{LOST} ({reason:?}) {message}")))
+        });
+        gpu.device.on_uncaptured_error(Arc::new(move |error| drop(failed.set(error.to_string()))));
+        Ok(gpu)
+    }
+
+    /// Uses a device as it is, and leaves its handlers alone.
+    pub fn borrow(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
+        let limits = device.limits();
+        for (name, has, needs) in [
+            ("max_storage_buffers_per_shader_stage", limits.max_storage_buffers_per_shader_stage, 8),
+            ("max_compute_invocations_per_workgroup", limits.max_compute_invocations_per_workgroup, 256),
+            ("max_compute_workgroup_size_x", limits.max_compute_workgroup_size_x, 256),
+            ("max_compute_workgroup_storage_size", limits.max_compute_workgroup_storage_size, 16384),
+            ("max_compute_workgroups_per_dimension", limits.max_compute_workgroups_per_dimension, 65535),
+        ] {
+            if has < needs {
+                return Err(Error::Limit(format!(
+                    "the device's {name} is {has}; nilgrad needs wgpu's default, {needs}"
+                )));
+            }
+        }
+        let class = adapters::class(&device.adapter_info());
+        Ok(Self {
+            device,
+            queue,
+            class,
+            bounds_checks: false,
+            choices: Arc::default(),
+            lent: true,
+            fault: Arc::default(),
+        })
+    }
+
+    /// What the planner needs to know of this device.
+    pub fn target(&self) -> Target {
+        let (limits, info) = (self.device.limits(), self.device.adapter_info());
+        let bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31);
+        let subgroups = self.device.features().contains(wgpu::Features::SUBGROUP);
+        let eight_lanes = subgroups && [info.subgroup_min_size, info.subgroup_max_size] == [8, 8];
+        Target { binding_limit: (bytes / 4) as usize, subgroups, eight_lanes, ..Target::plain(self.class) }
+    }
+
+    /// Runs `work`, and turns whatever wgpu objects to into an error.
+    fn guarded<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let scopes = [Internal, Validation, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let value = work();
+        let errors: Vec<_> =
+            scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        match (self.fault.get(), errors.first()) {
+            (_, Some(wgpu::Error::OutOfMemory { .. })) => {
+                Err(Error::OutOfMemory("its driver has refused an allocation".to_owned()))
+            }
+            (Some(fault), _) => Err(Error::Device(fault.clone())),
+            (_, Some(error)) => Err(self.failure(error)),
+            (None, None) if self.lent && self.is_lost() => Err(lost()),
+            (None, None) => Ok(value),
+        }
+    }
+
+    /// The error for `cause`, unless that is only a consequence of the device's loss.
+    fn failure(&self, cause: impl std::fmt::Display) -> Error {
+        if self.is_lost() {
+            return Error::Device(self.fault.get_or_init(|| LOST.to_owned()).clone());
+        }
+        Error::Device(cause.to_string())
+    }
+
+    /// A lost device reports no more errors, so a request that is always wrong tells whether it is lost.
+    /// Nothing reaches the driver.
+    fn is_lost(&self) -> bool {
+        let scope = self.device.push_error_scope(wgpu::ErrorFilter::Validation);
+        self.buffer("nilgrad probe", 0, wgpu::BufferUsages::empty());
+        pollster::block_on(scope.pop()).is_none()
+    }
+
+    fn buffer(&self, label: &str, bytes: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {
+        let descriptor = wgpu::BufferDescriptor {
+            label: Some(label),
+            size: bytes as u64,
+            usage,
+            mapped_at_creation: false,
+        };
+        self.device.create_buffer(&descriptor)
+    }
+
+    fn encoder(&self) -> wgpu::CommandEncoder {
+        self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("nilgrad") })
+    }
+}
+
+fn lost() -> Error {
+    Error::Device(LOST.to_owned())
+}

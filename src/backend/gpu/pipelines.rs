@@ -1,0 +1,98 @@
+//! Makes pipelines and their bindings, and dispatches them.
+
+use std::num::NonZeroU64;
+use std::ops::Range;
+
+use super::Gpu;
+use crate::backend::plan::{GRID_WIDTH, Module};
+
+pub(super) fn layout(gpu: &Gpu, writable: &[bool]) -> wgpu::BindGroupLayout {
+    let storage = writable.iter().map(|&writable| wgpu::BufferBindingType::Storage { read_only: !writable });
+    let entries: Vec<_> = (0..)
+        .zip([wgpu::BufferBindingType::Uniform; 2].into_iter().chain(storage))
+        .map(|(binding, ty)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        })
+        .collect();
+    gpu.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+        label: Some("nilgrad"),
+        entries: &entries,
+    })
+}
+
+/// Binds byte ranges of buffers, in order.
+pub(super) fn bind_group<'a>(
+    gpu: &Gpu,
+    layout: &wgpu::BindGroupLayout,
+    ranges: impl Iterator<Item = (&'a wgpu::Buffer, Range<usize>)>,
+) -> wgpu::BindGroup {
+    let entries: Vec<_> = (0..)
+        .zip(ranges)
+        .map(|(binding, (buffer, range))| {
+            let (offset, size) = (range.start as u64, NonZeroU64::new(range.len() as u64));
+            wgpu::BindGroupEntry {
+                binding,
+                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size }),
+            }
+        })
+        .collect();
+    gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+        label: Some("nilgrad"),
+        layout,
+        entries: &entries,
+    })
+}
+
+pub(super) fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
+    let label = Some(&module.name[..]);
+    // In a debug build wgpu embeds a shader's text in its SPIR-V, under a language number that Debian 12's
+    // validation layer rejects. A parsed module has no text. If parsing fails, wgpu is left to say why.
+    let source = match wgpu::naga::front::wgsl::parse_str(&module.source) {
+        Ok(parsed) => wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(parsed)),
+        Err(_) => wgpu::ShaderSource::Wgsl(module.source.as_str().into()),
+    };
+    let descriptor = wgpu::ShaderModuleDescriptor { label, source };
+    let shader = if gpu.bounds_checks {
+        gpu.device.create_shader_module(descriptor)
+    } else {
+        // SAFETY: the source comes from our templates alone. Their loops end at sizes fixed by the
+        // plan or at the row count, which the shader clamps to the capacity. The program's writer
+        // proves each plain read to lie inside its tensor; padded and indexed reads are clamped;
+        // each store is preceded by a test of its index; and no divisor can be zero.
+        unsafe { gpu.device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) }
+    };
+    let layout =
+        wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(layout)], immediate_size: 0 };
+    gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label,
+        layout: Some(&gpu.device.create_pipeline_layout(&layout)),
+        module: &shader,
+        entry_point: Some("main"),
+        // The kernels fill their workgroup memory before they read it.
+        compilation_options: wgpu::PipelineCompilationOptions {
+            constants: &[],
+            zero_initialize_workgroup_memory: false,
+        },
+        cache: None,
+    })
+}
+
+/// Dispatches `groups` workgroups for each of `instances` layers.
+pub(super) fn launch(
+    pass: &mut wgpu::ComputePass,
+    pipeline: &wgpu::ComputePipeline,
+    bindings: &wgpu::BindGroup,
+    groups: usize,
+    instances: usize,
+) {
+    pass.set_pipeline(pipeline);
+    pass.set_bind_group(0, bindings, &[]);
+    pass.dispatch_workgroups(
+        groups.min(GRID_WIDTH) as u32,
+        groups.div_ceil(GRID_WIDTH) as u32,
+        instances as u32,
+    );
+}

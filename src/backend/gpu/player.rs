@@ -1,0 +1,229 @@
+//! Plays a plan. Buffers, pipelines and bind groups are made once; a step only records dispatches.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+
+use wgpu::BufferUsages as Usage;
+
+use super::pipelines::{bind_group, compile, launch, layout};
+use super::readback::Staging;
+use super::resident::Resident;
+use super::{Gpu, Recorded};
+use crate::backend::plan::Plan;
+use crate::base::{Array, Error, Result};
+use crate::program::{Location, Rows, SlotId};
+
+/// Uniform bindings start at multiples of this on every device.
+const UNIFORM_ALIGNMENT: usize = 256;
+/// Windows resets a GPU that one submission keeps busy for two seconds. A slow GPU does this
+/// many operations in a fraction of that.
+const SUBMISSION_FLOPS: f64 = 2e10;
+/// The host runs at most this many submissions ahead of the device, since each holds memory.
+const IN_FLIGHT: usize = 8;
+
+pub(crate) struct Player {
+    pub gpu: Gpu,
+    pub plan: Plan,
+    pub buffers: Vec<wgpu::Buffer>,
+    /// The shaders' `Run`.
+    pub(super) run: wgpu::Buffer,
+    offsets: wgpu::Buffer,
+    pipelines: Vec<wgpu::ComputePipeline>,
+    bind_groups: Vec<Vec<wgpu::BindGroup>>,
+    /// What `run` holds, where that is known.
+    rows: Option<Rows>,
+    /// Work that is recorded and not yet submitted, and how much.
+    recorded: Option<wgpu::CommandEncoder>,
+    recorded_flops: f64,
+    /// The latest submissions.
+    in_flight: VecDeque<wgpu::SubmissionIndex>,
+    staging: Staging,
+    resident: Option<Resident>,
+    /// The numbers from 0 to the capacity, once an app has recorded: see [`Player::record_rows`].
+    pub(super) numbers: Option<wgpu::Buffer>,
+    pub recorded_for_app: Recorded,
+}
+
+impl Player {
+    pub fn new(gpu: &Gpu, plan: Plan, contents: &[(Location, Array)]) -> Result<Self> {
+        let mut table: Vec<u8> = Vec::new();
+        let mut table_ranges = Vec::new();
+        for dispatch in plan.phases.iter().flatten() {
+            let start = table.len();
+            table.extend_from_slice(bytemuck::cast_slice(&dispatch.offsets));
+            table_ranges.push(start..table.len());
+            table.resize(table.len().next_multiple_of(UNIFORM_ALIGNMENT), 0);
+        }
+        let (buffers, run, offsets) = gpu.guarded(|| {
+            let storage = Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST;
+            let buffers: Vec<_> =
+                plan.buffers.iter().map(|&len| gpu.buffer("nilgrad tensors", 4 * len, storage)).collect();
+            let uniform = |bytes| gpu.buffer("nilgrad settings", bytes, Usage::UNIFORM | Usage::COPY_DST);
+            (buffers, uniform(16), uniform(table.len()))
+        })?;
+
+        let (pipelines, bind_groups) = gpu.guarded(|| {
+            gpu.queue.write_buffer(&offsets, 0, &table);
+            for (location, values) in contents {
+                gpu.queue.write_buffer(
+                    &buffers[location.slot],
+                    4 * location.offset as u64,
+                    bytemuck::cast_slice(values.values()),
+                );
+            }
+            let mut layouts = HashMap::new();
+            for module in &plan.modules {
+                layouts.entry(&module.writable).or_insert_with(|| layout(gpu, &module.writable));
+            }
+            let pipelines =
+                plan.modules.iter().map(|module| compile(gpu, module, &layouts[&module.writable])).collect();
+            let mut table_ranges = table_ranges.into_iter();
+            let mut bind = |dispatch: &crate::backend::plan::Dispatch| {
+                let tensors = dispatch
+                    .bindings
+                    .iter()
+                    .map(|b| (&buffers[b.buffer], 4 * b.range.start..4 * b.range.end));
+                let ranges = [(&run, 0..16), (&offsets, table_ranges.next().unwrap_or_default())]
+                    .into_iter()
+                    .chain(tensors);
+                bind_group(gpu, &layouts[&plan.modules[dispatch.module].writable], ranges)
+            };
+            (pipelines, plan.phases.iter().map(|phase| phase.iter().map(&mut bind).collect()).collect())
+        })?;
+        let (gpu, staging) = (gpu.clone(), Staging::default());
+        Ok(Self {
+            gpu,
+            plan,
+            buffers,
+            run,
+            offsets,
+            pipelines,
+            bind_groups,
+            rows: None,
+            recorded: None,
+            recorded_flops: 0.0,
+            in_flight: VecDeque::new(),
+            resident: None,
+            numbers: None,
+            recorded_for_app: Recorded::default(),
+            staging,
+        })
+    }
+
+    /// The device memory held, without the buffer through which results are read.
+    pub fn bytes(&self) -> usize {
+        let buffers = self
+            .buffers
+            .iter()
+            .chain([&self.run, &self.offsets])
+            .chain(&self.numbers)
+            .map(|buffer| buffer.size() as usize);
+        buffers.chain(self.resident.as_ref().map(|resident| resident.bytes)).sum()
+    }
+
+    pub fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
+        self.recorded_for_app.outdate();
+        self.submit()?;
+        let (gpu, buffer) = (&self.gpu, &self.buffers[location.slot]);
+        gpu.guarded(|| {
+            gpu.queue.write_buffer(buffer, 4 * location.offset as u64, bytemuck::cast_slice(values))
+        })
+    }
+
+    pub fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
+        self.recorded_flops = 0.0;
+        let encoder = self.recorded.take().unwrap_or_else(|| self.gpu.encoder());
+        self.staging.read(&self.gpu, encoder, &self.buffers[location.slot], location.offset, len)
+    }
+
+    /// Queues some phases. They are submitted by the next read or write at the latest.
+    pub fn run(&mut self, phases: Range<usize>, rows: Rows) -> Result<()> {
+        self.recorded_for_app = Recorded::default();
+        // An app's commands change the row count too, whenever it submits them.
+        if self.rows != Some(rows) || self.numbers.is_some() {
+            // A write to the queue overtakes commands that are not yet submitted.
+            self.submit()?;
+            let words =
+                [rows.here, rows.batch, self.plan.target.capacity, rows.batch].map(|count| count as u32);
+            self.gpu.guarded(|| self.gpu.queue.write_buffer(&self.run, 0, bytemuck::cast_slice(&words)))?;
+            self.rows = Some(rows);
+        }
+        for phase in phases {
+            let mut next = 0;
+            while next < self.plan.phases[phase].len() {
+                let first = next;
+                while next < self.plan.phases[phase].len() && self.recorded_flops < SUBMISSION_FLOPS {
+                    // Moving a byte is counted as ten operations, and a dispatch as ten million.
+                    let dispatch = &self.plan.phases[phase][next];
+                    self.recorded_flops += dispatch.flops.max(10.0 * dispatch.bytes as f64).max(1e7);
+                    next += 1;
+                }
+                let mut encoder = self.recorded.take().unwrap_or_else(|| self.gpu.encoder());
+                self.dispatch(
+                    &mut encoder.begin_compute_pass(&Default::default()),
+                    phase,
+                    first..next,
+                    rows.here,
+                );
+                self.recorded = Some(encoder);
+                if self.recorded_flops >= SUBMISSION_FLOPS {
+                    self.submit()?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Records some of a phase's dispatches, with enough workgroups for `rows`.
+    pub(super) fn dispatch(
+        &self,
+        pass: &mut wgpu::ComputePass,
+        phase: usize,
+        range: Range<usize>,
+        rows: usize,
+    ) {
+        for (dispatch, bind_group) in
+            self.plan.phases[phase][range.clone()].iter().zip(&self.bind_groups[phase][range])
+        {
+            launch(
+                pass,
+                &self.pipelines[dispatch.module],
+                bind_group,
+                dispatch.grid.workgroups(rows),
+                dispatch.instances,
+            );
+        }
+    }
+
+    pub fn submit(&mut self) -> Result<()> {
+        self.recorded_flops = 0.0;
+        let Some(encoder) = self.recorded.take() else { return Ok(()) };
+        self.in_flight.push_back(self.gpu.guarded(|| self.gpu.queue.submit([encoder.finish()]))?);
+        let oldest = if self.in_flight.len() > IN_FLIGHT { self.in_flight.pop_front() } else { None };
+        oldest.map_or(Ok(()), |submission| self.gpu.wait(submission))
+    }
+
+    /// Keeps tables on the device for [`Player::gather`], if they fit, and says whether they did.
+    /// Each is the slot that its rows go to, the length of a row, and all the rows.
+    pub fn hold(&mut self, tables: &[(SlotId, usize, &[f32])], room: usize) -> Result<bool> {
+        self.resident = None;
+        if self.bytes() + tables.iter().map(|table| size_of_val(table.2)).sum::<usize>() > room {
+            return Ok(false);
+        }
+        let tables: Vec<_> =
+            tables.iter().map(|&(slot, len, values)| (&self.buffers[slot], len, values)).collect();
+        match Resident::new(&self.gpu, self.plan.target.capacity, &tables) {
+            Err(Error::OutOfMemory(_)) => {}
+            made => self.resident = Some(made?),
+        }
+        Ok(self.resident.is_some())
+    }
+
+    /// Fills the held tables' slots with these rows.
+    pub fn gather(&mut self, rows: &[usize]) -> Result<()> {
+        self.submit()?;
+        self.recorded =
+            self.resident.as_ref().map(|resident| resident.gather(&self.gpu, rows)).transpose()?;
+        Ok(())
+    }
+}

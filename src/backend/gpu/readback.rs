@@ -1,0 +1,72 @@
+//! Brings values back from the device.
+
+use futures_intrusive::channel::shared::oneshot_channel;
+
+use super::Gpu;
+use crate::base::Result;
+
+/// A buffer that the host can map. It grows as needed, and is used again and again.
+#[derive(Default)]
+pub(super) struct Staging(Option<wgpu::Buffer>);
+
+impl Staging {
+    /// Submits `encoder`, waits for it, and returns `len` elements of `source` from `offset`.
+    pub fn read(
+        &mut self,
+        gpu: &Gpu,
+        mut encoder: wgpu::CommandEncoder,
+        source: &wgpu::Buffer,
+        offset: usize,
+        len: usize,
+    ) -> Result<Vec<f32>> {
+        let bytes = 4 * len as u64;
+        let (sender, receiver) = oneshot_channel();
+        let (staging, submission) = gpu.guarded(|| {
+            let fitting = self.0.take().filter(|staging| staging.size() >= bytes);
+            let staging = fitting.unwrap_or_else(|| gpu.readable_buffer(4 * len));
+            encoder.copy_buffer_to_buffer(source, 4 * offset as u64, &staging, 0, bytes);
+            let submission = gpu.queue.submit([encoder.finish()]);
+            staging.map_async(wgpu::MapMode::Read, ..bytes, move |outcome| drop(sender.send(outcome)));
+            (staging, submission)
+        })?;
+        gpu.wait(submission)?;
+        let outcome = pollster::block_on(receiver.receive()).unwrap_or(Err(wgpu::BufferAsyncError));
+        let values = mapped_values(gpu, &staging, len, outcome)?;
+        self.0 = Some(staging);
+        Ok(values)
+    }
+}
+
+/// Copies `len` elements out of a buffer whose mapping has ended in `outcome`, and unmaps it.
+pub(super) fn mapped_values(
+    gpu: &Gpu,
+    buffer: &wgpu::Buffer,
+    len: usize,
+    outcome: Result<(), wgpu::BufferAsyncError>,
+) -> Result<Vec<f32>> {
+    let failed =
+        |cause: &dyn std::fmt::Display| gpu.failure(format_args!("the result could not be read: {cause}"));
+    outcome.map_err(|cause| failed(&cause))?;
+    let values = bytemuck::pod_collect_to_vec(
+        &buffer.get_mapped_range(..4 * len as u64).map_err(|cause| failed(&cause))?,
+    );
+    buffer.unmap();
+    Ok(values)
+}
+
+impl Gpu {
+    pub(super) fn readable_buffer(&self, bytes: usize) -> wgpu::Buffer {
+        self.buffer("nilgrad read-back", bytes, wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST)
+    }
+
+    pub(super) fn wait(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
+        self.poll(wgpu::PollType::Wait { submission_index: Some(submission), timeout: None })
+    }
+
+    pub(super) fn poll(&self, how: wgpu::PollType) -> Result<()> {
+        // wgpu panics here when the device has been lost.
+        let polled = self
+            .guarded(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.device.poll(how))))?;
+        polled.map_err(|_| super::lost())?.map(drop).map_err(|cause| self.failure(cause))
+    }
+}

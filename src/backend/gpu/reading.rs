@@ -1,0 +1,173 @@
+//! A result on its way from an app's encoder to the host.
+
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use futures_intrusive::channel::shared::{OneshotReceiver, oneshot_channel};
+use wgpu::{BufferSlice, CommandEncoder};
+
+use super::lent::require_fit;
+use super::{Gpu, Player, Stretch};
+use crate::base::{Array, Error, Result};
+
+/// Carries a result to the host without blocking. [`Recorder::read`](crate::Recorder::read) starts
+/// it, and it arrives some time after the encoder is submitted. Use one again and again: it keeps its buffer.
+#[derive(Default)]
+pub struct Reading {
+    /// The device that `buffer` belongs to.
+    device: Option<wgpu::Device>,
+    buffer: Option<wgpu::Buffer>,
+    pending: Option<Pending>,
+}
+
+struct Pending {
+    gpu: Gpu,
+    shape: Vec<usize>,
+    mapped: OneshotReceiver<Result<(), wgpu::BufferAsyncError>>,
+}
+
+impl Reading {
+    /// A reading with nothing on its way.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether a result has been asked for and not yet taken.
+    pub fn is_pending(&self) -> bool {
+        self.pending.is_some()
+    }
+
+    /// Takes the result if it has arrived. It polls the device once, and never waits.
+    pub fn poll(&mut self) -> Result<Option<Array>> {
+        let Some(pending) = &self.pending else { return Ok(None) };
+        pending.gpu.poll(wgpu::PollType::Poll)?;
+        let state = pin!(pending.mapped.receive()).poll(&mut Context::from_waker(Waker::noop()));
+        match state {
+            Poll::Ready(outcome) => self.take(outcome).map(Some),
+            Poll::Pending => Ok(None),
+        }
+    }
+
+    /// Resolves to the result. Meanwhile a thread polls the device, so that this needs no event loop.
+    pub async fn wait(&mut self) -> Result<Array> {
+        if let Some(arrived) = self.poll()? {
+            return Ok(arrived);
+        }
+        let pending =
+            self.pending.as_ref().ok_or_else(|| Error::Options("nothing is being read".to_owned()))?;
+        let gpu = Arc::new(pending.gpu.clone());
+        let awaited = Arc::downgrade(&gpu);
+        let (sender, failure) = oneshot_channel();
+        std::thread::Builder::new()
+            .spawn(move || keep_polling(&awaited).map_err(|error| drop(sender.send(error))))
+            .map_err(|cause| Error::Device(format!("no thread could be started to poll it: {cause}")))?;
+        // On a lost device the mapping may never end.
+        let outcome = {
+            let (mut mapped, mut failure) = (pin!(pending.mapped.receive()), pin!(failure.receive()));
+            let either = |context: &mut Context| match mapped.as_mut().poll(context) {
+                Poll::Ready(outcome) => Poll::Ready(Ok(outcome)),
+                Poll::Pending => {
+                    failure.as_mut().poll(context).map(|error| Err(error.unwrap_or_else(super::lost)))
+                }
+            };
+            std::future::poll_fn(either).await?
+        };
+        self.take(outcome)
+    }
+
+    /// Sends off what `fill` copies into the buffer. If that must be new, it has at least `room` bytes.
+    fn start(
+        &mut self,
+        gpu: &Gpu,
+        encoder: &mut CommandEncoder,
+        shape: Vec<usize>,
+        room: u64,
+        fill: impl FnOnce(&mut CommandEncoder, &wgpu::Buffer) -> Result<()>,
+    ) -> Result<()> {
+        if self.is_pending() {
+            return Err(Error::Options(
+                "the reading's last result has not been taken yet; see Reading::is_pending".to_owned(),
+            ));
+        }
+        let bytes = 4 * shape.iter().product::<usize>() as u64;
+        let serves =
+            |buffer: &wgpu::Buffer| buffer.size() >= bytes && self.device.as_ref() == Some(&gpu.device);
+        let buffer = match self.buffer.take().filter(serves) {
+            Some(buffer) => buffer,
+            None => gpu.guarded(|| gpu.readable_buffer(bytes.max(room) as usize))?,
+        };
+        fill(encoder, &buffer)?;
+        let (sender, mapped) = oneshot_channel();
+        encoder.map_buffer_on_submit(&buffer, wgpu::MapMode::Read, ..bytes, move |outcome| {
+            drop(sender.send(outcome))
+        });
+        let pending = Some(Pending { gpu: gpu.clone(), shape, mapped });
+        *self = Self { device: Some(gpu.device.clone()), buffer: Some(buffer), pending };
+        Ok(())
+    }
+
+    fn take(&mut self, outcome: Option<Result<(), wgpu::BufferAsyncError>>) -> Result<Array> {
+        let (Some(pending), Some(buffer)) = (self.pending.take(), self.buffer.take()) else {
+            unreachable!("a pending reading has a buffer")
+        };
+        let unsubmitted =
+            || Error::Options("the encoder of this reading was dropped, not submitted".to_owned());
+        let values = super::readback::mapped_values(
+            &pending.gpu,
+            &buffer,
+            pending.shape.iter().product(),
+            outcome.ok_or_else(unsubmitted)?,
+        )?;
+        self.buffer = Some(buffer);
+        Array::new(pending.shape, values)
+    }
+}
+
+/// Polls until nothing waits any more. A blocking poll would not do, since the encoder may not be submitted yet.
+fn keep_polling(awaited: &Weak<Gpu>) -> Result<()> {
+    while awaited.upgrade().map(|gpu| gpu.poll(wgpu::PollType::Poll)).transpose()?.is_some() {
+        std::thread::sleep(Duration::from_micros(250));
+    }
+    Ok(())
+}
+
+impl Player {
+    pub fn record_reading(
+        &self,
+        encoder: &mut CommandEncoder,
+        stretches: &[Stretch],
+        shape: Vec<usize>,
+        reading: &mut Reading,
+    ) -> Result<()> {
+        // A row count that changes from frame to frame must not make new buffers.
+        let room = match stretches {
+            [only] => self.buffers[only.from.slot].size(),
+            _ => 0,
+        };
+        reading.start(&self.gpu, encoder, shape, room, |encoder, buffer| {
+            self.record_copy_out(encoder, stretches, "the reading", buffer.slice(..))
+        })
+    }
+
+    pub fn record_buffer_reading(
+        &self,
+        encoder: &mut CommandEncoder,
+        values: BufferSlice,
+        reading: &mut Reading,
+    ) -> Result<()> {
+        let len = values.size().div_ceil(4).max(1);
+        require_fit(&values, "the reading", len as usize, wgpu::BufferUsages::COPY_SRC)?;
+        reading.start(&self.gpu, encoder, vec![len as usize], 0, |encoder, buffer| {
+            encoder.copy_buffer_to_buffer(values.buffer(), values.offset(), buffer, 0, 4 * len);
+            Ok(())
+        })
+    }
+}
+
+impl std::fmt::Debug for Reading {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Reading").field("is_pending", &self.is_pending()).finish_non_exhaustive()
+    }
+}

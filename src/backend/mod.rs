@@ -1,0 +1,7 @@
+//! Runs a program: on the CPU as it is, or on a GPU as a plan of kernels. Nothing here knows a graph.
+
+pub(crate) mod cpu;
+pub(crate) mod device;
+pub(crate) mod executable;
+pub(crate) mod gpu;
+pub(crate) mod plan;

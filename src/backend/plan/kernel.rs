@@ -1,0 +1,157 @@
+//! A kernel: instructions that run as one dispatch, numbered so that equal ones compare equal.
+
+use std::collections::HashMap;
+
+use crate::program::formula::Formula;
+use crate::program::{Fold, Instr, Linear, Read, Size, Tensor, TensorId};
+
+/// A kernel as fusion makes it, still with the program's own tensors.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Draft {
+    /// The first is the head: it sets the loop, and is the only one that may fold.
+    pub instrs: Vec<Instr>,
+    /// The results that go to memory. The others stay in registers.
+    pub stored: Vec<TensorId>,
+    /// The tensor, if any, that holds a scatter's sums in fixed point, at two words an element.
+    pub fixed_point: Option<TensorId>,
+    pub side_sums: Option<SideSums>,
+}
+
+/// A second result of a product: one operand's sums over k. That is a bias's gradient, beside its weight's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct SideSums {
+    pub out: TensorId,
+    pub of_a: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Operand {
+    pub size: Size,
+    pub stored: bool,
+    /// Whether it is bound for writing. A buffer that a dispatch writes can't also be bound read-only.
+    pub writable: bool,
+    pub fixed_point: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Kernel {
+    pub tensors: Vec<Operand>,
+    pub instrs: Vec<Instr>,
+    pub side_sums: Option<SideSums>,
+}
+
+impl Kernel {
+    pub fn head(&self) -> &Instr {
+        &self.instrs[0]
+    }
+
+    /// The tensors that are in memory, in the order of their bindings.
+    pub fn bound(&self) -> impl Iterator<Item = TensorId> {
+        (0..self.tensors.len())
+            .filter(|&t| self.tensors[t].stored || self.instrs.iter().all(|instr| instr.out != t))
+    }
+}
+
+impl Draft {
+    /// The kernel, and the program's tensor for each of its bindings.
+    pub fn kernel(&self, tensors: &[Tensor]) -> (Kernel, Vec<TensorId>) {
+        let mut order: Vec<TensorId> = Vec::new();
+        let mut numbers: HashMap<TensorId, usize> = HashMap::new();
+        let mut number = |tensor: TensorId, order: &mut Vec<TensorId>| {
+            *numbers.entry(tensor).or_insert_with(|| {
+                order.push(tensor);
+                order.len() - 1
+            })
+        };
+        for &tensor in std::iter::once(&self.instrs[0].out).chain(&self.stored) {
+            number(tensor, &mut order);
+        }
+        let (mut instrs, mut next) = (Vec::new(), 0);
+        while let Some(&tensor) = order.get(next) {
+            if let Some(mut instr) = self.instrs.iter().find(|instr| instr.out == tensor).cloned() {
+                instr.out = next;
+                instr
+                    .reads
+                    .iter_mut()
+                    .filter_map(|read| read.tensor.as_mut())
+                    .for_each(|t| *t = number(*t, &mut order));
+                instrs.push(instr);
+            }
+            next += 1;
+        }
+        let slot = |tensor: TensorId| tensors[tensor].location.map(|location| location.slot);
+        let operand = |&tensor: &TensorId| Operand {
+            size: tensors[tensor].size,
+            stored: self.stored.contains(&tensor),
+            fixed_point: self.fixed_point == Some(tensor),
+            writable: slot(tensor).is_none()
+                || self.stored.iter().any(|&stored| slot(stored) == slot(tensor)),
+        };
+        let side_sums = self.side_sums.map(|sums| SideSums { out: numbers[&sums.out], ..sums });
+        let kernel = Kernel { tensors: order.iter().map(operand).collect(), instrs, side_sums };
+        let bound = kernel.bound().map(|local| order[local]).collect();
+        (kernel, bound)
+    }
+
+    /// The kernel that folds each of `count` chunks; then one that folds their results and does the
+    /// rest, and one for the side sums.
+    pub fn split(&self, count: usize, capacity: usize, tensors: &mut Vec<Tensor>) -> Vec<Self> {
+        let mut in_chunks = |out: TensorId| {
+            let (size, partial) = (tensors[out].size, tensors.len());
+            let pitch = size.for_rows(capacity);
+            tensors.push(Tensor { size: Size::fixed(pitch * count), location: None, ..tensors[out].clone() });
+            let join = Instr {
+                out,
+                dims: vec![size.len, count],
+                kept: 1,
+                rows_axis: size.batched.then_some(0),
+                fold: self.instrs[0].fold,
+                formula: Formula::record(1, |v| v[0]).0,
+                reads: vec![plain_read(partial, vec![1, pitch as isize])],
+            };
+            (partial, join)
+        };
+        let mut parts = vec![self.clone(), Self { side_sums: None, ..self.clone() }];
+        (parts[0].instrs[0].out, parts[1].instrs[0]) = in_chunks(self.instrs[0].out);
+        parts[0].stored = vec![parts[0].instrs[0].out];
+        if let Some(sums) = self.side_sums {
+            let (out, join) = in_chunks(sums.out);
+            parts[0].stored.push(out);
+            parts[0].side_sums = Some(SideSums { out, ..sums });
+            parts[1].stored.retain(|&tensor| tensor != sums.out);
+            parts.push(Self { instrs: vec![join], stored: vec![sums.out], ..Self::default() });
+        }
+        parts
+    }
+
+    /// Three plain loops for a scatter: they clear the sums, add to them, and do the rest with them.
+    pub fn scatter(&self, tensors: &mut Vec<Tensor>) -> [Self; 3] {
+        let (sums, result) = (tensors.len(), self.instrs[0].out);
+        let len = tensors[result].size.len;
+        tensors.push(Tensor { size: Size::fixed(2 * len), location: None, ..tensors[result].clone() });
+        let map = |out, len, formula, reads| Instr {
+            out,
+            dims: vec![len],
+            kept: 1,
+            rows_axis: None,
+            fold: Fold::Sum,
+            formula,
+            reads,
+        };
+        let zero = Formula::record(1, |v| v[0].constant(0.0)).0;
+        let clear = Self {
+            instrs: vec![map(sums, 2 * len, zero, Vec::new())],
+            stored: vec![sums],
+            ..Self::default()
+        };
+        let mut rest = Self { fixed_point: Some(sums), ..self.clone() };
+        let mut add = Self { stored: vec![sums], ..rest.clone() };
+        (add.instrs[0].out, add.instrs[0].kept) = (sums, add.instrs[0].dims.len());
+        rest.instrs[0] = map(result, len, Formula::record(1, |v| v[0]).0, vec![plain_read(sums, vec![1])]);
+        [clear, add, rest]
+    }
+}
+
+fn plain_read(tensor: TensorId, strides: Vec<isize>) -> Read {
+    Read { tensor: Some(tensor), at: Linear { offset: 0, strides }, guards: Vec::new() }
+}

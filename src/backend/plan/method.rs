@@ -1,0 +1,223 @@
+//! Chooses how a kernel is run, from its shape and the class of adapter.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::Target;
+use super::kernel::Kernel;
+use super::tiles::{ProductMethod, choose_product};
+use super::wgsl::{Stride, stride};
+use crate::base::{Error, Result};
+use crate::program::{Contraction, Fold, Instr, Size};
+
+/// The class of adapter that kernels are shaped for. Each class's kernels run on any adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum AdapterClass {
+    /// A graphics card: tiles in workgroup memory, and work cut up to fill a large chip.
+    Discrete,
+    /// A GPU that shares the processor's memory: the same kernels with smaller tiles.
+    Integrated,
+    /// A driver that runs on the CPU: large tiles in registers, and no barriers.
+    Software,
+}
+
+impl fmt::Display for AdapterClass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Discrete => "discrete",
+            Self::Integrated => "integrated",
+            Self::Software => "software",
+        })
+    }
+}
+
+impl FromStr for AdapterClass {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        [Self::Discrete, Self::Integrated, Self::Software]
+            .into_iter()
+            .find(|class| class.to_string() == text)
+            .ok_or_else(|| {
+                Error::Options(format!(
+                    "unknown class of adapter \"{text}\"; the classes are discrete, integrated and software"
+                ))
+            })
+    }
+}
+
+impl AdapterClass {
+    /// Roughly how many invocations keep such an adapter busy.
+    pub(super) fn busy(self) -> usize {
+        match self {
+            Self::Discrete => 1 << 15,
+            Self::Integrated => 1 << 13,
+            Self::Software => 64,
+        }
+    }
+}
+
+/// The most terms that one invocation adds in a row. It bounds the rounding error, and keeps far
+/// below the 65,535 turns after which lavapipe 22 silently ends a loop.
+pub(super) const LONGEST_SUM: usize = 4096;
+
+/// A fold cut into `count` chunks of `chunk` steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Split {
+    pub count: usize,
+    pub chunk: usize,
+}
+
+impl Split {
+    /// About `wanted` chunks, each from `shortest` to `longest` steps.
+    pub(super) fn of(depth: usize, wanted: usize, shortest: usize, longest: usize) -> Self {
+        let count = wanted.min(depth / shortest).max(depth.div_ceil(longest));
+        let chunk = depth.div_ceil(count).next_multiple_of(32);
+        Self { count: depth.div_ceil(chunk), chunk }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct FoldMethod {
+    /// Whether the data runs along the folded axes, not along the results.
+    pub along_fold: bool,
+    /// Whether four elements are loaded at a time, in that direction.
+    pub wide: bool,
+    /// Results in a workgroup, and invocations for each.
+    pub slots: usize,
+    pub lanes: usize,
+    /// Whether the invocations of a subgroup join their parts directly.
+    pub subgroups: bool,
+    pub split: Split,
+}
+
+impl FoldMethod {
+    pub fn wide_results(&self) -> bool {
+        self.wide && !self.along_fold
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Method {
+    Map { wide: bool, threads: usize, repeats: usize },
+    Fold(FoldMethod),
+    Product(ProductMethod),
+}
+
+/// A dispatch's workgroups: the product of ⌈size / share⌉ over some sizes.
+#[derive(Clone, Debug)]
+pub(crate) struct Grid(pub(super) Vec<(Size, usize)>);
+
+impl Grid {
+    pub fn workgroups(&self, rows: usize) -> usize {
+        self.0.iter().map(|(size, share)| size.for_rows(rows).div_ceil(*share)).product()
+    }
+}
+
+impl Method {
+    pub(super) fn choose(kernel: &Kernel, target: &Target, instances: usize) -> Self {
+        let Target { class, capacity, .. } = *target;
+        let head = kernel.head();
+        if !head.folds() {
+            let size = head.extent(0..head.kept);
+            let (threads, repeats) = match class {
+                // Starting a workgroup is dear there.
+                AdapterClass::Software => {
+                    (32, (size.for_rows(capacity) / 1024).clamp(1, 32).next_power_of_two())
+                }
+                _ => (128, 1),
+            };
+            let wide = size.len.is_multiple_of(4) && !matches!(head.fold, Fold::Scatter(_));
+            return Self::Map { wide, threads, repeats };
+        }
+        match product_sizes(head, capacity) {
+            Some([g, m, n, k]) => Self::Product(choose_product(target, [g * instances, m, n, k])),
+            None => Self::Fold(choose_fold(head, target, instances)),
+        }
+    }
+
+    pub fn splits(&self) -> usize {
+        match self {
+            Self::Map { .. } => 1,
+            Self::Fold(FoldMethod { split, .. }) | Self::Product(ProductMethod { split, .. }) => split.count,
+        }
+    }
+
+    pub(super) fn grid(&self, head: &Instr) -> Grid {
+        let results = head.extent(0..head.kept);
+        let width = |wide: bool| if wide { 4 } else { 1 };
+        Grid(match self {
+            Self::Map { wide, threads, repeats } => vec![(results, width(*wide) * threads * repeats)],
+            Self::Fold(fold) => vec![(
+                Size { len: results.len * fold.split.count, ..results },
+                fold.slots * width(fold.wide_results()),
+            )],
+            Self::Product(ProductMethod { tile, lanes, split, .. }) => {
+                let shape = Contraction::of(head).expect("the method was chosen for a product");
+                let [g, m, n] = [shape.g, shape.m, shape.n].map(|axes| head.extent(axes));
+                vec![(g, 1), (m, tile[0] * lanes[0]), (n, tile[1] * lanes[1]), (Size::fixed(split.count), 1)]
+            }
+        })
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Map { .. } => write!(f, "map")?,
+            Self::Fold(_) => write!(f, "fold")?,
+            Self::Product(ProductMethod { tile, lanes, .. }) => {
+                write!(f, "product, {}×{} tiles of {}×{}", lanes[0], lanes[1], tile[0], tile[1])?;
+            }
+        }
+        if self.splits() > 1 { write!(f, ", in {} chunks", self.splits()) } else { Ok(()) }
+    }
+}
+
+/// [g, m, n, k], unless a tile would be a single row or column.
+pub(super) fn product_sizes(head: &Instr, capacity: usize) -> Option<[usize; 4]> {
+    let shape = Contraction::of(head)?;
+    let sizes = [shape.g, shape.m, shape.n, shape.k].map(|axes| head.extent(axes).for_rows(capacity));
+    (sizes[1] > 1 && sizes[2] > 1).then_some(sizes)
+}
+
+pub(super) fn choose_fold(head: &Instr, target: &Target, instances: usize) -> FoldMethod {
+    let Target { class, capacity, .. } = *target;
+    let (kept, folded): (Vec<usize>, Vec<usize>) = (0..head.dims.len()).partition(|&axis| axis < head.kept);
+    let score = |axes: &[usize]| {
+        let wide = head.extent(axes.iter().copied()).len.is_multiple_of(4);
+        let vectors =
+            head.reads.iter().filter(|read| wide && stride(read, &head.dims, axes) == Stride::Vector).count();
+        let dense = head
+            .reads
+            .iter()
+            .filter(|read| axes.last().is_some_and(|&axis| read.at.strides[axis] == 1))
+            .count();
+        (dense, vectors, wide)
+    };
+    let along_fold = score(&folded) >= score(&kept);
+    let wide = score(if along_fold { &folded } else { &kept }).2;
+    let [results, depth] = [kept, folded].map(|axes| head.extent(axes).for_rows(capacity));
+    let results = if wide && !along_fold { results / 4 } else { results };
+
+    let (slots, lanes) = if class == AdapterClass::Software {
+        (16, 1)
+    } else {
+        // Share a result among invocations until the chip is full, or so that their loads are adjacent.
+        let wanted = (class.busy() / (results * instances)).max(if along_fold { 32 } else { 1 });
+        let most = if along_fold { 256 } else { 256 / results.min(16) };
+        let lanes = 1 << wanted.min(most).min(depth / 8).max(1).ilog2();
+        ((128 / lanes).max(if along_fold { 1 } else { 256 / most.next_power_of_two() }), lanes)
+    };
+    let wanted = class.busy() / (results * instances * lanes);
+    FoldMethod {
+        along_fold,
+        wide,
+        slots,
+        lanes,
+        subgroups: target.subgroups && lanes > 1,
+        split: Split::of(depth, wanted, 64 * lanes.max(8), LONGEST_SUM * lanes),
+    }
+}

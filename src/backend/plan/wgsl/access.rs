@@ -1,0 +1,67 @@
+//! The functions through which a kernel reads and writes a tensor: `get_N`, `get4_N`, `put_N` and `put4_N`.
+
+use super::body::Needs;
+use super::template::Values;
+
+/// The type of an array's elements.
+#[derive(Clone, Copy)]
+pub(super) enum Storage {
+    Scalars,
+    /// Can be written only four elements at a time.
+    Vectors,
+    /// A scatter's sums. To put is to add.
+    FixedPoint,
+}
+
+impl Storage {
+    pub fn element(self) -> &'static str {
+        match self {
+            Self::Scalars => "f32",
+            Self::Vectors => "vec4f",
+            Self::FixedPoint => "atomic<u32>",
+        }
+    }
+
+    /// Declares the storage binding of this number.
+    pub fn binding(self, number: usize, array: &str, writable: bool) -> String {
+        let access = if writable { "read_write" } else { "read" };
+        format!(
+            "@group(0) @binding({}) var<storage, {access}> {array}: array<{}>;",
+            number + 2,
+            self.element()
+        )
+    }
+
+    /// The accessors that are needed for tensor `t`, which starts at element `base` of `array`.
+    pub fn accessors(self, t: usize, array: &str, base: &str, puts: bool, needs: &Needs) -> Vec<String> {
+        let (one, four) = match self {
+            Self::FixedPoint => {
+                let mut values = Values::default();
+                values.text("T", t).text("ARRAY", array).text("BASE", base).text("ADDS", puts);
+                return vec![values.expand(include_str!("../../../../shaders/fixed_point.wgsl"))];
+            }
+            Self::Scalars => (format!("{array}[{base} + i]"), None),
+            Self::Vectors => {
+                (format!("{array}[({base} + i) >> 2u][i & 3u]"), Some(format!("{array}[({base} + i) >> 2u]")))
+            }
+        };
+        // The mask changes nothing, but shows a compiler that it may join the four into one access.
+        let lanes = [0, 1, 2, 3].map(|lane| format!("{array}[(({base} + i) & ~3u) + {lane}u]"));
+        let (get4, put4) = match four {
+            Some(place) => (place.clone(), format!("{place} = value;")),
+            None => (
+                format!("vec4f({})", lanes.join(", ")),
+                [0, 1, 2, 3].map(|lane| format!("{} = value[{lane}];", lanes[lane])).join(" "),
+            ),
+        };
+        let scalar = needs.scalars.contains(&t).then(|| match puts {
+            true => format!("fn put_{t}(i: u32, value: f32) {{ {one} = value; }}"),
+            false => format!("fn get_{t}(i: u32) -> f32 {{ return {one}; }}"),
+        });
+        let vector = needs.vectors.contains(&t).then(|| match puts {
+            true => format!("fn put4_{t}(i: u32, value: vec4f) {{ {put4} }}"),
+            false => format!("fn get4_{t}(i: u32) -> vec4f {{ return {get4}; }}"),
+        });
+        scalar.into_iter().chain(vector).collect()
+    }
+}

@@ -1,0 +1,250 @@
+//! Prints the formulas of a kernel as WGSL statements.
+
+use std::collections::HashMap;
+
+use super::index::{LoopCounter, Stride, expression, stride};
+use crate::backend::plan::kernel::Kernel;
+use crate::program::formula::{HASH_FACTORS, Primitive, Step};
+use crate::program::{Instr, Read, Size, TensorId};
+
+/// What the bodies printed so far need from the rest of the module.
+#[derive(Default)]
+pub(super) struct Needs {
+    /// The tensors that are read or written one element at a time, and four at a time.
+    pub scalars: Vec<TensorId>,
+    pub vectors: Vec<TensorId>,
+    pub math: bool,
+    /// Added to a tensor's number in the names of its accessors, where a module has several kernels.
+    pub shift: usize,
+}
+
+/// The statements of one function. A value is an `f32` or, if `wide`, a `vec4f` of four
+/// neighbouring elements.
+pub(super) struct Body<'a> {
+    kernel: &'a Kernel,
+    needs: &'a mut Needs,
+    lines: Vec<String>,
+    names: HashMap<String, String>,
+    /// Elements computed already, by tensor, index and width.
+    known: HashMap<(TensorId, String, bool), String>,
+}
+
+pub(super) fn type_name(wide: bool) -> &'static str {
+    if wide { "vec4f" } else { "f32" }
+}
+
+/// A size at run time.
+pub(super) fn extent(size: Size) -> String {
+    if size.batched { format!("(rows * {}u)", size.len) } else { format!("{}u", size.len) }
+}
+
+impl<'a> Body<'a> {
+    pub fn new(kernel: &'a Kernel, needs: &'a mut Needs) -> Self {
+        Self { kernel, needs, lines: Vec::new(), names: HashMap::new(), known: HashMap::new() }
+    }
+
+    pub fn end(mut self, last: String) -> String {
+        self.lines.push(last);
+        self.lines.join("\n")
+    }
+
+    /// Gives an expression a name, once.
+    pub fn name(&mut self, expression: String) -> String {
+        if expression.chars().all(|c| c.is_ascii_alphanumeric()) {
+            return expression;
+        }
+        let fresh = format!("v{}", self.names.len());
+        let known = self.names.entry(expression).or_insert_with_key(|expression| {
+            self.lines.push(format!("let {fresh} = {expression};"));
+            fresh.clone()
+        });
+        known.clone()
+    }
+
+    /// Says that `value` is the element at `index`.
+    pub fn assume(&mut self, tensor: TensorId, index: &str, wide: bool, value: &str) {
+        self.known.insert(self.key(tensor, index, wide), value.to_owned());
+    }
+
+    /// A tensor of one element is read at a plain 0 and written at the loop's counter: the same place.
+    fn key(&self, tensor: TensorId, index: &str, wide: bool) -> (TensorId, String, bool) {
+        let index = if self.kernel.tensors[tensor].size == Size::fixed(1) { "0u" } else { index };
+        (tensor, index.to_owned(), wide)
+    }
+
+    /// The statement that stores a value.
+    pub fn store(&mut self, tensor: TensorId, index: &str, wide: bool, value: &str) -> String {
+        format!("put{}({index}, {value});", self.accessor(tensor, wide))
+    }
+
+    fn accessor(&mut self, tensor: TensorId, wide: bool) -> String {
+        let tensor = tensor + self.needs.shift;
+        if wide { &mut self.needs.vectors } else { &mut self.needs.scalars }.push(tensor);
+        format!("{}_{tensor}", if wide { "4" } else { "" })
+    }
+
+    /// A tensor's element: computed if the kernel has its instruction, else loaded.
+    pub fn element(&mut self, tensor: TensorId, index: &str, wide: bool) -> String {
+        if let Some(value) = self.known.get(&self.key(tensor, index, wide)) {
+            return value.clone();
+        }
+        let value = match self.kernel.instrs.iter().find(|instr| instr.out == tensor) {
+            Some(instr) => {
+                assert!(!instr.folds(), "a kernel reads its fold only at the element that it has formed");
+                let axes: Vec<usize> = (0..instr.dims.len()).collect();
+                self.formula(instr, &[LoopCounter { axes: &axes, value: index }], wide.then_some(0))
+            }
+            None => {
+                let load = format!("get{}({index})", self.accessor(tensor, wide));
+                self.name(load)
+            }
+        };
+        self.assume(tensor, index, wide, &value);
+        value
+    }
+
+    /// An instruction's formula at one step of its loop, or at four steps of the counter `along`.
+    pub fn formula(&mut self, instr: &Instr, counters: &[LoopCounter], along: Option<usize>) -> String {
+        let kind = type_name(along.is_some());
+        let mut values: Vec<String> = Vec::new();
+        for step in &instr.formula.steps {
+            let value = match *step {
+                Step::Operand(number) => self.read(instr, &instr.reads[number], counters, along),
+                Step::Constant(bits) => format!("{kind}({:e}f)", f64::from_bits(bits) as f32),
+                Step::BatchRows => format!("{kind}(batch_rows())"),
+                Step::Apply(Primitive::Lookup(row_len), [table, row, column]) => {
+                    let Step::Operand(table) = instr.formula.steps[table] else {
+                        unreachable!("a table is an operand")
+                    };
+                    self.lookup(
+                        &instr.reads[table],
+                        row_len,
+                        [&values[row], &values[column]],
+                        along.is_some(),
+                    )
+                }
+                Step::Apply(primitive, from) => {
+                    self.apply(primitive, from.map(|step| &values[step][..]), along.is_some())
+                }
+            };
+            values.push(self.name(value));
+        }
+        values.pop().expect("a formula has a step")
+    }
+
+    pub fn read(
+        &mut self,
+        instr: &Instr,
+        read: &Read,
+        counters: &[LoopCounter],
+        along: Option<usize>,
+    ) -> String {
+        let Some(along) = along else { return self.fetch(instr, read, counters, false) };
+        let value = match stride(read, &instr.dims, counters[along].axes) {
+            Stride::Vector => return self.fetch(instr, read, counters, true),
+            Stride::Same => self.fetch(instr, read, counters, false),
+            Stride::Scattered => {
+                let size = instr.extent(counters[along].axes.iter().copied());
+                let lanes = [0, 1, 2, 3].map(|lane| {
+                    let value = self.step_on(counters[along].value, lane, size);
+                    let mut counters = counters.to_vec();
+                    counters[along].value = &value;
+                    self.fetch(instr, read, &counters, false)
+                });
+                lanes.join(", ")
+            }
+        };
+        self.name(format!("vec4f({value})"))
+    }
+
+    /// `counter + lane`, for a counter at a multiple of four, held inside its size.
+    pub fn step_on(&mut self, counter: &str, lane: usize, size: Size) -> String {
+        match (lane, size.len % 4) {
+            (0, _) => counter.to_owned(),
+            (_, 0) => self.name(format!("{counter} + {lane}u")),
+            _ => self.name(format!("min({counter} + {lane}u, {} - 1u)", extent(size))),
+        }
+    }
+
+    fn fetch(&mut self, instr: &Instr, read: &Read, counters: &[LoopCounter], wide: bool) -> String {
+        let mut address = self.name(expression(&read.at, &instr.dims, counters));
+        let value = match read.tensor {
+            None if wide => self.name(format!("f32({address}) + vec4f(0.0, 1.0, 2.0, 3.0)")),
+            None => self.name(format!("f32({address})")),
+            Some(tensor) => {
+                if !read.guards.is_empty() {
+                    let size = extent(self.kernel.tensors[tensor].size);
+                    address = self.name(format!("min({address}, {size} - {}u)", if wide { 4 } else { 1 }));
+                }
+                self.element(tensor, &address, wide)
+            }
+        };
+        if read.guards.is_empty() {
+            return value;
+        }
+        let inside: Vec<String> = read
+            .guards
+            .iter()
+            .map(|(guard, len)| format!("({} < {len}u)", expression(guard, &instr.dims, counters)))
+            .collect();
+        self.name(format!("select({}(), {value}, {})", type_name(wide), inside.join(" & ")))
+    }
+
+    fn lookup(&mut self, table: &Read, row_len: usize, [row, column]: [&str; 2], wide: bool) -> String {
+        let tensor = table.tensor.expect("a table is a tensor");
+        let (first, last) = (table.at.offset, self.kernel.tensors[tensor].size.len - 1);
+        let lanes: &[&str] = if wide { &[".x", ".y", ".z", ".w"] } else { &[""] };
+        let elements = lanes.iter().map(|lane| {
+            let place = format!("{first}u + u32({row}{lane}) * {row_len}u + u32({column}{lane})");
+            let place = self.name(format!("min({place}, {last}u)"));
+            self.element(tensor, &place, false)
+        });
+        format!("{}({})", type_name(wide), elements.collect::<Vec<_>>().join(", "))
+    }
+
+    fn apply(&mut self, primitive: Primitive, [a, b, c]: [&str; 3], wide: bool) -> String {
+        let kind = type_name(wide);
+        let truth = |test: &str| format!("select({kind}(), {kind}(1.0), {a} {test} {b})");
+        // `math.wgsl` has `vec4f` forms only. For a scalar, the compiler drops the three spare lanes.
+        let mut call = |function: &str, operands: &[&str]| {
+            self.needs.math = true;
+            let operands: Vec<String> = operands.iter().map(|operand| format!("vec4f({operand})")).collect();
+            format!("{function}({}){}", operands.join(", "), if wide { "" } else { ".x" })
+        };
+        match primitive {
+            Primitive::Add => format!("{a} + {b}"),
+            Primitive::Sub => format!("{a} - {b}"),
+            Primitive::Mul => format!("{a} * {b}"),
+            Primitive::Div => format!("{a} / {b}"),
+            Primitive::Greater => truth(">"),
+            Primitive::AtLeast => truth(">="),
+            Primitive::Equal => truth("=="),
+            Primitive::Select => format!("select({c}, {b}, {a} != {kind}())"),
+            Primitive::Neg => format!("-{a}"),
+            Primitive::Abs => format!("abs({a})"),
+            Primitive::Floor => format!("floor({a})"),
+            Primitive::Sqrt => format!("sqrt({a})"),
+            Primitive::Exp => format!("exp({a})"),
+            Primitive::Pow => call("power", &[a, b]),
+            Primitive::ExpM1 => call("exp_m1", &[a]),
+            Primitive::Log => call("logarithm", &[a]),
+            Primitive::Log1p => call("log_1p", &[a]),
+            Primitive::Tanh => call("hyperbolic_tangent", &[a]),
+            Primitive::Erf => call("error_function", &[a]),
+            Primitive::Erfc => call("error_complement", &[a]),
+            Primitive::Sin => call("sine", &[a]),
+            Primitive::Cos => call("cosine", &[a]),
+            Primitive::IsFinite => call("is_finite", &[a]),
+            Primitive::Hash => {
+                let whole = if wide { "vec4u" } else { "u32" };
+                let terms: Vec<String> = [a, b, c]
+                    .iter()
+                    .zip(HASH_FACTORS)
+                    .map(|(x, factor)| format!("({whole}({x}) * {factor}u)"))
+                    .collect();
+                format!("{kind}(({}) & {whole}(0xffffff))", terms.join(" ^ "))
+            }
+            Primitive::Lookup(_) => unreachable!("a look-up needs its table"),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Fills in the templates of the matrix product.
+
+use super::Printer;
+use super::body::{Body, extent};
+use super::index::{LoopCounter, Stride, expression, stride};
+use crate::backend::plan::tiles::{ProductMethod, Sharing};
+use crate::base::shape::contiguous_strides;
+use crate::program::{Contraction, Linear, Read};
+
+impl Printer<'_> {
+    pub(super) fn product(&mut self, method: &ProductMethod) -> &'static str {
+        let head = self.head;
+        let shape = Contraction::of(head).expect("the method was chosen for a product");
+        for (names, read, own) in
+            [(["LOAD_A", "A_ALONG_K"], shape.a, &shape.m), (["LOAD_B", "B_ALONG_K"], shape.b, &shape.n)]
+        {
+            let (load, along_k) = self.block_load(
+                &head.reads[read],
+                [&shape.g, own, &shape.k],
+                matches!(method.sharing, Sharing::Staged(_)),
+            );
+            self.values.text(names[0], load).text(names[1], along_k);
+        }
+        let mut strides = contiguous_strides(&head.dims[..head.kept]);
+        strides.resize(head.dims.len(), 0);
+        let result = Read { tensor: None, at: Linear { offset: 0, strides }, guards: Vec::new() };
+        let counters = [(&shape.g, "g"), (&shape.m, "m"), (&shape.n, "n")]
+            .map(|(axes, value)| LoopCounter { axes, value });
+        let wide = stride(&result, &head.dims, &shape.n) == Stride::Vector;
+        self.finish(wide, Some(method.split), None);
+
+        let sums = self.kernel.side_sums;
+        self.values.text("SIDE_SUMS", sums.is_some());
+        self.values
+            .text("SUMS_A", sums.is_some_and(|sums| sums.of_a))
+            .text("SUMS_B", sums.is_some_and(|sums| !sums.of_a));
+        if let Some(sums) = sums {
+            let len = extent(head.extent(if sums.of_a { &shape.m } else { &shape.n }.iter().copied()));
+            let store = Body::new(self.kernel, self.needs).store(
+                sums.out,
+                &format!("split * {len} + place"),
+                false,
+                "rest.x",
+            );
+            self.values.text("SUMS", len).text("STORE_SUM", store);
+        }
+
+        let ([tile_m, tile_n], [lanes_m, lanes_n]) = (method.tile, method.lanes);
+        let register = |row: usize, j: usize| format!("c{}_{}_{j}", row / 4, row % 4);
+        let move_up: Vec<String> = (1..tile_m)
+            .map(|row| {
+                (0..tile_n / 4)
+                    .map(|j| format!("{} = {};", register(row - 1, j), register(row, j)))
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            })
+            .collect();
+        for (name, axes) in [("G", &shape.g), ("M", &shape.m), ("N", &shape.n), ("K", &shape.k)] {
+            self.values.text(name, extent(head.extent(axes.iter().copied())));
+        }
+        // A plain 0 shows the compiler that all invocations load the same address.
+        let lane = |lanes: usize, index: String| if lanes == 1 { "0u".to_owned() } else { index };
+        self.values
+            .text("RESULT_INDEX", expression(&result.at, &head.dims, &counters))
+            .text("VECTOR_STORE", wide)
+            .count("TILE_M", tile_m)
+            .count("TILE_N", tile_n)
+            .count("QUADS_M", tile_m / 4)
+            .count("QUADS_N", tile_n / 4)
+            .count("LANES_M", lanes_m)
+            .count("LANES_N", lanes_n)
+            .text("LANE_M", lane(lanes_m, format!("lane / {lanes_n}u")))
+            .text("LANE_N", lane(lanes_n, format!("lane % {lanes_n}u")))
+            .count("STAGE", if let Sharing::Staged(depth) = method.sharing { depth } else { 0 })
+            .text("SHUFFLED", method.sharing == Sharing::Shuffled)
+            .count("OCTETS", tile_m / 32)
+            .text("MOVE_UP", move_up.join("\n"));
+        let summed = sums.map_or(0, |sums| match (sums.of_a, method.sharing) {
+            (true, Sharing::Shuffled) => tile_m / 32,
+            (true, _) => tile_m / 4,
+            (false, _) => tile_n / 4,
+        });
+        let [staging, multiply] = match method.sharing {
+            Sharing::Staged(_) => [
+                include_str!("../../../../shaders/staging.wgsl"),
+                include_str!("../../../../shaders/multiply_staged.wgsl"),
+            ],
+            _ => ["", include_str!("../../../../shaders/multiply_direct.wgsl")],
+        }
+        .map(|template| self.values.count("SUMMED", summed).expand(template));
+        self.values.text("STAGING", staging).text("MULTIPLY", multiply.trim_end());
+        include_str!("../../../../shaders/product.wgsl")
+    }
+
+    /// Loads a 4 × 4 block of one operand, and says whether it is read along k. Past the operand's
+    /// edges the counters are held back: the surplus results are never stored, and the surplus
+    /// terms are zeroed.
+    pub(super) fn block_load(
+        &mut self,
+        read: &Read,
+        [g, own, k]: [&[usize]; 3],
+        staged: bool,
+    ) -> (String, bool) {
+        let head = self.head;
+        let along_k =
+            stride(read, &head.dims, own) != Stride::Vector && stride(read, &head.dims, k) == Stride::Vector;
+        let sizes = [own, k].map(|axes| head.extent(axes.iter().copied()));
+        let mut body = Body::new(self.kernel, self.needs);
+        let mut first = [("own", sizes[0]), ("k", sizes[1])]
+            .map(|(name, size)| body.name(format!("min({name}, ({} - 1u) & ~3u)", extent(size))));
+        let across = usize::from(!along_k);
+        let start = first[across].clone();
+        let lines = [0, 1, 2, 3].map(|lane| {
+            first[across] = body.step_on(&start, lane, sizes[across]);
+            let counters =
+                [(g, "g"), (own, &first[0]), (k, &first[1])].map(|(axes, value)| LoopCounter { axes, value });
+            body.read(head, read, &counters, Some(1 + usize::from(along_k)))
+        });
+        let mut block = format!("mat4x4f({})", lines.join(", "));
+        if along_k {
+            block = format!("transpose({block})");
+        }
+        if staged || sizes[1].len % 4 != 0 {
+            let loaded = body.name(block);
+            let columns = [0, 1, 2, 3].map(|c| format!("select(vec4f(), {loaded}[{c}], k + {c}u < end)"));
+            block = format!("mat4x4f(\n    {},\n)", columns.join(",\n    "));
+        }
+        (body.end(format!("return {block};")), along_k)
+    }
+}

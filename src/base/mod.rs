@@ -1,0 +1,10 @@
+//! Arrays, errors and files: what every other folder uses.
+
+pub(crate) mod array;
+pub(crate) mod error;
+pub(crate) mod file;
+pub(crate) mod numbers;
+pub(crate) mod shape;
+
+pub use array::Array;
+pub use error::{Error, Result};

@@ -1,0 +1,164 @@
+//! An upper bound on ‖f(x) − f(x′)‖ / ‖x − x′‖ over all inputs, from a rule for each operation.
+
+use std::f64::consts::FRAC_2_SQRT_PI;
+
+use super::structure::{function, silu_gate};
+use super::weights::Fixed;
+use crate::base::numbers::norm;
+use crate::graph::{Graph, NodeId, Op, Window};
+
+/// Singular values are raised by this share, which is far more than their rounding error.
+const MARGIN: f64 = 1e-6;
+/// The steepest slopes of x · Φ(x), in either form, and of x · σ(x), rounded up.
+const GELU: f64 = 1.13;
+const SILU: f64 = 1.1;
+
+/// The bound, or what prevents one.
+pub(super) fn lipschitz(graph: &Graph, fixed: &Fixed) -> Result<f64, String> {
+    let mut bounds = Bounds { graph, fixed, gains: Vec::new(), peaks: Vec::new() };
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let (gain, peak) = match node.batched {
+            true => (bounds.gain(id).ok_or_else(|| obstacle(graph, id))?, bounds.peak(id)),
+            false => (0.0, fixed.peak(id)),
+        };
+        if !gain.is_finite() {
+            return Err(format!("the bound is no longer a finite number at \"{}\"", node.name));
+        }
+        bounds.gains.push(gain);
+        bounds.peaks.push(peak);
+    }
+    Ok(bounds.gains[graph.output])
+}
+
+fn obstacle(graph: &Graph, node: NodeId) -> String {
+    let operation = function(graph, node).unwrap_or(match graph.nodes[node].op {
+        Op::Normalize { .. } => "normalisation with ε = 0",
+        Op::Conv { .. } => "Conv",
+        _ => "MatMul",
+    });
+    format!("the {operation} at \"{}\" has no known limit to its slope", graph.nodes[node].name)
+}
+
+struct Bounds<'a> {
+    graph: &'a Graph,
+    fixed: &'a Fixed,
+    /// For each node so far: the most that it amplifies a change of the input.
+    gains: Vec<f64>,
+    /// And the greatest magnitude that an element can have, or ∞.
+    peaks: Vec<f64>,
+}
+
+impl Bounds<'_> {
+    fn len(&self, node: NodeId) -> f64 {
+        self.graph.nodes[node].shape.iter().product::<usize>() as f64
+    }
+
+    fn gain(&self, id: NodeId) -> Option<f64> {
+        let node = &self.graph.nodes[id];
+        let Some(&x) = node.operands.first() else { return Some(1.0) };
+        let largest = || Some(self.fixed.singular[id]?[1] * (1.0 + MARGIN));
+        let factor = match &node.op {
+            Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves have no operands"),
+            Op::Elementwise(function, settings) => return self.elementwise(id, function.name, *settings),
+            Op::MatMul | Op::Resample => {
+                let x = node.operands[self.graph.crossing(id).unwrap_or(0)];
+                let stacks =
+                    |node: NodeId| self.graph.nodes[node].shape.iter().rev().skip(2).product::<usize>();
+                return Some(largest()? * ((stacks(id) / stacks(x)) as f64).sqrt() * self.gains[x]);
+            }
+            // The filters' matrix acts on each window, and an element lies in only so many windows.
+            Op::Conv { windows, .. } if self.graph.crossing(id) == Some(0) => {
+                largest()? * overlap(windows).sqrt()
+            }
+            Op::Conv { .. } => return None,
+            Op::SumPool(windows) => {
+                (overlap(windows) * windows.iter().map(|window| window.taps as f64).product::<f64>()).sqrt()
+            }
+            Op::MaxPool(windows) => overlap(windows).sqrt(),
+            Op::HashGrid(_) => self.grid(id),
+            Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::MaxMin => 1.0,
+            Op::Expand(_) => (self.len(id) / self.len(x)).sqrt(),
+            Op::Sum(_) => (self.len(x) / self.len(id)).sqrt(),
+            Op::Concat(_) => return Some(norm(node.operands.iter().map(|&part| self.gains[part]))),
+            // The Jacobians are diag(p) − ppᵀ, and I − 1pᵀ, an oblique projection of norm ‖1‖ ‖p‖.
+            Op::Softmax(_) => 0.5,
+            Op::LogSoftmax(axis) => (node.shape[*axis] as f64).sqrt(),
+            Op::Normalize { epsilon, .. } => (*epsilon > 0.0).then(|| epsilon.sqrt().recip())?,
+        };
+        Some(factor * self.gains[x])
+    }
+
+    fn elementwise(&self, id: NodeId, name: &str, settings: [f64; 2]) -> Option<f64> {
+        let operands = &self.graph.nodes[id].operands;
+        let is_fixed = |number: usize| !self.graph.nodes[operands[number]].batched;
+        // Broadcasting repeats a change.
+        let gains: Vec<f64> =
+            operands.iter().map(|&x| self.gains[x] * (self.len(id) / self.len(x)).sqrt()).collect();
+        let slope = match name {
+            "Add" | "Sub" => return Some(gains[0] + gains[1]),
+            // Each element changes by no more than one of its operands does.
+            "Max" | "Min" | "Clip" => return Some(norm(gains)),
+            "Where" if is_fixed(0) => return Some(norm(gains)),
+            "Mul" if silu_gate(self.graph, id).is_some() => return Some(SILU * gains[0].max(gains[1])),
+            "Mul" => {
+                let share =
+                    |own: usize| if is_fixed(own) { 0.0 } else { gains[own] * self.peaks[operands[1 - own]] };
+                let bounded = |own: usize| is_fixed(own) || self.peaks[operands[1 - own]].is_finite();
+                return (bounded(0) && bounded(1)).then(|| share(0) + share(1));
+            }
+            "Div" if is_fixed(1) => {
+                let divisors = self.fixed.values[operands[1]].iter();
+                divisors.map(|&divisor| f64::from(divisor).abs().recip()).fold(0.0, f64::max)
+            }
+            "Neg" | "Abs" | "Relu" | "Tanh" | "Softplus" | "Sin" | "Cos" => 1.0,
+            "Sigmoid" => 0.25,
+            "Erf" => FRAC_2_SQRT_PI,
+            "Gelu" | "GeluTanh" => GELU,
+            "HardSwish" => 1.5,
+            "HardSigmoid" => settings[0].abs(),
+            "LeakyRelu" | "Elu" => settings[0].abs().max(1.0),
+            _ => return None,
+        };
+        Some(slope * gains[0])
+    }
+
+    /// Along each coordinate, a level of resolution N moves between two of its entries within 1 / N.
+    fn grid(&self, id: NodeId) -> f64 {
+        let [x, table, levels] = [0, 1, 2].map(|number| self.graph.nodes[id].operands[number]);
+        let width = |node: NodeId| self.graph.nodes[node].shape.last().copied().unwrap_or(1);
+        let entries = self.fixed.values[table].chunks(width(table));
+        let lengths: Vec<f64> = entries.map(|entry| norm(entry.iter().copied())).collect();
+        let levels = self.fixed.values[levels].as_chunks::<2>().0;
+        let ends = levels.iter().skip(1).map(|&[_, first]| first as usize).chain([lengths.len()]);
+        let slope = |(&[resolution, first], end): (&[f32; 2], usize)| {
+            2.0 * f64::from(resolution) * lengths[first as usize..end].iter().copied().fold(0.0, f64::max)
+        };
+        (width(x) as f64).sqrt() * norm(levels.iter().zip(ends).map(slope))
+    }
+
+    fn peak(&self, id: NodeId) -> f64 {
+        let node = &self.graph.nodes[id];
+        let operands = node.operands.iter().map(|&operand| self.peaks[operand]);
+        match (&node.op, function(self.graph, id)) {
+            (Op::Softmax(_), _) | (_, Some("Tanh" | "Sigmoid" | "HardSigmoid" | "Erf" | "Sin" | "Cos")) => {
+                1.0
+            }
+            (_, Some("Add" | "Sub")) => operands.sum(),
+            // 0 · ∞ stands for no bound either.
+            (_, Some("Mul")) => operands.product::<f64>().min(f64::INFINITY),
+            (Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat(_), _)
+            | (_, Some("Neg" | "Abs" | "Relu")) => operands.fold(0.0, f64::max),
+            _ => f64::INFINITY,
+        }
+    }
+}
+
+/// The most windows that one element lies in.
+fn overlap(windows: &[Window]) -> f64 {
+    let along = |&Window { taps, stride, dilation, count, .. }: &Window| {
+        // Two taps meet the same element only if their distance is a multiple of the stride.
+        let period = (1..taps).find(|apart| apart * dilation % stride == 0).unwrap_or(taps);
+        taps.div_ceil(period).min(count) as f64
+    };
+    windows.iter().map(along).product()
+}

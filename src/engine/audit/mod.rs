@@ -1,0 +1,219 @@
+//! The audit: where a network's gradient goes, and which layers matter.
+//!
+//! One program holds the forward pass and, as further phases, everything that is measured on it.
+
+mod bound;
+mod eigen;
+mod findings;
+mod flow;
+mod inputs;
+mod report;
+mod scaled;
+mod series;
+mod solution;
+mod structure;
+mod units;
+mod weights;
+
+use std::sync::Arc;
+
+use crate::backend::device::Device;
+use crate::backend::executable::Executable;
+use crate::base::numbers::norm;
+use crate::base::{Array, Error, Result};
+use crate::engine::options::Options;
+use crate::graph::Graph;
+use crate::model::Model;
+use crate::program::{Rows, View, Writer};
+use crate::system::System;
+use crate::system::forward::Forward;
+use crate::system::ports::{Batch, Port};
+use crate::system::sweeps::Schedule;
+use inputs::InputProbe;
+pub use report::{Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit};
+use series::{Series, Term};
+use solution::Solution;
+use units::Units;
+use weights::Fixed;
+
+/// How much an [`Audit`] measures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AuditScope {
+    /// Everything.
+    Full,
+    /// Only the loss, the graph's depth, and the norms of the terms and paths. The rest stays empty.
+    Terms,
+}
+
+/// [`Audit::term_norms`] alone, which takes far fewer kernels.
+pub fn term_norms(device: &Device, model: &Model, options: &Options, batch: [&Array; 2]) -> Result<Vec<f64>> {
+    let graph = model.graph(batch[0].rows().max(1))?;
+    Ok(Audit::for_graph(device, graph, options, batch, AuditScope::Terms)?.term_norms)
+}
+
+impl Audit {
+    /// Audits `model` on one batch, which must fit the device at once. The options' `batch`,
+    /// `schedule`, `terms` and `input_gradient` play no part.
+    ///
+    /// ```
+    /// use nilgrad::{Array, Audit, Builder, Device, Loss, Options};
+    ///
+    /// let mut b = Builder::new(0);
+    /// let x = b.input("x", &[4]);
+    /// let y = (0..16).fold(x, |x, n| {
+    ///     let z = b.linear(&format!("fc{n}"), x, 4);
+    ///     b.sigmoid(z)
+    /// });
+    /// let (model, data) = (b.finish(y)?, Array::from_fn([8, 4], |at| (at as f32).sin()));
+    /// let options = Options::new(Loss::Mse, 8);
+    /// let audit = Audit::new(&Device::cpu(), &model, &options, &data, &data)?;
+    /// assert!(audit.findings[0].message.starts_with("The gradient vanishes"));
+    /// # Ok::<(), nilgrad::Error>(())
+    /// ```
+    pub fn new(
+        device: &Device,
+        model: &Model,
+        options: &Options,
+        input: &Array,
+        target: &Array,
+    ) -> Result<Self> {
+        Self::for_graph(device, model.graph(input.rows().max(1))?, options, [input, target], AuditScope::Full)
+    }
+
+    pub(crate) fn for_graph(
+        device: &Device,
+        graph: Arc<Graph>,
+        options: &Options,
+        [input, target]: [&Array; 2],
+        scope: AuditScope,
+    ) -> Result<Self> {
+        let schedule = Some(Schedule::Substitution);
+        let options = Options { schedule, terms: None, input_gradient: false, ..options.clone() };
+        let mut w = Writer::new();
+        let system = options.system(&mut w, graph)?;
+        let batch = system.ports.accept(&system.graph, input, target)?;
+        let forward = system.forward(&mut w);
+        let seed = system.seed(&mut w, &forward);
+        let details = (scope == AuditScope::Full).then(|| Details::write(&mut w, &system, &forward, &seed));
+        let rests = details.as_ref().map(|details| &details.solution.parameters);
+        let series = Series::write(&mut w, &system, &forward, &seed, rests);
+
+        let mut executable =
+            Executable::new(device, &w.program.pruned(&[]), batch.rows, options.constraints())?;
+        if executable.capacity() < batch.rows {
+            return Err(Error::TooManyRows { what: "an audit", most: executable.capacity() });
+        }
+        let rows = Rows::all(batch.rows);
+        executable.write(system.ports.input.location(), batch.input.values())?;
+        executable.write(system.ports.target.location(), batch.target.values())?;
+        executable.run(0..1, rows)?;
+        let mut audit = Self {
+            loss: executable.read(system.loss, 1)?[0],
+            nilpotency_index: system.b.depth,
+            single_path: system.b.is_single_path(),
+            device_bytes: executable.bytes(),
+            ..Self::default()
+        };
+        if let Some(details) = &details {
+            audit.parameters = details.solve(&mut executable, &system, rows)?;
+        }
+        let terms = series.run(&mut executable, rows, system.b.depth, rests)?;
+        audit.term_norms = terms.iter().map(|term| norm(term.layers.iter().copied())).collect();
+        audit.path_norms = terms.iter().map(|term| term.input).collect();
+        if let Some(details) = &details {
+            details.complete(&mut audit, &mut executable, &system, &options, &batch, &terms)?;
+        }
+        Ok(audit)
+    }
+}
+
+/// The phases of a full audit, besides the series.
+struct Details {
+    units: Units,
+    solution: Solution,
+    probe: InputProbe,
+}
+
+impl Details {
+    /// To be called in phase 0, after the forward pass.
+    fn write(w: &mut Writer, system: &System, forward: &Forward, seed: &View) -> Self {
+        let graph = &system.graph;
+        let output = Port::new(w, &graph.nodes[graph.output].shape);
+        w.store(&forward.values[graph.output], output.location());
+        Self {
+            units: Units::write(w, graph, &system.b.layers, forward),
+            solution: Solution::write(w, system, forward, seed),
+            probe: InputProbe::write(w, system, forward, output),
+        }
+    }
+
+    /// Runs the back-substitution, and reads the parameters' gradients before the series wears them down.
+    fn solve(&self, executable: &mut Executable, system: &System, rows: Rows) -> Result<Vec<ParameterAudit>> {
+        self.units.run(executable, rows)?;
+        executable.run(self.solution.phases.clone(), rows)?;
+        let names = system.wanted.iter().map(|wanted| system.graph.nodes[wanted.node].name.clone());
+        let norms = self.solution.parameters.read(executable)?;
+        Ok(names.zip(norms).map(|(name, gradient_norm)| ParameterAudit { name, gradient_norm }).collect())
+    }
+
+    fn complete(
+        &self,
+        audit: &mut Audit,
+        executable: &mut Executable,
+        system: &System,
+        options: &Options,
+        batch: &Batch,
+        terms: &[Term],
+    ) -> Result<()> {
+        let (graph, layers) = (&system.graph, &system.b.layers);
+        let full: Vec<f64> = audit.parameters.iter().map(|parameter| parameter.gradient_norm).collect();
+        audit.truncation_errors = series::truncation_errors(terms, &full);
+
+        let (fixed, units) = (Fixed::of(graph)?, self.units.read(executable, batch.rows)?);
+        let gradients = self.solution.gradients.read(executable)?;
+        let outputs = self.solution.outputs.read(executable)?;
+        let mismatches = self.solution.mismatches.read(executable)?;
+        for (at, (&layer, blocks)) in layers.iter().zip(structure::blocks(graph, layers)).enumerate() {
+            let (sources, singular) = (structure::sources(graph, layer), fixed.singular[layer]);
+            let own = system
+                .wanted
+                .iter()
+                .zip(&audit.parameters)
+                .filter(|(wanted, _)| sources.contains(&wanted.node));
+            audit.layers.push(LayerAudit {
+                name: graph.nodes[layer].name.clone(),
+                blocks,
+                gradient_norm: gradients[at],
+                term_norms: terms.iter().map(|term| term.layers[at]).collect(),
+                sensitivity: gradients[at] * outputs[at],
+                parameters: own.map(|(_, parameter)| parameter.clone()).collect(),
+                largest_singular_value: singular.map(|[_, largest]| largest),
+                smallest_singular_value: singular.map(|[smallest, _]| smallest),
+                distance_from_orthogonal: singular
+                    .map(|[low, high]| (1.0 - low * low).max(high * high - 1.0)),
+                f_symmetry_defect: (outputs[at] != 0.0).then(|| mismatches[at] / outputs[at]),
+                dead_share: units[at].map(|shares| shares.dead),
+                saturated_share: units[at].map(|shares| shares.saturated),
+            });
+        }
+
+        let bound = bound::lipschitz(graph, &fixed);
+        let mut largest_found = None;
+        if audit.loss.is_finite() && full.iter().chain(&gradients).all(|norm| norm.is_finite()) {
+            let errors = &audit.truncation_errors;
+            [audit.terms_for_10_percent, audit.terms_for_1_percent] =
+                [0.1, 0.01].map(|limit| (1..).find(|&k| errors.get(k).is_none_or(|&error| error < limit)));
+            audit.critical_layers = (0..layers.len()).collect();
+            let sensitivity = |at: usize| audit.layers[at].sensitivity;
+            audit.critical_layers.sort_by(|&a, &b| sensitivity(b).total_cmp(&sensitivity(a)));
+            audit.findings = findings::all(audit, system, &fixed, &units);
+            audit.attributions = Some(self.probe.attributions(executable, batch)?);
+            largest_found = Some(self.probe.largest_gain(executable, batch)?);
+        } else {
+            audit.findings = vec![findings::not_finite(audit, system, options, batch)?];
+        }
+        audit.amplification =
+            Some(Amplification { bound: bound.clone().ok(), obstacle: bound.err(), largest_found });
+        Ok(())
+    }
+}

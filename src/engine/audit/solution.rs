@@ -1,0 +1,50 @@
+//! X* and the parameters' gradients by back-substitution, and the same again for F-symmetry.
+
+use std::ops::Range;
+
+use super::flow::Flow;
+use super::scaled::{Deferred, Norms, Scaled};
+use crate::program::{View, Writer};
+use crate::system::System;
+use crate::system::forward::Forward;
+
+pub(super) struct Solution {
+    pub phases: Range<usize>,
+    /// For each layer, ‖X*‖ and ‖Z‖.
+    pub gradients: Norms,
+    pub outputs: Norms,
+    /// For each layer, ‖X* − Z‖ when the output is its own seed.
+    pub mismatches: Norms,
+    /// For each wanted parameter. The values are left in the system's slots for gradients.
+    pub parameters: Norms,
+}
+
+impl Solution {
+    pub fn write(w: &mut Writer, system: &System, forward: &Forward, seed: &View) -> Self {
+        let layers = &system.b.layers;
+        let [gradients, outputs, mismatches] = [(); 3].map(|()| Norms::new(w, layers.len()));
+        let parameters = Norms::new(w, system.wanted.len());
+        let mut later = Deferred::default();
+
+        let start = w.next_phase();
+        let flow = Flow::write(w, system, forward, seed, None);
+        for (number, x_star) in flow.layers.iter().enumerate() {
+            gradients.measure(w, &mut later, number, x_star);
+        }
+        for (number, (wanted, gradient)) in system.wanted.iter().zip(&flow.parameters).enumerate() {
+            let (Some(location), Some(gradient)) = (wanted.gradient, gradient) else { continue };
+            w.store(&gradient.values, location);
+            parameters.measure(w, &mut later, number, gradient);
+        }
+
+        w.next_phase();
+        let mirror = Flow::write(w, system, forward, &forward.values[system.graph.output], None);
+        for (number, (x_star, &layer)) in mirror.layers.iter().zip(layers).enumerate() {
+            let output = Scaled::of(w, &forward.values[layer]);
+            outputs.measure(w, &mut later, number, &output);
+            let mismatch = x_star.plus(w, -1.0, &output);
+            mismatches.measure(w, &mut later, number, &mismatch);
+        }
+        Self { phases: start..later.write(w) + 1, gradients, outputs, mismatches, parameters }
+    }
+}

@@ -1,0 +1,122 @@
+//! Dead and saturated units: those at which a layer's activation is flat.
+
+use super::structure::silu_gate;
+use crate::backend::executable::Executable;
+use crate::base::Result;
+use crate::graph::{Graph, NodeId, Op};
+use crate::program::{Location, Over, Rows, Size, Writer};
+use crate::system::backward::Backward;
+use crate::system::forward::Forward;
+
+/// A slope under this share of the activation's slope at its centre counts as flat.
+const FLAT: f64 = 0.01;
+/// A unit is saturated if it is flat at this share of its values.
+const MOSTLY: f64 = 0.75;
+
+/// A function's usual slope, and whether it levels off on both sides and not just on one.
+fn activation(op: &Op) -> Option<(f64, bool)> {
+    let Op::Elementwise(function, settings) = op else { return None };
+    match function.name {
+        "Relu" | "Clip" | "Elu" | "Gelu" | "GeluTanh" | "HardSwish" | "Softplus" => Some((1.0, false)),
+        "Tanh" => Some((1.0, true)),
+        "Sigmoid" => Some((0.25, true)),
+        "HardSigmoid" => Some((settings[0].abs(), true)),
+        _ => None,
+    }
+}
+
+/// The shares of one layer's units.
+#[derive(Clone, Copy)]
+pub(super) struct Shares {
+    pub dead: f64,
+    pub saturated: f64,
+    /// How many values of each unit were seen.
+    pub samples: usize,
+}
+
+/// For each unit of a layer, the number of its values at which the activation is not flat.
+struct Counts {
+    location: Location,
+    units: usize,
+    values_in_row: usize,
+    saturates: bool,
+}
+
+pub(super) struct Units {
+    phase: usize,
+    layers: Vec<Option<Counts>>,
+}
+
+impl Units {
+    pub fn write(w: &mut Writer, graph: &Graph, layers: &[NodeId], forward: &Forward) -> Self {
+        let phase = w.next_phase();
+        let count = |(&layer, node): (&NodeId, Option<NodeId>)| {
+            let (node, axis) = (node?, unit_axis(graph, layer));
+            let (usual, saturates) = activation(&graph.nodes[node].op)?;
+            let (x, own) = (graph.nodes[node].operands[0], &graph.nodes[layer].shape);
+            let shape = &graph.nodes[x].shape;
+            if shape.len() != own.len() || shape[axis] != own[axis] {
+                return None;
+            }
+            let mut backward = Backward::new(graph, forward);
+            backward.pending[node] = Some(w.map(&[&forward.values[node]], |v| v[0].select(1.0, 1.0)));
+            backward.pull(w, node, |operand| operand == x);
+            let slope = backward.take(w, x)?;
+            let others: Vec<usize> = (0..shape.len()).filter(|&other| other != axis).collect();
+            let live =
+                w.fold(Over::sum(&others).and_rows(true), &[&slope], |v| v[0].abs().above(FLAT * usual));
+            let location = Location::start(w.program.add_slot(Size::fixed(shape[axis])));
+            w.store(&live, location);
+            Some(Counts { location, units: shape[axis], values_in_row: slope.len() / shape[axis], saturates })
+        };
+        Self { phase, layers: layers.iter().zip(activations(graph, layers)).map(count).collect() }
+    }
+
+    pub fn run(&self, executable: &mut Executable, rows: Rows) -> Result<()> {
+        executable.run(self.phase..self.phase + 1, rows)
+    }
+
+    /// `None` for a layer with no activation that can be flat.
+    pub fn read(&self, executable: &mut Executable, rows: usize) -> Result<Vec<Option<Shares>>> {
+        let mut shares = |counts: &Counts| {
+            let (live, samples) =
+                (executable.read(counts.location, counts.units)?, counts.values_in_row * rows);
+            let share = |most: f64| {
+                live.iter().filter(|&&count| f64::from(count) <= most).count() as f64 / counts.units as f64
+            };
+            Ok(match counts.saturates {
+                true => Shares { dead: 0.0, saturated: share((1.0 - MOSTLY) * samples as f64), samples },
+                false => Shares { dead: share(0.0), saturated: 0.0, samples },
+            })
+        };
+        self.layers.iter().map(|counts| counts.as_ref().map(&mut shares).transpose()).collect()
+    }
+}
+
+/// The axis of a layer's output that counts its units: a convolution's are its channels.
+fn unit_axis(graph: &Graph, layer: NodeId) -> usize {
+    let last = graph.nodes[layer].shape.len() - 1;
+    match graph.nodes[layer].op {
+        Op::Conv { .. } => 1,
+        _ => last - graph.crossing(layer).unwrap_or(0),
+    }
+}
+
+/// For each layer, the first activation that has it as the latest layer before it.
+fn activations(graph: &Graph, layers: &[NodeId]) -> Vec<Option<NodeId>> {
+    let mut latest: Vec<Option<usize>> = Vec::new();
+    let mut found = vec![None; layers.len()];
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let before = graph.differentiable_operands(id).filter_map(|(_, operand)| latest[operand]).max();
+        latest.push(layers.binary_search(&id).ok().or(before));
+        let Some(layer) = before else { continue };
+        if activation(&node.op).is_some() && latest[node.operands[0]] == before {
+            found[layer].get_or_insert(id);
+        }
+        // Where the sigmoid of a SiLU is flat at 1, the gradient passes freely.
+        if found[layer] == silu_gate(graph, id) {
+            found[layer] = None;
+        }
+    }
+    found
+}

@@ -1,0 +1,99 @@
+//! The weights as the operations see them, and their singular values. This runs on the host.
+
+use rayon::prelude::*;
+
+use super::eigen;
+use crate::backend::cpu::Cpu;
+use crate::base::Result;
+use crate::graph::{Graph, NodeId, Op};
+use crate::program::Rows;
+use crate::program::{Location, Over, Size, Writer};
+use crate::system::forward::{Forward, Weights};
+use crate::system::ports::Port;
+
+pub(super) struct Fixed {
+    /// For each node that does not depend on the input, but is an operand of one that does.
+    pub values: Vec<Vec<f32>>,
+    /// For each product with such a node: the smallest and the largest singular value of its matrices.
+    pub singular: Vec<Option<[f64; 2]>>,
+}
+
+impl Fixed {
+    pub fn of(graph: &Graph) -> Result<Self> {
+        let values = evaluate(graph)?;
+        let singular = |node: NodeId| {
+            let matrices = matrices(graph, node);
+            matrices.map(|(weight, dims)| singular_values(&values[weight], dims)).transpose()
+        };
+        let singular = (0..graph.nodes.len()).into_par_iter().map(singular).collect::<Result<_>>()?;
+        Ok(Self { values, singular })
+    }
+
+    /// The greatest magnitude in a node's values.
+    pub fn peak(&self, node: NodeId) -> f64 {
+        self.values[node].iter().fold(0.0, |peak, value| value.abs().max(peak)).into()
+    }
+}
+
+/// A weight can be a transposed parameter, or any other function of parameters and constants.
+fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
+    let mut w = Writer::new();
+    let weights = Weights::new(&mut w, graph, &[]);
+    let port = Port::new(&mut w, &graph.nodes[graph.input].shape);
+    let input = w.load(port.location(), &port.dims);
+    let forward = Forward::new(&mut w, graph, &weights, &input);
+    let mut locations = vec![None; graph.nodes.len()];
+    for &operand in graph.nodes.iter().filter(|node| node.batched).flat_map(|node| &node.operands) {
+        if !graph.nodes[operand].batched && locations[operand].is_none() {
+            let view = &forward.values[operand];
+            let location = Location::start(w.program.add_slot(Size::fixed(view.len())));
+            w.store(view, location);
+            locations[operand] = Some((location, view.len()));
+        }
+    }
+    let mut cpu = Cpu::<f32>::new(w.program.pruned(&[]), 1)?;
+    cpu.run(0..1, Rows::all(1));
+    Ok(locations
+        .iter()
+        .map(|place| place.map_or(Vec::new(), |(location, len)| cpu.read(location, len).to_vec()))
+        .collect())
+}
+
+/// A product's fixed operand, as a stack of matrices. Filters make one matrix for each group, with
+/// a row for each filter.
+fn matrices(graph: &Graph, node: NodeId) -> Option<(NodeId, [usize; 3])> {
+    let operands = &graph.nodes[node].operands;
+    let weight = match graph.nodes[node].op {
+        Op::Resample if graph.nodes[node].batched => operands[1],
+        Op::MatMul | Op::Conv { .. } => operands[1 - graph.crossing(node)?],
+        _ => return None,
+    };
+    let shape = &graph.nodes[weight].shape;
+    let dims = match (&graph.nodes[node].op, &shape[..]) {
+        (Op::Conv { groups, .. }, [filters, rest @ ..]) => [*groups, filters / groups, rest.iter().product()],
+        (_, [stacks @ .., rows, columns]) => [stacks.iter().product(), *rows, *columns],
+        _ => return None,
+    };
+    Some((weight, dims))
+}
+
+/// From each matrix's Gram matrix on its shorter side, in `f64`.
+fn singular_values(values: &[f32], dims: [usize; 3]) -> Result<[f64; 2]> {
+    let mut w = Writer::new();
+    let side = dims[1].min(dims[2]);
+    let [weight, grams] = [values.len(), dims[0] * side * side]
+        .map(|len| Location::start(w.program.add_slot(Size::fixed(len))));
+    let wide = w.load(weight, &dims).transposed(if dims[1] == side { &[0, 1, 2] } else { &[0, 2, 1] });
+    let space = [dims[0], side, side, wide.dims[2]];
+    let [a, b] = [[0, 1, 3], [0, 2, 3]].map(|places| wide.placed(&space, |axis| places[axis]));
+    let product = w.fold(Over::sum(&[3]), &[&a, &b], |v| v[0] * v[1]);
+    w.store(&product, grams);
+
+    let mut cpu = Cpu::<f64>::new(w.program, 1)?;
+    cpu.write(weight, values);
+    cpu.run(0..1, Rows::all(1));
+    let mut grams = cpu.read(grams, product.len()).to_vec();
+    let all = grams.chunks_mut(side * side).map(|gram| eigen::extremes(gram, side));
+    let widen = |a: [f64; 2], b: [f64; 2]| [a[0].min(b[0]), a[1].max(b[1])];
+    Ok(all.reduce(widen).unwrap_or_default().map(|square| square.clamp(0.0, f64::INFINITY).sqrt()))
+}

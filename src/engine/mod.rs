@@ -1,0 +1,15 @@
+//! The public types that run: each writes a program, and binds it to a device.
+
+pub(crate) mod audit;
+pub(crate) mod check;
+pub(crate) mod inspection;
+pub(crate) mod options;
+pub(crate) mod overflow;
+pub(crate) mod predictor;
+pub(crate) mod profile;
+pub(crate) mod recorder;
+pub(crate) mod solver;
+pub(crate) mod statistics;
+pub(crate) mod train;
+pub(crate) mod tuning;
+pub(crate) mod wgsl;

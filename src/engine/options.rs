@@ -1,0 +1,147 @@
+//! What to differentiate, and how.
+
+use std::sync::Arc;
+
+use wildmatch::WildMatch;
+
+use crate::backend::executable::Constraints;
+use crate::backend::plan::AdapterClass;
+use crate::base::{Error, Result};
+use crate::graph::{Graph, NodeId, Op};
+use crate::program::Writer;
+use crate::system::loss::Loss;
+use crate::system::sweeps::Schedule;
+use crate::system::{Request, System};
+
+/// What to differentiate, and how. Start from [`Options::new`], and set fields as needed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The loss.
+    pub loss: Loss,
+    /// The most rows to make room for. A smaller batch needs no new compilation, and a larger one
+    /// is run in pieces.
+    pub batch: usize,
+    /// By default `Neumann` where each layer is reached by one term, as in a chain, and
+    /// `Substitution` otherwise.
+    pub schedule: Option<Schedule>,
+    /// Keeps only the paths that cross fewer weight layers than this. Implies `Neumann`.
+    pub terms: Option<usize>,
+    /// Patterns with `*` and `?` for the parameters that get gradients. With none, all of rank 1
+    /// or more do.
+    pub parameters: Vec<String>,
+    /// Limits the parameters to those of the last so many weight layers, in the model's order, and
+    /// of whatever follows the first of them.
+    pub last_layers: Option<usize>,
+    /// Whether the input gets a gradient too.
+    pub input_gradient: bool,
+    /// Shapes the kernels for this class of adapter, in place of the one that runs them.
+    pub kernels_for: Option<AdapterClass>,
+    /// Whether operations share kernels and dispatches. On by default.
+    pub fusion: bool,
+    /// The most bytes to hold on the device. By default, the weights and 2 GiB more.
+    pub memory_limit: Option<usize>,
+}
+
+impl Options {
+    /// All parameters' gradients of `loss`, for batches of up to `batch` rows.
+    pub fn new(loss: Loss, batch: usize) -> Self {
+        Self {
+            loss,
+            batch,
+            schedule: None,
+            terms: None,
+            parameters: Vec::new(),
+            last_layers: None,
+            input_gradient: false,
+            kernels_for: None,
+            fusion: true,
+            memory_limit: None,
+        }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let objection = match self {
+            Self { batch: 0, .. } => "the batch needs at least one row",
+            Self { last_layers: Some(0), .. } => "at least one last layer is needed",
+            Self { terms: Some(0), .. } => "the series needs at least one term",
+            Self { terms: Some(_), schedule: Some(Schedule::Substitution), .. } => {
+                "only the neumann schedule has terms to cut; substitution always gives the full gradient"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Options(objection.to_owned()))
+    }
+
+    /// The part that concerns the system.
+    fn request(&self, graph: &Graph) -> Result<Request> {
+        self.validate()?;
+        let &Self { loss, schedule, terms, input_gradient, .. } = self;
+        Ok(Request { loss, schedule, terms, parameters: self.wanted(graph)?, input_gradient })
+    }
+
+    /// The part that concerns the device.
+    pub(crate) fn constraints(&self) -> Constraints {
+        Constraints { kernels_for: self.kernels_for, fusion: self.fusion, memory_limit: self.memory_limit }
+    }
+
+    /// Sets up the system that these options ask for.
+    pub(crate) fn system(&self, w: &mut Writer, graph: Arc<Graph>) -> Result<System> {
+        let request = self.request(&graph)?;
+        System::new(w, graph, &request)
+    }
+
+    /// The nodes of the parameters that get gradients, in the model's order.
+    pub(crate) fn wanted(&self, graph: &Graph) -> Result<Vec<NodeId>> {
+        let patterns: Vec<WildMatch> =
+            self.parameters.iter().map(|pattern| WildMatch::new(pattern)).collect();
+        for (text, pattern) in self.parameters.iter().zip(&patterns) {
+            if !graph.parameters.iter().any(|parameter| pattern.matches(&parameter.name)) {
+                let mut names: Vec<&str> =
+                    graph.parameters.iter().map(|parameter| &parameter.name[..]).take(21).collect();
+                names.iter_mut().skip(20).for_each(|name| *name = "…");
+                return Err(Error::Options(format!(
+                    "no parameter matches \"{text}\"; the model has {}",
+                    names.join(", ")
+                )));
+            }
+        }
+        let in_reach = self.last_layers.map(|count| used_by_last_layers(graph, count)).transpose()?;
+        let mut wanted = Vec::new();
+        for (node, op) in graph.nodes.iter().map(|node| &node.op).enumerate() {
+            let &Op::Parameter(index) = op else { continue };
+            let parameter = &graph.parameters[index];
+            let by_default = patterns.is_empty() && !parameter.values.shape().is_empty();
+            let named = patterns.iter().any(|pattern| pattern.matches(&parameter.name));
+            if (by_default || named) && in_reach.as_ref().is_none_or(|in_reach| in_reach[node]) {
+                wanted.push((index, node));
+            }
+        }
+        wanted.sort_unstable();
+        Ok(wanted.into_iter().map(|(_, node)| node).collect())
+    }
+}
+
+/// For each node, whether it is one of the last `count` layers, comes after the first of them, or
+/// is a weight that these use.
+fn used_by_last_layers(graph: &Graph, count: usize) -> Result<Vec<bool>> {
+    let layers: Vec<NodeId> = (0..graph.nodes.len()).filter(|&node| graph.crossing(node).is_some()).collect();
+    let too_many = || {
+        Error::Options(format!(
+            "the last {count} weight layers were asked for, but the model has {}",
+            layers.len()
+        ))
+    };
+    let first = layers[layers.len().checked_sub(count).ok_or_else(too_many)?];
+    let mut used: Vec<bool> =
+        graph.nodes.iter().enumerate().map(|(id, node)| node.batched && id >= first).collect();
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if used[id] {
+            node.operands
+                .iter()
+                .filter(|&&operand| !graph.nodes[operand].batched)
+                .for_each(|&operand| used[operand] = true);
+        }
+    }
+    Ok(used)
+}

@@ -1,0 +1,46 @@
+//! The size of a compiled model's work.
+
+use crate::program::Program;
+use crate::system::System;
+use crate::system::sweeps::Schedule;
+
+/// The size of a solver's work.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The schedule in use.
+    pub schedule: Schedule,
+    /// The sweeps that it runs.
+    pub sweeps: usize,
+    /// The most weight layers on one path: the least d with Bᵈ = 0.
+    pub weight_depth: usize,
+    /// The most rows that run at once.
+    pub rows_at_once: usize,
+    /// Kernel dispatches for those rows; 0 on the CPU path.
+    pub dispatches: usize,
+    /// Floating-point operations in the matrix products, for those rows.
+    pub flops: f64,
+    /// The memory held for weights, data, gradients and temporaries.
+    pub device_bytes: usize,
+}
+
+impl Statistics {
+    /// For a pruned program that starts with a step.
+    pub(super) fn new(
+        system: &System,
+        program: &Program,
+        rows: usize,
+        dispatches: usize,
+        device_bytes: usize,
+    ) -> Self {
+        Self {
+            schedule: system.sweeps.schedule,
+            sweeps: system.sweeps.count,
+            weight_depth: system.b.depth,
+            rows_at_once: system.graph.fixed_batch.unwrap_or(rows),
+            dispatches,
+            flops: system.phases().map(|phase| program.flops(phase, rows)).sum(),
+            device_bytes,
+        }
+    }
+}

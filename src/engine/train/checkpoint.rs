@@ -1,0 +1,164 @@
+//! Checkpoints: all that a trainer needs to go on with the same bits.
+//!
+//! Version 1 is a safetensors file of `f32` tensors. `weights/NAME` is each trained parameter, and
+//! `moment1/NAME` and `moment2/NAME` are its running averages, as far as the optimizer has them.
+//! The metadata's entry `nilgrad.checkpoint` is [`Header`] as JSON.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hasher;
+use std::path::Path;
+
+use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+
+use super::update::{COUNTERS, Counter};
+use super::{Optimizer, Trainer};
+use crate::base::{Error, Result};
+use crate::program::{Location, SlotId};
+
+const KEY: &str = "nilgrad.checkpoint";
+const VERSION: u64 = 1;
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Header {
+    version: u64,
+    optimizer: Optimizer,
+    steps: u32,
+    updates: u32,
+    skipped: u32,
+    notes: String,
+    checksum: String,
+}
+
+impl Header {
+    /// 64-bit FNV-1a, in hexadecimal, of the three counts as little-endian `u32`, the notes, and
+    /// each tensor's name and bytes in the order of the names.
+    fn checksum_with<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [u8])>) -> String {
+        let mut hasher = fnv::FnvHasher::default();
+        hasher.write([self.steps, self.updates, self.skipped].map(u32::to_le_bytes).as_flattened());
+        hasher.write(self.notes.as_bytes());
+        for (name, bytes) in tensors.collect::<BTreeMap<_, _>>() {
+            hasher.write(name.as_bytes());
+            hasher.write(bytes);
+        }
+        format!("{:016x}", hasher.finish())
+    }
+}
+
+impl Trainer {
+    /// Each kind of tensor in a checkpoint, with its slot for each bank of weights.
+    fn stored_kinds(&self) -> Vec<(String, Vec<SlotId>)> {
+        let moments = (0..self.training.moments()).map(|order| {
+            (
+                format!("moment{}", order + 1),
+                self.layout.update.moments.iter().map(|slots| slots[order]).collect(),
+            )
+        });
+        std::iter::once(("weights".to_owned(), self.layout.system.weights.trained.clone()))
+            .chain(moments)
+            .collect()
+    }
+
+    /// Saves the trained weights, the optimizer's state and the step count, with `notes` of the
+    /// caller's own, such as its place in the data. A failure leaves an existing file as it was.
+    pub fn save_checkpoint(&mut self, path: impl AsRef<Path>, notes: &str) -> Result<()> {
+        let mut tensors: Vec<(String, Vec<usize>, Vec<u8>)> = Vec::new();
+        for (kind, slots) in self.stored_kinds() {
+            for (name, values) in self.read_parameters(&slots)? {
+                values.require_finite(&format!("\"{name}\" ({kind})"))?;
+                let bytes = values.values().iter().flat_map(|value| value.to_le_bytes()).collect();
+                tensors.push((format!("{kind}/{name}"), values.shape().to_vec(), bytes));
+            }
+        }
+        let counters = self.executable.read(Location::start(self.layout.update.counters), COUNTERS)?;
+        let [steps, updates, skipped] =
+            [Counter::Steps, Counter::Updates, Counter::Skipped].map(|which| counters[which as usize] as u32);
+        let mut header = Header {
+            version: VERSION,
+            optimizer: self.training.optimizer,
+            steps,
+            updates,
+            skipped,
+            notes: notes.to_owned(),
+            checksum: String::new(),
+        };
+        header.checksum =
+            header.checksum_with(tensors.iter().map(|(name, _, bytes)| (&name[..], &bytes[..])));
+        let encode = || -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+            let views = tensors
+                .iter()
+                .map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F32, shape.clone(), bytes)?)));
+            let views: Vec<_> = views.collect::<Result<_, safetensors::SafeTensorError>>()?;
+            Ok(safetensors::serialize(
+                views,
+                Some(HashMap::from([(KEY.to_owned(), serde_json::to_string(&header)?)])),
+            )?)
+        };
+        let bytes =
+            encode().map_err(|cause| Error::Format(format!("the checkpoint cannot be written: {cause}")))?;
+        crate::base::file::write_atomically(path.as_ref(), &bytes)
+    }
+
+    /// Goes back to a checkpoint of the same model, parameters and optimizer, and returns its
+    /// notes. It may come from another device. After an error the trainer is unchanged.
+    pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<String> {
+        let path = path.as_ref();
+        let bytes = std::fs::read(path).map_err(Error::io(path))?;
+        let (header, file) =
+            parse(&bytes).map_err(|why| Error::Format(format!("{}: {why}", path.display())))?;
+        let misfit = |why: String| Error::Options(format!("{} is from another run: {why}", path.display()));
+        if header.optimizer != self.training.optimizer {
+            return Err(misfit(format!(
+                "its optimizer is {:?}, not {:?}",
+                header.optimizer, self.training.optimizer
+            )));
+        }
+        let mut writes: Vec<(Location, Vec<f32>)> = Vec::new();
+        for (kind, slots) in self.stored_kinds() {
+            for (node, bank, offset) in self.layout.system.trained() {
+                let name = format!("{kind}/{}", node.name);
+                let tensor = file.tensor(&name).map_err(|_| misfit(format!("it lacks \"{name}\"")))?;
+                if tensor.shape() != node.shape || tensor.dtype() != Dtype::F32 {
+                    return Err(misfit(format!(
+                        "\"{name}\" is {} {:?}, not F32 {:?}",
+                        tensor.dtype(),
+                        tensor.shape(),
+                        node.shape
+                    )));
+                }
+                let values =
+                    tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
+                writes.push((Location { slot: slots[bank], offset }, values));
+            }
+        }
+        if file.len() != writes.len() {
+            return Err(misfit(format!("it has {} tensors, but this run has {}", file.len(), writes.len())));
+        }
+        let counters = [header.steps, header.updates, header.skipped, 0, 0, 0].map(|count| count as f32);
+        writes.push((self.layout.counter(Counter::Steps), counters.to_vec()));
+        writes.iter().try_for_each(|(location, values)| self.executable.write(*location, values))?;
+        Ok(header.notes)
+    }
+}
+
+fn parse(bytes: &[u8]) -> Result<(Header, SafeTensors<'_>), String> {
+    let damaged = |cause: &dyn std::fmt::Display| format!("it is damaged, or no checkpoint ({cause})");
+    let (_, metadata) = SafeTensors::read_metadata(bytes).map_err(|cause| damaged(&cause))?;
+    let text = metadata
+        .metadata()
+        .as_ref()
+        .and_then(|entries| entries.get(KEY))
+        .ok_or("it is no nilgrad checkpoint")?;
+    let json: serde_json::Value = serde_json::from_str(text).map_err(|cause| damaged(&cause))?;
+    if json["version"] != VERSION {
+        return Err(format!(
+            "its format is version {}, and this nilgrad reads version {VERSION}",
+            json["version"]
+        ));
+    }
+    let header: Header = serde_json::from_value(json).map_err(|cause| damaged(&cause))?;
+    let file = SafeTensors::deserialize(bytes).map_err(|cause| damaged(&cause))?;
+    if header.checksum_with(file.iter().map(|(name, tensor)| (name, tensor.data()))) != header.checksum {
+        return Err(damaged(&"its checksum is wrong"));
+    }
+    Ok((header, file))
+}

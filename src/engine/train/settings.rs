@@ -1,0 +1,91 @@
+//! How gradients become updates.
+
+use crate::base::{Error, Result};
+
+/// The rule of an update. Each is PyTorch's of that name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Optimizer {
+    /// Gradient descent with momentum.
+    Sgd,
+    /// Adam. Weight decay is added to the gradient.
+    Adam,
+    /// Adam, with weight decay applied apart from the gradient.
+    AdamW,
+}
+
+/// The settings of a [`Trainer`](crate::Trainer). Start from [`Training::new`], and set fields as needed.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Training {
+    /// The rule of an update.
+    pub optimizer: Optimizer,
+    /// The rate, or its start where it decays.
+    pub learning_rate: f64,
+    /// Lets the rate fall to 0 along half a cosine over this many steps. By default it is constant.
+    pub cosine_steps: Option<u64>,
+    /// SGD's momentum; 0.9 by default.
+    pub momentum: f64,
+    /// Adam's decay rates of the gradient's mean and square; 0.9 and 0.999 by default.
+    pub betas: [f64; 2],
+    /// What Adam adds to its divisor; 1e-8 by default.
+    pub epsilon: f64,
+    /// 0 by default, and 0.01 for AdamW.
+    pub weight_decay: f64,
+    /// Scales the gradient down where its norm over all parameters is greater than this.
+    pub clip_norm: Option<f64>,
+    /// Makes a loss that is not finite freeze the weights, so that the step can be examined. By
+    /// default that step alone is skipped.
+    pub stop_on_bad_loss: bool,
+}
+
+/// The device counts steps in `f32`, which is exact up to here.
+pub(super) const MOST_COUNTED: u64 = 1 << 24;
+
+impl Training {
+    /// An optimizer with its usual settings, at a constant rate.
+    pub fn new(optimizer: Optimizer, learning_rate: f64) -> Self {
+        Self {
+            optimizer,
+            learning_rate,
+            cosine_steps: None,
+            momentum: 0.9,
+            betas: [0.9, 0.999],
+            epsilon: 1e-8,
+            weight_decay: if optimizer == Optimizer::AdamW { 0.01 } else { 0.0 },
+            clip_norm: None,
+            stop_on_bad_loss: false,
+        }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let (any, share, positive) =
+            ((0.0..1e30, "0 or more"), (0.0..1.0, "from 0 to below 1"), (1e-30..1e30, "above 0"));
+        let counted = (1.0..MOST_COUNTED as f64 + 1.0, "from 1 to 16,777,216");
+        let settings = [
+            ("the learning rate", Some(self.learning_rate), &any),
+            ("the momentum", Some(self.momentum), &share),
+            ("the first beta", Some(self.betas[0]), &share),
+            ("the second beta", Some(self.betas[1]), &share),
+            ("epsilon", Some(self.epsilon), &positive),
+            ("the weight decay", Some(self.weight_decay), &any),
+            ("the clipping norm", self.clip_norm, &positive),
+            ("the cosine's count of steps", self.cosine_steps.map(|steps| steps as f64), &counted),
+        ];
+        for (name, value, (range, rule)) in settings {
+            if let Some(value) = value.filter(|value| !range.contains(value)) {
+                return Err(Error::Options(format!("{name} is {value}, but must be {rule}")));
+            }
+        }
+        Ok(())
+    }
+
+    /// The running averages kept for each weight.
+    pub(super) fn moments(&self) -> usize {
+        match self.optimizer {
+            Optimizer::Sgd => usize::from(self.momentum > 0.0),
+            Optimizer::Adam | Optimizer::AdamW => 2,
+        }
+    }
+}

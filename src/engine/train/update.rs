@@ -1,0 +1,237 @@
+//! The optimizer as instructions, so that it runs on either device with nothing read back.
+
+use std::f64::consts::FRAC_PI_2;
+
+use super::{Optimizer, Training};
+use crate::graph::NodeId;
+use crate::program::formula::Expr;
+use crate::program::{Location, Over, Size, SlotId, View, Writer};
+use crate::system::System;
+
+/// The numbers that advance on the device, by their place in a slot.
+#[derive(Clone, Copy)]
+pub(super) enum Counter {
+    Steps,
+    /// Steps that changed the weights, which is what Adam's correction counts.
+    Updates,
+    Skipped,
+    /// The number, from 1, of the first step whose loss was not finite; or 0.
+    BadStep,
+    /// The finite losses times their rows, and those rows, since the host last took them.
+    LossSum,
+    RowSum,
+    BaseRate,
+    /// The rate of the last step.
+    Rate,
+}
+
+pub(super) const COUNTERS: usize = Counter::Rate as usize + 1;
+/// Stands for a gradient that is not finite.
+const OVERFLOW: f64 = f32::MAX as f64;
+/// Adam takes a gradient as no larger than this, so that its square is finite and the step bounded.
+const ADAM_LIMIT: f64 = 1e18;
+
+pub(super) struct Update {
+    pub counters: SlotId,
+    /// For each bank of weights, its running averages.
+    pub moments: Vec<Vec<SlotId>>,
+}
+
+/// What a step's scalars decide for every weight.
+struct Decision {
+    apply: View,
+    /// The factor that clips the gradient.
+    clip: View,
+    rate: View,
+    /// Adam's corrections, 1 − βᵗ.
+    corrections: [View; 2],
+}
+
+fn whole(w: &mut Writer, slot: SlotId) -> View {
+    let len = w.program.slots[slot].len;
+    w.load(Location::start(slot), &[len])
+}
+
+/// Writes a phase that adds the loss and the gradients of a piece to those of the pieces before
+/// it. Returns the flag that marks a batch's first piece, and the slots of the sums.
+pub(super) fn write_accumulation(w: &mut Writer, pieces: &[SlotId]) -> (Location, Vec<SlotId>) {
+    let flag = Location::start(w.program.add_slot(Size::fixed(1)));
+    let first = w.load(flag, &[]);
+    let sum = |&piece: &SlotId| {
+        let slot = w.program.add_slot(w.program.slots[piece]);
+        let (sum, more) = (whole(w, slot), whole(w, piece));
+        let sum = w.map(&[&first, &sum, &more], |v| v[0].select(v[2], v[1] + v[2]));
+        w.store(&sum, Location::start(slot));
+        slot
+    };
+    (flag, pieces.iter().map(sum).collect())
+}
+
+impl Update {
+    /// Writes the phases that turn a loss and its gradients into new weights.
+    pub fn write(
+        w: &mut Writer,
+        system: &System,
+        training: &Training,
+        loss: SlotId,
+        gradients: &[SlotId],
+        orthogonal: &[NodeId],
+    ) -> Self {
+        w.next_phase();
+        w.label = "optimizer".into();
+        let counters = w.program.add_slot(Size::fixed(COUNTERS));
+        let gradients: Vec<View> = gradients.iter().map(|&slot| whole(w, slot)).collect();
+        let (decision, next) = decide(w, training, counters, loss, &gradients);
+
+        w.next_phase();
+        w.store(&next, Location::start(counters));
+        let banks = system.weights.trained.iter().zip(&gradients);
+        let moments =
+            banks.map(|(&bank, gradient)| descend(w, training, &decision, bank, gradient)).collect();
+        restore_orthogonality(w, system, orthogonal, &decision.apply);
+        Self { counters, moments }
+    }
+}
+
+/// Also returns the counters' next values.
+fn decide(
+    w: &mut Writer,
+    training: &Training,
+    counters: SlotId,
+    loss: SlotId,
+    gradients: &[View],
+) -> (Decision, View) {
+    let (old, loss) = (whole(w, counters), whole(w, loss));
+    let counter = |which: Counter| old.along(0, which as isize, 1, 1);
+    let join = |w: &mut Writer, parts: Vec<View>, rule: for<'a> fn(&[Expr<'a>]) -> Expr<'a>| {
+        parts.into_iter().reduce(|a, b| w.map(&[&a, &b], rule)).expect("a trainer has a parameter")
+    };
+    let peaks = gradients
+        .iter()
+        .map(|g| w.fold(Over::max(&[0]), &[g], |v| v[0].finite().select(v[0].abs(), OVERFLOW)))
+        .collect();
+    let peak = join(w, peaks, |v| v[0].max(v[1]));
+    let clip = match training.clip_norm {
+        // Measured in units of the largest element, since the squares themselves can overflow.
+        Some(limit) => {
+            let square = |g| {
+                w.fold(Over::sum(&[0]), &[g, &peak], |v| (v[0] / v[1].max(1e-30)) * (v[0] / v[1].max(1e-30)))
+            };
+            let squares = gradients.iter().map(square).collect();
+            let squares = join(w, squares, |v| v[0] + v[1]);
+            w.map(&[&squares, &peak], |v| {
+                (limit / v[0].sqrt().max(1.0) / (v[1] + 1e-6 / v[0].sqrt().max(1.0))).min(1.0)
+            })
+        }
+        None => w.map(&[&peak], |v| v[0].constant(1.0)),
+    };
+
+    let (steps, bad_step) = (counter(Counter::Steps), counter(Counter::BadStep));
+    let frozen = w.map(&[&bad_step], |v| v[0] * f64::from(u8::from(training.stop_on_bad_loss)));
+    // An app may hand over no rows at all. Momentum must not move the weights then.
+    let active = w.map(&[&frozen], |v| v[0].select(0.0, v[0].batch_rows().above(0.0)));
+    let apply = w.map(&[&active, &loss, &peak], |v| v[0] * v[1].finite() * v[2].below(OVERFLOW));
+    let rate = w.map(&[&counter(Counter::BaseRate), &steps], |v| match training.cosine_steps {
+        // ½(1 + cos πx) = sin²(π(1 − x)/2), which does not cancel near the end.
+        Some(total) => {
+            let root = ((total as f64 - v[1]).max(0.0) * (FRAC_PI_2 / total as f64)).sin();
+            v[0] * root * root
+        }
+        None => v[0],
+    });
+    let corrections = training.betas.map(|beta| {
+        w.map(&[&counter(Counter::Updates)], |v| -((v[0] + 1.0) * beta.ln().max(-100.0)).exp_m1())
+    });
+
+    let place = View::index(&[COUNTERS], 0);
+    let next = w.map(&[&old, &place, &active, &apply, &loss, &steps, &rate], |v| {
+        let &[old, place, active, apply, loss, steps, rate] = v else {
+            unreachable!("there are seven views")
+        };
+        let changes = [
+            (Counter::Steps, old + 1.0),
+            (Counter::Updates, old + apply),
+            (Counter::Skipped, old + (1.0 - apply)),
+            (Counter::BadStep, (old + loss.finite()).select(old, steps + 1.0)),
+            (Counter::LossSum, loss.finite().select(old + loss * loss.batch_rows(), old)),
+            (Counter::RowSum, old + loss.finite() * loss.batch_rows()),
+            (Counter::Rate, rate),
+        ];
+        let next = changes
+            .into_iter()
+            .fold(old, |rest, (which, value)| place.equals(f64::from(which as u8)).select(value, rest));
+        active.select(next, old)
+    });
+    (Decision { apply, clip, rate, corrections }, next)
+}
+
+/// Updates one bank of weights, and returns the slots of its running averages.
+fn descend(
+    w: &mut Writer,
+    training: &Training,
+    decision: &Decision,
+    bank: SlotId,
+    gradient: &View,
+) -> Vec<SlotId> {
+    let Decision { apply, clip, rate, corrections } = decision;
+    let &Training { optimizer, momentum, betas, epsilon, weight_decay, .. } = training;
+    let slots: Vec<SlotId> =
+        (0..training.moments()).map(|_| w.program.add_slot(w.program.slots[bank])).collect();
+    let weights = whole(w, bank);
+    let (coupled, decoupled) =
+        if optimizer == Optimizer::AdamW { (0.0, weight_decay) } else { (weight_decay, 0.0) };
+    // Each average forms this for itself, before the weights change, and so needs no memory for it.
+    let g = |w: &mut Writer| {
+        w.map(&[gradient, clip, &weights], |v| {
+            let g = if coupled > 0.0 { v[0] * v[1] + coupled * v[2] } else { v[0] * v[1] };
+            if optimizer == Optimizer::Sgd { g } else { g.max(-ADAM_LIMIT).min(ADAM_LIMIT) }
+        })
+    };
+    let average = |w: &mut Writer, slot: SlotId, rule: &dyn for<'a> Fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
+        let (old, g) = (whole(w, slot), g(w));
+        let new = w.map(&[apply, &old, &g], |v| v[0].select(rule(v[1], v[2]), v[1]));
+        w.store(&new, Location::start(slot))
+    };
+    let direction = match slots[..] {
+        [] => g(w),
+        [velocity] => average(w, velocity, &|old, g| momentum * old + g),
+        [mean, square, ..] => {
+            let mean = average(w, mean, &|old, g| old + (1.0 - betas[0]) * (g - old));
+            let square = average(w, square, &|old, g| betas[1] * old + (1.0 - betas[1]) * g * g);
+            w.map(&[&mean, &square, &corrections[0], &corrections[1]], |v| {
+                v[0] / v[2] / (v[1].sqrt() / v[3].sqrt() + epsilon)
+            })
+        }
+    };
+    let new = w.map(&[apply, &weights, rate, &direction], |v| {
+        v[0].select(v[1] * (1.0 - v[2] * decoupled) - v[2] * v[3], v[1])
+    });
+    w.store(&new, Location::start(bank));
+    slots
+}
+
+/// One Newton–Schulz step, W ← (3W − WWᵀW) / 2, which squares the distance from orthogonal.
+fn restore_orthogonality(w: &mut Writer, system: &System, nodes: &[NodeId], apply: &View) {
+    w.next_phase();
+    let product = |w: &mut Writer, a: &View, b: &View| {
+        let space = [a.dims[0]; 3];
+        let factors = [a.placed(&space, |axis| 2 * axis), b.placed(&space, |axis| 2 - axis)];
+        let product = w.fold(Over::sum(&[2]), &[&factors[0], &factors[1]], |v| v[0] * v[1]);
+        w.reshape(&product, &a.dims)
+    };
+    let mut cubes = Vec::new();
+    for (node, location) in
+        nodes.iter().filter_map(|&node| Some((&system.graph.nodes[node], system.weights.locations[node]?)))
+    {
+        w.label = node.name.as_str().into();
+        let weight = w.load(location, &node.shape);
+        let gram = product(w, &weight, &weight.transposed(&[1, 0]));
+        let cube = product(w, &gram, &weight);
+        cubes.push((cube, weight, location));
+    }
+    w.next_phase();
+    for (cube, weight, location) in cubes {
+        let new = w.map(&[apply, &weight, &cube], |v| v[0].select(1.5 * v[1] - 0.5 * v[2], v[1]));
+        w.store(&new, location);
+    }
+}

@@ -1,0 +1,237 @@
+//! A network with its weights: loaded from ONNX or built, and saved as ONNX.
+
+pub(crate) mod builder;
+mod initial;
+pub(crate) mod onnx;
+mod transfer;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use prost::bytes::Bytes;
+
+use crate::base::file::write_atomically;
+use crate::base::{Array, Error, Result};
+use crate::graph::Graph;
+use crate::model::onnx::import::{Batching, Import, separate_copies};
+use crate::model::onnx::lowering::ConstantUse;
+use crate::model::onnx::proto::{Entry, ModelProto};
+use crate::model::onnx::rows::BatchMode;
+use crate::model::onnx::summary::Summary;
+use crate::model::onnx::{export, read, weights};
+
+/// A network with one input and one output, and the values of its parameters.
+///
+/// Clones share their data until one is changed, so they are cheap.
+///
+/// ```no_run
+/// let mut model = nilgrad::Model::load("model.onnx")?;
+/// model.load_weights("tuned.safetensors")?;
+/// model.save("tuned.onnx")?;
+/// # Ok::<(), nilgrad::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Model {
+    /// The file. Its initializers have the constants' values, and the parameters' values at load.
+    proto: Arc<ModelProto>,
+    /// Has the parameters' current values.
+    graph: Arc<Graph>,
+    facts: Arc<Facts>,
+}
+
+/// What the import found, and no change of values alters.
+struct Facts {
+    batching: Batching,
+    constant_uses: Vec<ConstantUse>,
+    /// Each parameter's place in the graph's list.
+    numbers: HashMap<String, usize>,
+    summary: Summary,
+}
+
+impl Model {
+    /// Reads an ONNX file, and any side files of weights in its folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::from_proto(read::decode(read::read_file(path)?, Some(path))?)
+    }
+
+    /// Reads the bytes of an ONNX file that has no side files.
+    pub fn from_onnx(bytes: &[u8]) -> Result<Self> {
+        Self::from_proto(read::decode(Bytes::copy_from_slice(bytes), None)?)
+    }
+
+    pub(crate) fn from_proto(mut proto: ModelProto) -> Result<Self> {
+        let copies = separate_copies(proto.graph.get_or_insert_default())?;
+        let import = Import::new(&proto)?;
+        let (graph, constant_uses, batching) = import.lower_best()?;
+        let summary = Summary::new(&proto, &import, &graph, &constant_uses, &batching, &copies);
+        let numbers = graph.parameters.iter().zip(0..).map(|(p, number)| (p.name.clone(), number)).collect();
+        let facts = Arc::new(Facts { batching, constant_uses, numbers, summary });
+        Ok(Self { proto: Arc::new(proto), graph: Arc::new(graph), facts })
+    }
+
+    /// The model as one self-contained ONNX file, with the parameters' current values in the element
+    /// types that they were loaded from.
+    pub fn to_onnx(&self) -> Result<Vec<u8>> {
+        export::encode(&self.proto, &self.graph.parameters, &self.facts.constant_uses)
+    }
+
+    /// Writes [`to_onnx`](Self::to_onnx) to a file. A failure leaves an existing file as it was.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        write_atomically(path.as_ref(), &self.to_onnx()?)
+    }
+
+    /// The parameters in the file's order. Scalars count as constants, and are left out.
+    pub fn parameters(&self) -> impl Iterator<Item = (&str, &Array)> {
+        let all = self.graph.parameters.iter().map(|parameter| (&*parameter.name, &parameter.values));
+        all.filter(|(_, values)| !values.shape().is_empty())
+    }
+
+    /// The parameter, or the scalar initializer, of this name.
+    pub fn parameter(&self, name: &str) -> Option<&Array> {
+        self.facts.numbers.get(name).map(|&number| &self.graph.parameters[number].values)
+    }
+
+    /// Replaces a parameter's values by finite ones of the same shape.
+    pub fn set_parameter(&mut self, name: &str, values: Array) -> Result<()> {
+        let number = self.facts.numbers.get(name);
+        let &number =
+            number.ok_or_else(|| Error::Options(format!("the model has no parameter \"{name}\"")))?;
+        let (what, expected) =
+            (format!("the weight \"{name}\""), self.graph.parameters[number].values.shape());
+        if values.shape() != expected {
+            return Err(Error::Shape { what, expected: expected.to_vec(), found: values.shape().to_vec() });
+        }
+        values.require_finite(&what)?;
+        Arc::make_mut(&mut self.graph).parameters[number].values = values;
+        Ok(())
+    }
+
+    /// Replaces parameters by the tensors of the same names in a safetensors file; the others stay.
+    ///
+    /// A PyTorch `state_dict` works: its buffers, such as batch-norm statistics, replace the constants of
+    /// their names, and `num_batches_tracked` is ignored. Unknown names and wrong shapes are listed in
+    /// the error. After any error the model is unchanged.
+    pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let tensors = weights::read(path)?;
+        let mut proto = ModelProto::clone(&self.proto);
+        let mut stored = weights::stored_tensors(proto.graph.get_or_insert_default());
+        weights::require_match(path, &tensors, &stored)?;
+        let (parameters, constants): (Vec<_>, Vec<_>) =
+            tensors.iter().partition(|tensor| self.facts.numbers.contains_key(&tensor.name));
+        for tensor in &constants {
+            let values = tensor.elements(|value| value)?;
+            if values.iter().any(|value| value.is_nan()) {
+                return Err(Error::Data(format!("{}: \"{}\" holds NaN", path.display(), tensor.name)));
+            }
+            stored.get_mut(&tensor.name).map(|old| old.store(values.into_iter())).transpose()?;
+        }
+
+        // Constants are folded into the graph, so new ones need a new import.
+        let mut changed = self.clone();
+        if !constants.is_empty() {
+            changed = Self::from_proto(proto)?;
+            self.copy_parameters_to(Arc::make_mut(&mut changed.graph))?;
+        }
+        for tensor in parameters {
+            changed.set_parameter(&tensor.name, tensor.to_array()?)?;
+        }
+        *self = changed;
+        Ok(())
+    }
+
+    /// The input's name, under which its gradient is saved.
+    pub fn input_name(&self) -> &str {
+        &self.facts.summary.input.name
+    }
+
+    /// The shape of one row of the input, without the batch axis.
+    pub fn input_shape(&self) -> &[usize] {
+        &self.facts.summary.input.shape
+    }
+
+    /// The shape of one row of the output, without the batch axis.
+    pub fn output_shape(&self) -> &[usize] {
+        &self.facts.summary.output.shape
+    }
+
+    /// The only batch size that the model takes: where the file has a fixed one and mixes its rows.
+    pub fn fixed_batch(&self) -> Option<usize> {
+        self.facts.batching.only
+    }
+
+    /// An entry of the file's `metadata_props`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.proto.metadata_props.iter().find(|entry| entry.key == key).map(|entry| &*entry.value)
+    }
+
+    /// Adds or replaces an entry of the file's `metadata_props`.
+    pub fn set_metadata(&mut self, key: &str, value: impl Into<String>) {
+        let entries = &mut Arc::make_mut(&mut self.proto).metadata_props;
+        entries.retain(|entry| entry.key != key);
+        entries.push(Entry { key: key.to_owned(), value: value.into() });
+    }
+
+    /// What the model is made of.
+    pub fn summary(&self) -> Summary {
+        self.facts.summary.clone()
+    }
+
+    /// The names of the weights that training keeps orthogonal.
+    pub(crate) fn orthogonal_weights(&self) -> Result<Vec<String>> {
+        let key = crate::model::onnx::operators::own::ORTHOGONAL_KEY;
+        let wrong = |why: String| Error::Model(format!("the model's entry {key} {why}"));
+        let names: Vec<String> = serde_json::from_str(self.metadata(key).unwrap_or("[]"))
+            .map_err(|cause| wrong(format!("is no list of names: {cause}")))?;
+        let is_oblong = |name: &&String| {
+            self.parameter(name).is_some_and(|values| !matches!(values.shape(), [a, b] if a == b))
+        };
+        match names.iter().find(is_oblong) {
+            Some(name) => Err(wrong(format!("lists \"{name}\", which is no square matrix"))),
+            None => Ok(names),
+        }
+    }
+
+    /// The graph for batches of `batch` rows, with the parameters' current values. Unless it has a
+    /// [`Graph::fixed_batch`], it is the same for every size.
+    pub(crate) fn graph(&self, batch: usize) -> Result<Arc<Graph>> {
+        if self.graph.fixed_batch.is_none_or(|rows| rows == batch) {
+            return Ok(self.graph.clone());
+        }
+        if let Batching { only: Some(rows), obstacle: Some(why) } = &self.facts.batching {
+            return Err(Error::Options(format!(
+                "the model takes batches of exactly {rows} rows, not {batch}: its file fixes that size, and {why}"
+            )));
+        }
+        let (mut graph, _) = Import::new(&self.proto)?.lower(BatchMode::Whole(batch))?;
+        self.copy_parameters_to(&mut graph)?;
+        Ok(Arc::new(graph))
+    }
+
+    /// Gives the current values to another graph of the same file.
+    fn copy_parameters_to(&self, graph: &mut Graph) -> Result<()> {
+        let own = &self.graph.parameters;
+        if !own.iter().map(|p| &p.name).eq(graph.parameters.iter().map(|p| &p.name)) {
+            let why = "which parameters the model uses depends on its batch size or its constants";
+            return Err(Error::Model(why.to_owned()));
+        }
+        graph.parameters.clone_from(own);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("input_shape", &self.input_shape())
+            .field("output_shape", &self.output_shape())
+            .field("parameters", &self.parameters().count())
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,120 @@
+//! Replaces calls of a model's local functions by their bodies.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use prost::Message;
+
+use super::limits::{MAX_CALL_DEPTH, MAX_EXPANSION_BYTES, MAX_NODES};
+use super::proto::{AttributeProto, FunctionProto, NodeProto};
+use crate::base::{Error, Result};
+
+/// A function's domain, name and overload.
+type Name<'a> = (&'a str, &'a str, &'a str);
+
+fn callee(node: &NodeProto) -> Name<'_> {
+    (&node.domain, &node.op_type, &node.overload)
+}
+
+/// `nodes` in their order, with no call of one of `functions` left.
+pub(crate) fn inline<'a>(
+    nodes: &'a [NodeProto],
+    functions: &[FunctionProto],
+) -> Result<Vec<Cow<'a, NodeProto>>> {
+    let functions: HashMap<Name, _> = functions
+        .iter()
+        // Our own functions are there for other runtimes. Here each is one operation.
+        .filter(|function| function.domain != super::operators::own::DOMAIN)
+        .map(|function| ((&*function.domain, &*function.name, &*function.overload), function))
+        .collect();
+    if measure(nodes, &functions, 0, &mut HashMap::new())?.0 > MAX_NODES {
+        return Err(Error::Limit(format!("the model has more than the limit of {MAX_NODES} nodes")));
+    }
+    let mut pending: Vec<_> = nodes.iter().rev().map(Cow::Borrowed).collect();
+    let (mut inlined, mut seen, mut budget) = (Vec::new(), 0, Budget(MAX_EXPANSION_BYTES));
+    while let Some(node) = pending.pop() {
+        seen += 1;
+        let Some(&function) = functions.get(&callee(&node)) else {
+            inlined.push(node);
+            continue;
+        };
+        pending.extend(instantiate(function, &node, seen, &mut budget)?.into_iter().rev().map(Cow::Owned));
+    }
+    Ok(inlined)
+}
+
+/// How many nodes inlining would meet, calls included, and how deep the calls go. It makes none of them.
+fn measure<'a>(
+    nodes: &'a [NodeProto],
+    functions: &HashMap<Name<'a>, &'a FunctionProto>,
+    depth: usize,
+    known: &mut HashMap<Name<'a>, (usize, usize)>,
+) -> Result<(usize, usize)> {
+    let (mut count, mut deepest) = (nodes.len(), 0);
+    for name in nodes.iter().map(callee) {
+        let Some(function) = functions.get(&name) else { continue };
+        if depth + known.get(&name).map_or(0, |inner| inner.1) >= MAX_CALL_DEPTH {
+            return Err(Error::Limit(format!(
+                "function \"{}\" calls itself, or its calls go more than {MAX_CALL_DEPTH} deep",
+                function.name
+            )));
+        }
+        let inner = match known.get(&name) {
+            Some(&inner) => inner,
+            None => measure(&function.node, functions, depth + 1, known)?,
+        };
+        known.insert(name, inner);
+        (count, deepest) = (count.saturating_add(inner.0), deepest.max(inner.1 + 1));
+    }
+    Ok((count, deepest))
+}
+
+/// The bytes that inlining may still make. Nested calls multiply, so a small file can ask for any amount.
+struct Budget(usize);
+
+impl Budget {
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.0 = self.0.checked_sub(bytes).ok_or_else(|| {
+            Error::Limit(format!(
+                "the model's functions expand beyond the limit of {MAX_EXPANSION_BYTES} bytes"
+            ))
+        })?;
+        Ok(())
+    }
+}
+
+/// The body of `function` for one `call`, whose `number` keeps its inner names apart from others.
+fn instantiate(
+    function: &FunctionProto,
+    call: &NodeProto,
+    number: usize,
+    budget: &mut Budget,
+) -> Result<Vec<NodeProto>> {
+    budget.spend(function.encoded_len())?;
+    let mut names: HashMap<&str, &str> = function.input.iter().map(|formal| (&**formal, "")).collect();
+    let outputs = function.output.iter().zip(&call.output).filter(|(_, actual)| !actual.is_empty());
+    names.extend(function.input.iter().zip(&call.input).chain(outputs).map(|(a, b)| (&**a, &**b)));
+    names.insert("", "");
+    // The call's attributes come last, so that they replace the defaults.
+    let attributes: HashMap<&str, &AttributeProto> =
+        function.attribute_proto.iter().chain(&call.attribute).map(|given| (&*given.name, given)).collect();
+
+    let mut body = function.node.clone();
+    for node in &mut body {
+        node.name = format!("{}/{}", call.label(), node.label());
+        budget.spend(node.name.len())?;
+        for name in node.input.iter_mut().chain(&mut node.output) {
+            *name = names.get(&**name).map_or_else(|| format!("call#{number}/{name}"), |&own| own.to_owned());
+            budget.spend(name.len())?;
+        }
+        for attribute in std::mem::take(&mut node.attribute) {
+            if attribute.ref_attr_name.is_empty() {
+                node.attribute.push(attribute);
+            } else if let Some(&given) = attributes.get(&*attribute.ref_attr_name) {
+                budget.spend(given.encoded_len())?;
+                node.attribute.push(AttributeProto { name: attribute.name, ..given.clone() });
+            }
+        }
+    }
+    Ok(body)
+}

@@ -1,0 +1,98 @@
+//! The operators that make constants, and those that read shapes.
+
+use crate::model::onnx::call::Call;
+use crate::model::onnx::lowering::Lowering;
+use crate::model::onnx::proto::{AttributeProto, TensorProto};
+use crate::model::onnx::rows::{USES_BATCH_SIZE, across};
+use crate::model::onnx::tensor::Type;
+use crate::model::onnx::value::{Element, Fault, Lowered, OnnxValue, require};
+
+/// The attributes in which a Constant can have its value.
+pub(super) const FORMS: &[&str] = &["value", "value_float", "value_floats", "value_int", "value_ints"];
+
+pub(super) fn constant(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let [attribute] = &call.node.attribute[..] else {
+        return Err(Fault::Invalid("a Constant needs exactly one value".to_owned()));
+    };
+    let list = |element_type: Type, len: usize| TensorProto {
+        data_type: element_type as i32,
+        dims: vec![len as i64],
+        ..TensorProto::default()
+    };
+    let AttributeProto { floats, ints, .. } = attribute;
+    let tensor = match (attribute.r#type, &attribute.t) {
+        (AttributeProto::FLOAT, _) => return Ok(OnnxValue::scalar(Type::F32, attribute.f().into())),
+        (AttributeProto::INT, _) => return Ok(OnnxValue::scalar(Type::I64, attribute.i() as f64)),
+        (AttributeProto::FLOATS, _) => {
+            TensorProto { float_data: floats.clone(), ..list(Type::F32, floats.len()) }
+        }
+        (AttributeProto::INTS, _) => TensorProto { int64_data: ints.clone(), ..list(Type::I64, ints.len()) },
+        (_, Some(tensor)) => TensorProto { name: call.node.label().to_owned(), ..(**tensor).clone() },
+        _ => return Err(Fault::Invalid("its value is not made of numbers".to_owned())),
+    };
+    lowering.stored_constant(&tensor)
+}
+
+pub(super) fn constant_of_shape(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let fill = match call.attribute("value", AttributeProto::TENSOR, "a tensor")?.and_then(|a| a.t.as_ref()) {
+        Some(tensor) => match tensor.elements(|value| value)?[..] {
+            [value] => OnnxValue::scalar(tensor.element_type()?, value),
+            _ => return Err(Fault::Invalid("its value must have one element".to_owned())),
+        },
+        None => OnnxValue::scalar(Type::F32, 0.0),
+    };
+    lowering.expand(&fill, call.per_axis(0)?)
+}
+
+fn lengths(lowering: &Lowering, x: &OnnxValue) -> Vec<Element> {
+    let is_batch = |axis: usize| matches!(x.places[..], [place] if place.axis == axis);
+    let shape = lowering.full_shape(x).into_iter().enumerate();
+    shape.map(|(axis, len)| Element { value: len as f64, from_batch: is_batch(axis) }).collect()
+}
+
+pub(super) fn shape(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let lengths = lengths(lowering, call.input(0)?);
+    let rank = lengths.len() as i64;
+    let clamp = |axis: i64| (if axis < 0 { axis + rank } else { axis }).clamp(0, rank) as usize;
+    let (start, end) = (clamp(call.int("start")?.unwrap_or(0)), clamp(call.int("end")?.unwrap_or(rank)));
+    let lengths = lengths.get(start..end).unwrap_or_default();
+    Ok(OnnxValue::constant(Type::I64, vec![lengths.len()], lengths.to_vec()))
+}
+
+pub(super) fn size(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let value = lengths(lowering, x).iter().map(|len| len.value).product();
+    Ok(OnnxValue::constant(Type::I64, Vec::new(), vec![Element { value, from_batch: !x.places.is_empty() }]))
+}
+
+pub(super) fn range(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let mut number = |input: usize| match lowering.setting(call, input)?.known() {
+        Some([Element { from_batch: true, .. }]) => Err(USES_BATCH_SIZE),
+        Some([element]) => Ok(element.value),
+        _ => Err(Fault::Invalid(format!("its input {input} must be one number that is known at import"))),
+    };
+    let (start, limit, step) = (number(0)?, number(1)?, number(2)?);
+    let count = ((limit - start) / step).ceil();
+    require(count.is_finite(), || format!("the range from {start} to {limit} by {step} has no end"))?;
+    progression(lowering, call.input(0)?.element_type, start, step, count as usize)
+}
+
+fn progression(lowering: &mut Lowering, element_type: Type, start: f64, step: f64, count: usize) -> Lowered {
+    lowering.reserve(count)?;
+    let elements = (0..count).map(|index| Element::plain(start + index as f64 * step)).collect();
+    Ok(OnnxValue::constant(element_type, vec![count], elements))
+}
+
+/// A choice between the operand and 0, by comparing the numbers of row and column.
+pub(super) fn trilu(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let axes = [x.axis(-2)?, x.axis(-1)?];
+    let x = across(x, &axes)?;
+    let diagonal = call.integer(1)?.unwrap_or(0);
+    let rows = progression(lowering, Type::I64, diagonal as f64, 1.0, x.shape[axes[0]])?;
+    let rows = lowering.reshape(&rows, vec![x.shape[axes[0]], 1])?;
+    let columns = progression(lowering, Type::I64, 0.0, 1.0, x.shape[axes[1]])?;
+    let comparison = if call.flag("upper", true)? { "GreaterOrEqual" } else { "LessOrEqual" };
+    let kept = lowering.map(comparison, [&columns, &rows])?;
+    lowering.map("Where", [&kept, &x, &OnnxValue::scalar(x.element_type, 0.0)])
+}

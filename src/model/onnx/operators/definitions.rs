@@ -1,0 +1,145 @@
+//! nilgrad's own operators in terms of standard ones. A saved model carries these for other runtimes.
+
+use super::own::DOMAIN;
+use crate::model::onnx::attribute::Attribute;
+use crate::model::onnx::proto::{AttributeProto, FunctionProto, NodeProto, OperatorSetId};
+use crate::model::onnx::tensor::Type;
+use crate::program::formula::HASH_FACTORS;
+
+pub(super) fn all(opsets: &[OperatorSetId]) -> [FunctionProto; 2] {
+    let names = |list: &str| list.split_whitespace().map(str::to_owned).collect();
+    let function = |name: &str, inputs, attributes, node| FunctionProto {
+        name: name.to_owned(),
+        domain: DOMAIN.to_owned(),
+        input: names(inputs),
+        output: names("y"),
+        attribute: names(attributes),
+        node,
+        opset_import: opsets.to_vec(),
+        ..FunctionProto::default()
+    };
+    [
+        function("MaxMin", "x", "", max_min()),
+        function("HashGrid", "x table", "resolutions table_size", hash_grid()),
+    ]
+}
+
+/// A node from "output Operator input…".
+fn node(text: &str) -> NodeProto {
+    let words: Vec<String> = text.split_whitespace().map(str::to_owned).collect();
+    NodeProto {
+        output: words[..1].to_vec(),
+        op_type: words[1].clone(),
+        input: words[2..].to_vec(),
+        ..NodeProto::default()
+    }
+}
+
+fn with(text: &str, attribute: &str, value: impl Into<Attribute>) -> NodeProto {
+    NodeProto { attribute: vec![value.into().named(attribute)], ..node(text) }
+}
+
+fn integers<const N: usize>(name: &str, values: [i64; N]) -> NodeProto {
+    with(&format!("{name} Constant"), "value_ints", values)
+}
+
+/// The caller's attribute `name` as a tensor of the same name.
+fn given(name: &str, form: &str, r#type: i32) -> NodeProto {
+    let reference = AttributeProto {
+        name: form.to_owned(),
+        ref_attr_name: name.to_owned(),
+        r#type,
+        ..Default::default()
+    };
+    NodeProto { attribute: vec![reference], ..node(&format!("{name} Constant")) }
+}
+
+fn max_min() -> Vec<NodeProto> {
+    vec![
+        integers("two", [-1, 2]),
+        integers("last", [1]),
+        node("pairs Reshape x two"),
+        node("larger ReduceMax pairs last"),
+        node("smaller ReduceMin pairs last"),
+        with("sorted Concat larger smaller", "axis", 1),
+        node("shape Shape x"),
+        node("y Reshape sorted shape"),
+    ]
+}
+
+/// Works on the axes [points…, level, corner, coordinate].
+fn hash_grid() -> Vec<NodeProto> {
+    let whole = |name: &str, value: i64| with(&format!("{name} Constant"), "value_int", value);
+    vec![
+        given("resolutions", "value_ints", AttributeProto::INTS),
+        given("table_size", "value_int", AttributeProto::INT),
+        whole("zero", 0),
+        whole("one", 1),
+        whole("two", 2),
+        integers("last", [-1]),
+        integers("corner_axis", [-2]),
+        integers("new_axes", [-3, -2]),
+        integers("by_level", [-1, 1, 1]),
+        integers("factors", HASH_FACTORS.map(i64::from)),
+        integers("axis_0", [0]),
+        // Each corner's 0 or 1 along each coordinate.
+        with("dims_list Shape x", "start", -1),
+        node("dims Squeeze dims_list"),
+        node("coordinates Range zero dims one"),
+        node("corner_count Pow two dims"),
+        node("corner_list Range zero corner_count one"),
+        node("corner_column Unsqueeze corner_list last"),
+        node("bit_values Pow two coordinates"),
+        node("shifted Div corner_column bit_values"),
+        node("corners Mod shifted two"),
+        // The cell, and each corner's weight.
+        node("resolution Reshape resolutions by_level"),
+        node("scale CastLike resolution x"),
+        node("low CastLike zero x"),
+        node("high CastLike one x"),
+        node("inside Clip x low high"),
+        node("points Unsqueeze inside new_axes"),
+        node("position Mul points scale"),
+        node("floor Floor position"),
+        node("last_cell Sub scale high"),
+        node("cell Min floor last_cell"),
+        node("within Sub position cell"),
+        node("rest Sub high within"),
+        node("is_far Equal corners one"),
+        node("shares Where is_far within rest"),
+        node("weight ReduceProd shares last"),
+        // Each corner's entry, counted in a coarse level and hashed in a fine one.
+        with("whole_cell Cast cell", "to", Type::I64 as i64),
+        node("vertex Add whole_cell corners"),
+        node("side Add resolution one"),
+        node("pitches Pow side coordinates"),
+        node("steps Mul vertex pitches"),
+        node("dense ReduceSum steps last"),
+        node("own_factors Gather factors coordinates"),
+        node("terms Mul vertex own_factors"),
+        integers("padding", [0, 1]),
+        node("padded Pad terms padding zero last"),
+        integers("axis_1", [1]),
+        integers("axis_2", [2]),
+        with("term_0 Gather padded axis_0", "axis", -1),
+        with("term_1 Gather padded axis_1", "axis", -1),
+        with("term_2 Gather padded axis_2", "axis", -1),
+        node("two_terms BitwiseXor term_0 term_1"),
+        node("hash BitwiseXor two_terms term_2"),
+        node("hashed Mod hash table_size"),
+        node("vertices Pow side dims"),
+        node("fits LessOrEqual vertices table_size"),
+        node("sizes Where fits vertices table_size"),
+        with("first_entry CumSum sizes zero", "exclusive", 1),
+        node("in_level Where fits dense hashed"),
+        node("entry_column Add in_level first_entry"),
+        node("entry Squeeze entry_column last"),
+        // The weighted sum.
+        node("values Gather table entry"),
+        node("weighted Mul values weight"),
+        node("sums ReduceSum weighted corner_axis"),
+        with("leading Shape x", "end", -1),
+        with("shape Concat leading last", "axis", 0),
+        node("y Reshape sums shape"),
+    ]
+}

@@ -1,0 +1,105 @@
+//! The operators that rearrange, join or repeat tensors.
+
+use super::layers::without_axes;
+use crate::base::shape::element_count;
+use crate::model::onnx::call::Call;
+use crate::model::onnx::lowering::Lowering;
+use crate::model::onnx::rows::USES_BATCH_SIZE;
+use crate::model::onnx::value::{Element, Fault, Lowered, require, resolve};
+
+pub(super) fn identity(_: &mut Lowering, call: &Call) -> Lowered {
+    call.input(0).cloned()
+}
+
+pub(super) fn reshape(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let (x, target) = (call.input(0)?, call.per_axis(1)?);
+    let from = lowering.full_shape(x);
+    let lens: Vec<i64> = target.iter().map(|len| len.value as i64).collect();
+    let misfit = || Fault::Invalid(format!("cannot reshape {from:?} to {lens:?}"));
+    let zero_copies = !call.flag("allowzero", false)?;
+    let (mut full, mut open) = (Vec::new(), None);
+    for (axis, &len) in lens.iter().enumerate() {
+        full.push(match len {
+            0 if zero_copies => *from.get(axis).ok_or_else(misfit)?,
+            -1 if open.replace(axis).is_none() => 1,
+            _ => usize::try_from(len).map_err(|_| misfit())?,
+        });
+    }
+    if let Some(axis) = open {
+        let (all, rest) = (from.iter().product::<usize>(), element_count(&full));
+        full[axis] = all / rest.filter(|&rest| rest > 0 && all.is_multiple_of(rest)).ok_or_else(misfit)?;
+    }
+    let result = lowering.reshape(x, full)?;
+    let holds_batch = |axis: usize| result.places.iter().any(|place| place.axis == axis);
+    if (0..target.len()).any(|axis| target[axis].from_batch && !holds_batch(axis)) {
+        return Err(USES_BATCH_SIZE);
+    }
+    Ok(result)
+}
+
+pub(super) fn flatten(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let (x, axis) = (call.input(0)?, call.int("axis")?.unwrap_or(1));
+    let axis = if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? };
+    let shape = lowering.full_shape(x);
+    lowering.reshape(x, vec![shape[..axis].iter().product(), shape[axis..].iter().product()])
+}
+
+pub(super) fn squeeze(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let shape = lowering.full_shape(x);
+    let axes: Vec<usize> = match call.axes()? {
+        Some(axes) => axes.iter().map(|&axis| x.axis(axis)).collect::<Lowered<_>>()?,
+        None => (0..x.rank()).filter(|&axis| shape[axis] == 1).collect(),
+    };
+    require(axes.iter().all(|&axis| shape[axis] == 1), || {
+        format!("cannot squeeze axes {axes:?} of {shape:?}")
+    })?;
+    without_axes(lowering, x, &axes)
+}
+
+pub(super) fn unsqueeze(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let listed = call.axes()?.ok_or_else(|| "its axes are missing".to_owned())?;
+    let mut axes: Vec<usize> =
+        listed.iter().filter_map(|&axis| resolve(axis, x.rank() + listed.len())).collect();
+    axes.sort_unstable();
+    axes.dedup();
+    require(axes.len() == listed.len(), || format!("cannot add axes {listed:?} to shape {:?}", x.shape))?;
+    let mut shape = lowering.full_shape(x);
+    axes.iter().for_each(|&axis| shape.insert(axis, 1));
+    lowering.reshape(x, shape)
+}
+
+pub(super) fn transpose(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let order: Vec<usize> = match call.ints("perm")? {
+        Some(order) => order.iter().map(|&axis| x.axis(axis)).collect::<Lowered<_>>()?,
+        None => (0..x.rank()).rev().collect(),
+    };
+    lowering.transpose(x, &order)
+}
+
+pub(super) fn concat(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let parts = call.operands()?;
+    lowering.concat(&parts, parts[0].axis(call.required_int("axis")?)?)
+}
+
+pub(super) fn expand(lowering: &mut Lowering, call: &Call) -> Lowered {
+    lowering.expand(call.input(0)?, call.per_axis(1)?)
+}
+
+/// For each axis: adds one in front of it, expands that, and merges the two.
+pub(super) fn tile(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let (mut x, repeats) = (call.input(0)?.clone(), call.per_axis(1)?);
+    require(repeats.len() == x.rank(), || format!("it has {} repeats for {} axes", repeats.len(), x.rank()))?;
+    for (axis, &count) in repeats.iter().enumerate().filter(|(_, count)| **count != Element::plain(1.0)) {
+        let mut shape = lowering.full_shape(&x);
+        let split = lowering.reshape(&x, [&shape[..axis], &[1], &shape[axis..]].concat())?;
+        let mut target = vec![Element::plain(1.0); split.rank()];
+        target[axis] = count;
+        let repeated = lowering.expand(&split, &target)?;
+        shape[axis] *= count.value as usize;
+        x = lowering.reshape(&repeated, shape)?;
+    }
+    Ok(x)
+}

@@ -1,0 +1,88 @@
+//! Reads a safetensors file, and matches its tensors with a model's by name.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use safetensors::{Dtype, SafeTensors};
+
+use super::proto::{GraphProto, TensorProto};
+use super::quoted;
+use super::read::read_file;
+use super::tensor::Type;
+use crate::base::{Error, Result};
+
+/// The tensors of a safetensors file, sorted by name.
+pub(crate) fn read(path: &Path) -> Result<Vec<TensorProto>> {
+    let bytes = read_file(path)?;
+    let file = SafeTensors::deserialize(&bytes).map_err(|error| {
+        Error::Format(format!("{} is not a safetensors file, or is cut off: {error}", path.display()))
+    })?;
+    let mut tensors = Vec::new();
+    // PyTorch's batch norm counts its steps there, which only training mode reads.
+    for (name, view) in file.iter().filter(|(name, _)| !name.ends_with("num_batches_tracked")) {
+        let element_type = match view.dtype() {
+            Dtype::F16 => Type::F16,
+            Dtype::BF16 => Type::Bf16,
+            Dtype::F32 => Type::F32,
+            Dtype::F64 => Type::F64,
+            Dtype::BOOL => Type::Bool,
+            Dtype::U8 => Type::U8,
+            Dtype::I32 => Type::I32,
+            Dtype::I64 => Type::I64,
+            other => {
+                let path = path.display();
+                return Err(Error::Format(format!("{path}: \"{name}\" has the unsupported type {other}")));
+            }
+        };
+        tensors.push(TensorProto {
+            name: name.to_owned(),
+            dims: view.shape().iter().map(|&len| len as i64).collect(),
+            data_type: element_type as i32,
+            raw_data: Some(bytes.slice_ref(view.data())),
+            ..TensorProto::default()
+        });
+    }
+    tensors.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(tensors)
+}
+
+/// The initializers and the values of Constant nodes, by name.
+pub(crate) fn stored_tensors(graph: &mut GraphProto) -> HashMap<String, &mut TensorProto> {
+    let constants = graph.node.iter_mut().filter(|node| node.is("Constant")).filter_map(|node| {
+        Some((node.output.first()?.clone(), node.attribute.first_mut()?.t.as_deref_mut()?))
+    });
+    graph.initializer.iter_mut().map(|tensor| (tensor.name.clone(), tensor)).chain(constants).collect()
+}
+
+/// Lists everything among the tensors `new`, from the file at `path`, that does not fit those `stored`.
+pub(crate) fn require_match(
+    path: &Path,
+    new: &[TensorProto],
+    stored: &HashMap<String, &mut TensorProto>,
+) -> Result<()> {
+    let (mut unknown, mut faults) = (Vec::new(), Vec::new());
+    for tensor @ TensorProto { name, dims, .. } in new {
+        match stored.get(name) {
+            None => unknown.push(&**name),
+            Some(old) if old.dims != *dims => {
+                faults.push(format!("\"{name}\" has shape {dims:?}, but {:?} is needed", old.dims));
+            }
+            Some(old) if old.is_float() != tensor.is_float() => {
+                let needed = if old.is_float() { "floats" } else { "integers" };
+                faults.push(format!("\"{name}\" must hold {needed}"));
+            }
+            Some(_) => {}
+        }
+    }
+    if !unknown.is_empty() {
+        faults.insert(0, format!("the model has no tensor called {}", quoted(unknown)));
+    }
+    if new.is_empty() {
+        faults.push("it holds no weights".to_owned());
+    }
+    if faults.is_empty() {
+        Ok(())
+    } else {
+        Err(Error::Data(format!("{}: {}", path.display(), faults.join("; "))))
+    }
+}

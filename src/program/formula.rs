@@ -1,0 +1,257 @@
+//! Scalar formulas. A rule is written once as arithmetic on [`Expr`]; the CPU path then
+//! interprets the recorded [`Formula`], and the GPU path prints it as WGSL.
+
+use std::cell::RefCell;
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+/// The scalar operations that both devices implement. Comparisons give 1 or 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Primitive {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    Greater,
+    AtLeast,
+    Equal,
+    /// The second operand where the first is not 0, else the third.
+    Select,
+    Neg,
+    Abs,
+    Floor,
+    Sqrt,
+    Exp,
+    ExpM1,
+    Log,
+    Log1p,
+    Tanh,
+    Erf,
+    Erfc,
+    Sin,
+    Cos,
+    /// 1 unless the operand is NaN or infinite.
+    IsFinite,
+    /// The low 24 bits of the spatial hash of three whole numbers.
+    Hash,
+    /// An element of a table with rows this long. The operands are the table, the row and the column.
+    Lookup(usize),
+}
+
+/// The factors of [`Primitive::Hash`], from Müller et al. 2022.
+pub(crate) const HASH_FACTORS: [u32; 3] = [1, 2_654_435_761, 805_459_861];
+
+/// Stands for a magnitude that is not finite.
+pub(crate) const OVERFLOW: f64 = f32::MAX as f64;
+
+/// One line of a formula.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Step {
+    /// The instruction's operand of this number.
+    Operand(usize),
+    /// The bits of an `f64`.
+    Constant(u64),
+    /// The number of rows in the whole batch, of which a run may see only a piece.
+    BatchRows,
+    /// Applies a primitive to earlier steps. Those of lower arity repeat their first operand.
+    Apply(Primitive, [usize; 3]),
+}
+
+/// A scalar function of some operands. Its last step is its value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Formula {
+    pub steps: Vec<Step>,
+}
+
+impl Formula {
+    /// Records `rule` on `arity` operands. Also returns the operands that it really uses, in the
+    /// order in which the formula numbers them.
+    pub fn record(arity: usize, rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>) -> (Self, Vec<usize>) {
+        let tape = RefCell::new((0..arity).map(Step::Operand).collect::<Vec<_>>());
+        let operands: Vec<_> = (0..arity).map(|step| Expr { tape: &tape, step }).collect();
+        let last = rule(&operands).step;
+        let recorded = tape.into_inner();
+
+        let mut needed = vec![false; last + 1];
+        needed[last] = true;
+        for step in (0..=last).rev() {
+            if let (true, Step::Apply(_, from)) = (needed[step], recorded[step]) {
+                from.iter().for_each(|&earlier| needed[earlier] = true);
+            }
+        }
+        let (mut steps, mut used, mut renumbered) = (Vec::new(), Vec::new(), vec![0; last + 1]);
+        for step in (0..=last).filter(|&step| needed[step]) {
+            renumbered[step] = steps.len();
+            steps.push(match recorded[step] {
+                Step::Operand(operand) => {
+                    used.push(operand);
+                    Step::Operand(used.len() - 1)
+                }
+                Step::Apply(primitive, from) => Step::Apply(primitive, from.map(|s| renumbered[s])),
+                other => other,
+            });
+        }
+        (Self { steps }, used)
+    }
+
+    /// Whether this is operand 0 times operand 1.
+    pub fn is_product(&self) -> bool {
+        matches!(self.steps[..], [Step::Operand(0), Step::Operand(1), Step::Apply(Primitive::Mul, [0, 1, _])])
+    }
+}
+
+/// A value within a formula that is being recorded.
+#[derive(Clone, Copy)]
+pub(crate) struct Expr<'a> {
+    tape: &'a RefCell<Vec<Step>>,
+    step: usize,
+}
+
+/// An expression or a plain number.
+pub(crate) trait IntoExpr<'a>: Copy {
+    fn beside(self, other: Expr<'a>) -> Expr<'a>;
+}
+
+impl<'a> IntoExpr<'a> for Expr<'a> {
+    fn beside(self, _: Expr<'a>) -> Expr<'a> {
+        self
+    }
+}
+
+impl<'a> IntoExpr<'a> for f64 {
+    fn beside(self, other: Expr<'a>) -> Expr<'a> {
+        other.constant(self)
+    }
+}
+
+macro_rules! unary {
+    ($($method:ident $primitive:ident),*) => {$(
+        pub fn $method(self) -> Self {
+            self.apply(Primitive::$primitive, self, self)
+        }
+    )*};
+}
+
+impl<'a> Expr<'a> {
+    fn push(self, step: Step) -> Self {
+        let mut tape = self.tape.borrow_mut();
+        let step = tape.iter().position(|known| *known == step).unwrap_or_else(|| {
+            tape.push(step);
+            tape.len() - 1
+        });
+        Self { tape: self.tape, step }
+    }
+
+    fn apply(self, primitive: Primitive, second: impl IntoExpr<'a>, third: impl IntoExpr<'a>) -> Self {
+        self.push(Step::Apply(primitive, [self.step, second.beside(self).step, third.beside(self).step]))
+    }
+
+    /// A number in the same formula as `self`.
+    pub fn constant(self, value: f64) -> Self {
+        self.push(Step::Constant(value.to_bits()))
+    }
+
+    /// [`Step::BatchRows`], in the same formula as `self`.
+    pub fn batch_rows(self) -> Self {
+        self.push(Step::BatchRows)
+    }
+
+    unary!(abs Abs, floor Floor, sqrt Sqrt, exp Exp, exp_m1 ExpM1, log Log, log_1p Log1p, tanh Tanh);
+    unary!(erf Erf, erfc Erfc, sin Sin, cos Cos, finite IsFinite);
+
+    pub fn pow(self, exponent: impl IntoExpr<'a>) -> Self {
+        self.apply(Primitive::Pow, exponent, self)
+    }
+
+    pub fn hash(self, second: impl IntoExpr<'a>, third: impl IntoExpr<'a>) -> Self {
+        self.apply(Primitive::Hash, second, third)
+    }
+
+    /// `self` must be an operand that reads a table's first element. Past its end, the last one is read.
+    pub fn lookup(self, row_len: usize, row: Self, column: Self) -> Self {
+        self.apply(Primitive::Lookup(row_len), row, column)
+    }
+
+    pub fn above(self, other: impl IntoExpr<'a>) -> Self {
+        self.apply(Primitive::Greater, other, self)
+    }
+
+    pub fn below(self, other: impl IntoExpr<'a>) -> Self {
+        other.beside(self).above(self)
+    }
+
+    pub fn at_least(self, other: impl IntoExpr<'a>) -> Self {
+        self.apply(Primitive::AtLeast, other, self)
+    }
+
+    pub fn equals(self, other: impl IntoExpr<'a>) -> Self {
+        self.apply(Primitive::Equal, other, self)
+    }
+
+    /// `yes` where `self` is not 0, else `no`. A NaN on the side not taken does no harm.
+    pub fn select(self, yes: impl IntoExpr<'a>, no: impl IntoExpr<'a>) -> Self {
+        self.apply(Primitive::Select, yes, no)
+    }
+
+    /// The larger of the two. A NaN in `self` stays, so that it is seen in the loss.
+    pub fn max(self, other: impl IntoExpr<'a>) -> Self {
+        self.below(other).select(other, self)
+    }
+
+    /// The smaller of the two. A NaN in `self` stays.
+    pub fn min(self, other: impl IntoExpr<'a>) -> Self {
+        self.above(other).select(other, self)
+    }
+
+    /// |x|, or [`OVERFLOW`] where x is not finite. A GPU's `max` may drop a NaN, but keeps this.
+    pub fn magnitude(self) -> Self {
+        self.finite().select(self.abs(), OVERFLOW)
+    }
+
+    /// 1, 0 or −1.
+    pub fn sign(self) -> Self {
+        self.above(0.0) - self.below(0.0)
+    }
+
+    /// σ(x), from e^−|x| so that nothing overflows.
+    pub fn sigmoid(self) -> Self {
+        let small = (-self.abs()).exp();
+        self.at_least(0.0).select(1.0, small) / (1.0 + small)
+    }
+
+    /// σ′(x). Unlike σ(1 − σ), it keeps its digits where σ rounds to 1.
+    pub fn sigmoid_slope(self) -> Self {
+        let small = (-self.abs()).exp();
+        small / ((1.0 + small) * (1.0 + small))
+    }
+
+    /// log(1 + eˣ).
+    pub fn softplus(self) -> Self {
+        self.max(0.0) + (-self.abs()).exp().log_1p()
+    }
+}
+
+macro_rules! arithmetic {
+    ($($name:ident $method:ident),*) => {$(
+        impl<'a, T: IntoExpr<'a>> $name<T> for Expr<'a> {
+            type Output = Self;
+            fn $method(self, other: T) -> Self {
+                self.apply(Primitive::$name, other, self)
+            }
+        }
+        impl<'a> $name<Expr<'a>> for f64 {
+            type Output = Expr<'a>;
+            fn $method(self, other: Expr<'a>) -> Expr<'a> {
+                other.constant(self).$method(other)
+            }
+        }
+    )*};
+}
+arithmetic!(Add add, Sub sub, Mul mul, Div div);
+
+impl Neg for Expr<'_> {
+    type Output = Self;
+    fn neg(self) -> Self {
+        self.apply(Primitive::Neg, self, self)
+    }
+}

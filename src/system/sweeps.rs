@@ -1,0 +1,144 @@
+//! The scheduler: orders the sweeps that solve (I − B) X* = G. Both devices run what it lists.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use crate::graph::{Graph, NodeId};
+use crate::system::b::{B, edges};
+
+/// How (I − B) X* = G is solved. Both take d sweeps, d being the weight depth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Schedule {
+    /// The series X* = G + BG + … + Bᵈ⁻¹G, one term a sweep. It can be cut short, but on a
+    /// residual network it applies O(d²) of the Wᵀ.
+    Neumann,
+    /// Block back-substitution, which applies each Wᵀ once.
+    Substitution,
+}
+
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Neumann => "neumann",
+            Self::Substitution => "substitution",
+        })
+    }
+}
+
+/// One application of B (or, in sweep 0, the forming of G).
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Sweep {
+    /// B's first factor: the layers whose Wᵀ is applied to what last arrived there.
+    pub cross: Vec<NodeId>,
+    /// B's second factor: the weight-free nodes that pass their gradient on, last first.
+    pub pull: Vec<NodeId>,
+    /// The layers at which gradient arrives, and is added to X*.
+    pub reach: Vec<NodeId>,
+    /// The layers whose X* is now complete, so that their weights' gradients can be formed.
+    pub finish: Vec<NodeId>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Sweeps {
+    pub schedule: Schedule,
+    /// The sweeps, and after them the carrying of the result to the input where that is needed.
+    pub list: Vec<Sweep>,
+    /// How many of them count as sweeps.
+    pub count: usize,
+    /// For each node, the fewest crossings from it to something that wants a gradient.
+    distance: Vec<Option<usize>>,
+    /// Paths with this many crossings or more are dropped.
+    terms: usize,
+}
+
+impl Sweeps {
+    /// Schedules the work that the `wanted` nodes (parameters, the input) need, and no other.
+    pub fn new(graph: &Graph, b: &B, wanted: &[NodeId], schedule: Schedule, terms: Option<usize>) -> Self {
+        let mut distance = vec![None; graph.nodes.len()];
+        wanted.iter().for_each(|&node| distance[node] = Some(0));
+        for node in 0..graph.nodes.len() {
+            let onward =
+                edges(graph, node).filter_map(|(operand, crossed)| Some(distance[operand]? + crossed));
+            distance[node] = onward.chain(distance[node]).min();
+        }
+        let terms = terms.unwrap_or(usize::MAX);
+        let mut sweeps = Self { schedule, list: Vec::new(), count: 0, distance, terms };
+        match schedule {
+            Schedule::Neumann => sweeps.series(graph),
+            Schedule::Substitution => sweeps.substitution(graph, b),
+        }
+        let mut finished = vec![false; graph.nodes.len()];
+        for sweep in sweeps.list.iter_mut().rev() {
+            sweep.finish = sweep.reach.iter().copied().filter(|&layer| !finished[layer]).collect();
+            sweep.finish.iter().for_each(|&layer| finished[layer] = true);
+        }
+        sweeps.count = sweeps.list.len().min(b.depth);
+        sweeps
+    }
+
+    /// Whether gradient that arrives at `node` in sweep `k` is of use to anything wanted.
+    pub fn needs(&self, node: NodeId, k: usize) -> bool {
+        self.distance[node].is_some_and(|further| k + further < self.terms)
+    }
+
+    /// The operand that `layer`'s Wᵀ leads to, if sweep `k` needs it.
+    fn across(&self, graph: &Graph, layer: NodeId, k: usize) -> Option<NodeId> {
+        let operand = graph.nodes[layer].operands[graph.crossing(layer)?];
+        self.needs(operand, k).then_some(operand)
+    }
+
+    /// Sweep k forms BᵏG, touching only the nodes where that term can be non-zero.
+    fn series(&mut self, graph: &Graph) {
+        let mut live: BTreeSet<NodeId> =
+            self.needs(graph.output, 0).then_some(graph.output).into_iter().collect();
+        let mut cross = Vec::new();
+        while !live.is_empty() {
+            let k = self.list.len();
+            let mut sweep = Sweep { cross, ..Sweep::default() };
+            while let Some(node) = live.pop_last() {
+                if graph.crossing(node).is_some() {
+                    sweep.reach.push(node);
+                } else if node != graph.input {
+                    sweep.pull.push(node);
+                    let operands = graph.differentiable_operands(node).map(|(_, operand)| operand);
+                    live.extend(
+                        operands.filter(|&operand| graph.nodes[operand].batched && self.needs(operand, k)),
+                    );
+                }
+            }
+            (cross, live) = sweep
+                .reach
+                .iter()
+                .filter_map(|&layer| Some((layer, self.across(graph, layer, k + 1)?)))
+                .unzip();
+            self.list.push(sweep);
+        }
+    }
+
+    /// Sweep k handles the nodes whose longest path from the loss crosses k layers. By then all
+    /// their gradient has arrived, so each is handled once.
+    fn substitution(&mut self, graph: &Graph, b: &B) {
+        let mut list = vec![Sweep::default(); b.depth + 1];
+        for node in
+            (0..graph.nodes.len()).rev().filter(|&node| graph.nodes[node].batched && node != graph.input)
+        {
+            let Some(k) = b.crossings[node].map(|paths| paths.most).filter(|_| self.needs(node, 0)) else {
+                continue;
+            };
+            if graph.crossing(node).is_none() {
+                list[k].pull.push(node);
+                continue;
+            }
+            list[k].reach.push(node);
+            if self.across(graph, node, 0).is_some() {
+                list[k + 1].cross.push(node);
+            }
+        }
+        while list.last() == Some(&Sweep::default()) {
+            list.pop();
+        }
+        self.list = list;
+    }
+}

@@ -4,41 +4,31 @@ use std::ops::Range;
 
 use crate::backend::cpu::StripedCpu;
 use crate::backend::device::Device;
-use crate::backend::gpu::Player;
-use crate::backend::plan::{AdapterClass, Choices, Plan, Target};
-use crate::base::{Error, Result};
-use crate::program::Rows;
-use crate::program::{Location, Program};
-
-/// What the rows may take by default, in elements: 2 GiB.
-const DEFAULT_ROOM: usize = 1 << 29;
-/// Kernels count in 32 bits.
-const MOST_STEPS: usize = 1 << 30;
-
-/// What the caller asks of a plan.
-#[derive(Clone, Copy)]
-pub(crate) struct Constraints {
-    /// Shapes the kernels for this class, in place of the adapter's own.
-    pub kernels_for: Option<AdapterClass>,
-    pub fusion: bool,
-    /// In bytes.
-    pub memory_limit: Option<usize>,
-}
+use crate::backend::gpu::{Gpu, Player};
+use crate::backend::plan::Plan;
+use crate::backend::sizing::{Constraints, fit, plan};
+use crate::backend::store::{OnCpu, Store};
+use crate::base::Result;
+use crate::program::{Location, Program, Rows};
 
 pub(crate) enum Executable {
-    Cpu { cpu: Box<StripedCpu>, capacity: usize },
+    Cpu(Box<OnCpu>),
     Gpu(Box<Player>),
 }
 
 impl Executable {
-    /// Makes room for `rows` rows, or for as many as fit.
-    pub fn new(device: &Device, program: &Program, rows: usize, constraints: Constraints) -> Result<Self> {
-        let Some(gpu) = &device.gpu else {
-            let capacity = Self::capacity_for(device, program, rows, constraints)?;
-            return Ok(Self::Cpu { cpu: Box::new(StripedCpu::new(program, capacity)?), capacity });
+    /// Binds `program` to `store`, with room for `rows` rows or for as many as fit.
+    pub fn new(store: &Store, program: &Program, rows: usize, constraints: Constraints) -> Result<Self> {
+        let Some(gpu) = &store.device.gpu else {
+            let capacity = Self::capacity_for(&store.device, program, rows, constraints)?;
+            return Ok(Self::Cpu(Box::new(store.bind_on_cpu(program, capacity)?)));
         };
-        let plan = plan(program, rows, constraints, gpu.target(), &gpu.choices)?;
-        Ok(Self::Gpu(Box::new(Player::new(gpu, plan, &program.contents)?)))
+        Self::playing(store, gpu, program, plan(program, rows, constraints, gpu.target(), &gpu.choices)?)
+    }
+
+    /// Like [`Executable::new`], with a plan of the caller's choice.
+    pub fn playing(store: &Store, gpu: &Gpu, program: &Program, plan: Plan) -> Result<Self> {
+        Ok(Self::Gpu(Box::new(store.bind_on_gpu(gpu, program, plan)?)))
     }
 
     /// The rows that [`Executable::new`] would make room for.
@@ -59,14 +49,14 @@ impl Executable {
     /// The most rows in one run.
     pub fn capacity(&self) -> usize {
         match self {
-            Self::Cpu { capacity, .. } => *capacity,
+            Self::Cpu(cpu) => cpu.capacity,
             Self::Gpu(player) => player.plan.target.capacity,
         }
     }
 
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Cpu { cpu, capacity } => cpu.bytes(*capacity),
+            Self::Cpu(cpu) => cpu.bytes,
             Self::Gpu(player) => player.bytes(),
         }
     }
@@ -74,14 +64,14 @@ impl Executable {
     /// The kernels that these phases dispatch; none on the CPU.
     pub fn dispatches(&self, phases: Range<usize>) -> usize {
         match self {
-            Self::Cpu { .. } => 0,
+            Self::Cpu(_) => 0,
             Self::Gpu(player) => player.plan.phases[phases].iter().map(Vec::len).sum(),
         }
     }
 
     pub fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
         match self {
-            Self::Cpu { cpu, .. } => cpu.whole.write(location, values),
+            Self::Cpu(cpu) => cpu.with(|cpu| cpu.whole.write(location, values)),
             Self::Gpu(player) => player.write(location, values)?,
         }
         Ok(())
@@ -89,7 +79,7 @@ impl Executable {
 
     pub fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
         match self {
-            Self::Cpu { cpu, .. } => Ok(cpu.whole.read(location, len).to_vec()),
+            Self::Cpu(cpu) => Ok(cpu.with(|cpu| cpu.whole.read(location, len).to_vec())),
             Self::Gpu(player) => player.read(location, len),
         }
     }
@@ -101,94 +91,8 @@ impl Executable {
 
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) -> Result<()> {
         match self {
-            Self::Cpu { cpu, .. } => cpu.run(phases, rows),
+            Self::Cpu(cpu) => cpu.with(|cpu| cpu.run(phases, rows)),
             Self::Gpu(player) => player.run(phases, rows),
         }
-    }
-}
-
-/// Plans for `rows` rows, or for as many as the bindings and the memory limit allow.
-pub(crate) fn plan(
-    program: &Program,
-    rows: usize,
-    constraints: Constraints,
-    device: Target,
-    choices: &Choices,
-) -> Result<Plan> {
-    let binding_limit = device.binding_limit;
-    let mut most_rows = rows;
-    for instr in program.phases.iter().flatten() {
-        for tensor in instr.tensors_read().chain([instr.out]).map(|tensor| &program.tensors[tensor]) {
-            if tensor.size.len > binding_limit {
-                return Err(Error::Limit(format!(
-                    "\"{}\" takes {} bytes{}, but the device can bind only {} at a time; the CPU path has no such limit",
-                    tensor.label,
-                    4 * tensor.size.len,
-                    if tensor.size.batched { " for each row" } else { "" },
-                    4 * binding_limit
-                )));
-            }
-            if tensor.size.batched {
-                most_rows = most_rows.min(binding_limit / tensor.size.len);
-            }
-        }
-        let depth = instr.extent(instr.kept..instr.dims.len());
-        if depth.len > MOST_STEPS {
-            let label = &program.tensors[instr.out].label;
-            return Err(Error::Limit(format!(
-                "\"{label}\" sums {} terms; the limit is {MOST_STEPS}",
-                depth.len
-            )));
-        }
-        if depth.batched {
-            most_rows = most_rows.min(MOST_STEPS / depth.len);
-        }
-    }
-    let class = constraints.kernels_for.unwrap_or(device.class);
-    fit(program, most_rows, constraints, |capacity| {
-        let plan =
-            Plan::tuned(program, Target { class, capacity, fusion: constraints.fusion, ..device }, choices);
-        // The chunks of a split sum can outgrow a binding when no tensor does.
-        let binds = plan
-            .phases
-            .iter()
-            .flatten()
-            .flat_map(|dispatch| &dispatch.bindings)
-            .all(|b| b.range.len() <= binding_limit);
-        (if binds { plan.elements() } else { usize::MAX }, plan)
-    })
-}
-
-/// Calls `make` with fewer and fewer rows, until the elements that it needs are within the limit.
-fn fit<T>(
-    program: &Program,
-    mut rows: usize,
-    constraints: Constraints,
-    make: impl Fn(usize) -> (usize, T),
-) -> Result<T> {
-    let fixed: usize = program.slots.iter().filter(|slot| !slot.batched).map(|slot| slot.len).sum();
-    let limit = constraints.memory_limit.map_or(fixed + DEFAULT_ROOM, |bytes| bytes / 4);
-    rows = rows.min(MOST_STEPS);
-    loop {
-        let (needed, made) = make(rows);
-        if needed <= limit || rows == 1 && constraints.memory_limit.is_none() && needed < usize::MAX {
-            return Ok(made);
-        }
-        rows = match (rows, needed) {
-            (1, usize::MAX) => {
-                return Err(Error::Limit("one row is more than the device can bind".to_owned()));
-            }
-            (1, _) => {
-                return Err(Error::Limit(format!(
-                    "one row needs {} bytes, but the memory limit is {}",
-                    4 * needed,
-                    4 * limit
-                )));
-            }
-            (_, usize::MAX) => rows / 2,
-            _ => ((rows as f64 * 0.95 * limit.saturating_sub(fixed) as f64
-                / (needed - fixed.min(needed - 1)) as f64) as usize)
-                .max(1),
-        };
     }
 }

@@ -5,3 +5,5 @@ pub(crate) mod device;
 pub(crate) mod executable;
 pub(crate) mod gpu;
 pub(crate) mod plan;
+pub(crate) mod sizing;
+pub(crate) mod store;

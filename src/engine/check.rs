@@ -123,7 +123,7 @@ impl<'a> Reference<'a> {
         let mut options = self.solver.options.clone();
         options.memory_limit = Some(usize::MAX - 3);
         let executable = Executable::new(
-            &self.solver.device,
+            &self.solver.store,
             &program.pruned(&[]),
             self.solver.executable.capacity(),
             options.constraints(),

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::backend::executable;
 use crate::backend::plan::{AdapterClass, Target};
+use crate::backend::sizing;
 use crate::base::Result;
 use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
@@ -42,7 +42,7 @@ impl Inspection {
         system.step(&mut w);
         let program = w.program.pruned(&[]);
         let rows = system.graph.rows_for(options.batch);
-        let plan = executable::plan(
+        let plan = sizing::plan(
             &program,
             rows,
             options.constraints(),

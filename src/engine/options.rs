@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use wildmatch::WildMatch;
 
-use crate::backend::executable::Constraints;
 use crate::backend::plan::AdapterClass;
+use crate::backend::sizing::Constraints;
 use crate::base::{Error, Result};
 use crate::graph::{Graph, NodeId, Op};
 use crate::program::Writer;

@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
+use crate::backend::store::Store;
 use crate::base::{Array, Result};
 use crate::engine::options::Options;
 use crate::graph::Graph;
 use crate::model::Model;
 use crate::program::Writer;
-use crate::system::forward::{Forward, Weights};
+use crate::system::forward::Forward;
 use crate::system::loss::Loss;
 use crate::system::ports::{Port, pieces};
+use crate::system::weights::Weights;
 
 /// A model compiled for inference. It keeps no activations, and so takes little memory.
 pub struct Predictor {
@@ -29,14 +31,19 @@ impl Predictor {
 
     /// Like [`Predictor::new`], with the options' `batch`, `kernels_for`, `fusion` and `memory_limit`.
     pub fn with_options(device: &Device, model: &Model, options: &Options) -> Result<Self> {
+        Self::bound_to(&Store::new(device), model, options)
+    }
+
+    /// Uses the weights that `store` holds, or fills it with the model's.
+    pub(crate) fn bound_to(store: &Store, model: &Model, options: &Options) -> Result<Self> {
         options.validate()?;
         let graph = model.graph(options.batch)?;
         let mut w = Writer::new();
-        let weights = Weights::new(&mut w, &graph, &[]);
+        let weights = Weights::new(&mut w.program, &graph);
         let input = Port::new(&mut w, &graph.nodes[graph.input].shape);
         let inference = Inference::write(&mut w, &graph, &weights, input);
         let executable = Executable::new(
-            device,
+            store,
             &w.program.pruned(&[]),
             graph.rows_for(options.batch),
             options.constraints(),

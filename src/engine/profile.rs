@@ -99,7 +99,7 @@ impl Solver {
         });
         let kernels = kernels.collect();
 
-        let mut probe = Player::new(&player.gpu, peaks::plan(player.gpu.target()), &[])?;
+        let mut probe = Player::new(&player.gpu, peaks::plan(player.gpu.target()), &[], &Default::default())?;
         let times = least_times(&mut probe, 0..1, Rows::all(1))?;
         let [arithmetic, copy] = [0, 1].map(|number| &probe.plan.phases[0][number]);
         Ok(Profile {

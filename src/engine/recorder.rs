@@ -10,10 +10,11 @@ use crate::base::{Error, Result};
 use crate::engine::predictor::{Inference, Predictor};
 use crate::engine::solver::Solver;
 use crate::engine::train::Trainer;
-use crate::graph::Graph;
+use crate::graph::{Graph, NodeId};
 use crate::program::Location;
 use crate::system::System;
 use crate::system::ports::Port;
+use crate::system::weights::padded_len;
 
 /// Records into an app's encoder. It never submits or waits, and after the first frame it makes no
 /// GPU object. Commands take effect in the order of the calls, among the app's own.
@@ -104,12 +105,15 @@ impl Trainer {
         let (Executable::Gpu(player), system) = (&self.executable, &self.layout.system) else {
             return Err(refusal(NO_GPU));
         };
-        let (stretches, _) = weights(system)?;
-        let slot = system.weights.trained[0];
-        match stretches.iter().all(|stretch| stretch.from == Location { slot, offset: stretch.to }) {
-            true => Ok(&player.buffers[slot]),
-            false => Err(refusal(
-                "the weights lie in several buffers, as when only some are trained; copy Part::Weights instead",
+        let trained = |node: NodeId| system.trained.iter().any(|(own, _)| *own == node);
+        match system.weights.banks[..] {
+            [bank]
+                if crate::engine::wgsl::layout(&system.graph)?.0.iter().all(|&(node, _)| trained(node)) =>
+            {
+                Ok(&player.buffers[bank])
+            }
+            _ => Err(refusal(
+                "only some weights are trained, or they lie in several buffers; copy Part::Weights instead",
             )),
         }
     }
@@ -150,7 +154,7 @@ impl<'a> Recorder<'a> {
     ) -> Result<Self> {
         match executable {
             Executable::Gpu(player) => Ok(Self { encoder, player, script }),
-            Executable::Cpu { .. } => Err(refusal(NO_GPU)),
+            Executable::Cpu(_) => Err(refusal(NO_GPU)),
         }
     }
 
@@ -314,7 +318,7 @@ impl<'a> Recorder<'a> {
 fn weights(system: &System) -> Result<(Vec<Stretch>, Vec<usize>)> {
     let (places, len) = crate::engine::wgsl::layout(&system.graph)?;
     let stretch = |(node, to): (usize, usize)| {
-        let len = system.graph.nodes[node].shape.iter().product::<usize>().next_multiple_of(4);
+        let len = padded_len(&system.graph.nodes[node].shape);
         Some(Stretch { from: system.weights.locations[node]?, to, len })
     };
     Ok((places.into_iter().filter_map(stretch).collect(), vec![len]))

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
+use crate::backend::store::Store;
 use crate::base::{Array, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
@@ -19,7 +20,7 @@ pub struct Solver {
     /// Before pruning, since the check needs instructions that a step does not.
     pub(crate) program: Program,
     pub(crate) executable: Executable,
-    pub(crate) device: Device,
+    pub(crate) store: Store,
     pub(crate) options: Options,
     pub(crate) last: Option<Batch>,
 }
@@ -59,20 +60,14 @@ impl Solver {
         let mut w = Writer::new();
         let system = options.system(&mut w, graph)?;
         system.step(&mut w);
+        let store = Store::new(device);
         let executable = Executable::new(
-            device,
+            &store,
             &w.program.clone().pruned(&[]),
             system.graph.rows_for(options.batch),
             options.constraints(),
         )?;
-        Ok(Self {
-            system,
-            program: w.program,
-            executable,
-            device: device.clone(),
-            options: options.clone(),
-            last: None,
-        })
+        Ok(Self { system, program: w.program, executable, store, options: options.clone(), last: None })
     }
 
     /// The loss and the gradients for a batch. With [`Loss::OutputGradient`](crate::Loss), `target`

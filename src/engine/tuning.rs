@@ -7,9 +7,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::backend::device::Device;
-use crate::backend::executable::{self, Executable};
-use crate::backend::gpu::{Gpu, Player};
+use crate::backend::executable::Executable;
+use crate::backend::gpu::Gpu;
 use crate::backend::plan::{Choices, Plan, Target, choices, tiles};
+use crate::backend::sizing;
 use crate::base::{Array, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::profile::least_times;
@@ -64,7 +65,7 @@ struct Bench<'a> {
 impl Bench<'_> {
     fn plan(&self, target: Target, choices: &Choices) -> Result<Plan> {
         let Solver { system, program, options, .. } = &self.solver;
-        executable::plan(
+        sizing::plan(
             &program.clone().pruned(&[]),
             system.graph.rows_for(options.batch),
             options.constraints(),
@@ -77,8 +78,9 @@ impl Bench<'_> {
     fn trial(&mut self, target: Target, choices: &Choices) -> Result<Option<Trial>> {
         (self.progress)(self.tried, self.planned);
         self.tried += 1;
-        let player = Player::new(&self.gpu, self.plan(target, choices)?, &self.solver.program.contents)?;
-        self.solver.executable = Executable::Gpu(Box::new(player));
+        let plan = self.plan(target, choices)?;
+        self.solver.executable =
+            Executable::playing(&self.solver.store, &self.gpu, &self.solver.program, plan)?;
         if !self.solver.check(self.data.0, self.data.1)?.passed {
             self.rejected += 1;
             return Ok(None);

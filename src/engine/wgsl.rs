@@ -7,9 +7,9 @@ use crate::engine::predictor::Inference;
 use crate::graph::{Graph, NodeId};
 use crate::model::Model;
 use crate::program::Writer;
-use crate::system::forward::Weights;
 use crate::system::loss::Loss;
 use crate::system::ports::Port;
+use crate::system::weights::{Weights, padded_len};
 
 /// A model's forward pass as shader code. See [`Model::to_wgsl`].
 #[derive(Clone, Debug)]
@@ -27,7 +27,7 @@ pub(crate) fn layout(graph: &Graph) -> Result<(Vec<(NodeId, usize)>, usize)> {
     let mut end = 0;
     let place = |node: NodeId| {
         let start = end;
-        end += graph.nodes[node].shape.iter().product::<usize>().next_multiple_of(4);
+        end += padded_len(&graph.nodes[node].shape);
         (node, start)
     };
     let places = Options::new(Loss::Mse, 1).wanted(graph)?.into_iter().map(place).collect();
@@ -59,10 +59,10 @@ impl Model {
             )));
         }
         let graph = self.graph(1)?;
-        let (places, len) = layout(&graph)?;
+        let (_, len) = layout(&graph)?;
         let mut w = Writer::new();
-        let stored = Weights::new(&mut w, &graph, &places.iter().map(|place| place.0).collect::<Vec<_>>());
-        if stored.trained.len() > 1 {
+        let stored = Weights::new(&mut w.program, &graph);
+        if stored.banks.len() > 1 {
             return Err(Error::Limit(format!(
                 "the weights take {} bytes, and an exported function can read 64 MiB",
                 4 * len
@@ -70,7 +70,7 @@ impl Model {
         }
         let input = Port::new(&mut w, &graph.nodes[graph.input].shape);
         let inference = Inference::write(&mut w, &graph, &stored, input);
-        let (program, bank) = (w.program.pruned(&[]), stored.trained.first().copied());
+        let (program, bank) = (w.program.pruned(&[]), stored.banks.first().copied());
         let ports = [inference.input.slot, inference.output.slot];
         let source = plan::export(&program, ports, bank, prefix, (group, binding))?;
         let weights = bank.map_or(vec![0.0; len], |bank| program.first_contents(bank));

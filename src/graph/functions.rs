@@ -1,149 +1,92 @@
-//! The element-wise functions. One row gives a function's ONNX name, value and derivatives, for
-//! import and for both devices. Derivatives at kinks are PyTorch's.
+//! The element-wise functions. A row gives a function's ONNX name, its value, its derivatives and what
+//! the audit knows of it. Derivatives at kinks are PyTorch's.
+//!
+//! To add a function, write its row here and one value in `tests/function_values.rs`.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use super::function::{Function, Gain, Peak, comparison, row};
 use crate::program::formula::Expr;
-
-/// What a rule can read at one element.
-#[derive(Clone, Copy)]
-pub(crate) struct Point<'a> {
-    /// The operands.
-    pub x: Expr<'a>,
-    pub y: Expr<'a>,
-    pub z: Expr<'a>,
-    /// The function's value.
-    pub out: Expr<'a>,
-    /// What [`Pieces::piece`] gave.
-    pub piece: Expr<'a>,
-    /// The gradient that arrives at `out`.
-    pub g: Expr<'a>,
-    pub settings: [f64; 2],
-}
-
-pub(crate) type Rule = for<'a> fn(Point<'a>) -> Expr<'a>;
-
-/// Where a function changes from one smooth piece to another.
-#[derive(Debug)]
-pub(crate) struct Pieces {
-    /// Tells the pieces apart. The derivative takes its branch from this alone.
-    pub piece: Rule,
-    /// How far the operands are from a change of piece.
-    pub distance: Rule,
-}
-
-#[derive(Debug)]
-pub(crate) struct Function {
-    pub name: &'static str,
-    /// ONNX's attributes with their defaults, in the order of [`Point::settings`].
-    pub settings: &'static [(&'static str, f64)],
-    pub value: Rule,
-    /// For each operand, the gradient that it receives; `None` where it is always zero.
-    pub pulls: &'static [Option<Rule>],
-    pub kink: Option<Pieces>,
-}
-
-impl PartialEq for Function {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
-    }
-}
-
-impl Function {
-    pub fn named(name: &str) -> Option<&'static Self> {
-        FUNCTIONS.iter().find(|function| function.name == name)
-    }
-
-    pub fn arity(&self) -> usize {
-        self.pulls.len()
-    }
-
-    const fn kink(mut self, piece: Rule, distance: Rule) -> Self {
-        self.kink = Some(Pieces { piece, distance });
-        self
-    }
-
-    const fn settings(mut self, settings: &'static [(&'static str, f64)]) -> Self {
-        self.settings = settings;
-        self
-    }
-}
-
-const fn row(name: &'static str, value: Rule, pulls: &'static [Option<Rule>]) -> Function {
-    Function { name, settings: &[], value, pulls, kink: None }
-}
-
-/// A function that is all kink: its value is its piece.
-const fn comparison(name: &'static str, value: Rule) -> Function {
-    row(name, |p| p.piece, &[None, None]).kink(value, |p| p.x - p.y)
-}
 
 #[rustfmt::skip]
 pub(crate) static FUNCTIONS: &[Function] = &[
-    row("Add", |p| p.x + p.y, &[Some(|p| p.g), Some(|p| p.g)]),
-    row("Sub", |p| p.x - p.y, &[Some(|p| p.g), Some(|p| -p.g)]),
-    row("Mul", |p| p.x * p.y, &[Some(|p| p.g * p.y), Some(|p| p.g * p.x)]),
-    row("Div", |p| p.x / p.y, &[Some(|p| p.g / p.y), Some(|p| -p.g * (p.x / p.y / p.y))]),
+    row("Add", |p| p.x + p.y, &[Some(|p| p.g), Some(|p| p.g)]).gain(Gain::Sum).peak(Peak::Sum),
+    row("Sub", |p| p.x - p.y, &[Some(|p| p.g), Some(|p| -p.g)]).gain(Gain::Sum).peak(Peak::Sum),
+    row("Mul", |p| p.x * p.y, &[Some(|p| p.g * p.y), Some(|p| p.g * p.x)])
+        .gain(Gain::Product).peak(Peak::Product),
+    row("Div", |p| p.x / p.y, &[Some(|p| p.g / p.y), Some(|p| -p.g * (p.x / p.y / p.y))]).gain(Gain::Quotient),
     row("Pow", |p| p.x.pow(p.y), &[
         Some(|p| p.y.equals(0.0).select(0.0, p.g * p.y * p.x.pow(p.y - 1.0))),
         Some(|p| (p.x.equals(0.0) * p.y.at_least(0.0)).select(0.0, p.g * p.out * p.x.log())),
     ]),
-    row("Neg", |p| -p.x, &[Some(|p| -p.g)]),
+    row("Neg", |p| -p.x, &[Some(|p| -p.g)]).slope(|_| 1.0).peak(Peak::Operand),
     row("Reciprocal", |p| 1.0 / p.x, &[Some(|p| -p.g * p.out * p.out)]),
     row("Sqrt", |p| p.x.sqrt(), &[Some(|p| p.g / (2.0 * p.out))]),
     row("Exp", |p| p.x.exp(), &[Some(|p| p.g * p.out)]),
     row("Log", |p| p.x.log(), &[Some(|p| p.g / p.x)]),
-    row("Sin", |p| p.x.sin(), &[Some(|p| p.g * p.x.cos())]),
-    row("Cos", |p| p.x.cos(), &[Some(|p| -p.g * p.x.sin())]),
-    row("Erf", |p| p.x.erf(), &[Some(|p| p.g * FRAC_2_SQRT_PI * (-p.x * p.x).exp())]),
-    row("Tanh", |p| p.x.tanh(), &[Some(|p| p.g * (4.0 * (2.0 * p.x).sigmoid_slope()))]),
-    row("Sigmoid", |p| p.x.sigmoid(), &[Some(|p| p.g * p.x.sigmoid_slope())]),
-    row("Softplus", |p| p.x.softplus(), &[Some(|p| p.g * p.x.sigmoid())]),
-    row("Gelu", |p| p.x * normal_cdf(p.x), &[Some(|p| p.g * (normal_cdf(p.x) + p.x * normal_density(p.x)))]),
+    row("Sin", |p| p.x.sin(), &[Some(|p| p.g * p.x.cos())]).slope(|_| 1.0).peak(Peak::One),
+    row("Cos", |p| p.x.cos(), &[Some(|p| -p.g * p.x.sin())]).slope(|_| 1.0).peak(Peak::One),
+    row("Erf", |p| p.x.erf(), &[Some(|p| p.g * FRAC_2_SQRT_PI * (-p.x * p.x).exp())])
+        .slope(|_| FRAC_2_SQRT_PI).peak(Peak::One).saturates(|_| FRAC_2_SQRT_PI),
+    row("Tanh", |p| p.x.tanh(), &[Some(|p| p.g * (4.0 * (2.0 * p.x).sigmoid_slope()))])
+        .slope(|_| 1.0).peak(Peak::One).saturates(|_| 1.0),
+    row("Sigmoid", |p| p.x.sigmoid(), &[Some(|p| p.g * p.x.sigmoid_slope())])
+        .slope(|_| 0.25).peak(Peak::One).saturates(|_| 0.25).gates(1.1),
+    row("Softplus", |p| p.x.softplus(), &[Some(|p| p.g * p.x.sigmoid())]).slope(|_| 1.0).dies(|_| 1.0),
+    row("Gelu", |p| p.x * normal_cdf(p.x), &[Some(|p| p.g * (normal_cdf(p.x) + p.x * normal_density(p.x)))])
+        .slope(|_| 1.13).dies(|_| 1.0),
     // ONNX's Gelu with approximate = "tanh".
     row("GeluTanh", |p| p.x * gelu_logit(p.x).0.sigmoid(), &[Some(|p| {
         let (logit, slope) = gelu_logit(p.x);
         p.g * (logit.sigmoid() + p.x * (slope * logit.sigmoid_slope()))
-    })]),
+    })]).slope(|_| 1.13).dies(|_| 1.0),
     // The piece comes from the result, so that the operand need not be kept.
-    row("Relu", |p| p.x.max(0.0), &[Some(|p| p.piece.select(p.g, 0.0))]).kink(|p| p.out.above(0.0), |p| p.x),
+    row("Relu", |p| p.x.max(0.0), &[Some(|p| p.piece.select(p.g, 0.0))]).kink(|p| p.out.above(0.0), |p| p.x)
+        .slope(|_| 1.0).peak(Peak::Operand).dies(|_| 1.0),
     row("LeakyRelu", |p| p.x.above(0.0).select(p.x, p.x * p.settings[0]),
         &[Some(|p| p.piece.select(p.g, p.g * p.settings[0]))])
-        .settings(&[("alpha", 0.01)]).kink(|p| p.x.above(0.0), |p| p.x),
+        .settings(&[("alpha", 0.01)]).kink(|p| p.x.above(0.0), |p| p.x)
+        .slope(|[alpha, _]| alpha.abs().max(1.0)),
     row("Elu", |p| p.x.above(0.0).select(p.x, p.x.min(0.0).exp_m1() * p.settings[0]),
         &[Some(|p| p.piece.select(p.g, p.g * p.settings[0] * p.x.min(0.0).exp()))])
-        .settings(&[("alpha", 1.0)]).kink(|p| p.x.above(0.0), |p| p.x),
+        .settings(&[("alpha", 1.0)]).kink(|p| p.x.above(0.0), |p| p.x)
+        .slope(|[alpha, _]| alpha.abs().max(1.0)).dies(|_| 1.0),
     row("Selu", |p| p.x.above(0.0).select(p.x, p.x.min(0.0).exp_m1() * p.settings[0]) * p.settings[1],
         &[Some(|p| p.piece.select(p.g, p.g * p.settings[0] * p.x.min(0.0).exp()) * p.settings[1])])
-        .settings(&[("alpha", 1.6732632423543772), ("gamma", 1.0507009873554805)]).kink(|p| p.x.above(0.0), |p| p.x),
+        .settings(&[("alpha", 1.6732632423543772), ("gamma", 1.0507009873554805)]).kink(|p| p.x.above(0.0), |p| p.x)
+        .slope(|[alpha, gamma]| gamma.abs() * alpha.abs().max(1.0)).dies(|[_, gamma]| gamma.abs()),
     row("PRelu", |p| p.x.above(0.0).select(p.x, p.x * p.y),
         &[Some(|p| p.piece.select(p.g, p.g * p.y)), Some(|p| p.piece.select(0.0, p.g * p.x))])
-        .kink(|p| p.x.above(0.0), |p| p.x),
+        .kink(|p| p.x.above(0.0), |p| p.x).gain(Gain::SlopeInOperand),
     row("Mish", |p| p.x * p.x.softplus().tanh(), &[Some(|p| {
         let soft = p.x.softplus();
         p.g * (soft.tanh() + p.x * (p.x.sigmoid() * 4.0 * (2.0 * soft).sigmoid_slope()))
-    })]),
+    })]).slope(|_| 1.09).dies(|_| 1.0),
     row("HardSigmoid", |p| ramp(p.x, p.settings).max(0.0).min(1.0), &[Some(|p| p.piece.equals(1.0).select(p.g * p.settings[0], 0.0))])
         .settings(&[("alpha", 0.2), ("beta", 0.5)])
-        .kink(|p| ramp_piece(ramp(p.x, p.settings)), |p| (ramp(p.x, p.settings) - 0.5).abs() - 0.5),
+        .kink(|p| ramp_piece(ramp(p.x, p.settings)), |p| (ramp(p.x, p.settings) - 0.5).abs() - 0.5)
+        .slope(|[alpha, _]| alpha.abs()).peak(Peak::One).saturates(|[alpha, _]| alpha.abs()),
     row("HardSwish", |p| p.x * ramp(p.x, [1.0 / 6.0, 0.5]).max(0.0).min(1.0),
         &[Some(|p| p.piece.equals(1.0).select(p.g * (p.x / 3.0 + 0.5), p.piece.select(p.g, 0.0)))])
-        .kink(|p| p.x.above(-3.0) + p.x.at_least(3.0), |p| p.x.abs() - 3.0),
-    row("Abs", |p| p.x.abs(), &[Some(|p| p.g * p.piece)]).kink(|p| p.x.sign(), |p| p.x),
+        .kink(|p| p.x.above(-3.0) + p.x.at_least(3.0), |p| p.x.abs() - 3.0).slope(|_| 1.5).dies(|_| 1.0),
+    row("Abs", |p| p.x.abs(), &[Some(|p| p.g * p.piece)]).kink(|p| p.x.sign(), |p| p.x)
+        .slope(|_| 1.0).peak(Peak::Operand),
     // A tie shares the gradient equally.
     row("Max", |p| p.x.at_least(p.y).select(p.x, p.y.max(p.x) + not_a_number(p.x)),
         &[Some(|p| share(p.g, p.piece)), Some(|p| share(p.g, -p.piece))])
-        .kink(|p| p.x.above(p.y) - p.x.below(p.y), |p| p.x - p.y),
+        .kink(|p| p.x.above(p.y) - p.x.below(p.y), |p| p.x - p.y).gain(Gain::Choice),
     row("Min", |p| p.y.at_least(p.x).select(p.x, p.y.min(p.x) + not_a_number(p.x)),
         &[Some(|p| share(p.g, -p.piece)), Some(|p| share(p.g, p.piece))])
-        .kink(|p| p.x.above(p.y) - p.x.below(p.y), |p| p.x - p.y),
+        .kink(|p| p.x.above(p.y) - p.x.below(p.y), |p| p.x - p.y).gain(Gain::Choice),
     // Operands: value, lower bound, upper bound. The piece is the number of the one chosen.
     row("Clip", |p| p.x.max(p.y).min(p.z), &[
         Some(|p| p.piece.select(0.0, p.g)),
         Some(|p| p.piece.equals(1.0).select(p.g, 0.0)),
         Some(|p| p.piece.equals(2.0).select(p.g, 0.0)),
-    ]).kink(|p| p.x.max(p.y).above(p.z).select(2.0, p.x.below(p.y)), |p| (p.x - p.y).abs().min((p.x - p.z).abs())),
-    row("Where", |p| p.x.select(p.y, p.z), &[None, Some(|p| p.x.select(p.g, 0.0)), Some(|p| p.x.select(0.0, p.g))]),
+    ]).kink(|p| p.x.max(p.y).above(p.z).select(2.0, p.x.below(p.y)), |p| (p.x - p.y).abs().min((p.x - p.z).abs()))
+        .gain(Gain::Choice).dies(|_| 1.0),
+    row("Where", |p| p.x.select(p.y, p.z), &[None, Some(|p| p.x.select(p.g, 0.0)), Some(|p| p.x.select(0.0, p.g))])
+        .gain(Gain::Choice),
     comparison("Greater", |p| p.x.above(p.y)),
     comparison("GreaterOrEqual", |p| p.x.at_least(p.y)),
     comparison("Less", |p| p.x.below(p.y)),

@@ -4,13 +4,15 @@
 //! exists once for each row, and no operation mixes rows. So the batch size appears nowhere here.
 //! A model that does mix its rows becomes a graph whose single row is the whole batch.
 
+pub(crate) mod function;
 pub(crate) mod functions;
 pub(crate) mod grid;
+pub(crate) mod layer;
 mod shapes;
 
 use crate::base::shape::Range;
 use crate::base::{Array, Result};
-use functions::Function;
+use function::Function;
 
 /// A node's place in [`Graph::nodes`]. Operands come before their users.
 pub(crate) type NodeId = usize;
@@ -129,17 +131,6 @@ impl Graph {
     /// The graph's rows in a batch of this size.
     pub fn rows_for(&self, batch: usize) -> usize {
         if self.fixed_batch.is_some() { 1 } else { batch }
-    }
-
-    /// If `node` is a weight layer, the number of the operand that its Wᵀ leads to.
-    pub fn crossing(&self, node: NodeId) -> Option<usize> {
-        let Node { op, operands, .. } = &self.nodes[node];
-        let batched = |operand: usize| self.nodes[operands[operand]].batched;
-        match op {
-            Op::MatMul | Op::Conv { .. } if batched(0) != batched(1) => Some(usize::from(batched(1))),
-            Op::HashGrid(_) if batched(0) => Some(0),
-            _ => None,
-        }
     }
 
     /// The operands of `node` that a gradient can flow to, each with its number.

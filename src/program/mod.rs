@@ -7,9 +7,12 @@
 mod contraction;
 pub(crate) mod formula;
 pub(crate) mod lifetimes;
+pub(crate) mod primitives;
+pub(crate) mod real;
 mod view;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::base::Array;
@@ -89,6 +92,16 @@ pub(crate) struct Linear {
 }
 
 impl Linear {
+    /// The value at the loop's step of this number, in row-major order.
+    pub fn at(&self, mut step: usize, dims: &[usize]) -> isize {
+        let mut value = self.offset;
+        for (len, stride) in dims.iter().zip(&self.strides).rev() {
+            value += (step % len) as isize * stride;
+            step /= len;
+        }
+        value
+    }
+
     /// The least and the greatest value over a loop.
     pub fn bounds(&self, dims: &[usize]) -> (isize, isize) {
         let reach = dims.iter().zip(&self.strides).map(|(&len, &stride)| (len as isize - 1) * stride);
@@ -191,6 +204,9 @@ pub(crate) struct Kink {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Program {
     pub slots: Vec<Size>,
+    /// The slots that outlive the program, with their names in a store. Programs that are bound to one
+    /// store see the same values under the same name.
+    pub shared: BTreeMap<SlotId, String>,
     /// What the slots hold at first. The rest of them is zero.
     pub contents: Vec<(Location, Array)>,
     pub tensors: Vec<Tensor>,
@@ -202,6 +218,12 @@ impl Program {
     pub fn add_slot(&mut self, size: Size) -> SlotId {
         self.slots.push(size);
         self.slots.len() - 1
+    }
+
+    pub fn add_shared_slot(&mut self, name: String, len: usize) -> SlotId {
+        let slot = self.add_slot(Size::fixed(len));
+        self.shared.insert(slot, name);
+        slot
     }
 
     /// What a slot that is not batched holds at first.

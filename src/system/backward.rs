@@ -1,65 +1,105 @@
-//! The sweeps as instructions: G, the two factors of B, and the parameters' gradients from X*.
+//! The one backward pass. It writes the sweeps as instructions: G, the two factors of B, and the
+//! parameters' gradients from X*.
 
-use super::forward::{Forward, point, product_space, swap_pairs, trailing_axes};
-use super::grid;
-use super::windows::Sliding;
-use crate::base::shape::Range;
-use crate::graph::{Graph, NodeId, Op};
-use crate::program::formula::Expr;
-use crate::program::{Over, View, Writer};
-use crate::system::sweeps::Sweeps;
+use super::derivatives::derivative;
+use super::forward::Forward;
+use super::sweeps::Sweeps;
+use crate::graph::{Graph, NodeId};
+use crate::program::{View, Writer};
 
-pub(crate) struct Backward<'a> {
-    graph: &'a Graph,
-    forward: &'a Forward,
-    /// For each node, the gradient that has arrived and has not been passed on yet.
-    pub pending: Vec<Option<View>>,
+/// The form in which gradients travel.
+pub(crate) trait Carrier {
+    type Gradient: Clone;
+
+    /// Applies a rule that is linear in the gradient.
+    fn map(g: &Self::Gradient, rule: impl FnOnce(&View) -> View) -> Self::Gradient;
+
+    fn add(&self, w: &mut Writer, a: &Self::Gradient, b: &Self::Gradient) -> Self::Gradient;
+
+    /// What a layer keeps of the gradient that has arrived there.
+    fn arrive(&self, _: &mut Writer, g: Self::Gradient) -> Self::Gradient {
+        g
+    }
 }
 
-impl<'a> Backward<'a> {
-    pub fn new(graph: &'a Graph, forward: &'a Forward) -> Self {
-        Self { graph, forward, pending: vec![None; graph.nodes.len()] }
+/// Gradients as plain tensors.
+pub(crate) struct Plain;
+
+impl Carrier for Plain {
+    type Gradient = View;
+
+    fn map(g: &View, rule: impl FnOnce(&View) -> View) -> View {
+        rule(g)
     }
 
-    /// Runs the sweeps from ∂loss/∂output. The gradients are then pending at the parameters' nodes
-    /// and the input's. Returns each layer's X*.
-    pub fn solve(&mut self, w: &mut Writer, sweeps: &Sweeps, seed: &View) -> Vec<Option<View>> {
+    fn add(&self, w: &mut Writer, a: &View, b: &View) -> View {
+        w.map(&[a, b], |v| v[0] + v[1])
+    }
+}
+
+pub(crate) struct Backward<'a, C: Carrier> {
+    graph: &'a Graph,
+    forward: &'a Forward,
+    carrier: C,
+    /// For each node, the gradient that has arrived and has not been passed on yet. The caller puts
+    /// ∂loss/∂output here, and finds the parameters' and the input's gradients here afterwards.
+    pub pending: Vec<Option<C::Gradient>>,
+    /// For each layer, what last arrived there: its block of the latest term.
+    pub term: Vec<Option<C::Gradient>>,
+}
+
+impl<'a, C: Carrier> Backward<'a, C> {
+    pub fn new(graph: &'a Graph, forward: &'a Forward, carrier: C) -> Self {
+        let nothing = vec![None; graph.nodes.len()];
+        Self { graph, forward, carrier, pending: nothing.clone(), term: nothing }
+    }
+
+    /// Runs the sweeps, and returns each layer's X*.
+    pub fn solve(&mut self, w: &mut Writer, sweeps: &Sweeps) -> Vec<Option<C::Gradient>> {
         let graph = self.graph;
-        let mut term: Vec<Option<View>> = vec![None; graph.nodes.len()];
-        let mut x_star = term.clone();
-        self.pending[graph.output] = Some(seed.clone());
+        let mut x_star = vec![None; graph.nodes.len()];
         for (k, sweep) in sweeps.list.iter().enumerate() {
             for &layer in &sweep.cross {
-                self.cross(w, layer, &term[layer].take().expect("the last sweep reached this layer"));
+                let term = self.term[layer].take().expect("the last sweep reached this layer");
+                self.cross(w, layer, &term);
             }
             for &node in &sweep.pull {
                 self.pull(w, node, |operand| sweeps.needs(operand, k));
             }
             for &layer in &sweep.reach {
                 let arrived = self.take(w, layer).expect("the schedule leads here");
-                accumulate(w, &mut x_star[layer], arrived.clone());
-                term[layer] = Some(arrived);
+                let arrived = self.carrier.arrive(w, arrived);
+                accumulate(w, &self.carrier, &mut x_star[layer], arrived.clone());
+                self.term[layer] = Some(arrived);
             }
             for &layer in &sweep.finish {
                 let x_star = x_star[layer].as_ref().expect("a finished layer was reached");
-                self.finish(w, layer, x_star, |operand| sweeps.needs(operand, 0));
+                for (number, operand) in graph.differentiable_operands(layer) {
+                    if graph.crossing(layer) != Some(number) && sweeps.needs(operand, 0) {
+                        self.send(w, layer, number, x_star);
+                    }
+                }
             }
         }
-        self.gather(w, |operand| sweeps.needs(operand, 0));
+        // What is computed from parameters alone, such as a transposed weight, hands its gradient to them.
+        for (id, node) in graph.nodes.iter().enumerate().rev() {
+            if !node.batched && !node.operands.is_empty() {
+                self.pull(w, id, |operand| sweeps.needs(operand, 0));
+            }
+        }
         x_star
     }
 
     /// Takes what is pending at `node`.
-    pub fn take(&mut self, w: &mut Writer, node: NodeId) -> Option<View> {
+    pub fn take(&mut self, w: &mut Writer, node: NodeId) -> Option<C::Gradient> {
         w.label = self.graph.nodes[node].name.as_str().into();
         let g = self.pending[node].take()?;
-        Some(if g.read.guards.is_empty() { g } else { w.contiguous(&g) })
+        Some(C::map(&g, |g| if g.read.guards.is_empty() { g.clone() } else { w.contiguous(g) }))
     }
 
     /// Applies one layer's Wᵀ.
-    pub fn cross(&mut self, w: &mut Writer, layer: NodeId, g: &View) {
-        let number = self.graph.crossing(layer).expect("only layers are crossed");
-        self.send(w, layer, number, g);
+    pub fn cross(&mut self, w: &mut Writer, layer: NodeId, g: &C::Gradient) {
+        self.send(w, layer, self.graph.crossing(layer).expect("only layers are crossed"), g);
     }
 
     /// Passes what is pending at a weight-free node to those of its operands that `need` it.
@@ -70,156 +110,16 @@ impl<'a> Backward<'a> {
         }
     }
 
-    /// Forms the gradients of a layer's weight and bias.
-    pub fn finish(&mut self, w: &mut Writer, layer: NodeId, x_star: &View, need: impl Fn(NodeId) -> bool) {
-        for (number, operand) in self.graph.differentiable_operands(layer) {
-            if self.graph.crossing(layer) != Some(number) && need(operand) {
-                self.send(w, layer, number, x_star);
-            }
-        }
-    }
-
-    /// Carries the gradients of values computed from parameters alone, such as a transposed
-    /// weight, to those parameters.
-    pub fn gather(&mut self, w: &mut Writer, need: impl Fn(NodeId) -> bool) {
-        for (id, node) in self.graph.nodes.iter().enumerate().rev() {
-            if !node.batched && !node.operands.is_empty() {
-                self.pull(w, id, &need);
-            }
-        }
-    }
-
-    fn send(&mut self, w: &mut Writer, node: NodeId, number: usize, g: &View) {
+    fn send(&mut self, w: &mut Writer, node: NodeId, number: usize, g: &C::Gradient) {
         w.label = self.graph.nodes[node].name.as_str().into();
-        let gradient = self.derivative(w, node, number, g);
-        accumulate(w, &mut self.pending[self.graph.nodes[node].operands[number]], gradient);
-    }
-
-    /// The gradient that operand `number` of a node gets from `g`.
-    fn derivative(&self, w: &mut Writer, id: NodeId, number: usize, g: &View) -> View {
-        let node = &self.graph.nodes[id];
-        let target = &self.graph.nodes[node.operands[number]];
-        let operands = self.forward.operands(node);
-        let (out, saved) = (&self.forward.values[id], &self.forward.saved[id]);
-        let rows = node.batched && !target.batched;
-        // Broadcasting is undone by summing.
-        let summed = |w: &mut Writer, views: &[&View], rule: &dyn for<'e> Fn(&[Expr<'e>]) -> Expr<'e>| {
-            let axes = broadcast_axes(&target.shape, &node.shape);
-            let sum = w.fold(Over::sum(&axes).and_rows(rows), views, rule);
-            let extra = node.shape.len() - target.shape.len();
-            sum.placed(&target.shape, |axis| axis - extra)
-        };
-        match &node.op {
-            Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves have no operands"),
-            Op::Elementwise(function, settings) => {
-                let rule = function.pulls[number].expect("the operand is differentiable");
-                let views = [&operands[..], &[out, saved.first().unwrap_or(out), g]].concat();
-                summed(w, &views, &|v| rule(point(v, function.arity(), *settings)))
-            }
-            Op::MatMul | Op::Resample if number < 2 => {
-                let (a, b) = product_space(operands[0], operands[1], &node.shape);
-                let g = g.placed(&a.dims, |axis| axis);
-                let (m, n, k) = (node.shape.len() - 2, node.shape.len() - 1, node.shape.len());
-                let (other, own, inner) = if number == 0 { (&b, [m, k], n) } else { (&a, [k, n], m) };
-                let stacks = target.shape.len() - 2;
-                let axes: Vec<usize> = (m - stacks..m).chain(own).collect();
-                let mut folded = broadcast_axes(&target.shape[..stacks], &node.shape[..m]);
-                folded.push(inner);
-                contract(w, [&g, other], Over::sum(&folded).and_rows(rows), &axes, operands[number])
-            }
-            Op::Conv { windows, groups, transposed } if number < 2 => {
-                let sliding = Sliding { windows, groups: *groups };
-                match (number, transposed) {
-                    (0, _) => sliding.convolve(w, g, operands[1], !transposed, rows),
-                    (_, false) => sliding.filter_gradient(w, operands[0], g, rows),
-                    (_, true) => sliding.filter_gradient(w, g, operands[0], rows),
-                }
-            }
-            Op::SumPool(windows) | Op::MaxPool(windows) => {
-                Sliding::by_channel(windows, g).unpool(w, g, saved.first())
-            }
-            Op::MatMul | Op::Resample | Op::Conv { .. } | Op::Expand(_) => summed(w, &[g], &|v| v[0]),
-            Op::HashGrid(_) if number == 0 => grid::to_points(w, &operands, saved, g),
-            Op::HashGrid(_) => grid::to_table(w, &operands, saved, g),
-            Op::Reshape(_) => w.reshape(g, &target.shape),
-            Op::Transpose(order) => g.untransposed(order),
-            Op::Slice(ranges) => ranges
-                .iter()
-                .enumerate()
-                .fold(g.clone(), |g, (axis, range)| unslice(w, &g, axis, *range, target.shape[axis])),
-            Op::Concat(axis) => {
-                let start: usize = operands[..number].iter().map(|part| part.dims[*axis]).sum();
-                let part = g.along(*axis, start as isize, 1, target.shape[*axis]);
-                w.fold(Over::sum(&[]).and_rows(rows), &[&part], |v| v[0])
-            }
-            Op::Sum(_) => g.broadcast(&target.shape),
-            Op::MaxMin => swap_pairs(w, g, &saved[0]),
-            Op::Softmax(axis) => {
-                let mean = w.fold(Over::sum(&[*axis]), &[g, out], |v| v[0] * v[1]);
-                w.map(&[g, out, &mean], |v| v[1] * (v[0] - v[2]))
-            }
-            Op::LogSoftmax(axis) => {
-                let sum = w.fold(Over::sum(&[*axis]), &[g], |v| v[0]);
-                w.map(&[g, out, &sum], |v| v[0] - v[1].exp() * v[2])
-            }
-            Op::Normalize { first_axis, .. } => {
-                // The gradient loses its parts along 1 and along the result, which cannot change.
-                let (axes, count) = trailing_axes(node, *first_axis);
-                let scale = &saved[0];
-                let sum = w.fold(Over::sum(&axes), &[g], |v| v[0]);
-                let dot = w.fold(Over::sum(&axes), &[g, out], |v| v[0] * v[1]);
-                w.map(&[g, out, &sum, &dot, scale], |v| v[4] * (v[0] - (v[2] + v[1] * v[3]) / count))
-            }
-        }
+        let gradient = C::map(g, |g| derivative(w, self.graph, self.forward, node, number, g));
+        accumulate(w, &self.carrier, &mut self.pending[self.graph.nodes[node].operands[number]], gradient);
     }
 }
 
-fn accumulate(w: &mut Writer, sum: &mut Option<View>, more: View) {
+fn accumulate<C: Carrier>(w: &mut Writer, carrier: &C, sum: &mut Option<C::Gradient>, more: C::Gradient) {
     *sum = Some(match sum.take() {
-        Some(sum) => w.map(&[&sum, &more], |v| v[0] + v[1]),
+        Some(sum) => carrier.add(w, &sum, &more),
         None => more,
     });
-}
-
-/// The axes of `to` along which a tensor of shape `from` is repeated.
-fn broadcast_axes(from: &[usize], to: &[usize]) -> Vec<usize> {
-    let extra = to.len() - from.len();
-    (0..to.len()).filter(|&axis| axis < extra || from[axis - extra] != to[axis]).collect()
-}
-
-/// Folds the product of two views into a result whose axes are the loop's `axes`. It is laid out
-/// in memory as `like` is, so that the gradient of a transposed weight needs no transposing back.
-fn contract(w: &mut Writer, factors: [&View; 2], over: Over, axes: &[usize], like: &View) -> View {
-    let mut order: Vec<usize> = (0..axes.len()).collect();
-    order.sort_by_key(|&axis| std::cmp::Reverse(like.read.at.strides[axis].abs()));
-    let mut loops: Vec<usize> = order.iter().map(|&axis| axes[axis]).collect();
-    loops.extend((0..factors[0].dims.len()).filter(|axis| !axes.contains(axis)));
-    let folded: Vec<usize> = (0..loops.len()).filter(|&place| over.axes.contains(&loops[place])).collect();
-    let [a, b] = factors.map(|factor| factor.transposed(&loops));
-    let product = w.fold(Over { axes: &folded, ..over }, &[&a, &b], |v| v[0] * v[1]);
-    let dims: Vec<usize> = order.iter().map(|&axis| like.dims[axis]).collect();
-    w.reshape(&product, &dims).untransposed(&order)
-}
-
-/// Puts `g` back where a slice took it from an axis of length `len`, with zeros elsewhere.
-fn unslice(w: &mut Writer, g: &View, axis: usize, range: Range, len: usize) -> View {
-    let (mut g, mut start) = (g.clone(), range.start as isize);
-    if range.step < 0 {
-        g = g.along(axis, range.len as isize - 1, -1, range.len);
-        start += range.step * (range.len as isize - 1);
-    }
-    spread(w, &g, axis, range.step.unsigned_abs()).along(axis, -start, 1, len)
-}
-
-/// Puts `step − 1` zeros after each element along an axis.
-pub(super) fn spread(w: &mut Writer, g: &View, axis: usize, step: usize) -> View {
-    if step == 1 || g.dims[axis] == 1 {
-        return g.clone();
-    }
-    let mut dims = g.dims.clone();
-    dims.insert(axis + 1, 1);
-    let padded = g.placed(&dims, |old| old + usize::from(old > axis)).along(axis + 1, 0, 1, step);
-    dims.remove(axis + 1);
-    dims[axis] *= step;
-    w.reshape(&padded, &dims)
 }

@@ -1,60 +1,12 @@
 //! The forward pass: each operation's value, as instructions.
 
 use super::grid;
+use super::weights::Weights;
 use super::windows::Sliding;
-use crate::base::Array;
-use crate::graph::functions::Point;
-use crate::graph::{Graph, Node, NodeId, Op};
-use crate::program::formula::Expr;
-use crate::program::{Location, Over, Size, SlotId, View, Writer};
+use crate::graph::function::Point;
+use crate::graph::{Graph, Node, Op};
 
-/// Tensors share a slot up to this many elements (64 MiB), so that one loop can cover them all.
-const BANK_LEN: usize = 1 << 24;
-
-/// Where a graph's parameters and constants are stored.
-#[derive(Clone, Debug)]
-pub(crate) struct Weights {
-    /// For each node that is a parameter or a constant.
-    pub locations: Vec<Option<Location>>,
-    /// The slots that hold the parameters which get gradients, and nothing else.
-    pub trained: Vec<SlotId>,
-}
-
-impl Weights {
-    pub fn new(w: &mut Writer, graph: &Graph, trained: &[NodeId]) -> Self {
-        let mut locations = vec![None; graph.nodes.len()];
-        let mut place = |nodes: &mut dyn Iterator<Item = NodeId>| {
-            let mut banks: Vec<SlotId> = Vec::new();
-            for node in nodes {
-                let Some(values) = stored(graph, node).filter(|_| locations[node].is_none()) else {
-                    continue;
-                };
-                // Kernels load four elements at a time.
-                let len = values.values().len().next_multiple_of(4);
-                if banks.last().is_none_or(|&bank| w.program.slots[bank].len + len > BANK_LEN) {
-                    banks.push(w.program.add_slot(Size::fixed(0)));
-                }
-                let slot = banks[banks.len() - 1];
-                let location = Location { slot, offset: w.program.slots[slot].len };
-                w.program.slots[slot].len += len;
-                w.program.contents.push((location, values.clone()));
-                locations[node] = Some(location);
-            }
-            banks
-        };
-        let trained = place(&mut trained.iter().copied());
-        place(&mut (0..graph.nodes.len()));
-        Self { locations, trained }
-    }
-}
-
-fn stored(graph: &Graph, node: NodeId) -> Option<&Array> {
-    match &graph.nodes[node].op {
-        Op::Parameter(index) => Some(&graph.parameters[*index].values),
-        Op::Constant(values) => Some(values),
-        _ => None,
-    }
-}
+use crate::program::{Over, View, Writer};
 
 /// Each node's value, and what its derivative will want besides.
 pub(crate) struct Forward {
@@ -82,13 +34,6 @@ impl Forward {
     pub(super) fn operands(&self, node: &Node) -> Vec<&View> {
         node.operands.iter().map(|&operand| &self.values[operand]).collect()
     }
-}
-
-/// Names the operands of a formula for an element-wise rule: `arity` of the function's own, then
-/// its value, its piece and the gradient, as far as they exist yet.
-pub(super) fn point<'a>(all: &[Expr<'a>], arity: usize, settings: [f64; 2]) -> Point<'a> {
-    let at = |number: usize| all[number.min(all.len() - 1)];
-    Point { x: at(0), y: at(1), z: at(2), out: at(arity), piece: at(arity + 1), g: at(arity + 2), settings }
 }
 
 /// `views` laid out on the axes [batch…, m, n, k] of a matrix product whose result has shape `out`.
@@ -122,17 +67,17 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Vec<View>
                 let kink = function.kink.as_ref()?;
                 let piece = w.kink(
                     views,
-                    |v| (kink.piece)(point(v, arity, *settings)),
-                    |v| (kink.distance)(point(v, arity, *settings)),
+                    |v| (kink.piece)(Point::new(v, arity, *settings)),
+                    |v| (kink.distance)(Point::new(v, arity, *settings)),
                 );
                 Some(piece)
             };
-            if function.pulls.iter().all(Option::is_none)
+            if function.passes_no_gradient()
                 && let Some(truth) = kink(w, operands)
             {
                 return (truth, Vec::new());
             }
-            let value = w.map(operands, |v| (function.value)(point(v, arity, *settings)));
+            let value = w.map(operands, |v| (function.value)(Point::new(v, arity, *settings)));
             let piece = kink(w, &[operands, &[&value]].concat());
             return (value, Vec::from_iter(piece));
         }

@@ -1,14 +1,24 @@
-//! One system (I − B) X* = G, from a graph and options to the instructions that solve it.
+//! One system (I − B) X* = G, from a graph to the instructions that solve it.
+//!
+//! | Symbol | Where |
+//! |---|---|
+//! | B | [`b`] has its structure, and [`derivatives`] its entries, as a rule for each operation. |
+//! | G | Sweep 0 forms it from ∂loss/∂output, which [`loss`] gives. |
+//! | The sweeps | [`sweeps`] orders them, and [`backward`] writes them as instructions. |
+//! | X* | [`Backward::solve`] returns it. |
 
 pub(crate) mod b;
 pub(crate) mod backward;
+mod derivatives;
 pub(crate) mod forward;
 mod grid;
 pub(crate) mod loss;
 pub(crate) mod ports;
 pub(crate) mod sweeps;
+pub(crate) mod weights;
 mod windows;
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,11 +26,12 @@ use crate::base::{Array, Error, Result};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::program::{Location, Size, SlotId, View, Writer};
 use crate::system::b::B;
-use crate::system::backward::Backward;
-use crate::system::forward::{Forward, Weights};
+use crate::system::backward::{Backward, Plain};
+use crate::system::forward::Forward;
 use crate::system::loss::Loss;
 use crate::system::ports::{Port, Ports};
 use crate::system::sweeps::{Schedule, Sweeps};
+use crate::system::weights::{Trained, Weights, place_gradients};
 
 /// Which gradients of which loss are wanted, and by which schedule.
 pub(crate) struct Request {
@@ -48,7 +59,9 @@ pub(crate) struct System {
     pub ports: Ports,
     pub weights: Weights,
     pub wanted: Vec<Wanted>,
-    /// One slot of gradients for each of [`Weights::trained`], laid out alike.
+    /// Those of them that some kept path reaches.
+    pub trained: Vec<(NodeId, Trained)>,
+    /// The banks that hold their gradients.
     pub gradients: Vec<SlotId>,
     pub input_gradient: Option<SlotId>,
     pub loss: Location,
@@ -70,24 +83,30 @@ impl System {
 
         let reached =
             |&node: &NodeId| b.crossings[node].is_some_and(|paths| sweeps.needs(node, paths.fewest));
-        let weights =
-            Weights::new(w, &graph, &parameters.iter().copied().filter(reached).collect::<Vec<_>>());
-        let gradients: Vec<SlotId> =
-            weights.trained.iter().map(|&bank| w.program.add_slot(w.program.slots[bank])).collect();
-        let gradient_of = |node: NodeId| {
-            let location = weights.locations[node]?;
-            Some(Location {
-                slot: gradients[weights.trained.iter().position(|&bank| bank == location.slot)?],
-                ..location
-            })
-        };
+        let weights = Weights::new(&mut w.program, &graph);
+        let (gradients, trained) =
+            place_gradients(&mut w.program, &graph, &weights, parameters.iter().copied().filter(reached));
+        let places: HashMap<NodeId, Trained> = trained.iter().copied().collect();
+        let gradient_of = |node: NodeId| Some(places.get(&node)?.within(&gradients));
         let wanted = parameters.iter().map(|&node| Wanted { node, gradient: gradient_of(node) }).collect();
         let ports = Ports::new(w, &graph, request.loss)?;
         let input_gradient =
             request.input_gradient.then(|| w.program.add_slot(w.program.slots[ports.input.slot]));
         let loss = Location::start(w.program.add_slot(Size::fixed(1)));
         let output = (request.loss == Loss::OutputGradient).then(|| Port::new(w, &ports.target.dims));
-        Ok(Self { graph, b, sweeps, ports, weights, wanted, gradients, input_gradient, loss, output })
+        Ok(Self {
+            graph,
+            b,
+            sweeps,
+            ports,
+            weights,
+            wanted,
+            trained,
+            gradients,
+            input_gradient,
+            loss,
+            output,
+        })
     }
 
     /// Writes the forward pass, on the input in its slot.
@@ -109,8 +128,9 @@ impl System {
     /// Writes the loss, the sweeps and the gradients. Returns each layer's X*.
     pub fn backward(&self, w: &mut Writer, forward: &Forward) -> Vec<Option<View>> {
         let seed = self.seed(w, forward);
-        let mut backward = Backward::new(&self.graph, forward);
-        let x_star = backward.solve(w, &self.sweeps, &seed);
+        let mut backward = Backward::new(&self.graph, forward, Plain);
+        backward.pending[self.graph.output] = Some(seed);
+        let x_star = backward.solve(w, &self.sweeps);
         let parameters = self.wanted.iter().filter_map(|wanted| Some((wanted.node, wanted.gradient?)));
         for (node, location) in
             parameters.chain(self.input_gradient.map(|slot| (self.graph.input, Location::start(slot))))
@@ -135,18 +155,6 @@ impl System {
     /// The phases of a step. An app's own loss goes between the two.
     pub fn phases(&self) -> Range<usize> {
         0..1 + usize::from(self.output.is_some())
-    }
-
-    /// Each parameter that gets a gradient, with the number of its bank and its offset there.
-    pub fn trained(&self) -> impl Iterator<Item = (&Node, usize, usize)> {
-        self.wanted.iter().filter_map(|wanted| {
-            let location = wanted.gradient?;
-            Some((
-                &self.graph.nodes[wanted.node],
-                self.gradients.iter().position(|&slot| slot == location.slot)?,
-                location.offset,
-            ))
-        })
     }
 
     /// The node of the parameter `name`, and where it is stored.

@@ -78,6 +78,18 @@ impl Sweeps {
         sweeps
     }
 
+    /// The same work as a single sweep, which applies all of B at once to a term that the caller gives.
+    pub fn at_once(self) -> Self {
+        let mut all = Sweep::default();
+        for Sweep { cross, pull, reach, finish } in self.list {
+            all.cross.extend(cross);
+            all.pull.extend(pull);
+            all.reach.extend(reach);
+            all.finish.extend(finish);
+        }
+        Self { list: vec![all], count: 1, ..self }
+    }
+
     /// Whether gradient that arrives at `node` in sweep `k` is of use to anything wanted.
     pub fn needs(&self, node: NodeId, k: usize) -> bool {
         self.distance[node].is_some_and(|further| k + further < self.terms)

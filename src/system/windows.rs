@@ -1,7 +1,7 @@
 //! Convolution and pooling as instructions. A window is only another view of the image, so a
 //! convolution and its two derivatives are matrix products, and nothing is unfolded into memory.
 
-use super::backward::spread;
+use super::derivatives::spread;
 use crate::graph::Window;
 use crate::program::formula::{Expr, OVERFLOW};
 use crate::program::{Over, View, Writer};

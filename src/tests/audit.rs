@@ -129,6 +129,23 @@ fn each_activations_bound_is_its_steepest_slope() {
 }
 
 #[test]
+fn selu_mish_and_prelu_have_bounds_and_the_first_two_can_die() {
+    for (name, bound) in [("Selu", 1.7580993408473766), ("Mish", 1.09), ("PRelu", 3.0)] {
+        let (mut net, x) = Net::new(0, &[1, 1]);
+        let weight = net.parameter("w", Array::new([1, 1], [1.0]).unwrap());
+        let bias = net.parameter("b", Array::new([1], [-30.0]).unwrap());
+        let mut operands = vec![net.op(Op::MatMul, &[x, weight, bias])];
+        if name == "PRelu" {
+            operands.push(net.parameter("slope", Array::new([1], [-3.0]).unwrap()));
+        }
+        let y = net.apply(name, &operands);
+        let audit = net.case(name, y, Loss::Mse, 32).audit(&Device::cpu());
+        assert_near(audit.amplification.unwrap().bound.unwrap(), bound, 0.0, name);
+        assert_eq!(audit.layers[0].dead_share, (name != "PRelu").then_some(1.0), "{name}");
+    }
+}
+
+#[test]
 fn a_matrix_of_known_singular_values_has_them_and_amplifies_by_the_largest() {
     let (mut net, x) = Net::new(0, &[1, 2]);
     let weight = net.parameter("w", Array::new([2, 3], [3.0, 2.0, 2.0, 2.0, 3.0, -2.0]).unwrap());

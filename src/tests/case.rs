@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::devices;
 use crate::backend::cpu::Cpu;
 use crate::backend::executable::Executable;
-use crate::backend::gpu::Player;
 use crate::backend::plan::{Plan, Target};
+use crate::backend::store::Store;
 pub(crate) use crate::base::numbers::norm;
 use crate::engine::solver::Sums;
 use crate::graph::Graph;
@@ -82,7 +82,7 @@ impl Case {
     }
 
     pub fn plan(&self, target: Target) -> Plan {
-        crate::backend::executable::plan(
+        crate::backend::sizing::plan(
             &self.program().1,
             self.options.batch,
             self.options.constraints(),
@@ -100,9 +100,9 @@ impl Case {
     /// A solver that runs `plan` in place of its own.
     pub fn solver_playing(&self, plan: Plan) -> Solver {
         let mut solver = self.solver(&Device::cpu());
-        solver.device = super::gpu().clone();
-        let player = Player::new(solver.device.gpu.as_ref().unwrap(), plan, &solver.program.contents);
-        solver.executable = Executable::Gpu(Box::new(player.unwrap()));
+        solver.store = Store::new(super::gpu());
+        let gpu = super::gpu().gpu.as_ref().unwrap();
+        solver.executable = Executable::playing(&solver.store, gpu, &solver.program, plan).unwrap();
         solver
     }
 

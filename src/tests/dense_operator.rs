@@ -7,7 +7,7 @@ use crate::backend::cpu::Cpu;
 use crate::graph::Op;
 use crate::program::Rows;
 use crate::program::{Location, Size, Writer};
-use crate::system::backward::Backward;
+use crate::system::backward::{Backward, Plain};
 use crate::{Loss, Schedule};
 
 const WIDTH: usize = 3;
@@ -51,7 +51,7 @@ impl Dense {
         let forward = system.forward(&mut w);
 
         let (mut from_loss, mut from_layers) =
-            (Backward::new(graph, &forward), Backward::new(graph, &forward));
+            (Backward::new(graph, &forward, Plain), Backward::new(graph, &forward, Plain));
         from_loss.pending[graph.output] = Some(system.seed(&mut w, &forward));
         for (&layer, location) in layers.iter().zip(vector) {
             let block = w.load(location, &[1, WIDTH]);

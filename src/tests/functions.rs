@@ -3,7 +3,8 @@
 use super::case::Case;
 use super::net::Net;
 use crate::graph::Op;
-use crate::graph::functions::{FUNCTIONS, Function};
+use crate::graph::function::Function;
+use crate::graph::functions::FUNCTIONS;
 use crate::{Array, Loss};
 
 #[derive(Clone, Copy, Debug)]

@@ -84,7 +84,9 @@ impl Sample {
 
     fn assert_exact(&self, plan: Plan) {
         let what: Vec<String> = plan.phases[0].iter().map(|dispatch| dispatch.label.clone()).collect();
-        let mut player = Player::new(gpu().gpu.as_ref().unwrap(), plan, &self.program.contents).unwrap();
+        let mut player =
+            Player::new(gpu().gpu.as_ref().unwrap(), plan, &self.program.contents, &Default::default())
+                .unwrap();
         player.run(0..1, Rows::all(1)).unwrap();
         let got = player.read(self.result, self.want.len()).unwrap();
         let wrong = got.iter().zip(&self.want).enumerate().find(|(_, (got, want))| got != want);

@@ -2,7 +2,7 @@
 
 use super::case::Case;
 use crate::base::shape::Range;
-use crate::graph::functions::Function;
+use crate::graph::function::Function;
 use crate::graph::{Graph, NodeId, Op};
 use crate::{Array, Loss, Options};
 
@@ -39,8 +39,7 @@ impl Net {
     /// An element-wise function with its default settings.
     pub fn apply(&mut self, name: &str, operands: &[NodeId]) -> NodeId {
         let function = Function::named(name).unwrap();
-        let settings = [0, 1].map(|number| function.settings.get(number).map_or(0.0, |setting| setting.1));
-        self.op(Op::Elementwise(function, settings), operands)
+        self.op(Op::Elementwise(function, function.default_settings()), operands)
     }
 
     pub fn parameter(&mut self, name: &str, values: Array) -> NodeId {

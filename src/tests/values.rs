@@ -6,7 +6,7 @@ use std::f64::consts::{LN_2, PI, SQRT_2};
 use super::case::{Case, Results, SINGLE};
 use super::devices;
 use super::net::Net;
-use crate::graph::functions::Function;
+use crate::graph::function::Function;
 use crate::graph::{NodeId, Op};
 use crate::{Array, Loss};
 
@@ -14,7 +14,7 @@ use crate::{Array, Loss};
 const UNDERFLOW: f64 = 1e-35;
 
 /// Compares the named results with those of `f64` and of both devices.
-fn assert_elements(case: &Case, want: &[(&str, Vec<f64>)]) {
+pub(super) fn assert_elements(case: &Case, want: &[(&str, Vec<f64>)]) {
     let on_devices = devices().map(|device| (device.info().to_string(), case.on(&device), SINGLE));
     let mut wrong = Vec::new();
     for (device, results, tolerance) in [("f64".to_owned(), case.exact(), 1e-9)].iter().chain(&on_devices) {
@@ -35,7 +35,13 @@ fn assert_elements(case: &Case, want: &[(&str, Vec<f64>)]) {
 
 /// One row whose `output` is multiplied by a parameter of ones, `value`. That one's gradient is then
 /// the output times `seed`.
-fn probe(mut net: Net, name: &str, output: NodeId, input: Vec<f32>, seed: impl Fn(usize) -> f32) -> Case {
+pub(super) fn probe(
+    mut net: Net,
+    name: &str,
+    output: NodeId,
+    input: Vec<f32>,
+    seed: impl Fn(usize) -> f32,
+) -> Case {
     let shape = net.shape(output);
     let ones = net.parameter("value", Array::from_fn(&shape[..], |_| 1.0));
     let output = net.apply("Mul", &[output, ones]);

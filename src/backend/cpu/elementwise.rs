@@ -4,7 +4,8 @@ use rayon::prelude::*;
 
 use super::walk::Walk;
 use super::{Real, Rows};
-use crate::program::formula::{HASH_FACTORS, Primitive, Step};
+use crate::program::formula::Step;
+use crate::program::primitives::{apply, table_place};
 use crate::program::{Fold, Instr};
 
 /// Elements evaluated together: few enough that a formula's steps stay in the first cache.
@@ -76,11 +77,6 @@ fn scatter<T: Real>(walks: &[Walk<T>], steps: usize, row_len: usize, out: &mut [
         }
     }
     out.iter_mut().zip(sums).for_each(|(to, sum)| *to = T::round(sum));
-}
-
-#[inline(always)]
-fn table_place<T: Real>(row_len: usize, row: T, column: T) -> usize {
-    (row.into() as u32 as usize) * row_len + column.into() as u32 as usize
 }
 
 /// Calls `work` on each `len` elements of `out`, with the number of the first, on all threads.
@@ -219,50 +215,5 @@ impl<T: Real, F: FnMut(usize, &[T])> pulp::WithSimd for SimdJob<'_, T, F> {
     #[inline(always)]
     fn with_simd<S: pulp::Simd>(mut self, _: S) {
         self.job.evaluate(self.start, self.len, &mut self.sink);
-    }
-}
-
-/// `table` is the tensor that the first operand reads.
-#[inline(always)]
-fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], table: &[T], out: &mut [T]) {
-    let (a, b, c) = (&a[..out.len()], &b[..out.len()], &c[..out.len()]);
-    macro_rules! each {
-        (|$x:tt, $y:tt, $z:tt| $value:expr) => {
-            for i in 0..out.len() {
-                let ($x, $y, $z) = (a[i], b[i], c[i]);
-                out[i] = $value;
-            }
-        };
-    }
-    let truth = |holds: bool| if holds { T::ONE } else { T::ZERO };
-    match primitive {
-        Primitive::Add => each!(|x, y, _| x + y),
-        Primitive::Sub => each!(|x, y, _| x - y),
-        Primitive::Mul => each!(|x, y, _| x * y),
-        Primitive::Div => each!(|x, y, _| x / y),
-        Primitive::Pow => each!(|x, y, _| x.through(|x| x.powf(y.into()))),
-        Primitive::Greater => each!(|x, y, _| truth(x > y)),
-        Primitive::AtLeast => each!(|x, y, _| truth(x >= y)),
-        Primitive::Equal => each!(|x, y, _| truth(x == y)),
-        Primitive::Select => each!(|x, y, z| if x != T::ZERO { y } else { z }),
-        Primitive::Neg => each!(|x, _, _| -x),
-        Primitive::Abs => each!(|x, _, _| x.abs()),
-        Primitive::Floor => each!(|x, _, _| x.through(f64::floor)),
-        Primitive::Sqrt => each!(|x, _, _| x.sqrt()),
-        Primitive::Exp => each!(|x, _, _| x.exp()),
-        Primitive::ExpM1 => each!(|x, _, _| x.through(f64::exp_m1)),
-        Primitive::Log => each!(|x, _, _| x.through(f64::ln)),
-        Primitive::Log1p => each!(|x, _, _| x.through(f64::ln_1p)),
-        Primitive::Tanh => each!(|x, _, _| x.tanh()),
-        Primitive::Erf => each!(|x, _, _| x.through(libm::erf)),
-        Primitive::Erfc => each!(|x, _, _| x.through(libm::erfc)),
-        Primitive::Sin => each!(|x, _, _| x.through(f64::sin)),
-        Primitive::Cos => each!(|x, _, _| x.through(f64::cos)),
-        Primitive::IsFinite => each!(|x, _, _| truth(x.into().is_finite())),
-        Primitive::Hash => each!(|x, y, z| {
-            let term = |value: T, axis: usize| (value.into() as u32).wrapping_mul(HASH_FACTORS[axis]);
-            T::from(((term(x, 0) ^ term(y, 1) ^ term(z, 2)) & 0xff_ffff) as f32)
-        }),
-        Primitive::Lookup(row_len) => each!(|_, y, z| table[table_place(row_len, y, z).min(table.len() - 1)]),
     }
 }

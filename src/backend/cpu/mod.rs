@@ -2,7 +2,7 @@
 //! in `f32` as a fast path of its own, and in `f64` as the reference.
 
 mod elementwise;
-mod math;
+
 mod product;
 mod strips;
 mod walk;
@@ -11,8 +11,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::base::{Error, Result};
-use crate::program::{Contraction, Instr, Location, Program, Rows, TensorId};
-pub(crate) use math::Real;
+use crate::program::real::Real;
+use crate::program::{Contraction, Instr, Location, Program, Rows, SlotId, TensorId};
+
 pub(crate) use strips::StripedCpu;
 
 pub(crate) struct Cpu<T> {
@@ -51,6 +52,10 @@ impl<T: Real> Cpu<T> {
 
     pub fn bytes(&self) -> usize {
         self.buffers.iter().map(|buffer| size_of_val(&buffer[..])).sum()
+    }
+
+    pub fn slot_mut(&mut self, slot: SlotId) -> &mut Vec<T> {
+        &mut self.buffers[slot]
     }
 
     pub fn write(&mut self, location: Location, values: &[f32]) {

@@ -45,7 +45,13 @@ pub(crate) struct Player {
 }
 
 impl Player {
-    pub fn new(gpu: &Gpu, plan: Plan, contents: &[(Location, Array)]) -> Result<Self> {
+    /// The slots in `held` use those buffers, and keep what is in them.
+    pub fn new(
+        gpu: &Gpu,
+        plan: Plan,
+        contents: &[(Location, Array)],
+        held: &HashMap<SlotId, wgpu::Buffer>,
+    ) -> Result<Self> {
         let mut table: Vec<u8> = Vec::new();
         let mut table_ranges = Vec::new();
         for dispatch in plan.phases.iter().flatten() {
@@ -56,15 +62,19 @@ impl Player {
         }
         let (buffers, run, offsets) = gpu.guarded(|| {
             let storage = Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST;
-            let buffers: Vec<_> =
-                plan.buffers.iter().map(|&len| gpu.buffer("nilgrad tensors", 4 * len, storage)).collect();
+            let buffer = |(slot, &len): (SlotId, &usize)| {
+                held.get(&slot).cloned().unwrap_or_else(|| gpu.buffer("nilgrad tensors", 4 * len, storage))
+            };
+            let buffers: Vec<_> = plan.buffers.iter().enumerate().map(buffer).collect();
             let uniform = |bytes| gpu.buffer("nilgrad settings", bytes, Usage::UNIFORM | Usage::COPY_DST);
             (buffers, uniform(16), uniform(table.len()))
         })?;
 
         let (pipelines, bind_groups) = gpu.guarded(|| {
             gpu.queue.write_buffer(&offsets, 0, &table);
-            for (location, values) in contents {
+            for (location, values) in
+                contents.iter().filter(|(location, _)| !held.contains_key(&location.slot))
+            {
                 gpu.queue.write_buffer(
                     &buffers[location.slot],
                     4 * location.offset as u64,

@@ -1,17 +1,13 @@
 //! An upper bound on ‖f(x) − f(x′)‖ / ‖x − x′‖ over all inputs, from a rule for each operation.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
-
-use super::structure::{function, silu_gate};
+use super::structure::{function, gate};
 use super::weights::Fixed;
 use crate::base::numbers::norm;
+use crate::graph::function::{Function, Gain, Peak};
 use crate::graph::{Graph, NodeId, Op, Window};
 
 /// Singular values are raised by this share, which is far more than their rounding error.
 const MARGIN: f64 = 1e-6;
-/// The steepest slopes of x · Φ(x), in either form, and of x · σ(x), rounded up.
-const GELU: f64 = 1.13;
-const SILU: f64 = 1.1;
 
 /// The bound, or what prevents one.
 pub(super) fn lipschitz(graph: &Graph, fixed: &Fixed) -> Result<f64, String> {
@@ -31,11 +27,12 @@ pub(super) fn lipschitz(graph: &Graph, fixed: &Fixed) -> Result<f64, String> {
 }
 
 fn obstacle(graph: &Graph, node: NodeId) -> String {
-    let operation = function(graph, node).unwrap_or(match graph.nodes[node].op {
-        Op::Normalize { .. } => "normalisation with ε = 0",
-        Op::Conv { .. } => "Conv",
-        _ => "MatMul",
-    });
+    let operation =
+        function(graph, node).map(|function| function.name).unwrap_or(match graph.nodes[node].op {
+            Op::Normalize { .. } => "normalisation with ε = 0",
+            Op::Conv { .. } => "Conv",
+            _ => "MatMul",
+        });
     format!("the {operation} at \"{}\" has no known limit to its slope", graph.nodes[node].name)
 }
 
@@ -59,7 +56,7 @@ impl Bounds<'_> {
         let largest = || Some(self.fixed.singular[id]?[1] * (1.0 + MARGIN));
         let factor = match &node.op {
             Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves have no operands"),
-            Op::Elementwise(function, settings) => return self.elementwise(id, function.name, *settings),
+            Op::Elementwise(function, settings) => return self.elementwise(id, function, *settings),
             Op::MatMul | Op::Resample => {
                 let x = node.operands[self.graph.crossing(id).unwrap_or(0)];
                 let stacks =
@@ -88,36 +85,35 @@ impl Bounds<'_> {
         Some(factor * self.gains[x])
     }
 
-    fn elementwise(&self, id: NodeId, name: &str, settings: [f64; 2]) -> Option<f64> {
+    fn elementwise(&self, id: NodeId, function: &Function, settings: [f64; 2]) -> Option<f64> {
         let operands = &self.graph.nodes[id].operands;
         let is_fixed = |number: usize| !self.graph.nodes[operands[number]].batched;
         // Broadcasting repeats a change.
         let gains: Vec<f64> =
             operands.iter().map(|&x| self.gains[x] * (self.len(id) / self.len(x)).sqrt()).collect();
-        let slope = match name {
-            "Add" | "Sub" => return Some(gains[0] + gains[1]),
-            // Each element changes by no more than one of its operands does.
-            "Max" | "Min" | "Clip" => return Some(norm(gains)),
-            "Where" if is_fixed(0) => return Some(norm(gains)),
-            "Mul" if silu_gate(self.graph, id).is_some() => return Some(SILU * gains[0].max(gains[1])),
-            "Mul" => {
+        if let Some((_, slope)) = gate(self.graph, id) {
+            return Some(slope * gains[0].max(gains[1]));
+        }
+        let slope = match function.gain {
+            Gain::Unknown => return None,
+            Gain::Slope(steepest) => steepest(settings),
+            Gain::SlopeInOperand => is_fixed(1).then(|| self.peaks[operands[1]].max(1.0))?,
+            Gain::Sum => return Some(gains[0] + gains[1]),
+            // Each element changes by no more than one of its operands does, unless the choice jumps.
+            Gain::Choice => {
+                let is_steady = |number: usize| function.pulls[number].is_some() || is_fixed(number);
+                return (0..operands.len()).all(is_steady).then(|| norm(gains));
+            }
+            Gain::Product => {
                 let share =
                     |own: usize| if is_fixed(own) { 0.0 } else { gains[own] * self.peaks[operands[1 - own]] };
                 let bounded = |own: usize| is_fixed(own) || self.peaks[operands[1 - own]].is_finite();
                 return (bounded(0) && bounded(1)).then(|| share(0) + share(1));
             }
-            "Div" if is_fixed(1) => {
-                let divisors = self.fixed.values[operands[1]].iter();
+            Gain::Quotient => {
+                let divisors = is_fixed(1).then(|| self.fixed.values[operands[1]].iter())?;
                 divisors.map(|&divisor| f64::from(divisor).abs().recip()).fold(0.0, f64::max)
             }
-            "Neg" | "Abs" | "Relu" | "Tanh" | "Softplus" | "Sin" | "Cos" => 1.0,
-            "Sigmoid" => 0.25,
-            "Erf" => FRAC_2_SQRT_PI,
-            "Gelu" | "GeluTanh" => GELU,
-            "HardSwish" => 1.5,
-            "HardSigmoid" => settings[0].abs(),
-            "LeakyRelu" | "Elu" => settings[0].abs().max(1.0),
-            _ => return None,
         };
         Some(slope * gains[0])
     }
@@ -139,16 +135,19 @@ impl Bounds<'_> {
     fn peak(&self, id: NodeId) -> f64 {
         let node = &self.graph.nodes[id];
         let operands = node.operands.iter().map(|&operand| self.peaks[operand]);
-        match (&node.op, function(self.graph, id)) {
-            (Op::Softmax(_), _) | (_, Some("Tanh" | "Sigmoid" | "HardSigmoid" | "Erf" | "Sin" | "Cos")) => {
-                1.0
-            }
-            (_, Some("Add" | "Sub")) => operands.sum(),
+        let peak = match &node.op {
+            Op::Elementwise(function, _) => function.peak,
+            Op::Softmax(_) => Peak::One,
+            Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat(_) => Peak::Operand,
+            _ => Peak::Unknown,
+        };
+        match peak {
+            Peak::Unknown => f64::INFINITY,
+            Peak::One => 1.0,
+            Peak::Operand => operands.fold(0.0, f64::max),
+            Peak::Sum => operands.sum(),
             // 0 · ∞ stands for no bound either.
-            (_, Some("Mul")) => operands.product::<f64>().min(f64::INFINITY),
-            (Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat(_), _)
-            | (_, Some("Neg" | "Abs" | "Relu")) => operands.fold(0.0, f64::max),
-            _ => f64::INFINITY,
+            Peak::Product => operands.product::<f64>().min(f64::INFINITY),
         }
     }
 }

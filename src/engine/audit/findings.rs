@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 
-use super::structure::{function, reached};
+use super::structure::{is_product, reached};
 use super::units::Shares;
 use super::weights::Fixed;
 use super::{Audit, Finding, FindingKind, LayerAudit};
 use crate::base::Result;
 use crate::engine::options::Options;
 use crate::engine::overflow;
-use crate::graph::{NodeId, Op};
+use crate::graph::NodeId;
+use crate::graph::layer::LayerKind;
 use crate::program::Writer;
 use crate::system::System;
 use crate::system::ports::Batch;
@@ -139,8 +140,11 @@ fn no_gradient(audit: &Audit, system: &System, fixed: &Fixed) -> Option<Finding>
             && reached(graph, [factor], |_, _| true).iter().any(learns)
     };
     let waits = |node: NodeId| {
-        let multiplies = matches!(graph.nodes[node].op, Op::MatMul | Op::Conv { .. })
-            || function(graph, node) == Some("Mul");
+        let multiplies = match graph.layer(node).map(|layer| layer.kind) {
+            Some(LayerKind::Matrix | LayerKind::Filters { .. }) => true,
+            Some(LayerKind::Grid) => false,
+            None => is_product(graph, node),
+        };
         multiplies && graph.nodes[node].batched && graph.nodes[node].operands[..2].iter().any(opens)
     };
     let unhindered =

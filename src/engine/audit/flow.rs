@@ -1,12 +1,34 @@
-//! One pass backwards through the whole graph, on scaled tensors. It is back-substitution if each
-//! layer passes on what has just arrived, and one application of B if it passes on the last term.
+//! The system's own backward pass, on tensors that carry an exponent.
 
 use super::scaled::Scaled;
 use crate::graph::NodeId;
 use crate::program::{View, Writer};
 use crate::system::System;
-use crate::system::backward::Backward;
+use crate::system::backward::{Backward, Carrier};
 use crate::system::forward::Forward;
+use crate::system::sweeps::{Schedule, Sweeps};
+
+struct Rescaling {
+    /// X* can fade along a gated skip path, with no layer to rescale it. One term cannot.
+    after_sums: bool,
+}
+
+impl Carrier for Rescaling {
+    type Gradient = Scaled;
+
+    fn map(g: &Scaled, rule: impl FnOnce(&View) -> View) -> Scaled {
+        Scaled { values: rule(&g.values), exponent: g.exponent.clone() }
+    }
+
+    fn add(&self, w: &mut Writer, a: &Scaled, b: &Scaled) -> Scaled {
+        let sum = a.plus(w, 1.0, b);
+        if self.after_sums { sum.normalised(w) } else { sum }
+    }
+
+    fn arrive(&self, w: &mut Writer, g: Scaled) -> Scaled {
+        g.normalised(w)
+    }
+}
 
 /// What a pass leaves, all normalised.
 pub(super) struct Flow {
@@ -18,7 +40,8 @@ pub(super) struct Flow {
 }
 
 impl Flow {
-    /// `last_term` has a tensor for each layer. Whatever is not stored afterwards gets pruned.
+    /// Solves the system by back-substitution or, given `last_term` with a tensor for each layer,
+    /// applies B to that once. Whatever is not stored afterwards gets pruned.
     pub fn write(
         w: &mut Writer,
         system: &System,
@@ -26,43 +49,20 @@ impl Flow {
         seed: &View,
         last_term: Option<&[Scaled]>,
     ) -> Self {
-        let graph = &system.graph;
-        let need = |node: NodeId| graph.nodes[node].batched || system.sweeps.needs(node, 0);
-        let mut backward = Backward::new(graph, forward);
-        let mut pending: Vec<Option<Scaled>> = vec![None; graph.nodes.len()];
-        pending[graph.output] = Some(Scaled::of(w, seed));
-        let mut layers = Vec::new();
-        for (id, node) in graph.nodes.iter().enumerate().rev().filter(|(_, node)| !node.operands.is_empty()) {
-            let Some(arrived) = pending[id].take() else { continue };
-            // The rules are linear in the gradient, so what they send has the exponent of what they got.
-            let mut collect = |w: &mut Writer, backward: &mut Backward, exponent: &View| {
-                for &operand in &node.operands {
-                    let Some(values) = backward.take(w, operand) else { continue };
-                    let sent = Scaled { values, exponent: exponent.clone() };
-                    pending[operand] = Some(match &pending[operand] {
-                        // X* itself can fade along a gated skip path, with no layer to rescale it.
-                        Some(sum) if last_term.is_none() => sum.plus(w, 1.0, &sent).normalised(w),
-                        Some(sum) => sum.plus(w, 1.0, &sent),
-                        None => sent,
-                    });
-                }
-            };
-            let Ok(number) = system.b.layers.binary_search(&id) else {
-                backward.pending[id] = Some(arrived.values);
-                backward.pull(w, id, need);
-                collect(w, &mut backward, &arrived.exponent);
-                continue;
-            };
-            let arrived = arrived.normalised(w);
-            backward.finish(w, id, &arrived.values, need);
-            collect(w, &mut backward, &arrived.exponent);
-            let crossing = last_term.map_or(&arrived, |term| &term[number]);
-            backward.cross(w, id, &crossing.values);
-            collect(w, &mut backward, &crossing.exponent);
-            layers.push(arrived);
+        let (graph, layers) = (&system.graph, &system.b.layers);
+        let parameters = system.wanted.iter().map(|wanted| wanted.node);
+        let measured: Vec<NodeId> = parameters.chain([graph.input]).chain(layers.iter().copied()).collect();
+        let mut sweeps = Sweeps::new(graph, &system.b, &measured, Schedule::Substitution, None);
+        let mut backward = Backward::new(graph, forward, Rescaling { after_sums: last_term.is_none() });
+        backward.pending[graph.output] = Some(Scaled::of(w, seed));
+        if let Some(term) = last_term {
+            sweeps = sweeps.at_once();
+            layers.iter().zip(term).for_each(|(&layer, block)| backward.term[layer] = Some(block.clone()));
         }
-        layers.reverse();
-        let mut leaf = |node: NodeId| pending[node].as_ref().map(|gradient| gradient.normalised(w));
+        let mut arrived = backward.solve(w, &sweeps);
+        let layers =
+            layers.iter().map(|&layer| arrived[layer].take().expect("B lists the layers reached")).collect();
+        let mut leaf = |node: NodeId| Some(backward.take(w, node)?.normalised(w));
         let parameters = system.wanted.iter().map(|wanted| leaf(wanted.node)).collect();
         Self { layers, parameters, input: leaf(graph.input) }
     }

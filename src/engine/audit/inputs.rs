@@ -6,7 +6,7 @@ use crate::base::Result;
 use crate::base::numbers::{argmax, norm};
 use crate::program::{Rows, Writer};
 use crate::system::System;
-use crate::system::backward::Backward;
+use crate::system::backward::{Backward, Plain};
 use crate::system::forward::Forward;
 use crate::system::ports::{Batch, Port};
 use crate::system::sweeps::{Schedule, Sweeps};
@@ -35,9 +35,9 @@ impl InputProbe {
         let (phase, graph, input) = (w.next_phase(), &system.graph, system.ports.input.clone());
         let (seed, gradient) = (Port::new(w, &output.dims), Port::new(w, &input.dims));
         let sweeps = Sweeps::new(graph, &system.b, &[graph.input], Schedule::Substitution, None);
-        let mut backward = Backward::new(graph, forward);
-        let direction = w.load(seed.location(), &seed.dims);
-        backward.solve(w, &sweeps, &direction);
+        let mut backward = Backward::new(graph, forward, Plain);
+        backward.pending[graph.output] = Some(w.load(seed.location(), &seed.dims));
+        backward.solve(w, &sweeps);
         if let Some(arrived) = backward.take(w, graph.input) {
             w.store(&arrived, gradient.location());
         }

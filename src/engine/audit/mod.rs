@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
+use crate::backend::store::Store;
 use crate::base::numbers::norm;
 use crate::base::{Array, Error, Result};
 use crate::engine::options::Options;
@@ -99,7 +100,7 @@ impl Audit {
         let series = Series::write(&mut w, &system, &forward, &seed, rests);
 
         let mut executable =
-            Executable::new(device, &w.program.pruned(&[]), batch.rows, options.constraints())?;
+            Executable::new(&Store::new(device), &w.program.pruned(&[]), batch.rows, options.constraints())?;
         if executable.capacity() < batch.rows {
             return Err(Error::TooManyRows { what: "an audit", most: executable.capacity() });
         }

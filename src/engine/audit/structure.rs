@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::graph::function::{Function, Gain};
 use crate::graph::{Graph, NodeId, Op};
 
 /// The nodes that a gradient at `starts` reaches, by the steps from a node to an operand that `pass`.
@@ -35,21 +36,24 @@ pub(super) fn sources(graph: &Graph, layer: NodeId) -> BTreeSet<NodeId> {
     reached(graph, [layer], |_, operand| !graph.nodes[operand].batched)
 }
 
-/// The name of an element-wise node's function.
-pub(super) fn function(graph: &Graph, node: NodeId) -> Option<&'static str> {
+/// An element-wise node's function.
+pub(super) fn function(graph: &Graph, node: NodeId) -> Option<&'static Function> {
     match graph.nodes[node].op {
-        Op::Elementwise(function, _) => Some(function.name),
+        Op::Elementwise(function, _) => Some(function),
         _ => None,
     }
 }
 
-/// If `node` is x · σ(x), as which SiLU is exported, the node σ(x).
-pub(super) fn silu_gate(graph: &Graph, node: NodeId) -> Option<NodeId> {
-    let (Some("Mul"), &[a, b]) = (function(graph, node), &graph.nodes[node].operands[..]) else {
-        return None;
-    };
-    let gates = |&(x, gate): &(NodeId, NodeId)| {
-        function(graph, gate) == Some("Sigmoid") && graph.nodes[gate].operands == [x]
-    };
-    [(a, b), (b, a)].into_iter().find(gates).map(|(_, gate)| gate)
+pub(super) fn is_product(graph: &Graph, node: NodeId) -> bool {
+    function(graph, node).is_some_and(|function| matches!(function.gain, Gain::Product))
+}
+
+/// If `node` is an activation that is exported as x · f(x), as SiLU is: the node f(x), and the
+/// activation's steepest slope.
+pub(super) fn gate(graph: &Graph, node: NodeId) -> Option<(NodeId, f64)> {
+    let (true, &[a, b]) = (is_product(graph, node), &graph.nodes[node].operands[..]) else { return None };
+    [(a, b), (b, a)].into_iter().find_map(|(x, gate)| {
+        let slope = function(graph, gate)?.gated_slope?;
+        (graph.nodes[gate].operands == [x]).then_some((gate, slope))
+    })
 }

@@ -1,11 +1,12 @@
 //! Dead and saturated units: those at which a layer's activation is flat.
 
-use super::structure::silu_gate;
+use super::structure::gate;
 use crate::backend::executable::Executable;
 use crate::base::Result;
+use crate::graph::layer::LayerKind;
 use crate::graph::{Graph, NodeId, Op};
 use crate::program::{Location, Over, Rows, Size, Writer};
-use crate::system::backward::Backward;
+use crate::system::backward::{Backward, Plain};
 use crate::system::forward::Forward;
 
 /// A slope under this share of the activation's slope at its centre counts as flat.
@@ -16,13 +17,7 @@ const MOSTLY: f64 = 0.75;
 /// A function's usual slope, and whether it levels off on both sides and not just on one.
 fn activation(op: &Op) -> Option<(f64, bool)> {
     let Op::Elementwise(function, settings) = op else { return None };
-    match function.name {
-        "Relu" | "Clip" | "Elu" | "Gelu" | "GeluTanh" | "HardSwish" | "Softplus" => Some((1.0, false)),
-        "Tanh" => Some((1.0, true)),
-        "Sigmoid" => Some((0.25, true)),
-        "HardSigmoid" => Some((settings[0].abs(), true)),
-        _ => None,
-    }
+    function.flat.map(|flat| ((flat.usual_slope)(*settings), flat.both_sides))
 }
 
 /// The shares of one layer's units.
@@ -51,14 +46,14 @@ impl Units {
     pub fn write(w: &mut Writer, graph: &Graph, layers: &[NodeId], forward: &Forward) -> Self {
         let phase = w.next_phase();
         let count = |(&layer, node): (&NodeId, Option<NodeId>)| {
-            let (node, axis) = (node?, unit_axis(graph, layer));
+            let (node, axis) = (node?, unit_axis(graph, layer)?);
             let (usual, saturates) = activation(&graph.nodes[node].op)?;
             let (x, own) = (graph.nodes[node].operands[0], &graph.nodes[layer].shape);
             let shape = &graph.nodes[x].shape;
             if shape.len() != own.len() || shape[axis] != own[axis] {
                 return None;
             }
-            let mut backward = Backward::new(graph, forward);
+            let mut backward = Backward::new(graph, forward, Plain);
             backward.pending[node] = Some(w.map(&[&forward.values[node]], |v| v[0].select(1.0, 1.0)));
             backward.pull(w, node, |operand| operand == x);
             let slope = backward.take(w, x)?;
@@ -94,12 +89,12 @@ impl Units {
 }
 
 /// The axis of a layer's output that counts its units: a convolution's are its channels.
-fn unit_axis(graph: &Graph, layer: NodeId) -> usize {
-    let last = graph.nodes[layer].shape.len() - 1;
-    match graph.nodes[layer].op {
-        Op::Conv { .. } => 1,
-        _ => last - graph.crossing(layer).unwrap_or(0),
-    }
+fn unit_axis(graph: &Graph, node: NodeId) -> Option<usize> {
+    let (layer, last) = (graph.layer(node)?, graph.nodes[node].shape.len() - 1);
+    Some(match layer.kind {
+        LayerKind::Filters { .. } => 1,
+        LayerKind::Matrix | LayerKind::Grid => last - layer.input,
+    })
 }
 
 /// For each layer, the first activation that has it as the latest layer before it.
@@ -114,7 +109,7 @@ fn activations(graph: &Graph, layers: &[NodeId]) -> Vec<Option<NodeId>> {
             found[layer].get_or_insert(id);
         }
         // Where the sigmoid of a SiLU is flat at 1, the gradient passes freely.
-        if found[layer] == silu_gate(graph, id) {
+        if found[layer] == gate(graph, id).map(|(gate, _)| gate) {
             found[layer] = None;
         }
     }

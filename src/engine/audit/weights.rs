@@ -5,11 +5,13 @@ use rayon::prelude::*;
 use super::eigen;
 use crate::backend::cpu::Cpu;
 use crate::base::Result;
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::layer::LayerKind;
+use crate::graph::{Graph, Node, NodeId, Op};
 use crate::program::Rows;
 use crate::program::{Location, Over, Size, Writer};
-use crate::system::forward::{Forward, Weights};
+use crate::system::forward::Forward;
 use crate::system::ports::Port;
+use crate::system::weights::Weights;
 
 pub(super) struct Fixed {
     /// For each node that does not depend on the input, but is an operand of one that does.
@@ -38,7 +40,7 @@ impl Fixed {
 /// A weight can be a transposed parameter, or any other function of parameters and constants.
 fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
     let mut w = Writer::new();
-    let weights = Weights::new(&mut w, graph, &[]);
+    let weights = Weights::new(&mut w.program, graph);
     let port = Port::new(&mut w, &graph.nodes[graph.input].shape);
     let input = w.load(port.location(), &port.dims);
     let forward = Forward::new(&mut w, graph, &weights, &input);
@@ -62,17 +64,19 @@ fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
 /// A product's fixed operand, as a stack of matrices. Filters make one matrix for each group, with
 /// a row for each filter.
 fn matrices(graph: &Graph, node: NodeId) -> Option<(NodeId, [usize; 3])> {
-    let operands = &graph.nodes[node].operands;
-    let weight = match graph.nodes[node].op {
-        Op::Resample if graph.nodes[node].batched => operands[1],
-        Op::MatMul | Op::Conv { .. } => operands[1 - graph.crossing(node)?],
-        _ => return None,
+    let (kind, weight) = match (graph.layer(node), &graph.nodes[node]) {
+        (Some(layer), _) => (layer.kind, layer.weight),
+        (None, Node { op: Op::Resample, batched: true, operands, .. }) => (LayerKind::Matrix, operands[1]),
+        (None, _) => return None,
     };
     let shape = &graph.nodes[weight].shape;
-    let dims = match (&graph.nodes[node].op, &shape[..]) {
-        (Op::Conv { groups, .. }, [filters, rest @ ..]) => [*groups, filters / groups, rest.iter().product()],
-        (_, [stacks @ .., rows, columns]) => [stacks.iter().product(), *rows, *columns],
-        _ => return None,
+    let dims = match kind {
+        LayerKind::Filters { groups, .. } => [groups, shape[0] / groups, shape[1..].iter().product()],
+        LayerKind::Matrix => {
+            let (stacks, [rows, columns]) = shape.split_last_chunk()?;
+            [stacks.iter().product(), *rows, *columns]
+        }
+        LayerKind::Grid => return None,
     };
     Some((weight, dims))
 }

@@ -11,9 +11,9 @@ use std::path::Path;
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 
 use super::update::{COUNTERS, Counter};
-use super::{Optimizer, Trainer};
+use super::{Optimizer, State, Trainer};
 use crate::base::{Error, Result};
-use crate::program::{Location, SlotId};
+use crate::program::Location;
 
 const KEY: &str = "nilgrad.checkpoint";
 const VERSION: u64 = 1;
@@ -45,25 +45,19 @@ impl Header {
 }
 
 impl Trainer {
-    /// Each kind of tensor in a checkpoint, with its slot for each bank of weights.
-    fn stored_kinds(&self) -> Vec<(String, Vec<SlotId>)> {
-        let moments = (0..self.training.moments()).map(|order| {
-            (
-                format!("moment{}", order + 1),
-                self.layout.update.moments.iter().map(|slots| slots[order]).collect(),
-            )
-        });
-        std::iter::once(("weights".to_owned(), self.layout.system.weights.trained.clone()))
-            .chain(moments)
-            .collect()
+    /// Each kind of tensor in a checkpoint, with its name there.
+    fn stored_kinds(&self) -> Vec<(String, State)> {
+        let moments =
+            (0..self.training.moments()).map(|order| (format!("moment{}", order + 1), State::Moment(order)));
+        std::iter::once(("weights".to_owned(), State::Weights)).chain(moments).collect()
     }
 
     /// Saves the trained weights, the optimizer's state and the step count, with `notes` of the
     /// caller's own, such as its place in the data. A failure leaves an existing file as it was.
     pub fn save_checkpoint(&mut self, path: impl AsRef<Path>, notes: &str) -> Result<()> {
         let mut tensors: Vec<(String, Vec<usize>, Vec<u8>)> = Vec::new();
-        for (kind, slots) in self.stored_kinds() {
-            for (name, values) in self.read_parameters(&slots)? {
+        for (kind, state) in self.stored_kinds() {
+            for (name, values) in self.read_state(state)? {
                 values.require_finite(&format!("\"{name}\" ({kind})"))?;
                 let bytes = values.values().iter().flat_map(|value| value.to_le_bytes()).collect();
                 tensors.push((format!("{kind}/{name}"), values.shape().to_vec(), bytes));
@@ -113,8 +107,9 @@ impl Trainer {
             )));
         }
         let mut writes: Vec<(Location, Vec<f32>)> = Vec::new();
-        for (kind, slots) in self.stored_kinds() {
-            for (node, bank, offset) in self.layout.system.trained() {
+        for (kind, state) in self.stored_kinds() {
+            for (node, stretch) in &self.layout.system.trained {
+                let node = &self.layout.system.graph.nodes[*node];
                 let name = format!("{kind}/{}", node.name);
                 let tensor = file.tensor(&name).map_err(|_| misfit(format!("it lacks \"{name}\"")))?;
                 if tensor.shape() != node.shape || tensor.dtype() != Dtype::F32 {
@@ -127,7 +122,7 @@ impl Trainer {
                 }
                 let values =
                     tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
-                writes.push((Location { slot: slots[bank], offset }, values));
+                writes.push((self.layout.location(state, stretch), values));
             }
         }
         if file.len() != writes.len() {

@@ -1,14 +1,15 @@
 //! Looks at a model in training: its loss and accuracy on other data, and where a NaN begins.
 
-use super::Trainer;
+use super::{State, Trainer};
 use crate::base::numbers::argmax;
 use crate::base::{Array, Error, Result};
 use crate::engine::predictor::Inference;
 use crate::program::{Location, Size, Writer};
 use crate::system::System;
-use crate::system::forward::{Forward, Weights};
+use crate::system::forward::Forward;
 use crate::system::loss::Loss;
 use crate::system::ports::{Port, pieces};
+use crate::system::weights::Weights;
 
 /// How well a model does on some data.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -94,7 +95,7 @@ impl Trainer {
     /// CPU path finds it. If there is none, a bad loss arose in the loss itself.
     pub fn first_non_finite(&mut self, input: &Array) -> Result<Option<String>> {
         let mut graph = crate::graph::Graph::clone(&self.layout.system.graph);
-        for (name, values) in self.read_parameters(&self.layout.system.weights.trained.clone())? {
+        for (name, values) in self.read_state(State::Weights)? {
             if values.require_finite(&name).is_err() {
                 return Ok(Some(name));
             }
@@ -105,7 +106,7 @@ impl Trainer {
                 .for_each(|parameter| parameter.values = values.clone());
         }
         let mut w = Writer::new();
-        let weights = Weights::new(&mut w, &graph, &[]);
+        let weights = Weights::new(&mut w.program, &graph);
         let port = Port::new(&mut w, &graph.nodes[graph.input].shape);
         let rows = port.accept(&graph, input)?;
         let values = w.load(port.location(), &port.dims);

@@ -5,20 +5,22 @@ mod evaluation;
 mod settings;
 mod update;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, hash_map};
 use std::ops::Range;
 
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
+use crate::backend::store::Store;
 use crate::base::{Array, Error, Result};
 use crate::engine::options::Options;
-use crate::engine::predictor::Inference;
+use crate::engine::predictor::{Inference, Predictor};
 use crate::engine::statistics::Statistics;
 use crate::graph::NodeId;
 use crate::model::Model;
 use crate::program::{Location, Program, Rows, Writer};
 use crate::system::System;
 use crate::system::ports::{Batch, pieces};
+use crate::system::weights::Trained;
 pub use evaluation::Evaluation;
 pub use settings::{Optimizer, Training};
 use update::{COUNTERS, Counter, Update};
@@ -47,7 +49,8 @@ const DATA_ROOM: usize = 1 << 30;
 pub struct Trainer {
     model: Model,
     training: Training,
-    memory_limit: Option<usize>,
+    options: Options,
+    store: Store,
     pub(crate) layout: TrainingProgram,
     pub(crate) executable: Executable,
     /// The data set, and whether the device has a copy.
@@ -67,6 +70,14 @@ pub(crate) struct TrainingProgram {
     pub inference: Inference,
     /// The phase after inference gives the loss of its output.
     evaluated: Location,
+}
+
+/// What training keeps for each trained parameter.
+#[derive(Clone, Copy)]
+enum State {
+    Weights,
+    /// The optimizer's running average of this number.
+    Moment(usize),
 }
 
 /// How far a [`Trainer`] has come.
@@ -125,6 +136,13 @@ impl TrainingProgram {
         })
     }
 
+    fn location(&self, state: State, stretch: &Trained) -> Location {
+        match state {
+            State::Weights => stretch.weights,
+            State::Moment(order) => stretch.within(&self.update.moments[order]),
+        }
+    }
+
     fn counter(&self, which: Counter) -> Location {
         Location { slot: self.update.counters, offset: which as usize }
     }
@@ -140,11 +158,13 @@ impl Trainer {
         if Executable::capacity_for(device, &layout.program, rows, options.constraints())? < rows {
             layout = TrainingProgram::new(model, options, training, true)?;
         }
-        let executable = Executable::new(device, &layout.program, rows, options.constraints())?;
+        let store = Store::new(device);
+        let executable = Executable::new(&store, &layout.program, rows, options.constraints())?;
         let mut trainer = Self {
             model: model.clone(),
             training: training.clone(),
-            memory_limit: options.memory_limit,
+            options: options.clone(),
+            store,
             layout,
             executable,
             data: None,
@@ -189,9 +209,9 @@ impl Trainer {
         let tables = tables.map(|(port, array)| (port.slot, port.len(), array.values()));
         let resident = match &mut self.executable {
             Executable::Gpu(player) => {
-                player.hold(&tables, self.memory_limit.unwrap_or(player.bytes() + DATA_ROOM))?
+                player.hold(&tables, self.options.memory_limit.unwrap_or(player.bytes() + DATA_ROOM))?
             }
-            Executable::Cpu { .. } => false,
+            Executable::Cpu(_) => false,
         };
         self.data = Some((batch, resident));
         Ok(())
@@ -206,7 +226,7 @@ impl Trainer {
         }
         self.step_in_pieces(rows.len(), |executable, _, piece| match executable {
             Executable::Gpu(player) => player.gather(&rows[piece.first..][..piece.rows.here]),
-            Executable::Cpu { .. } => unreachable!("only a GPU holds data"),
+            Executable::Cpu(_) => unreachable!("only a GPU holds data"),
         })
     }
 
@@ -254,10 +274,15 @@ impl Trainer {
         self.layout.inference.predict(&mut self.executable, &self.layout.system.graph, input)
     }
 
+    /// A predictor for batches of another size. It reads the weights that this trainer updates, with no copy.
+    pub fn predictor(&self, batch: usize) -> Result<Predictor> {
+        Predictor::bound_to(&self.store, &self.model, &Options { batch, ..self.options.clone() })
+    }
+
     /// The model with the present weights.
     pub fn model(&mut self) -> Result<Model> {
         let mut model = self.model.clone();
-        for (name, values) in self.read_parameters(&self.layout.system.weights.trained.clone())? {
+        for (name, values) in self.read_state(State::Weights)? {
             model.set_parameter(&name, values)?;
         }
         Ok(model)
@@ -275,15 +300,21 @@ impl Trainer {
         )
     }
 
-    /// Reads slots that are laid out as the trained weights are, and splits them by parameter.
-    fn read_parameters(&mut self, slots: &[usize]) -> Result<Vec<(String, Array)>> {
-        let read =
-            |&slot: &usize| self.executable.read(Location::start(slot), self.layout.program.slots[slot].len);
-        let banks: Vec<Vec<f32>> = slots.iter().map(read).collect::<Result<_>>()?;
-        let split = self.layout.system.trained().map(|(node, bank, offset)| {
-            (node.name.clone(), Array::from_fn(&node.shape[..], |at| banks[bank][offset + at]))
-        });
-        Ok(split.collect())
+    /// Reads one kind of state, by parameter. Each bank is read once.
+    fn read_state(&mut self, state: State) -> Result<Vec<(String, Array)>> {
+        let (layout, mut banks) = (&self.layout, HashMap::new());
+        let read = |(node, stretch): &(NodeId, Trained)| {
+            let (node, Location { slot, offset }) =
+                (&layout.system.graph.nodes[*node], layout.location(state, stretch));
+            let bank = match banks.entry(slot) {
+                hash_map::Entry::Occupied(known) => known.into_mut(),
+                hash_map::Entry::Vacant(new) => {
+                    new.insert(self.executable.read(Location::start(slot), layout.program.slots[slot].len)?)
+                }
+            };
+            Ok((node.name.clone(), Array::from_fn(&node.shape[..], |at| bank[offset + at])))
+        };
+        layout.system.trained.iter().map(read).collect()
     }
 }
 

@@ -4,9 +4,10 @@ use std::f64::consts::FRAC_PI_2;
 
 use super::{Optimizer, Training};
 use crate::graph::NodeId;
-use crate::program::formula::Expr;
+use crate::program::formula::{Expr, OVERFLOW};
 use crate::program::{Location, Over, Size, SlotId, View, Writer};
 use crate::system::System;
+use crate::system::weights::{Trained, runs};
 
 /// The numbers that advance on the device, by their place in a slot.
 #[derive(Clone, Copy)]
@@ -26,14 +27,12 @@ pub(super) enum Counter {
 }
 
 pub(super) const COUNTERS: usize = Counter::Rate as usize + 1;
-/// Stands for a gradient that is not finite.
-const OVERFLOW: f64 = f32::MAX as f64;
 /// Adam takes a gradient as no larger than this, so that its square is finite and the step bounded.
 const ADAM_LIMIT: f64 = 1e18;
 
 pub(super) struct Update {
     pub counters: SlotId,
-    /// For each bank of weights, its running averages.
+    /// For each running average, its slots, which are laid out as the banks of gradients are.
     pub moments: Vec<Vec<SlotId>>,
 }
 
@@ -79,15 +78,22 @@ impl Update {
     ) -> Self {
         w.next_phase();
         w.label = "optimizer".into();
-        let counters = w.program.add_slot(Size::fixed(COUNTERS));
-        let gradients: Vec<View> = gradients.iter().map(|&slot| whole(w, slot)).collect();
-        let (decision, next) = decide(w, training, counters, loss, &gradients);
+        let counters = w.program.add_shared_slot("counters".to_owned(), COUNTERS);
+        let banks: Vec<View> = gradients.iter().map(|&slot| whole(w, slot)).collect();
+        let (decision, next) = decide(w, training, counters, loss, &banks);
 
         w.next_phase();
         w.store(&next, Location::start(counters));
-        let banks = system.weights.trained.iter().zip(&gradients);
-        let moments =
-            banks.map(|(&bank, gradient)| descend(w, training, &decision, bank, gradient)).collect();
+        let moment = |order: usize| {
+            let slot = |(bank, gradient): (usize, &View)| {
+                w.program.add_shared_slot(format!("moment {order} of bank {bank}"), gradient.len())
+            };
+            banks.iter().enumerate().map(slot).collect()
+        };
+        let moments: Vec<Vec<SlotId>> = (0..training.moments()).map(moment).collect();
+        for run in runs(system.trained.iter().map(|&(_, stretch)| stretch)) {
+            descend(w, training, &decision, run, gradients, &moments);
+        }
         restore_orthogonality(w, system, orthogonal, &decision.apply);
         Self { counters, moments }
     }
@@ -106,10 +112,7 @@ fn decide(
     let join = |w: &mut Writer, parts: Vec<View>, rule: for<'a> fn(&[Expr<'a>]) -> Expr<'a>| {
         parts.into_iter().reduce(|a, b| w.map(&[&a, &b], rule)).expect("a trainer has a parameter")
     };
-    let peaks = gradients
-        .iter()
-        .map(|g| w.fold(Over::max(&[0]), &[g], |v| v[0].finite().select(v[0].abs(), OVERFLOW)))
-        .collect();
+    let peaks = gradients.iter().map(|g| w.fold(Over::max(&[0]), &[g], |v| v[0].magnitude())).collect();
     let peak = join(w, peaks, |v| v[0].max(v[1]));
     let clip = match training.clip_norm {
         // Measured in units of the largest element, since the squares themselves can overflow.
@@ -165,34 +168,36 @@ fn decide(
     (Decision { apply, clip, rate, corrections }, next)
 }
 
-/// Updates one bank of weights, and returns the slots of its running averages.
+/// Updates one run of weights, and its running averages.
 fn descend(
     w: &mut Writer,
     training: &Training,
     decision: &Decision,
-    bank: SlotId,
-    gradient: &View,
-) -> Vec<SlotId> {
+    run: Trained,
+    gradients: &[SlotId],
+    moments: &[Vec<SlotId>],
+) {
     let Decision { apply, clip, rate, corrections } = decision;
     let &Training { optimizer, momentum, betas, epsilon, weight_decay, .. } = training;
-    let slots: Vec<SlotId> =
-        (0..training.moments()).map(|_| w.program.add_slot(w.program.slots[bank])).collect();
-    let weights = whole(w, bank);
+    let moments: Vec<Location> = moments.iter().map(|slots| run.within(slots)).collect();
+    let [weights, gradient] =
+        [run.weights, run.within(gradients)].map(|location| w.load(location, &[run.len]));
     let (coupled, decoupled) =
         if optimizer == Optimizer::AdamW { (0.0, weight_decay) } else { (weight_decay, 0.0) };
     // Each average forms this for itself, before the weights change, and so needs no memory for it.
     let g = |w: &mut Writer| {
-        w.map(&[gradient, clip, &weights], |v| {
+        w.map(&[&gradient, clip, &weights], |v| {
             let g = if coupled > 0.0 { v[0] * v[1] + coupled * v[2] } else { v[0] * v[1] };
             if optimizer == Optimizer::Sgd { g } else { g.max(-ADAM_LIMIT).min(ADAM_LIMIT) }
         })
     };
-    let average = |w: &mut Writer, slot: SlotId, rule: &dyn for<'a> Fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
-        let (old, g) = (whole(w, slot), g(w));
-        let new = w.map(&[apply, &old, &g], |v| v[0].select(rule(v[1], v[2]), v[1]));
-        w.store(&new, Location::start(slot))
-    };
-    let direction = match slots[..] {
+    let average =
+        |w: &mut Writer, location: Location, rule: &dyn for<'a> Fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
+            let (old, g) = (w.load(location, &[run.len]), g(w));
+            let new = w.map(&[apply, &old, &g], |v| v[0].select(rule(v[1], v[2]), v[1]));
+            w.store(&new, location)
+        };
+    let direction = match moments[..] {
         [] => g(w),
         [velocity] => average(w, velocity, &|old, g| momentum * old + g),
         [mean, square, ..] => {
@@ -206,8 +211,7 @@ fn descend(
     let new = w.map(&[apply, &weights, rate, &direction], |v| {
         v[0].select(v[1] * (1.0 - v[2] * decoupled) - v[2] * v[3], v[1])
     });
-    w.store(&new, Location::start(bank));
-    slots
+    w.store(&new, run.weights);
 }
 
 /// One Newton–Schulz step, W ← (3W − WWᵀW) / 2, which squares the distance from orthogonal.

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::import::Import;
 use super::proto::{Dimension, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfo};
 use crate::base::{Array, Error, Result};
+use crate::graph::layer::{Layer, LayerKind};
 use crate::graph::{Graph, Node, NodeId, Op};
 
 /// The operators through which a file can bring a weight to its layer.
@@ -24,15 +25,16 @@ pub(crate) struct Head {
 
 impl Head {
     pub fn of(graph: &Graph) -> Result<Self> {
-        let last = (0..graph.nodes.len()).rfind(|&id| graph.crossing(id).is_some());
-        let node =
-            &graph.nodes[last.ok_or_else(|| Error::Model("the model has no weight layer".to_owned()))?];
+        let last = (0..graph.nodes.len()).rev().find_map(|id| Some((&graph.nodes[id], graph.layer(id)?)));
+        let (node, Layer { kind, input, weight }) =
+            last.ok_or_else(|| Error::Model("the model has no weight layer".to_owned()))?;
         let refuse = |why: &str| Error::Model(format!("the last layer, \"{}\", {why}", node.name));
-        let weight = node.operands[1];
-        let weight_axis = match node.op {
-            Op::MatMul if graph.nodes[weight].shape.len() == 2 && !graph.nodes[weight].batched => 1,
-            Op::Conv { groups: 1, transposed, .. } => usize::from(transposed),
-            _ => return Err(refuse("is neither a linear layer nor a convolution without groups")),
+        let weight_axis = match kind {
+            LayerKind::Matrix if input == 0 && graph.nodes[weight].shape.len() == 2 => 1,
+            LayerKind::Filters { groups: 1, transposed } if input == 0 => usize::from(transposed),
+            LayerKind::Matrix | LayerKind::Filters { .. } | LayerKind::Grid => {
+                return Err(refuse("is neither a linear layer nor a convolution without groups"));
+            }
         };
         let own = |id| own_parameter(graph, id).ok_or_else(|| refuse("shares or computes its weights"));
         let (weight, order) = own(weight)?;

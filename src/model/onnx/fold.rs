@@ -5,61 +5,48 @@ use super::tensor::checked_count;
 use super::value::{Element, OnnxValue};
 use crate::base::shape::broadcast;
 use crate::graph::Op;
+use crate::graph::function::Function;
+use crate::program::View;
 
 /// A shape and its elements; `None` where the work is left to the graph.
 pub(crate) type Folded = Option<(Vec<usize>, Vec<Element>)>;
 
-/// The element-wise functions that can be folded, with their numbers of operands.
-type Scalar = (usize, fn([f64; 3]) -> f64);
-
-fn scalar(name: &str) -> Option<Scalar> {
+/// The functions that exist only for constants.
+fn constant_only(name: &str) -> Option<fn([f64; 3]) -> f64> {
     Some(match name {
-        "Add" => (2, |[x, y, _]| x + y),
-        "Sub" => (2, |[x, y, _]| x - y),
-        "Mul" => (2, |[x, y, _]| x * y),
-        "Div" => (2, |[x, y, _]| x / y),
-        "integer Div" => (2, |[x, y, _]| (x / y).trunc()),
-        "Mod" => (2, |[x, y, _]| x - y * (x / y).floor()),
-        "Mod with fmod" => (2, |[x, y, _]| x % y),
-        "Pow" => (2, |[x, y, _]| x.powf(y)),
-        "Min" => (2, |[x, y, _]| x.min(y)),
-        "Max" => (2, |[x, y, _]| x.max(y)),
-        "Clip" => (3, |[x, y, z]| x.max(y).min(z)),
-        "Neg" => (1, |[x, ..]| -x),
-        "Abs" => (1, |[x, ..]| x.abs()),
-        "Sqrt" => (1, |[x, ..]| x.sqrt()),
-        "Reciprocal" => (1, |[x, ..]| x.recip()),
-        "Floor" => (1, |[x, ..]| x.floor()),
-        "Ceil" => (1, |[x, ..]| x.ceil()),
-        "Cast to an integer type" => (1, |[x, ..]| x.trunc()),
-        "Equal" => (2, |[x, y, _]| (x == y).into()),
-        "Greater" => (2, |[x, y, _]| (x > y).into()),
-        "GreaterOrEqual" => (2, |[x, y, _]| (x >= y).into()),
-        "Less" => (2, |[x, y, _]| (x < y).into()),
-        "LessOrEqual" => (2, |[x, y, _]| (x <= y).into()),
-        "Not" => (1, |[x, ..]| (x == 0.0).into()),
-        "And" => (2, |[x, y, _]| (x != 0.0 && y != 0.0).into()),
-        "Or" => (2, |[x, y, _]| (x != 0.0 || y != 0.0).into()),
-        "Xor" => (2, |[x, y, _]| (x != y).into()),
-        "Where" => (3, |[x, y, z]| if x != 0.0 { y } else { z }),
+        "integer Div" => |[x, y, _]| (x / y).trunc(),
+        "Mod" => |[x, y, _]| x - y * (x / y).floor(),
+        "Mod with fmod" => |[x, y, _]| x % y,
+        "Floor" => |[x, ..]| x.floor(),
+        "Ceil" => |[x, ..]| x.ceil(),
+        "Cast to an integer type" => |[x, ..]| x.trunc(),
         _ => return None,
     })
 }
 
-/// The element-wise function `name`, if it is one of those above and its operands are known.
-pub(crate) fn elementwise(name: &str, operands: &[OnnxValue]) -> Result<Folded, String> {
+/// The element-wise function `name`, if its operands are known.
+pub(crate) fn elementwise(name: &str, settings: [f64; 2], operands: &[OnnxValue]) -> Result<Folded, String> {
     let known: Option<Vec<_>> = operands.iter().map(OnnxValue::known).collect();
-    let (Some(known), Some((arity, function))) = (known, scalar(name)) else { return Ok(None) };
+    let Some(known) = known else { return Ok(None) };
+    let function: Box<dyn Fn([f64; 3]) -> f64> = match (Function::named(name), constant_only(name)) {
+        (Some(row), _) if row.arity() == operands.len() => Box::new(row.evaluator(settings)),
+        (_, Some(function)) => Box::new(function),
+        _ => return Ok(None),
+    };
     let shape = operands.iter().try_fold(Vec::new(), |shape, operand| broadcast(&shape, &operand.shape))?;
     let count = checked_count(&shape)?;
-    if arity != operands.len() || count > MAX_FOLDED {
+    if count > MAX_FOLDED {
         return Ok(None);
     }
-    let strides: Vec<_> = operands.iter().map(|operand| broadcast_strides(&operand.shape, &shape)).collect();
+    if count == 0 {
+        return Ok(Some((shape, Vec::new())));
+    }
+    let views: Vec<View> =
+        operands.iter().map(|x| View::counting(&x.shape, 0, 1).broadcast(&shape)).collect();
     let element = |index: usize| {
         let (mut values, mut from_batch) = ([0.0; 3], false);
-        for ((value, elements), strides) in values.iter_mut().zip(&known).zip(&strides) {
-            let element = elements[offset(index, &shape, strides) as usize];
+        for ((value, elements), view) in values.iter_mut().zip(&known).zip(&views) {
+            let element = elements[view.read.at.at(index, &shape) as usize];
             *value = element.value;
             from_batch |= element.from_batch;
         }
@@ -74,19 +61,10 @@ pub(crate) fn elementwise(name: &str, operands: &[OnnxValue]) -> Result<Folded, 
 pub(crate) fn movement(op: &Op, operands: &[OnnxValue]) -> Result<Folded, String> {
     let known: Option<Vec<_>> = operands.iter().map(OnnxValue::known).collect();
     let (Some(known), Some(x)) = (known, operands.first()) else { return Ok(None) };
-    let own = strides(&x.shape);
-    let (shape, start, strides): (Vec<usize>, isize, Vec<isize>) = match op {
-        Op::Reshape(shape) => (shape.clone(), 0, strides(shape)),
-        Op::Expand(shape) => (shape.clone(), 0, broadcast_strides(&x.shape, shape)),
-        Op::Transpose(order) => {
-            let (shape, strides) = order.iter().map(|&axis| (x.shape[axis], own[axis])).unzip();
-            (shape, 0, strides)
-        }
-        Op::Slice(ranges) => (
-            ranges.iter().map(|range| range.len).collect(),
-            ranges.iter().zip(&own).map(|(range, stride)| range.start as isize * stride).sum(),
-            ranges.iter().zip(&own).map(|(range, stride)| range.step * stride).collect(),
-        ),
+    let shape: Vec<usize> = match op {
+        Op::Reshape(shape) | Op::Expand(shape) => shape.clone(),
+        Op::Transpose(order) => order.iter().map(|&axis| x.shape[axis]).collect(),
+        Op::Slice(ranges) => ranges.iter().map(|range| range.len).collect(),
         Op::Concat(axis) => return concat(*axis, operands, &known),
         _ => return Ok(None),
     };
@@ -94,8 +72,18 @@ pub(crate) fn movement(op: &Op, operands: &[OnnxValue]) -> Result<Folded, String
     if count > MAX_FOLDED {
         return Ok(None);
     }
-    let elements = (0..count).map(|index| known[0][(start + offset(index, &shape, &strides)) as usize]);
-    let elements = elements.collect();
+    if count == 0 {
+        return Ok(Some((shape, Vec::new())));
+    }
+    // Each element's number in the operand, as its value.
+    let numbers = View::counting(&x.shape, 0, 1);
+    let numbers = match op {
+        Op::Expand(_) => numbers.broadcast(&shape),
+        Op::Transpose(order) => numbers.transposed(order),
+        Op::Slice(ranges) => numbers.sliced(ranges),
+        _ => View::counting(&shape, 0, 1),
+    };
+    let elements = (0..count).map(|index| known[0][numbers.read.at.at(index, &shape) as usize]).collect();
     Ok(Some((shape, elements)))
 }
 
@@ -115,25 +103,4 @@ fn concat(axis: usize, operands: &[OnnxValue], known: &[&[Element]]) -> Result<F
         }
     }
     Ok(Some((shape, elements)))
-}
-
-/// Row-major strides. They saturate for a shape beyond the limits, which is refused before any is used.
-fn strides(shape: &[usize]) -> Vec<isize> {
-    let product = |lens: &[usize]| lens.iter().fold(1_isize, |all, &len| all.saturating_mul(len as isize));
-    (1..=shape.len()).map(|next| product(&shape[next..])).collect()
-}
-
-fn broadcast_strides(from: &[usize], to: &[usize]) -> Vec<isize> {
-    let own = strides(from).into_iter().zip(from).map(|(stride, &len)| if len == 1 { 0 } else { stride });
-    std::iter::repeat_n(0, to.len() - from.len()).chain(own).collect()
-}
-
-/// Where `strides` put element number `index` of `shape`.
-fn offset(mut index: usize, shape: &[usize], strides: &[isize]) -> isize {
-    let mut offset = 0;
-    for (len, stride) in shape.iter().zip(strides).rev() {
-        offset += (index % len) as isize * stride;
-        index /= len;
-    }
-    offset
 }

@@ -10,7 +10,7 @@ use super::tensor::Type;
 use super::value::{Element, Fault, Lowered, OnnxValue, Place, require};
 use crate::base::shape::{Range, broadcast, element_count};
 use crate::graph::Op;
-use crate::graph::functions::Function;
+use crate::graph::function::Function;
 
 pub(crate) const USES_BATCH_SIZE: Fault = Fault::MixesRows("uses the batch size as a value");
 const ALONG_BATCH: Fault = Fault::MixesRows("works along the batch axis");
@@ -141,10 +141,10 @@ impl Lowering {
         let function = Function::named(name);
         let element_type = match function {
             // What passes no gradient on is a comparison or logic.
-            Some(function) if function.pulls.iter().all(Option::is_none) => Type::Bool,
+            Some(function) if function.passes_no_gradient() => Type::Bool,
             _ => operands[if name == "Where" { operands.len() - 1 } else { 0 }].element_type,
         };
-        if let Some(value) = self.keep(fold::elementwise(name, &operands)?, element_type)? {
+        if let Some(value) = self.keep(fold::elementwise(name, settings, &operands)?, element_type)? {
             return Ok(OnnxValue { places, ..value });
         }
         let function = function.ok_or_else(|| format!("{name} is supported only on small constants"))?;

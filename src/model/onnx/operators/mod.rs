@@ -17,7 +17,7 @@ use super::lowering::Lowering;
 use super::proto::{NodeProto, is_standard};
 use super::value::{Lowered, OnnxValue, Source, require};
 use crate::base::Error;
-use crate::graph::functions::Function;
+use crate::graph::function::Function;
 
 enum Lower {
     /// Gives the first output.

@@ -144,3 +144,17 @@ fn a_faulty_node_is_named_with_its_fault() {
         Sketch::new(&[0, 4]).weight("w", &[3, 4]).weight("v", &[4]).nodes(nodes).assert_refused(words);
     }
 }
+
+/// PyTorch's `rms_norm` of [1, −2, 4], with the weight [1, 2, 3] and ε = 0.5.
+#[test]
+fn rms_normalization_has_pytorchs_values() {
+    let model =
+        Sketch::new(&[0, 3]).weight("w", &[3]).nodes("y = RMSNormalization x w epsilon=0.5").load().unwrap();
+    let x = crate::Array::new([1, 3], [1.0, -2.0, 4.0]).unwrap();
+    for device in crate::tests::devices() {
+        let y = crate::Predictor::new(&device, &model, 1).unwrap().predict(&x).unwrap();
+        for (got, want) in y.values().iter().zip([0.365_148_37, -1.460_593_5, 4.381_780_6]) {
+            assert!((got - want).abs() < 1e-5, "{y:?}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What each primitive computes on the host. `shaders/` has the same in WGSL.
+
+use super::formula::{Formula, HASH_FACTORS, Primitive, Step};
+use super::real::Real;
+
+/// `table` is the tensor that the first operand reads.
+#[inline(always)]
+pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], table: &[T], out: &mut [T]) {
+    let (a, b, c) = (&a[..out.len()], &b[..out.len()], &c[..out.len()]);
+    macro_rules! each {
+        (|$x:tt, $y:tt, $z:tt| $value:expr) => {
+            for i in 0..out.len() {
+                let ($x, $y, $z) = (a[i], b[i], c[i]);
+                out[i] = $value;
+            }
+        };
+    }
+    let truth = |holds: bool| if holds { T::ONE } else { T::ZERO };
+    match primitive {
+        Primitive::Add => each!(|x, y, _| x + y),
+        Primitive::Sub => each!(|x, y, _| x - y),
+        Primitive::Mul => each!(|x, y, _| x * y),
+        Primitive::Div => each!(|x, y, _| x / y),
+        Primitive::Pow => each!(|x, y, _| x.through(|x| x.powf(y.into()))),
+        Primitive::Greater => each!(|x, y, _| truth(x > y)),
+        Primitive::AtLeast => each!(|x, y, _| truth(x >= y)),
+        Primitive::Equal => each!(|x, y, _| truth(x == y)),
+        Primitive::Select => each!(|x, y, z| if x != T::ZERO { y } else { z }),
+        Primitive::Neg => each!(|x, _, _| -x),
+        Primitive::Abs => each!(|x, _, _| x.abs()),
+        Primitive::Floor => each!(|x, _, _| x.through(f64::floor)),
+        Primitive::Sqrt => each!(|x, _, _| x.sqrt()),
+        Primitive::Exp => each!(|x, _, _| x.exp()),
+        Primitive::ExpM1 => each!(|x, _, _| x.through(f64::exp_m1)),
+        Primitive::Log => each!(|x, _, _| x.through(f64::ln)),
+        Primitive::Log1p => each!(|x, _, _| x.through(f64::ln_1p)),
+        Primitive::Tanh => each!(|x, _, _| x.tanh()),
+        Primitive::Erf => each!(|x, _, _| x.through(libm::erf)),
+        Primitive::Erfc => each!(|x, _, _| x.through(libm::erfc)),
+        Primitive::Sin => each!(|x, _, _| x.through(f64::sin)),
+        Primitive::Cos => each!(|x, _, _| x.through(f64::cos)),
+        Primitive::IsFinite => each!(|x, _, _| truth(x.into().is_finite())),
+        Primitive::Hash => each!(|x, y, z| {
+            let term = |value: T, axis: usize| (value.into() as u32).wrapping_mul(HASH_FACTORS[axis]);
+            T::from(((term(x, 0) ^ term(y, 1) ^ term(z, 2)) & 0xff_ffff) as f32)
+        }),
+        Primitive::Lookup(row_len) => each!(|_, y, z| table[table_place(row_len, y, z).min(table.len() - 1)]),
+    }
+}
+
+#[inline(always)]
+pub(crate) fn table_place<T: Real>(row_len: usize, row: T, column: T) -> usize {
+    (row.into() as u32 as usize) * row_len + column.into() as u32 as usize
+}
+
+impl Formula {
+    /// The value at one point, for a formula that reads no table.
+    pub fn value(&self, operand: impl Fn(usize) -> f64) -> f64 {
+        let mut values: Vec<[f64; 1]> = Vec::with_capacity(self.steps.len());
+        for step in &self.steps {
+            let mut value = [1.0];
+            match *step {
+                Step::Operand(number) => value = [operand(number)],
+                Step::Constant(bits) => value = [f64::from_bits(bits)],
+                Step::BatchRows => {}
+                Step::Apply(primitive, from) => {
+                    apply(primitive, from.map(|step| &values[step][..]), &[], &mut value)
+                }
+            }
+            values.push(value);
+        }
+        values[values.len() - 1][0]
+    }
+}

@@ -4,6 +4,7 @@ pub(crate) mod array;
 pub(crate) mod error;
 pub(crate) mod file;
 pub(crate) mod numbers;
+pub(crate) mod safetensors;
 pub(crate) mod shape;
 
 pub use array::Array;

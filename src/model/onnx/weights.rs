@@ -3,46 +3,44 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use safetensors::{Dtype, SafeTensors};
-
 use super::proto::{GraphProto, TensorProto};
 use super::quoted;
 use super::read::read_file;
 use super::tensor::Type;
+use crate::base::safetensors::{self, ElementKind};
 use crate::base::{Error, Result};
 
 /// The tensors of a safetensors file, sorted by name.
 pub(crate) fn read(path: &Path) -> Result<Vec<TensorProto>> {
     let bytes = read_file(path)?;
-    let file = SafeTensors::deserialize(&bytes).map_err(|error| {
+    let arrays = safetensors::arrays(&bytes).map_err(|error| {
         Error::Format(format!("{} is not a safetensors file, or is cut off: {error}", path.display()))
     })?;
     let mut tensors = Vec::new();
     // PyTorch's batch norm counts its steps there, which only training mode reads.
-    for (name, view) in file.iter().filter(|(name, _)| !name.ends_with("num_batches_tracked")) {
-        let element_type = match view.dtype() {
-            Dtype::F16 => Type::F16,
-            Dtype::BF16 => Type::Bf16,
-            Dtype::F32 => Type::F32,
-            Dtype::F64 => Type::F64,
-            Dtype::BOOL => Type::Bool,
-            Dtype::U8 => Type::U8,
-            Dtype::I32 => Type::I32,
-            Dtype::I64 => Type::I64,
-            other => {
-                let path = path.display();
-                return Err(Error::Format(format!("{path}: \"{name}\" has the unsupported type {other}")));
+    for array in arrays.into_iter().filter(|array| !array.name.ends_with("num_batches_tracked")) {
+        let element_type = match array.element() {
+            Some((ElementKind::Float, 2)) => Type::F16,
+            Some((ElementKind::Float, 4)) => Type::F32,
+            Some((ElementKind::Float, 8)) => Type::F64,
+            Some((ElementKind::BrainFloat, _)) => Type::Bf16,
+            Some((ElementKind::Bool, _)) => Type::Bool,
+            Some((ElementKind::Unsigned, 1)) => Type::U8,
+            Some((ElementKind::Signed, 4)) => Type::I32,
+            Some((ElementKind::Signed, 8)) => Type::I64,
+            _ => {
+                let (path, name, dtype) = (path.display(), array.name, array.dtype);
+                return Err(Error::Format(format!("{path}: \"{name}\" has the unsupported type {dtype}")));
             }
         };
         tensors.push(TensorProto {
-            name: name.to_owned(),
-            dims: view.shape().iter().map(|&len| len as i64).collect(),
+            name: array.name,
+            dims: array.shape.iter().map(|&len| len as i64).collect(),
             data_type: element_type as i32,
-            raw_data: Some(bytes.slice_ref(view.data())),
+            raw_data: Some(bytes.slice_ref(array.data)),
             ..TensorProto::default()
         });
     }
-    tensors.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(tensors)
 }
 

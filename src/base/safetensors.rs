@@ -1,0 +1,50 @@
+//! Lists the arrays of a safetensors file, for a model's weights and for data alike.
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+/// What an element's bytes mean.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ElementKind {
+    Bool,
+    Signed,
+    Unsigned,
+    Float,
+    BrainFloat,
+}
+
+/// One array of the file, still as little-endian bytes in row-major order.
+pub(crate) struct NamedArray<'a> {
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// The file's own name for the type, for messages.
+    pub dtype: Dtype,
+    pub data: &'a [u8],
+}
+
+impl NamedArray<'_> {
+    /// An element's kind and its bytes, unless it is a complex number or a float of 8 bits or fewer.
+    pub(crate) fn element(&self) -> Option<(ElementKind, usize)> {
+        let kind = match self.dtype {
+            Dtype::BOOL => ElementKind::Bool,
+            Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => ElementKind::Signed,
+            Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => ElementKind::Unsigned,
+            Dtype::F16 | Dtype::F32 | Dtype::F64 => ElementKind::Float,
+            Dtype::BF16 => ElementKind::BrainFloat,
+            _ => return None,
+        };
+        Some((kind, self.dtype.bitsize() / 8))
+    }
+}
+
+/// The file's arrays, sorted by name.
+pub(crate) fn arrays(bytes: &[u8]) -> Result<Vec<NamedArray<'_>>, SafeTensorError> {
+    let tensors = SafeTensors::deserialize(bytes)?.tensors().into_iter();
+    let mut arrays = Vec::from_iter(tensors.map(|(name, view)| NamedArray {
+        name,
+        shape: view.shape().to_vec(),
+        dtype: view.dtype(),
+        data: view.data(),
+    }));
+    arrays.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(arrays)
+}

@@ -91,13 +91,7 @@ fn distance_from_orthogonal(model: &Model) -> f64 {
 }
 
 fn main() -> Result<()> {
-    let device = match std::env::args().nth(1).as_deref() {
-        None | Some("auto") => Device::auto()?,
-        Some("hardware") => Device::hardware()?,
-        Some("gpu") => Device::gpu()?,
-        Some("cpu") => Device::cpu(),
-        Some(adapter) => Device::named(adapter)?,
-    };
+    let device = Device::select(std::env::args().nth(1).as_deref().unwrap_or("auto"))?;
     let [train, test] = load()?;
     let mut trainers = Vec::new();
     for model in [plain()?, network(Builder::residual)?, orthogonal()?] {

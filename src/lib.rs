@@ -19,10 +19,21 @@
 //! A [`Model`] comes from an ONNX file or from a [`Builder`]. It is compiled for a [`Device`] as a
 //! [`Solver`] for gradients, a [`Trainer`] or a [`Predictor`]. Each of those can also work in an
 //! app's own encoder and buffers, through a [`Recorder`].
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `data` | The module `data`: tables, arrays and images. |
+//! | `fit` | The module `fit`: recipes, the resumable loop over epochs, and predictions as tables. Implies `data`. |
+//! | `cache` | `Device::with_cached_tuning`: the kernels that `nilgrad tune` has found. |
+//! | `cli` | The `nilgrad` command, and all the above. It is the default. |
 
 mod backend;
 mod base;
+#[cfg(feature = "data")]
+pub mod data;
 mod engine;
+#[cfg(feature = "fit")]
+pub mod fit;
 mod graph;
 mod model;
 mod program;
@@ -33,7 +44,8 @@ mod tests;
 pub use backend::device::Device;
 pub use backend::gpu::{DeviceInfo, Reading};
 pub use backend::plan::AdapterClass;
-pub use base::{Array, Error, Result};
+pub use base::{Array, Error, Result, text};
+pub use engine::audit::page::AuditPage;
 pub use engine::audit::{
     Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit,
 };
@@ -56,14 +68,6 @@ pub use system::loss::Loss;
 pub use system::sweeps::Schedule;
 pub use wgpu;
 
-/// What the `nilgrad` command shares with the library. It is no part of the API, and can change in any release.
-#[doc(hidden)]
-pub mod __private {
-    pub use crate::base::file::{hold_writes, write_atomically};
-    pub use crate::engine::audit::term_norms;
-    pub use crate::model::onnx::read::side_files;
-}
-
 /// The programs in the README and the manual are tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -72,3 +76,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/embedding.md")]
 struct Embedding;
+
+#[cfg(all(doctest, feature = "fit"))]
+#[doc = include_str!("../docs/data.md")]
+struct DataManual;

@@ -4,6 +4,7 @@ pub(crate) mod cpu;
 pub(crate) mod device;
 pub(crate) mod executable;
 pub(crate) mod gpu;
+mod names;
 pub(crate) mod plan;
 pub(crate) mod sizing;
 pub(crate) mod store;

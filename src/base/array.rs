@@ -46,6 +46,12 @@ impl Array {
         self.shape.first().copied().unwrap_or(1)
     }
 
+    /// The Euclidean norm of all the elements, summed in `f64`.
+    pub fn norm(&self) -> f64 {
+        // The square of an `f32` is exact in `f64`, and needs no rescaling.
+        self.values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+    }
+
     /// The same values in another shape with as many elements.
     pub fn reshape(&self, shape: impl Into<Vec<usize>>) -> Result<Self> {
         let shape = shape.into();

@@ -73,6 +73,12 @@ pub enum Error {
     /// The options contradict each other or the model.
     #[error("{0}")]
     Options(String),
+    /// The request itself is wrong, whatever the files hold: a setting is missing, malformed or out of place.
+    #[error("{0}")]
+    Usage(String),
+    /// A run was asked to stop, and did. The message says where.
+    #[error("{0}")]
+    Interrupted(String),
     /// Something is larger than nilgrad or the device allows.
     #[error("{0}")]
     Limit(String),

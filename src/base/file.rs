@@ -11,6 +11,7 @@ static WRITING: RwLock<()> = RwLock::new(());
 
 /// Waits for the writes under way, and keeps new ones waiting while the result is held. A process that
 /// ends meanwhile leaves no temporary file.
+#[cfg_attr(not(feature = "data"), allow(dead_code))]
 pub fn hold_writes() -> impl Sized {
     WRITING.write().unwrap_or_else(PoisonError::into_inner)
 }

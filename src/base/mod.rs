@@ -3,9 +3,11 @@
 pub(crate) mod array;
 pub(crate) mod error;
 pub(crate) mod file;
+pub(crate) mod limits;
 pub(crate) mod numbers;
 pub(crate) mod safetensors;
 pub(crate) mod shape;
+pub mod text;
 
 pub use array::Array;
 pub use error::{Error, Result};

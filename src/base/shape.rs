@@ -1,9 +1,6 @@
-//! Shapes, and the limits on them.
+//! Shapes: their sizes, strides and broadcasting.
 
-/// The most axes that a tensor can have.
-pub(crate) const MAX_RANK: usize = 16;
-/// The most elements of one tensor in one row. Kernels index with 32 bits.
-pub(crate) const MAX_ELEMENTS: usize = 1 << 30;
+pub(crate) use super::limits::{MAX_ELEMENTS, MAX_RANK};
 
 /// The indices start, start + step, … of one axis.
 #[derive(Clone, Copy, Debug, PartialEq)]

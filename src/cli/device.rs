@@ -1,53 +1,23 @@
 //! The flags that choose a device, and those that shape the plan for it.
 
 use clap::Args;
-use nilgrad::{AdapterClass, Device, Options};
+use nilgrad::{AdapterClass, Device, Loss, Options};
+use parse_size::ByteSuffix;
 
 use crate::report::notice;
 
-/// The value of `--device`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Choice {
-    Auto,
-    Hardware,
-    Gpu,
-    Cpu,
-    /// An adapter's number, or a part of its name.
-    Named(String),
+/// Opens the device of this name, with what `tune` has found for it.
+pub fn open(name: &str) -> nilgrad::Result<Device> {
+    let device = Device::select(name)?.with_cached_tuning();
+    if name.eq_ignore_ascii_case("auto") && device.info().class.is_none() {
+        notice("no hardware GPU, so the CPU path runs; --device gpu also takes a software adapter");
+    }
+    Ok(device)
 }
 
-impl Choice {
-    fn parse(text: &str) -> Result<Self, &'static str> {
-        Ok(match text.trim().to_lowercase().as_str() {
-            "" => return Err("it is empty; `nilgrad devices` lists the choices"),
-            "auto" => Self::Auto,
-            "hardware" => Self::Hardware,
-            "gpu" => Self::Gpu,
-            "cpu" => Self::Cpu,
-            _ => Self::Named(text.trim().to_owned()),
-        })
-    }
-
-    /// Opens the device, with what `tune` has found for it.
-    pub fn open(&self) -> nilgrad::Result<Device> {
-        let mut device = match self {
-            Self::Auto => Device::auto().inspect(|device| {
-                if device.info().class.is_none() {
-                    notice(
-                        "no hardware GPU, so the CPU path runs; --device gpu also takes a software adapter",
-                    );
-                }
-            }),
-            Self::Hardware => Device::hardware(),
-            Self::Gpu => Device::gpu(),
-            Self::Cpu => Ok(Device::cpu()),
-            Self::Named(name) => Device::named(name),
-        }?;
-        if let Some(file) = crate::cache::tuning_file(device.info()) {
-            device.load_tuning(file);
-        }
-        Ok(device)
-    }
+fn parse_name(text: &str) -> Result<String, &'static str> {
+    let name = Some(text.trim().to_owned()).filter(|name| !name.is_empty());
+    name.ok_or("it is empty; `nilgrad devices` lists the choices")
 }
 
 /// The flags of a command that runs on a device.
@@ -56,8 +26,8 @@ impl Choice {
 pub struct DeviceFlags {
     /// auto (a hardware GPU, else the CPU path), hardware, gpu (a software adapter too), cpu, or an
     /// adapter's name or number from `nilgrad devices` [default: auto; gpu for demo and tune; gpu and cpu for bench]
-    #[arg(long = "device", value_name = "DEVICE", value_parser = Choice::parse)]
-    pub choice: Option<Choice>,
+    #[arg(long = "device", value_name = "DEVICE", value_parser = parse_name)]
+    pub choice: Option<String>,
     #[command(flatten)]
     pub plan: PlanFlags,
 }
@@ -65,7 +35,11 @@ pub struct DeviceFlags {
 impl DeviceFlags {
     /// Opens the chosen device, or else `auto`.
     pub fn open(&self) -> nilgrad::Result<Device> {
-        self.choice.as_ref().unwrap_or(&Choice::Auto).open()
+        self.open_or("auto")
+    }
+
+    pub fn open_or(&self, default: &str) -> nilgrad::Result<Device> {
+        open(self.choice.as_deref().unwrap_or(default))
     }
 }
 
@@ -81,9 +55,11 @@ pub struct PlanFlags {
 }
 
 impl PlanFlags {
-    pub fn apply(&self, options: &mut Options) {
+    pub fn options(&self, loss: Loss, batch: usize) -> Options {
+        let mut options = Options::new(loss, batch);
         options.kernels_for = self.kernels_for;
         options.memory_limit = self.memory_limit;
+        options
     }
 }
 
@@ -101,30 +77,16 @@ pub unsafe fn quieten_mesa() {
     }
 }
 
-const UNITS: [(&str, u64); 9] = [
-    ("B", 1),
-    ("kB", 1_000),
-    ("MB", 1_000_000),
-    ("GB", 1_000_000_000),
-    ("TB", 1_000_000_000_000),
-    ("KiB", 1 << 10),
-    ("MiB", 1 << 20),
-    ("GiB", 1 << 30),
-    ("TiB", 1 << 40),
-];
-
-fn parse_bytes(text: &str) -> Result<usize, String> {
-    let number = text.trim().trim_end_matches(char::is_alphabetic);
-    let unit = Some(&text.trim()[number.len()..]).filter(|unit| !unit.is_empty()).unwrap_or("B");
-    let size = UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit));
-    let bytes = number.trim().parse::<f64>().ok().zip(size).map(|(count, (_, size))| count * *size as f64);
-    match bytes {
-        Some(bytes) if (1.0..isize::MAX as f64).contains(&bytes) => Ok(bytes as usize),
-        Some(_) => Err("the size is out of range".to_owned()),
-        None => Err(format!(
-            "expected a size such as 512MiB; the units are {}",
-            UNITS.map(|(name, _)| name).join(", ")
-        )),
+fn parse_bytes(text: &str) -> Result<usize, &'static str> {
+    let text = text.trim().trim_start_matches('+');
+    // 512M could be decimal or binary, so a unit must be written out.
+    let suffix = if text.ends_with(char::is_alphabetic) { ByteSuffix::Require } else { ByteSuffix::Allow };
+    // The parser wants a digit before a decimal point.
+    let zero = if text.starts_with('.') { "0" } else { "" };
+    match parse_size::Config::new().with_byte_suffix(suffix).parse_size(format!("{zero}{text}")) {
+        Ok(bytes) if (1..isize::MAX as u64).contains(&bytes) => Ok(bytes as usize),
+        Ok(_) | Err(parse_size::Error::PosOverflow) => Err("the size is out of range"),
+        Err(_) => Err("expected a size such as 512MiB; the units are B, kB, MB, GB, TB, KiB, MiB, GiB, TiB"),
     }
 }
 
@@ -136,6 +98,12 @@ mod tests {
     fn sizes_take_decimal_and_binary_units() {
         let sizes = ["4096", "512MiB", "1.5 gib", "2kB"].map(|text| parse_bytes(text).unwrap());
         assert_eq!(sizes, [4096, 512 << 20, 3 << 29, 2000]);
+    }
+
+    #[test]
+    fn sizes_take_any_spelling_of_a_number() {
+        let sizes = ["1e9", ".5GiB", "+2 KB", "1.5e3kB"].map(|text| parse_bytes(text).unwrap());
+        assert_eq!(sizes, [1_000_000_000, 1 << 29, 2000, 1_500_000]);
     }
 
     #[test]

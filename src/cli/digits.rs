@@ -1,9 +1,9 @@
 //! The UCI handwritten digits, built into the command so that `demo` needs no file.
 
-use anyhow::{Result, bail};
-use nilgrad::Array;
+use nilgrad::data::parse_array;
+use nilgrad::{Array, Result};
 
-use crate::data::{self, Data};
+use crate::report::notices;
 
 /// Whose data this is. Its licence asks for this to be shown.
 pub const CREDIT: &str = "Optical Recognition of Handwritten Digits, E. Alpaydin and C. Kaynak, \
@@ -11,16 +11,16 @@ pub const CREDIT: &str = "Optical Recognition of Handwritten Digits, E. Alpaydin
 
 /// Each pixel counts the inked dots in a block of 4 × 4.
 const FULL_INK: f32 = 16.0;
+const PIXELS: usize = 64;
 
 /// The 8 × 8 images, `[1797, 64]` from 0 to 1, and the digit that each shows, `[1797]`.
 pub fn load() -> Result<(Array, Array)> {
-    let Data::Table(mut table) = data::parse(include_bytes!("../../data/digits.csv.gz"), None, "digits")?
-    else {
-        bail!("the built-in digits are not a table");
-    };
-    let labels = table.take_column("digit")?.numbers()?;
-    let counts = table.numbers()?;
-    Ok((Array::from_fn(counts.shape(), |at| counts.values()[at] / FULL_INK), labels))
+    let table = parse_array(include_bytes!("../../data/digits.csv.gz"), "digits", &notices())?;
+    // The digit is the last column.
+    let (rows, cell) =
+        (table.rows(), |row: usize, column: usize| table.values()[row * (PIXELS + 1) + column]);
+    let pixels = Array::from_fn([rows, PIXELS], |at| cell(at / PIXELS, at % PIXELS) / FULL_INK);
+    Ok((pixels, Array::from_fn([rows], |row| cell(row, PIXELS))))
 }
 
 #[cfg(test)]

@@ -29,7 +29,7 @@ pub fn guard<T>(json: bool, command: impl FnOnce() -> Result<T>) -> Result<T> {
         if WATCHED.load(Ordering::Relaxed) && first.get_or_insert_with(Instant::now).elapsed() <= ECHO {
             return;
         }
-        let _held = nilgrad::__private::hold_writes();
+        let _held = nilgrad::data::hold_writes();
         lock::release();
         if !ENDED.swap(true, Ordering::Relaxed) {
             report::print_failure(&anyhow!("interrupted"), json);

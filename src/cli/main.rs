@@ -1,30 +1,20 @@
 //! The `nilgrad` command: parses the arguments, runs one command, and prints its report.
 
-mod answers;
-mod cache;
 mod commands;
 mod data;
-mod dataset;
 mod device;
 mod digits;
-mod head;
-mod images;
-mod inputs;
 mod interrupt;
 mod lock;
+mod model;
+mod optimizer;
 mod output;
-mod recipe;
+mod progress;
+mod random;
 mod report;
-mod scaling;
-mod schema;
 mod series;
-mod source;
-mod targets;
 mod text;
 mod timing;
-mod training;
-mod versioned;
-mod workload;
 
 use std::panic;
 use std::process::ExitCode;

@@ -1,14 +1,8 @@
-//! Checks an output path before the work starts, so that a long run does not end in a failed write.
+//! Output paths, as the commands check and prepare them before the work starts.
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-
-/// Fails if `path` cannot be written or is one of `inputs`. An existing file is left as it is.
-pub fn require_writable(path: &Path, inputs: impl IntoIterator<Item = PathBuf>) -> Result<()> {
-    probe(path, inputs).with_context(|| format!("cannot write {}", path.display()))
-}
+use anyhow::{Context, Result};
 
 /// Whether two output paths lead to the same file, which need not exist yet.
 pub fn is_same(a: &Path, b: &Path) -> bool {
@@ -20,28 +14,10 @@ pub fn is_same(a: &Path, b: &Path) -> bool {
     real(a).is_some_and(|a| Some(a) == real(b))
 }
 
-fn probe(path: &Path, inputs: impl IntoIterator<Item = PathBuf>) -> Result<()> {
-    let names_folder = path.to_string_lossy().ends_with(std::path::is_separator);
-    ensure!(!path.is_dir() && !names_folder, "it is a folder");
-    let real = match fs::metadata(path) {
-        // A device or a pipe is written in place, and opening it early would signal its end.
-        Ok(metadata) if !metadata.is_file() => return Ok(()),
-        Ok(_) => {
-            let real = path.canonicalize()?;
-            let holds =
-                |input: PathBuf| input == real || real.starts_with(input) && crate::data::is_image(&real);
-            if inputs.into_iter().any(|input| input.canonicalize().is_ok_and(holds)) {
-                bail!("it is one of this run's inputs");
-            }
-            File::options().write(true).open(&real)?;
-            real
-        }
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => std::path::absolute(path)?,
-        Err(error) => return Err(error.into()),
-    };
-    // The new file is made beside the old one, and then takes its place.
-    let folder = real.parent().context("it is not in a folder")?;
-    ensure!(folder.is_dir(), "the folder {} does not exist", folder.display());
-    tempfile::tempfile_in(folder)?;
-    Ok(())
+pub fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}
+
+pub fn make_folder(folder: &Path) -> Result<()> {
+    std::fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))
 }

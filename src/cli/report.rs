@@ -7,18 +7,14 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 
 use anyhow::Result;
-use nilgrad::{Check, DeviceInfo};
+use nilgrad::data::Notices;
+use nilgrad::{Check, DeviceInfo, Error};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 pub const FAILURE: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const CHECK_FAILED: u8 = 3;
-
-/// Wrong usage that the argument parser cannot see. It ends in the same exit status.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Usage(pub String);
 
 /// What a command found, both for people and as JSON. Nothing reaches standard output before the
 /// command has ended, so a failure never leaves half a report.
@@ -99,11 +95,11 @@ impl Report {
 /// Prints why a command failed, and gives the exit status.
 pub fn print_failure(error: &anyhow::Error, json: bool) -> ExitCode {
     let mut message = format!("{error:#}");
-    if matches!(error.downcast_ref(), Some(nilgrad::Error::OutOfMemory(_))) {
+    if matches!(error.downcast_ref(), Some(Error::OutOfMemory(_))) {
         message += "; with a lower --memory-limit, the batch runs in smaller pieces";
     }
     to_stderr(format_args!("error: {message}"));
-    let status = if error.is::<Usage>() { WRONG_USAGE } else { FAILURE };
+    let status = if matches!(error.downcast_ref(), Some(Error::Usage(_))) { WRONG_USAGE } else { FAILURE };
     if json { finish(&json_text(&json!({ "error": message })), status) } else { status.into() }
 }
 
@@ -134,6 +130,11 @@ pub fn notice(message: impl Display) {
     if TOLD.lock().is_ok_and(|mut told| told.insert(message.to_string())) {
         to_stderr(format_args!("note: {message}"));
     }
+}
+
+/// Passes the library's notices on to the user.
+pub fn notices() -> Notices {
+    Notices::new(|message| notice(message))
 }
 
 /// Says what is under way, if someone is watching.

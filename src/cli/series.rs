@@ -4,10 +4,10 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use nilgrad::Error::Usage;
 use nilgrad::{Loss, Options, Schedule};
 
 use crate::device::PlanFlags;
-use crate::report::Usage;
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Solving")]
@@ -33,12 +33,11 @@ impl SeriesFlags {
             self.terms.is_none() || self.schedule != Some(Schedule::Substitution),
             Usage("--terms cuts the neumann series, so it cannot go with --schedule substitution".to_owned())
         );
-        let mut options = Options::new(loss, batch);
+        let mut options = plan.options(loss, batch);
         options.parameters.clone_from(&self.params);
         options.last_layers = self.train_last.map(NonZeroUsize::get);
         options.schedule = self.schedule;
         options.terms = self.terms.map(NonZeroUsize::get);
-        plan.apply(&mut options);
         Ok(options)
     }
 }

@@ -1,4 +1,7 @@
-//! Lays out text for a terminal: tables, long lists, and numbers with units.
+//! Lays out text for a terminal: tables, long lists and sizes.
+
+pub use nilgrad::text::{counted, figure, names};
+use unicode_width::UnicodeWidthStr;
 
 /// Where a column's cells stand.
 #[derive(Clone, Copy, Debug)]
@@ -11,11 +14,11 @@ pub enum Align {
 pub fn table(columns: &[(&str, Align)], rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
     let headings = columns.iter().map(|(heading, _)| heading.to_string()).collect();
     let rows: Vec<Vec<String>> = std::iter::once(headings).chain(rows).collect();
-    let width = |at: usize| rows.iter().filter_map(|row| row.get(at)).map(|cell| cell.chars().count()).max();
+    let width = |at: usize| rows.iter().filter_map(|row| row.get(at)).map(|cell| cell.width()).max();
     let widths: Vec<usize> = (0..columns.len()).map(|at| width(at).unwrap_or(0)).collect();
     let line = |row: &Vec<String>| {
         let cells = row.iter().zip(columns).zip(&widths).map(|((cell, (_, align)), &width)| {
-            let padding = " ".repeat(width - cell.chars().count());
+            let padding = " ".repeat(width - cell.width());
             match align {
                 Align::Left => format!("{cell}{padding}"),
                 Align::Right => format!("{padding}{cell}"),
@@ -37,36 +40,9 @@ pub fn abridged(lines: impl IntoIterator<Item = impl Into<String>>, most: usize)
     lines
 }
 
-/// The first few names on one line, and how many more there are.
-pub fn names(names: &[impl AsRef<str>]) -> String {
-    const SHOWN: usize = 6;
-    let shown = names.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
-    match names.len() {
-        0 => "none".to_owned(),
-        1..=SHOWN => shown,
-        all => format!("{shown} and {} more", all - SHOWN),
-    }
-}
-
-/// A count with its noun, which takes an s unless there is one.
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// A size in the largest binary unit that it fills.
 pub fn bytes(count: usize) -> String {
-    let units = [("GiB", 1_usize << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
-    match units.into_iter().find(|&(_, size)| count >= size) {
-        Some((unit, size)) => format!("{:.1} {unit}", count as f64 / size as f64),
-        None => format!("{count} B"),
-    }
-}
-
-/// A measurement with three significant digits, or all the digits of its whole part.
-pub fn figure(value: f64) -> String {
-    // Rounding can carry into a further digit, as from 0.9996 to 1.00.
-    let decimals = if value.is_normal() { 2.0 - (value.abs() / 0.9995).log10().floor() } else { 0.0 };
-    format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
+    bytesize::ByteSize(count as u64).display().iec().to_string()
 }
 
 #[cfg(test)]
@@ -88,7 +64,14 @@ mod tests {
     }
 
     #[test]
-    fn figures_keep_three_digits() {
-        assert_eq!([0.012345, 1.2345, 12345.6, 0.0].map(figure), ["0.0123", "1.23", "12346", "0"]);
+    fn a_wide_character_takes_two_columns_and_an_accent_none() {
+        let rows = [["ねこ", "1"], ["e\u{301}", "2"]].map(|row| row.map(str::to_owned).to_vec());
+        let lines = table(&[("a", Align::Left), ("n", Align::Right)], rows);
+        assert_eq!(lines, ["a     n", "ねこ  1", "e\u{301}     2"]);
+    }
+
+    #[test]
+    fn sizes_are_shown_in_binary_units() {
+        assert_eq!([1023, 1536, 1 << 20, 1 << 30].map(bytes), ["1023 B", "1.5 KiB", "1.0 MiB", "1.0 GiB"]);
     }
 }

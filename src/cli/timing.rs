@@ -6,13 +6,13 @@ use nilgrad::Result;
 
 /// How long to keep running: for a time, within bounds on the number of runs.
 #[derive(Clone, Copy, Debug)]
-pub struct Budget {
+pub struct TimeBudget {
     time: Duration,
     least: usize,
     most: usize,
 }
 
-impl Budget {
+impl TimeBudget {
     /// About this long, and at least `least` runs. There is always one.
     pub const fn millis(millis: u64, least: usize) -> Self {
         Self { time: Duration::from_millis(millis), least, most: usize::MAX }
@@ -69,7 +69,8 @@ mod tests {
 
     #[test]
     fn the_bounds_on_runs_come_before_the_time() {
-        let budgets = [Budget::runs(3), Budget::millis(0, 5), Budget::millis(3_600_000, 1).at_most(2)];
+        let budgets =
+            [TimeBudget::runs(3), TimeBudget::millis(0, 5), TimeBudget::millis(3_600_000, 1).at_most(2)];
         assert_eq!(budgets.map(|budget| budget.measure(|| Ok(())).unwrap().runs), [3, 5, 2]);
     }
 }

@@ -1,6 +1,8 @@
 //! The public types that run: each writes a program, and binds it to a device.
 
 pub(crate) mod audit;
+#[cfg(feature = "cache")]
+mod cache;
 pub(crate) mod check;
 pub(crate) mod inspection;
 pub(crate) mod options;

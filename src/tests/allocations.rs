@@ -1,4 +1,4 @@
-//! Counts the memory that a thread asks for. The library's tests and the command's share this file.
+//! Counts the memory that a thread asks for.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

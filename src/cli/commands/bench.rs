@@ -5,17 +5,18 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use nilgrad::fit::ModelSource;
 use nilgrad::{AdapterClass, Array, Check, DeviceInfo, Loss, Model, Profile, Schedule, Solver};
 use serde::Serialize;
 
-use crate::device::{Choice, DeviceFlags};
+use crate::device::{self, DeviceFlags};
+use crate::model::{ModelFlags, source_parser};
+use crate::random::random_batch;
 use crate::report::{Report, notice, progress};
 use crate::series::SeriesFlags;
-use crate::source::{ModelFlags, Source};
 use crate::text::Align::{Left, Right};
 use crate::text::{self, figure};
-use crate::timing::{Budget, milliseconds_since};
-use crate::workload::{WORKLOADS, random_batch};
+use crate::timing::{TimeBudget, milliseconds_since};
 
 pub const EXAMPLES: &[&str] = &[
     "bench mnist --batch 16,128,1024",
@@ -24,16 +25,16 @@ pub const EXAMPLES: &[&str] = &[
     "bench model.onnx --device gpu --steps 100 --check",
 ];
 
-const WARM_UP: Budget = Budget::millis(1000, 1);
-const STEPS: Budget = Budget::millis(3000, 5);
-const ROUND_TRIPS: Budget = Budget::millis(1000, 1);
+const WARM_UP: TimeBudget = TimeBudget::millis(1000, 1);
+const STEPS: TimeBudget = TimeBudget::millis(3000, 5);
+const ROUND_TRIPS: TimeBudget = TimeBudget::millis(1000, 1);
 
 #[derive(Debug, Args)]
-pub struct Flags {
+pub struct BenchFlags {
     /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist,
     /// wide or deep [default: all four workloads]
-    #[arg(value_parser = Source::parser())]
-    model: Option<Source>,
+    #[arg(value_parser = source_parser())]
+    model: Option<ModelSource>,
     /// The batch sizes to time [default: the workload's or the model's own, else 128]
     #[arg(long, value_name = "N,N,…", value_delimiter = ',')]
     batch: Vec<NonZeroUsize>,
@@ -86,13 +87,12 @@ struct Crossover<'a> {
     round_trip: Option<usize>,
 }
 
-pub fn run(flags: &Flags) -> Result<Report> {
-    let workloads = || WORKLOADS.iter().map(Source::Workload).collect();
-    let sources = flags.model.clone().map_or_else(workloads, |source| vec![source]);
-    let choices = flags.device.choice.clone().map_or(vec![Choice::Gpu, Choice::Cpu], |choice| vec![choice]);
+pub fn run(flags: &BenchFlags) -> Result<Report> {
+    let sources = flags.model.clone().map_or_else(ModelSource::workloads, |source| vec![source]);
+    let choices = flags.device.choice.as_deref().map_or(vec!["gpu", "cpu"], |choice| vec![choice]);
     let mut results = Vec::new();
     for source in &sources {
-        let model = flags.weights.load(source)?;
+        let model = flags.weights.source(source).load()?;
         let mut batches: Vec<usize> = flags.batch.iter().map(|batch| batch.get()).collect();
         if batches.is_empty() {
             batches.push(source.default_batch(&model));
@@ -119,17 +119,17 @@ fn is_missing_device(error: &anyhow::Error) -> bool {
 }
 
 fn measure(
-    flags: &Flags,
-    source: &Source,
+    flags: &BenchFlags,
+    source: &ModelSource,
     model: &Model,
     (input, target): &(Array, Array),
-    choice: &Choice,
+    choice: &str,
 ) -> Result<Measurement> {
     let batch = input.rows();
     let options = flags.series.options(Loss::Mse, batch, &flags.device.plan)?;
     // The device is opened anew each time, since the first gradient includes that.
     let start = Instant::now();
-    let device = choice.open()?;
+    let device = device::open(choice)?;
     let mut solver = Solver::new(&device, model, &options)?;
     let loss = solver.gradients(input, target)?.loss();
     let first_gradient_ms = milliseconds_since(start);
@@ -142,7 +142,7 @@ fn measure(
     let count = flags.steps.map(NonZeroUsize::get);
     let most = count.unwrap_or(usize::MAX);
     WARM_UP.at_most(most).measure(|| solver.repeat())?;
-    let step = count.map_or(STEPS, Budget::runs).measure(|| solver.repeat())?;
+    let step = count.map_or(STEPS, TimeBudget::runs).measure(|| solver.repeat())?;
     let round_trip = ROUND_TRIPS.at_most(most).measure(|| solver.gradients(input, target))?;
     let has_kernels = info.class.is_some() || flags.device.choice.is_some();
     let profile = (flags.profile && has_kernels).then(|| solver.profile()).transpose()?;

@@ -2,22 +2,23 @@
 
 use anyhow::Result;
 use clap::Args;
-use nilgrad::{AdapterClass, Array, Builder, Device, Inspection, Loss, Model, Options, Solver};
+use nilgrad::fit::ModelSource;
+use nilgrad::{AdapterClass, Array, Audit, Device, Inspection, Loss, Model, Options, Solver};
 use serde::Serialize;
 
-use crate::device::{Choice, DeviceFlags};
+use crate::device::DeviceFlags;
+use crate::digits;
 use crate::report::{Report, progress};
 use crate::text::{self, Align, figure};
-use crate::timing::Budget;
-use crate::{digits, recipe};
+use crate::timing::TimeBudget;
 
 pub const EXAMPLES: &[&str] = &["demo", "demo --device cpu"];
 
 const ROWS: usize = 512;
 const HIDDEN: [usize; 3] = [128, 64, 32];
 const CLASSES: usize = 10;
-const WARM_UP: Budget = Budget::millis(100, 1);
-const STEPS: Budget = Budget::millis(400, 5);
+const WARM_UP: TimeBudget = TimeBudget::millis(100, 1);
+const STEPS: TimeBudget = TimeBudget::millis(400, 5);
 
 const EXPLANATION: &str = "\
 Backpropagation solves one linear system, (I − B) X* = G.
@@ -28,7 +29,7 @@ Gradient only flows backwards, so B is nilpotent: applied once for each layer, i
 The series X* = G + BG + B²G + … therefore ends, and is exact. Each sweep adds one term.";
 
 #[derive(Debug, Args)]
-pub struct Flags {
+pub struct DemoFlags {
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -43,7 +44,7 @@ struct Problem {
 
 /// One term of the series, BᵏG.
 #[derive(Serialize)]
-struct Term {
+struct ShownTerm {
     layers: Vec<String>,
     norm: f64,
 }
@@ -55,9 +56,9 @@ struct Time {
     step_ms: f64,
 }
 
-pub fn run(flags: &Flags) -> Result<Report> {
+pub fn run(flags: &DemoFlags) -> Result<Report> {
     let problem = Problem::new(flags)?;
-    let device = flags.device.choice.as_ref().unwrap_or(&Choice::Gpu).open()?;
+    let device = flags.device.open_or("gpu")?;
     progress(format_args!("Compiling for {} …", device.info()));
     let (mut solver, loss) = problem.solve(&device)?;
     let statistics = solver.statistics();
@@ -100,17 +101,16 @@ pub fn run(flags: &Flags) -> Result<Report> {
 }
 
 impl Problem {
-    fn new(flags: &Flags) -> Result<Self> {
+    fn new(flags: &DemoFlags) -> Result<Self> {
         let sample =
             |all: Array| Array::from_fn([&[ROWS], &all.shape()[1..]].concat(), |at| all.values()[at]);
         let (images, labels) = digits::load()?;
         let (input, target) = (sample(images), sample(labels));
-        let mut b = Builder::new(0);
-        let x = b.input("input", &input.shape()[1..]);
-        let y = recipe::mlp(&mut b, x, &HIDDEN, CLASSES);
-        let mut options = Options::new(Loss::CrossEntropy, ROWS);
-        flags.device.plan.apply(&mut options);
-        Ok(Self { model: b.finish(y)?, options, input, target })
+        let hidden = HIDDEN.map(|width| width.to_string()).join(",");
+        let recipe =
+            ModelSource::parse(format!("mlp:{hidden},inputs={},outputs={CLASSES}", input.shape()[1]))?;
+        let options = flags.device.plan.options(Loss::CrossEntropy, ROWS);
+        Ok(Self { model: recipe.load()?, options, input, target })
     }
 
     /// A solver that has run the batch once, and the loss.
@@ -121,18 +121,21 @@ impl Problem {
     }
 
     /// The terms for k = 0…d as the device measures them. The last is past the end of the schedule.
-    fn terms(&self, device: &Device) -> Result<Vec<Term>> {
+    fn terms(&self, device: &Device) -> Result<Vec<ShownTerm>> {
         let Self { model, options, input, target } = self;
-        let norms = nilgrad::__private::term_norms(device, model, options, [input, target])?;
+        let norms = Audit::measure_terms(device, model, options, input, target)?;
         let mut reached = Inspection::new(model, options)?.layers_by_sweep.into_iter();
-        Ok(norms.into_iter().map(|norm| Term { layers: reached.next().unwrap_or_default(), norm }).collect())
+        Ok(norms
+            .into_iter()
+            .map(|norm| ShownTerm { layers: reached.next().unwrap_or_default(), norm })
+            .collect())
     }
 }
 
-fn show_series(report: &mut Report, terms: &[Term]) -> Result<()> {
+fn show_series(report: &mut Report, terms: &[ShownTerm]) -> Result<()> {
     let columns =
         [("sweep", Align::Right), ("term", Align::Left), ("reaches", Align::Left), ("norm", Align::Right)];
-    let row = |(k, Term { layers, norm }): (usize, &Term)| {
+    let row = |(k, ShownTerm { layers, norm }): (usize, &ShownTerm)| {
         let sweep = if layers.is_empty() { String::new() } else { k.to_string() };
         let norm = if *norm == 0.0 { "exactly 0".to_owned() } else { format!("{norm:.3e}") };
         vec![sweep, term_name(k), text::names(layers), norm]

@@ -10,7 +10,7 @@ use crate::text::{self, Align::Left};
 pub const EXAMPLES: &[&str] = &["devices"];
 
 #[derive(Serialize)]
-struct Entry {
+struct DeviceRow {
     /// What `--device` takes to choose it.
     id: String,
     #[serde(flatten)]
@@ -19,13 +19,13 @@ struct Entry {
 
 pub fn run() -> Result<Report> {
     let adapters = Device::adapters().into_iter().enumerate();
-    let mut entries: Vec<Entry> =
-        adapters.map(|(number, info)| Entry { id: number.to_string(), info }).collect();
-    entries.push(Entry { id: "cpu".to_owned(), info: Device::cpu().info().clone() });
+    let mut entries: Vec<DeviceRow> =
+        adapters.map(|(number, info)| DeviceRow { id: number.to_string(), info }).collect();
+    entries.push(DeviceRow { id: "cpu".to_owned(), info: Device::cpu().info().clone() });
 
     let mut report = Report::default();
     let columns = [("--device", Left), ("name", Left), ("back end", Left), ("class", Left), ("driver", Left)];
-    let row = |Entry { id, info }: &Entry| {
+    let row = |DeviceRow { id, info }: &DeviceRow| {
         let class = info.class.map(|class| class.to_string()).unwrap_or_default();
         vec![id.clone(), info.name.clone(), info.backend.clone(), class, info.driver.clone()]
     };

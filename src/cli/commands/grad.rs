@@ -4,16 +4,17 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use nilgrad::{Array, Gradients, Solver};
+use nilgrad::data::{require_writable, write_safetensors};
+use nilgrad::fit::{ModelSource, Task};
+use nilgrad::{Gradients, Loss, Solver};
 use serde::Serialize;
 
-use crate::dataset::{DataFlags, Dataset, TARGET_GROUP};
+use crate::data::{DataFlags, TARGET_GROUP};
 use crate::device::DeviceFlags;
-use crate::report::{Report, notice};
+use crate::model::{ModelFlags, source_parser};
+use crate::report::{Report, notice, notices};
 use crate::series::SeriesFlags;
-use crate::source::{ModelFlags, Source};
 use crate::text::{self, Align, counted};
-use crate::{data, output};
 
 pub const EXAMPLES: &[&str] = &[
     "grad model.onnx --input x.npy --target y.npy --loss mse --out g.safetensors --check",
@@ -25,10 +26,10 @@ pub const EXAMPLES: &[&str] = &[
 const TABLE_LINES: usize = 48;
 
 #[derive(Debug, Args)]
-pub struct Flags {
+pub struct GradFlags {
     /// An ONNX file, or a recipe: mlp:256,128, or mlp:, residual: or orthogonal: with width=32,depth=64
-    #[arg(value_parser = Source::parser())]
-    model: Source,
+    #[arg(value_parser = source_parser())]
+    model: ModelSource,
     /// Write the gradients to this safetensors file, under the parameters' names
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -52,32 +53,28 @@ pub struct Flags {
 }
 
 #[derive(Serialize)]
-struct Entry<'a> {
+struct GradientRow<'a> {
     name: &'a str,
     shape: &'a [usize],
     norm: f64,
 }
 
-pub fn run(flags: &Flags) -> Result<Report> {
+pub fn run(flags: &GradFlags) -> Result<Report> {
+    let (source, mut files) = (flags.weights.source(&flags.model), flags.data.files());
+    let loss = if flags.output_grad.is_some() { Loss::OutputGradient } else { flags.data.loss()? };
+    files.target = files.target.or(flags.output_grad.clone());
     if let Some(out) = &flags.out {
-        let seed = flags.output_grad.as_deref().map(data::file_of);
-        output::require_writable(
-            out,
-            flags.data.files().chain(seed).chain(flags.weights.files(&flags.model)),
-        )?;
+        require_writable(out, &[files.paths(), source.paths()].concat())?;
     }
-    let read = |known: &_| match &flags.output_grad {
-        Some(seed) => flags.data.load_with_seed(seed, known),
-        None => flags.data.load(known),
-    };
-    let (model, data) = flags.weights.load_with_data(&flags.model, read, Dataset::ends)?;
-    let (input, rows) = (data.input.all()?, data.input.rows());
+    let task = Task::load(&source, &files, loss, &notices())?;
+    let (data, rows) = (task.data(), task.data().rows());
+    let (input, target) = data.arrays(None)?;
     // For an empty input, the solver's message about its shape is the clearer one.
-    let mut options = flags.series.options(data.loss, rows.max(1), &flags.device.plan)?;
+    let mut options = flags.series.options(loss, rows.max(1), &flags.device.plan)?;
     options.input_gradient = flags.input_grad;
     let device = flags.device.open()?;
-    let mut solver = Solver::new(&device, &model, &options)?;
-    let gradients = solver.gradients(&input, &data.target)?;
+    let mut solver = Solver::new(&device, task.model(), &options)?;
+    let gradients = solver.gradients(&input, &target)?;
     require_finite(&gradients)?;
 
     let statistics = solver.statistics();
@@ -86,12 +83,12 @@ pub fn run(flags: &Flags) -> Result<Report> {
     report.set("batch", rows)?;
     report.set("loss", gradients.loss())?;
     report.set_all(&statistics)?;
-    if let Some(classes) = &data.schema.classes {
+    if let Some(classes) = data.classes() {
         report.set("classes", classes)?;
     }
     report.lines([
         format!("Device: {}", device.info()),
-        format!("Loss: {:?} ({}, {})", gradients.loss(), data.loss, counted(rows, "row")),
+        format!("Loss: {:?} ({}, {})", gradients.loss(), loss, counted(rows, "row")),
         format!(
             "Schedule: {}, {} (weight depth {})\n",
             statistics.schedule,
@@ -101,7 +98,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
     ]);
     list(&mut report, &gradients)?;
 
-    let check = flags.check.then(|| solver.check(&input, &data.target)).transpose()?;
+    let check = flags.check.then(|| solver.check(&input, &target)).transpose()?;
     if check.is_some() || flags.out.is_some() {
         report.line("");
     }
@@ -110,7 +107,7 @@ pub fn run(flags: &Flags) -> Result<Report> {
     }
     match &flags.out {
         Some(out) if check.is_none_or(|check| check.passed) => {
-            data::write_safetensors(out, gradients.iter())?;
+            write_safetensors(out, gradients.iter())?;
             report.line(format_args!("Wrote {}", out.display()));
             report.set("out", out.display().to_string())?;
         }
@@ -130,18 +127,14 @@ fn require_finite(gradients: &Gradients) -> Result<()> {
 }
 
 fn list(report: &mut Report, gradients: &Gradients) -> Result<()> {
-    let entries: Vec<Entry> = gradients
+    let entries: Vec<GradientRow> = gradients
         .iter()
-        .map(|(name, array)| Entry { name, shape: array.shape(), norm: norm(array) })
+        .map(|(name, array)| GradientRow { name, shape: array.shape(), norm: array.norm() })
         .collect();
     let columns = [("gradient", Align::Left), ("shape", Align::Left), ("norm", Align::Right)];
-    let row = |Entry { name, shape, norm }: &Entry| {
+    let row = |GradientRow { name, shape, norm }: &GradientRow| {
         vec![name.to_string(), format!("{shape:?}"), format!("{norm:.4e}")]
     };
     report.lines(text::abridged(text::table(&columns, entries.iter().map(row)), TABLE_LINES));
     report.set("gradients", entries)
-}
-
-fn norm(array: &Array) -> f64 {
-    array.values().iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
 }

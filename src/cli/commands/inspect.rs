@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
-use nilgrad::__private::write_atomically;
+use nilgrad::data::write_atomically;
+use nilgrad::fit::ModelSource;
 use nilgrad::{Inspection, Loss, Summary};
 
 use crate::device::PlanFlags;
+use crate::model::{ModelFlags, source_parser};
+use crate::output;
 use crate::report::Report;
 use crate::series::SeriesFlags;
-use crate::source::{ModelFlags, Source};
 use crate::text::{self, counted};
 
 pub const EXAMPLES: &[&str] = &[
@@ -27,11 +29,11 @@ const LIST_LINES: usize = 24;
 const PLAN_LINES: usize = 90;
 
 #[derive(Debug, Args)]
-pub struct Flags {
+pub struct InspectFlags {
     /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist,
     /// wide or deep
-    #[arg(value_parser = Source::parser())]
-    model: Source,
+    #[arg(value_parser = source_parser())]
+    model: ModelSource,
     /// The rows to plan for [default: the workload's or the model's own, else 128]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
@@ -55,8 +57,8 @@ pub struct Flags {
     series: SeriesFlags,
 }
 
-pub fn run(flags: &Flags) -> Result<Report> {
-    let model = flags.weights.load(&flags.model)?;
+pub fn run(flags: &InspectFlags) -> Result<Report> {
+    let model = flags.weights.source(&flags.model).load()?;
     let batch = flags.batch.map_or_else(|| flags.model.default_batch(&model), NonZeroUsize::get);
     let mut options = flags.series.options(flags.loss, batch, &flags.kernels)?;
     options.input_gradient = flags.input_grad;
@@ -124,8 +126,7 @@ fn list_plan(report: &mut Report, inspection: &Inspection) {
 
 /// Writes the kernels, and returns their files.
 fn dump(folder: &Path, kernels: &BTreeMap<String, String>) -> Result<Vec<String>> {
-    std::fs::create_dir_all(folder)
-        .with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    output::make_folder(folder)?;
     let write = |(name, source): (&String, &String)| {
         let path = folder.join(format!("{name}.wgsl"));
         write_atomically(&path, source.as_bytes())?;

@@ -20,34 +20,34 @@ use crate::report::Report;
 pub enum Command {
     /// Solve for a small network's gradient on the GPU, sweep by sweep; needs no file
     #[command(after_help = examples(demo::EXAMPLES))]
-    Demo(demo::Flags),
+    Demo(demo::DemoFlags),
     /// List the devices that can run a model
     #[command(after_help = examples(devices::EXAMPLES))]
     Devices,
     /// Show a model's parameters, sweeps and kernels, without opening a device
     #[command(after_help = examples(inspect::EXAMPLES))]
-    Inspect(inspect::Flags),
+    Inspect(inspect::InspectFlags),
     /// Compute a loss and its gradients for a batch
     #[command(after_help = examples(grad::EXAMPLES))]
-    Grad(grad::Flags),
+    Grad(grad::GradFlags),
     /// Show where a model's gradient goes, which layers matter, and what is wrong
     #[command(after_help = examples(audit::EXAMPLES))]
-    Audit(audit::Flags),
+    Audit(audit::AuditFlags),
     /// Train a model on a data file, and save it as ONNX
     #[command(after_help = examples(train::EXAMPLES))]
-    Train(Box<train::Flags>),
+    Train(Box<train::TrainFlags>),
     /// Give a model's answer for each row of a data file
     #[command(after_help = examples(predict::EXAMPLES))]
-    Predict(predict::Flags),
+    Predict(predict::PredictFlags),
     /// Time the gradient of a model, on the GPU beside the CPU
     #[command(after_help = examples(bench::EXAMPLES))]
-    Bench(bench::Flags),
+    Bench(bench::BenchFlags),
     /// Find the fastest kernels for a model on this adapter, and cache them
     #[command(after_help = examples(tune::EXAMPLES))]
-    Tune(tune::Flags),
+    Tune(tune::TuneFlags),
     /// Learn an image with a hash grid and a small network, and write what was learnt
     #[command(after_help = examples(fit_image::EXAMPLES))]
-    FitImage(fit_image::Flags),
+    FitImage(fit_image::FitImageFlags),
 }
 
 impl Command {

@@ -5,22 +5,22 @@ use std::num::NonZeroUsize;
 use anyhow::{Context, Result};
 use clap::Args;
 use nilgrad::Loss;
+use nilgrad::fit::ModelSource;
 
-use crate::cache::tuning_file;
-use crate::device::{Choice, DeviceFlags};
+use crate::device::DeviceFlags;
+use crate::model::{ModelFlags, source_parser};
+use crate::random::random_batch;
 use crate::report::{Report, notice, progress};
 use crate::series::SeriesFlags;
-use crate::source::{ModelFlags, Source};
 use crate::text::figure;
-use crate::workload::random_batch;
 
 pub const EXAMPLES: &[&str] = &["tune model.onnx --batch 128", "tune wide"];
 
 #[derive(Debug, Args)]
-pub struct Flags {
+pub struct TuneFlags {
     /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist, wide or deep
-    #[arg(value_parser = Source::parser())]
-    model: Source,
+    #[arg(value_parser = source_parser())]
+    model: ModelSource,
     /// The batch size that the model will run with [default: the workload's or the model's own, else 128]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
@@ -32,12 +32,12 @@ pub struct Flags {
     device: DeviceFlags,
 }
 
-pub fn run(flags: &Flags) -> Result<Report> {
-    let model = flags.weights.load(&flags.model)?;
+pub fn run(flags: &TuneFlags) -> Result<Report> {
+    let model = flags.weights.source(&flags.model).load()?;
     let batch = flags.batch.map_or_else(|| flags.model.default_batch(&model), NonZeroUsize::get);
     let options = flags.series.options(Loss::Mse, batch, &flags.device.plan)?;
-    let mut device = flags.device.choice.as_ref().unwrap_or(&Choice::Gpu).open()?;
-    let file = tuning_file(device.info()).context("there is no cache folder; set NILGRAD_CACHE_DIR")?;
+    let mut device = flags.device.open_or("gpu")?;
+    let file = device.tuning_file().context("there is no cache folder; set NILGRAD_CACHE_DIR")?;
     if let Some(folder) = file.parent() {
         std::fs::create_dir_all(folder)
             .with_context(|| format!("the cache folder {} cannot be made", folder.display()))?;

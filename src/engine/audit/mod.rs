@@ -7,6 +7,7 @@ mod eigen;
 mod findings;
 mod flow;
 mod inputs;
+pub(crate) mod page;
 mod report;
 mod scaled;
 mod series;
@@ -46,13 +47,19 @@ pub(crate) enum AuditScope {
     Terms,
 }
 
-/// [`Audit::term_norms`] alone, which takes far fewer kernels.
-pub fn term_norms(device: &Device, model: &Model, options: &Options, batch: [&Array; 2]) -> Result<Vec<f64>> {
-    let graph = model.graph(batch[0].rows().max(1))?;
-    Ok(Audit::for_graph(device, graph, options, batch, AuditScope::Terms)?.term_norms)
-}
-
 impl Audit {
+    /// The [`term_norms`](Self::term_norms) alone, which take far fewer kernels than a whole audit.
+    pub fn measure_terms(
+        device: &Device,
+        model: &Model,
+        options: &Options,
+        input: &Array,
+        target: &Array,
+    ) -> Result<Vec<f64>> {
+        let graph = model.graph(input.rows().max(1))?;
+        Ok(Self::for_graph(device, graph, options, [input, target], AuditScope::Terms)?.term_norms)
+    }
+
     /// Audits `model` on one batch, which must fit the device at once. The options' `batch`,
     /// `schedule`, `terms` and `input_gradient` play no part.
     ///

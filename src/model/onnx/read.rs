@@ -53,7 +53,8 @@ pub(crate) fn decode(bytes: Bytes, path: Option<&Path>) -> Result<ModelProto> {
 }
 
 /// The side files that the model at `path` names. Any fault of the file is left for its loading to tell.
-pub fn side_files(path: &Path) -> Vec<PathBuf> {
+#[cfg_attr(not(feature = "fit"), allow(dead_code))]
+pub(crate) fn side_files(path: &Path) -> Vec<PathBuf> {
     // A pipe can be read only once.
     let bytes = path.is_file().then(|| read_file(path).ok()).flatten();
     let mut model = bytes.and_then(|bytes| ModelProto::decode(bytes).ok()).unwrap_or_default();

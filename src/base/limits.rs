@@ -1,0 +1,36 @@
+//! The largest things that nilgrad takes. `docs/limits.md` lists them for users.
+
+// Some serve only the features `data` and `fit`.
+#![cfg_attr(not(feature = "fit"), allow(dead_code))]
+
+// A model.
+
+/// The most axes that a tensor can have.
+pub(crate) const MAX_RANK: usize = 16;
+/// The most elements of one tensor in one row. Kernels index with 32 bits.
+pub(crate) const MAX_ELEMENTS: usize = 1 << 30;
+/// The greatest `depth` of a recipe.
+pub(crate) const MAX_RECIPE_DEPTH: usize = 10_000;
+/// The most weights of a recipe, in all: the 2 GiB that an ONNX file can hold.
+pub(crate) const MAX_RECIPE_WEIGHTS: usize = 1 << 29;
+
+// Data.
+
+/// The largest file.
+pub(crate) const MAX_FILE_BYTES: u64 = 8 << 30;
+/// The most that a gzipped file or a member of an `.npz` may unpack to.
+pub(crate) const MAX_UNPACKED_BYTES: u64 = 4 << 30;
+/// The largest table. Text takes several times its size in memory.
+pub(crate) const MAX_TABLE_BYTES: usize = 1 << 30;
+/// The most columns in a table.
+pub(crate) const MAX_COLUMNS: usize = 1 << 20;
+/// The most elements in an array, over all its rows.
+pub(crate) const MAX_ARRAY_ELEMENTS: usize = 1 << 31;
+/// The most axes of an array.
+pub(crate) const MAX_ARRAY_RANK: usize = 8;
+/// The longest `.npy` header, which is NumPy's own limit too.
+pub(crate) const MAX_HEADER_BYTES: usize = 10_000;
+/// The most pixels in an image.
+pub(crate) const MAX_PIXELS: u64 = 1 << 27;
+/// The longest side that an image can be brought to.
+pub(crate) const MAX_IMAGE_SIDE: usize = 1 << 14;

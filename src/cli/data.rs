@@ -1,0 +1,96 @@
+//! The flags that name inputs, targets and a loss, and those that prepare images.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{ArgGroup, Args, ValueEnum};
+use nilgrad::Loss;
+use nilgrad::data::{Files, ImageFit, ImageOptions};
+
+/// A command can offer another kind of target by adding its own flag to this group.
+pub const TARGET_GROUP: &str = "targets";
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Data", group = ArgGroup::new(TARGET_GROUP))]
+pub struct DataFlags {
+    /// The inputs, a row for each example: .npy, .npz, safetensors, IDX or CSV, or a folder of PNG or JPEG
+    /// images with a subfolder for each class
+    #[arg(long, value_name = "X")]
+    input: PathBuf,
+    /// The targets; for cross-entropy, class numbers, class names or one-hot rows
+    #[arg(long, value_name = "Y", group = TARGET_GROUP)]
+    target: Option<PathBuf>,
+    /// The column of the input table that holds the targets
+    #[arg(long, value_name = "NAME", group = TARGET_GROUP)]
+    target_column: Option<String>,
+    /// A column of the input table to leave out, such as a name or an ID; can be repeated
+    #[arg(long, value_name = "NAME")]
+    ignore_column: Vec<String>,
+    /// mse, l1, huber, cross-entropy or bce; the last two take logits
+    #[arg(long, value_name = "NAME", required = true)]
+    loss: Option<Loss>,
+    #[command(flatten)]
+    images: ImageFlags,
+}
+
+impl DataFlags {
+    pub fn files(&self) -> Files {
+        let mut files = self.images.files(&self.input);
+        files.target.clone_from(&self.target);
+        files.target_column.clone_from(&self.target_column);
+        files.ignore_columns.clone_from(&self.ignore_column);
+        files
+    }
+
+    pub fn loss(&self) -> Result<Loss> {
+        self.loss.context("--loss is needed")
+    }
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum FitName {
+    /// Keep the largest part in the centre
+    Crop,
+    /// Keep all of it, distorted
+    Stretch,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Images")]
+pub struct ImageFlags {
+    /// The size that images are brought to: N, or WIDTHxHEIGHT [default: the model's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    image_size: Option<[usize; 2]>,
+    /// How an image gets those proportions [default: the model's, or crop]
+    #[arg(long, value_name = "HOW")]
+    image_fit: Option<FitName>,
+    /// Subtracted from values of 0 to 1: one number, or one for each channel [default: the model's, or 0]
+    #[arg(long, value_name = "F,F,F", value_delimiter = ',', allow_hyphen_values = true)]
+    image_mean: Option<Vec<f32>>,
+    /// Then divides them [default: the model's, or 1]
+    #[arg(long, value_name = "F,F,F", value_delimiter = ',')]
+    image_std: Option<Vec<f32>>,
+}
+
+fn parse_size(text: &str) -> Result<[usize; 2], String> {
+    let most = ImageOptions::MAX_SIDE;
+    let (width, height) = text.split_once(['x', '×']).unwrap_or((text, text));
+    let side = |text: &str| text.trim().parse().ok().filter(|side| (1..=most).contains(side));
+    let size = side(width).zip(side(height)).map(<[usize; 2]>::from);
+    size.ok_or_else(|| format!("write N or WIDTHxHEIGHT, with whole numbers from 1 to {most}"))
+}
+
+impl ImageFlags {
+    /// The inputs at this path, with any images prepared as the flags say.
+    pub fn files(&self, input: impl Into<PathBuf>) -> Files {
+        let mut files = Files::new(input);
+        files.images.size = self.image_size;
+        files.images.fit = self.image_fit.map(|name| match name {
+            FitName::Crop => ImageFit::Crop,
+            FitName::Stretch => ImageFit::Stretch,
+        });
+        files.images.mean.clone_from(&self.image_mean);
+        files.images.std.clone_from(&self.image_std);
+        files
+    }
+}

@@ -1,0 +1,85 @@
+//! The flags that choose the optimizer and its rate.
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use nilgrad::Error::Usage;
+use nilgrad::{Optimizer, Training};
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum OptimizerName {
+    Sgd,
+    Adam,
+    Adamw,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Decay {
+    Constant,
+    Cosine,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Optimizer")]
+pub struct OptimizerFlags {
+    /// The rule of an update, as PyTorch defines it
+    #[arg(long, value_name = "NAME", default_value = "adam", ignore_case = true)]
+    optimizer: OptimizerName,
+    /// The learning rate, or the start of its cosine
+    #[arg(long, value_name = "F", default_value_t = 0.001, value_parser = positive, allow_negative_numbers = true)]
+    lr: f64,
+    /// A cosine falls to 0 at the end of the last epoch
+    #[arg(long, value_name = "NAME", default_value = "cosine")]
+    lr_schedule: Decay,
+    /// The momentum of sgd [default: 0.9]
+    #[arg(long, value_name = "F", value_parser = share, allow_negative_numbers = true)]
+    momentum: Option<f64>,
+    /// Added to the gradient, or for adamw applied apart from it [default: 0; 0.01 for adamw]
+    #[arg(long, value_name = "F", value_parser = not_negative, allow_negative_numbers = true)]
+    weight_decay: Option<f64>,
+    /// Scale the gradient down where its norm over all parameters is greater than this
+    #[arg(long, value_name = "NORM", value_parser = positive, allow_negative_numbers = true)]
+    clip: Option<f64>,
+}
+
+impl OptimizerFlags {
+    pub fn validate(&self) -> Result<()> {
+        ensure!(
+            self.momentum.is_none() || self.optimizer == OptimizerName::Sgd,
+            Usage("--momentum goes with --optimizer sgd".to_owned())
+        );
+        Ok(())
+    }
+
+    pub fn has_cosine(&self) -> bool {
+        self.lr_schedule == Decay::Cosine
+    }
+
+    pub fn training(&self) -> Training {
+        let optimizer = match self.optimizer {
+            OptimizerName::Sgd => Optimizer::Sgd,
+            OptimizerName::Adam => Optimizer::Adam,
+            OptimizerName::Adamw => Optimizer::AdamW,
+        };
+        let mut training = Training::new(optimizer, self.lr);
+        training.momentum = self.momentum.unwrap_or(training.momentum);
+        training.weight_decay = self.weight_decay.unwrap_or(training.weight_decay);
+        training.clip_norm = self.clip;
+        training
+    }
+}
+
+fn number(text: &str, range: std::ops::Range<f64>, rule: &'static str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value| range.contains(value)).ok_or(rule)
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    number(text, f64::MIN_POSITIVE..f64::INFINITY, "expected a number above 0")
+}
+
+fn not_negative(text: &str) -> Result<f64, &'static str> {
+    number(text, 0.0..f64::INFINITY, "expected a number from 0 up")
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    number(text, 0.0..1.0, "expected a number from 0 to below 1")
+}

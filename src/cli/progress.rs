@@ -1,0 +1,80 @@
+//! Shows a run on standard error: a bar on a terminal, and plain lines elsewhere.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use nilgrad::fit::{Epoch, RunProgress};
+
+use crate::report::to_stderr;
+use crate::text::figure;
+
+/// Without a terminal, a long epoch gets a line this often.
+const SILENCE: Duration = Duration::from_secs(30);
+
+pub struct RunDisplay {
+    bar: ProgressBar,
+    epochs: usize,
+    /// Whether there is test data.
+    tested: bool,
+    /// The step at which this process took over, and when.
+    start: (u64, Instant),
+    last_line: Instant,
+}
+
+impl RunDisplay {
+    pub fn new(epochs: usize, tested: bool, done: u64, steps: u64) -> Result<Self> {
+        let style = ProgressStyle::with_template("{prefix} {wide_bar} {msg}")?;
+        let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear);
+        let now = Instant::now();
+        Ok(Self { bar: bar.with_position(done), epochs, tested, start: (done, now), last_line: now })
+    }
+
+    pub fn show(&mut self, progress: &RunProgress) {
+        match &progress.finished {
+            Some(epoch) => self.finish_epoch(epoch),
+            None => self.advance(progress),
+        }
+    }
+
+    fn advance(&mut self, progress: &RunProgress) {
+        let RunProgress { epoch, steps: done, loss, learning_rate: rate, .. } = *progress;
+        let pace = self.start.1.elapsed().div_f64((done - self.start.0).max(1) as f64);
+        let steps = self.bar.length().unwrap_or(done);
+        let left = HumanDuration(pace.mul_f64(steps.saturating_sub(done) as f64));
+        let (place, state) =
+            (self.place(epoch), format!("loss {}  rate {rate:.1e}  {left:#} left", loss_text(loss)));
+        if self.bar.is_hidden() && self.last_line.elapsed() > SILENCE {
+            self.line(&format!("{place}  step {done}/{steps}  {state}"));
+        }
+        self.bar.set_position(done);
+        self.bar.set_prefix(place);
+        self.bar.set_message(state);
+    }
+
+    fn finish_epoch(&mut self, epoch: &Epoch) {
+        let mut parts = vec![self.place(epoch.epoch), format!("loss {}", loss_text(epoch.loss))];
+        if self.tested {
+            parts.push(format!("test loss {}", epoch.test_loss.map_or("not finite".to_owned(), loss_text)));
+        }
+        parts.extend(epoch.test_accuracy.map(|share| format!("test accuracy {:.2}%", 100.0 * share)));
+        parts.push(format!("rate {:.1e}", epoch.learning_rate));
+        parts.extend((epoch.skipped_steps > 0).then(|| format!("skipped steps {}", epoch.skipped_steps)));
+        parts.push(format!("{} s", figure(self.start.1.elapsed().as_secs_f64())));
+        self.line(&parts.join("  "));
+    }
+
+    fn place(&self, epoch: usize) -> String {
+        format!("epoch {epoch:>0$}/{1}", self.epochs.to_string().len(), self.epochs)
+    }
+
+    fn line(&mut self, line: &str) {
+        self.bar.suspend(|| to_stderr(line));
+        self.last_line = Instant::now();
+    }
+}
+
+/// Four decimals, or an exponent where those would say too little or too much.
+pub fn loss_text(loss: f64) -> String {
+    if (0.01..1e5).contains(&loss) { format!("{loss:.4}") } else { format!("{loss:.3e}") }
+}

@@ -1,0 +1,73 @@
+//! Reads one array from a file of named arrays: `.npz` or safetensors.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use flate2::bufread::DeflateDecoder;
+use rawzip::{CompressionMethod, ZipArchive};
+
+use super::elements::StoredArray;
+use super::{npy, unpack};
+use crate::base::{Array, safetensors};
+use crate::data::messages::{DataFile, listed, quoted};
+
+pub(crate) fn is_npz(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06")
+}
+
+/// Safetensors has no signature, but no text opens with a 64-bit length and a brace.
+pub(crate) fn is_safetensors(bytes: &[u8]) -> bool {
+    matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+}
+
+pub(crate) fn read_npz(bytes: &[u8], name: Option<&str>, source: &DataFile) -> Result<Array> {
+    const DAMAGED: &str = "the .npz file is damaged or cut off";
+    let zip = ZipArchive::from_slice(bytes).context(DAMAGED)?;
+    let mut members = HashMap::new();
+    for member in zip.entries() {
+        let member = member.context(DAMAGED)?;
+        if let Some(name) = member.file_path().as_bytes().strip_suffix(b".npy") {
+            members.insert(String::from_utf8_lossy(name).into_owned(), member);
+        }
+    }
+    ensure!(!members.is_empty(), "this zip file holds no .npy array; if it is a spreadsheet, save it as CSV");
+    let name = choose(members.keys().cloned().collect(), name)?;
+    let member = &members[&name];
+    let read = || {
+        let entry = zip.get_entry(member.wayfinder()).context(DAMAGED)?;
+        let packed = entry.data();
+        let bytes = match member.compression_method() {
+            CompressionMethod::STORE => unpack::npy(entry.verifying_reader(packed), packed.len())?,
+            CompressionMethod::DEFLATE => {
+                unpack::npy(entry.verifying_reader(DeflateDecoder::new(packed)), packed.len())?
+            }
+            other => bail!("the compression method {other} is not supported"),
+        };
+        let (storage, data) = npy::split(&bytes)?;
+        storage.decode(data, source)
+    };
+    read().with_context(|| format!("array {}", quoted(&name)))
+}
+
+pub(crate) fn read_safetensors(bytes: &[u8], name: Option<&str>, source: &DataFile) -> Result<Array> {
+    let arrays = safetensors::arrays(bytes).context("the safetensors file is damaged or cut off")?;
+    let name = choose(arrays.iter().map(|array| array.name.clone()).collect(), name)?;
+    let array = &arrays[arrays.partition_point(|array| array.name < name)];
+    let Some((kind, element_bytes)) = array.element() else {
+        bail!("array {} has the unsupported type {}: save it as float32", quoted(&name), array.dtype);
+    };
+    let storage = StoredArray::new(array.shape.clone(), kind, element_bytes);
+    storage.decode(array.data, source).with_context(|| format!("array {}", quoted(&name)))
+}
+
+/// The name asked for, or else the only one.
+fn choose(mut names: Vec<String>, wanted: Option<&str>) -> Result<String> {
+    names.sort();
+    match (wanted, &names[..]) {
+        (_, []) => bail!("the file holds no array"),
+        (None, [only]) => Ok(only.clone()),
+        (None, _) => bail!("the file holds several arrays, so choose one with FILE:NAME: {}", listed(names)),
+        (Some(wanted), _) if names.iter().any(|name| name == wanted) => Ok(wanted.to_owned()),
+        (Some(wanted), _) => bail!("no array is called {wanted:?}; the file holds {}", listed(names)),
+    }
+}

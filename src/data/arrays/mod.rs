@@ -1,0 +1,8 @@
+//! The binary formats: `.npy`, `.npz`, safetensors and IDX, and gzip around any file.
+
+pub(crate) mod archive;
+pub(crate) mod elements;
+pub(crate) mod header;
+mod idx;
+pub(crate) mod npy;
+pub(crate) mod unpack;

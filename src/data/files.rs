@@ -1,0 +1,40 @@
+//! Names the files of a data set, and how they are to be read.
+
+use std::path::PathBuf;
+
+use super::bytes::file_of;
+use super::preparation::ImageOptions;
+
+/// The files that hold a set of examples. `FILE:NAME` chooses one array of an `.npz` or safetensors file.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Files {
+    /// The inputs, a row for each example: a data file, an image, or a folder of images.
+    pub input: PathBuf,
+    /// The targets. Without them, those are the `target_column`, or the subfolders of images.
+    pub target: Option<PathBuf>,
+    /// The column of the input table that holds the targets.
+    pub target_column: Option<String>,
+    /// Columns of the input table to leave out.
+    pub ignore_columns: Vec<String>,
+    /// For inputs that are images.
+    pub images: ImageOptions,
+}
+
+impl Files {
+    /// These inputs, and nothing else yet.
+    pub fn new(input: impl Into<PathBuf>) -> Self {
+        Self {
+            input: input.into(),
+            target: None,
+            target_column: None,
+            ignore_columns: Vec::new(),
+            images: ImageOptions::default(),
+        }
+    }
+
+    /// The files and folders that reading opens.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        std::iter::once(&self.input).chain(&self.target).map(|path| file_of(path)).collect()
+    }
+}

@@ -1,0 +1,62 @@
+//! Decodes one PNG or JPEG file, the right way up.
+
+use std::io::Cursor;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
+
+use crate::base::limits::MAX_PIXELS;
+use crate::data::bytes::load;
+
+/// Reads a PNG or JPEG file, whatever its name says, and turns it as its EXIF data asks.
+pub(crate) fn decode(path: &Path) -> Result<DynamicImage> {
+    decode_bytes(&load(path)?).with_context(|| path.display().to_string())
+}
+
+pub(crate) fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
+    let format = match image::guess_format(bytes) {
+        Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg)) => format,
+        Ok(other) => bail!("it is a {other:?} image; convert it to PNG or JPEG"),
+        Err(_) => bail!("it is not a PNG or JPEG image"),
+    };
+    ensure!(format != ImageFormat::Jpeg || jpeg_is_whole(bytes), "the image is cut off");
+    let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(damaged)?;
+    let (width, height) = decoder.dimensions();
+    ensure!(
+        (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))),
+        "it has {width}×{height} pixels; an image can have from 1 to {MAX_PIXELS}"
+    );
+    // Deflate packs at most 1,032 bytes into one, and a JPEG spends at least a bit on 8 × 8 pixels.
+    let densest = if format == ImageFormat::Png { 1032 * 8 } else { 64 * 8 };
+    ensure!(
+        u64::from(width) * u64::from(height) <= densest * bytes.len() as u64,
+        "it claims {width}×{height} pixels, which its {} bytes cannot hold",
+        bytes.len()
+    );
+    let orientation = decoder.orientation().map_err(damaged)?;
+    let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    image.apply_orientation(orientation);
+    Ok(image)
+}
+
+/// The decoder's errors repeat their causes, so only the outermost is kept.
+fn damaged(error: image::ImageError) -> anyhow::Error {
+    anyhow::anyhow!("the image is damaged: {}", error.to_string().trim_end())
+}
+
+/// Whether an end marker follows the start of the pixels. The decoder would fill a missing part with grey.
+/// The segments before are stepped over, since a thumbnail among them has an end marker of its own.
+fn jpeg_is_whole(mut bytes: &[u8]) -> bool {
+    const END: [u8; 2] = [0xff, 0xd9];
+    loop {
+        bytes = match bytes {
+            [0xff, 0xda, pixels @ ..] => return pixels.windows(2).any(|pair| pair == END),
+            [0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] => {
+                bytes.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..).unwrap_or_default()
+            }
+            [_, rest @ ..] => rest,
+            [] => return false,
+        };
+    }
+}

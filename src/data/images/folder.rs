@@ -1,0 +1,145 @@
+//! Lists the images in a folder, each with the subfolder that gives its class.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use walkdir::WalkDir;
+
+use crate::data::messages::{DataFile, Notices, listed, quoted};
+use crate::data::tables::table::Table;
+
+const EXTENSIONS: [&str; 5] = ["png", "jpg", "jpeg", "jpe", "jfif"];
+/// Images that would go missing from the data if they were skipped.
+const OTHER_IMAGES: [&str; 9] = ["avif", "bmp", "gif", "heic", "heif", "jxl", "tif", "tiff", "webp"];
+
+/// The images of a folder in the order of their paths, or a single image.
+#[derive(Debug)]
+pub(crate) struct Folder {
+    pub root: PathBuf,
+    pub files: Vec<PathBuf>,
+    source: DataFile,
+}
+
+impl Folder {
+    /// `None` for a file that is no image.
+    pub(crate) fn open(path: &Path, notices: &Notices) -> Result<Option<Self>> {
+        let source = DataFile::new(path.display(), notices);
+        let files = match path.is_dir() {
+            true => list(path, &source).with_context(|| source.to_string())?,
+            false if is_image(path) => vec![path.to_owned()],
+            false => return Ok(None),
+        };
+        Ok(Some(Self { root: path.to_owned(), files, source }))
+    }
+
+    /// For each image, the name of the subfolder of the root that holds it.
+    pub(crate) fn classes(&self) -> Result<Vec<String>> {
+        let class = |file: &PathBuf| {
+            let mut parts = file.strip_prefix(&self.root)?.iter();
+            match (parts.next(), parts.next()) {
+                (Some(class), Some(_)) => Ok(class.to_string_lossy().into_owned()),
+                _ => bail!(
+                    "{} has no class: put each image in a subfolder named after its class, or give --target",
+                    file.display()
+                ),
+            }
+        };
+        self.files.iter().map(class).collect()
+    }
+
+    /// Where a column of a table of targets names image files: takes it, and gives each image's row. A name
+    /// can be any end of the image's path.
+    pub(crate) fn rows_in(&self, table: &mut Table) -> Result<Option<Vec<usize>>> {
+        let Some(column) = table.take_column_of(|cell| EXTENSIONS.contains(&&*extension(cell.as_ref())))
+        else {
+            self.tell_order();
+            return Ok(None);
+        };
+        let mut rows = HashMap::new();
+        for (row, name) in column.texts()?.into_iter().enumerate() {
+            let path = PathBuf::from_iter(name.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")));
+            ensure!(rows.insert(path, row).is_none(), "the targets name {} twice", quoted(name));
+        }
+        let mut owners = HashMap::new();
+        let row = |file| {
+            let parts =
+                Vec::from_iter(Path::iter(file).filter(|part| *part != std::path::MAIN_SEPARATOR_STR));
+            let row = (0..parts.len()).find_map(|first| rows.get(&PathBuf::from_iter(&parts[first..])));
+            let row = *row.with_context(|| format!("the targets have no row for {}", file.display()))?;
+            match owners.insert(row, file) {
+                Some(other) => {
+                    bail!("one row of the targets fits both {} and {}", other.display(), file.display())
+                }
+                None => Ok(row),
+            }
+        };
+        let found: Vec<usize> = self.files.iter().map(PathBuf::as_path).map(row).collect::<Result<_>>()?;
+        if rows.len() > found.len() {
+            let rest = rows.len() - found.len();
+            self.source.notice(format_args!("no image is here for {rest} of the targets"));
+        }
+        Ok(Some(found))
+    }
+
+    /// For targets that go with the images by their order alone.
+    pub(crate) fn tell_order(&self) {
+        let first = self
+            .files
+            .iter()
+            .take(4)
+            .map(|file| file.strip_prefix(&self.root).unwrap_or(file).to_string_lossy());
+        if self.files.len() > 1 {
+            let message =
+                format!("the targets must be in the order of the paths, which starts {}", listed(first));
+            self.source.notice(message);
+        }
+    }
+}
+
+fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// Looks only into an ordinary file, since a pipe can be read just once.
+pub(crate) fn is_image(path: &Path) -> bool {
+    let mut start = [0; 8];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && (start == *b"\x89PNG\r\n\x1a\n" || start.starts_with(b"\xff\xd8\xff"))
+}
+
+fn list(root: &Path, source: &DataFile) -> Result<Vec<PathBuf>> {
+    let is_hidden = |name: &str| name.starts_with('.') || name == "__MACOSX";
+    let entries = WalkDir::new(root).min_depth(1).follow_links(true).sort_by_file_name().into_iter();
+    let (mut files, mut folders, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
+    for entry in entries.filter_entry(|entry| !is_hidden(&entry.file_name().to_string_lossy())) {
+        // The error's text has its cause already.
+        let entry = entry.map_err(|error| anyhow::anyhow!("{error}"))?;
+        let path = entry.path();
+        let extension = extension(path);
+        if entry.file_type().is_dir() {
+            folders.extend((entry.depth() == 1).then(|| entry.into_path()));
+        } else if entry.file_type().is_file() && EXTENSIONS.contains(&&*extension) || is_image(path) {
+            files.push(entry.into_path());
+        } else if OTHER_IMAGES.contains(&&*extension) {
+            bail!("{} is not a PNG or JPEG image; convert it, or move it away", path.display());
+        } else {
+            skipped.push(entry.into_path());
+        }
+    }
+    ensure!(!files.is_empty(), "the folder holds no PNG or JPEG image");
+    let holds_image = |folder: &PathBuf| {
+        files.get(files.partition_point(|file| file < folder)).is_some_and(|file| file.starts_with(folder))
+    };
+    folders.retain(|folder| !holds_image(folder));
+    for (paths, what) in [(skipped, "files that are no images"), (folders, "folders with no image")] {
+        if !paths.is_empty() {
+            let names = paths.iter().map(|path| path.strip_prefix(root).unwrap_or(path).to_string_lossy());
+            source.notice(format_args!("skipped {what}: {}", listed(names)));
+        }
+    }
+    Ok(files)
+}

@@ -1,0 +1,6 @@
+//! PNG and JPEG files as a model's inputs.
+
+pub(crate) mod decode;
+pub(crate) mod folder;
+mod pixels;
+pub(crate) mod set;

@@ -1,0 +1,129 @@
+//! What a saved model remembers of its data: the loss, the names of columns and classes, and
+//! how images are prepared.
+//! It is one entry of the ONNX file's metadata, as JSON with a version.
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::preparation::Preparation;
+use super::versioned;
+use crate::model::Model;
+use crate::system::loss::Loss;
+
+const KEY: &str = "nilgrad.data";
+const VERSION: u64 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Schema {
+    /// The loss's name, which says how to read the outputs.
+    pub loss: Option<String>,
+    /// Where the inputs were a table: its columns, in the order that the model takes them.
+    pub columns: Option<Vec<String>>,
+    /// Where the targets were columns of a table: their names.
+    pub targets: Option<Vec<String>>,
+    /// Where the targets were names of classes: the name for each class number.
+    pub classes: Option<Vec<String>>,
+    /// Where the inputs were images.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub images: Option<Preparation>,
+    /// What the graph says, where there is one already: a row's shape, and the number of classes.
+    #[serde(skip)]
+    pub input_shape: Option<Vec<usize>>,
+    #[serde(skip)]
+    pub class_count: Option<usize>,
+}
+
+impl Schema {
+    /// The model's entry. For a model that has none, only its shapes are known.
+    pub(crate) fn of(model: &Model) -> Result<Self> {
+        let read = |text| {
+            let schema: Self = versioned::read(text, VERSION)?;
+            if let Some(columns) = &schema.columns {
+                let inputs: usize = model.input_shape().iter().product();
+                ensure!(columns.len() == inputs, "it names {} columns for {inputs} inputs", columns.len());
+            }
+            if let Some(classes) = &schema.classes {
+                let count = class_count(model);
+                ensure!(classes.len() == count, "it names {} classes, but there are {count}", classes.len());
+            }
+            Ok(schema)
+        };
+        let schema = model.metadata(KEY).map_or(Ok(Self::default()), read);
+        let schema = schema.with_context(|| format!("the model's metadata entry {KEY}"))?;
+        Ok(Self {
+            input_shape: Some(model.input_shape().to_vec()),
+            class_count: Some(class_count(model)),
+            ..schema
+        })
+    }
+
+    /// What still holds once the last layer is replaced.
+    pub(crate) fn of_inputs(self) -> Self {
+        Self { loss: None, targets: None, classes: None, class_count: None, ..self }
+    }
+
+    pub(crate) fn store_in(&self, model: &mut Model) -> Result<()> {
+        model.set_metadata(KEY, versioned::write(self, VERSION)?);
+        Ok(())
+    }
+
+    pub(crate) fn loss(&self) -> Option<Loss> {
+        self.loss.as_ref()?.parse().ok()
+    }
+}
+
+/// The classes that a model can tell apart. One logit stands for two.
+pub(crate) fn class_count(model: &Model) -> usize {
+    model.output_shape().first().map_or(2, |&logits| logits.max(2))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = r#"{"version":1,"loss":"cross-entropy","columns":["mass","legs"],"targets":["kind"],"classes":["bird","cat","dog"]}"#;
+
+    fn model_with(entry: &str) -> Model {
+        let mut b = crate::model::builder::Builder::new(0);
+        let x = b.input("x", &[2]);
+        let y = b.linear("fc", x, 3);
+        let mut model = b.finish(y).unwrap();
+        model.set_metadata(KEY, entry);
+        model
+    }
+
+    #[test]
+    fn version_1_is_read_and_written() {
+        let schema = Schema::of(&model_with(VERSION_1)).unwrap();
+        assert_eq!(schema.loss(), Some(Loss::CrossEntropy));
+        assert_eq!(schema.columns.as_ref().unwrap(), &["mass", "legs"]);
+        assert_eq!(schema.classes.as_ref().unwrap(), &["bird", "cat", "dog"]);
+        let mut model = model_with("");
+        schema.store_in(&mut model).unwrap();
+        assert_eq!(model.metadata(KEY), Some(VERSION_1));
+    }
+
+    #[test]
+    fn version_1_with_images_is_read_and_written() {
+        let entry =
+            VERSION_1.replace('}', r#","images":{"fit":"stretch","mean":[0.5],"std":[0.25,0.5,1.0]}}"#);
+        let schema = Schema::of(&model_with(&entry)).unwrap();
+        assert_eq!(schema.images.as_ref().unwrap().std, [0.25, 0.5, 1.0]);
+        let mut model = model_with("");
+        schema.store_in(&mut model).unwrap();
+        assert_eq!(model.metadata(KEY), Some(&*entry));
+    }
+
+    #[test]
+    fn an_entry_that_is_newer_or_does_not_fit_the_model_is_refused() {
+        for (old, new, cause) in [
+            (":1,", ":2,", "version 2"),
+            ("\"mass\",", "", "1 columns for 2 inputs"),
+            ("\"bird\",", "", "2 classes, but there are 3"),
+            ("]}", "", "damaged"),
+        ] {
+            let error = Schema::of(&model_with(&VERSION_1.replace(old, new))).unwrap_err();
+            assert!(format!("{error:#}").contains(cause), "{error:#}");
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! One column of a table, read as numbers or as names of classes.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
+use std::rc::Rc;
+
+use anyhow::{Error, Result, anyhow};
+use unicode_normalization::UnicodeNormalization;
+
+use super::number::{self, Marks, Number, Style};
+use crate::base::Array;
+use crate::data::arrays::elements::EXACT_INTEGERS;
+use crate::data::messages::{DataFile, listed, quoted};
+use crate::data::write;
+
+/// What the columns of one table share.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    pub source: DataFile,
+    /// The line of the file for each row of data.
+    pub rows: Vec<u64>,
+    /// The decimal marks in use across the table.
+    pub decimal: Marks,
+}
+
+/// The text of a column's cells, kept in one allocation, and what they show of its numbers.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Cells {
+    text: String,
+    ends: Vec<usize>,
+    style: Style,
+    numbers: usize,
+    words: usize,
+}
+
+impl Cells {
+    pub(crate) fn push(&mut self, cell: &str) {
+        self.text.push_str(cell);
+        self.ends.push(self.text.len());
+        let number = number::parse(cell);
+        if let Some(Number::Certain(_, style)) = number {
+            self.style = self.style.with(style);
+        }
+        self.numbers += usize::from(number.is_some());
+        self.words += usize::from(number.is_none() && !number::is_missing(cell));
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &str> {
+        self.ends.iter().scan(0, |start, &end| Some(&self.text[std::mem::replace(start, end)..end]))
+    }
+
+    pub(crate) fn style(&self) -> Style {
+        self.style
+    }
+}
+
+/// A column of class names, as numbers that a loss can take.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Labels {
+    /// The names that occur, sorted, so that the order of the rows does not matter.
+    pub classes: Vec<String>,
+    /// For each row, its place in `classes`.
+    pub indices: Array,
+}
+
+/// One column of a table.
+#[derive(Debug)]
+pub(crate) struct Column {
+    name: String,
+    position: usize,
+    cells: Cells,
+    origin: Rc<Origin>,
+}
+
+impl Column {
+    pub(super) fn new(name: String, position: usize, cells: Cells, origin: Rc<Origin>) -> Self {
+        Self { name, position, cells, origin }
+    }
+
+    /// The name in the header; with none, the column's number, from 1.
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(super) fn first(&self) -> Option<&str> {
+        self.cells.iter().next()
+    }
+
+    /// Whether the column is meant to hold numbers: it has at least as many numbers as words.
+    /// A stray word is then an error, instead of turning every number into a class.
+    pub(crate) fn is_numeric(&self) -> bool {
+        self.cells.numbers >= self.cells.words
+    }
+
+    /// The numbers, with shape `[rows]`.
+    pub(crate) fn numbers(&self) -> Result<Array> {
+        let mut values = Vec::with_capacity(self.origin.rows.len());
+        let mut rounded = false;
+        for (at, cell) in self.cells.iter().enumerate() {
+            let value = self.number(cell).map_err(|cause| self.fault(at, cell, cause))?;
+            if !rounded && value.abs() > EXACT_INTEGERS && f64::from(value as f32) != value {
+                rounded = cell.parse::<i128>().is_ok();
+            }
+            values.push(value as f32);
+        }
+        if rounded {
+            let message = "are rounded to float32";
+            let name = quoted(&self.name);
+            self.origin
+                .source
+                .notice(format_args!("whole numbers beyond {EXACT_INTEGERS} in {name} {message}"));
+        }
+        Ok(Array::new([values.len()], values)?)
+    }
+
+    /// The classes that the column names, and each row's class.
+    pub(crate) fn labels(&self) -> Result<Labels> {
+        if self.is_numeric() {
+            self.numbers()?;
+        }
+        let names: BTreeSet<_> = self.texts()?.into_iter().collect();
+        let classes: Vec<_> = names.into_iter().map(str::to_owned).collect();
+        let mut spellings = HashMap::new();
+        for class in &classes {
+            // Classes such as a and A can be meant, so near twins are told of, and not merged.
+            if let Some(other) = spellings.insert(folded(class.trim_end_matches('.')), class) {
+                self.origin.source.notice(format_args!("{} count as two classes", listed([other, class])));
+            } else if number::is_missing(class) {
+                self.origin.source.notice(format_args!("{} counts as a class", quoted(class)));
+            }
+        }
+        Ok(Labels { indices: self.labels_among(&classes)?, classes })
+    }
+
+    /// For each row, the place of its class among `classes`, with shape `[rows]`.
+    pub(crate) fn labels_among(&self, classes: &[String]) -> Result<Array> {
+        let known = NameIndex::new(classes.iter().map(String::as_str));
+        let index = |(at, name)| {
+            let unknown = || self.fault(at, name, format_args!("is none of the classes {}", listed(classes)));
+            known.find(name).map(|index| index as f32).ok_or_else(unknown)
+        };
+        let indices = self.texts()?.into_iter().enumerate().map(index).collect::<Result<Vec<_>>>()?;
+        Ok(Array::new([indices.len()], indices)?)
+    }
+
+    /// The cells as text. An empty one is an error.
+    pub(crate) fn texts(&self) -> Result<Vec<&str>> {
+        let name = |(at, cell)| match cell {
+            "" => Err(self.fault(at, cell, "is empty")),
+            _ if str::contains(cell, '\n') => {
+                Err(self.fault(at, cell, "spans several lines: check its quotes"))
+            }
+            _ => Ok(write::without_guard(cell)),
+        };
+        self.cells.iter().enumerate().map(name).collect()
+    }
+
+    /// A cell's value, or what is wrong with it.
+    fn number(&self, cell: &str) -> Result<f64, &'static str> {
+        let own = self.cells.style;
+        let decimal = if own.decimal == Marks::NONE { self.origin.decimal } else { own.decimal };
+        let value = match number::parse(cell) {
+            None if cell.is_empty() => return Err("is empty"),
+            None => return Err("is no number"),
+            Some(Number::Certain(value, _)) => value,
+            Some(Number::Ambiguous { mark, as_thousands, .. }) if own.thousands == mark => as_thousands,
+            Some(Number::Ambiguous { mark, as_decimal, .. }) if decimal == mark => as_decimal,
+            Some(Number::Ambiguous { .. }) => {
+                return Err("has either a decimal mark or a thousands separator: leave out separators, \
+                            or write a fourth decimal");
+            }
+        };
+        match value {
+            _ if (value as f32).is_finite() => Ok(value),
+            _ if cell.bytes().any(|byte| byte.is_ascii_digit()) => Err("is too large for float32"),
+            _ => Err("is not finite"),
+        }
+    }
+
+    fn fault(&self, at: usize, cell: &str, cause: impl Display) -> Error {
+        let Origin { source, rows, .. } = &*self.origin;
+        let position = self.position.to_string();
+        let name = if self.name == position { String::new() } else { format!(" ({})", quoted(&self.name)) };
+        let cell = if cell.is_empty() { "the cell".to_owned() } else { quoted(cell) };
+        anyhow!("{source}: row {}, column {position}{name}: {cell} {cause}", rows[at])
+    }
+}
+
+/// Finds a name by its exact spelling, or else as the only match when case and spaces are ignored.
+pub(crate) struct NameIndex<'a> {
+    exact: HashMap<&'a str, usize>,
+    /// `None` where several names fold to the same text.
+    loose: HashMap<String, Option<usize>>,
+}
+
+impl<'a> NameIndex<'a> {
+    pub(crate) fn new(names: impl Iterator<Item = &'a str>) -> Self {
+        let (mut exact, mut loose) = (HashMap::new(), HashMap::new());
+        for (index, name) in names.enumerate() {
+            exact.insert(name, index);
+            loose.entry(folded(name)).and_modify(|found| *found = None).or_insert(Some(index));
+        }
+        Self { exact, loose }
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<usize> {
+        self.exact.get(name.trim()).copied().or_else(|| *self.loose.get(&folded(name))?)
+    }
+}
+
+fn folded(name: &str) -> String {
+    let words: Vec<String> = name.split_whitespace().map(|word| word.nfkc().collect()).collect();
+    // Upper case, because it makes ß and SS equal.
+    words.join(" ").to_uppercase()
+}

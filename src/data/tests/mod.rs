@@ -1,0 +1,90 @@
+//! Tests of the readers and writers, and the helpers that they share.
+
+mod arrays;
+mod compressed;
+mod mutation;
+mod tables;
+mod writers;
+
+use std::cell::RefCell;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::arrays::npy;
+use super::bytes::read_at_most;
+use super::images::decode as image;
+use super::messages::{DataFile, Notices};
+use super::read::{self, Data};
+use super::tables::column::Column;
+use super::tables::table::Table;
+use super::write::{Cell, write_csv, write_npy, write_safetensors};
+use crate::base::Array;
+use crate::tests::allocations::allocated;
+
+const TWO_NPZ: &[u8] = include_bytes!("../../../tests/fixtures/arrays/two.npz");
+const COMPRESSED_NPZ: &[u8] = include_bytes!("../../../tests/fixtures/arrays/one-compressed.npz");
+
+thread_local! {
+    static NOTICES: RefCell<Vec<String>> = RefCell::default();
+}
+
+/// The notices since the last call.
+fn notices() -> String {
+    NOTICES.take().join("\n")
+}
+
+fn recorded() -> Notices {
+    Notices::new(|notice| NOTICES.with_borrow_mut(|notices| notices.push(notice.to_owned())))
+}
+
+fn parse(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Data> {
+    read::parse(bytes, name, &DataFile::new(source, &recorded()))
+}
+
+fn read(path: &Path) -> Result<Data> {
+    read::read(path, &recorded())
+}
+
+fn array(bytes: impl AsRef<[u8]>) -> Result<Array> {
+    parse(bytes.as_ref(), None, "file")?.into_array()
+}
+
+fn table(bytes: impl AsRef<[u8]>) -> Table {
+    match parse(bytes.as_ref(), None, "file").unwrap() {
+        Data::Table(table) => table,
+        Data::Array(array) => panic!("read as {array:?}"),
+    }
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: Result<T, impl std::fmt::Display>, cause: &str) {
+    let message = format!("{:#}", result.expect_err(cause));
+    assert!(message.contains(cause), "{message:?} lacks {cause:?}");
+}
+
+fn npy(element: &str, fortran: bool, shape: &str, data: &[u8]) -> Vec<u8> {
+    let fortran = if fortran { "True" } else { "False" };
+    let header = format!("{{'descr': {element}, 'fortran_order': {fortran}, 'shape': {shape}, }}\n");
+    [npy::MAGIC, &[1, 0], &(header.len() as u16).to_le_bytes(), header.as_bytes(), data].concat()
+}
+
+fn idx(code: u8, shape: &[u32], data: &[u8]) -> Vec<u8> {
+    let lengths: Vec<_> = shape.iter().flat_map(|len| len.to_be_bytes()).collect();
+    [&[0, 0, code, shape.len() as u8][..], &lengths, data].concat()
+}
+
+fn safetensors(header: &str, data: &[u8]) -> Vec<u8> {
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(bytes).collect()
+}

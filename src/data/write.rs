@@ -1,0 +1,133 @@
+//! Writes `.npy`, CSV and safetensors files. A failure leaves an existing file as it was.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::fmt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use npyz::WriterBuilder;
+use safetensors::{Dtype, View};
+
+use super::messages::typed;
+use crate::base::file::write_atomically;
+use crate::base::{self, Array};
+
+/// A spreadsheet runs a cell that opens with one of these as a formula.
+const FORMULA_SIGNS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
+
+/// One cell of a table that nilgrad writes. It displays as in a CSV file, before any quoting.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Cell {
+    /// Written after an apostrophe if a spreadsheet would run it as a formula.
+    Text(String),
+    /// Written with the fewest digits that read back as the same `f32`.
+    Single(f32),
+    /// Likewise for an `f64`.
+    Double(f64),
+    /// A whole number, such as a class's.
+    Count(usize),
+}
+
+impl fmt::Display for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Text(text) => f.write_str(&guarded(text)),
+            // Unlike `Display`, `Debug` gives very large and very small numbers an exponent.
+            Self::Single(value) => write!(f, "{value:?}"),
+            Self::Double(value) => write!(f, "{value:?}"),
+            Self::Count(count) => write!(f, "{count}"),
+        }
+    }
+}
+
+/// Text that a spreadsheet keeps as text: an apostrophe goes before what it would run.
+fn guarded(text: &str) -> String {
+    let runs = text.trim_start_matches(' ').starts_with(FORMULA_SIGNS)
+        && !text.parse::<f64>().is_ok_and(f64::is_finite);
+    if runs { format!("'{text}") } else { text.to_owned() }
+}
+
+/// Undoes [`guarded`], so that a written class name reads back the same.
+pub(crate) fn without_guard(cell: &str) -> &str {
+    cell.strip_prefix('\'').filter(|text| text.starts_with(FORMULA_SIGNS)).unwrap_or(cell)
+}
+
+/// Writes a header, and rows that are as wide as it.
+pub(crate) fn write_csv(
+    path: &Path,
+    header: &[impl AsRef<str>],
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = Cell>>,
+) -> Result<()> {
+    let text = csv_text(header, rows).with_context(|| path.display().to_string())?;
+    Ok(write_atomically(path, text.as_bytes())?)
+}
+
+/// The text that [`write_csv`] writes.
+pub(crate) fn csv_text(
+    header: &[impl AsRef<str>],
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = Cell>>,
+) -> Result<String> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(header.iter().map(|name| guarded(name.as_ref())))?;
+    for row in rows {
+        writer.write_record(row.into_iter().map(|cell| cell.to_string()))?;
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?)
+}
+
+/// Writes an array as a float32 `.npy` file.
+pub fn write_npy(path: &Path, array: &Array) -> base::Result<()> {
+    let shape: Vec<_> = array.shape().iter().map(|&len| len as u64).collect();
+    let mut bytes = Vec::new();
+    let writer = npyz::WriteOptions::new().default_dtype().shape(&shape).writer(&mut bytes).begin_nd();
+    let written = writer.and_then(|mut writer| {
+        writer.extend(array.values().iter().copied())?;
+        writer.finish()
+    });
+    written.map_err(base::Error::io(path))?;
+    write_atomically(path, &bytes)
+}
+
+/// Writes arrays as a float32 safetensors file, each under its own name.
+pub fn write_safetensors<'a>(
+    path: &Path,
+    arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,
+) -> base::Result<()> {
+    let bytes = safetensors_bytes(arrays).with_context(|| path.display().to_string());
+    write_atomically(path, &bytes.map_err(typed)?)
+}
+
+fn safetensors_bytes<'a>(arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>) -> Result<Vec<u8>> {
+    // The format keeps this one name for itself.
+    let mut names = HashSet::from(["__metadata__".to_owned()]);
+    let mut tensors = Vec::new();
+    for (name, array) in arrays {
+        let name = name.as_ref().to_owned();
+        ensure!(names.insert(name.clone()), "the name {name:?} is already taken");
+        tensors.push((name, ArrayAsF32(array)));
+    }
+    Ok(safetensors::serialize(tensors, None)?)
+}
+
+struct ArrayAsF32<'a>(&'a Array);
+
+impl View for ArrayAsF32<'_> {
+    fn dtype(&self) -> Dtype {
+        Dtype::F32
+    }
+
+    fn shape(&self) -> &[usize] {
+        self.0.shape()
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        self.0.values().iter().flat_map(|value| value.to_le_bytes()).collect()
+    }
+
+    fn data_len(&self) -> usize {
+        size_of_val(self.0.values())
+    }
+}

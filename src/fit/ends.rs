@@ -1,0 +1,73 @@
+//! What a new model or a new head must take and give, to suit a data set.
+
+use super::scaling::Scaling;
+use crate::data::dataset::Dataset;
+use crate::data::inputs::InputRows;
+use crate::data::schema::Schema;
+use crate::data::targets::classifies;
+use crate::system::loss::Loss;
+
+/// What a model takes and gives.
+#[derive(Clone, Debug)]
+pub(crate) struct Ends {
+    pub input: End,
+    pub output: End,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct End {
+    /// The shape of a row.
+    pub shape: Vec<usize>,
+    /// Between the data's units and those of the layers.
+    pub scaling: Option<Scaling>,
+}
+
+impl End {
+    pub(crate) fn plain(shape: Vec<usize>) -> Self {
+        Self { shape, scaling: None }
+    }
+
+    /// This end, unless a recipe's key asks for another size.
+    pub(crate) fn sized(self, size: Option<usize>) -> Self {
+        size.filter(|&size| self.shape != [size]).map_or(self, |size| Self::plain(vec![size]))
+    }
+}
+
+impl Dataset {
+    /// The rows that a recipe's model must take and give for this data.
+    pub(crate) fn ends(&self) -> Ends {
+        let row = |shape: &[usize]| if shape.is_empty() { vec![1] } else { shape.to_vec() };
+        let mut output = row(self.target.shape().get(1..).unwrap_or_default());
+        // A wider target is one-hot, and so as wide as the output already.
+        if self.loss == Loss::CrossEntropy && output == [1] {
+            output = vec![self.class_count()];
+        }
+        Ends { input: End::plain(row(self.input.row_shape())), output: End::plain(output) }
+    }
+
+    /// The same, with the scaling that standardises a table's columns, a regression's targets included.
+    pub(crate) fn standardised_ends(&self) -> Ends {
+        let (mut ends, Schema { columns, targets, .. }) = (self.ends(), &self.schema);
+        if let (InputRows::Array(table), Some(_)) = (&self.input.0, columns) {
+            ends.input.scaling = Some(Scaling::of(table));
+        }
+        ends.output.scaling =
+            (targets.is_some() && !classifies(self.loss)).then(|| Scaling::of(&self.target));
+        ends
+    }
+
+    /// The outputs that a new last layer needs, where they lie along this axis of an output row of this rank.
+    pub(crate) fn head_width(&self, axis: usize, rank: usize) -> usize {
+        let row = self.ends().output.shape;
+        match self.loss {
+            Loss::CrossEntropy if row.len() < rank => self.class_count(),
+            _ if row.len() < rank => 1,
+            _ => row[axis],
+        }
+    }
+
+    /// For targets that are class numbers.
+    fn class_count(&self) -> usize {
+        (self.target.values().iter().copied().fold(1.0, f32::max) as usize).saturating_add(1)
+    }
+}

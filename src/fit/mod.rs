@@ -1,0 +1,29 @@
+//! From data to a trained model, and from that to answers.
+//!
+//! A [`ModelSource`] names an ONNX file or a recipe. With its data it makes a [`Task`], which a [`Run`] trains
+//! in epochs that can be stopped and resumed. A [`Prediction`] reads the result's outputs as classes or numbers.
+//! As in [`data`](crate::data), nothing is printed, and messages call a setting by the command's flag.
+
+mod ends;
+mod examples;
+mod head;
+mod picture;
+mod plan;
+mod prediction;
+mod recipe;
+mod record;
+mod run;
+mod scaling;
+mod source;
+mod task;
+#[cfg(test)]
+mod tests;
+mod workload;
+
+pub use picture::{LearntPicture, Picture};
+pub use plan::RunOptions;
+pub use prediction::Prediction;
+pub use record::Epoch;
+pub use run::{Run, RunProgress};
+pub use source::ModelSource;
+pub use task::Task;

@@ -1,0 +1,161 @@
+//! What a run is to do: the caller's options, and the batches and steps that follow for the data.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+
+use super::examples::{BatchCut, Examples};
+use super::record::{Fingerprint, Settings};
+use super::task::Task;
+use crate::backend::gpu::DeviceInfo;
+use crate::backend::plan::AdapterClass;
+use crate::base::Error;
+use crate::data::messages::Notices;
+use crate::engine::options::Options;
+use crate::engine::statistics::Statistics;
+use crate::engine::train::Training;
+
+/// The device counts steps exactly up to here.
+const MOST_STEPS: u64 = 1 << 24;
+
+/// How long a [`Run`](super::Run) lasts, and where it keeps its place.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RunOptions {
+    /// The passes over the data. By default 10.
+    pub epochs: usize,
+    /// With the epoch's number, decides the order of the rows.
+    pub seed: u64,
+    /// Whether the rate falls to 0 along a cosine over the whole run, which is the default. Otherwise
+    /// [`Training::cosine_steps`] holds.
+    pub cosine: bool,
+    /// The file that holds the run after each epoch, and when it is stopped.
+    pub checkpoint: Option<PathBuf>,
+    /// A CSV file for the history, written along with the checkpoint.
+    pub log: Option<PathBuf>,
+    /// Whether to go on from the checkpoint, if there is one. It must be from a run with the same settings.
+    pub resume: bool,
+    /// Discards the checkpoint; with `resume`, accepts a new rate, clipping norm or weight decay instead.
+    pub force: bool,
+}
+
+impl Default for RunOptions {
+    fn default() -> Self {
+        Self { epochs: 10, seed: 0, cosine: true, checkpoint: None, log: None, resume: false, force: false }
+    }
+}
+
+/// The data of a run, and how it is cut into steps.
+#[derive(Clone, Debug)]
+pub(super) struct RunPlan<'a> {
+    pub examples: &'a dyn Examples,
+    pub test: Option<&'a dyn Examples>,
+    pub epochs: usize,
+    pub batches: BatchCut,
+    pub seed: u64,
+    pub checkpoint: Option<PathBuf>,
+    pub log: Option<PathBuf>,
+}
+
+impl<'a> RunPlan<'a> {
+    pub(super) fn new(task: &'a Task, batch: usize, run: &RunOptions, notices: &Notices) -> Result<Self> {
+        ensure!(run.epochs > 0, Error::Options("a run needs at least one epoch".to_owned()));
+        ensure!(
+            !run.resume || run.checkpoint.is_some(),
+            Error::Options("there is no checkpoint to resume from; name its file".to_owned())
+        );
+        let plan = Self {
+            examples: &task.data,
+            test: task.test.as_ref().map(|test| test as _),
+            epochs: run.epochs,
+            batches: batches(task, batch, notices)?,
+            seed: run.seed,
+            checkpoint: run.checkpoint.clone(),
+            log: run.log.clone(),
+        };
+        let steps = plan.steps();
+        ensure!(
+            steps <= MOST_STEPS,
+            Error::Limit(format!("the run has {steps} steps; the limit is {MOST_STEPS}"))
+        );
+        Ok(plan)
+    }
+
+    pub(super) fn steps_per_epoch(&self) -> usize {
+        self.batches.count(self.examples.count())
+    }
+
+    pub(super) fn steps(&self) -> u64 {
+        (self.epochs as u64).saturating_mul(self.steps_per_epoch() as u64)
+    }
+
+    /// What a resumed run must share with the one that it continues. The device is free to change.
+    pub(super) fn settings(&self, task: &Task, options: &Options, training: &Training) -> Result<Settings> {
+        let model = &task.model;
+        let graph = match &task.recipe {
+            Some(recipe) => recipe.clone(),
+            None => Fingerprint::default().bytes(&model.to_onnx()?).finish(),
+        };
+        let weights =
+            model.parameters().fold(Fingerprint::default(), |print, (_, values)| print.array(values));
+        let decay = if training.cosine_steps.is_some() { "cosine" } else { "constant" };
+        // What the command cannot set is listed only where it differs, so that its checkpoints all match.
+        let usual = Training::new(training.optimizer, training.learning_rate);
+        let own_cosine = training.cosine_steps.filter(|&steps| steps != self.steps());
+        let all = [
+            ("the model", Some(graph)),
+            ("the initial weights", Some(weights.finish())),
+            ("the training data", Some(self.examples.fingerprint()?)),
+            ("the test data", self.test.map(|test| test.fingerprint()).transpose()?),
+            ("--loss", Some(options.loss.to_string())),
+            ("--epochs", Some(self.epochs.to_string())),
+            ("--batch", Some(self.batches.size.to_string())),
+            ("--seed", Some(self.seed.to_string())),
+            ("--lr", Some(training.learning_rate.to_string())),
+            ("--lr-schedule", Some(decay.to_owned())),
+            ("cosine_steps", own_cosine.map(|steps| steps.to_string())),
+            ("betas", (training.betas != usual.betas).then(|| format!("{:?}", training.betas))),
+            ("epsilon", (training.epsilon != usual.epsilon).then(|| training.epsilon.to_string())),
+            ("--momentum", Some(training.momentum.to_string())),
+            ("--weight-decay", Some(training.weight_decay.to_string())),
+            ("--clip", training.clip_norm.map(|norm| norm.to_string())),
+            ("--schedule", options.schedule.map(|schedule| schedule.to_string())),
+            ("--terms", options.terms.map(|terms| terms.to_string())),
+            ("--params", Some(options.parameters.join(" ")).filter(|patterns| !patterns.is_empty())),
+            ("--train-last", options.last_layers.map(|count| count.to_string())),
+        ];
+        Ok(all.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect())
+    }
+}
+
+/// Batches of `size` rows, or of all the rows if those are fewer and the model is free to take them.
+fn batches(task: &Task, mut size: usize, notices: &Notices) -> Result<BatchCut> {
+    let Task { model, data, test, .. } = task;
+    if model.fixed_batch().is_none() {
+        size = size.min(data.rows().max(1));
+    }
+    let exact = model.summary().batch_reason.is_some();
+    for (name, data) in std::iter::once(("training", data)).chain(test.iter().map(|test| ("test", test))) {
+        let (rows, targets) = (data.rows(), data.target.rows());
+        ensure!(rows > 0, "the {name} data has no rows");
+        ensure!(rows == targets, "the {name} data has {rows} inputs, but {targets} targets");
+        let rule = format!("the model mixes the rows of a batch, and so needs exactly {size} at a time");
+        match rows % size {
+            _ if exact && rows < size => bail!("{rule}, but the {name} data has {rows}"),
+            rest @ 1.. if exact => {
+                notices.tell(format_args!("{rule}: each epoch leaves out {rest} {name} rows"))
+            }
+            _ => {}
+        }
+    }
+    Ok(BatchCut { size, exact })
+}
+
+/// The steps between two looks at the loss, which are also where a run can stop. A look waits
+/// for the device. It goes by the work and not the clock, so that each run sums its losses alike.
+pub(super) fn stretch(device: &DeviceInfo, step: &Statistics, batch: usize) -> usize {
+    let on_processor = device.class.is_none_or(|class| class == AdapterClass::Software);
+    let (flops, most) = if on_processor { (2e9, 16) } else { (2e11, 128) };
+    let pieces = batch.div_ceil(step.rows_at_once) as f64;
+    ((flops / (step.flops * pieces)) as usize).clamp(1, most)
+}

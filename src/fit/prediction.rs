@@ -1,0 +1,180 @@
+//! Runs a model on its inputs, and reads the outputs as answers: classes with their probabilities, or named numbers.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use crate::backend::device::Device;
+use crate::base::numbers::argmax;
+use crate::base::{self, Array, Error};
+use crate::data::inputs::Inputs;
+use crate::data::messages::typed;
+use crate::data::schema::Schema;
+use crate::data::write::{Cell, csv_text};
+use crate::engine::options::Options;
+use crate::engine::predictor::Predictor;
+use crate::model::Model;
+use crate::system::loss::Loss;
+
+/// The most rows, and the most images, to run at once.
+const BATCH: usize = 256;
+const IMAGE_BATCH: usize = 16;
+
+/// What a row of the output stands for.
+#[derive(Clone, Copy, Debug)]
+enum OutputMeaning {
+    /// A logit for each class.
+    Classes,
+    /// One logit, for the second of two classes.
+    TwoClasses,
+    /// A logit for each of several labels that hold independently.
+    Labels,
+    Numbers,
+}
+
+/// A model's answer for each row of some inputs, read by the loss and the names that the model remembers.
+#[derive(Clone, Debug)]
+pub struct Prediction {
+    outputs: Array,
+    schema: Schema,
+    files: Vec<PathBuf>,
+    meaning: OutputMeaning,
+    /// The numbers in a row of the output.
+    width: usize,
+}
+
+impl Prediction {
+    /// Runs the model on all the inputs, a batch at a time, and fails if an output is not finite. The options
+    /// shape the kernels and limit the memory; their loss and batch play no part.
+    pub fn new(device: &Device, model: &Model, inputs: &Inputs, options: &Options) -> base::Result<Self> {
+        let (schema, mut model) = (Schema::of(model).map_err(typed)?, model.clone());
+        let outputs = inputs
+            .resize(&mut model)
+            .and_then(|()| predict(device, &model, inputs, options))
+            .map_err(typed)?;
+        let width = outputs.values().len() / outputs.rows();
+        if let Some(at) = outputs.values().iter().position(|value| !value.is_finite()) {
+            let row = at / width + 1;
+            return Err(Error::Data(format!(
+                "the output for row {row} of the data (from 1, without a header) is not finite"
+            )));
+        }
+        let images = inputs.images().filter(|_| outputs.rows() == inputs.rows());
+        let files = images.map(|images| images.files().to_vec()).unwrap_or_default();
+        let meaning = match schema.loss() {
+            Some(Loss::CrossEntropy) if outputs.shape().get(1) == Some(&width) => OutputMeaning::Classes,
+            Some(Loss::Bce) if width == 1 => OutputMeaning::TwoClasses,
+            Some(Loss::Bce) => OutputMeaning::Labels,
+            _ => OutputMeaning::Numbers,
+        };
+        Ok(Self { outputs, schema, files, meaning, width })
+    }
+
+    /// The model's outputs as they are, so a classifier's logits.
+    pub fn outputs(&self) -> &Array {
+        &self.outputs
+    }
+
+    /// Each row's file where the inputs were images, and otherwise none.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// The name for each class number, where the model remembers them.
+    pub fn classes(&self) -> Option<&[String]> {
+        self.schema.classes.as_deref()
+    }
+
+    /// For a classifier, the class that each row gets: its name, or else its number.
+    pub fn labels(&self) -> Option<Vec<Cell>> {
+        self.outputs.values().chunks(self.width).map(|row| self.class(row)).collect()
+    }
+
+    fn class(&self, row: &[f32]) -> Option<Cell> {
+        let number = match self.meaning {
+            OutputMeaning::Classes => argmax(row.iter().copied()),
+            OutputMeaning::TwoClasses => usize::from(row[0] > 0.0),
+            OutputMeaning::Labels | OutputMeaning::Numbers => return None,
+        };
+        Some(self.classes().map_or(Cell::Count(number), |names| Cell::Text(names[number].clone())))
+    }
+
+    /// The [`header`](Self::header) and the [`rows`](Self::rows) as CSV.
+    pub fn to_csv(&self) -> base::Result<String> {
+        csv_text(&self.header(), self.rows()).map_err(typed)
+    }
+
+    /// The names of the columns of [`rows`](Self::rows).
+    pub fn header(&self) -> Vec<String> {
+        self.files.first().map(|_| "file".to_owned()).into_iter().chain(self.answer_names()).collect()
+    }
+
+    fn answer_names(&self) -> Vec<String> {
+        let Schema { targets, classes, .. } = &self.schema;
+        // A table without a header numbers its columns, and a header of numbers would read as data.
+        let targets = |count: usize| {
+            let is_name = |name: &String| name.parse::<f64>().is_err();
+            targets.clone().filter(|names| names.len() == count && names.iter().all(is_name))
+        };
+        let outputs = || {
+            targets(self.width).unwrap_or_else(|| match self.width {
+                1 => vec!["output".to_owned()],
+                width => (0..width).map(|at| format!("output_{at}")).collect(),
+            })
+        };
+        let probability = |name: String| format!("p({name})");
+        match self.meaning {
+            OutputMeaning::Numbers => outputs(),
+            OutputMeaning::Labels => outputs().into_iter().map(probability).collect(),
+            OutputMeaning::Classes | OutputMeaning::TwoClasses => {
+                let numbers = || (0..self.width.max(2)).map(|class| class.to_string()).collect();
+                let mut header = targets(1).unwrap_or_else(|| vec!["class".to_owned()]);
+                header.extend(classes.clone().unwrap_or_else(numbers).into_iter().map(probability));
+                header
+            }
+        }
+    }
+
+    /// For each row, its file if it has one, and then its class and the probabilities, or else its numbers.
+    pub fn rows(&self) -> impl Iterator<Item = Vec<Cell>> {
+        self.outputs.values().chunks(self.width).enumerate().map(|(at, row)| {
+            let sigmoid = |logit: f32| softmax(&[0.0, logit])[1];
+            let numbers = match self.meaning {
+                OutputMeaning::Classes => softmax(row),
+                OutputMeaning::TwoClasses => softmax(&[0.0, row[0]]),
+                OutputMeaning::Labels => row.iter().copied().map(sigmoid).collect(),
+                OutputMeaning::Numbers => row.to_vec(),
+            };
+            let file = self.files.get(at).map(|file| Cell::Text(file.display().to_string()));
+            file.into_iter().chain(self.class(row)).chain(numbers.into_iter().map(Cell::Single)).collect()
+        })
+    }
+}
+
+fn predict(device: &Device, model: &Model, input: &Inputs, options: &Options) -> Result<Array> {
+    // For an empty input, the predictor's message about its shape is the clearer one.
+    let rows = input.rows().max(1);
+    let (mixes_rows, on_disk) = (model.summary().batch_reason.is_some(), input.images().is_some());
+    let most = if on_disk { IMAGE_BATCH } else { BATCH };
+    let batch = model.fixed_batch().unwrap_or(if mixes_rows { rows } else { rows.min(most) });
+    let mut predictor = Predictor::with_options(device, model, &Options { batch, ..options.clone() })?;
+    if rows <= batch || !mixes_rows && !on_disk {
+        return Ok(predictor.predict(&input.all()?)?);
+    }
+    ensure!(
+        !mixes_rows || rows.is_multiple_of(batch),
+        "the model takes exactly {batch} rows at a time, but the data has {rows}"
+    );
+    let part = |rows| Ok(predictor.predict(&input.select(rows)?)?);
+    let parts = Vec::from_iter(0..rows).chunks(batch).map(part).collect::<Result<Vec<_>>>()?;
+    let shape =
+        [&[parts.iter().map(Array::rows).sum()], parts[0].shape().get(1..).unwrap_or_default()].concat();
+    Ok(Array::new(shape, Vec::from_iter(parts.iter().flat_map(Array::values).copied()))?)
+}
+
+fn softmax(logits: &[f32]) -> Vec<f32> {
+    let peak = logits.iter().copied().fold(f32::MIN, f32::max);
+    let weights = Vec::from_iter(logits.iter().map(|&logit| (f64::from(logit) - f64::from(peak)).exp()));
+    let sum: f64 = weights.iter().sum();
+    weights.iter().map(|weight| (weight / sum) as f32).collect()
+}

@@ -1,0 +1,132 @@
+//! What a run has done so far, and with which settings. A checkpoint carries it as its notes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::base::Array;
+use crate::data::versioned;
+use crate::data::write::{Cell, write_csv};
+
+const VERSION: u64 = 1;
+/// Opens a value that only says whether two things are the same.
+const FINGERPRINT: &str = "crc32:";
+
+/// All that decides a run's result, each under the name that messages give it.
+pub(crate) type Settings = BTreeMap<String, String>;
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RunRecord {
+    pub settings: Settings,
+    /// The finished epochs.
+    pub history: Vec<Epoch>,
+    /// The epoch under way.
+    pub current: Tally,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Tally {
+    pub steps: usize,
+    /// The sum of the rows' losses.
+    pub loss: f64,
+    pub rows: u64,
+}
+
+impl Tally {
+    pub(crate) fn mean_loss(&self) -> f64 {
+        self.loss / self.rows as f64
+    }
+}
+
+/// A result on the test data.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Score {
+    pub loss: f64,
+    pub accuracy: Option<f64>,
+}
+
+/// One finished epoch. The counts of steps are from the start of the run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Epoch {
+    /// Its number, from 1.
+    pub epoch: usize,
+    /// The steps taken.
+    pub steps: u64,
+    /// Those that changed nothing, since their gradient was not finite.
+    pub skipped_steps: u64,
+    /// The rate at its end.
+    pub learning_rate: f64,
+    /// The mean over its rows, as they were trained on.
+    pub loss: f64,
+    /// `None` without test data, and where it is not finite.
+    pub test_loss: Option<f64>,
+    /// A classifier's share of right answers on the test data, from 0 to 1.
+    pub test_accuracy: Option<f64>,
+}
+
+impl RunRecord {
+    pub(crate) fn from_notes(notes: &str) -> Result<Self> {
+        versioned::read(notes, VERSION)
+    }
+
+    pub(crate) fn to_notes(&self) -> Result<String> {
+        versioned::write(self, VERSION)
+    }
+
+    /// The name of each setting that is not as in `now`, and a phrase that says how.
+    pub(crate) fn differences<'a>(&'a self, now: &'a Settings) -> Vec<(&'a str, String)> {
+        let names: BTreeSet<&String> = self.settings.keys().chain(now.keys()).collect();
+        let difference = |name: &'a String| {
+            let [then, now] =
+                [&self.settings, now].map(|all| all.get(name).map_or("not given", |value| value));
+            let phrase = match [then, now].iter().any(|value| value.starts_with(FINGERPRINT)) {
+                true => format!("{name} changed"),
+                false => format!("{name} was {then}, and is now {now}"),
+            };
+            (then != now).then_some((name.as_str(), phrase))
+        };
+        names.into_iter().filter_map(difference).collect()
+    }
+
+    /// Writes the whole log afresh, so that it has each finished epoch once, however the run was broken.
+    pub(crate) fn write_log(&self, path: &Path) -> Result<()> {
+        let header =
+            ["epoch", "steps", "skipped_steps", "learning_rate", "loss", "test_loss", "test_accuracy"];
+        let optional = |value: Option<f64>| value.map_or(Cell::Text(String::new()), Cell::Double);
+        let row = |epoch: &Epoch| {
+            [
+                Cell::Count(epoch.epoch),
+                Cell::Count(epoch.steps as usize),
+                Cell::Count(epoch.skipped_steps as usize),
+                Cell::Single(epoch.learning_rate as f32),
+                Cell::Double(epoch.loss),
+                optional(epoch.test_loss),
+                optional(epoch.test_accuracy),
+            ]
+        };
+        write_csv(path, &header, self.history.iter().map(row))
+    }
+}
+
+/// A checksum that stands for something large among the [`Settings`].
+#[derive(Default)]
+pub(crate) struct Fingerprint(flate2::Crc);
+
+impl Fingerprint {
+    pub(crate) fn bytes(mut self, bytes: &[u8]) -> Self {
+        self.0.update(&(bytes.len() as u64).to_le_bytes());
+        self.0.update(bytes);
+        self
+    }
+
+    pub(crate) fn array(self, array: &Array) -> Self {
+        self.bytes(format!("{:?}", array.shape()).as_bytes()).bytes(bytemuck::cast_slice(array.values()))
+    }
+
+    pub(crate) fn finish(self) -> String {
+        format!("{FINGERPRINT}{:08x}", self.0.sum())
+    }
+}

@@ -1,0 +1,163 @@
+//! Where a model comes from: an ONNX file, a recipe or a workload.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use super::head;
+use super::recipe::Recipe;
+use super::workload::{WORKLOADS, Workload};
+use crate::base::{self, Error};
+use crate::data::dataset::Dataset;
+use crate::data::files::Files;
+use crate::data::messages::{Notices, typed};
+use crate::data::schema::Schema;
+use crate::data::targets::classifies;
+use crate::model::Model;
+use crate::model::onnx::read::side_files;
+use crate::system::loss::Loss;
+
+/// The batch where neither the caller nor the model gives one.
+const DEFAULT_BATCH: usize = 128;
+
+/// A model as a user names it, and how it gets its weights. It displays as that name.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelSource {
+    name: ModelName,
+    /// A safetensors file whose tensors replace the parameters of the same names.
+    pub weights: Option<PathBuf>,
+    /// Seeds the weights of a recipe, a workload or a new head.
+    pub seed: u64,
+    /// Whether a recipe that is built for a table standardises its columns, a regression's targets included.
+    pub standardise: bool,
+    /// Whether a file's last weight layer is replaced with one sized for the data.
+    pub new_head: bool,
+}
+
+#[derive(Clone, Debug)]
+enum ModelName {
+    File(PathBuf),
+    /// With the text that it was written as.
+    Recipe(String, Recipe),
+    Workload(&'static Workload),
+}
+
+impl ModelSource {
+    /// A workload's name, a recipe such as `mlp:256,128`, or else the path of an ONNX file. Nothing is read yet.
+    pub fn parse(name: impl AsRef<OsStr>) -> base::Result<Self> {
+        let text = name.as_ref().to_str().unwrap_or_default();
+        if let Some(workload) = WORKLOADS.iter().find(|workload| workload.name == text) {
+            return Ok(Self::new(ModelName::Workload(workload)));
+        }
+        // A single letter before the colon is a Windows drive.
+        let is_word = |word: &str| word.len() > 1 && word.chars().all(char::is_alphabetic);
+        if text.split_once(':').is_some_and(|(family, _)| is_word(family)) && !Path::new(text).exists() {
+            let recipe = text.parse::<Recipe>().map_err(|error| Error::Usage(error.to_string()))?;
+            return Ok(Self::new(ModelName::Recipe(text.to_owned(), recipe)));
+        }
+        Ok(Self::new(ModelName::File(name.as_ref().into())))
+    }
+
+    /// The benchmark workloads: `tiny`, `mnist`, `wide` and `deep`.
+    pub fn workloads() -> Vec<Self> {
+        WORKLOADS.iter().map(ModelName::Workload).map(Self::new).collect()
+    }
+
+    fn new(name: ModelName) -> Self {
+        Self { name, weights: None, seed: 0, standardise: false, new_head: false }
+    }
+
+    /// Whether the model is read from a file, and not built anew.
+    pub fn is_file(&self) -> bool {
+        matches!(self.name, ModelName::File(_))
+    }
+
+    /// The files that loading reads, those that hold a model's external tensors included.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let mut files = Vec::from_iter(self.weights.clone());
+        if let ModelName::File(path) = &self.name {
+            files.push(path.clone());
+            files.extend(side_files(path));
+        }
+        files
+    }
+
+    /// The batch size to take when none is given: the workload's or the model's own, else 128.
+    pub fn default_batch(&self, model: &Model) -> usize {
+        match self.name {
+            ModelName::Workload(workload) => workload.batch,
+            _ => model.fixed_batch().unwrap_or(DEFAULT_BATCH),
+        }
+    }
+
+    /// Reads or builds the model with no data to shape it, so `standardise` and `new_head` play no part.
+    /// [`Task::load`](super::Task::load) loads a model with its data.
+    pub fn load(&self) -> base::Result<Model> {
+        self.with_weights(match &self.name {
+            ModelName::File(path) => Model::load(path)?,
+            ModelName::Recipe(_, recipe) => recipe.build(None, self.seed).map_err(typed)?,
+            ModelName::Workload(workload) => workload.build(self.seed)?,
+        })
+    }
+
+    /// A file's names of columns and classes guide the reading, and a recipe is built to suit what is read.
+    pub(super) fn load_with_data(
+        &self,
+        files: &Files,
+        loss: Loss,
+        notices: &Notices,
+    ) -> Result<(Model, Dataset)> {
+        let read = |known: &Schema| Dataset::read_by(files, loss, known, "--target", notices);
+        match &self.name {
+            ModelName::File(_) => {
+                let mut model = self.load()?;
+                let known = Schema::of(&model)?;
+                let data = read(&if self.new_head { known.of_inputs() } else { known })?;
+                data.input.resize(&mut model)?;
+                if self.new_head {
+                    model = head::replace(&model, &data, self.seed, notices)?;
+                }
+                data.require_classes_of(&model)?;
+                if classifies(loss) && model.summary().gives_probabilities {
+                    notices.tell(format_args!(
+                        "the model ends in a softmax or a sigmoid, but {loss} takes logits; export it without that, or train with --new-head"
+                    ));
+                }
+                Ok((model, data))
+            }
+            _ if self.new_head => bail!(Error::Usage(format!(
+                "--new-head needs a trained model's file, and all of {self} is new"
+            ))),
+            ModelName::Recipe(_, recipe) => {
+                let data = read(&Schema::default())?;
+                let ends = if self.standardise { data.standardised_ends() } else { data.ends() };
+                let model = self.with_weights(recipe.build(Some(ends), self.seed)?)?;
+                data.require_classes_of(&model)?;
+                Ok((model, data))
+            }
+            ModelName::Workload(_) => bail!(Error::Usage(format!(
+                "{self} is a workload, which only bench, tune and inspect take; for a file, write ./{self}"
+            ))),
+        }
+    }
+
+    fn with_weights(&self, mut model: Model) -> base::Result<Model> {
+        if let Some(weights) = &self.weights {
+            model.load_weights(weights)?;
+        }
+        Ok(model)
+    }
+}
+
+impl fmt::Display for ModelSource {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.name {
+            ModelName::File(path) => path.display().fmt(f),
+            ModelName::Recipe(text, _) => text.fmt(f),
+            ModelName::Workload(workload) => workload.name.fmt(f),
+        }
+    }
+}

@@ -3,12 +3,28 @@
 // Some serve only the features `data` and `fit`.
 #![cfg_attr(not(feature = "fit"), allow(dead_code))]
 
+use std::ops::RangeInclusive;
+
 // A model.
 
 /// The most axes that a tensor can have.
 pub(crate) const MAX_RANK: usize = 16;
 /// The most elements of one tensor in one row. Kernels index with 32 bits.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 30;
+/// The versions of the standard operator set.
+pub(crate) const OPSETS: RangeInclusive<i64> = 13..=23;
+/// The most bytes of one file, and of all of a model's weights. It is protobuf's own limit.
+pub(crate) const MAX_BYTES: usize = i32::MAX as usize;
+/// The most nodes of a model with its functions inlined, and of the graph made from it.
+pub(crate) const MAX_NODES: usize = 1_000_000;
+/// The most bytes of the nodes that inlining makes, and of the names of the graph's nodes.
+pub(crate) const MAX_EXPANSION_BYTES: usize = 1 << 28;
+/// How deeply local functions can call each other.
+pub(crate) const MAX_CALL_DEPTH: usize = 64;
+/// The most elements of a constant computed at import. Larger ones are left to the device.
+pub(crate) const MAX_FOLDED: usize = 1 << 16;
+/// The most elements of all the constants computed at import.
+pub(crate) const MAX_FOLDED_IN_ALL: usize = 1 << 24;
 /// The greatest `depth` of a recipe.
 pub(crate) const MAX_RECIPE_DEPTH: usize = 10_000;
 /// The most weights of a recipe, in all: the 2 GiB that an ONNX file can hold.

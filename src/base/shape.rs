@@ -1,7 +1,5 @@
 //! Shapes: their sizes, strides and broadcasting.
 
-pub(crate) use super::limits::{MAX_ELEMENTS, MAX_RANK};
-
 /// The indices start, start + step, … of one axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Range {

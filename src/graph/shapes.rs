@@ -1,7 +1,8 @@
 //! Each operation's shape rule. What passes here, the later stages can run.
 
 use super::{Graph, NodeId, Op, Window};
-use crate::base::shape::{MAX_ELEMENTS, MAX_RANK, broadcast, element_count};
+use crate::base::limits::{MAX_ELEMENTS, MAX_RANK};
+use crate::base::shape::{broadcast, element_count};
 
 fn require(holds: bool, why: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(why()) }

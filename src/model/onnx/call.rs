@@ -1,9 +1,9 @@
 //! One node as its operator sees it: its inputs and attributes.
 
-use super::limits::MAX_RANK;
 use super::proto::{AttributeProto, NodeProto};
 use super::rows::USES_BATCH_SIZE;
 use super::value::{Element, Fault, Lowered, OnnxValue, require};
+use crate::base::limits::MAX_RANK;
 
 pub(crate) struct Call<'a> {
     pub node: &'a NodeProto,

@@ -6,9 +6,9 @@ use std::collections::{HashMap, HashSet};
 use prost::Message;
 
 use super::inline::inline;
-use super::limits::MAX_BYTES;
 use super::lowering::ConstantUse;
 use super::proto::{GraphProto, ModelProto, TensorProto};
+use crate::base::limits::MAX_BYTES;
 use crate::base::{Array, Error, Result};
 use crate::graph::Parameter;
 

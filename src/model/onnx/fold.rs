@@ -1,8 +1,8 @@
 //! Computes operations on small constants at import. This is what resolves shape arithmetic.
 
-use super::limits::MAX_FOLDED;
 use super::tensor::checked_count;
 use super::value::{Element, OnnxValue};
+use crate::base::limits::MAX_FOLDED;
 use crate::base::shape::broadcast;
 use crate::graph::Op;
 use crate::graph::function::Function;

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use prost::Message;
 
 use super::inline::inline;
-use super::limits::{MAX_BYTES, MAX_ELEMENTS, OPSETS};
 use super::lowering::{ConstantUse, Lowering};
 use super::operators::own;
 use super::proto::{GraphProto, ModelProto, NodeProto, TensorProto, ValueInfo, is_standard};
 use super::rows::BatchMode;
 use super::tensor::Type;
 use super::{operators, order, quoted};
+use crate::base::limits::{MAX_BYTES, MAX_ELEMENTS, OPSETS};
 use crate::base::{Error, Result};
 use crate::graph::Graph;
 

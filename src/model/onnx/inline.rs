@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use prost::Message;
 
-use super::limits::{MAX_CALL_DEPTH, MAX_EXPANSION_BYTES, MAX_NODES};
 use super::proto::{AttributeProto, FunctionProto, NodeProto};
+use crate::base::limits::{MAX_CALL_DEPTH, MAX_EXPANSION_BYTES, MAX_NODES};
 use crate::base::{Error, Result};
 
 /// A function's domain, name and overload.

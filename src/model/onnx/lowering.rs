@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use super::call::Call;
 use super::fold::{self, Folded};
-use super::limits::{MAX_EXPANSION_BYTES, MAX_FOLDED, MAX_FOLDED_IN_ALL, MAX_NODES};
 use super::operators;
 use super::proto::{NodeProto, TensorProto};
 use super::rows::{BatchMode, USES_BATCH_SIZE};
 use super::tensor::Type;
 use super::tidy::tidy;
 use super::value::{Element, Fault, Lowered, OnnxValue, Place, Source};
+use crate::base::limits::{MAX_EXPANSION_BYTES, MAX_FOLDED, MAX_FOLDED_IN_ALL, MAX_NODES};
 use crate::base::{Array, Error, Result};
 use crate::graph::{Graph, NodeId, Op};
 

@@ -10,7 +10,6 @@ pub(crate) mod export;
 mod fold;
 pub(crate) mod import;
 mod inline;
-mod limits;
 pub(crate) mod lowering;
 pub(crate) mod operators;
 mod order;

@@ -7,8 +7,8 @@ use std::path::{Component, Path, PathBuf};
 use prost::Message;
 use prost::bytes::Bytes;
 
-use super::limits::MAX_BYTES;
 use super::proto::{ModelProto, NodeProto, TensorProto};
+use crate::base::limits::MAX_BYTES;
 use crate::base::{Error, Result};
 
 /// `TensorProto::data_location` of a tensor in a side file.

@@ -2,8 +2,8 @@
 
 use half::{bf16, f16};
 
-use super::limits::{MAX_ELEMENTS, MAX_RANK};
 use super::proto::TensorProto;
+use crate::base::limits::{MAX_ELEMENTS, MAX_RANK};
 use crate::base::{Array, Error, Result};
 
 /// The element types that nilgrad reads, with ONNX's numbers.

@@ -1,9 +1,9 @@
 //! The operators that pick parts of a tensor. All become slices.
 
 use super::layers::without_axes;
+use crate::base::limits::MAX_FOLDED;
 use crate::base::shape::Range;
 use crate::model::onnx::call::Call;
-use crate::model::onnx::limits::MAX_FOLDED;
 use crate::model::onnx::lowering::Lowering;
 use crate::model::onnx::rows::{USES_BATCH_SIZE, across, whole};
 use crate::model::onnx::value::{Fault, Lowered, OnnxValue, Source, require, resolve};

@@ -1,13 +1,14 @@
-"""Compares nilgrad with PyTorch on exported modules, up to a pretrained ResNet-50.
+"""Compares nilgrad with PyTorch on exported modules, up to pretrained ResNets and transformers.
 
-    python scripts/check_torch.py target/release/nilgrad [--device gpu] [norms] [resnets] [transfer]
+    python scripts/check_torch.py target/release/nilgrad [--device gpu] [norms] [resnets] [transfer] [text]
 
 norms     A fresh module whose norms hold equal tensors, which exporters merge: gradients by name.
 resnets   Pretrained ResNets on two photographs: gradients by name, and `--check` on each exporter's file.
 transfer  Tunes the end of ResNet-18 on Fashion-MNIST (Debian's dataset-fashion-mnist).
+text      MiniLM and DistilGPT-2, on a padded batch of another length than the export's: gradients by name.
 
-Needs what export_torch.py needs, and timm, safetensors, scikit-learn and pillow. The ResNets are
-downloaded from Hugging Face.
+Needs what export_torch.py needs, and timm, transformers, safetensors, scikit-learn and pillow. The
+pretrained models are downloaded from Hugging Face.
 """
 
 import argparse
@@ -24,8 +25,9 @@ import numpy as np
 import onnx
 import timm
 import torch
+import transformers
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_sample_images
 from torch import nn
 
@@ -98,6 +100,52 @@ def resnets(nilgrad: Command) -> None:
     nilgrad.gradients("ResNet-50", x, y)
 
 
+def text(nilgrad: Command) -> None:
+    sentences = [
+        "The series ends after as many terms as the network has layers on its longest path.",
+        "A short one.",
+        "Each sweep applies one block-diagonal.",
+    ]
+    for name, kind, output in (
+        ("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel, "last_hidden_state"),
+        ("distilbert/distilgpt2", transformers.AutoModelForCausalLM, "logits"),
+    ):
+        module, tokenizer = (
+            kind.from_pretrained(name).eval(),
+            transformers.AutoTokenizer.from_pretrained(name),
+        )
+        module.config.use_cache, tokenizer.pad_token = False, tokenizer.pad_token or tokenizer.eos_token
+        batch = dict(tokenizer(sentences, padding=True, return_tensors="pt"))
+        example = {key: tensor[:2, :7] for key, tensor in batch.items()}
+        export(module, example, nilgrad.folder / "model.onnx", lengths={"length": 1})
+        save_file(batch, nilgrad.folder / "x")
+        result = module.double()(**batch)[output]
+        if output == "logits":
+            # The next token, where there is one.
+            target = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100).roll(-1, 1)
+            target[:, -1] = -100
+            loss, flag = nn.functional.cross_entropy(result.transpose(1, 2), target), "cross-entropy"
+        else:
+            target = torch.randn(result.shape, generator=torch.Generator().manual_seed(0))
+            loss, flag = nn.functional.mse_loss(result, target.double()), "mse"
+        torch.autograd.backward(loss)
+        np.save(nilgrad.folder / "y.npy", target.numpy())
+        report = nilgrad.run(
+            f"grad model.onnx --input x --target y.npy --loss {flag} --output {output} --out g"
+        )
+        got = load_file(nilgrad.folder / "g")
+        want = {key: p.grad for key, p in module.named_parameters() if p.grad is not None}
+        expect(want.keys() <= got.keys(), f"{name} has the {len(want)} names of named_parameters()")
+        # A key's bias has no gradient, but for rounding.
+        floor = 1e-6 * max(float(gradient.norm()) for gradient in want.values())
+        zeros = [key for key in want if want[key].norm() < 1e-6 * floor]
+        expect(all(got[key].norm() < floor for key in zeros), f"{name}: {len(zeros)} gradients are about 0")
+        errors = {key: float((got[key] - want[key]).norm() / want[key].norm()) for key in want.keys() - zeros}
+        worst = max(errors, key=errors.__getitem__)
+        finding = f"{name} on {report['device']}: {worst} is off by {errors[worst]:.1e}"
+        expect(all(error <= 1e-3 for error in errors.values()), finding)
+
+
 def write_images(folder: Path, part: str, count: int) -> None:
     images = gzip.decompress((FASHION / f"{part}-images-idx3-ubyte.gz").read_bytes())[16:]
     labels = gzip.decompress((FASHION / f"{part}-labels-idx1-ubyte.gz").read_bytes())[8:]
@@ -134,7 +182,7 @@ def transfer(nilgrad: Command) -> None:
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in (norms, resnets, transfer)}
+    checks = {check.__name__: check for check in (norms, resnets, transfer, text)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("nilgrad")
     parser.add_argument("checks", nargs="*", choices=[[], *checks], help="default: all")

@@ -13,11 +13,7 @@ fn finish(split: u32, i: u32, folded: $RESULT_TYPE) {
 }
 
 fn join(a: $ELEMENT_TYPE, b: $ELEMENT_TYPE) -> $ELEMENT_TYPE {
-#if SUM
-    return a + b;
-#else
-    return max(a, b);
-#end
+    return $JOINED;
 }
 
 #if SHARED

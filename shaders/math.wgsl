@@ -6,6 +6,37 @@ fn is_finite(x: vec4f) -> vec4f {
     return select(vec4f(1.0), vec4f(), exponent == vec4u(0x7f800000u));
 }
 
+fn is_nan(x: vec4f) -> vec4f {
+    return select(vec4f(), vec4f(1.0), (bitcast<vec4u>(x) & vec4u(0x7fffffffu)) > vec4u(0x7f800000u));
+}
+
+// For an infinity or a NaN, which WGSL refuses as a constant.
+fn from_bits(bits: u32) -> f32 {
+    return bitcast<f32>(bits);
+}
+
+// The built-in `max` may drop a NaN.
+fn larger(a: vec4f, b: vec4f) -> vec4f {
+    return select(a, b, ((b > a) & (is_nan(a) == vec4f())) | (is_nan(b) != vec4f()));
+}
+
+fn binade(x: vec4f) -> vec4f {
+    return bitcast<vec4f>(bitcast<vec4u>(x) & vec4u(0x7f800000u));
+}
+
+// The built-in may be 4096 units in the last place off. Beyond 1 this takes the reciprocal, and halving the
+// angle twice then brings it within reach of the series.
+fn arctangent(x: vec4f) -> vec4f {
+    let far = abs(x) > vec4f(1.0);
+    var t = select(abs(x), 1.0 / abs(x), far);
+    t /= 1.0 + sqrt(1.0 + t * t);
+    t /= 1.0 + sqrt(1.0 + t * t);
+    let q = t * t;
+    let near = 4.0 * t * (1.0 + q * (-1.0 / 3.0 + q * (0.2 + q * (-1.0 / 7.0 + q / 9.0))));
+    let size = select(near, 1.5707964 - near, far);
+    return select(size, -size, x < vec4f());
+}
+
 // eˣ − 1, by its series where the subtraction would cancel.
 fn exp_m1(x: vec4f) -> vec4f {
     let tail = 1.0 / 24.0 + x * (1.0 / 120.0 + x * (1.0 / 720.0 + x * (1.0 / 5040.0)));

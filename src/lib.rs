@@ -44,7 +44,7 @@ mod tests;
 pub use backend::device::Device;
 pub use backend::gpu::{DeviceInfo, Reading};
 pub use backend::plan::AdapterClass;
-pub use base::{Array, Error, Result, text};
+pub use base::{Array, Arrays, Error, Result, text};
 pub use engine::audit::page::AuditPage;
 pub use engine::audit::{
     Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit,
@@ -63,7 +63,7 @@ pub use engine::wgsl::Wgsl;
 pub use model::Model;
 pub use model::builder::{Builder, HashGrid, Value};
 pub use model::onnx::attribute::Attribute;
-pub use model::onnx::summary::{ParameterSummary, Summary, TensorSummary};
+pub use model::onnx::summary::{InputSummary, ParameterSummary, Summary, TensorSummary};
 pub use system::loss::Loss;
 pub use system::sweeps::Schedule;
 pub use wgpu;

@@ -93,6 +93,11 @@ impl Device {
         &self.info
     }
 
+    /// The most elements of one tensor.
+    pub(crate) fn binding_limit(&self) -> usize {
+        self.gpu.as_ref().map_or(usize::MAX, |gpu| gpu.target().binding_limit)
+    }
+
     fn open(adapter: &wgpu::Adapter) -> Result<Self> {
         pollster::block_on(Gpu::open(adapter)).map(Self::on)
     }

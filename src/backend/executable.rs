@@ -77,6 +77,10 @@ impl Executable {
         Ok(())
     }
 
+    pub fn write_all(&mut self, slots: Vec<(Location, &[f32])>) -> Result<()> {
+        slots.into_iter().try_for_each(|(location, values)| self.write(location, values))
+    }
+
     pub fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
         match self {
             Self::Cpu(cpu) => Ok(cpu.with(|cpu| cpu.whole.read(location, len).to_vec())),

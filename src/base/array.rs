@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::shape::element_count;
+use super::shape::{element_count, place_of};
 use crate::base::{Error, Result};
 
 /// A row-major array of `f32` in host memory. In a batch, the first axis counts the rows.
@@ -78,11 +78,7 @@ impl Array {
         let all_finite = self.values.iter().fold(true, |all, value| all & value.is_finite());
         let found = if all_finite { None } else { self.values.iter().position(|value| !value.is_finite()) };
         let Some(found) = found else { return Ok(()) };
-        let mut place = self.shape.clone();
-        let mut rest = found;
-        for index in place.iter_mut().rev() {
-            (*index, rest) = (rest % *index, rest / *index);
-        }
+        let place = place_of(found, &self.shape);
         Err(Error::Data(format!("{what} holds {} at index {place:?}", self.values[found])))
     }
 }

@@ -11,8 +11,12 @@ use std::ops::RangeInclusive;
 pub(crate) const MAX_RANK: usize = 16;
 /// The most elements of one tensor in one row. Kernels index with 32 bits.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 30;
+/// The largest integer that a model computes with. `f32` holds the next, but also rounds 2²⁴ + 1 to it.
+pub(crate) const MAX_WHOLE: usize = (1 << 24) - 1;
 /// The versions of the standard operator set.
-pub(crate) const OPSETS: RangeInclusive<i64> = 13..=23;
+pub(crate) const OPSETS: RangeInclusive<i64> = 6..=29;
+/// The most bindings of lengths that one solver, trainer or predictor keeps compiled.
+pub(crate) const MAX_VARIANTS: usize = 8;
 /// The most bytes of one file, and of all of a model's weights. It is protobuf's own limit.
 pub(crate) const MAX_BYTES: usize = i32::MAX as usize;
 /// The most nodes of a model with its functions inlined, and of the graph made from it.
@@ -23,6 +27,8 @@ pub(crate) const MAX_EXPANSION_BYTES: usize = 1 << 28;
 pub(crate) const MAX_CALL_DEPTH: usize = 64;
 /// The most elements of a constant computed at import. Larger ones are left to the device.
 pub(crate) const MAX_FOLDED: usize = 1 << 16;
+/// The same where a setting or a cast to integers needs the constant.
+pub(crate) const MAX_EVALUATED: usize = 1 << 22;
 /// The most elements of all the constants computed at import.
 pub(crate) const MAX_FOLDED_IN_ALL: usize = 1 << 24;
 /// The greatest `depth` of a recipe.

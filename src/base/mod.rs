@@ -1,6 +1,7 @@
 //! Arrays, errors and files: what every other folder uses.
 
 pub(crate) mod array;
+pub(crate) mod arrays;
 pub(crate) mod error;
 pub(crate) mod file;
 pub(crate) mod limits;
@@ -10,4 +11,5 @@ pub(crate) mod shape;
 pub mod text;
 
 pub use array::Array;
+pub use arrays::Arrays;
 pub use error::{Error, Result};

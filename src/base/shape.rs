@@ -35,3 +35,12 @@ pub(crate) fn contiguous_strides(dims: &[usize]) -> Vec<isize> {
     }
     strides
 }
+
+/// The index along each axis of the element of this number, in row-major order.
+pub(crate) fn place_of(mut number: usize, shape: &[usize]) -> Vec<usize> {
+    let mut place = shape.to_vec();
+    for index in place.iter_mut().rev() {
+        (*index, number) = (number % *index, number / *index);
+    }
+    place
+}

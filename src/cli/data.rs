@@ -7,17 +7,18 @@ use clap::{ArgGroup, Args, ValueEnum};
 use nilgrad::Loss;
 use nilgrad::data::{Files, ImageFit, ImageOptions};
 
-/// A command can offer another kind of target by adding its own flag to this group.
-pub const TARGET_GROUP: &str = "targets";
+/// The flags that exclude each other as sources of targets.
+const TARGET_GROUP: &str = "targets";
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Data", group = ArgGroup::new(TARGET_GROUP))]
 pub struct DataFlags {
     /// The inputs, a row for each example: .npy, .npz, safetensors, IDX or CSV, or a folder of PNG or JPEG
-    /// images with a subfolder for each class
-    #[arg(long, value_name = "X")]
-    input: PathBuf,
-    /// The targets; for cross-entropy, class numbers, class names or one-hot rows
+    /// images with a subfolder for each class. For several inputs, an .npz or safetensors file with their
+    /// names, or NAME=FILE for each
+    #[arg(long, value_name = "X", required = true)]
+    input: Vec<PathBuf>,
+    /// The targets; for cross-entropy, class numbers (−100 is ignored), class names, or a share for each class
     #[arg(long, value_name = "Y", group = TARGET_GROUP)]
     target: Option<PathBuf>,
     /// The column of the input table that holds the targets
@@ -44,6 +45,24 @@ impl DataFlags {
 
     pub fn loss(&self) -> Result<Loss> {
         self.loss.context("--loss is needed")
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct SeedFlags {
+    /// ∂loss/∂output for a loss of your own, in place of a target and --loss. For several outputs, by their
+    /// names as with --input; one that is left out gets no gradient
+    #[arg(long, value_name = "S", group = TARGET_GROUP, conflicts_with = "loss", help_heading = "Data")]
+    output_grad: Vec<PathBuf>,
+}
+
+impl SeedFlags {
+    /// The files and the loss, with these gradients in place of the targets if there are any.
+    pub fn or_targets(&self, data: &DataFlags) -> Result<(Files, Loss)> {
+        let mut files = data.files();
+        let Some((first, more)) = self.output_grad.split_first() else { return Ok((files, data.loss()?)) };
+        (files.target, files.more_targets) = (Some(first.clone()), more.to_vec());
+        Ok((files, Loss::OutputGradient))
     }
 }
 
@@ -81,9 +100,10 @@ fn parse_size(text: &str) -> Result<[usize; 2], String> {
 }
 
 impl ImageFlags {
-    /// The inputs at this path, with any images prepared as the flags say.
-    pub fn files(&self, input: impl Into<PathBuf>) -> Files {
-        let mut files = Files::new(input);
+    /// The inputs at these paths, with any images prepared as the flags say.
+    pub fn files(&self, inputs: &[PathBuf]) -> Files {
+        let mut files = Files::new(&inputs[0]);
+        files.more_inputs = inputs[1..].to_vec();
         files.images.size = self.image_size;
         files.images.fit = self.image_fit.map(|name| match name {
             FitName::Crop => ImageFit::Crop,

@@ -10,7 +10,6 @@ mod model;
 mod optimizer;
 mod output;
 mod progress;
-mod random;
 mod report;
 mod series;
 mod text;

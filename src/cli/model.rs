@@ -1,5 +1,6 @@
 //! The MODEL argument: an ONNX file, a recipe or a workload, and the flags that set its weights.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -17,16 +18,30 @@ pub struct ModelFlags {
     /// A safetensors file whose tensors replace the model's parameters of the same names
     #[arg(long, value_name = "FILE", requires = "model")]
     weights: Option<PathBuf>,
+    /// The output that targets, a loss or a table refer to, where the model has several
+    #[arg(long, value_name = "NAME", requires = "model")]
+    output: Option<String>,
+    /// A length that the model leaves open, where no data gives it; can be repeated
+    #[arg(long, value_name = "NAME=N", value_parser = parse_length, requires = "model")]
+    dim: Vec<(String, usize)>,
     /// Seeds what is random, such as a recipe's weights and the order of training
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
 }
 
+fn parse_length(text: &str) -> Result<(String, usize), &'static str> {
+    let length = text
+        .rsplit_once('=')
+        .and_then(|(name, len)| Some((name.to_owned(), len.parse::<NonZeroUsize>().ok()?.get())));
+    length.ok_or("write NAME=N, with a whole number from 1")
+}
+
 impl ModelFlags {
-    /// The model that was named, with the weights that the flags give it.
+    /// The model that was named, with the weights, lengths and output that the flags give it.
     pub fn source(&self, named: &ModelSource) -> ModelSource {
         let mut source = named.clone();
         (source.weights, source.seed) = (self.weights.clone(), self.seed);
+        (source.lengths, source.output) = (self.dim.clone(), self.output.clone());
         source
     }
 }

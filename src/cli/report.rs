@@ -57,11 +57,17 @@ impl Report {
 
     /// Adds a check's line and its `check` key. One that failed decides the exit status.
     pub fn check(&mut self, check: &Check) -> Result<()> {
-        let Check { passed, worst_tensor, relative_error, tolerance, .. } = check;
-        let finding = format!(
+        let Check { passed, worst_tensor, relative_error, tolerance, excused, lost_at, .. } = check;
+        let mut finding = format!(
             "the worst tensor, {worst_tensor}, has a relative error of {relative_error:.1e} \
              (limit {tolerance:.0e})"
         );
+        if let Some(node) = lost_at {
+            finding += &format!("; float32 itself loses the digits at \"{node}\", on any device");
+        }
+        if !excused.is_empty() {
+            finding += &format!("; about zero, and right within rounding: {}", nilgrad::text::names(excused));
+        }
         self.line(format_args!(
             "Check against f64: {}; {finding}",
             if *passed { "passed" } else { "FAILED" }

@@ -11,7 +11,16 @@ use crate::base::limits::MAX_FILE_BYTES;
 
 /// The file that is opened for this path.
 pub(crate) fn file_of(path: &Path) -> PathBuf {
-    split_name(path).0.to_owned()
+    split_name(split_port(path).1).0.to_owned()
+}
+
+/// Splits `NAME=FILE` at the sign that starts an existing file's path, unless the whole text is one.
+pub(super) fn split_port(path: &Path) -> (Option<&str>, &Path) {
+    let exists = |path: &Path| split_name(path).0.exists();
+    let text = path.to_str().filter(|_| !exists(path)).unwrap_or_default();
+    let mut splits =
+        text.match_indices('=').map(|(sign, _)| (Some(&text[..sign]), Path::new(&text[sign + 1..])));
+    splits.find(|(_, file)| exists(file)).unwrap_or((None, path))
 }
 
 /// Splits `FILE:NAME` at the colon that ends an existing file's path. Either part may hold more colons.

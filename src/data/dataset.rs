@@ -2,13 +2,14 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 
+use super::bytes::split_port;
 use super::files::Files;
-use super::inputs::{Inputs, Opened};
-use super::messages::{Notices, typed};
+use super::inputs::{InputSource, Inputs, Opened};
+use super::messages::{Notices, listed, typed};
 use super::read::{Data, read};
 use super::schema::{Schema, class_count};
 use super::targets::{Targets, announce, classifies};
-use crate::base::{self, Array, Error, text};
+use crate::base::{self, Array, Arrays, Error, text};
 use crate::model::Model;
 use crate::system::loss::Loss;
 
@@ -17,7 +18,12 @@ use crate::system::loss::Loss;
 pub struct Dataset {
     pub(crate) input: Inputs,
     pub(crate) target: Array,
+    /// The output that `target` is for, and the targets of any others.
+    output: String,
+    others: Arrays,
     pub(crate) loss: Loss,
+    /// Whether all of it is one example, such as a graph with its edges.
+    pub(crate) is_indivisible: bool,
     /// What was known before, and what the files add.
     pub(crate) schema: Schema,
 }
@@ -26,7 +32,15 @@ impl Dataset {
     /// Examples that are in memory already, and have no names.
     pub fn new(input: impl Into<Inputs>, target: Array, loss: Loss) -> Self {
         let schema = Schema { loss: Some(loss.to_string()), ..Schema::default() };
-        Self { input: input.into(), target, loss, schema }
+        Self {
+            input: input.into(),
+            target,
+            output: String::new(),
+            others: Arrays::new(),
+            loss,
+            is_indivisible: false,
+            schema,
+        }
     }
 
     /// Reads the targets as `loss` needs them, and the inputs. With a `model`, columns and classes are matched
@@ -58,18 +72,33 @@ impl Dataset {
 
     /// The inputs and the targets: all, or at most `most` rows. Those are spread evenly, since files are
     /// often sorted by class.
-    pub fn arrays(&self, most: Option<usize>) -> base::Result<(Array, Array)> {
+    pub fn arrays(&self, most: Option<usize>) -> base::Result<(Arrays, Arrays)> {
         let (rows, targets) = (self.rows(), self.target.rows());
         let Some(count) = most.filter(|&most| most < rows) else {
-            return Ok((self.input.all().map_err(typed)?, self.target.clone()));
+            return Ok((self.input.all().map_err(typed)?, self.targets()));
         };
+        if self.is_indivisible {
+            return Err(Error::Data(format!(
+                "--batch cannot take some of the {rows} rows, since another input refers to them all"
+            )));
+        }
         if rows != targets {
             return Err(Error::Data(format!(
                 "--batch needs a target for each of the {rows} rows, but there are {targets}"
             )));
         }
         let chosen: Vec<usize> = (0..count).map(|number| number * rows / count).collect();
-        Ok((self.input.select(&chosen).map_err(typed)?, self.target.select_rows(&chosen)?))
+        Ok((self.input.select(&chosen).map_err(typed)?, self.targets().select_rows(&chosen, |_| true)?))
+    }
+
+    pub(crate) fn targets(&self) -> Arrays {
+        self.others.clone().with(&self.output, self.target.clone())
+    }
+
+    /// Learns from a model that the inputs fit how they can be cut.
+    pub(crate) fn follow(&mut self, model: &Model) {
+        self.input.follow(model);
+        self.is_indivisible = model.is_indivisible();
     }
 
     /// Reads test data by the names of columns and classes that this data was found to have.
@@ -91,13 +120,20 @@ impl Dataset {
         flag: &str,
         notices: &Notices,
     ) -> Result<Self> {
-        let (path, mut input) = (&files.input, Opened::new(files, notices)?);
-        let targets = match (
-            files.target.as_deref().map(|target| read(target, notices)).transpose()?,
-            &mut input,
-            &files.target_column,
-        ) {
-            (Some(Data::Table(mut table)), Opened::Images(folder), _) => {
+        let (path, mut input) = (&files.input, Opened::new(files, known, notices)?);
+        let mut given = read_targets(files, loss, known, notices)?.into_iter();
+        let (output, first) = given.next().unzip();
+        let others = given.map(|(name, data)| Ok((name, data.into_array()?))).collect::<Result<_>>()?;
+        let output = output.unwrap_or_default();
+        ensure!(
+            known.outputs.len() < 2 || !output.is_empty(),
+            Error::Usage(format!(
+                "the model has the outputs {}; choose one with --output",
+                listed(&known.outputs)
+            ))
+        );
+        let targets = match (first, input.main(), &files.target_column) {
+            (Some(Data::Table(mut table)), InputSource::Images(folder), _) => {
                 let rows = folder.rows_in(&mut table)?;
                 let all = Targets::of_table(table, loss, known, notices)?;
                 let values = rows.map_or(Ok(all.values.clone()), |rows| all.values.select_rows(&rows))?;
@@ -105,15 +141,15 @@ impl Dataset {
             }
             (Some(Data::Table(table)), ..) => Some(Targets::of_table(table, loss, known, notices)?),
             (Some(Data::Array(values)), input, _) => {
-                if let Opened::Images(folder) = input {
+                if let InputSource::Images(folder) = input {
                     folder.tell_order();
                 }
                 Some(Targets { values, names: known.targets.clone(), classes: None })
             }
-            (None, Opened::File(Data::Table(table)), Some(name)) => {
+            (None, InputSource::File(Data::Table(table)), Some(name)) => {
                 Some(Targets::of_column(&table.take_column(name)?, loss, known, notices)?)
             }
-            (None, Opened::File(Data::Table(_)), None) => {
+            (None, InputSource::File(Data::Table(_)), None) => {
                 bail!(Error::Usage(format!("{flag} or --target-column is needed")))
             }
             (None, _, Some(_)) => {
@@ -124,19 +160,18 @@ impl Dataset {
             }
             (None, _, None) => None,
         };
-        let text_column = match &input {
-            Opened::File(Data::Table(table)) if known.columns.is_none() => {
+        let text_column = match input.main() {
+            InputSource::File(Data::Table(table)) if known.columns.is_none() => {
                 table.first_text_column().map(str::to_owned)
             }
             _ => None,
         };
-        let (input, columns) =
-            input.inputs(&files.images, known, notices).map_err(|error| match text_column {
-                Some(name) => {
-                    anyhow!("{error:#}; to leave out a column of text, give --ignore-column {name:?}")
-                }
-                None => error,
-            })?;
+        let (input, columns) = input.inputs(files, known, notices).map_err(|error| match text_column {
+            Some(name) => {
+                anyhow!("{error:#}; to leave out a column of text, give --ignore-column {name:?}")
+            }
+            None => error,
+        })?;
         let targets = match (targets, input.images()) {
             (Some(targets), _) => targets,
             (None, Some(images)) if classifies(loss) => {
@@ -156,7 +191,7 @@ impl Dataset {
             (schema.images, schema.input_shape) =
                 (Some(images.preparation.clone()), Some(images.row_shape().to_vec()));
         }
-        Ok(Self { input, target: targets.values, loss, schema })
+        Ok(Self { input, target: targets.values, output, others, loss, is_indivisible: false, schema })
     }
 
     /// Refuses class names that are not as many as the model's classes: a missing one would shift
@@ -171,4 +206,23 @@ impl Dataset {
         );
         Ok(())
     }
+}
+
+/// The files of targets, each under the name of its output, or under the empty one.
+fn read_targets(files: &Files, loss: Loss, known: &Schema, notices: &Notices) -> Result<Vec<(String, Data)>> {
+    let mut all: Vec<(String, Data)> = Vec::new();
+    for (name, path) in files.targets().map(|path| split_port(path)) {
+        // Beside the labels, a file may well hold another model's answers under the output's name.
+        let by_name = name.is_none() && (loss == Loss::OutputGradient || known.outputs.len() > 1);
+        for (own, data) in read(path, if by_name { &known.outputs } else { &[] }, notices)? {
+            let name = name.map_or(own, str::to_owned);
+            ensure!(
+                all.iter().all(|(other, _)| *other != name),
+                "{} is for an output that has a file already",
+                path.display()
+            );
+            all.push((name, data));
+        }
+    }
+    Ok(all)
 }

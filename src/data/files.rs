@@ -6,13 +6,20 @@ use super::bytes::file_of;
 use super::preparation::ImageOptions;
 
 /// The files that hold a set of examples. `FILE:NAME` chooses one array of an `.npz` or safetensors file.
+///
+/// For a model with several inputs or outputs, such a file can have an array under each one's name, and
+/// `NAME=FILE` gives a file for one of them.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Files {
     /// The inputs, a row for each example: a data file, an image, or a folder of images.
     pub input: PathBuf,
+    /// Those of a model's other inputs.
+    pub more_inputs: Vec<PathBuf>,
     /// The targets. Without them, those are the `target_column`, or the subfolders of images.
     pub target: Option<PathBuf>,
+    /// Those of a model's other outputs.
+    pub more_targets: Vec<PathBuf>,
     /// The column of the input table that holds the targets.
     pub target_column: Option<String>,
     /// Columns of the input table to leave out.
@@ -26,7 +33,9 @@ impl Files {
     pub fn new(input: impl Into<PathBuf>) -> Self {
         Self {
             input: input.into(),
+            more_inputs: Vec::new(),
             target: None,
+            more_targets: Vec::new(),
             target_column: None,
             ignore_columns: Vec::new(),
             images: ImageOptions::default(),
@@ -35,6 +44,14 @@ impl Files {
 
     /// The files and folders that reading opens.
     pub fn paths(&self) -> Vec<PathBuf> {
-        std::iter::once(&self.input).chain(&self.target).map(|path| file_of(path)).collect()
+        self.inputs().chain(self.targets()).map(|path| file_of(path)).collect()
+    }
+
+    pub(super) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
+        std::iter::once(&self.input).chain(&self.more_inputs)
+    }
+
+    pub(super) fn targets(&self) -> impl Iterator<Item = &PathBuf> {
+        self.target.iter().chain(&self.more_targets)
     }
 }

@@ -1,30 +1,38 @@
-//! A model's inputs: an array in memory, or images on disk.
+//! A model's inputs: arrays in memory, or images on disk.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
+use super::bytes::split_port;
 use super::files::Files;
 use super::images::folder::Folder;
 use super::images::set::Images;
-use super::messages::{Notices, typed};
-use super::preparation::ImageOptions;
+use super::messages::{Notices, listed, typed};
 use super::read::{Data, read};
 use super::schema::Schema;
 use super::tables::table::Table;
-use crate::base::{self, Array};
+use crate::base::{self, Array, Arrays};
 use crate::model::Model;
 
 /// Names of columns or of classes, where there are any.
 pub(super) type MaybeNames = Option<Vec<String>>;
 
-/// The input file or folder, before the model has a say in how it is read.
-pub(super) enum Opened {
+/// An input file or folder, before the model has a say in how it is read.
+pub(super) enum InputSource {
     File(Data),
     Images(Folder),
 }
 
+/// The sources with their inputs' names. The first can be images, or a table whose columns count by name.
+pub(super) struct Opened(Vec<(String, InputSource)>);
+
 /// A model's inputs, with a row for each example. Images stay on disk until their rows are needed.
 #[derive(Debug)]
-pub struct Inputs(pub(crate) InputRows);
+pub struct Inputs {
+    /// Each under its input's name.
+    pub(crate) parts: Vec<(String, InputRows)>,
+    /// The names of those that have no row for each example.
+    shared: Vec<String>,
+}
 
 #[derive(Debug)]
 pub(crate) enum InputRows {
@@ -33,14 +41,35 @@ pub(crate) enum InputRows {
 }
 
 impl Opened {
-    /// Opens the input, without the columns to be ignored.
-    pub(super) fn new(files: &Files, notices: &Notices) -> Result<Self> {
-        let mut opened = match Folder::open(&files.input, notices)? {
-            Some(folder) => Self::Images(folder),
-            None => Self::File(read(&files.input, notices)?),
-        };
+    /// Opens the inputs, without the columns to be ignored.
+    pub(super) fn new(files: &Files, known: &Schema, notices: &Notices) -> Result<Self> {
+        let mut sources = Vec::new();
+        for (name, path) in files.inputs().map(|path| split_port(path)) {
+            let named = |own: String| name.map_or(own, str::to_owned);
+            match Folder::open(path, notices)? {
+                Some(folder) => sources.push((named(String::new()), InputSource::Images(folder))),
+                None => {
+                    let wanted = name.map_or(known.inputs.clone(), |name| vec![name.to_owned()]);
+                    let found = read(path, &wanted, notices)?;
+                    sources
+                        .extend(found.into_iter().map(|(own, data)| (named(own), InputSource::File(data))));
+                }
+            }
+        }
+        let names = Vec::from_iter(sources.iter().map(|(name, _)| name));
+        ensure!(
+            !names.contains(&&String::new()) || names.len() == 1 && known.inputs.len() < 2,
+            "say which input each file is for, as in --input NAME=FILE; the model takes {}",
+            if known.inputs.is_empty() { "one".to_owned() } else { listed(&known.inputs) }
+        );
+        if let Some(name) = (1..names.len()).find(|&at| names[..at].contains(&names[at])).map(|at| names[at])
+        {
+            bail!("the input \"{name}\" is given twice");
+        }
+        sources.sort_by_key(|(name, _)| known.inputs.first() != Some(name));
+        let mut opened = Self(sources);
         for name in &files.ignore_columns {
-            let Self::File(Data::Table(table)) = &mut opened else {
+            let InputSource::File(Data::Table(table)) = opened.main() else {
                 bail!("{} is no table, and so has no named columns to ignore", files.input.display());
             };
             table.take_column(name)?;
@@ -48,23 +77,42 @@ impl Opened {
         Ok(opened)
     }
 
-    /// The inputs, and the names of their columns. A table's columns are chosen by the names that
+    pub(super) fn main(&mut self) -> &mut InputSource {
+        &mut self.0[0].1
+    }
+
+    /// The inputs, and the names of the main one's columns. A table's columns are chosen by the names that
     /// are `known`, or else all taken in the file's order.
     pub(super) fn inputs(
         self,
-        images: &ImageOptions,
+        files: &Files,
         known: &Schema,
         notices: &Notices,
     ) -> Result<(Inputs, MaybeNames)> {
-        let (array, names) = match self {
-            Self::Images(folder) => {
-                return Ok((Inputs(InputRows::Images(images.prepare(folder, known, notices)?)), None));
-            }
-            Self::File(Data::Table(table)) => columns_of(&table, &known.columns)?,
-            Self::File(Data::Array(array)) => (array, known.columns.clone()),
-        };
-        images.require_unused()?;
-        Ok((array.into(), names))
+        let (mut parts, mut columns) = (Vec::new(), known.columns.clone());
+        for (name, source) in self.0 {
+            let rows = match source {
+                InputSource::Images(folder) if parts.is_empty() => {
+                    columns = None;
+                    InputRows::Images(files.images.prepare(folder, known, notices)?)
+                }
+                InputSource::Images(_) => {
+                    bail!("only the first input of floats can be images; give \"{name}\" as an array")
+                }
+                InputSource::File(Data::Table(table)) if parts.is_empty() => {
+                    let array;
+                    (array, columns) = columns_of(&table, &known.columns)?;
+                    InputRows::Array(array)
+                }
+                InputSource::File(data) => InputRows::Array(data.into_array()?),
+            };
+            parts.push((name, rows));
+        }
+        let inputs = Inputs { parts, shared: Vec::new() };
+        if inputs.images().is_none() {
+            files.images.require_unused()?;
+        }
+        Ok((inputs, columns))
     }
 }
 
@@ -77,7 +125,14 @@ pub(super) fn columns_of(table: &Table, known: &MaybeNames) -> Result<(Array, Ma
 
 impl From<Array> for Inputs {
     fn from(array: Array) -> Self {
-        Self(InputRows::Array(array))
+        Arrays::from(array).into()
+    }
+}
+
+impl From<Arrays> for Inputs {
+    fn from(arrays: Arrays) -> Self {
+        let parts = arrays.iter().map(|(name, array)| (name.to_owned(), InputRows::Array(array.clone())));
+        Self { parts: parts.collect(), shared: Vec::new() }
     }
 }
 
@@ -87,53 +142,75 @@ impl Inputs {
     pub fn read(files: &Files, model: &Model, notices: &Notices) -> base::Result<Self> {
         let read = || {
             let known = Schema::of(model)?;
-            Ok(Opened::new(files, notices)?.inputs(&files.images, &known, notices)?.0)
+            Ok(Opened::new(files, &known, notices)?.inputs(files, &known, notices)?.0)
         };
         read().map_err(typed)
     }
 
     /// The number of examples.
     pub fn rows(&self) -> usize {
-        match &self.0 {
-            InputRows::Array(array) => array.rows(),
-            InputRows::Images(images) => images.files().len(),
+        match self.main() {
+            Some(InputRows::Array(array)) => array.rows(),
+            Some(InputRows::Images(images)) => images.files().len(),
+            None => 0,
         }
+    }
+
+    pub(crate) fn main(&self) -> Option<&InputRows> {
+        self.parts.iter().find(|(name, _)| !self.shared.contains(name)).map(|(_, rows)| rows)
     }
 
     pub(crate) fn images(&self) -> Option<&Images> {
-        match &self.0 {
-            InputRows::Array(_) => None,
-            InputRows::Images(images) => Some(images),
-        }
+        if let Some(InputRows::Images(images)) = self.main() { Some(images) } else { None }
     }
 
     pub(crate) fn row_shape(&self) -> &[usize] {
-        match &self.0 {
-            InputRows::Array(array) => array.shape().get(1..).unwrap_or_default(),
-            InputRows::Images(images) => images.row_shape(),
+        match self.main() {
+            Some(InputRows::Array(array)) => array.shape().get(1..).unwrap_or_default(),
+            Some(InputRows::Images(images)) => images.row_shape(),
+            None => &[],
         }
     }
 
-    /// The rows with these numbers, in this order.
-    pub(crate) fn select(&self, rows: &[usize]) -> Result<Array> {
-        match &self.0 {
-            InputRows::Array(array) => Ok(array.select_rows(rows)?),
-            InputRows::Images(images) => images.select(rows),
-        }
+    /// The rows with these numbers, in this order, of each input that `has_rows`. The others come whole.
+    pub(crate) fn select_by(&self, rows: &[usize], has_rows: impl Fn(&str) -> bool) -> Result<Arrays> {
+        let select = |(name, part): &(String, InputRows)| {
+            let array = match part {
+                InputRows::Array(array) if has_rows(name) => array.select_rows(rows)?,
+                InputRows::Array(array) => array.clone(),
+                InputRows::Images(images) => images.select(rows)?,
+            };
+            Ok((name.clone(), array))
+        };
+        self.parts.iter().map(select).collect()
     }
 
-    pub(crate) fn all(&self) -> Result<Array> {
-        match &self.0 {
-            InputRows::Array(array) => Ok(array.clone()),
-            InputRows::Images(images) => images.select(&Vec::from_iter(0..self.rows())),
-        }
+    pub(crate) fn select(&self, rows: &[usize]) -> Result<Arrays> {
+        self.select_by(rows, |name| !self.shared.iter().any(|own| own == name))
     }
 
-    /// Lets the model take images of the size that was asked for.
-    pub(crate) fn resize(&self, model: &mut Model) -> Result<()> {
-        if self.images().is_some() && self.row_shape() != model.input_shape() {
+    pub(crate) fn all(&self) -> Result<Arrays> {
+        self.select_by(&Vec::from_iter(0..self.images().map_or(0, |_| self.rows())), |_| false)
+    }
+
+    /// Gives the model the lengths of this data, or lets it take images of the size that was asked for.
+    pub(crate) fn fit(&self, model: &mut Model) -> Result<()> {
+        if self.images().is_none() {
+            *model = model.bound_to(&self.all()?)?;
+            return Ok(());
+        }
+        if !model.input_has_lengths() && self.row_shape() != model.input_shape() {
             model.set_input_shape(self.row_shape())?;
         }
+        if !model.summary().lengths.is_empty() || model.input_has_lengths() {
+            *model = model.bound_to(&self.select_by(&[0], |name| model.has_rows(name))?)?;
+        }
         Ok(())
+    }
+
+    /// Learns from a model that they [`fit`](Self::fit) which inputs have rows.
+    pub(crate) fn follow(&mut self, model: &Model) {
+        self.shared =
+            self.parts.iter().map(|(name, _)| name).filter(|name| !model.has_rows(name)).cloned().collect();
     }
 }

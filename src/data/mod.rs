@@ -33,6 +33,6 @@ pub use messages::Notices;
 pub use output::require_writable;
 pub use preparation::{ImageFit, ImageOptions};
 pub use read::parse_array;
-pub use write::{Cell, write_npy, write_safetensors};
+pub use write::{Cell, write_npy, write_npz, write_safetensors};
 
 pub use crate::base::file::{hold_writes, write_atomically};

@@ -1,13 +1,14 @@
 //! Recognises a data file's format by its content, and reads it.
 
+use std::borrow::Cow;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::arrays::header::array_header;
 use super::arrays::{archive, unpack};
 use super::bytes::{load, split_name};
-use super::messages::{DataFile, Notices, typed};
+use super::messages::{DataFile, Notices, listed, typed};
 use super::tables::layout;
 use super::tables::table::Table;
 use crate::base::{self, Array};
@@ -37,21 +38,50 @@ pub fn parse_array(bytes: &[u8], name: &str, notices: &Notices) -> base::Result<
 }
 
 /// Reads a data file. `FILE:NAME` chooses one array of an `.npz` or safetensors file.
-pub(crate) fn read(path: &Path, notices: &Notices) -> Result<Data> {
-    let (file, name) = split_name(path);
-    let source = DataFile::new(path.display(), notices);
-    parse(&load(file)?, name, &source).with_context(|| source.to_string())
+///
+/// Where none is chosen and such a file has arrays of the `wanted` names, it gives those. Anything else comes
+/// under the empty name.
+pub(crate) fn read(path: &Path, wanted: &[String], notices: &Notices) -> Result<Vec<(String, Data)>> {
+    let (file, chosen) = split_name(path);
+    let (source, bytes) = (DataFile::new(path.display(), notices), load(file)?);
+    let read = || {
+        let bytes = unpacked(&bytes)?;
+        let names = if chosen.is_none() { archive::names(&bytes) } else { Vec::new() };
+        let (used, unused): (Vec<String>, Vec<String>) =
+            names.into_iter().partition(|name| wanted.contains(name));
+        if used.is_empty() {
+            ensure!(
+                wanted.len() < 2 || unused.len() < 2,
+                "it holds {}, but the model's names are {}",
+                listed(&unused),
+                listed(wanted)
+            );
+            return Ok(vec![(String::new(), parse_unpacked(&bytes, chosen, &source)?)]);
+        }
+        if !unused.is_empty() {
+            source.notice(format_args!("the model has no use for {}", listed(unused)));
+        }
+        used.into_iter()
+            .map(|name| parse_unpacked(&bytes, Some(&name), &source).map(|data| (name, data)))
+            .collect()
+    };
+    read().with_context(|| source.to_string())
 }
 
 /// Reads the bytes of a data file.
 pub(crate) fn parse(bytes: &[u8], name: Option<&str>, source: &DataFile) -> Result<Data> {
-    let unpacked;
-    let bytes = if bytes.starts_with(b"\x1f\x8b") {
-        unpacked = unpack::gzip(bytes).context("cannot unpack the gzip data")?;
-        &unpacked
+    parse_unpacked(&unpacked(bytes)?, name, source)
+}
+
+fn unpacked(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
+    Ok(if bytes.starts_with(b"\x1f\x8b") {
+        unpack::gzip(bytes).context("cannot unpack the gzip data")?.into()
     } else {
-        bytes
-    };
+        bytes.into()
+    })
+}
+
+fn parse_unpacked(bytes: &[u8], name: Option<&str>, source: &DataFile) -> Result<Data> {
     let array = if archive::is_npz(bytes) {
         archive::read_npz(bytes, name, source)
     } else if archive::is_safetensors(bytes) {

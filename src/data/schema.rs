@@ -26,7 +26,15 @@ pub(crate) struct Schema {
     /// Where the inputs were images.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub images: Option<Preparation>,
-    /// What the graph says, where there is one already: a row's shape, and the number of classes.
+    /// Where the model has several outputs: the one that the loss, the targets and the classes belong to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<String>,
+    /// What the graph says, where there is one already: the names of the inputs, the main one first, and of the
+    /// outputs; the shape of the main input's row, unless that is open; and the number of classes.
+    #[serde(skip)]
+    pub inputs: Vec<String>,
+    #[serde(skip)]
+    pub outputs: Vec<String>,
     #[serde(skip)]
     pub input_shape: Option<Vec<usize>>,
     #[serde(skip)]
@@ -36,9 +44,13 @@ pub(crate) struct Schema {
 impl Schema {
     /// The model's entry. For a model that has none, only its shapes are known.
     pub(crate) fn of(model: &Model) -> Result<Self> {
+        let (summary, is_open) = (model.summary(), model.input_is_open());
         let read = |text| {
-            let schema: Self = versioned::read(text, VERSION)?;
-            if let Some(columns) = &schema.columns {
+            let mut schema: Self = versioned::read(text, VERSION)?;
+            if schema.output.as_ref().is_some_and(|name| *name != summary.output.name) {
+                schema = schema.of_inputs();
+            }
+            if let Some(columns) = schema.columns.as_ref().filter(|_| !is_open) {
                 let inputs: usize = model.input_shape().iter().product();
                 ensure!(columns.len() == inputs, "it names {} columns for {inputs} inputs", columns.len());
             }
@@ -50,8 +62,12 @@ impl Schema {
         };
         let schema = model.metadata(KEY).map_or(Ok(Self::default()), read);
         let schema = schema.with_context(|| format!("the model's metadata entry {KEY}"))?;
+        let mut inputs = Vec::from_iter(summary.inputs.into_iter().map(|input| input.name));
+        inputs.sort_by_key(|name| name != model.input_name());
         Ok(Self {
-            input_shape: Some(model.input_shape().to_vec()),
+            inputs,
+            outputs: summary.outputs.into_iter().map(|output| output.name).collect(),
+            input_shape: (!is_open).then(|| model.input_shape().to_vec()),
             class_count: Some(class_count(model)),
             ..schema
         })
@@ -63,7 +79,8 @@ impl Schema {
     }
 
     pub(crate) fn store_in(&self, model: &mut Model) -> Result<()> {
-        model.set_metadata(KEY, versioned::write(self, VERSION)?);
+        let output = model.has_several_outputs().then(|| model.summary().output.name);
+        model.set_metadata(KEY, versioned::write(&Self { output, ..self.clone() }, VERSION)?);
         Ok(())
     }
 

@@ -1,9 +1,9 @@
-//! Writes `.npy`, CSV and safetensors files. A failure leaves an existing file as it was.
+//! Writes `.npy`, `.npz`, CSV and safetensors files. A failure leaves an existing file as it was.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::fmt;
 use std::path::Path;
+use std::{fmt, io};
 
 use anyhow::{Context, Result, ensure};
 use npyz::WriterBuilder;
@@ -11,7 +11,7 @@ use safetensors::{Dtype, View};
 
 use super::messages::typed;
 use crate::base::file::write_atomically;
-use crate::base::{self, Array};
+use crate::base::{self, Array, Arrays};
 
 /// A spreadsheet runs a cell that opens with one of these as a formula.
 const FORMULA_SIGNS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
@@ -80,15 +80,33 @@ pub(crate) fn csv_text(
 
 /// Writes an array as a float32 `.npy` file.
 pub fn write_npy(path: &Path, array: &Array) -> base::Result<()> {
-    let shape: Vec<_> = array.shape().iter().map(|&len| len as u64).collect();
     let mut bytes = Vec::new();
-    let writer = npyz::WriteOptions::new().default_dtype().shape(&shape).writer(&mut bytes).begin_nd();
-    let written = writer.and_then(|mut writer| {
-        writer.extend(array.values().iter().copied())?;
-        writer.finish()
-    });
-    written.map_err(base::Error::io(path))?;
+    encode_npy(&mut bytes, array).map_err(base::Error::io(path))?;
     write_atomically(path, &bytes)
+}
+
+fn encode_npy(to: impl io::Write, array: &Array) -> io::Result<()> {
+    let shape: Vec<_> = array.shape().iter().map(|&len| len as u64).collect();
+    let mut writer = npyz::WriteOptions::new().default_dtype().shape(&shape).writer(to).begin_nd()?;
+    writer.extend(array.values().iter().copied())?;
+    writer.finish()
+}
+
+/// Writes arrays as a float32 `.npz` file, each under its own name.
+pub fn write_npz(path: &Path, arrays: &Arrays) -> base::Result<()> {
+    let encode = || -> Result<Vec<u8>> {
+        let mut zip = rawzip::ZipArchiveWriter::new(Vec::new());
+        for (name, array) in arrays.iter() {
+            let name = format!("{name}.npy");
+            let (mut entry, config) = zip.new_file(&name).start()?;
+            let mut writer = config.wrap(&mut entry);
+            encode_npy(&mut writer, array)?;
+            let (_, descriptor) = writer.finish()?;
+            entry.finish(descriptor)?;
+        }
+        Ok(zip.finish()?)
+    };
+    write_atomically(path, &encode().with_context(|| path.display().to_string()).map_err(typed)?)
 }
 
 /// Writes arrays as a float32 safetensors file, each under its own name.

@@ -6,10 +6,11 @@ use crate::backend::plan::{AdapterClass, Target};
 use crate::backend::sizing;
 use crate::base::Result;
 use crate::engine::options::Options;
+use crate::engine::solver::StepProgram;
 use crate::engine::statistics::Statistics;
+use crate::engine::variants::Key;
 use crate::graph::NodeId;
 use crate::model::Model;
-use crate::program::Writer;
 
 /// The sweeps and the GPU plan for a model, as a device with wgpu's default limits would run them.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -36,19 +37,12 @@ pub struct Inspection {
 impl Inspection {
     /// Schedules and plans.
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
-        options.validate()?;
-        let mut w = Writer::new();
-        let system = options.system(&mut w, model.graph(options.batch)?)?;
-        system.step(&mut w);
-        let program = w.program.pruned(&[]);
+        let target = Target::plain(AdapterClass::Discrete);
+        let StepProgram { system, program } =
+            StepProgram::new(options, &Key::usual(model, options)?, target.binding_limit)?;
+        let program = program.pruned(&[]);
         let rows = system.graph.rows_for(options.batch);
-        let plan = sizing::plan(
-            &program,
-            rows,
-            options.constraints(),
-            Target::plain(AdapterClass::Discrete),
-            &Default::default(),
-        )?;
+        let plan = sizing::plan(&program, rows, options.constraints(), target, &Default::default())?;
         let names =
             |layers: &[NodeId]| layers.iter().map(|&layer| system.graph.nodes[layer].name.clone()).collect();
         let line = |dispatch: &crate::backend::plan::Dispatch| {

@@ -4,6 +4,7 @@ pub(crate) mod audit;
 #[cfg(feature = "cache")]
 mod cache;
 pub(crate) mod check;
+mod guards;
 pub(crate) mod inspection;
 pub(crate) mod options;
 pub(crate) mod overflow;
@@ -14,4 +15,5 @@ pub(crate) mod solver;
 pub(crate) mod statistics;
 pub(crate) mod train;
 pub(crate) mod tuning;
+pub(crate) mod variants;
 pub(crate) mod wgsl;

@@ -1,13 +1,12 @@
 //! What to differentiate, and how.
 
-use std::sync::Arc;
-
 use wildmatch::WildMatch;
 
 use crate::backend::plan::AdapterClass;
 use crate::backend::sizing::Constraints;
 use crate::base::{Error, Result};
-use crate::graph::{Graph, NodeId, Op};
+use crate::engine::variants::Key;
+use crate::graph::{Graph, NodeId};
 use crate::program::Writer;
 use crate::system::loss::Loss;
 use crate::system::sweeps::Schedule;
@@ -33,7 +32,7 @@ pub struct Options {
     /// Limits the parameters to those of the last so many weight layers, in the model's order, and
     /// of whatever follows the first of them.
     pub last_layers: Option<usize>,
-    /// Whether the input gets a gradient too.
+    /// Whether the inputs of floats get gradients too.
     pub input_gradient: bool,
     /// Shapes the kernels for this class of adapter, in place of the one that runs them.
     pub kernels_for: Option<AdapterClass>,
@@ -73,26 +72,24 @@ impl Options {
         Err(Error::Options(objection.to_owned()))
     }
 
-    /// The part that concerns the system.
-    fn request(&self, graph: &Graph) -> Result<Request> {
-        self.validate()?;
-        let &Self { loss, schedule, terms, input_gradient, .. } = self;
-        Ok(Request { loss, schedule, terms, parameters: self.wanted(graph)?, input_gradient })
-    }
-
     /// The part that concerns the device.
     pub(crate) fn constraints(&self) -> Constraints {
         Constraints { kernels_for: self.kernels_for, fusion: self.fusion, memory_limit: self.memory_limit }
     }
 
-    /// Sets up the system that these options ask for.
-    pub(crate) fn system(&self, w: &mut Writer, graph: Arc<Graph>) -> Result<System> {
-        let request = self.request(&graph)?;
-        System::new(w, graph, &request)
+    /// Sets up the system that these options ask for, on a device that binds up to `limit` elements at a time.
+    pub(crate) fn system(&self, w: &mut Writer, Key { graph, goals }: &Key, limit: usize) -> Result<System> {
+        self.validate()?;
+        let (&Self { loss, schedule, terms, input_gradient, .. }, goals) = (self, goals.clone());
+        System::new(
+            w,
+            graph.cut_to(limit)?,
+            &Request { loss, goals, schedule, terms, parameters: self.wanted(graph)?, input_gradient },
+        )
     }
 
-    /// The nodes of the parameters that get gradients, in the model's order.
-    pub(crate) fn wanted(&self, graph: &Graph) -> Result<Vec<NodeId>> {
+    /// The numbers of the parameters that get gradients.
+    pub(crate) fn wanted(&self, graph: &Graph) -> Result<Vec<usize>> {
         let patterns: Vec<WildMatch> =
             self.parameters.iter().map(|pattern| WildMatch::new(pattern)).collect();
         for (text, pattern) in self.parameters.iter().zip(&patterns) {
@@ -108,17 +105,14 @@ impl Options {
         }
         let in_reach = self.last_layers.map(|count| used_by_last_layers(graph, count)).transpose()?;
         let mut wanted = Vec::new();
-        for (node, op) in graph.nodes.iter().map(|node| &node.op).enumerate() {
-            let &Op::Parameter(index) = op else { continue };
-            let parameter = &graph.parameters[index];
+        for (number, (parameter, node)) in graph.parameters.iter().zip(graph.parameter_nodes()).enumerate() {
             let by_default = patterns.is_empty() && !parameter.values.shape().is_empty();
             let named = patterns.iter().any(|pattern| pattern.matches(&parameter.name));
             if (by_default || named) && in_reach.as_ref().is_none_or(|in_reach| in_reach[node]) {
-                wanted.push((index, node));
+                wanted.push(number);
             }
         }
-        wanted.sort_unstable();
-        Ok(wanted.into_iter().map(|(_, node)| node).collect())
+        Ok(wanted)
     }
 }
 
@@ -134,12 +128,12 @@ fn used_by_last_layers(graph: &Graph, count: usize) -> Result<Vec<bool>> {
     };
     let first = layers[layers.len().checked_sub(count).ok_or_else(too_many)?];
     let mut used: Vec<bool> =
-        graph.nodes.iter().enumerate().map(|(id, node)| node.batched && id >= first).collect();
+        graph.nodes.iter().enumerate().map(|(id, node)| node.varies && id >= first).collect();
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         if used[id] {
             node.operands
                 .iter()
-                .filter(|&&operand| !graph.nodes[operand].batched)
+                .filter(|&&operand| !graph.nodes[operand].varies)
                 .for_each(|&operand| used[operand] = true);
         }
     }

@@ -2,15 +2,15 @@
 
 use crate::backend::cpu::Cpu;
 use crate::base::Result;
-use crate::program::{Location, Program, TensorId};
-use crate::system::ports::{Piece, pieces};
+use crate::program::{Program, TensorId};
+use crate::system::ports::{Feed, Piece, pieces};
 
 /// The first tensor of `program` that is not finite for some piece of a batch of `rows` rows.
-pub(crate) fn first_non_finite<'a, const SLOTS: usize>(
+pub(crate) fn first_non_finite<'a>(
     program: &Program,
     rows: usize,
     capacity: usize,
-    feed: impl Fn(&Piece) -> [(Location, &'a [f32]); SLOTS],
+    feed: impl Fn(&Piece) -> Feed<'a>,
 ) -> Result<Option<TensorId>> {
     let mut cpu = Cpu::<f32>::new(program.clone(), capacity)?;
     // A mask shuts attention off by −∞, or by the least number. Without one, −∞ is a fault too.

@@ -5,22 +5,23 @@ use std::sync::Arc;
 
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
+use crate::backend::sizing::Constraints;
 use crate::backend::store::Store;
-use crate::base::{Array, Result};
+use crate::base::{Array, Arrays, Result};
 use crate::engine::options::Options;
+use crate::engine::variants::{Key, Variant, Variants};
 use crate::graph::Graph;
 use crate::model::Model;
 use crate::program::Writer;
+use crate::system::batch::accept_inputs;
 use crate::system::forward::Forward;
 use crate::system::loss::Loss;
-use crate::system::ports::{Port, pieces};
+use crate::system::ports::{Port, feed, pieces};
 use crate::system::weights::Weights;
 
 /// A model compiled for inference. It keeps no activations, and so takes little memory.
 pub struct Predictor {
-    pub(crate) graph: Arc<Graph>,
-    pub(crate) inference: Inference,
-    pub(crate) executable: Executable,
+    pub(crate) variants: Variants<Inference>,
 }
 
 impl Predictor {
@@ -37,52 +38,86 @@ impl Predictor {
     /// Uses the weights that `store` holds, or fills it with the model's.
     pub(crate) fn bound_to(store: &Store, model: &Model, options: &Options) -> Result<Self> {
         options.validate()?;
-        let graph = model.graph(options.batch)?;
-        let mut w = Writer::new();
-        let weights = Weights::new(&mut w.program, &graph);
-        let input = Port::new(&mut w, &graph.nodes[graph.input].shape);
-        let inference = Inference::write(&mut w, &graph, &weights, input);
-        let executable = Executable::new(
-            store,
-            &w.program.pruned(&[]),
-            graph.rows_for(options.batch),
-            options.constraints(),
-        )?;
-        Ok(Self { graph, inference, executable })
+        let key = Key { graph: model.graph(options.batch)?, goals: Vec::new() };
+        Ok(Self { variants: Variants::new(Some(model.clone()), store.clone(), options, key, compile)? })
     }
 
-    /// The model's output for each row of `input`.
+    /// The model's output for each row of `input`; of several outputs, the first.
     pub fn predict(&mut self, input: &Array) -> Result<Array> {
-        self.inference.predict(&mut self.executable, &self.graph, input)
+        Ok(self.outputs(&input.into())?.swap_remove(0))
+    }
+
+    /// Every output under its name, for a model with any number of inputs.
+    pub fn predict_named(&mut self, inputs: &Arrays) -> Result<Arrays> {
+        let outputs = self.outputs(inputs)?;
+        Ok(self.variants.current().key.graph.output_names().into_iter().zip(outputs).collect())
+    }
+
+    fn outputs(&mut self, inputs: &Arrays) -> Result<Vec<Array>> {
+        let (graph, inputs) = self.variants.graph_for(inputs)?;
+        let rows = accept_inputs(&graph, &inputs)?;
+        let Variant { code, executable, .. } =
+            self.variants.select(Key { graph, goals: Vec::new() }, (&inputs, rows), compile)?;
+        let outputs = code.run(executable, &inputs, rows)?;
+        if outputs.iter().flat_map(Array::values).any(|value| value.is_nan()) {
+            self.variants.blame_indices(&inputs, rows)?;
+        }
+        Ok(outputs)
     }
 }
 
-/// A phase that computes the output from the input.
+fn compile(
+    Variants { store, options, .. }: &Variants<Inference>,
+    key: &Key,
+) -> Result<(Inference, Executable)> {
+    Inference::compile(store, &key.graph, key.graph.rows_for(options.batch), options.constraints())
+}
+
+/// A phase that computes the outputs from the inputs.
 pub(crate) struct Inference {
-    pub input: Port,
-    pub output: Port,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
     pub phases: Range<usize>,
 }
 
 impl Inference {
-    pub fn write(w: &mut Writer, graph: &Graph, weights: &Weights, input: Port) -> Self {
+    pub fn write(w: &mut Writer, graph: &Graph, weights: &Weights, inputs: Vec<Port>) -> Self {
         let phase = w.next_phase();
-        let values = w.load(input.location(), &input.dims);
-        let forward = Forward::new(w, graph, weights, &values);
-        let output = Port::new(w, &graph.nodes[graph.output].shape);
-        w.store(&forward.values[graph.output], output.location());
-        Self { input, output, phases: phase..phase + 1 }
+        let forward = Forward::new(w, graph, weights, &inputs);
+        let outputs =
+            Vec::from_iter(graph.outputs.iter().map(|output| Port::of(w, &graph.nodes[output.node])));
+        for (values, port) in forward.outputs.iter().zip(&outputs) {
+            w.store(values, port.location());
+        }
+        Self { inputs, outputs, phases: phase..phase + 1 }
     }
 
-    pub fn predict(&self, executable: &mut Executable, graph: &Graph, input: &Array) -> Result<Array> {
-        let rows = self.input.accept(graph, input)?;
-        let mut values = Vec::new();
+    /// A program that does nothing else.
+    pub fn compile(
+        store: &Store,
+        graph: &Arc<Graph>,
+        rows: usize,
+        constraints: Constraints,
+    ) -> Result<(Self, Executable)> {
+        let (mut w, graph) = (Writer::new(), &graph.cut_to(store.device.binding_limit())?);
+        let (weights, inputs) = (Weights::new(&mut w.program, graph), Port::for_inputs(&mut w, graph));
+        let inference = Self::write(&mut w, graph, &weights, inputs);
+        Ok((inference, Executable::new(store, &w.program.pruned(&[]), rows, constraints)?))
+    }
+
+    /// The outputs for inputs that have been accepted.
+    pub fn run(&self, executable: &mut Executable, inputs: &[Array], rows: usize) -> Result<Vec<Array>> {
+        let mut all = vec![Vec::new(); self.outputs.len()];
         for piece in pieces(rows, executable.capacity()) {
-            executable.write(self.input.location(), self.input.rows(input, &piece))?;
+            executable.write_all(feed(&self.inputs, inputs, &piece))?;
             executable.run(self.phases.clone(), piece.rows)?;
-            values.extend(executable.read(self.output.location(), piece.rows.here * self.output.len())?);
+            for (values, port) in
+                all.iter_mut().zip(&self.outputs).filter(|(_, port)| port.batched || piece.first == 0)
+            {
+                values.extend(executable.read(port.location(), port.len_for(piece.rows.here))?);
+            }
         }
-        Array::new(self.output.shape(rows), values)
+        self.outputs.iter().zip(all).map(|(port, values)| Array::new(port.shape(rows), values)).collect()
     }
 }
 

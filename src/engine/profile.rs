@@ -61,7 +61,7 @@ fn rate(amount: f64, seconds: f64) -> f64 {
 impl Solver {
     /// The GPU's player, and the rows of the last batch that are still on it.
     pub(crate) fn loaded_player(&mut self) -> Result<(&mut Player, Rows)> {
-        let Executable::Gpu(player) = &mut self.executable else {
+        let Executable::Gpu(player) = &mut self.variants.current_mut().executable else {
             return Err(Error::Options("the CPU path has no kernels to time; choose a GPU".to_owned()));
         };
         let batch = self
@@ -75,7 +75,7 @@ impl Solver {
 
     /// Times each kernel on the last batch, or on one piece of it. The device needs timestamp queries.
     pub fn profile(&mut self) -> Result<Profile> {
-        let phases = self.system.phases();
+        let phases = self.variants.current().code.system.phases();
         let (player, rows) = self.loaded_player()?;
         let times = least_times(player, phases, rows)?;
         let plan = &player.plan;

@@ -10,8 +10,8 @@ use crate::base::{Error, Result};
 use crate::engine::predictor::{Inference, Predictor};
 use crate::engine::solver::Solver;
 use crate::engine::train::Trainer;
+use crate::engine::variants::Variant;
 use crate::graph::{Graph, NodeId};
-use crate::program::Location;
 use crate::system::System;
 use crate::system::ports::Port;
 use crate::system::weights::padded_len;
@@ -22,6 +22,9 @@ use crate::system::weights::padded_len;
 /// Data are `f32`, row after row with no padding; for cross-entropy a target is the class number as
 /// an `f32`. They are copied on the device, so a source needs `COPY_SRC` and a destination
 /// `COPY_DST`, and a range starts at a multiple of 4 bytes. A call that fails records nothing.
+///
+/// It works at the lengths that the model was first compiled for. Integers are given as `f32` too, and an index
+/// out of range makes its row's output NaN. No label is ignored.
 ///
 /// What has been given and computed is remembered from one recorder to the next, until the next
 /// input. So the app can put passes of its own in between, and must submit its encoders in order.
@@ -34,7 +37,7 @@ pub struct Recorder<'a> {
 /// What a compiled model can do.
 struct Script<'a> {
     graph: &'a Graph,
-    input: &'a Port,
+    inputs: &'a [Port],
     inference: Option<&'a Inference>,
     system: Option<&'a System>,
     update: Option<Range<usize>>,
@@ -44,12 +47,12 @@ struct Script<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Part<'a> {
-    /// The output, after [`Recorder::forward`].
+    /// The output, after [`Recorder::forward`]; of several, the first.
     Output,
     /// The loss, after [`Recorder::gradients`] or [`Recorder::step`]. With
     /// [`Loss::OutputGradient`](crate::Loss) it is not the app's own: see [`Recorder::read_buffer`].
     Loss,
-    /// The gradient of the parameter of this name, likewise.
+    /// The gradient of the parameter or the input of this name, likewise.
     Gradient(&'a str),
     /// The input's gradient, likewise, if [`Options::input_gradient`](crate::Options) is set.
     InputGradient,
@@ -57,6 +60,8 @@ pub enum Part<'a> {
     Parameter(&'a str),
     /// All parameters, as [`Wgsl::weights`](crate::Wgsl::weights) has them.
     Weights,
+    /// A [`Predictor`]'s output of this name.
+    NamedOutput(&'a str),
 }
 
 fn refusal(why: &str) -> Error {
@@ -68,9 +73,14 @@ const NO_GPU: &str = "the CPU path has no encoder and no buffers; use Device::fr
 impl Predictor {
     /// Records inference into `encoder`.
     pub fn record<'a>(&'a mut self, encoder: &'a mut CommandEncoder) -> Result<Recorder<'a>> {
-        let Self { graph, inference, executable } = self;
-        let script =
-            Script { graph, input: &inference.input, inference: Some(inference), system: None, update: None };
+        let Variant { key, code, executable, .. } = self.variants.switch_to_first()?;
+        let script = Script {
+            graph: &key.graph,
+            inputs: &code.inputs,
+            inference: Some(code),
+            system: None,
+            update: None,
+        };
         Recorder::new(encoder, executable, script)
     }
 }
@@ -80,29 +90,27 @@ impl Solver {
     pub fn record<'a>(&'a mut self, encoder: &'a mut CommandEncoder) -> Result<Recorder<'a>> {
         // The app's input replaces the one that `repeat` would find on the device.
         self.last = None;
-        Recorder::new(encoder, &mut self.executable, Script::of(&self.system))
+        let Variant { code, executable, .. } = self.variants.switch_to_first()?;
+        Recorder::new(encoder, executable, Script::of(&code.system))
     }
 }
 
 impl Trainer {
     /// Records training steps, gradients or inference into `encoder`.
     pub fn record<'a>(&'a mut self, encoder: &'a mut CommandEncoder) -> Result<Recorder<'a>> {
-        let layout = &self.layout;
+        let Variant { code: layout, executable, .. } = self.variants.switch_to_first()?;
         if layout.first_piece.is_some() {
-            return Err(Error::TooManyRows { what: "a recorded step", most: self.executable.capacity() });
+            return Err(Error::TooManyRows { what: "a recorded step", most: executable.capacity() });
         }
         let (inference, update) = (Some(&layout.inference), Some(layout.finish.clone()));
-        Recorder::new(
-            encoder,
-            &mut self.executable,
-            Script { inference, update, ..Script::of(&layout.system) },
-        )
+        Recorder::new(encoder, executable, Script { inference, update, ..Script::of(&layout.system) })
     }
 
     /// The buffer that training updates, for a function from [`Model::to_wgsl`](crate::Model::to_wgsl) to
     /// read. Every parameter must be trained; otherwise copy [`Part::Weights`] to a buffer of the app's.
     pub fn weight_buffer(&self) -> Result<&wgpu::Buffer> {
-        let (Executable::Gpu(player), system) = (&self.executable, &self.layout.system) else {
+        let variant = self.variants.current();
+        let (Executable::Gpu(player), system) = (&variant.executable, &variant.code.system) else {
             return Err(refusal(NO_GPU));
         };
         let trained = |node: NodeId| system.trained.iter().any(|(own, _)| *own == node);
@@ -123,7 +131,7 @@ impl<'a> Script<'a> {
     fn of(system: &'a System) -> Self {
         Self {
             graph: &system.graph,
-            input: &system.ports.input,
+            inputs: &system.ports.inputs,
             inference: None,
             system: Some(system),
             update: None,
@@ -134,11 +142,19 @@ impl<'a> Script<'a> {
         self.system.ok_or_else(|| refusal("a Predictor only has the forward pass; use a Solver or a Trainer"))
     }
 
+    fn output(&self, name: &str) -> Result<&'a Port> {
+        match (self.graph.output_names().iter().position(|&own| own == name), self.inference) {
+            (Some(0), _) => Ok(self.forward()?.1),
+            (Some(number), Some(inference)) => Ok(&inference.outputs[number]),
+            _ => Err(Error::Options(format!("no output \"{name}\" is computed here"))),
+        }
+    }
+
     /// The phases that give the output, and its place.
     fn forward(&self) -> Result<(Range<usize>, &'a Port)> {
         match (self.system.and_then(|system| system.output.as_ref()), self.inference) {
             (Some(output), _) => Ok((0..1, output)),
-            (_, Some(inference)) => Ok((inference.phases.clone(), &inference.output)),
+            (_, Some(inference)) => Ok((inference.phases.clone(), &inference.outputs[0])),
             _ => Err(refusal(
                 "a Solver keeps the output only with Loss::OutputGradient; for inference use a Predictor",
             )),
@@ -158,10 +174,14 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    /// Starts a batch of `rows` rows, from 1 up to the `batch` that the model was compiled for.
+    /// Starts a batch of `rows` rows, from 1 up to the `batch` that the model was compiled for. Of several inputs,
+    /// this is the one of [`Model::input_name`](crate::Model::input_name).
     pub fn input(&mut self, values: BufferSlice, rows: usize) -> Result<&mut Self> {
-        let (graph, port, capacity) =
-            (self.script.graph, self.script.input, self.player.plan.target.capacity);
+        let (graph, capacity) = (self.script.graph, self.player.plan.target.capacity);
+        let (main, count) = (graph.main_input(), graph.inputs.len());
+        let all = u64::MAX.checked_shl(count as u32).map(|others| !others);
+        let all = all.ok_or_else(|| refusal("a recorder takes fewer than 64 inputs"))?;
+        let port = &self.script.inputs[main];
         let allowed = graph.fixed_batch.map_or(1..=capacity, |batch| batch..=batch);
         if !allowed.contains(&rows) {
             let (least, most) = allowed.into_inner();
@@ -172,7 +192,19 @@ impl<'a> Recorder<'a> {
         let rows = graph.rows_for(rows);
         self.player.record_copy_in(self.encoder, values, "the input", port.location(), rows * port.len())?;
         self.player.record_rows(self.encoder, rows)?;
-        self.player.recorded_for_app = Recorded { rows: Some(rows), ..Recorded::default() };
+        self.player.recorded_for_app =
+            Recorded { rows: Some(rows), missing_inputs: all - (1 << main), ..Recorded::default() };
+        Ok(self)
+    }
+
+    /// Gives another input of the batch that [`Recorder::input`] has started. Each batch needs them all.
+    pub fn named_input(&mut self, name: &str, values: BufferSlice) -> Result<&mut Self> {
+        let number = self.script.graph.input_names().iter().position(|&own| own == name);
+        let number = number.ok_or_else(|| Error::Options(format!("the model has no input \"{name}\"")))?;
+        let (port, rows, what) = (&self.script.inputs[number], self.rows()?, format!("the input \"{name}\""));
+        self.player.record_copy_in(self.encoder, values, &what, port.location(), port.len_for(rows))?;
+        self.player.recorded_for_app.missing_inputs &= !(1 << number);
+        self.player.recorded_for_app.outdate();
         Ok(self)
     }
 
@@ -191,8 +223,14 @@ impl<'a> Recorder<'a> {
 
     /// Gives the batch's target or, with [`Loss::OutputGradient`](crate::Loss), ∂loss/∂output.
     pub fn target(&mut self, values: BufferSlice) -> Result<&mut Self> {
-        let (port, rows) = (&self.script.system()?.ports.target, self.rows()?);
-        self.player.record_copy_in(self.encoder, values, "the target", port.location(), rows * port.len())?;
+        let (port, rows) = (&self.script.system()?.ports.targets[0], self.rows()?);
+        self.player.record_copy_in(
+            self.encoder,
+            values,
+            "the target",
+            port.location(),
+            port.len_for(rows),
+        )?;
         let recorded = &mut self.player.recorded_for_app;
         (recorded.target, recorded.fresh_gradients) = (true, false);
         Ok(self)
@@ -200,7 +238,7 @@ impl<'a> Recorder<'a> {
 
     /// Computes the output. With [`Loss::OutputGradient`](crate::Loss), the gradients go on from here.
     pub fn forward(&mut self) -> Result<&mut Self> {
-        let ((phases, _), rows) = (self.script.forward()?, self.rows()?);
+        let ((phases, _), rows) = (self.script.forward()?, self.complete_rows()?);
         let keeps_activations = self.script.system.is_some_and(|system| system.output.is_some());
         self.player.record(self.encoder, phases, rows);
         let recorded = &mut self.player.recorded_for_app;
@@ -247,9 +285,20 @@ impl<'a> Recorder<'a> {
             .ok_or_else(|| refusal("there is no input yet; call Recorder::input first"))
     }
 
+    /// The rows, once every input has been given.
+    fn complete_rows(&self) -> Result<usize> {
+        let missing = self.player.recorded_for_app.missing_inputs.trailing_zeros() as usize;
+        match self.script.graph.inputs.get(missing).map(|input| &self.script.graph.nodes[input.node].name) {
+            Some(name) => {
+                Err(Error::Options(format!("this batch lacks \"{name}\"; call Recorder::named_input first")))
+            }
+            None => self.rows(),
+        }
+    }
+
     fn solve(&mut self, update: Option<Range<usize>>) -> Result<&mut Self> {
         let (system, rows, mut recorded) =
-            (self.script.system()?, self.rows()?, self.player.recorded_for_app);
+            (self.script.system()?, self.complete_rows()?, self.player.recorded_for_app);
         if !recorded.target {
             return Err(refusal("this input has no target yet; call Recorder::target first"));
         }
@@ -274,8 +323,11 @@ impl<'a> Recorder<'a> {
     fn locate(&self, part: Part) -> Result<(Vec<Stretch>, Vec<usize>)> {
         let recorded = self.player.recorded_for_app;
         let (from, shape) = match part {
-            Part::Output => {
-                let (_, port) = self.script.forward()?;
+            Part::Output | Part::NamedOutput(_) => {
+                let port = match part {
+                    Part::NamedOutput(name) => self.script.output(name)?,
+                    _ => self.script.forward()?.1,
+                };
                 if !recorded.output {
                     return Err(refusal("this input has no output yet; call Recorder::forward first"));
                 }
@@ -293,10 +345,13 @@ impl<'a> Recorder<'a> {
             }
             Part::Loss => (self.script.system()?.loss, Vec::new()),
             Part::InputGradient => {
-                let slot = self.script.system()?.input_gradient;
-                let slot =
-                    slot.ok_or_else(|| refusal("the input's gradient needs Options::input_gradient"))?;
-                (Location::start(slot), self.script.input.shape(self.rows()?))
+                let first = self.script.system()?.input_gradients.first();
+                let (_, port) =
+                    first.ok_or_else(|| refusal("the input's gradient needs Options::input_gradient"))?;
+                (port.location(), port.shape(self.rows()?))
+            }
+            Part::Gradient(name) if let Some(port) = self.script.system()?.input_gradient(name) => {
+                (port.location(), port.shape(self.rows()?))
             }
             Part::Gradient(name) => {
                 let system = self.script.system()?;

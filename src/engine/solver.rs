@@ -1,28 +1,57 @@
 //! The solver: a model compiled for a device, ready to give gradients.
 
-use std::sync::Arc;
-
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
 use crate::backend::store::Store;
-use crate::base::{Array, Error, Result};
+use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
-use crate::graph::Graph;
+use crate::engine::variants::{Key, Variant, Variants};
 use crate::model::Model;
-use crate::program::{Location, Program, Writer};
+use crate::program::{Location, Program, SlotId, Writer};
 use crate::system::System;
-use crate::system::ports::{Batch, Piece, pieces};
+use crate::system::batch::Batch;
+use crate::system::ports::{Piece, pieces};
 
 /// A model compiled for a device: it solves (I − B) X* = G for any batch, and gives the gradients.
+///
+/// Inputs of new lengths are compiled for when they first come, and use the weights that are on the device.
 pub struct Solver {
-    pub(crate) system: System,
-    /// Before pruning, since the check needs instructions that a step does not.
-    pub(crate) program: Program,
-    pub(crate) executable: Executable,
-    pub(crate) store: Store,
-    pub(crate) options: Options,
+    pub(crate) variants: Variants<StepProgram>,
     pub(crate) last: Option<Batch>,
+}
+
+/// The program of one step.
+pub(crate) struct StepProgram {
+    pub system: System,
+    /// Before pruning, since the check needs instructions that a step does not.
+    pub program: Program,
+}
+
+impl StepProgram {
+    pub fn new(options: &Options, key: &Key, binding_limit: usize) -> Result<Self> {
+        let mut w = Writer::new();
+        let system = options.system(&mut w, key, binding_limit)?;
+        system.step(&mut w);
+        Ok(Self { system, program: w.program })
+    }
+
+    fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
+        let Variants { store, options, .. } = variants;
+        let mut step = Self::new(options, key, store.device.binding_limit())?;
+        // The parameters come first, and may have been replaced since the graph was made.
+        let Program { contents, shared, .. } = &mut step.program;
+        let present = variants.first().into_iter().flat_map(|first| &first.code.program.contents);
+        for (own, present) in
+            contents.iter_mut().zip(present).filter(|(own, _)| shared.contains_key(&own.0.slot))
+        {
+            own.clone_from(present);
+        }
+        let rows = key.graph.rows_for(options.batch);
+        let executable =
+            Executable::new(store, &step.program.clone().pruned(&[]), rows, options.constraints())?;
+        Ok((step, executable))
+    }
 }
 
 /// A loss and its gradients.
@@ -43,7 +72,7 @@ impl Gradients {
         self.iter().find(|(own, _)| *own == name).map(|(_, gradient)| gradient)
     }
 
-    /// Each gradient with its name, in the model's order; the input's comes last.
+    /// Each gradient with its name, in the model's order; the inputs' come last.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Array)> {
         self.tensors.iter().map(|(name, gradient)| (&name[..], gradient))
     }
@@ -52,35 +81,50 @@ impl Gradients {
 impl Solver {
     /// Plans and compiles. The solver takes its own copy of the weights.
     pub fn new(device: &Device, model: &Model, options: &Options) -> Result<Self> {
-        options.validate()?;
-        Self::for_graph(device, model.graph(options.batch)?, options)
+        Self::for_key(device, Some(model.clone()), options, Key::usual(model, options)?)
     }
 
-    pub(crate) fn for_graph(device: &Device, graph: Arc<Graph>, options: &Options) -> Result<Self> {
-        let mut w = Writer::new();
-        let system = options.system(&mut w, graph)?;
-        system.step(&mut w);
-        let store = Store::new(device);
-        let executable = Executable::new(
-            &store,
-            &w.program.clone().pruned(&[]),
-            system.graph.rows_for(options.batch),
-            options.constraints(),
-        )?;
-        Ok(Self { system, program: w.program, executable, store, options: options.clone(), last: None })
+    /// Like [`Solver::new`], but compiles for data like this, and not for the model's own lengths and plain targets.
+    pub fn for_batch(
+        device: &Device,
+        model: &Model,
+        options: &Options,
+        inputs: &Arrays,
+        targets: &Arrays,
+    ) -> Result<Self> {
+        options.validate()?;
+        let (model, batch) = model.batch(options, inputs, targets)?;
+        Self::for_key(device, Some(model), options, Key::of(&batch))
+    }
+
+    pub(crate) fn for_key(
+        device: &Device,
+        model: Option<Model>,
+        options: &Options,
+        key: Key,
+    ) -> Result<Self> {
+        Ok(Self {
+            variants: Variants::new(model, Store::new(device), options, key, StepProgram::compile)?,
+            last: None,
+        })
     }
 
     /// The loss and the gradients for a batch. With [`Loss::OutputGradient`](crate::Loss), `target`
     /// is ∂loss/∂output. The same batch gives the same bits.
     pub fn gradients(&mut self, input: &Array, target: &Array) -> Result<Gradients> {
-        let batch = self.system.ports.accept(&self.system.graph, input, target)?;
+        self.gradients_named(&input.into(), &target.into())
+    }
+
+    /// The same for several inputs or outputs. The loss is the sum over the outputs that have a target.
+    pub fn gradients_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Gradients> {
+        let batch = self.variants.batch(inputs, targets)?;
         let sums = self.solve(&batch)?;
         let round = |(name, shape, values): (&str, Vec<usize>, Option<&[f64]>)| {
             (name.to_owned(), Array::from_fn(shape, |at| values.map_or(0.0, |values| values[at] as f32)))
         };
         Ok(Gradients {
             loss: sums.loss as f32,
-            tensors: sums.tensors(&self.system, batch.rows).map(round).collect(),
+            tensors: sums.tensors(&self.variants.current().code.system, batch.rows).map(round).collect(),
         })
     }
 
@@ -89,57 +133,46 @@ impl Solver {
     pub fn repeat(&mut self) -> Result<f32> {
         let batch =
             self.last.clone().ok_or_else(|| Error::Options("there is no batch to repeat yet".to_owned()))?;
+        let Variant { code: StepProgram { system, .. }, executable, .. } = self.variants.current_mut();
         let mut loss = 0.0;
-        for piece in pieces(batch.rows, self.executable.capacity()) {
+        for piece in pieces(batch.rows, executable.capacity()) {
             if piece.rows.here < batch.rows {
-                self.feed(&batch, &piece)?;
+                executable.write_all(system.ports.feed(&batch, &piece))?;
             }
-            self.executable.run(self.system.phases(), piece.rows)?;
-            loss += self.executable.read(self.system.loss, 1)?[0];
+            executable.run(system.phases(), piece.rows)?;
+            loss += executable.read(system.loss, 1)?[0];
         }
         Ok(loss)
     }
 
     /// Gives a parameter new values, with no new compilation.
     pub fn set_parameter(&mut self, name: &str, values: Array) -> Result<()> {
-        let location = self.system.parameter_location(name, &values)?;
-        self.program
-            .contents
-            .iter_mut()
-            .filter(|(place, _)| *place == location)
-            .for_each(|(_, old)| *old = values.clone());
-        self.executable.write(location, values.values())
+        let location = self.variants.current().code.system.parameter_location(name, &values)?;
+        let contents = self.variants.iter_mut().flat_map(|variant| &mut variant.code.program.contents);
+        contents.filter(|(place, _)| *place == location).for_each(|(_, old)| *old = values.clone());
+        self.variants.current_mut().executable.write(location, values.values())
     }
 
-    /// The size of the work.
+    /// The size of the work, at the lengths of the last batch.
     pub fn statistics(&self) -> Statistics {
-        let rows = self.executable.capacity();
-        Statistics::new(
-            &self.system,
-            &self.program.clone().pruned(&[]),
-            rows,
-            self.executable.dispatches(self.system.phases()),
-            self.executable.bytes(),
-        )
-    }
-
-    fn feed(&mut self, batch: &Batch, piece: &Piece) -> Result<()> {
-        self.system
-            .ports
-            .feed(batch, piece)
-            .into_iter()
-            .try_for_each(|(location, values)| self.executable.write(location, values))
+        let Variant { code: StepProgram { system, program }, executable, .. } = self.variants.current();
+        let (program, dispatches) = (program.clone().pruned(&[]), executable.dispatches(system.phases()));
+        Statistics::new(system, &program, executable.capacity(), dispatches, executable.bytes())
     }
 
     pub(crate) fn solve(&mut self, batch: &Batch) -> Result<Sums> {
+        batch.require_labels()?;
         self.last = None;
+        let Variant { code: StepProgram { system, program }, executable, .. } =
+            self.variants.select(Key::of(batch), (&batch.inputs, batch.rows), StepProgram::compile)?;
         let mut sums = Sums::default();
-        for piece in pieces(batch.rows, self.executable.capacity()) {
-            self.feed(batch, &piece)?;
-            self.executable.run(self.system.phases(), piece.rows)?;
-            sums.add(&self.system, &self.program, &piece, |location, len| {
-                self.executable.read(location, len)
-            })?;
+        for piece in pieces(batch.rows, executable.capacity()) {
+            executable.write_all(system.ports.feed(batch, &piece))?;
+            executable.run(system.phases(), piece.rows)?;
+            sums.add(system, program, &piece, |location, len| executable.read(location, len))?;
+        }
+        if sums.loss.is_nan() {
+            self.variants.blame_indices(&batch.inputs, batch.rows)?;
         }
         self.last = Some(batch.clone());
         Ok(sums)
@@ -151,7 +184,7 @@ impl Solver {
 pub(crate) struct Sums {
     pub loss: f64,
     banks: Vec<Vec<f64>>,
-    input: Vec<f64>,
+    inputs: Vec<Vec<f64>>,
 }
 
 impl Sums {
@@ -164,19 +197,23 @@ impl Sums {
     ) -> Result<()> {
         self.loss += read(system.loss, 1)?.into_iter().map(T::into).sum::<f64>();
         self.banks.resize(system.gradients.len(), Vec::new());
-        for (sums, &slot) in self.banks.iter_mut().zip(&system.gradients) {
-            sums.resize(program.slots[slot].len, 0.0);
-            let more = read(Location::start(slot), sums.len())?;
-            sums.iter_mut().zip(more).for_each(|(sum, value)| *sum += value.into());
-        }
-        if let Some(slot) = system.input_gradient {
-            self.input.extend(
-                read(Location::start(slot), program.slots[slot].for_rows(piece.rows.here))?
-                    .into_iter()
-                    .map(T::into),
-            );
-        }
-        Ok(())
+        self.inputs.resize(system.input_gradients.len(), Vec::new());
+        // A piece's rows follow those before it, and what the rows share is summed.
+        let mut add = |sums: &mut Vec<f64>, slot: SlotId| -> Result<()> {
+            let (size, len) = (program.slots[slot], program.slots[slot].for_rows(piece.rows.here));
+            let first = if size.batched { piece.first * size.len } else { 0 };
+            sums.resize(first + len, 0.0);
+            sums[first..]
+                .iter_mut()
+                .zip(read(Location::start(slot), len)?)
+                .for_each(|(sum, value)| *sum += value.into());
+            Ok(())
+        };
+        self.banks.iter_mut().zip(&system.gradients).try_for_each(|(sums, &slot)| add(sums, slot))?;
+        self.inputs
+            .iter_mut()
+            .zip(&system.input_gradients)
+            .try_for_each(|(sums, (_, port))| add(sums, port.slot))
     }
 
     /// Each wanted gradient's name, shape and values. One that no kept path reaches has none: it is zero.
@@ -193,15 +230,15 @@ impl Sums {
             });
             (&node.name[..], node.shape.clone(), values)
         });
-        let input = &system.graph.nodes[system.graph.input].name[..];
-        parameters.chain(
-            system.input_gradient.map(|_| (input, system.ports.input.shape(rows), Some(&self.input[..]))),
-        )
+        let inputs = system.input_gradients.iter().zip(&self.inputs);
+        parameters.chain(inputs.map(move |((node, port), values)| {
+            (&system.graph.nodes[*node].name[..], port.shape(rows), Some(&values[..]))
+        }))
     }
 }
 
 impl std::fmt::Debug for Solver {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_struct("Solver").field("options", &self.options).finish_non_exhaustive()
+        f.debug_struct("Solver").field("options", &self.variants.options).finish_non_exhaustive()
     }
 }

@@ -11,10 +11,10 @@ use crate::backend::executable::Executable;
 use crate::backend::gpu::Gpu;
 use crate::backend::plan::{Choices, Plan, Target, choices, tiles};
 use crate::backend::sizing;
-use crate::base::{Array, Error, Result};
+use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::profile::least_times;
-use crate::engine::solver::Solver;
+use crate::engine::solver::{Solver, StepProgram};
 use crate::model::Model;
 
 /// A candidate replaces the default only if it takes less than this share of its time.
@@ -55,7 +55,7 @@ struct Trial {
 struct Bench<'a> {
     solver: Solver,
     gpu: Gpu,
-    data: (&'a Array, &'a Array),
+    data: (&'a Arrays, &'a Arrays),
     progress: &'a mut dyn FnMut(usize, usize),
     tried: usize,
     planned: usize,
@@ -64,7 +64,8 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn plan(&self, target: Target, choices: &Choices) -> Result<Plan> {
-        let Solver { system, program, options, .. } = &self.solver;
+        let (StepProgram { system, program }, options) =
+            (&self.solver.variants.current().code, &self.solver.variants.options);
         sizing::plan(
             &program.clone().pruned(&[]),
             system.graph.rows_for(options.batch),
@@ -79,13 +80,14 @@ impl Bench<'_> {
         (self.progress)(self.tried, self.planned);
         self.tried += 1;
         let plan = self.plan(target, choices)?;
-        self.solver.executable =
-            Executable::playing(&self.solver.store, &self.gpu, &self.solver.program, plan)?;
-        if !self.solver.check(self.data.0, self.data.1)?.passed {
+        let variants = &mut self.solver.variants;
+        variants.current_mut().executable =
+            Executable::playing(&variants.store, &self.gpu, &variants.current().code.program, plan)?;
+        if !self.solver.check_named(self.data.0, self.data.1)?.passed {
             self.rejected += 1;
             return Ok(None);
         }
-        let phases = self.solver.system.phases();
+        let phases = self.solver.variants.current().code.system.phases();
         let (player, rows) = self.solver.loaded_player()?;
         let (times, mut trial) = (least_times(player, phases, rows)?, Trial::default());
         for (dispatch, time) in player.plan.phases.iter().flatten().zip(times) {
@@ -108,6 +110,18 @@ impl Device {
         options: &Options,
         input: &Array,
         target: &Array,
+        progress: impl FnMut(usize, usize),
+    ) -> Result<Tuning> {
+        self.tune_named(model, options, &input.into(), &target.into(), progress)
+    }
+
+    /// The same for several inputs or outputs.
+    pub fn tune_named(
+        &mut self,
+        model: &Model,
+        options: &Options,
+        inputs: &Arrays,
+        targets: &Arrays,
         mut progress: impl FnMut(usize, usize),
     ) -> Result<Tuning> {
         let gpu = self
@@ -116,11 +130,12 @@ impl Device {
             .ok_or_else(|| Error::Options("the CPU path has no kernels to tune; choose a GPU".to_owned()))?;
         let (own, none) =
             (Target { class: options.kernels_for.unwrap_or(gpu.class), ..gpu.target() }, Choices::new());
-        let (solver, count) = (Solver::new(self, model, options)?, tiles::tilings(&own).len());
+        let (solver, count) =
+            (Solver::for_batch(self, model, options, inputs, targets)?, tiles::tilings(&own).len());
         let mut bench = Bench {
             solver,
             gpu,
-            data: (input, target),
+            data: (inputs, targets),
             progress: &mut progress,
             tried: 0,
             planned: count + 4,

@@ -30,7 +30,13 @@ pub(crate) fn layout(graph: &Graph) -> Result<(Vec<(NodeId, usize)>, usize)> {
         end += padded_len(&graph.nodes[node].shape);
         (node, start)
     };
-    let places = Options::new(Loss::Mse, 1).wanted(graph)?.into_iter().map(place).collect();
+    let nodes = graph.parameter_nodes();
+    let places = Options::new(Loss::Mse, 1)
+        .wanted(graph)?
+        .into_iter()
+        .map(|number| nodes[number])
+        .map(place)
+        .collect();
     Ok((places, end.max(4)))
 }
 
@@ -59,6 +65,11 @@ impl Model {
             )));
         }
         let graph = self.graph(1)?;
+        if graph.inputs.len() > 1 || graph.outputs.len() > 1 {
+            return Err(Error::Options(
+                "an exported function has one input and one output, and the model has more".to_owned(),
+            ));
+        }
         let (_, len) = layout(&graph)?;
         let mut w = Writer::new();
         let stored = Weights::new(&mut w.program, &graph);
@@ -68,10 +79,10 @@ impl Model {
                 4 * len
             )));
         }
-        let input = Port::new(&mut w, &graph.nodes[graph.input].shape);
-        let inference = Inference::write(&mut w, &graph, &stored, input);
+        let inputs = Port::for_inputs(&mut w, &graph);
+        let inference = Inference::write(&mut w, &graph, &stored, inputs);
         let (program, bank) = (w.program.pruned(&[]), stored.banks.first().copied());
-        let ports = [inference.input.slot, inference.output.slot];
+        let ports = [inference.inputs[0].slot, inference.outputs[0].slot];
         let source = plan::export(&program, ports, bank, prefix, (group, binding))?;
         let weights = bank.map_or(vec![0.0; len], |bank| program.first_contents(bank));
         Ok(Wgsl { source, weights })

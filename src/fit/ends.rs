@@ -48,7 +48,7 @@ impl Dataset {
     /// The same, with the scaling that standardises a table's columns, a regression's targets included.
     pub(crate) fn standardised_ends(&self) -> Ends {
         let (mut ends, Schema { columns, targets, .. }) = (self.ends(), &self.schema);
-        if let (InputRows::Array(table), Some(_)) = (&self.input.0, columns) {
+        if let (Some(InputRows::Array(table)), Some(_)) = (self.input.main(), columns) {
             ends.input.scaling = Some(Scaling::of(table));
         }
         ends.output.scaling =

@@ -5,10 +5,10 @@ use std::fmt::Debug;
 use anyhow::Result;
 
 use super::record::{Fingerprint, Score};
-use crate::base::Array;
+use crate::base::Arrays;
 use crate::data::dataset::Dataset;
 use crate::data::inputs::InputRows;
-use crate::engine::train::Trainer;
+use crate::engine::train::{Evaluation, Trainer};
 
 /// Numbered examples. A source that is too large for memory makes each batch when it is asked for.
 pub(crate) trait Examples: Debug + Sync {
@@ -18,39 +18,43 @@ pub(crate) trait Examples: Debug + Sync {
     fn fingerprint(&self) -> Result<String>;
 
     /// The inputs and the targets with these numbers, in this order.
-    fn batch(&self, rows: &[usize]) -> Result<(Array, Array)>;
+    fn batch(&self, rows: &[usize]) -> Result<(Arrays, Arrays)>;
 
     /// All inputs and targets, if they are in memory. They can then stay on the device.
-    fn whole(&self) -> Option<(&Array, &Array)> {
+    fn whole(&self) -> Option<(Arrays, Arrays)> {
         None
     }
 }
 
 impl Examples for Dataset {
     fn count(&self) -> usize {
-        self.input.rows()
+        if self.is_indivisible { 1 } else { self.input.rows() }
     }
 
     fn fingerprint(&self) -> Result<String> {
-        let inputs = match &self.input.0 {
-            InputRows::Array(array) => Fingerprint::default().array(array),
-            InputRows::Images(images) => Fingerprint::default()
-                .bytes(bytemuck::cast_slice(&images.checksums()?))
-                .bytes(&serde_json::to_vec(&(&images.preparation, images.row_shape()))?),
-        };
-        let names = [&self.schema.columns, &self.schema.classes].into_iter().flatten().flatten();
-        Ok(names.fold(inputs.array(&self.target), |print, name| print.bytes(name.as_bytes())).finish())
-    }
-
-    fn batch(&self, rows: &[usize]) -> Result<(Array, Array)> {
-        Ok((self.input.select(rows)?, self.target.select_rows(rows)?))
-    }
-
-    fn whole(&self) -> Option<(&Array, &Array)> {
-        match &self.input.0 {
-            InputRows::Array(array) => Some((array, &self.target)),
-            InputRows::Images(_) => None,
+        let mut print = Fingerprint::default();
+        for (_, part) in &self.input.parts {
+            print = match part {
+                InputRows::Array(array) => print.array(array),
+                InputRows::Images(images) => print
+                    .bytes(bytemuck::cast_slice(&images.checksums()?))
+                    .bytes(&serde_json::to_vec(&(&images.preparation, images.row_shape()))?),
+            };
         }
+        print = self.targets().iter().fold(print, |print, (_, target)| print.array(target));
+        let names = [&self.schema.columns, &self.schema.classes].into_iter().flatten().flatten();
+        Ok(names.fold(print, |print, name| print.bytes(name.as_bytes())).finish())
+    }
+
+    fn batch(&self, rows: &[usize]) -> Result<(Arrays, Arrays)> {
+        if self.is_indivisible {
+            return Ok(self.arrays(None)?);
+        }
+        Ok((self.input.select(rows)?, self.targets().select_rows(rows, |_| true)?))
+    }
+
+    fn whole(&self) -> Option<(Arrays, Arrays)> {
+        (self.input.images().is_none() && !self.is_indivisible).then(|| self.arrays(None).ok())?
     }
 }
 
@@ -84,17 +88,17 @@ pub(crate) fn shuffled(count: usize, seed: u64, epoch: usize) -> Vec<usize> {
 
 /// The loss and the accuracy over all the examples, with the trainer's present weights.
 pub(crate) fn score(trainer: &mut Trainer, examples: &dyn Examples, batching: BatchCut) -> Result<Score> {
-    if let Some((input, target)) = examples.whole().filter(|_| !batching.exact) {
-        let evaluation = trainer.evaluate(input, target)?;
-        return Ok(Score { loss: evaluation.loss, accuracy: evaluation.accuracy });
-    }
-    let (mut loss, mut right, mut answers) = (0.0, None, 0.0);
-    for rows in batching.cut(&Vec::from_iter(0..examples.count())) {
-        let (input, target) = examples.batch(rows)?;
-        let (evaluation, count) = (trainer.evaluate(&input, &target)?, target.values().len() as f64);
-        loss += evaluation.loss * count;
-        right = evaluation.accuracy.map(|share| right.unwrap_or(0.0) + (share * count).round());
-        answers += count;
-    }
-    Ok(Score { loss: loss / answers, accuracy: right.map(|right| right / answers) })
+    let evaluation = match examples.whole().filter(|_| !batching.exact) {
+        Some((inputs, targets)) => trainer.evaluate_named(&inputs, &targets)?,
+        None => {
+            let part = |rows| {
+                examples
+                    .batch(rows)
+                    .and_then(|(inputs, targets)| Ok(trainer.evaluate_named(&inputs, &targets)?))
+            };
+            let all = Vec::from_iter(0..examples.count());
+            Evaluation::joined(&batching.cut(&all).into_iter().map(part).collect::<Result<Vec<_>>>()?)
+        }
+    };
+    Ok(Score { loss: evaluation.loss, accuracy: evaluation.accuracy })
 }

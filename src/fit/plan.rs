@@ -131,10 +131,16 @@ impl<'a> RunPlan<'a> {
 /// Batches of `size` rows, or of all the rows if those are fewer and the model is free to take them.
 fn batches(task: &Task, mut size: usize, notices: &Notices) -> Result<BatchCut> {
     let Task { model, data, test, .. } = task;
+    if data.is_indivisible {
+        notices.tell(
+            "an input has no row for each example, and ties the rows together: each step takes all the data",
+        );
+        return Ok(BatchCut { size: 1, exact: true });
+    }
     if model.fixed_batch().is_none() {
         size = size.min(data.rows().max(1));
     }
-    let exact = model.summary().batch_reason.is_some();
+    let exact = model.mixes_rows();
     for (name, data) in std::iter::once(("training", data)).chain(test.iter().map(|test| ("test", test))) {
         let (rows, targets) = (data.rows(), data.target.rows());
         ensure!(rows > 0, "the {name} data has no rows");

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use crate::backend::device::Device;
+use crate::base::arrays::titled;
 use crate::base::numbers::argmax;
-use crate::base::{self, Array, Error};
+use crate::base::{self, Array, Arrays, Error};
 use crate::data::inputs::Inputs;
 use crate::data::messages::typed;
 use crate::data::schema::Schema;
@@ -35,6 +36,8 @@ enum OutputMeaning {
 /// A model's answer for each row of some inputs, read by the loss and the names that the model remembers.
 #[derive(Clone, Debug)]
 pub struct Prediction {
+    all: Arrays,
+    /// The first of those, which the table shows.
     outputs: Array,
     schema: Schema,
     files: Vec<PathBuf>,
@@ -48,17 +51,21 @@ impl Prediction {
     /// shape the kernels and limit the memory; their loss and batch play no part.
     pub fn new(device: &Device, model: &Model, inputs: &Inputs, options: &Options) -> base::Result<Self> {
         let (schema, mut model) = (Schema::of(model).map_err(typed)?, model.clone());
-        let outputs = inputs
-            .resize(&mut model)
-            .and_then(|()| predict(device, &model, inputs, options))
-            .map_err(typed)?;
-        let width = outputs.values().len() / outputs.rows();
-        if let Some(at) = outputs.values().iter().position(|value| !value.is_finite()) {
-            let row = at / width + 1;
-            return Err(Error::Data(format!(
-                "the output for row {row} of the data (from 1, without a header) is not finite"
-            )));
+        let all =
+            inputs.fit(&mut model).and_then(|()| predict(device, &model, inputs, options)).map_err(typed)?;
+        for (name, array) in all.iter() {
+            if let Some(at) = array.values().iter().position(|value| !value.is_finite()) {
+                let (what, row) = (
+                    titled("the output", name, all.iter().count()),
+                    at * array.rows() / array.values().len() + 1,
+                );
+                return Err(Error::Data(format!(
+                    "{what} for row {row} of the data (from 1, without a header) is not finite"
+                )));
+            }
         }
+        let (_, outputs) = all.iter().next().expect("a model has an output");
+        let (outputs, width) = (outputs.clone(), outputs.values().len() / outputs.rows());
         let images = inputs.images().filter(|_| outputs.rows() == inputs.rows());
         let files = images.map(|images| images.files().to_vec()).unwrap_or_default();
         let meaning = match schema.loss() {
@@ -67,10 +74,15 @@ impl Prediction {
             Some(Loss::Bce) => OutputMeaning::Labels,
             _ => OutputMeaning::Numbers,
         };
-        Ok(Self { outputs, schema, files, meaning, width })
+        Ok(Self { all, outputs, schema, files, meaning, width })
     }
 
-    /// The model's outputs as they are, so a classifier's logits.
+    /// Each of the model's outputs, under its name.
+    pub fn named_outputs(&self) -> &Arrays {
+        &self.all
+    }
+
+    /// The first output as it is, so a classifier's logits. The table and the labels are read from it.
     pub fn outputs(&self) -> &Array {
         &self.outputs
     }
@@ -151,25 +163,28 @@ impl Prediction {
     }
 }
 
-fn predict(device: &Device, model: &Model, input: &Inputs, options: &Options) -> Result<Array> {
+fn predict(device: &Device, model: &Model, input: &Inputs, options: &Options) -> Result<Arrays> {
     // For an empty input, the predictor's message about its shape is the clearer one.
     let rows = input.rows().max(1);
-    let (mixes_rows, on_disk) = (model.summary().batch_reason.is_some(), input.images().is_some());
+    let (mixes_rows, on_disk) = (model.mixes_rows(), input.images().is_some());
     let most = if on_disk { IMAGE_BATCH } else { BATCH };
     let batch = model.fixed_batch().unwrap_or(if mixes_rows { rows } else { rows.min(most) });
     let mut predictor = Predictor::with_options(device, model, &Options { batch, ..options.clone() })?;
-    if rows <= batch || !mixes_rows && !on_disk {
-        return Ok(predictor.predict(&input.all()?)?);
+    if rows <= batch || !mixes_rows && !on_disk || model.is_indivisible() {
+        return Ok(predictor.predict_named(&input.all()?)?);
     }
     ensure!(
         !mixes_rows || rows.is_multiple_of(batch),
         "the model takes exactly {batch} rows at a time, but the data has {rows}"
     );
-    let part = |rows| Ok(predictor.predict(&input.select(rows)?)?);
+    let part = |rows| Ok(predictor.predict_named(&input.select_by(rows, |name| model.has_rows(name))?)?);
     let parts = Vec::from_iter(0..rows).chunks(batch).map(part).collect::<Result<Vec<_>>>()?;
-    let shape =
-        [&[parts.iter().map(Array::rows).sum()], parts[0].shape().get(1..).unwrap_or_default()].concat();
-    Ok(Array::new(shape, Vec::from_iter(parts.iter().flat_map(Array::values).copied()))?)
+    let joined = |(name, first): (&str, &Array)| {
+        let parts = || parts.iter().filter_map(|part| part.get(name));
+        let shape = [&[parts().map(Array::rows).sum()], first.shape().get(1..).unwrap_or_default()].concat();
+        Ok((name.to_owned(), Array::new(shape, Vec::from_iter(parts().flat_map(Array::values).copied()))?))
+    };
+    parts[0].iter().map(joined).collect()
 }
 
 fn softmax(logits: &[f32]) -> Vec<f32> {

@@ -10,12 +10,13 @@ use super::plan::{RunOptions, RunPlan, stretch};
 use super::record::{Epoch, RunRecord, Settings};
 use super::task::Task;
 use crate::backend::device::Device;
-use crate::base::{self, Array, Error};
+use crate::base::{self, Arrays, Error};
 use crate::data::messages::{Notices, typed};
 use crate::data::schema::Schema;
 use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
 use crate::engine::train::{Progress, Trainer, Training};
+use crate::engine::variants::Key;
 use crate::model::Model;
 
 /// The settings that `--force` may change in the middle of a run.
@@ -76,7 +77,9 @@ impl<'a> Run<'a> {
             let cosine_steps = if run.cosine { Some(plan.steps()) } else { training.cosine_steps };
             let training = Training { cosine_steps, stop_on_bad_loss: true, ..training.clone() };
             let settings = plan.settings(task, &options, &training)?;
-            let trainer = Trainer::new(device, &task.model, &options, &training)?;
+            let (inputs, targets) = plan.examples.batch(&Vec::from_iter(0..options.batch))?;
+            let (model, first) = task.model.batch(&options, &inputs, &targets)?;
+            let trainer = Trainer::for_key(device, &model, &options, &training, Key::of(&first))?;
             let stretch = stretch(device.info(), &trainer.statistics(), options.batch);
             let mut started = Self::with_trainer(plan, trainer, settings, stretch)?;
             started.schema = task.data.schema.clone();
@@ -93,7 +96,7 @@ impl<'a> Run<'a> {
         stretch: usize,
     ) -> Result<Self> {
         if let Some((inputs, targets)) = plan.examples.whole() {
-            trainer.load_data(inputs, targets)?;
+            trainer.load_named_data(&inputs, &targets)?;
         }
         if let Some(test) = plan.test {
             examples::score(&mut trainer, test, plan.batches).context("the test data")?;
@@ -233,13 +236,15 @@ impl<'a> Run<'a> {
                 self.trainer.step_on(rows)?;
             } else {
                 let (input, target) = examples.batch(rows)?;
-                self.trainer.step(&input, &target)?;
+                self.trainer.step_named(&input, &target)?;
             }
         }
         let progress = self.trainer.progress()?;
         if let Some(step) = progress.bad_step {
             // The trainer has kept the weights as that step found them.
-            let (input, _) = examples.batch(batches[(step - self.steps() - 1) as usize])?;
+            let (input, target) = examples.batch(batches[(step - self.steps() - 1) as usize])?;
+            // This fails if an index out of range is the cause.
+            self.trainer.evaluate_named(&input, &target).with_context(|| format!("step {step}"))?;
             return Err(self.diverged(&format!("at step {step}"), &input));
         }
         self.record.current.steps += batches.len();
@@ -252,14 +257,14 @@ impl<'a> Run<'a> {
     /// before they replace a good checkpoint.
     fn require_sound_weights(&mut self, rows: &[usize]) -> Result<()> {
         let (input, target) = self.plan.examples.batch(rows)?;
-        if self.trainer.evaluate(&input, &target)?.loss.is_finite() {
+        if self.trainer.evaluate_named(&input, &target)?.loss.is_finite() {
             return Ok(());
         }
         Err(self.diverged(&format!("after step {}", self.steps()), &input))
     }
 
-    fn diverged(&mut self, when: &str, input: &Array) -> anyhow::Error {
-        let origin = match self.trainer.first_non_finite(input) {
+    fn diverged(&mut self, when: &str, input: &Arrays) -> anyhow::Error {
+        let origin = match self.trainer.first_non_finite_named(input) {
             Ok(Some(layer)) => format!("the first layer affected is \"{layer}\""),
             Ok(None) => "every layer's output is finite, so the loss itself overflows".to_owned(),
             Err(error) => format!("the first layer affected could not be found ({error})"),

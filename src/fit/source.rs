@@ -35,6 +35,10 @@ pub struct ModelSource {
     pub standardise: bool,
     /// Whether a file's last weight layer is replaced with one sized for the data.
     pub new_head: bool,
+    /// For [`Model::set_lengths`].
+    pub lengths: Vec<(String, usize)>,
+    /// The one output to keep.
+    pub output: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -67,7 +71,15 @@ impl ModelSource {
     }
 
     fn new(name: ModelName) -> Self {
-        Self { name, weights: None, seed: 0, standardise: false, new_head: false }
+        Self {
+            name,
+            weights: None,
+            seed: 0,
+            standardise: false,
+            new_head: false,
+            lengths: Vec::new(),
+            output: None,
+        }
     }
 
     /// Whether the model is read from a file, and not built anew.
@@ -96,7 +108,7 @@ impl ModelSource {
     /// Reads or builds the model with no data to shape it, so `standardise` and `new_head` play no part.
     /// [`Task::load`](super::Task::load) loads a model with its data.
     pub fn load(&self) -> base::Result<Model> {
-        self.with_weights(match &self.name {
+        self.adjusted(match &self.name {
             ModelName::File(path) => Model::load(path)?,
             ModelName::Recipe(_, recipe) => recipe.build(None, self.seed).map_err(typed)?,
             ModelName::Workload(workload) => workload.build(self.seed)?,
@@ -115,8 +127,9 @@ impl ModelSource {
             ModelName::File(_) => {
                 let mut model = self.load()?;
                 let known = Schema::of(&model)?;
-                let data = read(&if self.new_head { known.of_inputs() } else { known })?;
-                data.input.resize(&mut model)?;
+                let mut data = read(&if self.new_head { known.of_inputs() } else { known })?;
+                data.input.fit(&mut model)?;
+                data.follow(&model);
                 if self.new_head {
                     model = head::replace(&model, &data, self.seed, notices)?;
                 }
@@ -134,7 +147,7 @@ impl ModelSource {
             ModelName::Recipe(_, recipe) => {
                 let data = read(&Schema::default())?;
                 let ends = if self.standardise { data.standardised_ends() } else { data.ends() };
-                let model = self.with_weights(recipe.build(Some(ends), self.seed)?)?;
+                let model = self.adjusted(recipe.build(Some(ends), self.seed)?)?;
                 data.require_classes_of(&model)?;
                 Ok((model, data))
             }
@@ -144,7 +157,13 @@ impl ModelSource {
         }
     }
 
-    fn with_weights(&self, mut model: Model) -> base::Result<Model> {
+    fn adjusted(&self, mut model: Model) -> base::Result<Model> {
+        if !self.lengths.is_empty() {
+            model.set_lengths(self.lengths.iter().map(|(name, len)| (&**name, *len)))?;
+        }
+        if let Some(output) = &self.output {
+            model.keep_outputs(&[output])?;
+        }
         if let Some(weights) = &self.weights {
             model.load_weights(weights)?;
         }

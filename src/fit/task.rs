@@ -20,8 +20,10 @@ pub struct Task {
 
 impl Task {
     /// A model and data that are at hand already. `test` is measured after each epoch of a run.
-    pub fn new(model: Model, data: Dataset, test: Option<Dataset>) -> Self {
-        Self { model, data, test, recipe: None }
+    pub fn new(mut model: Model, mut data: Dataset, mut test: Option<Dataset>) -> Result<Self> {
+        data.input.fit(&mut model).map_err(typed)?;
+        test.iter_mut().chain([&mut data]).for_each(|data| data.follow(&model));
+        Ok(Self { model, data, test, recipe: None })
     }
 
     /// Loads both. A table is read by the names that a saved model remembers, and a recipe gets its
@@ -33,7 +35,7 @@ impl Task {
 
     /// Reads the test data, by the names of the training data's columns and classes.
     pub fn read_test(&mut self, files: &Files, notices: &Notices) -> Result<()> {
-        self.test = Some(self.data.read_test(files, notices).map_err(typed)?);
+        self.test.insert(self.data.read_test(files, notices).map_err(typed)?).follow(&self.model);
         Ok(())
     }
 

@@ -45,7 +45,7 @@ impl Examples for Streamed<'_> {
         self.source.fingerprint()
     }
 
-    fn batch(&self, rows: &[usize]) -> Result<(Array, Array)> {
+    fn batch(&self, rows: &[usize]) -> Result<(crate::base::Arrays, crate::base::Arrays)> {
         let mut asked = self.asked.lock().unwrap();
         asked.push(rows.to_vec());
         self.stop.fetch_or(asked.len() == self.stop_at, Ordering::Relaxed);
@@ -144,7 +144,7 @@ fn version_1_of_the_notes_is_read_and_written() {
 }
 
 fn task() -> Task {
-    Task::new(ModelSource::parse("mlp:4,inputs=2,outputs=3").unwrap().load().unwrap(), data(), None)
+    Task::new(ModelSource::parse("mlp:4,inputs=2,outputs=3").unwrap().load().unwrap(), data(), None).unwrap()
 }
 
 fn run<'a>(task: &'a Task, training: &Training, run: &RunOptions) -> Result<Run<'a>, Error> {

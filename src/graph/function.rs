@@ -99,6 +99,10 @@ pub(crate) struct Function {
     pub flat: Option<Flat>,
     /// The steepest slope of x · f(x), where exporters write an activation that way.
     pub gated_slope: Option<f64>,
+    /// Whether its values are truth values, whatever its operands are.
+    pub gives_truth: bool,
+    /// Whether only the importer's own rules use it, and no ONNX operator has its name.
+    pub internal: bool,
 }
 
 impl PartialEq for Function {
@@ -158,6 +162,14 @@ impl Function {
         Self { gated_slope: Some(steepest), ..self }
     }
 
+    pub(super) const fn truth(self) -> Self {
+        Self { gives_truth: true, ..self }
+    }
+
+    pub(super) const fn internal(self) -> Self {
+        Self { internal: true, ..self }
+    }
+
     pub(super) const fn kink(mut self, piece: Rule, distance: Rule) -> Self {
         self.kink = Some(Pieces { piece, distance });
         self
@@ -180,10 +192,17 @@ pub(super) const fn row(name: &'static str, value: Rule, pulls: &'static [Option
         peak: Peak::Unknown,
         flat: None,
         gated_slope: None,
+        gives_truth: false,
+        internal: false,
     }
 }
 
-/// A function that is all kink: its value is its piece.
+/// A function of one operand that is all kink: its value is its piece.
+pub(super) const fn steps(name: &'static str, value: Rule, distance: Rule) -> Function {
+    row(name, |p| p.piece, &[None]).kink(value, distance)
+}
+
+/// The same, of two operands.
 pub(super) const fn comparison(name: &'static str, value: Rule) -> Function {
-    row(name, |p| p.piece, &[None, None]).kink(value, |p| p.x - p.y)
+    row(name, |p| p.piece, &[None, None]).kink(value, |p| p.x - p.y).truth()
 }

@@ -8,13 +8,14 @@ pub(crate) enum LayerKind {
     Matrix,
     Filters { groups: usize, transposed: bool },
     Grid,
+    Embedding,
 }
 
 /// One use of a weight matrix, filter or table.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layer {
     pub kind: LayerKind,
-    /// The number of the operand that its Wᵀ leads to.
+    /// The number of the operand that it is applied to.
     pub input: usize,
     pub weight: NodeId,
 }
@@ -25,11 +26,20 @@ impl Graph {
             Op::MatMul => LayerKind::Matrix,
             Op::Conv { groups, transposed, .. } => LayerKind::Filters { groups, transposed },
             Op::HashGrid(_) => LayerKind::Grid,
+            Op::Gather(_) => {
+                // A look-up in an activation or in a constant only moves values.
+                let table = &self.nodes[self.nodes[node].operands[0]];
+                (table.learns && !table.varies).then_some(LayerKind::Embedding)?
+            }
             Op::Input(_)
             | Op::Parameter(_)
             | Op::Constant(_)
             | Op::Elementwise(..)
-            | Op::Resample
+            | Op::Attention(_)
+            | Op::Resample(_)
+            | Op::Scatter { .. }
+            | Op::Guard(_)
+            | Op::Max(_)
             | Op::SumPool(_)
             | Op::MaxPool(_)
             | Op::Reshape(_)
@@ -45,7 +55,7 @@ impl Graph {
         };
         // A product of two activations is weight-free, and one of two weights is itself a weight.
         let operands = &self.nodes[node].operands;
-        let [first, second] = [0, 1].map(|number| self.nodes[operands[number]].batched);
+        let [first, second] = [0, 1].map(|number| self.nodes[operands[number]].varies);
         (first != second).then(|| Layer {
             kind,
             input: usize::from(second),
@@ -53,8 +63,14 @@ impl Graph {
         })
     }
 
-    /// If `node` is a weight layer, the number of the operand that its Wᵀ leads to.
+    /// If `node` is a weight layer, the number of the operand that it is applied to.
     pub fn crossing(&self, node: NodeId) -> Option<usize> {
         self.layer(node).map(|layer| layer.input)
+    }
+
+    /// The node that a layer's Wᵀ leads to. An embedding's indices take no gradient, so it has none.
+    pub fn behind(&self, layer: NodeId) -> Option<NodeId> {
+        let crossing = self.crossing(layer)?;
+        self.differentiable_operands(layer).find(|&(number, _)| number == crossing).map(|(_, node)| node)
     }
 }

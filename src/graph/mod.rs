@@ -1,17 +1,23 @@
 //! The network as an acyclic graph of operations.
 //!
-//! Shapes are those of a batch of one row. A value that depends on the input is *batched*: it
-//! exists once for each row, and no operation mixes rows. So the batch size appears nowhere here.
-//! A model that does mix its rows becomes a graph whose single row is the whole batch.
+//! Shapes are those of a batch of one row. A *batched* value exists once for each row, and no operation
+//! mixes rows. So the batch size appears nowhere here. A model that does mix its rows becomes a graph
+//! whose single row is the whole batch.
 
+pub(crate) mod attention;
+mod cut;
 pub(crate) mod function;
 pub(crate) mod functions;
 pub(crate) mod grid;
 pub(crate) mod layer;
-mod shapes;
+pub(crate) mod shapes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use crate::base::shape::Range;
 use crate::base::{Array, Result};
+use attention::Attention;
 use function::Function;
 
 /// A node's place in [`Graph::nodes`]. Operands come before their users.
@@ -28,8 +34,23 @@ pub(crate) enum Op {
     /// a · b for operands of rank 2 or more, whose leading axes broadcast. An optional third
     /// operand, the bias, is broadcast to the result and added.
     MatMul,
-    /// A [`Op::MatMul`] by a constant matrix that stands for an interpolation, and so is no weight layer.
-    Resample,
+    /// Softmax(a · b) · c, without keeping the matrix of scores.
+    Attention(Attention),
+    /// Makes each element along an axis a weighted sum of a few others. The operands are x, the constant
+    /// indices and weights, each [elements, taps], and those two for the transpose.
+    Resample(usize),
+    /// The first operand's elements at the second's indices along an axis. The two have one rank, and
+    /// broadcast on their other axes. The indices must be in range.
+    Gather(usize),
+    /// The transpose of [`Op::Gather`]: joins the first operand's elements along an axis that gets this length.
+    Scatter {
+        axis: usize,
+        len: usize,
+        /// Whether it keeps the largest, or −∞ where there is none. Otherwise it adds them.
+        max: bool,
+    },
+    /// Passes whole numbers on. One that lies outside the range spoils its row's outputs with NaN.
+    Guard(Bounds),
     /// The operands are x, as [images, channels, space…], the filters, and optionally a bias, which
     /// is broadcast. The filters are [channels of the windows' side, other channels / groups, taps…].
     Conv {
@@ -55,6 +76,8 @@ pub(crate) enum Op {
     Concat(usize),
     /// Sums over these axes, which stay with length 1.
     Sum(Vec<usize>),
+    /// Likewise the largest. Equal ones share the gradient.
+    Max(Vec<usize>),
     /// Sorts each pair of neighbours along the last axis, the larger first.
     MaxMin,
     Softmax(usize),
@@ -64,6 +87,25 @@ pub(crate) enum Op {
         first_axis: usize,
         epsilon: f64,
     },
+}
+
+/// The whole numbers from `least` to `most`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Bounds {
+    pub least: f64,
+    pub most: f64,
+    /// Whether they are the indices of an axis, counted from either end.
+    pub of_axis: bool,
+}
+
+impl Bounds {
+    pub fn of_axis(len: usize) -> Self {
+        Self { least: -(len as f64), most: len as f64 - 1.0, of_axis: true }
+    }
+
+    pub fn holds(&self, value: f64) -> bool {
+        (self.least..=self.most).contains(&value) && value.fract() == 0.0
+    }
 }
 
 /// Windows along one axis. Tap k of window o lies at o · stride + k · dilation − padding.
@@ -86,6 +128,29 @@ pub(crate) struct Node {
     pub operands: Vec<NodeId>,
     pub shape: Vec<usize>,
     pub batched: bool,
+    /// Whether it depends on an input. A batched node does, but all rows can also share an input.
+    pub varies: bool,
+    /// Whether it depends on a parameter.
+    pub learns: bool,
+}
+
+/// For `rows` rows, the array that a batched input or output stands for has a first axis `rows` times as long.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Input {
+    /// An [`Op::Input`], which has the input's name.
+    pub node: NodeId,
+    /// For integers and truth values, which get no gradient.
+    pub whole: Option<Bounds>,
+    /// Whether its first axis counts the examples. A graph's edges have no such axis.
+    pub has_rows: bool,
+    /// Whether the file leaves some of its other lengths open, so that its shape must be met exactly.
+    pub has_lengths: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Output {
+    pub name: String,
+    pub node: NodeId,
 }
 
 /// A named tensor that can get a gradient. One of rank 0 gets it only when asked for by name.
@@ -99,13 +164,12 @@ pub(crate) struct Parameter {
 pub(crate) struct Graph {
     pub nodes: Vec<Node>,
     pub parameters: Vec<Parameter>,
-    /// The one [`Op::Input`] node, which has the input's name. For `rows` rows, the array that it
-    /// stands for has a first axis `rows` times as long. The same holds for the output.
-    pub input: NodeId,
-    /// A batched node.
-    pub output: NodeId,
+    pub inputs: Vec<Input>,
+    pub outputs: Vec<Output>,
     /// The batch size, where the graph's single row is the whole batch.
     pub fixed_batch: Option<usize>,
+    /// The slices that [`Graph::cut_to`] has made of parameters, each with its offset there.
+    pub parts: BTreeMap<NodeId, usize>,
 }
 
 impl Graph {
@@ -113,13 +177,106 @@ impl Graph {
     pub fn add(&mut self, name: &str, op: Op, operands: &[NodeId]) -> Result<NodeId> {
         let shape = shapes::infer(self, &op, operands)
             .map_err(|why| crate::base::Error::Model(format!("node \"{name}\": {why}")))?;
-        let is_input = matches!(op, Op::Input(_));
-        if is_input {
-            self.input = self.nodes.len();
-        }
-        let batched = is_input || operands.iter().any(|&operand| self.nodes[operand].batched);
-        self.nodes.push(Node { name: name.to_owned(), op, operands: operands.to_vec(), shape, batched });
+        let (is_input, is_parameter) = (matches!(op, Op::Input(_)), matches!(op, Op::Parameter(_)));
+        let any = |holds: fn(&Node) -> bool| operands.iter().any(|&operand| holds(&self.nodes[operand]));
+        let (batched, varies) = (any(|node| node.batched), is_input || any(|node| node.varies));
+        let learns = is_parameter || any(|node| node.learns);
+        let (name, operands) = (name.to_owned(), operands.to_vec());
+        self.nodes.push(Node { name, op, operands, shape, batched, varies, learns });
         Ok(self.nodes.len() - 1)
+    }
+
+    pub fn add_input(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        batched: bool,
+        whole: Option<Bounds>,
+    ) -> Result<NodeId> {
+        let node = self.add(name, Op::Input(shape.to_vec()), &[])?;
+        self.nodes[node].batched = batched;
+        self.inputs.push(Input { node, whole, has_rows: batched, has_lengths: false });
+        Ok(node)
+    }
+
+    /// The inputs that can get a gradient.
+    pub fn float_inputs(&self) -> impl Iterator<Item = NodeId> {
+        self.inputs.iter().filter(|input| input.whole.is_none()).map(|input| input.node)
+    }
+
+    /// The number of the input that holds the examples: the first of floats with rows, or else the first with rows.
+    pub fn main_input(&self) -> usize {
+        let floats = self.inputs.iter().position(|input| input.has_rows && input.whole.is_none());
+        floats.or(self.inputs.iter().position(|input| input.has_rows)).unwrap_or(0)
+    }
+
+    /// The node of each parameter.
+    pub fn parameter_nodes(&self) -> Vec<NodeId> {
+        let mut nodes = vec![0; self.parameters.len()];
+        for (id, node) in self.nodes.iter().enumerate() {
+            if let Op::Parameter(number) = node.op {
+                nodes[number] = id;
+            }
+        }
+        nodes
+    }
+
+    pub fn input_names(&self) -> Vec<&str> {
+        self.inputs.iter().map(|input| &*self.nodes[input.node].name).collect()
+    }
+
+    pub fn output_names(&self) -> Vec<&str> {
+        self.outputs.iter().map(|output| &*output.name).collect()
+    }
+
+    /// Whether it is the graph for inputs of these shapes.
+    pub fn serves(&self, shapes: &[Vec<usize>]) -> bool {
+        let nodes = || self.inputs.iter().map(|input| &self.nodes[input.node]).zip(shapes);
+        let by_row = |node: &Node| node.batched && self.fixed_batch.is_none();
+        let rows = nodes().find(|(node, _)| by_row(node)).map(|(_, shape)| shape[0]);
+        self.inputs.len() == shapes.len()
+            && nodes().all(|(node, shape)| match by_row(node) {
+                true => Some(shape[0]) == rows && shape[1..] == node.shape[1..],
+                false => *shape == node.shape,
+            })
+    }
+
+    /// The first output.
+    pub fn output(&self) -> NodeId {
+        self.outputs[0].node
+    }
+
+    /// The same graph with only the outputs of these numbers.
+    pub fn keeping(self: &Arc<Self>, outputs: &[usize]) -> Arc<Self> {
+        if outputs.iter().copied().eq(0..self.outputs.len()) {
+            return self.clone();
+        }
+        let outputs = outputs.iter().map(|&number| self.outputs[number].clone()).collect();
+        Arc::new(Self { outputs, ..Self::clone(self) })
+    }
+
+    /// `start` and the nodes that it is computed from, in the graph's order.
+    pub fn ancestors(&self, start: NodeId) -> BTreeSet<NodeId> {
+        let (mut open, mut seen) = (vec![start], BTreeSet::from([start]));
+        while let Some(node) = open.pop() {
+            open.extend(self.nodes[node].operands.iter().filter(|&&operand| seen.insert(operand)));
+        }
+        seen
+    }
+
+    /// The input whose elements `node` holds, if it only picks and moves some of them.
+    pub fn moved_input(&self, mut node: NodeId) -> Option<NodeId> {
+        loop {
+            let Node { op, operands, .. } = &self.nodes[node];
+            node = match op {
+                Op::Input(_) => return Some(node),
+                Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Guard(_) => {
+                    operands[0]
+                }
+                Op::Gather(_) if !self.nodes[operands[1]].varies => operands[0],
+                _ => return None,
+            };
+        }
     }
 
     /// Adds a parameter and its node. Each parameter has one node, however often it is used.
@@ -138,6 +295,9 @@ impl Graph {
         let Node { op, operands, .. } = &self.nodes[node];
         operands.iter().copied().enumerate().filter(move |&(number, _)| match op {
             Op::Elementwise(function, _) => function.pulls[number].is_some(),
+            Op::Attention(attention) => attention.is_differentiable(number),
+            Op::Resample(_) | Op::Gather(_) | Op::Scatter { .. } => number == 0,
+            Op::Guard(_) => false,
             _ => true,
         })
     }

@@ -1,7 +1,8 @@
 //! Each operation's shape rule. What passes here, the later stages can run.
 
+use super::attention::OWN_OPERANDS;
 use super::{Graph, NodeId, Op, Window};
-use crate::base::limits::{MAX_ELEMENTS, MAX_RANK};
+use crate::base::limits::{MAX_ELEMENTS, MAX_RANK, MAX_WHOLE};
 use crate::base::shape::{broadcast, element_count};
 
 fn require(holds: bool, why: impl FnOnce() -> String) -> Result<(), String> {
@@ -49,13 +50,34 @@ fn convolved(
     Ok(shape)
 }
 
+/// The shape of a product of stacks of matrices.
+pub(crate) fn product(a: &[usize], b: &[usize]) -> Result<Vec<usize>, String> {
+    match (a, b) {
+        ([a @ .., m, k], [b @ .., depth, n]) if k == depth => Ok([broadcast(a, b)?, vec![*m, *n]].concat()),
+        _ => Err(format!("shapes {a:?} and {b:?} cannot be multiplied as matrices")),
+    }
+}
+
+/// The shape of what `indices` pick from `x`, along an axis of `len` elements.
+pub(crate) fn indexed(x: &[usize], indices: &[usize], axis: usize, len: usize) -> Result<Vec<usize>, String> {
+    require(len <= MAX_WHOLE + 1, || format!("it indexes {len} elements; the limit is {}", MAX_WHOLE + 1))?;
+    let misfit = || format!("indices of shape {indices:?} do not fit the shape {x:?}");
+    require(x.len() == indices.len(), misfit)?;
+    broadcast(&[&x[..axis], &[1], &x[axis + 1..]].concat(), indices).map_err(|_| misfit())
+}
+
 pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<usize>, String> {
     let shapes: Vec<&[usize]> = operands.iter().map(|&operand| &graph.nodes[operand].shape[..]).collect();
     let arity = match op {
         Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => 0..=0,
         Op::Elementwise(function, _) => function.arity()..=function.arity(),
         Op::MatMul | Op::Conv { .. } => 2..=3,
-        Op::Resample => 2..=2,
+        Op::Gather(_) | Op::Scatter { .. } => 2..=2,
+        Op::Resample(_) => 5..=5,
+        Op::Attention(attention) => {
+            let count = OWN_OPERANDS + attention.extras().count();
+            count..=count
+        }
         Op::HashGrid(_) => 3..=3,
         Op::Concat(_) => 1..=usize::MAX,
         _ => 1..=1,
@@ -69,25 +91,43 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
         Op::Parameter(index) => graph.parameters[*index].values.shape().to_vec(),
         Op::Constant(values) => values.shape().to_vec(),
         Op::Elementwise(..) => shapes.iter().try_fold(Vec::new(), |shape, other| broadcast(&shape, other))?,
-        Op::MatMul | Op::Resample | Op::Conv { .. } => {
-            let shape = match (op, x, shapes[1]) {
-                (Op::Conv { windows, groups, transposed }, _, filters) => {
-                    convolved(x, filters, windows, *groups, *transposed)?
+        Op::MatMul | Op::Conv { .. } => {
+            let shape = match op {
+                Op::Conv { windows, groups, transposed } => {
+                    convolved(x, shapes[1], windows, *groups, *transposed)?
                 }
-                (_, [a @ .., m, k], [b @ .., depth, n]) if k == depth => {
-                    [broadcast(a, b)?, vec![*m, *n]].concat()
-                }
-                (_, a, b) => return Err(format!("shapes {a:?} and {b:?} cannot be multiplied as matrices")),
+                _ => product(x, shapes[1])?,
             };
             if let Some(&bias) = operands.get(2) {
                 require_broadcasts_to(shapes[2], &shape)?;
-                require(!graph.nodes[bias].batched, || "its bias depends on the input".to_owned())?;
+                require(!graph.nodes[bias].varies, || "its bias depends on the input".to_owned())?;
             }
             shape
         }
+        Op::Attention(_) => {
+            let scores = product(x, shapes[1])?;
+            shapes[OWN_OPERANDS..].iter().try_for_each(|extra| require_broadcasts_to(extra, &scores))?;
+            product(&scores, shapes[2])?
+        }
+        Op::Resample(axis) => {
+            require_axis(*axis)?;
+            [&x[..*axis], &shapes[1][..1], &x[axis + 1..]].concat()
+        }
+        Op::Gather(axis) => {
+            require_axis(*axis)?;
+            indexed(x, shapes[1], *axis, x[*axis])?
+        }
+        Op::Scatter { axis, len, .. } => {
+            require_axis(*axis)?;
+            let mut shape = indexed(x, shapes[1], *axis, *len)?;
+            require_broadcasts_to(x, &shape)?;
+            shape[*axis] = *len;
+            shape
+        }
+        Op::Guard(_) => x.to_vec(),
         Op::SumPool(windows) | Op::MaxPool(windows) => windowed(x, windows, false)?,
         Op::HashGrid(_) => {
-            require(!graph.nodes[operands[1]].batched, || "its table depends on the input".to_owned())?;
+            require(!graph.nodes[operands[1]].varies, || "its table depends on the input".to_owned())?;
             match shapes[..] {
                 [[points @ .., 2 | 3], [_, features], [levels, 2]] => [points, &[levels * features]].concat(),
                 _ => {
@@ -134,7 +174,7 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
             }
             shape
         }
-        Op::Sum(axes) => {
+        Op::Sum(axes) | Op::Max(axes) => {
             axes.iter().try_for_each(|&axis| require_axis(axis))?;
             x.iter().enumerate().map(|(axis, &len)| if axes.contains(&axis) { 1 } else { len }).collect()
         }

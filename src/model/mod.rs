@@ -2,6 +2,7 @@
 
 pub(crate) mod builder;
 mod initial;
+mod lengths;
 pub(crate) mod onnx;
 mod transfer;
 
@@ -14,15 +15,15 @@ use prost::bytes::Bytes;
 
 use crate::base::file::write_atomically;
 use crate::base::{Array, Error, Result};
-use crate::graph::Graph;
-use crate::model::onnx::import::{Batching, Import, separate_copies};
+use crate::graph::{Graph, Parameter};
+use crate::model::onnx::import::{Import, Imported, hoist_weights, separate_copies};
 use crate::model::onnx::lowering::ConstantUse;
 use crate::model::onnx::proto::{Entry, ModelProto};
-use crate::model::onnx::rows::BatchMode;
+use crate::model::onnx::signature::{Lengths, Signature};
 use crate::model::onnx::summary::Summary;
 use crate::model::onnx::{export, read, weights};
 
-/// A network with one input and one output, and the values of its parameters.
+/// A network, and the values of its parameters.
 ///
 /// Clones share their data until one is changed, so they are cheap.
 ///
@@ -36,18 +37,31 @@ use crate::model::onnx::{export, read, weights};
 pub struct Model {
     /// The file. Its initializers have the constants' values, and the parameters' values at load.
     proto: Arc<ModelProto>,
-    /// Has the parameters' current values.
+    /// For one set of lengths, with the parameters' current values. It is empty while [`Facts::unbound`].
     graph: Arc<Graph>,
     facts: Arc<Facts>,
 }
 
 /// What the import found, and no change of values alters.
 struct Facts {
-    batching: Batching,
+    signature: Signature,
+    choices: Selection,
+    /// Why no graph could be made, for a model whose open lengths suit none of the trials.
+    unbound: Option<String>,
+    /// The initializers that the file held as Identity nodes.
+    copies: Vec<String>,
     constant_uses: Vec<ConstantUse>,
     /// Each parameter's place in the graph's list.
     numbers: HashMap<String, usize>,
     summary: Summary,
+}
+
+/// What the user has chosen, and the file does not hold.
+#[derive(Clone, Default)]
+struct Selection {
+    lengths: Lengths,
+    /// The outputs to keep; none stands for all.
+    outputs: Vec<String>,
 }
 
 impl Model {
@@ -62,14 +76,39 @@ impl Model {
         Self::from_proto(read::decode(Bytes::copy_from_slice(bytes), None)?)
     }
 
-    pub(crate) fn from_proto(mut proto: ModelProto) -> Result<Self> {
+    pub(crate) fn from_proto(proto: ModelProto) -> Result<Self> {
+        Self::with_choices(proto, Selection::default())
+    }
+
+    fn with_choices(mut proto: ModelProto, choices: Selection) -> Result<Self> {
+        hoist_weights(proto.graph.get_or_insert_default());
         let copies = separate_copies(proto.graph.get_or_insert_default())?;
+        let proto = Arc::new(proto);
         let import = Import::new(&proto)?;
-        let (graph, constant_uses, batching) = import.lower_best()?;
-        let summary = Summary::new(&proto, &import, &graph, &constant_uses, &batching, &copies);
+        let is_open = import.signature.symbols().any(|name| !choices.lengths.contains_key(name));
+        let (lowered, unbound) = match import.lower_trial(&choices.lengths) {
+            Err(Error::Model(why)) if is_open => (Imported::default(), Some(why)),
+            lowered => (lowered?, None),
+        };
+        Self::assemble(&proto, &import, lowered, unbound, copies, choices)
+    }
+
+    fn assemble(
+        proto: &Arc<ModelProto>,
+        import: &Import,
+        mut lowered: Imported,
+        unbound: Option<String>,
+        copies: Vec<String>,
+        choices: Selection,
+    ) -> Result<Self> {
+        choices.keep_outputs(&mut lowered.graph);
+        let mut summary = Summary::new(proto, import, &lowered, &copies);
+        summary.notices.extend(unbound.as_deref().map(lengths::unbound_message));
+        let Imported { graph, constant_uses, .. } = lowered;
         let numbers = graph.parameters.iter().zip(0..).map(|(p, number)| (p.name.clone(), number)).collect();
-        let facts = Arc::new(Facts { batching, constant_uses, numbers, summary });
-        Ok(Self { proto: Arc::new(proto), graph: Arc::new(graph), facts })
+        let signature = import.signature.clone();
+        let facts = Arc::new(Facts { signature, choices, unbound, copies, constant_uses, numbers, summary });
+        Ok(Self { proto: proto.clone(), graph: Arc::new(graph), facts })
     }
 
     /// The model as one self-contained ONNX file, with the parameters' current values in the element
@@ -133,8 +172,10 @@ impl Model {
         // Constants are folded into the graph, so new ones need a new import.
         let mut changed = self.clone();
         if !constants.is_empty() {
-            changed = Self::from_proto(proto)?;
-            self.copy_parameters_to(Arc::make_mut(&mut changed.graph))?;
+            changed = Self::with_choices(proto, self.facts.choices.clone())?;
+            for Parameter { name, values } in &self.graph.parameters {
+                changed.set_parameter(name, values.clone())?;
+            }
         }
         for tensor in parameters {
             changed.set_parameter(&tensor.name, tensor.to_array()?)?;
@@ -143,7 +184,8 @@ impl Model {
         Ok(())
     }
 
-    /// The input's name, under which its gradient is saved.
+    /// The input's name, under which its gradient is saved. Of several inputs, this and
+    /// [`input_shape`](Self::input_shape) mean the first of floats that has rows; the [`Summary`] lists them all.
     pub fn input_name(&self) -> &str {
         &self.facts.summary.input.name
     }
@@ -153,14 +195,14 @@ impl Model {
         &self.facts.summary.input.shape
     }
 
-    /// The shape of one row of the output, without the batch axis.
+    /// The shape of one row of the first output, without the batch axis.
     pub fn output_shape(&self) -> &[usize] {
         &self.facts.summary.output.shape
     }
 
     /// The only batch size that the model takes: where the file has a fixed one and mixes its rows.
     pub fn fixed_batch(&self) -> Option<usize> {
-        self.facts.batching.only
+        self.facts.summary.fixed_batch
     }
 
     /// An entry of the file's `metadata_props`.
@@ -193,33 +235,6 @@ impl Model {
             Some(name) => Err(wrong(format!("lists \"{name}\", which is no square matrix"))),
             None => Ok(names),
         }
-    }
-
-    /// The graph for batches of `batch` rows, with the parameters' current values. Unless it has a
-    /// [`Graph::fixed_batch`], it is the same for every size.
-    pub(crate) fn graph(&self, batch: usize) -> Result<Arc<Graph>> {
-        if self.graph.fixed_batch.is_none_or(|rows| rows == batch) {
-            return Ok(self.graph.clone());
-        }
-        if let Batching { only: Some(rows), obstacle: Some(why) } = &self.facts.batching {
-            return Err(Error::Options(format!(
-                "the model takes batches of exactly {rows} rows, not {batch}: its file fixes that size, and {why}"
-            )));
-        }
-        let (mut graph, _) = Import::new(&self.proto)?.lower(BatchMode::Whole(batch))?;
-        self.copy_parameters_to(&mut graph)?;
-        Ok(Arc::new(graph))
-    }
-
-    /// Gives the current values to another graph of the same file.
-    fn copy_parameters_to(&self, graph: &mut Graph) -> Result<()> {
-        let own = &self.graph.parameters;
-        if !own.iter().map(|p| &p.name).eq(graph.parameters.iter().map(|p| &p.name)) {
-            let why = "which parameters the model uses depends on its batch size or its constants";
-            return Err(Error::Model(why.to_owned()));
-        }
-        graph.parameters.clone_from(own);
-        Ok(())
     }
 }
 

@@ -165,3 +165,10 @@ fn the_summary_notices_a_folded_batch_norm() {
     sketch.graph().node[0].metadata_props.push(Entry { key, value });
     assert!(sketch.load().unwrap().summary().notices[0].starts_with("batch norm seems to have been folded"));
 }
+
+#[test]
+fn the_summary_notices_it_in_a_convolution_with_no_bias_and_no_record() {
+    let sketch =
+        Sketch::new(&[0, 1, 4]).weight("k", &[2, 1, 3]).nodes("getitem_3 = Conv x k; y = Relu getitem_3");
+    assert!(sketch.load().unwrap().summary().notices[0].starts_with("batch norm seems to have been folded"));
+}

@@ -1,12 +1,13 @@
 //! Fits a trained model to other data.
 
 use super::Model;
+use crate::base::text::quoted;
 use crate::base::{Array, Error, Result};
 use crate::model::initial::uniform;
 use crate::model::onnx::edit::{self, Head};
+use crate::model::onnx::export;
 use crate::model::onnx::proto::ModelProto;
 use crate::model::onnx::tensor::checked_count;
-use crate::model::onnx::{export, quoted};
 
 impl Model {
     /// Gives the last weight layer new weights, for `outputs` outputs or channels. They start as those
@@ -18,6 +19,9 @@ impl Model {
     pub fn replace_head(&mut self, outputs: usize, seed: u64) -> Result<()> {
         if outputs == 0 {
             return Err(Error::Options("a head needs at least one output".to_owned()));
+        }
+        if self.has_several_outputs() {
+            return Err(Error::Model("the model has several outputs, and so no one head".to_owned()));
         }
         let head = Head::of(&self.graph)?;
         let mut proto = self.current_proto()?;
@@ -58,7 +62,7 @@ impl Model {
         let inputs = proto.graph.get_or_insert_default().input.iter_mut();
         inputs
             .filter(|input| input.name == self.input_name())
-            .for_each(|input| edit::declare_row(input, row));
+            .for_each(|input| edit::declare_row(input, row, false));
         let context =
             format!("the model takes rows of shape {:?}, and cannot take {row:?}", self.input_shape());
         let edited = self.edited(proto, &context)?;
@@ -82,18 +86,31 @@ impl Model {
     fn edited(&self, mut proto: ModelProto, context: &str) -> Result<Self> {
         proto.graph.get_or_insert_default().value_info.clear();
         let refuse = |why: &dyn std::fmt::Display| Error::Model(format!("{context}: {why}"));
-        let mut edited = Self::from_proto(proto).map_err(|error| refuse(&error))?;
+        let mut edited =
+            Self::with_choices(proto, self.facts.choices.clone()).map_err(|error| refuse(&error))?;
+        let [before, after] = [self, &edited].map(|model| &model.facts);
         // A reshape to a stored shape would move the new elements into the batch.
-        if let (None, Some(why)) = (&self.facts.batching.obstacle, &edited.facts.batching.obstacle) {
+        if let (None, Some(why)) =
+            (&before.summary.batch_reason, after.unbound.as_ref().or(after.summary.batch_reason.as_ref()))
+        {
             return Err(refuse(why));
         }
-        let rows = |model: &Self| model.graph.nodes[model.graph.output].shape.first().copied();
+        let rows = |model: &Self| {
+            model
+                .graph
+                .outputs
+                .first()
+                .and_then(|output| model.graph.nodes[output.node].shape.first().copied())
+        };
         if rows(self) != rows(&edited) {
             return Err(refuse(&"a reshape would change the number of rows"));
         }
-        let row = edited.output_shape().to_vec();
-        let graph = std::sync::Arc::make_mut(&mut edited.proto).graph.get_or_insert_default();
-        graph.output.iter_mut().for_each(|output| edit::declare_row(output, &row));
+        let (rows, has_lengths) = (after.summary.outputs.clone(), after.signature.symbols().next().is_some());
+        for output in &mut std::sync::Arc::make_mut(&mut edited.proto).graph.get_or_insert_default().output {
+            if let Some(row) = rows.iter().find(|row| row.name == output.name) {
+                edit::declare_row(output, &row.shape, has_lengths);
+            }
+        }
         Ok(edited)
     }
 }

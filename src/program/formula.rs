@@ -30,11 +30,16 @@ pub(crate) enum Primitive {
     Erfc,
     Sin,
     Cos,
+    Atan,
     /// 1 unless the operand is NaN or infinite.
     IsFinite,
+    IsNan,
+    /// The largest power of two up to the operand's magnitude.
+    Binade,
     /// The low 24 bits of the spatial hash of three whole numbers.
     Hash,
-    /// An element of a table with rows this long. The operands are the table, the row and the column.
+    /// The element that lies some strides of this length after the one that the first operand reads.
+    /// The second operand counts them.
     Lookup(usize),
 }
 
@@ -157,7 +162,7 @@ impl<'a> Expr<'a> {
     }
 
     unary!(abs Abs, floor Floor, sqrt Sqrt, exp Exp, exp_m1 ExpM1, log Log, log_1p Log1p, tanh Tanh);
-    unary!(erf Erf, erfc Erfc, sin Sin, cos Cos, finite IsFinite);
+    unary!(erf Erf, erfc Erfc, sin Sin, cos Cos, atan Atan, finite IsFinite, nan IsNan, binade Binade);
 
     pub fn pow(self, exponent: impl IntoExpr<'a>) -> Self {
         self.apply(Primitive::Pow, exponent, self)
@@ -167,9 +172,9 @@ impl<'a> Expr<'a> {
         self.apply(Primitive::Hash, second, third)
     }
 
-    /// `self` must be an operand that reads a table's first element. Past its end, the last one is read.
-    pub fn lookup(self, row_len: usize, row: Self, column: Self) -> Self {
-        self.apply(Primitive::Lookup(row_len), row, column)
+    /// `self` must be an operand that reads a tensor, with no guards. Past its end, the last element is read.
+    pub fn lookup(self, stride: usize, index: Self) -> Self {
+        self.apply(Primitive::Lookup(stride), index, self)
     }
 
     pub fn above(self, other: impl IntoExpr<'a>) -> Self {
@@ -206,6 +211,18 @@ impl<'a> Expr<'a> {
     /// |x|, or [`OVERFLOW`] where x is not finite. A GPU's `max` may drop a NaN, but keeps this.
     pub fn magnitude(self) -> Self {
         self.finite().select(self.abs(), OVERFLOW)
+    }
+
+    /// The nearest whole number; of two, the even one.
+    pub fn round(self) -> Self {
+        let low = self.floor();
+        let is_odd = low - 2.0 * (0.5 * low).floor();
+        low + (self - low).equals(0.5).select(is_odd, (self - low).above(0.5))
+    }
+
+    /// The whole number towards 0.
+    pub fn trunc(self) -> Self {
+        self.below(0.0).select(-(-self).floor(), self.floor())
     }
 
     /// 1, 0 or −1.

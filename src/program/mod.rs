@@ -20,7 +20,7 @@ use crate::base::shape::contiguous_strides;
 use crate::program::formula::Formula;
 pub(crate) use contraction::Contraction;
 pub(crate) use view::View;
-pub(crate) use writer::{Over, Writer};
+pub(crate) use writer::{Over, Writer, common_dims};
 
 pub(crate) type TensorId = usize;
 pub(crate) type SlotId = usize;
@@ -72,6 +72,10 @@ pub(crate) struct Location {
 impl Location {
     pub fn start(slot: SlotId) -> Self {
         Self { slot, offset: 0 }
+    }
+
+    pub fn plus(self, more: usize) -> Self {
+        Self { offset: self.offset + more, ..self }
     }
 }
 
@@ -143,10 +147,14 @@ impl Read {
 pub(crate) enum Fold {
     Sum,
     Max,
-    /// Adds each step's first read to one element of a table with rows this long: the second read
-    /// is its row and the third its column. The values lie within ±1, so that a GPU can add them
-    /// in fixed point, where the order does not matter.
-    Scatter(usize),
+    /// Joins each step's first read into one element of the result: that at the third read's address, and as
+    /// many strides further as the second read says. All of the loop's axes count as folded.
+    Scatter {
+        stride: usize,
+        /// Whether it keeps the largest value, or −∞. Otherwise it adds values, which must lie within ±1:
+        /// a GPU adds them in fixed point, where the order does not matter.
+        max: bool,
+    },
 }
 
 /// `out[kept axes] = fold over the other axes of formula(reads)`.

@@ -3,9 +3,8 @@
 use super::formula::{Formula, HASH_FACTORS, Primitive, Step};
 use super::real::Real;
 
-/// `table` is the tensor that the first operand reads.
 #[inline(always)]
-pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], table: &[T], out: &mut [T]) {
+pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], out: &mut [T]) {
     let (a, b, c) = (&a[..out.len()], &b[..out.len()], &c[..out.len()]);
     macro_rules! each {
         (|$x:tt, $y:tt, $z:tt| $value:expr) => {
@@ -39,18 +38,16 @@ pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], table: 
         Primitive::Erfc => each!(|x, _, _| x.through(libm::erfc)),
         Primitive::Sin => each!(|x, _, _| x.through(f64::sin)),
         Primitive::Cos => each!(|x, _, _| x.through(f64::cos)),
+        Primitive::Atan => each!(|x, _, _| x.through(f64::atan)),
         Primitive::IsFinite => each!(|x, _, _| truth(x.into().is_finite())),
+        Primitive::IsNan => each!(|x, _, _| truth(x.into().is_nan())),
+        Primitive::Binade => each!(|x, _, _| x.through(|x| f64::from_bits(x.to_bits() & 0x7ff << 52))),
         Primitive::Hash => each!(|x, y, z| {
             let term = |value: T, axis: usize| (value.into() as u32).wrapping_mul(HASH_FACTORS[axis]);
             T::from(((term(x, 0) ^ term(y, 1) ^ term(z, 2)) & 0xff_ffff) as f32)
         }),
-        Primitive::Lookup(row_len) => each!(|_, y, z| table[table_place(row_len, y, z).min(table.len() - 1)]),
+        Primitive::Lookup(_) => unreachable!("a look-up needs its table"),
     }
-}
-
-#[inline(always)]
-pub(crate) fn table_place<T: Real>(row_len: usize, row: T, column: T) -> usize {
-    (row.into() as u32 as usize) * row_len + column.into() as u32 as usize
 }
 
 impl Formula {
@@ -64,7 +61,7 @@ impl Formula {
                 Step::Constant(bits) => value = [f64::from_bits(bits)],
                 Step::BatchRows => {}
                 Step::Apply(primitive, from) => {
-                    apply(primitive, from.map(|step| &values[step][..]), &[], &mut value)
+                    apply(primitive, from.map(|step| &values[step][..]), &mut value)
                 }
             }
             values.push(value);

@@ -140,14 +140,32 @@ impl Writer {
         self.push(dims, over, &operands, formula)
     }
 
-    /// Sums the first view into a table, by the other two: see [`Fold::Scatter`].
-    pub fn scatter(&mut self, table: [usize; 2], views: [&View; 3]) -> View {
-        let dims = common_dims(&views);
-        let axes: Vec<usize> = (0..dims.len()).collect();
-        let over = Over { axes: &axes, rows: true, fold: Fold::Scatter(table[1]) };
-        let out = self.push(&dims, over, &views, Formula::record(1, |v| v[0]).0);
-        self.program.tensors[out].size = Size::fixed(table[0] * table[1]);
-        View::whole(out, &table)
+    /// The elements of `table` at `index` along an axis. On the other axes the two broadcast.
+    pub fn gather(&mut self, table: &View, axis: usize, index: &View) -> View {
+        let (first, stride) = self.table(table, axis);
+        self.map(&[&first, index], |v| v[0].lookup(stride, v[1]))
+    }
+
+    /// For [`Expr::lookup`] along an axis: the first elements, and the stride.
+    pub fn table(&mut self, table: &View, axis: usize) -> (View, usize) {
+        let is_plain = table.read.guards.is_empty() && table.read.at.strides[axis] >= 0;
+        let table = if is_plain { table.clone() } else { View::whole(self.copy(table), &table.dims) };
+        (table.along(axis, 0, 1, 1), table.read.at.strides[axis] as usize)
+    }
+
+    /// The transpose of [`Writer::gather`]: folds `values` into a result with `dims`, at `index` along
+    /// `over`'s one axis. See [`Fold::Scatter`].
+    pub fn scatter(&mut self, dims: &[usize], over: Over, values: &View, index: &View) -> View {
+        let (axis, len) = (over.axes[0], dims.iter().product());
+        let places = View::counting(dims, 0, 1);
+        let fold =
+            Fold::Scatter { stride: places.read.at.strides[axis] as usize, max: over.fold == Fold::Max };
+        let views = [values, index, &places.along(axis, 0, 1, 1)];
+        let size = Size { len, batched: !over.rows && views.iter().any(|view| self.is_batched(view)) };
+        let space = common_dims(&views);
+        let all = Over { axes: &Vec::from_iter(0..space.len()), rows: true, fold };
+        let out = self.push_scattering(&space, all, &views, Formula::record(1, |v| v[0]).0, Some(size));
+        View::whole(out, dims)
     }
 
     /// Records which piece of a function each element is on, in a way that the check can follow.
@@ -174,6 +192,18 @@ impl Writer {
     }
 
     fn push(&mut self, dims: &[usize], over: Over, operands: &[&View], formula: Formula) -> TensorId {
+        self.push_scattering(dims, over, operands, formula, None)
+    }
+
+    /// `scattered` is the size of a scatter's result, to which its third read's addresses refer.
+    fn push_scattering(
+        &mut self,
+        dims: &[usize],
+        over: Over,
+        operands: &[&View],
+        formula: Formula,
+        scattered: Option<Size>,
+    ) -> TensorId {
         let batched = operands.iter().any(|view| self.is_batched(view));
         let reads: Vec<Read> = operands.iter().map(|view| view.broadcast(dims).read).collect();
         let size_of = |read: &Read| read.tensor.map(|tensor| self.program.tensors[tensor].size);
@@ -194,8 +224,9 @@ impl Writer {
         };
         let strides_on = |axis: Option<usize>| -> Vec<isize> {
             let mut strides = Vec::new();
-            for read in &reads {
-                let row = size_of(read).filter(|size| size.batched).map_or(0, |size| size.len as isize);
+            for (number, read) in reads.iter().enumerate() {
+                let size = size_of(read).or(scattered.filter(|_| number == 2));
+                let row = size.filter(|size| size.batched).map_or(0, |size| size.len as isize);
                 strides.push(axis.map_or(row, |axis| read.at.strides[axis]));
                 strides
                     .extend(read.guards.iter().map(|(guard, _)| axis.map_or(0, |axis| guard.strides[axis])));
@@ -218,20 +249,24 @@ impl Writer {
                 }
             }
         }
+        if scattered.is_some() && axes.is_empty() {
+            axes.push((1, vec![0; reads.iter().flat_map(Read::linears).count()]));
+        }
         let mut reads = reads;
         for (number, linear) in reads.iter_mut().flat_map(Read::linears_mut).enumerate() {
             linear.strides = axes.iter().map(|(_, strides)| strides[number]).collect();
         }
         let dims: Vec<usize> = axes.iter().map(|(len, _)| *len).collect();
-        let out =
-            self.tensor(Size { len: dims[..kept].iter().product(), batched: batched && !over.rows }, None);
+        let size = Size { len: dims[..kept].iter().product(), batched: batched && !over.rows };
+        let out = self.tensor(scattered.unwrap_or(size), None);
         let instr = Instr { out, dims, kept, rows_axis, fold: over.fold, formula, reads };
         self.program.phases.last_mut().expect("a program has a phase").push(instr);
         out
     }
 }
 
-fn common_dims(views: &[&View]) -> Vec<usize> {
+/// The shape that the views broadcast to.
+pub(crate) fn common_dims(views: &[&View]) -> Vec<usize> {
     views
         .iter()
         .try_fold(Vec::new(), |dims, view| broadcast(&dims, &view.dims))

@@ -25,7 +25,10 @@ pub(crate) struct B {
 impl B {
     pub fn of(graph: &Graph) -> Self {
         let mut crossings = vec![None; graph.nodes.len()];
-        crossings[graph.output] = Some(Crossings { fewest: 0, most: 0 });
+        graph
+            .outputs
+            .iter()
+            .for_each(|output| crossings[output.node] = Some(Crossings { fewest: 0, most: 0 }));
         let (mut layers, mut depth) = (Vec::new(), 0);
         for node in (0..graph.nodes.len()).rev() {
             let Some(here) = crossings[node] else { continue };

@@ -1,7 +1,7 @@
 //! The one backward pass. It writes the sweeps as instructions: G, the two factors of B, and the
 //! parameters' gradients from X*.
 
-use super::derivatives::derivative;
+use super::derivatives::derivatives;
 use super::forward::Forward;
 use super::sweeps::Sweeps;
 use crate::graph::{Graph, NodeId};
@@ -11,8 +11,11 @@ use crate::program::{View, Writer};
 pub(crate) trait Carrier {
     type Gradient: Clone;
 
-    /// Applies a rule that is linear in the gradient.
-    fn map(g: &Self::Gradient, rule: impl FnOnce(&View) -> View) -> Self::Gradient;
+    /// What a rule that is linear in the gradient is applied to.
+    fn values(g: &Self::Gradient) -> &View;
+
+    /// The gradient with the rule's result in place of those values.
+    fn with_values(g: &Self::Gradient, values: View) -> Self::Gradient;
 
     fn add(&self, w: &mut Writer, a: &Self::Gradient, b: &Self::Gradient) -> Self::Gradient;
 
@@ -28,8 +31,12 @@ pub(crate) struct Plain;
 impl Carrier for Plain {
     type Gradient = View;
 
-    fn map(g: &View, rule: impl FnOnce(&View) -> View) -> View {
-        rule(g)
+    fn values(g: &View) -> &View {
+        g
+    }
+
+    fn with_values(_: &View, values: View) -> View {
+        values
     }
 
     fn add(&self, w: &mut Writer, a: &View, b: &View) -> View {
@@ -41,8 +48,8 @@ pub(crate) struct Backward<'a, C: Carrier> {
     graph: &'a Graph,
     forward: &'a Forward,
     carrier: C,
-    /// For each node, the gradient that has arrived and has not been passed on yet. The caller puts
-    /// ∂loss/∂output here, and finds the parameters' and the input's gradients here afterwards.
+    /// For each node, the gradient that has arrived and has not been passed on yet. The caller finds
+    /// the parameters' and the inputs' gradients here afterwards.
     pub pending: Vec<Option<C::Gradient>>,
     /// For each layer, what last arrived there: its block of the latest term.
     pub term: Vec<Option<C::Gradient>>,
@@ -52,6 +59,13 @@ impl<'a, C: Carrier> Backward<'a, C> {
     pub fn new(graph: &'a Graph, forward: &'a Forward, carrier: C) -> Self {
         let nothing = vec![None; graph.nodes.len()];
         Self { graph, forward, carrier, pending: nothing.clone(), term: nothing }
+    }
+
+    /// Starts from ∂loss/∂output, for each of the graph's outputs in turn.
+    pub fn seed(&mut self, w: &mut Writer, seeds: impl IntoIterator<Item = C::Gradient>) {
+        for (output, seed) in self.graph.outputs.iter().zip(seeds) {
+            accumulate(w, &self.carrier, &mut self.pending[output.node], seed);
+        }
     }
 
     /// Runs the sweeps, and returns each layer's X*.
@@ -76,14 +90,14 @@ impl<'a, C: Carrier> Backward<'a, C> {
                 let x_star = x_star[layer].as_ref().expect("a finished layer was reached");
                 for (number, operand) in graph.differentiable_operands(layer) {
                     if graph.crossing(layer) != Some(number) && sweeps.needs(operand, 0) {
-                        self.send(w, layer, number, x_star);
+                        self.send(w, layer, &[number], x_star);
                     }
                 }
             }
         }
         // What is computed from parameters alone, such as a transposed weight, hands its gradient to them.
         for (id, node) in graph.nodes.iter().enumerate().rev() {
-            if !node.batched && !node.operands.is_empty() {
+            if !node.varies && !node.operands.is_empty() && !graph.parts.contains_key(&id) {
                 self.pull(w, id, |operand| sweeps.needs(operand, 0));
             }
         }
@@ -94,26 +108,29 @@ impl<'a, C: Carrier> Backward<'a, C> {
     pub fn take(&mut self, w: &mut Writer, node: NodeId) -> Option<C::Gradient> {
         w.label = self.graph.nodes[node].name.as_str().into();
         let g = self.pending[node].take()?;
-        Some(C::map(&g, |g| if g.read.guards.is_empty() { g.clone() } else { w.contiguous(g) }))
+        let values = C::values(&g);
+        Some(if values.read.guards.is_empty() { g } else { C::with_values(&g, w.contiguous(values)) })
     }
 
     /// Applies one layer's Wᵀ.
     pub fn cross(&mut self, w: &mut Writer, layer: NodeId, g: &C::Gradient) {
-        self.send(w, layer, self.graph.crossing(layer).expect("only layers are crossed"), g);
+        self.send(w, layer, &[self.graph.crossing(layer).expect("only layers are crossed")], g);
     }
 
     /// Passes what is pending at a weight-free node to those of its operands that `need` it.
     pub fn pull(&mut self, w: &mut Writer, node: NodeId, need: impl Fn(NodeId) -> bool) {
         let Some(g) = self.take(w, node) else { return };
-        for (number, _) in self.graph.differentiable_operands(node).filter(|&(_, operand)| need(operand)) {
-            self.send(w, node, number, &g);
-        }
+        let needing = self.graph.differentiable_operands(node).filter(|&(_, operand)| need(operand));
+        self.send(w, node, &Vec::from_iter(needing.map(|(number, _)| number)), &g);
     }
 
-    fn send(&mut self, w: &mut Writer, node: NodeId, number: usize, g: &C::Gradient) {
+    fn send(&mut self, w: &mut Writer, node: NodeId, numbers: &[usize], g: &C::Gradient) {
         w.label = self.graph.nodes[node].name.as_str().into();
-        let gradient = C::map(g, |g| derivative(w, self.graph, self.forward, node, number, g));
-        accumulate(w, &self.carrier, &mut self.pending[self.graph.nodes[node].operands[number]], gradient);
+        let gradients = derivatives(w, self.graph, self.forward, node, numbers, C::values(g));
+        for (&number, values) in numbers.iter().zip(gradients) {
+            let pending = &mut self.pending[self.graph.nodes[node].operands[number]];
+            accumulate(w, &self.carrier, pending, C::with_values(g, values));
+        }
     }
 }
 

@@ -1,52 +1,64 @@
 //! Each operation's backward rule. A weight layer's rule for its input is its Wᵀ.
 
-use super::forward::{Forward, product_space, swap_pairs, trailing_axes};
-use super::grid;
+use super::forward::{Forward, swap_pairs, trailing_axes};
+use super::indexing::{resample, scatter_sum};
+use super::products::product_gradient;
 use super::windows::Sliding;
+use super::{attention, grid};
 use crate::base::shape::Range;
 use crate::graph::function::Point;
 use crate::graph::{Graph, NodeId, Op};
 use crate::program::formula::Expr;
-use crate::program::{Over, View, Writer};
+use crate::program::{Over, View, Writer, common_dims};
 
-/// The gradient that operand `number` of a node gets from `g`.
-pub(super) fn derivative(
+/// The gradients that the operands with these numbers get from a node's `g`.
+pub(super) fn derivatives(
     w: &mut Writer,
     graph: &Graph,
     forward: &Forward,
     id: NodeId,
-    number: usize,
+    numbers: &[usize],
     g: &View,
-) -> View {
+) -> Vec<View> {
+    let node = &graph.nodes[id];
+    let Op::Attention(layout) = &node.op else {
+        return numbers.iter().map(|&number| derivative(w, graph, forward, id, number, g)).collect();
+    };
+    let over_rows = |&number: &usize| (number, node.batched && !graph.nodes[node.operands[number]].batched);
+    let wanted: Vec<(usize, bool)> = numbers.iter().map(over_rows).collect();
+    attention::backward(w, layout, (&forward.operands(node), &forward.saved[id]), &wanted, g)
+}
+
+fn derivative(w: &mut Writer, graph: &Graph, forward: &Forward, id: NodeId, number: usize, g: &View) -> View {
     let node = &graph.nodes[id];
     let target = &graph.nodes[node.operands[number]];
     let operands = forward.operands(node);
     let (out, saved) = (&forward.values[id], &forward.saved[id]);
     let rows = node.batched && !target.batched;
-    // Broadcasting is undone by summing.
-    let summed = |w: &mut Writer, views: &[&View], rule: &dyn for<'e> Fn(&[Expr<'e>]) -> Expr<'e>| {
-        let axes = broadcast_axes(&target.shape, &node.shape);
-        let sum = w.fold(Over::sum(&axes).and_rows(rows), views, rule);
-        let extra = node.shape.len() - target.shape.len();
-        sum.placed(&target.shape, |axis| axis - extra)
-    };
     match &node.op {
         Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves have no operands"),
+        Op::Guard(_) => unreachable!("whole numbers take no gradient"),
+        Op::Attention(_) => unreachable!("its operands get their gradients together"),
         Op::Elementwise(function, settings) => {
             let rule = function.pulls[number].expect("the operand is differentiable");
             let views = [&operands[..], &[out, saved.first().unwrap_or(out), g]].concat();
-            summed(w, &views, &|v| rule(Point::new(v, function.arity(), *settings)))
+            sum_to(w, &target.shape, rows, &views, |v| rule(Point::new(v, function.arity(), *settings)))
         }
-        Op::MatMul | Op::Resample if number < 2 => {
-            let (a, b) = product_space(operands[0], operands[1], &node.shape);
-            let g = g.placed(&a.dims, |axis| axis);
-            let (m, n, k) = (node.shape.len() - 2, node.shape.len() - 1, node.shape.len());
-            let (other, own, inner) = if number == 0 { (&b, [m, k], n) } else { (&a, [k, n], m) };
-            let stacks = target.shape.len() - 2;
-            let axes: Vec<usize> = (m - stacks..m).chain(own).collect();
-            let mut folded = broadcast_axes(&target.shape[..stacks], &node.shape[..m]);
-            folded.push(inner);
-            contract(w, [&g, other], Over::sum(&folded).and_rows(rows), &axes, operands[number])
+        Op::MatMul if number < 2 => product_gradient(w, [operands[0], operands[1]], number, g, rows),
+        Op::Resample(axis) => resample(w, g, *axis, &operands[3..]),
+        Op::Gather(axis) => scatter_sum(w, &target.shape, (*axis, rows), g, operands[1]),
+        Op::Scatter { axis, max: false, .. } => {
+            let picked = w.gather(g, *axis, operands[1]);
+            sum_to(w, &target.shape, rows, &[&picked], |v| v[0])
+        }
+        Op::Scatter { axis, max: true, .. } => {
+            let ties = scatter_sum(w, &node.shape, (*axis, false), &saved[0], operands[1]);
+            let [g, ties] = [g, &ties].map(|all| w.gather(all, *axis, operands[1]));
+            sum_to(w, &target.shape, rows, &[&saved[0], &g, &ties], |v| v[0] * v[1] / v[2])
+        }
+        Op::Max(axes) => {
+            let ties = w.fold(Over::sum(axes), &[&saved[0]], |v| v[0]);
+            w.map(&[&saved[0], g, &ties], |v| v[0] * v[1] / v[2])
         }
         Op::Conv { windows, groups, transposed } if number < 2 => {
             let sliding = Sliding { windows, groups: *groups };
@@ -59,7 +71,7 @@ pub(super) fn derivative(
         Op::SumPool(windows) | Op::MaxPool(windows) => {
             Sliding::by_channel(windows, g).unpool(w, g, saved.first())
         }
-        Op::MatMul | Op::Resample | Op::Conv { .. } | Op::Expand(_) => summed(w, &[g], &|v| v[0]),
+        Op::MatMul | Op::Conv { .. } | Op::Expand(_) => sum_to(w, &target.shape, rows, &[g], |v| v[0]),
         Op::HashGrid(_) if number == 0 => grid::to_points(w, &operands, saved, g),
         Op::HashGrid(_) => grid::to_table(w, &operands, saved, g),
         Op::Reshape(_) => w.reshape(g, &target.shape),
@@ -75,10 +87,7 @@ pub(super) fn derivative(
         }
         Op::Sum(_) => g.broadcast(&target.shape),
         Op::MaxMin => swap_pairs(w, g, &saved[0]),
-        Op::Softmax(axis) => {
-            let mean = w.fold(Over::sum(&[*axis]), &[g, out], |v| v[0] * v[1]);
-            w.map(&[g, out, &mean], |v| v[1] * (v[0] - v[2]))
-        }
+        Op::Softmax(axis) => softmax_gradient(w, g, out, *axis),
         Op::LogSoftmax(axis) => {
             let sum = w.fold(Over::sum(&[*axis]), &[g], |v| v[0]);
             w.map(&[g, out, &sum], |v| v[0] - v[1].exp() * v[2])
@@ -94,24 +103,30 @@ pub(super) fn derivative(
     }
 }
 
-/// The axes of `to` along which a tensor of shape `from` is repeated.
-fn broadcast_axes(from: &[usize], to: &[usize]) -> Vec<usize> {
-    let extra = to.len() - from.len();
-    (0..to.len()).filter(|&axis| axis < extra || from[axis - extra] != to[axis]).collect()
+/// A row of scores that are all −∞ has NaN for its weights. Exporters replace those, so they get no gradient,
+/// and must then pass none on.
+pub(super) fn softmax_gradient(w: &mut Writer, g: &View, out: &View, axis: usize) -> View {
+    let mean = w.fold(Over::sum(&[axis]), &[g, out], |v| v[0].select(v[0] * v[1], 0.0));
+    w.map(&[g, out, &mean], |v| (v[0] - v[2]).select(v[1] * (v[0] - v[2]), 0.0))
 }
 
-/// Folds the product of two views into a result whose axes are the loop's `axes`. It is laid out
-/// in memory as `like` is, so that the gradient of a transposed weight needs no transposing back.
-fn contract(w: &mut Writer, factors: [&View; 2], over: Over, axes: &[usize], like: &View) -> View {
-    let mut order: Vec<usize> = (0..axes.len()).collect();
-    order.sort_by_key(|&axis| std::cmp::Reverse(like.read.at.strides[axis].abs()));
-    let mut loops: Vec<usize> = order.iter().map(|&axis| axes[axis]).collect();
-    loops.extend((0..factors[0].dims.len()).filter(|axis| !axes.contains(axis)));
-    let folded: Vec<usize> = (0..loops.len()).filter(|&place| over.axes.contains(&loops[place])).collect();
-    let [a, b] = factors.map(|factor| factor.transposed(&loops));
-    let product = w.fold(Over { axes: &folded, ..over }, &[&a, &b], |v| v[0] * v[1]);
-    let dims: Vec<usize> = order.iter().map(|&axis| like.dims[axis]).collect();
-    w.reshape(&product, &dims).untransposed(&order)
+/// Undoes broadcasting: sums `rule` to the shape `dims`, and over the rows if `rows`.
+pub(super) fn sum_to(
+    w: &mut Writer,
+    dims: &[usize],
+    rows: bool,
+    views: &[&View],
+    rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,
+) -> View {
+    let whole = common_dims(views);
+    let sum = w.fold(Over::sum(&broadcast_axes(dims, &whole)).and_rows(rows), views, rule);
+    sum.placed(dims, |axis| axis - (whole.len() - dims.len()))
+}
+
+/// The axes of `to` along which a tensor of shape `from` is repeated.
+pub(super) fn broadcast_axes(from: &[usize], to: &[usize]) -> Vec<usize> {
+    let extra = to.len() - from.len();
+    (0..to.len()).filter(|&axis| axis < extra || from[axis - extra] != to[axis]).collect()
 }
 
 /// Puts `g` back where a slice took it from an axis of length `len`, with zeros elsewhere.

@@ -1,32 +1,56 @@
 //! The forward pass: each operation's value, as instructions.
 
-use super::grid;
+use super::indexing::{self, resample, scatter_sum, ties};
+use super::ports::Port;
+use super::products::product;
 use super::weights::Weights;
 use super::windows::Sliding;
+use super::{attention, grid};
 use crate::graph::function::Point;
 use crate::graph::{Graph, Node, Op};
-
-use crate::program::{Over, View, Writer};
+use crate::program::{Over, View, Writer, common_dims};
 
 /// Each node's value, and what its derivative will want besides.
 pub(crate) struct Forward {
     pub values: Vec<View>,
+    /// The graph's outputs, with NaN in each row that has failed a guard.
+    pub outputs: Vec<View>,
     /// Such as a kink's piece, or a normalisation's 1 / deviation.
     pub(super) saved: Vec<Vec<View>>,
 }
 
 impl Forward {
-    pub fn new(w: &mut Writer, graph: &Graph, weights: &Weights, input: &View) -> Self {
-        let mut forward = Self { values: Vec::new(), saved: Vec::new() };
-        for (node, location) in graph.nodes.iter().zip(&weights.locations) {
+    /// Writes the pass, on the inputs in their slots.
+    pub fn new(w: &mut Writer, graph: &Graph, weights: &Weights, inputs: &[Port]) -> Self {
+        let mut forward = Self { values: Vec::new(), outputs: Vec::new(), saved: Vec::new() };
+        let mut locations = weights.locations.clone();
+        graph
+            .inputs
+            .iter()
+            .zip(inputs)
+            .for_each(|(input, port)| locations[input.node] = Some(port.location()));
+        let mut faults: Option<View> = None;
+        for (node, location) in graph.nodes.iter().zip(locations) {
             w.label = node.name.as_str().into();
-            let (value, saved) = match (location, &node.op) {
-                (Some(location), _) => (w.load(*location, &node.shape), Vec::new()),
-                (_, Op::Input(_)) => (input.clone(), Vec::new()),
-                _ => evaluate(w, node, &forward.operands(node)),
+            let (value, saved) = match location {
+                Some(location) => (w.load(location, &node.shape), Vec::new()),
+                None => evaluate(w, node, &forward.operands(node)),
             };
+            if let Op::Guard(bounds) = node.op {
+                let found = indexing::fault(w, &value, bounds);
+                faults =
+                    Some(faults.map_or(found.clone(), |known| w.map(&[&known, &found], |v| v[0] + v[1])));
+            }
             forward.values.push(value);
             forward.saved.push(saved);
+        }
+        for output in &graph.outputs {
+            w.label = output.name.as_str().into();
+            let value = &forward.values[output.node];
+            forward.outputs.push(match faults.as_ref().filter(|_| graph.nodes[output.node].batched) {
+                Some(faults) => w.map(&[faults, value], |v| v[0].select(f64::NAN, v[1])),
+                None => value.clone(),
+            });
         }
         forward
     }
@@ -36,18 +60,21 @@ impl Forward {
     }
 }
 
-/// `views` laid out on the axes [batch…, m, n, k] of a matrix product whose result has shape `out`.
-pub(super) fn product_space(a: &View, b: &View, out: &[usize]) -> (View, View) {
-    let space = [out, &a.dims[a.dims.len() - 1..]].concat();
-    let (m, n, k) = (out.len() - 2, out.len() - 1, out.len());
-    let lay = |view: &View, last_two: [usize; 2]| {
-        let rank = view.dims.len();
-        view.placed(
-            &space,
-            |axis| if axis + 2 < rank { axis + out.len() - rank } else { last_two[axis + 2 - rank] },
-        )
+/// Concatenates parts. One loop takes as many as a kernel can bind, each padded with zeros to the whole.
+pub(super) fn joined(w: &mut Writer, axis: usize, parts: &[View]) -> View {
+    const AT_ONCE: usize = 6;
+    if let [only] = parts {
+        return only.clone();
+    }
+    let group = parts.len().div_ceil(AT_ONCE);
+    let parts: Vec<View> = parts.chunks(group).map(|some| joined(w, axis, some)).collect();
+    let (len, mut start) = (parts.iter().map(|part| part.dims[axis]).sum(), 0);
+    let pad = |part: &View| {
+        start += part.dims[axis] as isize;
+        part.along(axis, part.dims[axis] as isize - start, 1, len)
     };
-    (lay(a, [m, k]), lay(b, [k, n]))
+    let padded: Vec<View> = parts.iter().map(pad).collect();
+    w.map(&Vec::from_iter(&padded), |v| v[1..].iter().fold(v[0], |sum, &part| sum + part))
 }
 
 /// The largest of `x` along an axis, and the sum of exp(x − that).
@@ -81,18 +108,38 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Vec<View>
             let piece = kink(w, &[operands, &[&value]].concat());
             return (value, Vec::from_iter(piece));
         }
-        Op::MatMul | Op::Resample | Op::Conv { .. } => {
-            let product = if let Op::Conv { windows, groups, transposed } = &node.op {
-                Sliding { windows, groups: *groups }.convolve(w, x, operands[1], *transposed, false)
-            } else {
-                let (a, b) = product_space(x, operands[1], &node.shape);
-                w.fold(Over::sum(&[node.shape.len()]), &[&a, &b], |v| v[0] * v[1])
+        Op::MatMul | Op::Conv { .. } => {
+            let product = match &node.op {
+                Op::Conv { windows, groups, transposed } => {
+                    let sums =
+                        Sliding { windows, groups: *groups }.convolve(w, x, operands[1], *transposed, false);
+                    w.reshape(&sums, &node.shape)
+                }
+                _ => product(w, x, operands[1]),
             };
-            let product = w.reshape(&product, &node.shape);
             match operands.get(2) {
                 Some(bias) => w.map(&[&product, bias], |v| v[0] + v[1]),
                 None => product,
             }
+        }
+        Op::Attention(layout) => return attention::forward(w, layout, operands),
+        Op::Resample(axis) => resample(w, x, *axis, &operands[1..]),
+        Op::Gather(axis) => w.gather(x, *axis, operands[1]),
+        Op::Scatter { axis, max: false, .. } => {
+            // Each element of the result gets a unit of its own.
+            let index = operands[1].broadcast(&common_dims(operands));
+            scatter_sum(w, &node.shape, (*axis, false), x, &index)
+        }
+        Op::Scatter { axis, max: true, .. } => {
+            let peaks = w.scatter(&node.shape, Over::max(&[*axis]), x, operands[1]);
+            let own = w.gather(&peaks, *axis, operands[1]);
+            return (peaks, vec![ties(w, x, &own)]);
+        }
+        Op::Guard(_) => x.clone(),
+        Op::Max(axes) => {
+            let peak = w.fold(Over::max(axes), &[x], |v| v[0]);
+            let ties = ties(w, x, &peak);
+            return (peak, vec![ties]);
         }
         Op::HashGrid(table_size) => return grid::forward(w, operands, *table_size, &node.shape),
         Op::SumPool(windows) => Sliding::by_channel(windows, x).sums(w, x),
@@ -101,17 +148,7 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Vec<View>
         Op::Transpose(order) => x.transposed(order),
         Op::Slice(ranges) => x.sliced(ranges),
         Op::Expand(shape) => x.broadcast(shape),
-        Op::Concat(axis) => {
-            // The sum of the parts, each padded with zeros to the whole.
-            let (mut start, mut whole) = (0, None::<View>);
-            for part in operands {
-                let padded = part.along(*axis, -start, 1, node.shape[*axis]);
-                start += part.dims[*axis] as isize;
-                whole =
-                    Some(whole.map_or(padded.clone(), |whole| w.map(&[&whole, &padded], |v| v[0] + v[1])));
-            }
-            whole.expect("a concatenation has operands")
-        }
+        Op::Concat(axis) => joined(w, *axis, &Vec::from_iter(operands.iter().copied().cloned())),
         Op::Sum(axes) => w.fold(Over::sum(axes), &[x], |v| v[0]),
         Op::MaxMin => {
             let pairs = w.reshape(x, &[x.len() / 2, 2]);

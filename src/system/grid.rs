@@ -14,9 +14,8 @@ struct Space {
     features: usize,
     resolution: View,
     first_entry: View,
-    /// For [`Expr::lookup`].
+    /// The first entry, for [`Expr::lookup`].
     table: View,
-    feature: View,
 }
 
 impl Space {
@@ -26,9 +25,8 @@ impl Space {
         let dims = [&[x.len() / coordinates, levels.dims[0]], &[2; 3][..coordinates], &[features]].concat();
         let [resolution, first_entry] =
             [0, 1].map(|column| lay(&levels.along(1, column, 1, 1), &dims, &[1, 0]));
-        let table = w.contiguous(table).reindexed(&[], |_| (0, Vec::new()));
-        let feature = index(&dims, dims.len() - 1);
-        Self { dims, coordinates, features, resolution, first_entry, table, feature }
+        let table = lay(&w.contiguous(table).along(0, 0, 1, 1), &dims, &[0, dims.len() - 1]);
+        Self { dims, coordinates, features, resolution, first_entry, table }
     }
 
     /// From [point, level, coordinate], a view for each coordinate; then the corner's 0 or 1 for each.
@@ -95,8 +93,8 @@ pub(super) fn forward(
         (1..count).fold(share(v[0], v[count]), |weight, axis| weight * share(v[axis], v[count + axis]))
     });
     let corners: Vec<usize> = (CORNERS..CORNERS + count).collect();
-    let value = w.fold(Over::sum(&corners), &[&weight, &space.table, &entry, &space.feature], |v| {
-        v[0] * v[1].lookup(space.features, v[2], v[3])
+    let value = w.fold(Over::sum(&corners), &[&weight, &space.table, &entry], |v| {
+        v[0] * v[1].lookup(space.features, v[2])
     });
     (w.reshape(&value, shape), vec![entry, weight, within])
 }
@@ -111,7 +109,10 @@ pub(super) fn to_table(w: &mut Writer, operands: &[&View], saved: &[View], g: &V
     let peak = w.reshape(&peak, &[]);
     let unit = w.map(&[&peak], |v| v[0].max(1e-37).min(1e37));
     let values = w.map(&[&g, &unit, &saved[1]], |v| v[0] / v[1] * v[2]);
-    let sums = w.scatter([operands[1].dims[0], space.features], [&values, &saved[0], &space.feature]);
+    let mut table = space.table.dims.clone();
+    table[0] = operands[1].dims[0];
+    let sums = w.scatter(&table, Over::sum(&[0]).and_rows(true), &values, &saved[0]);
+    let sums = w.reshape(&sums, &operands[1].dims);
     // Fixed point has no infinity, so a gradient beyond its range is made one here.
     w.map(&[&sums, &unit], |v| v[0] * v[1] + v[1].below(1e37).select(0.0, v[1] * OVERFLOW))
 }
@@ -121,8 +122,8 @@ pub(super) fn to_points(w: &mut Writer, operands: &[&View], saved: &[View], g: &
     let space = Space::new(w, operands);
     let (count, last) = (space.coordinates, space.dims.len() - 1);
     let g = space.gradient(w, g);
-    let pull = w.fold(Over::sum(&[last]), &[&g, &space.table, &saved[0], &space.feature], |v| {
-        v[0] * v[1].lookup(space.features, v[2], v[3])
+    let pull = w.fold(Over::sum(&[last]), &[&g, &space.table, &saved[0]], |v| {
+        v[0] * v[1].lookup(space.features, v[2])
     });
     // The features' axis is free now, and counts the coordinates.
     let coordinate = lay(&View::index(&[count], 0), &space.dims, &[last]);

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::base::{Error, Result};
+use crate::base::{Array, Error, Result};
+use crate::graph::Graph;
 use crate::program::formula::Expr;
 use crate::program::{Over, View, Writer};
 
@@ -17,7 +18,8 @@ pub enum Loss {
     L1,
     /// Half the squared difference up to 1, linear beyond.
     Huber,
-    /// Cross-entropy of logits, with the classes on axis 1. Targets are class numbers.
+    /// Cross-entropy of logits. Targets are class numbers, of which −100 is ignored, or a share for each class.
+    /// The classes are on axis 1, or on the last axis where the target's shape fits only that.
     CrossEntropy,
     /// Binary cross-entropy of logits. Targets lie between 0 and 1.
     Bce,
@@ -58,22 +60,100 @@ fn mean(sum: Expr<'_>, count: usize) -> Expr<'_> {
     sum * (1.0 / (sum.batch_rows() * count as f64))
 }
 
-impl Loss {
-    /// The target's axes for an output with these. Cross-entropy's class axis has length 1.
-    pub(crate) fn target_dims(self, output: &[usize]) -> Result<Vec<usize>> {
-        match (self, output) {
-            (Self::CrossEntropy, [rows, 2..=usize::MAX, rest @ ..]) => Ok([&[*rows, 1], rest].concat()),
-            (Self::CrossEntropy, _) => Err(Error::Options(format!(
-                "cross-entropy needs two or more classes on axis 1, but a row of the output has shape {:?}; \
-                 for one logit use bce",
-                output.get(1..).unwrap_or_default()
-            ))),
-            _ => Ok(output.to_vec()),
+/// The label that cross-entropy leaves out, as in PyTorch.
+pub(crate) const IGNORED: f32 = -100.0;
+
+/// An output that the loss is taken of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Goal {
+    pub output: usize,
+    pub form: Form,
+}
+
+/// What a target holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Form {
+    /// A number for each of the output's.
+    Values,
+    /// Class numbers for the logits along an axis, some of which may be [`IGNORED`].
+    Classes { axis: usize, ignores: bool },
+    /// A share for each class.
+    Shares { axis: usize },
+}
+
+impl Form {
+    /// The axis of the classes.
+    pub fn axis(&self) -> Option<usize> {
+        match *self {
+            Self::Values => None,
+            Self::Classes { axis, .. } | Self::Shares { axis } => Some(axis),
         }
     }
 
-    /// Writes the loss and ∂loss/∂output.
-    pub(crate) fn write(self, w: &mut Writer, output: &View, target: &View) -> (View, View) {
+    pub fn ignores(&self) -> bool {
+        matches!(self, Self::Classes { ignores: true, .. })
+    }
+
+    /// The target's axes for an output with these.
+    pub fn target_dims(self, output: &[usize]) -> Vec<usize> {
+        let mut dims = output.to_vec();
+        if let Self::Classes { axis, .. } = self {
+            dims[axis] = 1;
+        }
+        dims
+    }
+
+    /// The terms of the mean, for a target of this shape.
+    pub fn terms(self, target: &[usize]) -> usize {
+        let all: usize = target.iter().product();
+        if let Self::Shares { axis } = self { all / target[axis] } else { all }
+    }
+
+    /// Those of them that are not ignored.
+    pub fn counted(self, target: &Array) -> usize {
+        match self.ignores() {
+            true => target.values().iter().filter(|&&label| label != IGNORED).count(),
+            false => self.terms(target.shape()),
+        }
+    }
+}
+
+impl Loss {
+    /// The plain forms that a target can have for an output with these axes. The first is the usual one.
+    pub(crate) fn forms(self, output: &[usize]) -> Result<Vec<Form>> {
+        if self != Self::CrossEntropy {
+            return Ok(vec![Form::Values]);
+        }
+        let axes =
+            (1..output.len()).filter(|&axis| (axis == 1 || axis == output.len() - 1) && output[axis] > 1);
+        let forms = Vec::from_iter(axes.map(|axis| Form::Classes { axis, ignores: false }));
+        if forms.is_empty() {
+            return Err(Error::Options(format!(
+                "cross-entropy needs two or more classes on axis 1, but a row of the output has shape {:?}; \
+                 for one logit use bce",
+                output.get(1..).unwrap_or_default()
+            )));
+        }
+        Ok(forms)
+    }
+
+    /// What is compiled for before any target has been seen: the first output that can have this loss.
+    pub(crate) fn usual_goals(self, graph: &Graph) -> Result<Vec<Goal>> {
+        let goal = |output: usize| {
+            Ok(vec![Goal { output, form: self.forms(&graph.nodes[graph.outputs[output].node].shape)?[0] }])
+        };
+        (1..graph.outputs.len()).fold(goal(0), |found, next| found.or_else(|first| goal(next).or(Err(first))))
+    }
+
+    /// Writes the loss and ∂loss/∂output. `scale` multiplies both, where labels are ignored.
+    pub(crate) fn write(
+        self,
+        w: &mut Writer,
+        form: Form,
+        output: &View,
+        target: &View,
+        scale: Option<&View>,
+    ) -> (View, View) {
         w.label = "loss".into();
         let (pair, count) = ([output, target], target.len());
         let mut plain = |value: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>,
@@ -101,7 +181,10 @@ impl Loss {
                 let sign = w.kink(&pair, |v| (v[0] - v[1]).sign(), |v| v[0] - v[1]);
                 (w.total(&pair, |v| mean((v[0] - v[1]).abs(), count)), w.map(&[&sign], |v| mean(v[0], count)))
             }
-            Self::CrossEntropy => cross_entropy(w, output, target),
+            Self::CrossEntropy => match form {
+                Form::Shares { axis } => soft_cross_entropy(w, output, target, axis),
+                _ => cross_entropy(w, output, target, form.axis().unwrap_or(1), scale),
+            },
             Self::OutputGradient => (w.total(&pair, |v| v[0] * v[1]), target.clone()),
         }
     }
@@ -109,18 +192,47 @@ impl Loss {
 
 /// The other classes' mass is summed apart from the right class's. So a loss or a gradient near
 /// zero keeps its digits, where log Σ exp and p − 1 would round to 0.
-fn cross_entropy(w: &mut Writer, logits: &View, class: &View) -> (View, View) {
-    let count = class.len();
-    let index = View::index(&logits.dims, 1);
-    let peak = w.fold(Over::max(&[1]), &[logits], |v| v[0]);
+fn cross_entropy(
+    w: &mut Writer,
+    logits: &View,
+    class: &View,
+    axis: usize,
+    scale: Option<&View>,
+) -> (View, View) {
+    /// A term's part in the mean. With a scale, `rest` has the label and that scale.
+    fn weighted<'a>(term: Expr<'a>, count: usize, rest: &[Expr<'a>]) -> Expr<'a> {
+        match *rest {
+            // A NaN from an ignored place still shows, since the weights' gradients would have it.
+            [class, scale] => class
+                .equals(f64::from(IGNORED))
+                .select(term.nan().select(term, 0.0), mean(term, count) * scale),
+            _ => mean(term, count),
+        }
+    }
+    let (count, along) = (class.len(), [axis]);
+    let rest = scale.map_or(Vec::new(), |scale| vec![class, scale]);
+    let index = View::index(&logits.dims, axis);
+    let peak = w.fold(Over::max(&along), &[logits], |v| v[0]);
     let views = [logits, &peak, &index, class];
-    let own = w.fold(Over::sum(&[1]), &views, |v| v[2].equals(v[3]).select(v[0] - v[1], 0.0));
-    let others = w.fold(Over::sum(&[1]), &views, |v| v[2].equals(v[3]).select(0.0, (v[0] - v[1]).exp()));
-    let loss = w.total(&[&own, &others], |v| {
-        mean(v[0].equals(0.0).select(v[1].log_1p(), (v[0].exp() + v[1]).log() - v[0]), count)
+    let own = w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(v[0] - v[1], 0.0));
+    let others = w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(0.0, (v[0] - v[1]).exp()));
+    let loss = w.total(&[&[&own, &others], &rest[..]].concat(), |v| {
+        weighted(v[0].equals(0.0).select(v[1].log_1p(), (v[0].exp() + v[1]).log() - v[0]), count, &v[2..])
     });
-    let seed = w.map(&[logits, &peak, &index, class, &own, &others], |v| {
-        mean(v[2].equals(v[3]).select(-v[5], (v[0] - v[1]).exp()) / (v[4].exp() + v[5]), count)
+    let seed = w.map(&[&views[..], &[&own, &others], &rest[..]].concat(), |v| {
+        weighted(v[2].equals(v[3]).select(-v[5], (v[0] - v[1]).exp()) / (v[4].exp() + v[5]), count, &v[6..])
     });
     (loss, seed)
+}
+
+/// −Σ t · log p, whose gradient is p · Σ t − t.
+fn soft_cross_entropy(w: &mut Writer, logits: &View, shares: &View, axis: usize) -> (View, View) {
+    let (count, along) = (Form::Shares { axis }.terms(&shares.dims), [axis]);
+    let peak = w.fold(Over::max(&along), &[logits], |v| v[0]);
+    let mass = w.fold(Over::sum(&along), &[logits, &peak], |v| (v[0] - v[1]).exp());
+    let whole = w.fold(Over::sum(&along), &[shares], |v| v[0]);
+    let views = [logits, &peak, &mass, shares, &whole];
+    // A class with no share may be masked by −∞.
+    let loss = w.total(&views, |v| mean(v[3] * v[2].log() - v[3].select(v[3] * (v[0] - v[1]), 0.0), count));
+    (loss, w.map(&views, |v| mean((v[0] - v[1]).exp() / v[2] * v[4] - v[3], count)))
 }

@@ -7,13 +7,17 @@
 //! | The sweeps | [`sweeps`] orders them, and [`backward`] writes them as instructions. |
 //! | X* | [`Backward::solve`] returns it. |
 
+mod attention;
 pub(crate) mod b;
 pub(crate) mod backward;
+pub(crate) mod batch;
 mod derivatives;
 pub(crate) mod forward;
 mod grid;
+mod indexing;
 pub(crate) mod loss;
 pub(crate) mod ports;
+mod products;
 pub(crate) mod sweeps;
 pub(crate) mod weights;
 mod windows;
@@ -28,7 +32,7 @@ use crate::program::{Location, Size, SlotId, View, Writer};
 use crate::system::b::B;
 use crate::system::backward::{Backward, Plain};
 use crate::system::forward::Forward;
-use crate::system::loss::Loss;
+use crate::system::loss::{Goal, Loss};
 use crate::system::ports::{Port, Ports};
 use crate::system::sweeps::{Schedule, Sweeps};
 use crate::system::weights::{Trained, Weights, place_gradients};
@@ -36,11 +40,13 @@ use crate::system::weights::{Trained, Weights, place_gradients};
 /// Which gradients of which loss are wanted, and by which schedule.
 pub(crate) struct Request {
     pub loss: Loss,
+    /// The outputs that the loss is taken of.
+    pub goals: Vec<Goal>,
     /// `None` takes the series where it costs no more than substitution, or must be cut.
     pub schedule: Option<Schedule>,
     pub terms: Option<usize>,
-    /// The parameters' nodes.
-    pub parameters: Vec<NodeId>,
+    /// The numbers of the parameters.
+    pub parameters: Vec<usize>,
     pub input_gradient: bool,
 }
 
@@ -53,47 +59,65 @@ pub(crate) struct Wanted {
 }
 
 pub(crate) struct System {
+    /// With only the outputs that have a goal.
     pub graph: Arc<Graph>,
     pub b: B,
     pub sweeps: Sweeps,
     pub ports: Ports,
     pub weights: Weights,
     pub wanted: Vec<Wanted>,
-    /// Those of them that some kept path reaches.
+    /// Those of them that some kept path reaches from any of the model's outputs. So their places, and those of an
+    /// optimizer's state, do not depend on the goals.
     pub trained: Vec<(NodeId, Trained)>,
     /// The banks that hold their gradients.
     pub gradients: Vec<SlotId>,
-    pub input_gradient: Option<SlotId>,
+    /// For each input of floats, if their gradients are wanted.
+    pub input_gradients: Vec<(NodeId, Port)>,
     pub loss: Location,
-    /// Where the forward pass leaves its result for a loss of the caller's own.
+    /// Where the forward pass leaves its first output, for a loss of the caller's own.
     pub output: Option<Port>,
 }
 
 impl System {
     /// Schedules the sweeps and sets the slots aside. It writes no instruction yet.
     pub fn new(w: &mut Writer, graph: Arc<Graph>, request: &Request) -> Result<Self> {
-        let parameters = &request.parameters;
+        let reaches = |b: &B, node: NodeId| {
+            b.crossings[node].is_some_and(|paths| request.terms.is_none_or(|k| paths.fewest < k))
+        };
+        let whole = B::of(&graph);
+        let graph = graph.keeping(&Vec::from_iter(request.goals.iter().map(|goal| goal.output)));
+        let nodes = graph.parameter_nodes();
+        let parameters = &Vec::from_iter(request.parameters.iter().map(|&number| nodes[number]));
+        let inputs = Vec::from_iter(graph.float_inputs().filter(|_| request.input_gradient));
+        if request.input_gradient && inputs.is_empty() {
+            return Err(Error::Options(
+                "no input can have a gradient, as they all hold whole numbers".to_owned(),
+            ));
+        }
         let b = B::of(&graph);
         let series = request.terms.is_some() || b.is_single_path();
         let schedule =
             request.schedule.unwrap_or(if series { Schedule::Neumann } else { Schedule::Substitution });
-        let leaves: Vec<NodeId> =
-            parameters.iter().copied().chain(request.input_gradient.then_some(graph.input)).collect();
+        let leaves = [&parameters[..], &inputs].concat();
         let sweeps = Sweeps::new(&graph, &b, &leaves, schedule, request.terms);
 
-        let reached =
-            |&node: &NodeId| b.crossings[node].is_some_and(|paths| sweeps.needs(node, paths.fewest));
         let weights = Weights::new(&mut w.program, &graph);
-        let (gradients, trained) =
-            place_gradients(&mut w.program, &graph, &weights, parameters.iter().copied().filter(reached));
+        let (gradients, trained) = place_gradients(
+            &mut w.program,
+            &graph,
+            &weights,
+            parameters.iter().copied().filter(|&node| reaches(&whole, node)),
+        );
         let places: HashMap<NodeId, Trained> = trained.iter().copied().collect();
-        let gradient_of = |node: NodeId| Some(places.get(&node)?.within(&gradients));
+        let gradient_of =
+            |node: NodeId| Some(places.get(&node).filter(|_| reaches(&b, node))?.within(&gradients));
         let wanted = parameters.iter().map(|&node| Wanted { node, gradient: gradient_of(node) }).collect();
-        let ports = Ports::new(w, &graph, request.loss)?;
-        let input_gradient =
-            request.input_gradient.then(|| w.program.add_slot(w.program.slots[ports.input.slot]));
+        let ports = Ports::new(w, &graph, request.loss, &request.goals);
+        let input_gradients =
+            inputs.into_iter().map(|node| (node, Port::of(w, &graph.nodes[node]))).collect();
         let loss = Location::start(w.program.add_slot(Size::fixed(1)));
-        let output = (request.loss == Loss::OutputGradient).then(|| Port::new(w, &ports.target.dims));
+        let output =
+            (request.loss == Loss::OutputGradient).then(|| Port::of(w, &graph.nodes[graph.output()]));
         Ok(Self {
             graph,
             b,
@@ -103,38 +127,38 @@ impl System {
             wanted,
             trained,
             gradients,
-            input_gradient,
+            input_gradients,
             loss,
             output,
         })
     }
 
-    /// Writes the forward pass, on the input in its slot.
+    /// Writes the forward pass, on the inputs in their slots.
     pub fn forward(&self, w: &mut Writer) -> Forward {
-        w.label = self.graph.nodes[self.graph.input].name.as_str().into();
-        let input = w.load(Location::start(self.ports.input.slot), &self.ports.input.dims);
-        Forward::new(w, &self.graph, &self.weights, &input)
+        Forward::new(w, &self.graph, &self.weights, &self.ports.inputs)
     }
 
-    /// Writes the loss to its slot, and returns ∂loss/∂output.
-    pub fn seed(&self, w: &mut Writer, forward: &Forward) -> View {
-        w.label = "target".into();
-        let target = w.load(Location::start(self.ports.target.slot), &self.ports.target.dims);
-        let (loss, seed) = self.ports.loss.write(w, &forward.values[self.graph.output], &target);
+    /// Writes the loss to its slot, and returns ∂loss/∂output for each output.
+    pub fn seeds(&self, w: &mut Writer, forward: &Forward) -> Vec<View> {
+        let (loss, seeds) = self.ports.write_loss(w, &forward.outputs);
         w.store(&loss, self.loss);
-        seed
+        seeds
     }
 
     /// Writes the loss, the sweeps and the gradients. Returns each layer's X*.
     pub fn backward(&self, w: &mut Writer, forward: &Forward) -> Vec<Option<View>> {
-        let seed = self.seed(w, forward);
+        let seeds = self.seeds(w, forward);
         let mut backward = Backward::new(&self.graph, forward, Plain);
-        backward.pending[self.graph.output] = Some(seed);
+        backward.seed(w, seeds);
         let x_star = backward.solve(w, &self.sweeps);
         let parameters = self.wanted.iter().filter_map(|wanted| Some((wanted.node, wanted.gradient?)));
-        for (node, location) in
-            parameters.chain(self.input_gradient.map(|slot| (self.graph.input, Location::start(slot))))
-        {
+        let inputs = self.input_gradients.iter().map(|(node, port)| (*node, port.location()));
+        let parts = self.graph.parts.iter().filter_map(|(&part, &offset)| {
+            let (_, whole) =
+                parameters.clone().find(|&(node, _)| node == self.graph.nodes[part].operands[0])?;
+            Some((part, whole.plus(offset)))
+        });
+        for (node, location) in parameters.clone().chain(parts).chain(inputs) {
             if let Some(gradient) = backward.take(w, node) {
                 w.store(&gradient, location);
             }
@@ -146,7 +170,7 @@ impl System {
     pub fn step(&self, w: &mut Writer) {
         let forward = self.forward(w);
         if let Some(output) = &self.output {
-            w.store(&forward.values[self.graph.output], output.location());
+            w.store(&forward.outputs[0], output.location());
             w.next_phase();
         }
         self.backward(w, &forward);
@@ -155,6 +179,14 @@ impl System {
     /// The phases of a step. An app's own loss goes between the two.
     pub fn phases(&self) -> Range<usize> {
         0..1 + usize::from(self.output.is_some())
+    }
+
+    /// Where the gradient of the input `name` goes.
+    pub fn input_gradient(&self, name: &str) -> Option<&Port> {
+        self.input_gradients
+            .iter()
+            .find(|(node, _)| self.graph.nodes[*node].name == name)
+            .map(|(_, port)| port)
     }
 
     /// The node of the parameter `name`, and where it is stored.

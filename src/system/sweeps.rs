@@ -97,14 +97,14 @@ impl Sweeps {
 
     /// The operand that `layer`'s Wᵀ leads to, if sweep `k` needs it.
     fn across(&self, graph: &Graph, layer: NodeId, k: usize) -> Option<NodeId> {
-        let operand = graph.nodes[layer].operands[graph.crossing(layer)?];
-        self.needs(operand, k).then_some(operand)
+        graph.behind(layer).filter(|&operand| self.needs(operand, k))
     }
 
     /// Sweep k forms BᵏG, touching only the nodes where that term can be non-zero.
     fn series(&mut self, graph: &Graph) {
+        let outputs = graph.outputs.iter().map(|output| output.node);
         let mut live: BTreeSet<NodeId> =
-            self.needs(graph.output, 0).then_some(graph.output).into_iter().collect();
+            outputs.filter(|&node| graph.nodes[node].varies && self.needs(node, 0)).collect();
         let mut cross = Vec::new();
         while !live.is_empty() {
             let k = self.list.len();
@@ -112,11 +112,11 @@ impl Sweeps {
             while let Some(node) = live.pop_last() {
                 if graph.crossing(node).is_some() {
                     sweep.reach.push(node);
-                } else if node != graph.input {
+                } else if !graph.nodes[node].operands.is_empty() {
                     sweep.pull.push(node);
                     let operands = graph.differentiable_operands(node).map(|(_, operand)| operand);
                     live.extend(
-                        operands.filter(|&operand| graph.nodes[operand].batched && self.needs(operand, k)),
+                        operands.filter(|&operand| graph.nodes[operand].varies && self.needs(operand, k)),
                     );
                 }
             }
@@ -133,9 +133,8 @@ impl Sweeps {
     /// their gradient has arrived, so each is handled once.
     fn substitution(&mut self, graph: &Graph, b: &B) {
         let mut list = vec![Sweep::default(); b.depth + 1];
-        for node in
-            (0..graph.nodes.len()).rev().filter(|&node| graph.nodes[node].batched && node != graph.input)
-        {
+        let is_inner = |&node: &NodeId| graph.nodes[node].varies && !graph.nodes[node].operands.is_empty();
+        for node in (0..graph.nodes.len()).rev().filter(is_inner) {
             let Some(k) = b.crossings[node].map(|paths| paths.most).filter(|_| self.needs(node, 0)) else {
                 continue;
             };

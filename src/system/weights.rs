@@ -41,7 +41,7 @@ fn pack<'a>(
 
 #[derive(Clone, Debug)]
 pub(crate) struct Weights {
-    /// For each node that is a parameter or a constant.
+    /// For each node that is a parameter, a part of one, or a constant.
     pub locations: Vec<Option<Location>>,
     /// The slots with the parameters of rank 1 or more, in the model's order.
     pub banks: Vec<SlotId>,
@@ -72,6 +72,9 @@ impl Weights {
         let banks = place(Some("weights"), tensors);
         place(Some("scalars"), scalars);
         place(None, constants);
+        for (&part, &offset) in &graph.parts {
+            locations[part] = locations[graph.nodes[part].operands[0]].map(|whole| whole.plus(offset));
+        }
         Self { locations, banks }
     }
 }
@@ -118,17 +121,25 @@ pub(super) fn place_gradients(
 }
 
 /// Joins the stretches that follow each other among the weights, so that one loop can update them.
-pub(crate) fn runs(stretches: impl Iterator<Item = Trained>) -> Vec<Trained> {
+/// None is longer than `most`.
+pub(crate) fn runs(stretches: impl Iterator<Item = Trained>, most: usize) -> Vec<Trained> {
     let mut runs: Vec<Trained> = Vec::new();
     for next in stretches {
         match runs.last_mut() {
-            Some(run)
-                if next.weights == (Location { offset: run.weights.offset + run.len, ..run.weights }) =>
-            {
+            Some(run) if next.weights == run.weights.plus(run.len) => {
                 run.len += next.len;
             }
             _ => runs.push(next),
         }
     }
-    runs
+    let cut = |run: Trained| {
+        let part = move |start| Trained {
+            weights: run.weights.plus(start),
+            offset: run.offset + start,
+            len: most.min(run.len - start),
+            ..run
+        };
+        (0..run.len).step_by(most).map(part)
+    };
+    runs.into_iter().flat_map(cut).collect()
 }

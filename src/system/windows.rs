@@ -120,7 +120,8 @@ impl<'a> Sliding<'a> {
         let (patches, inside) = (self.patches(x, 1), self.patches(&View::counting(&x.dims, 1, 0), 1));
         let (numbers, taps) = (lay_filters(&self.tap_numbers(), &patches.dims, self.plain(1)), self.set(1));
         let over = Over::max(&taps);
-        let peak = w.compute(&patches.dims, over, &[&patches, &inside], |v| v[1].select(v[0], -OVERFLOW));
+        let peak =
+            w.compute(&patches.dims, over, &[&patches, &inside], |v| v[1].select(v[0], f64::NEG_INFINITY));
         let peak = View::whole(peak, &[&patches.dims[..taps[0]], &vec![1; taps.len()]].concat());
         let choice = w.fold(over, &[&patches, &inside, &numbers, &peak], |v| {
             (v[1] * v[0].equals(v[3])).select(v[2], 0.0)

@@ -11,7 +11,7 @@ use crate::{Array, Audit, Device, Error, Loss, Result};
 
 impl Case {
     fn try_audit(&self, device: &Device, scope: AuditScope) -> Result<Audit> {
-        Audit::for_graph(device, self.graph.clone(), &self.options, [&self.input, &self.target], scope)
+        Audit::for_batch(device, &self.batch()?, &self.options, scope)
     }
 
     fn audit(&self, device: &Device) -> Audit {
@@ -79,10 +79,10 @@ fn the_gpu_matches_the_cut_series_too() {
 /// The outputs of a case's graph in f64, for any input.
 fn function(case: &Case) -> impl FnMut(&[f32]) -> Vec<f64> {
     let (system, program) = case.with(|options| options.loss = Loss::OutputGradient).program();
-    let (output, rows) = (system.output.unwrap(), case.input.values().len() / system.ports.input.len());
+    let (output, rows) = (system.output.unwrap(), case.input.values().len() / system.ports.inputs[0].len());
     let mut cpu = Cpu::<f64>::new(program, rows).unwrap();
     move |input| {
-        cpu.write(system.ports.input.location(), input);
+        cpu.write(system.ports.inputs[0].location(), input);
         cpu.run(0..1, Rows::all(rows));
         cpu.read(output.location(), rows * output.len()).to_vec()
     }

@@ -31,7 +31,8 @@ fn a_solver_takes_smaller_and_larger_batches_whatever_ran_before() {
     let huge = Array::from_fn(full.input.shape(), |at| f32::MAX.copysign(full.input.values()[at]));
     let on_gpu = CLASSES.map(|class| full.with(|options| options.kernels_for = Some(class)).solver(gpu()));
     for mut solver in on_gpu.into_iter().chain([full.solver(&Device::cpu())]) {
-        let what = format!("{:?} on {}", solver.options.kernels_for, solver.store.device.info());
+        let what =
+            format!("{:?} on {}", solver.variants.options.kernels_for, solver.variants.store.device.info());
         for case in [PLANNED, 1, 5, 64, 3 * PLANNED + 2, 2 * PLANNED].map(case) {
             let exact = case.exact();
             case.run(&mut solver).assert_close(&exact, SINGLE, &format!("{}, {what}", case.name));
@@ -91,7 +92,7 @@ fn a_memory_limit_is_kept_by_running_in_pieces() {
 fn a_memory_limit_below_one_row_is_refused() {
     let case = case(1).with(|options| options.memory_limit = Some(1000));
     for device in devices() {
-        let refused = crate::Solver::for_graph(&device, case.graph.clone(), &case.options);
+        let refused = crate::Solver::for_key(&device, None, &case.options, case.key());
         assert!(matches!(refused, Err(Error::Limit(why)) if why.contains("memory limit is 1000")));
     }
 }

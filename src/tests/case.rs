@@ -9,11 +9,13 @@ use crate::backend::plan::{Plan, Target};
 use crate::backend::store::Store;
 pub(crate) use crate::base::numbers::norm;
 use crate::engine::solver::Sums;
+use crate::engine::variants::Key;
 use crate::graph::Graph;
 use crate::program::Rows;
 use crate::program::{Program, Writer};
 use crate::system::System;
-use crate::system::ports::{Batch, pieces};
+use crate::system::batch::Batch;
+use crate::system::ports::{Piece, pieces};
 use crate::{Array, Device, Gradients, Options, Solver};
 
 /// The greatest ‖got − want‖ / ‖want‖ between `f32` and `f64`.
@@ -73,10 +75,18 @@ impl Case {
         case
     }
 
+    pub fn key(&self) -> Key {
+        Key { graph: self.graph.clone(), goals: self.options.loss.usual_goals(&self.graph).unwrap() }
+    }
+
+    pub fn batch(&self) -> crate::Result<Batch> {
+        Batch::new(self.graph.clone(), self.options.loss, vec![self.input.clone()], &(&self.target).into())
+    }
+
     /// The system, and one step of it.
     pub fn program(&self) -> (System, Program) {
         let mut w = Writer::new();
-        let system = self.options.system(&mut w, self.graph.clone()).unwrap();
+        let system = self.options.system(&mut w, &self.key(), usize::MAX).unwrap();
         system.step(&mut w);
         (system, w.program.pruned(&[]))
     }
@@ -93,16 +103,17 @@ impl Case {
     }
 
     pub fn solver(&self, device: &Device) -> Solver {
-        Solver::for_graph(device, self.graph.clone(), &self.options)
+        Solver::for_key(device, None, &self.options, self.key())
             .unwrap_or_else(|error| panic!("{}: {error}", self.name))
     }
 
     /// A solver that runs `plan` in place of its own.
     pub fn solver_playing(&self, plan: Plan) -> Solver {
         let mut solver = self.solver(&Device::cpu());
-        solver.store = Store::new(super::gpu());
-        let gpu = super::gpu().gpu.as_ref().unwrap();
-        solver.executable = Executable::playing(&solver.store, gpu, &solver.program, plan).unwrap();
+        let (variants, gpu) = (&mut solver.variants, super::gpu().gpu.as_ref().unwrap());
+        variants.store = Store::new(super::gpu());
+        variants.current_mut().executable =
+            Executable::playing(&variants.store, gpu, &variants.current().code.program, plan).unwrap();
         solver
     }
 
@@ -117,10 +128,12 @@ impl Case {
     /// The program in `f64`, with the batch in its slots.
     fn in_f64(&self) -> (System, Program, Batch, Cpu<f64>) {
         let (system, program) = self.program();
-        let batch = system.ports.accept(&self.graph, &self.input, &self.target).unwrap();
+        let batch = self.batch().unwrap();
         let mut cpu = Cpu::new(program.clone(), batch.rows).unwrap();
-        cpu.write(system.ports.input.location(), batch.input.values());
-        cpu.write(system.ports.target.location(), batch.target.values());
+        for (location, values) in system.ports.feed(&batch, &Piece { first: 0, rows: Rows::all(batch.rows) })
+        {
+            cpu.write(location, values);
+        }
         (system, program, batch, cpu)
     }
 
@@ -144,7 +157,7 @@ impl Case {
         let mut random = fastrand::Rng::with_seed(0);
         let parameters = system.wanted.iter().map(|wanted| system.weights.locations[wanted.node].unwrap());
         for (location, (name, gradient)) in
-            parameters.chain([system.ports.input.location()]).zip(&exact.0[1..])
+            parameters.chain([system.ports.inputs[0].location()]).zip(&exact.0[1..])
         {
             let tensor = program.tensors.iter().position(|tensor| tensor.location == Some(location)).unwrap();
             let start = cpu.tensor_mut(tensor, batch.rows).to_vec();

@@ -137,3 +137,49 @@ fn cancellation_in_one_gradient_excuses_no_other() {
     let check = check_scaled(&cancellation(), "fc.weight", "1.001");
     assert!(!check.passed && check.worst_tensor == "fc.weight", "{check:?}");
 }
+
+#[test]
+fn only_the_gradient_that_is_about_zero_is_excused() {
+    let check = check(&cancellation(), cancellation().solver(&devices()[0]));
+    assert!(
+        check.excused == ["weight 2"] && check.relative_error < 1e-4 && check.lost_at.is_none(),
+        "{check:?}"
+    );
+}
+
+/// The variance of h as E[h²] − E[h]², where h lies near `centre`.
+fn naive_variance(centre: f32) -> Case {
+    let (mut net, x) = Net::new(0, &[1, 6]);
+    let [centre, eighth] =
+        [centre, 0.125].map(|value| net.op(Op::Constant(Array::from_fn([], |_| value)), &[]));
+    let z = net.linear("fc", x, 8);
+    let h = net.apply("Add", &[z, centre]);
+    let squares = net.apply("Mul", &[h, h]);
+    let [mean, mean_square] = [h, squares].map(|terms| {
+        let sum = net.op(Op::Sum(vec![1]), &[terms]);
+        net.apply("Mul", &[sum, eighth])
+    });
+    let squared_mean = net.apply("Mul", &[mean, mean]);
+    let variance = net.apply("Sub", &[mean_square, squared_mean]);
+    net.graph.nodes[variance].name = "variance".to_owned();
+    net.case("a naive variance", variance, Loss::Mse, 5)
+}
+
+#[test]
+fn digits_that_f32_loses_fail_with_their_true_error_and_their_place() {
+    for (case, device) in
+        [700.0, 1e4, 1e7].map(naive_variance).iter().flat_map(|case| devices().map(|device| (case, device)))
+    {
+        let mut solver = case.solver(&device);
+        let (got, exact) = (case.run(&mut solver), case.exact());
+        let check = check(case, solver);
+        let [got, exact] = [&got, &exact].map(|all| all.get(&check.worst_tensor));
+        let error = super::case::norm(got.iter().zip(exact).map(|(a, b)| a - b))
+            / super::case::norm(exact.iter().copied());
+        assert!(
+            !check.passed && (check.relative_error / error - 1.0).abs() < 1e-3,
+            "{check:?}, and not {error}"
+        );
+        assert_eq!(check.lost_at.as_deref(), Some("variance"), "{check:?}");
+    }
+}

@@ -43,7 +43,7 @@ impl Dense {
     fn new(schedule: Schedule) -> Self {
         let case = case().with(|options| options.schedule = Some(schedule));
         let mut w = Writer::new();
-        let system = case.options.system(&mut w, case.graph.clone()).unwrap();
+        let system = case.options.system(&mut w, &case.key(), usize::MAX).unwrap();
         let (graph, layers) = (&case.graph, &system.b.layers);
         assert_eq!((layers.len(), system.b.depth, system.sweeps.count), (LAYERS, DEPTH, DEPTH));
         let [vector, image, g, x_star] = [(); 4]
@@ -52,14 +52,15 @@ impl Dense {
 
         let (mut from_loss, mut from_layers) =
             (Backward::new(graph, &forward, Plain), Backward::new(graph, &forward, Plain));
-        from_loss.pending[graph.output] = Some(system.seed(&mut w, &forward));
+        let seeds = system.seeds(&mut w, &forward);
+        from_loss.seed(&mut w, seeds);
         for (&layer, location) in layers.iter().zip(vector) {
             let block = w.load(location, &[1, WIDTH]);
             from_layers.cross(&mut w, layer, &block);
         }
         for (mut backward, locations) in [(from_loss, g), (from_layers, image)] {
             for node in (0..graph.nodes.len()).rev().filter(|&node| graph.nodes[node].batched) {
-                if node != graph.input && !layers.contains(&node) {
+                if node != graph.inputs[0].node && !layers.contains(&node) {
                     backward.pull(&mut w, node, |operand| graph.nodes[operand].batched);
                 }
             }
@@ -75,8 +76,8 @@ impl Dense {
         }
 
         let mut cpu = Cpu::<f64>::new(w.program.pruned(&[]), 1).unwrap();
-        cpu.write(system.ports.input.location(), case.input.values());
-        cpu.write(system.ports.target.location(), case.target.values());
+        cpu.write(system.ports.inputs[0].location(), case.input.values());
+        cpu.write(system.ports.targets[0].location(), case.target.values());
         let read = |cpu: &Cpu<f64>, locations: [Location; LAYERS]| {
             locations.map(|location| cpu.read(location, WIDTH)).concat()
         };

@@ -96,9 +96,25 @@ fn a_reading_from_a_lost_device_fails_and_does_not_wait_for_ever() {
 }
 
 #[test]
-fn a_weight_beyond_one_binding_is_refused_by_name_and_runs_on_the_cpu() {
+fn a_matrix_beyond_one_binding_trains_in_parts() {
     let app = App::new(wgpu::Limits { max_storage_buffer_binding_size: 1 << 16, ..Default::default() });
-    let model = model(0, 200);
+    let (model, x) = (model(0, 200), rows(200));
+    let [got, want] = [&app.lent, &Device::cpu()].map(|device| {
+        let (Ok(mut solver), Ok(mut trainer), Ok(_)) = compile(device, &model) else {
+            panic!("{:?}", errors(device, &model))
+        };
+        assert!(solver.check(&x, &x).unwrap().passed);
+        trainer.step(&x, &x).unwrap();
+        Vec::from_iter(trainer.predict(&x).unwrap().values().iter().map(|&value| f64::from(value)))
+    });
+    super::case::assert_close(&got, &want, 1e-5, "the output after a step");
+}
+
+#[test]
+fn any_other_weight_beyond_one_binding_is_refused_by_name_and_runs_on_the_cpu() {
+    let app = App::new(wgpu::Limits { max_storage_buffer_binding_size: 1 << 16, ..Default::default() });
+    let sketch = crate::model::onnx::tests::Sketch::new(&[0, 200]).weight("fc.weight", &[200, 200]);
+    let model = sketch.nodes("t = Tanh fc.weight; y = MatMul x t").load().unwrap();
     for error in errors(&app.lent, &model) {
         let words = "\"fc.weight\" takes 160000 bytes, but the device can bind only 65536";
         assert!(matches!(&error, Some(Error::Limit(why)) if why.contains(words)), "{error:?}");

@@ -24,12 +24,27 @@ const LAYOUTS: [(usize, [Operand; 3]); 4] = [
 ];
 
 /// Each operand has a lattice of its own, so that none is near zero or near another.
-fn draw(random: &mut fastrand::Rng, operand: usize, signed: bool) -> f32 {
-    let size = (random.u8(4..32) as f32 + operand as f32 / 4.0 + 0.1) / 16.0;
-    if signed && random.bool() { -size } else { size }
+fn draw(random: &mut fastrand::Rng, operand: usize, Domain { signed, scale, shift }: Domain) -> f32 {
+    let size = (random.u8(4..32) as f32 + 0.2537 * operand as f32 + 0.1) / 16.0;
+    shift + scale * if signed && random.bool() { -size } else { size }
 }
 
-fn case(function: &'static Function, rows: usize, operands: &[Operand], signed: bool) -> Case {
+#[derive(Clone, Copy)]
+struct Domain {
+    signed: bool,
+    scale: f32,
+    shift: f32,
+}
+
+/// Both signs up to 2, then positive numbers, those within ±1, and those above 1.
+const DOMAINS: [Domain; 4] = [
+    Domain { signed: true, scale: 1.0, shift: 0.0 },
+    Domain { signed: false, scale: 1.0, shift: 0.0 },
+    Domain { signed: true, scale: 0.45, shift: 0.0 },
+    Domain { signed: false, scale: 1.0, shift: 1.0 },
+];
+
+fn case(function: &'static Function, rows: usize, operands: &[Operand], domain: Domain) -> Case {
     // The number of the operand that each element of an input row belongs to.
     let owners = operands.iter().enumerate().flat_map(|(number, operand)| match operand {
         Batched(shape) => vec![number; shape.iter().product()],
@@ -46,7 +61,7 @@ fn case(function: &'static Function, rows: usize, operands: &[Operand], signed: 
                 net.op(Op::Reshape(shape.to_vec()), &[part])
             }
             Parameter(shape) => {
-                let values = Array::from_fn(shape, |_| draw(&mut net.random, number, signed));
+                let values = Array::from_fn(shape, |_| draw(&mut net.random, number, domain));
                 net.parameter(&format!("operand {number}"), values)
             }
         };
@@ -60,18 +75,19 @@ fn case(function: &'static Function, rows: usize, operands: &[Operand], signed: 
     // Not the defaults, which a rule could have built in.
     let output = net.op(Op::Elementwise(function, [0.3, 0.7]), &nodes);
     let input =
-        Array::from_fn([rows, owners.len()], |at| draw(&mut net.random, owners[at % owners.len()], signed));
+        Array::from_fn([rows, owners.len()], |at| draw(&mut net.random, owners[at % owners.len()], domain));
     Case { input, ..net.case(&format!("{} of {operands:?}", function.name), output, Loss::Mse, rows) }
 }
 
-/// Operands have both signs, unless that leaves the function's domain.
+/// Operands come from the first domain in which the function is finite.
 pub fn cases() -> impl Iterator<Item = Case> {
     FUNCTIONS.iter().flat_map(|function| {
         let layouts = &LAYOUTS[..if function.arity() == 1 { 2 } else { LAYOUTS.len() }];
         layouts.iter().map(move |(rows, operands)| {
-            let [signed, positive] =
-                [true, false].map(|signed| case(function, *rows, &operands[..function.arity()], signed));
-            if signed.exact().get("loss")[0].is_finite() { signed } else { positive }
+            let mut cases = DOMAINS
+                .into_iter()
+                .map(|domain| case(function, *rows, &operands[..function.arity()], domain));
+            cases.find(|case| case.exact().get("loss")[0].is_finite()).expect(function.name)
         })
     })
 }

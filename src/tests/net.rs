@@ -3,7 +3,7 @@
 use super::case::Case;
 use crate::base::shape::Range;
 use crate::graph::function::Function;
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::{Graph, NodeId, Op, Output};
 use crate::{Array, Loss, Options};
 
 pub struct Net {
@@ -20,7 +20,7 @@ impl Net {
     /// A graph with an input of this shape for each row, and that input.
     pub fn new(seed: u64, input: &[usize]) -> (Self, NodeId) {
         let mut graph = Graph::default();
-        let input = graph.add("input", Op::Input(input.to_vec()), &[]).unwrap();
+        let input = graph.add_input("input", input, true, None).unwrap();
         (Self { graph, random: fastrand::Rng::with_seed(seed) }, input)
     }
 
@@ -72,8 +72,8 @@ impl Net {
 
     /// Asks for every gradient of `loss`, the input's too, on a random batch.
     pub fn case(mut self, name: &str, output: NodeId, loss: Loss, rows: usize) -> Case {
-        self.graph.output = output;
-        let [input, mut target] = [self.graph.input, output].map(|node| {
+        self.graph.outputs = vec![Output { name: "output".to_owned(), node: output }];
+        let [input, mut target] = [self.graph.inputs[0].node, output].map(|node| {
             let mut shape = self.shape(node);
             shape[0] *= rows;
             shape

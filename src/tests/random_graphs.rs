@@ -3,18 +3,30 @@
 use super::case::{Case, DOUBLE, SINGLE};
 use super::net::Net;
 use super::{CLASSES, SCHEDULES, gpu};
+use crate::graph::attention::{Adjustment, Attention};
+use crate::graph::function::Function;
 use crate::graph::{NodeId, Op};
-use crate::{Device, Loss};
+use crate::{Array, Device, Loss};
 
 /// How many graphs the CPU path gets, which compiles no kernels.
 const GRAPHS: u64 = 200;
+
+/// An index below `len` for each place of a row, from one of the input's features.
+fn indices(net: &mut Net, len: usize) -> NodeId {
+    let feature = net.random.usize(..8);
+    let feature = net.slice(net.graph.inputs[0].node, 2, feature, 1, 1);
+    let (size, len_as_factor) =
+        (net.apply("Abs", &[feature]), net.op(Op::Constant(Array::from_fn([], |_| len as f32 - 0.01)), &[]));
+    let scaled = net.apply("Mul", &[size, len_as_factor]);
+    net.apply("Floor", &[scaled])
+}
 
 /// Adds an operation on `x`, and perhaps on one of the `earlier` values.
 fn grow(net: &mut Net, x: NodeId, earlier: &[NodeId]) -> NodeId {
     let (width, name) = (net.width(x), format!("fc{}", net.graph.nodes.len()));
     let alike: Vec<NodeId> = earlier.iter().copied().filter(|&other| net.width(other) == width).collect();
     let other = net.random.choice(alike).unwrap();
-    match net.random.u8(..15) {
+    match net.random.u8(..22) {
         0 => {
             let outputs = net.random.choice([5, 7, 8, 12]).unwrap();
             net.linear(&name, x, outputs)
@@ -73,6 +85,50 @@ fn grow(net: &mut Net, x: NodeId, earlier: &[NodeId]) -> NodeId {
             let gain = net.apply("Softplus", &[sum]);
             let scaled = net.apply("Mul", &[x, gain]);
             net.apply("Add", &[scaled, weight])
+        }
+        14 => {
+            // An embedding, which all rows and places share.
+            let (table, indices) = (net.weight(&[1, 5, width]), indices(net, 5));
+            let found = net.op(Op::Gather(1), &[table, indices]);
+            net.apply("Add", &[x, found])
+        }
+        15 => {
+            let places = indices(net, net.shape(x)[1]);
+            let picked = net.op(Op::Gather(1), &[other, places]);
+            let picked = net.apply("Sin", &[picked]);
+            net.apply("Add", &[x, picked])
+        }
+        16 => {
+            let len = net.shape(x)[1];
+            let places = indices(net, len);
+            let sums = net.op(Op::Scatter { axis: 1, len, max: false }, &[other, places]);
+            let sums = net.apply("Tanh", &[sums]);
+            net.apply("Add", &[x, sums])
+        }
+        17 => {
+            let z = net.linear(&name, x, width);
+            let axis = net.random.usize(1..3);
+            let peak = net.op(Op::Max(vec![axis]), &[z]);
+            let shifted = net.apply("Add", &[x, peak]);
+            net.apply("Sin", &[shifted])
+        }
+        18 | 19 => {
+            let (queries, keys) =
+                (net.linear(&name, x, width), net.op(Op::Transpose(vec![0, 2, 1]), &[other]));
+            let (scale, bias) =
+                (net.op(Op::Constant(Array::from_fn([], |_| 0.1)), &[]), net.weight(&[net.shape(x)[1]; 2]));
+            let adjustment =
+                |name| Adjustment { function: Function::named(name).unwrap(), settings: [0.0; 2], scores: 0 };
+            let attention = Attention {
+                adjustments: ["Mul", "Add"].map(adjustment).into(),
+                block: net.random.usize(1..4),
+            };
+            let mixed = net.op(Op::Attention(attention), &[queries, keys, x, scale, bias]);
+            net.apply("Add", &[x, mixed])
+        }
+        20 => {
+            let function = net.random.choice(["Atan", "Softsign", "Swish", "Asinh", "Celu"]).unwrap();
+            net.apply(function, &[x])
         }
         _ => {
             let sum = net.op(Op::Sum(vec![1]), &[other]);

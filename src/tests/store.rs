@@ -44,7 +44,8 @@ fn a_predictor_of_another_batch_size_follows_its_trainers_weights() {
 #[test]
 fn a_trainer_and_its_predictor_bind_the_same_buffer() {
     let trainer = trainer(gpu(), "*");
-    let Executable::Gpu(player) = trainer.predictor(9).unwrap().executable else {
+    let predictor = trainer.predictor(9).unwrap();
+    let Executable::Gpu(player) = &predictor.variants.current().executable else {
         panic!("it is not on the GPU")
     };
     assert_eq!(player.plan.target.capacity, 9);

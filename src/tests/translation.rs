@@ -71,7 +71,9 @@ fn the_kernels_of_training_translate_too() {
         let training =
             Training { clip_norm: Some(1.0), cosine_steps: Some(9), ..Training::new(optimizer, 0.1) };
         let trainer = Trainer::new(gpu(), &model, &options, &training).unwrap();
-        let Executable::Gpu(player) = &trainer.executable else { panic!("the trainer is not on the GPU") };
+        let Executable::Gpu(player) = &trainer.variants.current().executable else {
+            panic!("the trainer is not on the GPU")
+        };
         for module in &player.plan.modules {
             translate(&module.source, player.plan.target.subgroups)
                 .unwrap_or_else(|error| panic!("{error:?} in\n{}", module.source));

@@ -45,7 +45,7 @@ pub(super) fn probe(
     let shape = net.shape(output);
     let ones = net.parameter("value", Array::from_fn(&shape[..], |_| 1.0));
     let output = net.apply("Mul", &[output, ones]);
-    let input = Array::new(net.shape(net.graph.input), input).unwrap();
+    let input = Array::new(net.shape(net.graph.inputs[0].node), input).unwrap();
     Case { input, target: Array::from_fn(shape, seed), ..net.case(name, output, Loss::OutputGradient, 1) }
 }
 

@@ -4,8 +4,8 @@ use rayon::prelude::*;
 
 use super::walk::Walk;
 use super::{Real, Rows};
-use crate::program::formula::Step;
-use crate::program::primitives::{apply, table_place};
+use crate::program::formula::{Primitive, Step};
+use crate::program::primitives::apply;
 use crate::program::{Fold, Instr};
 
 /// Elements evaluated together: few enough that a formula's steps stay in the first cache.
@@ -25,8 +25,8 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
         if downwards { folded.chain(kept).collect() } else { kept.chain(folded).collect() };
     let walks: Vec<_> =
         instr.reads.iter().zip(sources).map(|(read, source)| Walk::new(source, read, &dims, &axes)).collect();
-    if let Fold::Scatter(row_len) = instr.fold {
-        return scatter(&walks, depth, row_len, out);
+    if let Fold::Scatter { stride, max } = instr.fold {
+        return scatter(&walks, depth, stride, if max { Fold::Max } else { Fold::Sum }, out);
     }
     let job = Job {
         steps: &instr.formula.steps,
@@ -58,25 +58,40 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
         let partials: Vec<Vec<f64>> =
             if tasks == 1 { vec![partial(0)] } else { (0..tasks).into_par_iter().map(partial).collect() };
         for (at, result) in part.iter_mut().enumerate() {
-            *result =
-                T::round(partials.iter().fold(job.identity(), |sum, partial| job.join(sum, partial[at])));
+            *result = T::round(
+                partials.iter().fold(identity(job.fold), |sum, partial| join(job.fold, sum, partial[at])),
+            );
         }
     });
 }
 
-/// One thread adds all, so the order is fixed.
-fn scatter<T: Real>(walks: &[Walk<T>], steps: usize, row_len: usize, out: &mut [T]) {
-    let mut sums = vec![0.0; out.len()];
-    let mut blocks = [[T::ZERO; BLOCK]; 3];
+/// One thread joins all, so the order is fixed.
+fn scatter<T: Real>(walks: &[Walk<T>], steps: usize, stride: usize, fold: Fold, out: &mut [T]) {
+    let mut sums = vec![identity(fold); out.len()];
+    let mut blocks = [[T::ZERO; BLOCK]; 2];
     for start in (0..steps).step_by(BLOCK) {
         let count = BLOCK.min(steps - start);
         walks.iter().zip(&mut blocks).for_each(|(walk, block)| walk.fetch(start, &mut block[..count]));
-        let [values, rows, columns] = &blocks;
-        for ((&value, &row), &column) in values[..count].iter().zip(rows).zip(columns) {
-            sums[table_place(row_len, row, column).min(out.len() - 1)] += value.into();
-        }
+        let [values, indices] = &blocks;
+        walks[2].each_place(start, &indices[..count], stride, |step, place| {
+            let sum = &mut sums[place.min(out.len() - 1)];
+            *sum = join(fold, *sum, values[step].into());
+        });
     }
     out.iter_mut().zip(sums).for_each(|(to, sum)| *to = T::round(sum));
+}
+
+fn identity(fold: Fold) -> f64 {
+    if fold == Fold::Max { f64::NEG_INFINITY } else { 0.0 }
+}
+
+#[inline(always)]
+fn join(fold: Fold, a: f64, b: f64) -> f64 {
+    match fold {
+        Fold::Max if b > a || b.is_nan() => b,
+        Fold::Max => a,
+        _ => a + b,
+    }
 }
 
 /// Calls `work` on each `len` elements of `out`, with the number of the first, on all threads.
@@ -100,22 +115,9 @@ struct Job<'a, T> {
 }
 
 impl<T: Real> Job<'_, T> {
-    fn identity(&self) -> f64 {
-        if self.fold == Fold::Max { f64::NEG_INFINITY } else { 0.0 }
-    }
-
-    #[inline(always)]
-    fn join(&self, a: f64, b: f64) -> f64 {
-        match self.fold {
-            Fold::Sum | Fold::Scatter(_) => a + b,
-            Fold::Max if b > a || b.is_nan() => b,
-            Fold::Max => a,
-        }
-    }
-
     /// Folds the steps `along` the folded axes, for some results. Sums are kept in `f64`.
     fn fold(&self, results: std::ops::Range<usize>, along: std::ops::Range<usize>) -> Vec<f64> {
-        let mut sums = vec![self.identity(); results.len()];
+        let mut sums = vec![identity(self.fold); results.len()];
         let (major, minor, pitch) =
             if self.downwards { (along, results, self.width) } else { (results, along, self.depth) };
         let lines = if minor.len() == pitch { major.len().max(1) } else { 1 };
@@ -130,10 +132,11 @@ impl<T: Real> Job<'_, T> {
                         (run, values) = values.split_at(values.len().min(pitch - at % pitch));
                         if self.downwards {
                             let sums = sums[at % pitch - minor.start..].iter_mut();
-                            sums.zip(run).for_each(|(sum, &value)| *sum = self.join(*sum, value.into()));
+                            sums.zip(run)
+                                .for_each(|(sum, &value)| *sum = join(self.fold, *sum, value.into()));
                         } else {
                             let sum = &mut sums[at / pitch - major.start];
-                            *sum = self.join(*sum, self.fold_run(run));
+                            *sum = join(self.fold, *sum, self.fold_run(run));
                         }
                         at += run.len();
                     }
@@ -146,14 +149,17 @@ impl<T: Real> Job<'_, T> {
     #[inline(always)]
     fn fold_run(&self, run: &[T]) -> f64 {
         let (whole, rest) = run.as_chunks::<8>();
-        let mut lanes = [self.identity(); 8];
+        let mut lanes = [identity(self.fold); 8];
         for chunk in whole {
-            lanes.iter_mut().zip(chunk).for_each(|(lane, &value)| *lane = self.join(*lane, value.into()));
+            lanes
+                .iter_mut()
+                .zip(chunk)
+                .for_each(|(lane, &value)| *lane = join(self.fold, *lane, value.into()));
         }
         lanes
             .into_iter()
             .chain(rest.iter().map(|&value| value.into()))
-            .fold(self.identity(), |a, b| self.join(a, b))
+            .fold(identity(self.fold), |a, b| join(self.fold, a, b))
     }
 
     /// Evaluates `len` steps of the walk from `start`, and hands each block of values to `sink`.
@@ -184,13 +190,14 @@ impl<T: Real> Job<'_, T> {
                 match *step {
                     Step::Operand(read) if borrowed(number).is_none() => self.walks[read].fetch(at, out),
                     Step::Apply(primitive, from) => {
-                        let table = match self.steps[from[0]] {
-                            Step::Operand(read) => self.walks[read].onwards(),
-                            _ => &[],
-                        };
                         let operands =
                             from.map(|step| borrowed(step).unwrap_or(&earlier[step * block..][..count]));
-                        apply(primitive, operands, table, out);
+                        match (primitive, self.steps[from[0]]) {
+                            (Primitive::Lookup(stride), Step::Operand(read)) => {
+                                self.walks[read].look_up(at, operands[1], stride, out);
+                            }
+                            _ => apply(primitive, operands, out),
+                        }
                     }
                     _ => {}
                 }

@@ -42,10 +42,33 @@ impl<'a, T: Real> Walk<'a, T> {
         self.in_order.then(|| &self.source[start..][..len])
     }
 
-    /// The tensor from the first element read.
+    /// Calls `visit` with the number of each of `indices`, and with the address of that step from `start` on,
+    /// as many strides further as the index says.
     #[inline(always)]
-    pub fn onwards(&self) -> &'a [T] {
-        self.source.get(self.read.at.offset as usize..).unwrap_or_default()
+    pub fn each_place(
+        &self,
+        start: usize,
+        indices: &[T],
+        stride: usize,
+        mut visit: impl FnMut(usize, usize),
+    ) {
+        let (last, mut done) = (self.dims.len() - 1, 0);
+        while done < indices.len() {
+            let run = (indices.len() - done).min(self.dims[last] - (start + done) % self.dims[last]);
+            let first = value_at(&self.read.at, &self.dims, start + done);
+            for (step, &index) in indices[done..][..run].iter().enumerate() {
+                let own = first + step as isize * self.read.at.strides[last];
+                visit(done + step, own as usize + index.into() as u32 as usize * stride);
+            }
+            done += run;
+        }
+    }
+
+    /// Fills `out` with the elements at those places.
+    #[inline(always)]
+    pub fn look_up(&self, start: usize, indices: &[T], stride: usize, out: &mut [T]) {
+        let last = self.source.len() - 1;
+        self.each_place(start, indices, stride, |step, place| out[step] = self.source[place.min(last)]);
     }
 
     /// Fills `out` with the values from step `start` on.

@@ -13,6 +13,8 @@ use crate::program::Location;
 pub(crate) struct Recorded {
     /// The input's rows, as the graph counts them.
     pub rows: Option<usize>,
+    /// A bit for each further input that is still to be given.
+    pub missing_inputs: u64,
     pub target: bool,
     /// The results that exist.
     pub output: bool,

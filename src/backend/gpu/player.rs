@@ -229,6 +229,10 @@ impl Player {
         Ok(self.resident.is_some())
     }
 
+    pub fn holds_tables(&self) -> bool {
+        self.resident.is_some()
+    }
+
     /// Fills the held tables' slots with these rows.
     pub fn gather(&mut self, rows: &[usize]) -> Result<()> {
         self.submit()?;

@@ -12,9 +12,24 @@ pub(super) struct Draft {
     pub instrs: Vec<Instr>,
     /// The results that go to memory. The others stay in registers.
     pub stored: Vec<TensorId>,
-    /// The tensor, if any, that holds a scatter's sums in fixed point, at two words an element.
-    pub fixed_point: Option<TensorId>,
+    /// The tensor, if any, that a scatter joins its values into.
+    pub atomic: Option<(TensorId, Atomic)>,
     pub side_sums: Option<SideSums>,
+}
+
+/// How a scatter's results are held as whole numbers, which join alike in any order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Atomic {
+    /// In fixed point, at two words an element.
+    Sums,
+    /// In one word, which is ordered as the values are.
+    Peaks,
+}
+
+impl Atomic {
+    pub fn words(self) -> usize {
+        if self == Self::Sums { 2 } else { 1 }
+    }
 }
 
 /// A second result of a product: one operand's sums over k. That is a bias's gradient, beside its weight's.
@@ -30,7 +45,7 @@ pub(super) struct Operand {
     pub stored: bool,
     /// Whether it is bound for writing. A buffer that a dispatch writes can't also be bound read-only.
     pub writable: bool,
-    pub fixed_point: bool,
+    pub atomic: Option<Atomic>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -83,7 +98,7 @@ impl Draft {
         let operand = |&tensor: &TensorId| Operand {
             size: tensors[tensor].size,
             stored: self.stored.contains(&tensor),
-            fixed_point: self.fixed_point == Some(tensor),
+            atomic: self.atomic.filter(|(own, _)| *own == tensor).map(|(_, atomic)| atomic),
             writable: slot(tensor).is_none()
                 || self.stored.iter().any(|&stored| slot(stored) == slot(tensor)),
         };
@@ -127,27 +142,30 @@ impl Draft {
     /// Three plain loops for a scatter: they clear the sums, add to them, and do the rest with them.
     pub fn scatter(&self, tensors: &mut Vec<Tensor>) -> [Self; 3] {
         let (sums, result) = (tensors.len(), self.instrs[0].out);
-        let len = tensors[result].size.len;
-        tensors.push(Tensor { size: Size::fixed(2 * len), location: None, ..tensors[result].clone() });
+        let is_max = matches!(self.instrs[0].fold, Fold::Scatter { max: true, .. });
+        let (atomic, size) = (if is_max { Atomic::Peaks } else { Atomic::Sums }, tensors[result].size);
+        let words = Size { len: atomic.words() * size.len, ..size };
+        tensors.push(Tensor { size: words, location: None, ..tensors[result].clone() });
         let map = |out, len, formula, reads| Instr {
             out,
             dims: vec![len],
             kept: 1,
-            rows_axis: None,
+            rows_axis: size.batched.then_some(0),
             fold: Fold::Sum,
             formula,
             reads,
         };
         let zero = Formula::record(1, |v| v[0].constant(0.0)).0;
         let clear = Self {
-            instrs: vec![map(sums, 2 * len, zero, Vec::new())],
+            instrs: vec![map(sums, words.len, zero, Vec::new())],
             stored: vec![sums],
             ..Self::default()
         };
-        let mut rest = Self { fixed_point: Some(sums), ..self.clone() };
+        let mut rest = Self { atomic: Some((sums, atomic)), ..self.clone() };
         let mut add = Self { stored: vec![sums], ..rest.clone() };
         (add.instrs[0].out, add.instrs[0].kept) = (sums, add.instrs[0].dims.len());
-        rest.instrs[0] = map(result, len, Formula::record(1, |v| v[0]).0, vec![plain_read(sums, vec![1])]);
+        rest.instrs[0] =
+            map(result, size.len, Formula::record(1, |v| v[0]).0, vec![plain_read(sums, vec![1])]);
         [clear, add, rest]
     }
 }

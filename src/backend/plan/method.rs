@@ -129,7 +129,7 @@ impl Method {
                 }
                 _ => (128, 1),
             };
-            let wide = size.len.is_multiple_of(4) && !matches!(head.fold, Fold::Scatter(_));
+            let wide = size.len.is_multiple_of(4) && !matches!(head.fold, Fold::Scatter { .. });
             return Self::Map { wide, threads, repeats };
         }
         match product_sizes(head, capacity) {

@@ -152,11 +152,14 @@ impl Plan {
                         continue;
                     }
                 };
-                // A binding covers one buffer, so layers whose tensors lie in different ones part here.
-                let same_buffers = |a: &Vec<TensorId>, b: &Vec<TensorId>| {
-                    a.iter().zip(b).all(|(&a, &b)| places[a].slot == places[b].slot)
+                // A binding covers at most one buffer, so layers whose tensors lie further apart are parted here.
+                let share_bindings = |a: &Vec<TensorId>, b: &Vec<TensorId>| {
+                    let fits = |slot: usize| plan.buffers[slot] <= target.binding_limit;
+                    a.iter()
+                        .zip(b)
+                        .all(|(&a, &b)| a == b || places[a].slot == places[b].slot && fits(places[a].slot))
                 };
-                for instances in step.instances.chunk_by(same_buffers) {
+                for instances in Vec::from_iter(step.instances.chunk_by(share_bindings)) {
                     let KernelGroup { kernel, method, .. } = step;
                     let module = *known.entry((kernel, method, instances.len())).or_insert_with(|| {
                         let writable = kernel.bound().map(|tensor| kernel.tensors[tensor].writable).collect();
@@ -241,7 +244,7 @@ fn add_steps(
     works: &mut Vec<Work>,
 ) {
     let head = &group[0].instrs[0];
-    let scatters = matches!(head.fold, Fold::Scatter(_)) && head.folds();
+    let scatters = matches!(head.fold, Fold::Scatter { .. }) && head.folds();
     let method = (!scatters).then(|| Method::choose(&group[0].kernel(tensors).0, target, group.len()));
     let cut_up = |draft: &Draft| match method.map(|method| method.splits()) {
         None => draft.scatter(tensors).to_vec(),

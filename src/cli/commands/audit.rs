@@ -9,7 +9,7 @@ use nilgrad::data::{require_writable, write_atomically};
 use nilgrad::fit::{ModelSource, Task};
 use nilgrad::{Audit, AuditPage, Error};
 
-use crate::data::DataFlags;
+use crate::data::{DataFlags, SeedFlags};
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
 use crate::output;
@@ -45,22 +45,24 @@ pub struct AuditFlags {
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
+    seeds: SeedFlags,
+    #[command(flatten)]
     weights: ModelFlags,
     #[command(flatten)]
     device: DeviceFlags,
 }
 
 pub fn run(flags: &AuditFlags) -> Result<Report> {
-    let (source, files) = (flags.weights.source(&flags.model), flags.data.files());
+    let (source, (files, loss)) = (flags.weights.source(&flags.model), flags.seeds.or_targets(&flags.data)?);
     flags.require_outputs(&[files.paths(), source.paths()].concat())?;
-    let task = Task::load(&source, &files, flags.data.loss()?, &notices())?;
+    let task = Task::load(&source, &files, loss, &notices())?;
     let (model, data) = (task.model(), task.data());
     let (input, target) = data.arrays(flags.batch.map(NonZeroUsize::get))?;
-    let rows = input.rows();
+    let rows = flags.batch.map_or(data.rows(), |most| data.rows().min(most.get()));
     let options = flags.device.plan.options(data.loss(), rows.max(1));
     let device = flags.device.open()?;
     progress(format_args!("Auditing {} on {} …", counted(rows, "row"), device.info()));
-    let audit = Audit::new(&device, model, &options, &input, &target).map_err(|error| match error {
+    let audit = Audit::new_named(&device, model, &options, &input, &target).map_err(|error| match error {
         Error::TooManyRows { .. } => anyhow!("{error}; --batch N takes N of them"),
         other => other.into(),
     })?;

@@ -5,13 +5,12 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use nilgrad::fit::ModelSource;
-use nilgrad::{AdapterClass, Array, Check, DeviceInfo, Loss, Model, Profile, Schedule, Solver};
+use nilgrad::fit::{ModelSource, random_batch};
+use nilgrad::{AdapterClass, Arrays, Check, DeviceInfo, Loss, Model, Profile, Schedule, Solver};
 use serde::Serialize;
 
 use crate::device::{self, DeviceFlags};
 use crate::model::{ModelFlags, source_parser};
-use crate::random::random_batch;
 use crate::report::{Report, notice, progress};
 use crate::series::SeriesFlags;
 use crate::text::Align::{Left, Right};
@@ -102,7 +101,7 @@ pub fn run(flags: &BenchFlags) -> Result<Report> {
         for batch in batches {
             let data = random_batch(&model, batch, flags.weights.seed)?;
             for choice in &choices {
-                match measure(flags, source, &model, &data, choice) {
+                match measure(flags, source, &model, batch, &data, choice) {
                     Err(error) if flags.device.choice.is_none() && is_missing_device(&error) => {
                         notice(format_args!("only the CPU path is timed: {error}"));
                     }
@@ -122,16 +121,16 @@ fn measure(
     flags: &BenchFlags,
     source: &ModelSource,
     model: &Model,
-    (input, target): &(Array, Array),
+    batch: usize,
+    (input, target): &(Arrays, Arrays),
     choice: &str,
 ) -> Result<Measurement> {
-    let batch = input.rows();
     let options = flags.series.options(Loss::Mse, batch, &flags.device.plan)?;
     // The device is opened anew each time, since the first gradient includes that.
     let start = Instant::now();
     let device = device::open(choice)?;
-    let mut solver = Solver::new(&device, model, &options)?;
-    let loss = solver.gradients(input, target)?.loss();
+    let mut solver = Solver::for_batch(&device, model, &options, input, target)?;
+    let loss = solver.gradients_named(input, target)?.loss();
     let first_gradient_ms = milliseconds_since(start);
     if !loss.is_finite() {
         notice(format_args!("the loss of {source} is {loss} on random data, which can distort its times"));
@@ -143,10 +142,10 @@ fn measure(
     let most = count.unwrap_or(usize::MAX);
     WARM_UP.at_most(most).measure(|| solver.repeat())?;
     let step = count.map_or(STEPS, TimeBudget::runs).measure(|| solver.repeat())?;
-    let round_trip = ROUND_TRIPS.at_most(most).measure(|| solver.gradients(input, target))?;
+    let round_trip = ROUND_TRIPS.at_most(most).measure(|| solver.gradients_named(input, target))?;
     let has_kernels = info.class.is_some() || flags.device.choice.is_some();
     let profile = (flags.profile && has_kernels).then(|| solver.profile()).transpose()?;
-    let check = flags.check.then(|| solver.check(input, target)).transpose()?;
+    let check = flags.check.then(|| solver.check_named(input, target)).transpose()?;
 
     // The statistics are for one piece of the batch.
     let statistics = solver.statistics();

@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use nilgrad::data::{require_writable, write_safetensors};
 use nilgrad::fit::{ModelSource, Task};
-use nilgrad::{Gradients, Loss, Solver};
+use nilgrad::{Gradients, Solver};
 use serde::Serialize;
 
-use crate::data::{DataFlags, TARGET_GROUP};
+use crate::data::{DataFlags, SeedFlags};
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
 use crate::report::{Report, notice, notices};
@@ -20,6 +20,7 @@ pub const EXAMPLES: &[&str] = &[
     "grad model.onnx --input x.npy --target y.npy --loss mse --out g.safetensors --check",
     "grad mlp:32,16 --input iris.csv --target-column species --loss cross-entropy",
     "grad model.onnx --input x.npy --output-grad seed.npy --input-grad --terms 2",
+    "grad bert.onnx --input batch.npz --target labels.npy --loss cross-entropy --output logits",
 ];
 
 /// The most lines for the table of gradients.
@@ -33,7 +34,7 @@ pub struct GradFlags {
     /// Write the gradients to this safetensors file, under the parameters' names
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// Compute the input's gradient too
+    /// Compute the inputs' gradients too
     #[arg(long)]
     input_grad: bool,
     /// Compare the results with the CPU's in f64; if they differ, write nothing and exit with 3
@@ -41,9 +42,8 @@ pub struct GradFlags {
     check: bool,
     #[command(flatten)]
     data: DataFlags,
-    /// ∂loss/∂output for a loss of your own, in place of a target and --loss
-    #[arg(long, value_name = "S", group = TARGET_GROUP, conflicts_with = "loss", help_heading = "Data")]
-    output_grad: Option<PathBuf>,
+    #[command(flatten)]
+    seeds: SeedFlags,
     #[command(flatten)]
     weights: ModelFlags,
     #[command(flatten)]
@@ -60,9 +60,7 @@ struct GradientRow<'a> {
 }
 
 pub fn run(flags: &GradFlags) -> Result<Report> {
-    let (source, mut files) = (flags.weights.source(&flags.model), flags.data.files());
-    let loss = if flags.output_grad.is_some() { Loss::OutputGradient } else { flags.data.loss()? };
-    files.target = files.target.or(flags.output_grad.clone());
+    let (source, (files, loss)) = (flags.weights.source(&flags.model), flags.seeds.or_targets(&flags.data)?);
     if let Some(out) = &flags.out {
         require_writable(out, &[files.paths(), source.paths()].concat())?;
     }
@@ -73,8 +71,8 @@ pub fn run(flags: &GradFlags) -> Result<Report> {
     let mut options = flags.series.options(loss, rows.max(1), &flags.device.plan)?;
     options.input_gradient = flags.input_grad;
     let device = flags.device.open()?;
-    let mut solver = Solver::new(&device, task.model(), &options)?;
-    let gradients = solver.gradients(&input, &target)?;
+    let mut solver = Solver::for_batch(&device, task.model(), &options, &input, &target)?;
+    let gradients = solver.gradients_named(&input, &target)?;
     require_finite(&gradients)?;
 
     let statistics = solver.statistics();
@@ -98,7 +96,7 @@ pub fn run(flags: &GradFlags) -> Result<Report> {
     ]);
     list(&mut report, &gradients)?;
 
-    let check = flags.check.then(|| solver.check(&input, &target)).transpose()?;
+    let check = flags.check.then(|| solver.check_named(&input, &target)).transpose()?;
     if check.is_some() || flags.out.is_some() {
         report.line("");
     }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use nilgrad::Error::Usage;
 use nilgrad::Loss;
-use nilgrad::data::{Cell, Inputs, require_writable, write_atomically, write_npy};
+use nilgrad::data::{Cell, Inputs, require_writable, write_atomically, write_npy, write_npz};
 use nilgrad::fit::{ModelSource, Prediction};
 
 use crate::data::ImageFlags;
@@ -34,11 +34,12 @@ pub struct PredictFlags {
     #[arg(value_parser = source_parser())]
     model: ModelSource,
     /// The inputs: .npy, .npz, safetensors, IDX or CSV, or a PNG or JPEG image or a folder of them. A table's
-    /// columns are matched by name
-    #[arg(long, value_name = "X")]
-    input: PathBuf,
-    /// Y.npy for the model's outputs as they are, or Y.csv for classes and probabilities where the
-    /// model has them [default: standard output]
+    /// columns are matched by name. For several inputs, an .npz or safetensors file with their names, or
+    /// NAME=FILE for each
+    #[arg(long, value_name = "X", required = true)]
+    input: Vec<PathBuf>,
+    /// Y.npy for the output as it is, Y.npz for every output under its name, or Y.csv for classes and
+    /// probabilities where the model has them [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
@@ -57,12 +58,20 @@ pub fn run(flags: &PredictFlags) -> Result<Report> {
     );
     if let Some(out) = &flags.out {
         ensure!(
-            has_extension(out, "npy") || has_extension(out, "csv"),
-            Usage(format!("--out {} must end in .npy or .csv", out.display()))
+            ["npy", "csv", "npz"].iter().any(|ending| has_extension(out, ending)),
+            Usage(format!("--out {} must end in .npy or .csv, or in .npz", out.display()))
         );
         require_writable(out, &[source.paths(), files.paths()].concat())?;
     }
     let model = source.load()?;
+    let names = Vec::from_iter(model.summary().outputs.into_iter().map(|output| output.name));
+    ensure!(
+        names.len() == 1 || flags.out.as_ref().is_some_and(|out| has_extension(out, "npz")),
+        Usage(format!(
+            "the model has the outputs {}; choose one with --output, or write all with --out Y.npz",
+            text::names(&names)
+        ))
+    );
     let inputs = Inputs::read(&files, &model, &notices())?;
     let device = flags.device.open()?;
     let answers = Prediction::new(&device, &model, &inputs, &flags.device.plan.options(Loss::Mse, 1))?;
@@ -93,6 +102,7 @@ pub fn run(flags: &PredictFlags) -> Result<Report> {
     };
     match has_extension(out, "csv") {
         true => write_atomically(out, answers.to_csv()?.as_bytes())?,
+        false if has_extension(out, "npz") => write_npz(out, answers.named_outputs())?,
         false => write_npy(out, outputs)?,
     }
     report.line(format_args!("Wrote {} to {}", counted(outputs.rows(), "row"), out.display()));

@@ -55,9 +55,9 @@ pub struct TrainFlags {
     force: bool,
     #[command(flatten)]
     data: DataFlags,
-    /// Inputs to test the model on after each epoch
+    /// Inputs to test the model on after each epoch, given as with --input
     #[arg(long, value_name = "X", help_heading = "Data")]
-    test_input: Option<PathBuf>,
+    test_input: Vec<PathBuf>,
     /// Their targets [default: the test table's --target-column, or the test images' subfolders]
     #[arg(long, value_name = "Y", requires = "test_input", help_heading = "Data")]
     test_target: Option<PathBuf>,
@@ -156,14 +156,18 @@ impl TrainFlags {
 
     /// The test data has the same target column as the training data, and its images are prepared alike.
     fn test_files(&self, training: &Files) -> Result<Option<Files>> {
-        let Some(input) = &self.test_input else { return Ok(None) };
+        let Some((input, more)) = self.test_input.split_first() else { return Ok(None) };
         ensure!(
-            self.test_target.is_some() || training.target_column.is_some() || input.is_dir(),
+            self.test_target.is_some()
+                || training.target_column.is_some()
+                || input.is_dir()
+                || !more.is_empty(),
             Usage("--test-input needs --test-target, unless it is a folder of classes".to_owned())
         );
         let mut test = training.clone();
         (test.input, test.target, test.ignore_columns) =
             (input.clone(), self.test_target.clone(), Vec::new());
+        test.more_inputs = more.to_vec();
         Ok(Some(test))
     }
 

@@ -5,11 +5,10 @@ use std::num::NonZeroUsize;
 use anyhow::{Context, Result};
 use clap::Args;
 use nilgrad::Loss;
-use nilgrad::fit::ModelSource;
+use nilgrad::fit::{ModelSource, random_batch};
 
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
-use crate::random::random_batch;
 use crate::report::{Report, notice, progress};
 use crate::series::SeriesFlags;
 use crate::text::figure;
@@ -46,7 +45,7 @@ pub fn run(flags: &TuneFlags) -> Result<Report> {
     let show = |done: usize, all: usize| {
         progress(format_args!("Checking and timing candidate {} of {all}", done + 1))
     };
-    let tuning = device.tune(&model, &options, &input, &target, show)?;
+    let tuning = device.tune_named(&model, &options, &input, &target, show)?;
     device.save_tuning(&file)?;
     if tuning.rejected > 0 {
         notice(format_args!(

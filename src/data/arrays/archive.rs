@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::DeflateDecoder;
-use rawzip::{CompressionMethod, ZipArchive};
+use rawzip::{CompressionMethod, ZipArchive, ZipFileHeaderRecord};
 
 use super::elements::StoredArray;
 use super::{npy, unpack};
@@ -20,15 +20,30 @@ pub(crate) fn is_safetensors(bytes: &[u8]) -> bool {
     matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
 }
 
+const DAMAGED: &str = "the .npz file is damaged or cut off";
+
+/// The names of the arrays. There are none in a file of another format, or in a damaged one.
+pub(crate) fn names(bytes: &[u8]) -> Vec<String> {
+    if is_safetensors(bytes) {
+        return safetensors::arrays(bytes).into_iter().flatten().map(|array| array.name).collect();
+    }
+    let zip = is_npz(bytes).then(|| ZipArchive::from_slice(bytes).ok()).flatten();
+    zip.iter()
+        .flat_map(|zip| zip.entries().map_while(Result::ok))
+        .filter_map(|member| array_name(&member))
+        .collect()
+}
+
+fn array_name(member: &ZipFileHeaderRecord) -> Option<String> {
+    Some(String::from_utf8_lossy(member.file_path().as_bytes().strip_suffix(b".npy")?).into_owned())
+}
+
 pub(crate) fn read_npz(bytes: &[u8], name: Option<&str>, source: &DataFile) -> Result<Array> {
-    const DAMAGED: &str = "the .npz file is damaged or cut off";
     let zip = ZipArchive::from_slice(bytes).context(DAMAGED)?;
     let mut members = HashMap::new();
     for member in zip.entries() {
         let member = member.context(DAMAGED)?;
-        if let Some(name) = member.file_path().as_bytes().strip_suffix(b".npy") {
-            members.insert(String::from_utf8_lossy(name).into_owned(), member);
-        }
+        members.extend(array_name(&member).map(|name| (name, member)));
     }
     ensure!(!members.is_empty(), "this zip file holds no .npy array; if it is a spreadsheet, save it as CSV");
     let name = choose(members.keys().cloned().collect(), name)?;

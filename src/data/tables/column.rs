@@ -15,7 +15,7 @@ use crate::data::write;
 
 /// What the columns of one table share.
 #[derive(Debug)]
-pub(crate) struct Origin {
+pub(crate) struct ColumnOrigin {
     pub source: DataFile,
     /// The line of the file for each row of data.
     pub rows: Vec<u64>,
@@ -69,11 +69,11 @@ pub(crate) struct Column {
     name: String,
     position: usize,
     cells: Cells,
-    origin: Rc<Origin>,
+    origin: Rc<ColumnOrigin>,
 }
 
 impl Column {
-    pub(super) fn new(name: String, position: usize, cells: Cells, origin: Rc<Origin>) -> Self {
+    pub(super) fn new(name: String, position: usize, cells: Cells, origin: Rc<ColumnOrigin>) -> Self {
         Self { name, position, cells, origin }
     }
 
@@ -178,7 +178,7 @@ impl Column {
     }
 
     fn fault(&self, at: usize, cell: &str, cause: impl Display) -> Error {
-        let Origin { source, rows, .. } = &*self.origin;
+        let ColumnOrigin { source, rows, .. } = &*self.origin;
         let position = self.position.to_string();
         let name = if self.name == position { String::new() } else { format!(" ({})", quoted(&self.name)) };
         let cell = if cell.is_empty() { "the cell".to_owned() } else { quoted(cell) };

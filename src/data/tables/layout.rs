@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
 
-use super::column::{Cells, Column, Origin};
+use super::column::{Cells, Column, ColumnOrigin};
 use super::number::{self, Marks, Style};
 use super::records::{self, SAMPLE_ROWS, TableRow};
 use super::table::Table;
@@ -59,7 +59,7 @@ pub(crate) fn read(bytes: &[u8], source: &DataFile) -> Result<Table> {
     // A table that shows no decimal mark has the point, unless semicolons hint at another custom.
     let decimal =
         if style.decimal == Marks::NONE && delimiter != b';' { Marks::POINT } else { style.decimal };
-    let origin = Rc::new(Origin { source: source.clone(), rows, decimal });
+    let origin = Rc::new(ColumnOrigin { source: source.clone(), rows, decimal });
     Ok(Table::new(name_columns(columns, names, &origin)?, origin, has_header))
 }
 
@@ -179,7 +179,11 @@ fn first_empty_row(text: &str, delimiter: u8, rows: &[u64]) -> Option<u64> {
 }
 
 /// Gives each column its name, or else its number, and leaves out those that hold no data.
-fn name_columns(cells: Vec<Cells>, names: Option<Vec<String>>, origin: &Rc<Origin>) -> Result<Vec<Column>> {
+fn name_columns(
+    cells: Vec<Cells>,
+    names: Option<Vec<String>>,
+    origin: &Rc<ColumnOrigin>,
+) -> Result<Vec<Column>> {
     let mut columns = Vec::new();
     let mut seen = HashSet::new();
     for (at, cells) in cells.into_iter().enumerate() {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::column::{Column, NameIndex, Origin};
+use super::column::{Column, ColumnOrigin, NameIndex};
 use crate::base::Array;
 use crate::data::arrays::elements::{to_row_major, with_room};
 use crate::data::messages::{listed, quoted};
@@ -13,12 +13,12 @@ use crate::data::messages::{listed, quoted};
 #[derive(Debug)]
 pub(crate) struct Table {
     columns: Vec<Column>,
-    origin: Rc<Origin>,
+    origin: Rc<ColumnOrigin>,
     has_header: bool,
 }
 
 impl Table {
-    pub(super) fn new(columns: Vec<Column>, origin: Rc<Origin>, has_header: bool) -> Self {
+    pub(super) fn new(columns: Vec<Column>, origin: Rc<ColumnOrigin>, has_header: bool) -> Self {
         Self { columns, origin, has_header }
     }
 

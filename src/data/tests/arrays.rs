@@ -118,3 +118,17 @@ fn files_are_known_by_content_and_errors_name_them() {
     assert_refused(array(b"\x89PNG\r\n\x1a\n\0\0\0\r"), "this is no .npy");
     assert_refused(array(""), "the file is empty");
 }
+
+#[test]
+fn headers_with_the_native_order_or_python_2s_lengths_are_read() {
+    let header = "{'descr': '=f4', 'fortran_order': False, 'shape': (2L, 3L), }\n";
+    let values = counting();
+    let bytes = [
+        b"\x93NUMPY\x01\x00",
+        &[header.len() as u8, 0][..],
+        header.as_bytes(),
+        bytemuck::cast_slice(values.values()),
+    ]
+    .concat();
+    assert_eq!(parse(&bytes, None, "file").unwrap().into_array().unwrap(), values);
+}

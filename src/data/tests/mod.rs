@@ -44,7 +44,7 @@ fn parse(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Data> {
 }
 
 fn read(path: &Path) -> Result<Data> {
-    read::read(path, &recorded())
+    Ok(read::read(path, &[], &recorded())?.remove(0).1)
 }
 
 fn array(bytes: impl AsRef<[u8]>) -> Result<Array> {

@@ -1,5 +1,7 @@
 //! An upper bound on ‖f(x) − f(x′)‖ / ‖x − x′‖ over all inputs, from a rule for each operation.
 
+use std::collections::HashMap;
+
 use super::structure::{function, gate};
 use super::weights::Fixed;
 use crate::base::numbers::norm;
@@ -11,19 +13,21 @@ const MARGIN: f64 = 1e-6;
 
 /// The bound, or what prevents one.
 pub(super) fn lipschitz(graph: &Graph, fixed: &Fixed) -> Result<f64, String> {
-    let mut bounds = Bounds { graph, fixed, gains: Vec::new(), peaks: Vec::new() };
+    let mut bounds = Gains { graph, fixed, gains: Vec::new(), peaks: Vec::new(), moves: Vec::new() };
+    let (input, needed) = (graph.inputs[graph.main_input()].node, graph.ancestors(graph.output()));
     for (id, node) in graph.nodes.iter().enumerate() {
-        let (gain, peak) = match node.batched {
-            true => (bounds.gain(id).ok_or_else(|| obstacle(graph, id))?, bounds.peak(id)),
-            false => (0.0, fixed.peak(id)),
-        };
+        bounds.moves.push(
+            id == input || needed.contains(&id) && node.operands.iter().any(|&operand| bounds.moves[operand]),
+        );
+        let gain = if bounds.moves[id] { bounds.gain(id).ok_or_else(|| obstacle(graph, id))? } else { 0.0 };
+        let peak = if node.varies { bounds.peak(id) } else { fixed.peak(id) };
         if !gain.is_finite() {
             return Err(format!("the bound is no longer a finite number at \"{}\"", node.name));
         }
         bounds.gains.push(gain);
         bounds.peaks.push(peak);
     }
-    Ok(bounds.gains[graph.output])
+    Ok(bounds.gains[graph.output()])
 }
 
 fn obstacle(graph: &Graph, node: NodeId) -> String {
@@ -31,21 +35,25 @@ fn obstacle(graph: &Graph, node: NodeId) -> String {
         function(graph, node).map(|function| function.name).unwrap_or(match graph.nodes[node].op {
             Op::Normalize { .. } => "normalisation with ε = 0",
             Op::Conv { .. } => "Conv",
+            Op::Attention(_) => "attention",
+            Op::Gather(_) | Op::Scatter { .. } => "choice of indices",
             _ => "MatMul",
         });
     format!("the {operation} at \"{}\" has no known limit to its slope", graph.nodes[node].name)
 }
 
-struct Bounds<'a> {
+struct Gains<'a> {
     graph: &'a Graph,
     fixed: &'a Fixed,
     /// For each node so far: the most that it amplifies a change of the input.
     gains: Vec<f64>,
     /// And the greatest magnitude that an element can have, or ∞.
     peaks: Vec<f64>,
+    /// And whether it changes with the main input.
+    moves: Vec<bool>,
 }
 
-impl Bounds<'_> {
+impl Gains<'_> {
     fn len(&self, node: NodeId) -> f64 {
         self.graph.nodes[node].shape.iter().product::<usize>() as f64
     }
@@ -57,7 +65,7 @@ impl Bounds<'_> {
         let factor = match &node.op {
             Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves have no operands"),
             Op::Elementwise(function, settings) => return self.elementwise(id, function, *settings),
-            Op::MatMul | Op::Resample => {
+            Op::MatMul => {
                 let x = node.operands[self.graph.crossing(id).unwrap_or(0)];
                 let stacks =
                     |node: NodeId| self.graph.nodes[node].shape.iter().rev().skip(2).product::<usize>();
@@ -67,13 +75,26 @@ impl Bounds<'_> {
             Op::Conv { windows, .. } if self.graph.crossing(id) == Some(0) => {
                 largest()? * overlap(windows).sqrt()
             }
-            Op::Conv { .. } => return None,
+            Op::Conv { .. } | Op::Attention(_) => return None,
+            // ‖A‖₂ ≤ √(‖A‖₁ ‖A‖∞).
+            Op::Resample(_) => {
+                (self.heaviest_row(node.operands[2]) * self.heaviest_row(node.operands[4])).sqrt()
+            }
+            Op::Gather(_) | Op::Scatter { .. } if self.moves[node.operands[1]] => return None,
+            // Each element is picked at most so often, and each sum has at most so many terms.
+            Op::Gather(axis) => (self.repeats(id, *axis) * self.spread(id, x, *axis)).sqrt(),
+            Op::Scatter { axis, max, .. } => {
+                let [values, indices] =
+                    [x, node.operands[1]].map(|own| self.graph.nodes[own].shape[*axis] as f64);
+                let terms = if *max { 1.0 } else { self.repeats(id, *axis) };
+                (terms * indices / values * self.spread(id, x, *axis)).sqrt()
+            }
             Op::SumPool(windows) => {
                 (overlap(windows) * windows.iter().map(|window| window.taps as f64).product::<f64>()).sqrt()
             }
             Op::MaxPool(windows) => overlap(windows).sqrt(),
             Op::HashGrid(_) => self.grid(id),
-            Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::MaxMin => 1.0,
+            Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::MaxMin | Op::Max(_) | Op::Guard(_) => 1.0,
             Op::Expand(_) => (self.len(id) / self.len(x)).sqrt(),
             Op::Sum(_) => (self.len(x) / self.len(id)).sqrt(),
             Op::Concat(_) => return Some(norm(node.operands.iter().map(|&part| self.gains[part]))),
@@ -85,9 +106,28 @@ impl Bounds<'_> {
         Some(factor * self.gains[x])
     }
 
+    fn heaviest_row(&self, weights: NodeId) -> f64 {
+        let rows = self.fixed.values[weights].chunks(self.graph.nodes[weights].shape[1]);
+        rows.map(|row| row.iter().map(|&weight| f64::from(weight).abs()).sum()).fold(0.0, f64::max)
+    }
+
+    /// How often one index can occur along the axis of a gather or a scatter.
+    fn repeats(&self, id: NodeId, axis: usize) -> f64 {
+        let indices = self.graph.nodes[id].operands[1];
+        let (node, mut counts) = (&self.graph.nodes[indices], HashMap::<u32, usize>::new());
+        self.fixed.values[indices].iter().for_each(|index| *counts.entry(index.to_bits()).or_default() += 1);
+        counts.into_values().max().unwrap_or(usize::MAX).min(node.shape[axis]) as f64
+    }
+
+    /// How often broadcasting on the other axes repeats `x`.
+    fn spread(&self, id: NodeId, x: NodeId, axis: usize) -> f64 {
+        let across = |node: NodeId| self.len(node) / self.graph.nodes[node].shape[axis] as f64;
+        across(id) / across(x)
+    }
+
     fn elementwise(&self, id: NodeId, function: &Function, settings: [f64; 2]) -> Option<f64> {
         let operands = &self.graph.nodes[id].operands;
-        let is_fixed = |number: usize| !self.graph.nodes[operands[number]].batched;
+        let is_fixed = |number: usize| !self.moves[operands[number]];
         // Broadcasting repeats a change.
         let gains: Vec<f64> =
             operands.iter().map(|&x| self.gains[x] * (self.len(id) / self.len(x)).sqrt()).collect();
@@ -97,7 +137,8 @@ impl Bounds<'_> {
         let slope = match function.gain {
             Gain::Unknown => return None,
             Gain::Slope(steepest) => steepest(settings),
-            Gain::SlopeInOperand => is_fixed(1).then(|| self.peaks[operands[1]].max(1.0))?,
+            Gain::SlopeInOperand => (is_fixed(1) && self.peaks[operands[1]].is_finite())
+                .then(|| self.peaks[operands[1]].max(1.0))?,
             Gain::Sum => return Some(gains[0] + gains[1]),
             // Each element changes by no more than one of its operands does, unless the choice jumps.
             Gain::Choice => {
@@ -111,7 +152,8 @@ impl Bounds<'_> {
                 return (bounded(0) && bounded(1)).then(|| share(0) + share(1));
             }
             Gain::Quotient => {
-                let divisors = is_fixed(1).then(|| self.fixed.values[operands[1]].iter())?;
+                let divisors =
+                    (!self.graph.nodes[operands[1]].varies).then(|| self.fixed.values[operands[1]].iter())?;
                 divisors.map(|&divisor| f64::from(divisor).abs().recip()).fold(0.0, f64::max)
             }
         };
@@ -138,6 +180,11 @@ impl Bounds<'_> {
         let peak = match &node.op {
             Op::Elementwise(function, _) => function.peak,
             Op::Softmax(_) => Peak::One,
+            Op::Input(_) => {
+                let whole =
+                    self.graph.inputs.iter().find(|input| input.node == id).and_then(|input| input.whole);
+                return whole.map_or(f64::INFINITY, |bounds| bounds.most.max(-bounds.least));
+            }
             Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Expand(_) | Op::Concat(_) => Peak::Operand,
             _ => Peak::Unknown,
         };

@@ -9,11 +9,12 @@ use super::{Audit, Finding, FindingKind, LayerAudit};
 use crate::base::Result;
 use crate::engine::options::Options;
 use crate::engine::overflow;
+use crate::engine::variants::Key;
 use crate::graph::NodeId;
 use crate::graph::layer::LayerKind;
 use crate::program::Writer;
 use crate::system::System;
-use crate::system::ports::Batch;
+use crate::system::batch::Batch;
 
 /// How far ‖X*‖ may lie below or above ‖G‖.
 const RANGE: f64 = 1e5;
@@ -31,14 +32,10 @@ fn others(count: usize, noun: &str) -> String {
 }
 
 /// Runs a step on the CPU path, where each instruction's result can be watched.
-pub(super) fn not_finite(
-    audit: &Audit,
-    system: &System,
-    options: &Options,
-    batch: &Batch,
-) -> Result<Finding> {
+pub(super) fn not_finite(audit: &Audit, options: &Options, batch: &Batch) -> Result<Finding> {
     let mut w = Writer::new();
-    let system = Options { input_gradient: true, ..options.clone() }.system(&mut w, system.graph.clone())?;
+    let input_gradient = batch.graph.float_inputs().next().is_some();
+    let system = Options { input_gradient, ..options.clone() }.system(&mut w, &Key::of(batch), usize::MAX)?;
     let forward = system.forward(&mut w);
     let forward_end = w.program.tensors.len();
     system.backward(&mut w, &forward);
@@ -135,20 +132,21 @@ fn no_gradient(audit: &Audit, system: &System, fixed: &Fixed) -> Option<Finding>
     // back only until its own first step.
     let opens = |&factor: &NodeId| {
         let learns = |node: &NodeId| norms.get(node).is_some_and(|&norm| norm > 0.0);
-        !graph.nodes[factor].batched
+        !graph.nodes[factor].varies
             && fixed.peak(factor) == 0.0
             && reached(graph, [factor], |_, _| true).iter().any(learns)
     };
     let waits = |node: NodeId| {
         let multiplies = match graph.layer(node).map(|layer| layer.kind) {
             Some(LayerKind::Matrix | LayerKind::Filters { .. }) => true,
-            Some(LayerKind::Grid) => false,
+            Some(LayerKind::Grid | LayerKind::Embedding) => false,
             None => is_product(graph, node),
         };
-        multiplies && graph.nodes[node].batched && graph.nodes[node].operands[..2].iter().any(opens)
+        multiplies && graph.nodes[node].varies && graph.nodes[node].operands[..2].iter().any(opens)
     };
-    let unhindered =
-        reached(graph, [graph.output], |node, operand| !(graph.nodes[operand].batched && waits(node)));
+    let unhindered = reached(graph, graph.outputs.iter().map(|output| output.node), |node, operand| {
+        !(graph.nodes[operand].varies && waits(node))
+    });
     let starved = system.wanted.iter().filter(|wanted| {
         // On a perfect fit G is 0, and so is every gradient.
         let is_owed = audit.term_norms[0] > 0.0 && unhindered.contains(&wanted.node);

@@ -16,8 +16,12 @@ struct Rescaling {
 impl Carrier for Rescaling {
     type Gradient = Scaled;
 
-    fn map(g: &Scaled, rule: impl FnOnce(&View) -> View) -> Scaled {
-        Scaled { values: rule(&g.values), exponent: g.exponent.clone() }
+    fn values(g: &Scaled) -> &View {
+        &g.values
+    }
+
+    fn with_values(g: &Scaled, values: View) -> Scaled {
+        Scaled { values, exponent: g.exponent.clone() }
     }
 
     fn add(&self, w: &mut Writer, a: &Scaled, b: &Scaled) -> Scaled {
@@ -36,7 +40,8 @@ pub(super) struct Flow {
     pub layers: Vec<Scaled>,
     /// For each of [`System::wanted`]; `None` where no path leads.
     pub parameters: Vec<Option<Scaled>>,
-    pub input: Option<Scaled>,
+    /// For each input of floats.
+    pub inputs: Vec<Option<Scaled>>,
 }
 
 impl Flow {
@@ -46,15 +51,17 @@ impl Flow {
         w: &mut Writer,
         system: &System,
         forward: &Forward,
-        seed: &View,
+        seeds: &[View],
         last_term: Option<&[Scaled]>,
     ) -> Self {
         let (graph, layers) = (&system.graph, &system.b.layers);
         let parameters = system.wanted.iter().map(|wanted| wanted.node);
-        let measured: Vec<NodeId> = parameters.chain([graph.input]).chain(layers.iter().copied()).collect();
+        let measured: Vec<NodeId> =
+            parameters.chain(graph.float_inputs()).chain(layers.iter().copied()).collect();
         let mut sweeps = Sweeps::new(graph, &system.b, &measured, Schedule::Substitution, None);
         let mut backward = Backward::new(graph, forward, Rescaling { after_sums: last_term.is_none() });
-        backward.pending[graph.output] = Some(Scaled::of(w, seed));
+        let seeds = Vec::from_iter(seeds.iter().map(|seed| Scaled::of(w, seed)));
+        backward.seed(w, seeds);
         if let Some(term) = last_term {
             sweeps = sweeps.at_once();
             layers.iter().zip(term).for_each(|(&layer, block)| backward.term[layer] = Some(block.clone()));
@@ -64,6 +71,6 @@ impl Flow {
             layers.iter().map(|&layer| arrived[layer].take().expect("B lists the layers reached")).collect();
         let mut leaf = |node: NodeId| Some(backward.take(w, node)?.normalised(w));
         let parameters = system.wanted.iter().map(|wanted| leaf(wanted.node)).collect();
-        Self { layers, parameters, input: leaf(graph.input) }
+        Self { layers, parameters, inputs: graph.float_inputs().map(leaf).collect() }
     }
 }

@@ -2,13 +2,15 @@
 
 use super::Attributions;
 use crate::backend::executable::Executable;
-use crate::base::Result;
 use crate::base::numbers::{argmax, norm};
+use crate::base::{Array, Result};
+use crate::graph::Graph;
 use crate::program::{Rows, Writer};
 use crate::system::System;
+use crate::system::b::B;
 use crate::system::backward::{Backward, Plain};
 use crate::system::forward::Forward;
-use crate::system::ports::{Batch, Port};
+use crate::system::ports::Port;
 use crate::system::sweeps::{Schedule, Sweeps};
 
 /// The steps of the integral are tripled, which keeps the midpoints, until the gap is this small.
@@ -30,15 +32,25 @@ pub(super) struct InputProbe {
 }
 
 impl InputProbe {
-    /// `output` is where phase 0, the forward pass, leaves its result.
+    /// Stores the first output in phase 0, if the main input can be varied at all.
+    pub fn keep_output(w: &mut Writer, graph: &Graph, forward: &Forward) -> Option<Port> {
+        let (input, node) = (&graph.inputs[graph.main_input()], &graph.nodes[graph.output()]);
+        let output = (input.whole.is_none() && node.batched).then(|| Port::of(w, node))?;
+        w.store(&forward.outputs[0], output.location());
+        Some(output)
+    }
+
+    /// The other inputs stay in their slots as they are.
     pub fn write(w: &mut Writer, system: &System, forward: &Forward, output: Port) -> Self {
-        let (phase, graph, input) = (w.next_phase(), &system.graph, system.ports.input.clone());
-        let (seed, gradient) = (Port::new(w, &output.dims), Port::new(w, &input.dims));
-        let sweeps = Sweeps::new(graph, &system.b, &[graph.input], Schedule::Substitution, None);
+        let (phase, graph) = (w.next_phase(), &system.graph.keeping(&[0]));
+        let (input, node) =
+            (system.ports.inputs[graph.main_input()].clone(), graph.inputs[graph.main_input()].node);
+        let (seed, gradient) = (Port::of(w, &graph.nodes[graph.output()]), Port::of(w, &graph.nodes[node]));
+        let sweeps = Sweeps::new(graph, &B::of(graph), &[node], Schedule::Substitution, None);
         let mut backward = Backward::new(graph, forward, Plain);
-        backward.pending[graph.output] = Some(w.load(seed.location(), &seed.dims));
+        backward.pending[graph.output()] = Some(w.load(seed.location(), &seed.dims));
         backward.solve(w, &sweeps);
-        if let Some(arrived) = backward.take(w, graph.input) {
+        if let Some(arrived) = backward.take(w, node) {
             w.store(&arrived, gradient.location());
         }
         Self { input, output, seed, gradient, phase }
@@ -63,8 +75,8 @@ impl InputProbe {
 
     /// The largest ‖Jᵀu‖ / ‖u‖ that a power iteration meets at any row. A finite difference stands in
     /// for J, and only steers: each gain is one that the Jacobian really has.
-    pub fn largest_gain(&self, executable: &mut Executable, batch: &Batch) -> Result<f64> {
-        let (x, inputs, outputs) = (batch.input.values(), self.input.len(), self.output.len());
+    pub fn largest_gain(&self, executable: &mut Executable, input: &Array) -> Result<f64> {
+        let (x, inputs, outputs) = (input.values(), self.input.len(), self.output.len());
         let y = self.value(executable, x)?;
         let mut random = fastrand::Rng::with_seed(0);
         let mut u: Vec<f32> = y.iter().map(|_| random.f32() - 0.5).collect();
@@ -89,8 +101,8 @@ impl InputProbe {
         Ok(largest)
     }
 
-    pub fn attributions(&self, executable: &mut Executable, batch: &Batch) -> Result<Attributions> {
-        let (x, examples) = (batch.input.values(), batch.input.rows());
+    pub fn attributions(&self, executable: &mut Executable, input: &Array) -> Result<Attributions> {
+        let (x, examples) = (input.values(), input.rows());
         let means = |value: &dyn Fn(usize) -> f64| {
             let mut means = vec![0.0; x.len() / examples];
             let width = means.len();
@@ -102,7 +114,7 @@ impl InputProbe {
         let (y, y_base) = (self.value(executable, x)?, self.value(executable, &baseline)?);
 
         let width = if y.len() % examples == 0 { y.len() / examples } else { y.len() };
-        let (mut seed, mut changes) = (vec![0.0; y.len()], vec![0.0; batch.rows]);
+        let (mut seed, mut changes) = (vec![0.0; y.len()], vec![0.0; x.len() / self.input.len()]);
         let (mut all_changes, mut sizes) = (0.0, 0.0);
         for first in (0..y.len()).step_by(width) {
             let at = first + argmax(y[first..][..width].iter().copied());

@@ -16,20 +16,20 @@ mod structure;
 mod units;
 mod weights;
 
-use std::sync::Arc;
-
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
 use crate::backend::store::Store;
 use crate::base::numbers::norm;
-use crate::base::{Array, Error, Result};
+use crate::base::{Array, Arrays, Error, Result};
+use crate::engine::guards::Guards;
 use crate::engine::options::Options;
-use crate::graph::Graph;
+use crate::engine::variants::Key;
 use crate::model::Model;
 use crate::program::{Rows, View, Writer};
 use crate::system::System;
+use crate::system::batch::Batch;
 use crate::system::forward::Forward;
-use crate::system::ports::{Batch, Port};
+use crate::system::ports::Piece;
 use crate::system::sweeps::Schedule;
 use inputs::InputProbe;
 pub use report::{Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit};
@@ -56,8 +56,8 @@ impl Audit {
         input: &Array,
         target: &Array,
     ) -> Result<Vec<f64>> {
-        let graph = model.graph(input.rows().max(1))?;
-        Ok(Self::for_graph(device, graph, options, [input, target], AuditScope::Terms)?.term_norms)
+        let (_, batch) = model.batch(options, &input.into(), &target.into())?;
+        Ok(Self::for_batch(device, &batch, options, AuditScope::Terms)?.term_norms)
     }
 
     /// Audits `model` on one batch, which must fit the device at once. The options' `batch`,
@@ -85,35 +85,47 @@ impl Audit {
         input: &Array,
         target: &Array,
     ) -> Result<Self> {
-        Self::for_graph(device, model.graph(input.rows().max(1))?, options, [input, target], AuditScope::Full)
+        Self::new_named(device, model, options, &input.into(), &target.into())
     }
 
-    pub(crate) fn for_graph(
+    /// The same for several inputs or outputs. [`path_norms`](Self::path_norms) are over all inputs of floats.
+    /// The attributions and the amplification go from the first of those to the first output that has a target.
+    pub fn new_named(
         device: &Device,
-        graph: Arc<Graph>,
+        model: &Model,
         options: &Options,
-        [input, target]: [&Array; 2],
+        inputs: &Arrays,
+        targets: &Arrays,
+    ) -> Result<Self> {
+        Self::for_batch(device, &model.batch(options, inputs, targets)?.1, options, AuditScope::Full)
+    }
+
+    pub(crate) fn for_batch(
+        device: &Device,
+        batch: &Batch,
+        options: &Options,
         scope: AuditScope,
     ) -> Result<Self> {
+        batch.require_labels()?;
         let schedule = Some(Schedule::Substitution);
         let options = Options { schedule, terms: None, input_gradient: false, ..options.clone() };
         let mut w = Writer::new();
-        let system = options.system(&mut w, graph)?;
-        let batch = system.ports.accept(&system.graph, input, target)?;
+        // An audit reports on the layers as they are, so it cuts none.
+        let system = options.system(&mut w, &Key::of(batch), usize::MAX)?;
         let forward = system.forward(&mut w);
-        let seed = system.seed(&mut w, &forward);
-        let details = (scope == AuditScope::Full).then(|| Details::write(&mut w, &system, &forward, &seed));
+        let seeds = system.seeds(&mut w, &forward);
+        let details = (scope == AuditScope::Full).then(|| Details::write(&mut w, &system, &forward, &seeds));
         let rests = details.as_ref().map(|details| &details.solution.parameters);
-        let series = Series::write(&mut w, &system, &forward, &seed, rests);
+        let series = Series::write(&mut w, &system, &forward, &seeds, rests);
 
+        let store = Store::new(device);
         let mut executable =
-            Executable::new(&Store::new(device), &w.program.pruned(&[]), batch.rows, options.constraints())?;
+            Executable::new(&store, &w.program.pruned(&[]), batch.rows, options.constraints())?;
         if executable.capacity() < batch.rows {
             return Err(Error::TooManyRows { what: "an audit", most: executable.capacity() });
         }
         let rows = Rows::all(batch.rows);
-        executable.write(system.ports.input.location(), batch.input.values())?;
-        executable.write(system.ports.target.location(), batch.target.values())?;
+        executable.write_all(system.ports.feed(batch, &Piece { first: 0, rows }))?;
         executable.run(0..1, rows)?;
         let mut audit = Self {
             loss: executable.read(system.loss, 1)?[0],
@@ -122,6 +134,11 @@ impl Audit {
             device_bytes: executable.bytes(),
             ..Self::default()
         };
+        if audit.loss.is_nan()
+            && let Some(mut guards) = Guards::all(&batch.graph, &store, batch.rows, options.constraints())?
+        {
+            guards.check(&batch.inputs, batch.rows)?;
+        }
         if let Some(details) = &details {
             audit.parameters = details.solve(&mut executable, &system, rows)?;
         }
@@ -129,7 +146,7 @@ impl Audit {
         audit.term_norms = terms.iter().map(|term| norm(term.layers.iter().copied())).collect();
         audit.path_norms = terms.iter().map(|term| term.input).collect();
         if let Some(details) = &details {
-            details.complete(&mut audit, &mut executable, &system, &options, &batch, &terms)?;
+            details.complete(&mut audit, &mut executable, &system, &options, batch, &terms)?;
         }
         Ok(audit)
     }
@@ -139,19 +156,18 @@ impl Audit {
 struct Details {
     units: Units,
     solution: Solution,
-    probe: InputProbe,
+    probe: Option<InputProbe>,
 }
 
 impl Details {
     /// To be called in phase 0, after the forward pass.
-    fn write(w: &mut Writer, system: &System, forward: &Forward, seed: &View) -> Self {
+    fn write(w: &mut Writer, system: &System, forward: &Forward, seeds: &[View]) -> Self {
         let graph = &system.graph;
-        let output = Port::new(w, &graph.nodes[graph.output].shape);
-        w.store(&forward.values[graph.output], output.location());
+        let output = InputProbe::keep_output(w, graph, forward);
         Self {
             units: Units::write(w, graph, &system.b.layers, forward),
-            solution: Solution::write(w, system, forward, seed),
-            probe: InputProbe::write(w, system, forward, output),
+            solution: Solution::write(w, system, forward, seeds),
+            probe: output.map(|output| InputProbe::write(w, system, forward, output)),
         }
     }
 
@@ -205,7 +221,6 @@ impl Details {
             });
         }
 
-        let bound = bound::lipschitz(graph, &fixed);
         let mut largest_found = None;
         if audit.loss.is_finite() && full.iter().chain(&gradients).all(|norm| norm.is_finite()) {
             let errors = &audit.truncation_errors;
@@ -215,13 +230,20 @@ impl Details {
             let sensitivity = |at: usize| audit.layers[at].sensitivity;
             audit.critical_layers.sort_by(|&a, &b| sensitivity(b).total_cmp(&sensitivity(a)));
             audit.findings = findings::all(audit, system, &fixed, &units);
-            audit.attributions = Some(self.probe.attributions(executable, batch)?);
-            largest_found = Some(self.probe.largest_gain(executable, batch)?);
+            if let Some(probe) = &self.probe {
+                let input = &batch.inputs[graph.main_input()];
+                audit.attributions = Some(probe.attributions(executable, input)?);
+                largest_found = Some(probe.largest_gain(executable, input)?);
+            }
         } else {
-            audit.findings = vec![findings::not_finite(audit, system, options, batch)?];
+            audit.findings = vec![findings::not_finite(audit, options, batch)?];
         }
-        audit.amplification =
-            Some(Amplification { bound: bound.clone().ok(), obstacle: bound.err(), largest_found });
+        let bound = self.probe.as_ref().map(|_| bound::lipschitz(graph, &fixed));
+        audit.amplification = bound.map(|bound| Amplification {
+            bound: bound.clone().ok(),
+            obstacle: bound.err(),
+            largest_found,
+        });
         Ok(())
     }
 }

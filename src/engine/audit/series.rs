@@ -11,6 +11,7 @@ use crate::base::numbers::norm;
 use crate::program::{Location, Rows, Size, View, Writer};
 use crate::system::System;
 use crate::system::forward::Forward;
+use crate::system::ports::Port;
 
 pub(super) struct Series {
     phases: Range<usize>,
@@ -37,30 +38,34 @@ impl Series {
         w: &mut Writer,
         system: &System,
         forward: &Forward,
-        seed: &View,
+        seeds: &[View],
         rests: Option<&Norms>,
     ) -> Self {
         let start = w.next_phase();
         let shape = |node: usize| &system.graph.nodes[node].shape;
         let [layers, input, parameters] =
-            [system.b.layers.len(), 1, system.wanted.len()].map(|count| Norms::new(w, count));
+            [system.b.layers.len(), system.graph.float_inputs().count(), system.wanted.len()]
+                .map(|count| Norms::new(w, count));
         let first = Location::start(w.program.add_slot(Size::fixed(1)));
         let is_first = w.load(first, &[]);
-        let seed = w.map(&[&is_first, seed], |v| v[0].select(v[1], 0.0));
+        let seeds =
+            Vec::from_iter(seeds.iter().map(|seed| w.map(&[&is_first, seed], |v| v[0].select(v[1], 0.0))));
         let hold = |(number, &layer): (usize, &usize)| {
-            let location = Location::start(w.program.add_slot(Size::per_row(shape(layer).iter().product())));
+            let location = Port::of(w, &system.graph.nodes[layer]).location();
             (location, layers.load(w, number, location, shape(layer)))
         };
         let (locations, last): (Vec<Location>, Vec<Scaled>) =
             system.b.layers.iter().enumerate().map(hold).unzip();
-        let flow = Flow::write(w, system, forward, &seed, Some(&last));
+        let flow = Flow::write(w, system, forward, &seeds, Some(&last));
 
         let mut later = Deferred::default();
         for (number, (term, location)) in flow.layers.iter().zip(locations).enumerate() {
             layers.measure(w, &mut later, number, term);
             later.store(&term.values, location);
         }
-        flow.input.iter().for_each(|term| input.measure(w, &mut later, 0, term));
+        for (number, term) in flow.inputs.iter().enumerate() {
+            term.iter().for_each(|term| input.measure(w, &mut later, number, term));
+        }
         for (number, (wanted, term)) in system.wanted.iter().zip(&flow.parameters).enumerate() {
             let (Some(rests), Some(location), Some(term)) = (rests, wanted.gradient, term) else { continue };
             parameters.measure(w, &mut later, number, term);
@@ -84,7 +89,7 @@ impl Series {
             executable.run(self.phases.clone(), rows)?;
             Ok(Term {
                 layers: self.layers.read(executable)?,
-                input: self.input.read(executable)?[0],
+                input: norm(self.input.read(executable)?),
                 parameters: self.parameters.read(executable)?,
                 rests: rests.map_or(Ok(Vec::new()), |rests| rests.read(executable))?,
             })

@@ -20,14 +20,14 @@ pub(super) struct Solution {
 }
 
 impl Solution {
-    pub fn write(w: &mut Writer, system: &System, forward: &Forward, seed: &View) -> Self {
+    pub fn write(w: &mut Writer, system: &System, forward: &Forward, seeds: &[View]) -> Self {
         let layers = &system.b.layers;
         let [gradients, outputs, mismatches] = [(); 3].map(|()| Norms::new(w, layers.len()));
         let parameters = Norms::new(w, system.wanted.len());
         let mut later = Deferred::default();
 
         let start = w.next_phase();
-        let flow = Flow::write(w, system, forward, seed, None);
+        let flow = Flow::write(w, system, forward, seeds, None);
         for (number, x_star) in flow.layers.iter().enumerate() {
             gradients.measure(w, &mut later, number, x_star);
         }
@@ -38,7 +38,7 @@ impl Solution {
         }
 
         w.next_phase();
-        let mirror = Flow::write(w, system, forward, &forward.values[system.graph.output], None);
+        let mirror = Flow::write(w, system, forward, &forward.outputs, None);
         for (number, (x_star, &layer)) in mirror.layers.iter().zip(layers).enumerate() {
             let output = Scaled::of(w, &forward.values[layer]);
             outputs.measure(w, &mut later, number, &output);

@@ -24,8 +24,7 @@ pub(super) fn reached(
 pub(super) fn blocks(graph: &Graph, layers: &[NodeId]) -> Vec<Vec<usize>> {
     let mut rows = vec![Vec::new(); layers.len()];
     for (j, &layer) in layers.iter().enumerate() {
-        let across = graph.crossing(layer).map(|number| graph.nodes[layer].operands[number]);
-        let ends = reached(graph, across, |node, _| graph.crossing(node).is_none());
+        let ends = reached(graph, graph.behind(layer), |node, _| graph.crossing(node).is_none());
         ends.iter().filter_map(|end| layers.binary_search(end).ok()).for_each(|i| rows[i].push(j));
     }
     rows
@@ -33,7 +32,7 @@ pub(super) fn blocks(graph: &Graph, layers: &[NodeId]) -> Vec<Vec<usize>> {
 
 /// What a layer's weight and bias are computed from.
 pub(super) fn sources(graph: &Graph, layer: NodeId) -> BTreeSet<NodeId> {
-    reached(graph, [layer], |_, operand| !graph.nodes[operand].batched)
+    reached(graph, [layer], |_, operand| !graph.nodes[operand].varies)
 }
 
 /// An element-wise node's function.

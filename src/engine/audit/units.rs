@@ -33,7 +33,8 @@ pub(super) struct Shares {
 struct Counts {
     location: Location,
     units: usize,
-    values_in_row: usize,
+    /// The values of one unit.
+    samples: Size,
     saturates: bool,
 }
 
@@ -62,7 +63,12 @@ impl Units {
                 w.fold(Over::sum(&others).and_rows(true), &[&slope], |v| v[0].abs().above(FLAT * usual));
             let location = Location::start(w.program.add_slot(Size::fixed(shape[axis])));
             w.store(&live, location);
-            Some(Counts { location, units: shape[axis], values_in_row: slope.len() / shape[axis], saturates })
+            Some(Counts {
+                location,
+                units: shape[axis],
+                samples: Size { len: slope.len() / shape[axis], batched: graph.nodes[x].batched },
+                saturates,
+            })
         };
         Self { phase, layers: layers.iter().zip(activations(graph, layers)).map(count).collect() }
     }
@@ -75,7 +81,7 @@ impl Units {
     pub fn read(&self, executable: &mut Executable, rows: usize) -> Result<Vec<Option<Shares>>> {
         let mut shares = |counts: &Counts| {
             let (live, samples) =
-                (executable.read(counts.location, counts.units)?, counts.values_in_row * rows);
+                (executable.read(counts.location, counts.units)?, counts.samples.for_rows(rows));
             let share = |most: f64| {
                 live.iter().filter(|&&count| f64::from(count) <= most).count() as f64 / counts.units as f64
             };
@@ -94,6 +100,7 @@ fn unit_axis(graph: &Graph, node: NodeId) -> Option<usize> {
     Some(match layer.kind {
         LayerKind::Filters { .. } => 1,
         LayerKind::Matrix | LayerKind::Grid => last - layer.input,
+        LayerKind::Embedding => last,
     })
 }
 

@@ -1,12 +1,14 @@
 //! The weights as the operations see them, and their singular values. This runs on the host.
 
+use std::collections::{HashMap, HashSet};
+
 use rayon::prelude::*;
 
 use super::eigen;
 use crate::backend::cpu::Cpu;
 use crate::base::Result;
-use crate::graph::layer::LayerKind;
-use crate::graph::{Graph, Node, NodeId, Op};
+use crate::graph::layer::{Layer, LayerKind};
+use crate::graph::{Graph, NodeId};
 use crate::program::Rows;
 use crate::program::{Location, Over, Size, Writer};
 use crate::system::forward::Forward;
@@ -23,11 +25,12 @@ pub(super) struct Fixed {
 impl Fixed {
     pub fn of(graph: &Graph) -> Result<Self> {
         let values = evaluate(graph)?;
-        let singular = |node: NodeId| {
-            let matrices = matrices(graph, node);
-            matrices.map(|(weight, dims)| singular_values(&values[weight], dims)).transpose()
-        };
-        let singular = (0..graph.nodes.len()).into_par_iter().map(singular).collect::<Result<_>>()?;
+        // A recurrent cell uses its weights at every step.
+        let uses = Vec::from_iter((0..graph.nodes.len()).map(|node| matrices(graph, node)));
+        let distinct = HashSet::<_>::from_iter(uses.iter().flatten()).into_par_iter();
+        let found: HashMap<_, _> =
+            distinct.map(|key| Ok((key, singular_values(&values[key.0], key.1)?))).collect::<Result<_>>()?;
+        let singular = uses.iter().map(|key| Some(found[key.as_ref()?])).collect();
         Ok(Self { values, singular })
     }
 
@@ -41,12 +44,11 @@ impl Fixed {
 fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
     let mut w = Writer::new();
     let weights = Weights::new(&mut w.program, graph);
-    let port = Port::new(&mut w, &graph.nodes[graph.input].shape);
-    let input = w.load(port.location(), &port.dims);
-    let forward = Forward::new(&mut w, graph, &weights, &input);
+    let inputs = Port::for_inputs(&mut w, graph);
+    let forward = Forward::new(&mut w, graph, &weights, &inputs);
     let mut locations = vec![None; graph.nodes.len()];
-    for &operand in graph.nodes.iter().filter(|node| node.batched).flat_map(|node| &node.operands) {
-        if !graph.nodes[operand].batched && locations[operand].is_none() {
+    for &operand in graph.nodes.iter().filter(|node| node.varies).flat_map(|node| &node.operands) {
+        if !graph.nodes[operand].varies && locations[operand].is_none() {
             let view = &forward.values[operand];
             let location = Location::start(w.program.add_slot(Size::fixed(view.len())));
             w.store(view, location);
@@ -64,11 +66,7 @@ fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
 /// A product's fixed operand, as a stack of matrices. Filters make one matrix for each group, with
 /// a row for each filter.
 fn matrices(graph: &Graph, node: NodeId) -> Option<(NodeId, [usize; 3])> {
-    let (kind, weight) = match (graph.layer(node), &graph.nodes[node]) {
-        (Some(layer), _) => (layer.kind, layer.weight),
-        (None, Node { op: Op::Resample, batched: true, operands, .. }) => (LayerKind::Matrix, operands[1]),
-        (None, _) => return None,
-    };
+    let Layer { kind, weight, .. } = graph.layer(node)?;
     let shape = &graph.nodes[weight].shape;
     let dims = match kind {
         LayerKind::Filters { groups, .. } => [groups, shape[0] / groups, shape[1..].iter().product()],
@@ -76,7 +74,7 @@ fn matrices(graph: &Graph, node: NodeId) -> Option<(NodeId, [usize; 3])> {
             let (stacks, [rows, columns]) = shape.split_last_chunk()?;
             [stacks.iter().product(), *rows, *columns]
         }
-        LayerKind::Grid => return None,
+        LayerKind::Grid | LayerKind::Embedding => return None,
     };
     Some((weight, dims))
 }

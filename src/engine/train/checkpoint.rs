@@ -10,9 +10,11 @@ use std::path::Path;
 
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 
+use super::program::State;
 use super::update::{COUNTERS, Counter};
-use super::{Optimizer, State, Trainer};
+use super::{Optimizer, Trainer};
 use crate::base::{Error, Result};
+use crate::engine::variants::Variant;
 use crate::program::Location;
 
 const KEY: &str = "nilgrad.checkpoint";
@@ -63,7 +65,8 @@ impl Trainer {
                 tensors.push((format!("{kind}/{name}"), values.shape().to_vec(), bytes));
             }
         }
-        let counters = self.executable.read(Location::start(self.layout.update.counters), COUNTERS)?;
+        let Variant { code, executable, .. } = self.variants.current_mut();
+        let counters = executable.read(Location::start(code.update.counters), COUNTERS)?;
         let [steps, updates, skipped] =
             [Counter::Steps, Counter::Updates, Counter::Skipped].map(|which| counters[which as usize] as u32);
         let mut header = Header {
@@ -107,9 +110,10 @@ impl Trainer {
             )));
         }
         let mut writes: Vec<(Location, Vec<f32>)> = Vec::new();
-        for (kind, state) in self.stored_kinds() {
-            for (node, stretch) in &self.layout.system.trained {
-                let node = &self.layout.system.graph.nodes[*node];
+        let (kinds, Variant { code, executable, .. }) = (self.stored_kinds(), self.variants.current_mut());
+        for (kind, state) in kinds {
+            for (node, stretch) in &code.system.trained {
+                let node = &code.system.graph.nodes[*node];
                 let name = format!("{kind}/{}", node.name);
                 let tensor = file.tensor(&name).map_err(|_| misfit(format!("it lacks \"{name}\"")))?;
                 if tensor.shape() != node.shape || tensor.dtype() != Dtype::F32 {
@@ -122,15 +126,15 @@ impl Trainer {
                 }
                 let values =
                     tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
-                writes.push((self.layout.location(state, stretch), values));
+                writes.push((code.location(state, stretch), values));
             }
         }
         if file.len() != writes.len() {
             return Err(misfit(format!("it has {} tensors, but this run has {}", file.len(), writes.len())));
         }
         let counters = [header.steps, header.updates, header.skipped, 0, 0, 0].map(|count| count as f32);
-        writes.push((self.layout.counter(Counter::Steps), counters.to_vec()));
-        writes.iter().try_for_each(|(location, values)| self.executable.write(*location, values))?;
+        writes.push((code.counter(Counter::Steps), counters.to_vec()));
+        writes.iter().try_for_each(|(location, values)| executable.write(*location, values))?;
         Ok(header.notes)
     }
 }

@@ -1,14 +1,17 @@
 //! Looks at a model in training: its loss and accuracy on other data, and where a NaN begins.
 
-use super::{State, Trainer};
+use super::Trainer;
+use super::program::State;
 use crate::base::numbers::argmax;
-use crate::base::{Array, Error, Result};
-use crate::engine::predictor::Inference;
-use crate::program::{Location, Size, Writer};
-use crate::system::System;
+use crate::base::{Array, Arrays, Error, Result};
+use crate::engine::overflow;
+use crate::engine::variants::{Key, Variant};
+use crate::graph::Graph;
+use crate::program::Writer;
+use crate::system::batch::{ByClass, accept_inputs};
 use crate::system::forward::Forward;
-use crate::system::loss::Loss;
-use crate::system::ports::{Port, pieces};
+use crate::system::loss::{Form, Loss};
+use crate::system::ports::{Port, feed, pieces};
 use crate::system::weights::Weights;
 
 /// How well a model does on some data.
@@ -20,81 +23,88 @@ pub struct Evaluation {
     /// The share of right answers: the largest logit for cross-entropy, and each logit's sign for
     /// bce. Other losses have none.
     pub accuracy: Option<f64>,
+    /// The number of terms in the mean.
+    #[serde(skip)]
+    answers: usize,
 }
 
-/// Writes a phase that gives the loss of the inferred output.
-pub(super) fn write_loss(w: &mut Writer, system: &System, inference: &Inference) -> Location {
-    w.next_phase();
-    let [output, target] =
-        [&inference.output, &system.ports.target].map(|port| w.load(port.location(), &port.dims));
-    let (loss, _) = system.ports.loss.write(w, &output, &target);
-    let location = Location::start(w.program.add_slot(Size::fixed(1)));
-    w.store(&loss, location);
-    location
+impl Evaluation {
+    /// That of all the parts together.
+    pub(crate) fn joined(parts: &[Self]) -> Self {
+        let answers: usize = parts.iter().map(|part| part.answers).sum();
+        let loss = parts.iter().map(|part| part.loss * part.answers as f64).sum::<f64>() / answers as f64;
+        let right: Option<f64> =
+            parts.iter().map(|part| Some((part.accuracy? * part.answers as f64).round())).sum();
+        Self { loss, accuracy: right.map(|right| right / answers as f64), answers }
+    }
 }
 
 impl Trainer {
     /// The loss and the accuracy on data of any size, with the present weights. A model that mixes
     /// the rows of a batch takes any whole number of batches.
     pub fn evaluate(&mut self, input: &Array, target: &Array) -> Result<Evaluation> {
-        let Some(size) = self.layout.system.graph.fixed_batch.filter(|&size| size != input.rows()) else {
-            return self.evaluate_batch(input, target);
-        };
-        let count = input.rows() / size;
-        if count == 0 || !input.rows().is_multiple_of(size) || !target.rows().is_multiple_of(count) {
+        self.evaluate_named(&input.into(), &target.into())
+    }
+
+    /// The same for several inputs or outputs.
+    pub fn evaluate_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Evaluation> {
+        let (rows, size) = (self.model.rows_in(inputs)?, self.variants.options.batch);
+        if !self.model.mixes_rows() || self.model.is_indivisible() || rows == size {
+            return self.evaluate_batch(inputs, targets);
+        }
+        let count = rows / size;
+        let is_misfit =
+            |(_, target): &(&str, &Array)| !rows.is_multiple_of(size) || !target.rows().is_multiple_of(count);
+        if let Some((_, target)) = targets.iter().find(is_misfit) {
             return Err(Error::Data(format!(
-                "the model mixes the rows of a batch, and so takes whole batches of {size}, not {} inputs and {} targets",
-                input.rows(),
+                "the model mixes the rows of a batch, and so takes whole batches of {size}, not {rows} inputs and {} targets",
                 target.rows()
             )));
         }
-        let (mut loss, mut right) = (0.0, None);
-        for number in 0..count {
-            let part = |all: &Array| {
-                let len = all.rows() / count;
-                all.select_rows(&Vec::from_iter(number * len..(number + 1) * len))
-            };
-            let evaluation = self.evaluate_batch(&part(input)?, &part(target)?)?;
-            loss += evaluation.loss;
-            right = evaluation.accuracy.map(|share| share + right.unwrap_or(0.0));
-        }
-        Ok(Evaluation { loss: loss / count as f64, accuracy: right.map(|right| right / count as f64) })
+        let part = |number: usize| {
+            let some = |all: usize| Vec::from_iter(number * all / count..(number + 1) * all / count);
+            let targets = targets.iter().map(|(name, all)| Ok((name, all.select_rows(&some(all.rows()))?)));
+            self.evaluate_batch(
+                &self.model.select_rows(inputs, &some(rows))?,
+                &targets.collect::<Result<_>>()?,
+            )
+        };
+        Ok(Evaluation::joined(&(0..count).map(part).collect::<Result<Vec<_>>>()?))
     }
 
-    fn evaluate_batch(&mut self, input: &Array, target: &Array) -> Result<Evaluation> {
-        let (System { graph, ports, .. }, inference) = (&self.layout.system, &self.layout.inference);
-        let batch = ports.accept(graph, input, target)?;
+    fn evaluate_batch(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Evaluation> {
+        let batch = self.variants.batch(inputs, targets)?;
+        let Variant { code, executable, .. } = self.select(Key::of(&batch), &batch.inputs, batch.rows)?;
+        let (ports, inference) = (&code.system.ports, &code.inference);
         let (mut loss, mut right) = (0.0, 0);
         let classifies = matches!(ports.loss, Loss::CrossEntropy | Loss::Bce);
-        for piece in pieces(batch.rows, self.executable.capacity()) {
-            ports
-                .feed(&batch, &piece)
-                .into_iter()
-                .try_for_each(|(location, values)| self.executable.write(location, values))?;
-            self.executable.run(inference.phases.start..inference.phases.end + 1, piece.rows)?;
-            loss += f64::from(self.executable.read(self.layout.evaluated, 1)?[0]);
-            if classifies {
-                let logits = self
-                    .executable
-                    .read(inference.output.location(), piece.rows.here * inference.output.len())?;
-                right += count_right(
-                    ports.loss,
-                    &inference.output.dims,
-                    &logits,
-                    ports.target.rows(&batch.target, &piece),
-                );
+        for piece in pieces(batch.rows, executable.capacity()) {
+            executable.write_all(ports.feed(&batch, &piece))?;
+            executable.run(inference.phases.start..inference.phases.end + 1, piece.rows)?;
+            loss += f64::from(executable.read(code.evaluated, 1)?[0]);
+            for (number, output) in inference.outputs.iter().enumerate().filter(|_| classifies) {
+                let logits = executable.read(output.location(), output.len_for(piece.rows.here))?;
+                let (_, target) = ports.targets[number].part(&batch.targets[number], &piece);
+                right += count_right(ports.forms[number], &output.dims, &logits, target);
             }
         }
-        Ok(Evaluation {
-            loss,
-            accuracy: classifies.then(|| right as f64 / batch.target.values().len() as f64),
-        })
+        let answers: usize =
+            ports.forms.iter().zip(&batch.targets).map(|(form, target)| form.counted(target)).sum();
+        if loss.is_nan() {
+            self.variants.blame_indices(&batch.inputs, batch.rows)?;
+        }
+        Ok(Evaluation { loss, accuracy: classifies.then(|| right as f64 / answers.max(1) as f64), answers })
     }
 
     /// The first layer whose output for `input` is NaN or infinite with the present weights, as the
     /// CPU path finds it. If there is none, a bad loss arose in the loss itself.
     pub fn first_non_finite(&mut self, input: &Array) -> Result<Option<String>> {
-        let mut graph = crate::graph::Graph::clone(&self.layout.system.graph);
+        self.first_non_finite_named(&input.into())
+    }
+
+    pub(crate) fn first_non_finite_named(&mut self, inputs: &Arrays) -> Result<Option<String>> {
+        let (graph, inputs) = self.variants.graph_for(inputs)?;
+        let (rows, mut graph) = (accept_inputs(&graph, &inputs)?, Graph::clone(&graph));
         for (name, values) in self.read_state(State::Weights)? {
             if values.require_finite(&name).is_err() {
                 return Ok(Some(name));
@@ -106,28 +116,29 @@ impl Trainer {
                 .for_each(|parameter| parameter.values = values.clone());
         }
         let mut w = Writer::new();
-        let weights = Weights::new(&mut w.program, &graph);
-        let port = Port::new(&mut w, &graph.nodes[graph.input].shape);
-        let rows = port.accept(&graph, input)?;
-        let values = w.load(port.location(), &port.dims);
-        let forward = Forward::new(&mut w, &graph, &weights, &values);
+        let (weights, ports) = (Weights::new(&mut w.program, &graph), Port::for_inputs(&mut w, &graph));
+        let forward = Forward::new(&mut w, &graph, &weights, &ports);
         let watched: Vec<_> = forward.values.iter().filter_map(|view| view.read.tensor).collect();
         let program = w.program.pruned(&watched);
-        let capacity = self.executable.capacity().min(rows);
-        let feed = |piece: &_| [(port.location(), port.rows(input, piece))];
-        let first = crate::engine::overflow::first_non_finite(&program, rows, capacity, feed)?;
+        let capacity = self.variants.current().executable.capacity().min(rows);
+        let first =
+            overflow::first_non_finite(&program, rows, capacity, |piece| feed(&ports, &inputs, piece))?;
         Ok(first.map(|tensor| program.tensors[tensor].label.to_string()))
     }
 }
 
-fn count_right(loss: Loss, dims: &[usize], logits: &[f32], targets: &[f32]) -> usize {
-    let is_right = |&(at, &target): &(usize, &f32)| {
-        if loss == Loss::Bce {
-            return (logits[at] > 0.0) == (target > 0.5);
-        }
-        let (classes, inner) = (dims[1], dims[2..].iter().product::<usize>());
-        let logit = |class: usize| logits[(at / inner * classes + class) * inner + at % inner];
-        argmax((0..classes).map(logit)) == target as usize
+fn count_right(form: Form, dims: &[usize], logits: &[f32], targets: &[f32]) -> usize {
+    let Some(axis) = form.axis() else {
+        return logits
+            .iter()
+            .zip(targets)
+            .filter(|&(&logit, &target)| (logit > 0.0) == (target > 0.5))
+            .count();
     };
-    targets.iter().enumerate().filter(is_right).count()
+    let logits = ByClass::new(logits, dims, axis);
+    let class = |at: usize| match form {
+        Form::Shares { .. } => argmax(ByClass::new(targets, dims, axis).at(at)) as f32,
+        _ => targets[at],
+    };
+    (0..logits.count()).filter(|&at| argmax(logits.at(at)) as f32 == class(at)).count()
 }

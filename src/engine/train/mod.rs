@@ -1,32 +1,33 @@
 //! Training: the sweeps and an optimizer in one program, with the weights kept on the device.
 
 mod checkpoint;
+mod data;
 mod evaluation;
+mod program;
 mod settings;
 mod update;
 
-use std::collections::{BTreeSet, HashMap, hash_map};
-use std::ops::Range;
+use std::collections::{HashMap, hash_map};
 
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
 use crate::backend::store::Store;
-use crate::base::{Array, Error, Result};
+use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
-use crate::engine::predictor::{Inference, Predictor};
+use crate::engine::predictor::Predictor;
 use crate::engine::statistics::Statistics;
+use crate::engine::variants::{Key, Variant, Variants};
 use crate::graph::NodeId;
 use crate::model::Model;
-use crate::program::{Location, Program, Rows, Writer};
-use crate::system::System;
-use crate::system::ports::{Batch, pieces};
+use crate::program::{Location, Rows};
+use crate::system::batch::accept_inputs;
+use crate::system::ports::{Piece, pieces};
 use crate::system::weights::Trained;
+use data::Loaded;
 pub use evaluation::Evaluation;
+use program::{State, TrainingProgram};
 pub use settings::{Optimizer, Training};
-use update::{COUNTERS, Counter, Update};
-
-/// With no memory limit, a data set of up to this many bytes stays on the device.
-const DATA_ROOM: usize = 1 << 30;
+use update::{COUNTERS, Counter};
 
 /// A model being trained on a device. A step reads nothing back.
 ///
@@ -49,35 +50,8 @@ const DATA_ROOM: usize = 1 << 30;
 pub struct Trainer {
     model: Model,
     training: Training,
-    options: Options,
-    store: Store,
-    pub(crate) layout: TrainingProgram,
-    pub(crate) executable: Executable,
-    /// The data set, and whether the device has a copy.
-    data: Option<(Batch, bool)>,
-}
-
-/// A training program, and where its parts are.
-pub(crate) struct TrainingProgram {
-    program: Program,
-    pub system: System,
-    /// Where a batch needs several pieces: the flag for its first.
-    pub first_piece: Option<Location>,
-    /// The phases for each piece, and for the end of a batch.
-    pub piece: Range<usize>,
-    pub finish: Range<usize>,
-    update: Update,
-    pub inference: Inference,
-    /// The phase after inference gives the loss of its output.
-    evaluated: Location,
-}
-
-/// What training keeps for each trained parameter.
-#[derive(Clone, Copy)]
-enum State {
-    Weights,
-    /// The optimizer's running average of this number.
-    Moment(usize),
+    pub(crate) variants: Variants<TrainingProgram>,
+    data: Option<Loaded>,
 }
 
 /// How far a [`Trainer`] has come.
@@ -98,167 +72,84 @@ pub struct Progress {
     pub bad_step: Option<u64>,
 }
 
-impl TrainingProgram {
-    fn new(model: &Model, options: &Options, training: &Training, in_pieces: bool) -> Result<Self> {
-        let mut w = Writer::new();
-        let system = options.system(&mut w, model.graph(options.batch)?)?;
-        if system.gradients.is_empty() {
-            return Err(Error::Options(
-                "there is nothing to train: no chosen parameter gets a gradient".to_owned(),
-            ));
-        }
-        system.step(&mut w);
-        let piece = 0..w.next_phase() + 1;
-        let mut results = [&[system.loss.slot], &system.gradients[..]].concat();
-        let mut first_piece = None;
-        if in_pieces {
-            let (flag, sums) = update::write_accumulation(&mut w, &results);
-            (first_piece, results) = (Some(flag), sums);
-        }
-        let constrained = BTreeSet::from_iter(model.orthogonal_weights()?);
-        let trained =
-            system.wanted.iter().filter(|wanted| wanted.gradient.is_some()).map(|wanted| wanted.node);
-        let orthogonal: Vec<NodeId> =
-            trained.filter(|&node| constrained.contains(&system.graph.nodes[node].name)).collect();
-        let update = Update::write(&mut w, &system, training, results[0], &results[1..], &orthogonal);
-        let finish = piece.end..w.program.phases.len();
-        let inference = Inference::write(&mut w, &system.graph, &system.weights, system.ports.input.clone());
-        let evaluated = evaluation::write_loss(&mut w, &system, &inference);
-        Ok(Self {
-            program: w.program.pruned(&[]),
-            system,
-            first_piece,
-            piece,
-            finish,
-            update,
-            inference,
-            evaluated,
-        })
-    }
-
-    fn location(&self, state: State, stretch: &Trained) -> Location {
-        match state {
-            State::Weights => stretch.weights,
-            State::Moment(order) => stretch.within(&self.update.moments[order]),
-        }
-    }
-
-    fn counter(&self, which: Counter) -> Location {
-        Location { slot: self.update.counters, offset: which as usize }
-    }
-}
-
 impl Trainer {
     /// Plans and compiles. `options.batch` is the most rows in a step.
     pub fn new(device: &Device, model: &Model, options: &Options, training: &Training) -> Result<Self> {
-        options.validate()?;
+        Self::for_key(device, model, options, training, Key::usual(model, options)?)
+    }
+
+    pub(crate) fn for_key(
+        device: &Device,
+        model: &Model,
+        options: &Options,
+        training: &Training,
+        key: Key,
+    ) -> Result<Self> {
         training.validate()?;
-        let mut layout = TrainingProgram::new(model, options, training, false)?;
-        let rows = layout.system.graph.rows_for(options.batch);
-        if Executable::capacity_for(device, &layout.program, rows, options.constraints())? < rows {
-            layout = TrainingProgram::new(model, options, training, true)?;
-        }
-        let store = Store::new(device);
-        let executable = Executable::new(&store, &layout.program, rows, options.constraints())?;
-        let mut trainer = Self {
-            model: model.clone(),
-            training: training.clone(),
-            options: options.clone(),
-            store,
-            layout,
-            executable,
-            data: None,
-        };
+        let compile = TrainingProgram::compiler(model, training);
+        let variants = Variants::new(Some(model.clone()), Store::new(device), options, key, compile)?;
+        let mut trainer = Self { model: model.clone(), training: training.clone(), variants, data: None };
         trainer.set_learning_rate(training.learning_rate)?;
         Ok(trainer)
     }
 
     /// Sends a batch to the device and queues a step on it.
     pub fn step(&mut self, input: &Array, target: &Array) -> Result<()> {
-        let system = &self.layout.system;
-        let batch = system.ports.accept(&system.graph, input, target)?;
-        self.step_in_pieces(batch.rows, |executable, layout, piece| {
-            layout
-                .system
-                .ports
-                .feed(&batch, piece)
-                .into_iter()
-                .try_for_each(|(location, values)| executable.write(location, values))
+        self.step_named(&input.into(), &target.into())
+    }
+
+    /// The same for several inputs or outputs. The loss is the sum over the outputs that have a target.
+    pub fn step_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<()> {
+        let batch = self.variants.batch(inputs, targets)?;
+        self.select(Key::of(&batch), &batch.inputs, batch.rows)?;
+        self.step_in_pieces(batch.rows, |executable, code, piece| {
+            executable.write_all(code.system.ports.feed(&batch, piece))
         })
     }
 
-    /// Checks a data set, and keeps it for [`Trainer::step_on`]: on the device, if it fits.
-    pub fn load_data(&mut self, inputs: &Array, targets: &Array) -> Result<()> {
-        let System { graph, ports, .. } = &self.layout.system;
-        self.data = None;
-        if graph.fixed_batch.is_some() {
-            // The graph's row is a whole batch, so batches are put together and checked one by one.
-            if inputs.rows() != targets.rows() {
-                return Err(Error::Data(format!(
-                    "there are {} inputs, but {} targets",
-                    inputs.rows(),
-                    targets.rows()
-                )));
-            }
-            self.data =
-                Some((Batch { input: inputs.clone(), target: targets.clone(), rows: inputs.rows() }, false));
-            return Ok(());
-        }
-        let batch = ports.accept(graph, inputs, targets)?;
-        let tables = [(&ports.input, &batch.input), (&ports.target, &batch.target)];
-        let tables = tables.map(|(port, array)| (port.slot, port.len(), array.values()));
-        let resident = match &mut self.executable {
-            Executable::Gpu(player) => {
-                player.hold(&tables, self.options.memory_limit.unwrap_or(player.bytes() + DATA_ROOM))?
-            }
-            Executable::Cpu(_) => false,
-        };
-        self.data = Some((batch, resident));
-        Ok(())
-    }
-
-    /// Queues a step on the rows of the loaded data that have these numbers.
-    pub fn step_on(&mut self, rows: &[usize]) -> Result<()> {
-        let (data, resident) =
-            self.data.clone().ok_or_else(|| Error::Options("no data has been loaded".to_owned()))?;
-        if !resident || rows.is_empty() || rows.iter().any(|&row| row >= data.rows) {
-            return self.step(&data.input.select_rows(rows)?, &data.target.select_rows(rows)?);
-        }
-        self.step_in_pieces(rows.len(), |executable, _, piece| match executable {
-            Executable::Gpu(player) => player.gather(&rows[piece.first..][..piece.rows.here]),
-            Executable::Cpu(_) => unreachable!("only a GPU holds data"),
-        })
+    fn select(&mut self, key: Key, inputs: &[Array], rows: usize) -> Result<&mut Variant<TrainingProgram>> {
+        self.variants.select(key, (inputs, rows), TrainingProgram::compiler(&self.model, &self.training))
     }
 
     fn step_in_pieces(
         &mut self,
         rows: usize,
-        feed: impl Fn(&mut Executable, &TrainingProgram, &crate::system::ports::Piece) -> Result<()>,
+        feed: impl Fn(&mut Executable, &TrainingProgram, &Piece) -> Result<()>,
     ) -> Result<()> {
-        let capacity = self.executable.capacity();
-        if rows > capacity && self.layout.first_piece.is_none() {
+        let Variant { code, executable, .. } = self.variants.current_mut();
+        let capacity = executable.capacity();
+        if rows > capacity && code.first_piece.is_none() {
             return Err(Error::Options(format!(
                 "the step has {rows} rows, but the trainer was made for a batch of {capacity}"
             )));
         }
         let mut last = Rows::all(rows);
         for piece in pieces(rows, capacity) {
-            feed(&mut self.executable, &self.layout, &piece)?;
-            if let Some(flag) = self.layout.first_piece {
-                self.executable.write(flag, &[f32::from(piece.first == 0)])?;
+            feed(executable, code, &piece)?;
+            if let Some(flag) = code.first_piece {
+                executable.write(flag, &[f32::from(piece.first == 0)])?;
             }
-            self.executable.run(self.layout.piece.clone(), piece.rows)?;
+            executable.run(code.piece.clone(), piece.rows)?;
             last = piece.rows;
         }
-        self.executable.run(self.layout.finish.clone(), last)?;
-        self.executable.submit()
+        executable.run(code.finish.clone(), last)?;
+        executable.submit()
     }
 
     /// Waits for the queued steps, and reports on them.
     pub fn progress(&mut self) -> Result<Progress> {
-        let counters = self.executable.read(Location::start(self.layout.update.counters), COUNTERS)?;
-        self.executable.write(self.layout.counter(Counter::LossSum), &[0.0; 2])?;
-        Ok(self.layout.progress(&counters))
+        let Variant { code, executable, .. } = self.variants.current_mut();
+        let counters = executable.read(Location::start(code.update.counters), COUNTERS)?;
+        executable.write(code.counter(Counter::LossSum), &[0.0; 2])?;
+        let value = |which: Counter| f64::from(counters[which as usize]);
+        Ok(Progress {
+            steps: value(Counter::Steps) as u64,
+            skipped_steps: value(Counter::Skipped) as u64,
+            loss: (value(Counter::RowSum) > 0.0).then(|| value(Counter::LossSum) / value(Counter::RowSum)),
+            rows: value(Counter::RowSum) as u64 * code.system.graph.fixed_batch.unwrap_or(1) as u64,
+            learning_rate: value(Counter::Rate),
+            bad_step: Some(value(Counter::BadStep) as u64).filter(|&step| step > 0),
+        })
     }
 
     /// Replaces the rate, or the start of its cosine, for the steps from now on.
@@ -266,17 +157,31 @@ impl Trainer {
         let training = Training { learning_rate, ..self.training.clone() };
         training.validate()?;
         self.training = training;
-        self.executable.write(self.layout.counter(Counter::BaseRate), &[learning_rate as f32])
+        let Variant { code, executable, .. } = self.variants.current_mut();
+        executable.write(code.counter(Counter::BaseRate), &[learning_rate as f32])
     }
 
-    /// The output for each row of `input`, with the present weights.
+    /// The output for each row of `input`, with the present weights. For several inputs or outputs, use a
+    /// [`predictor`](Self::predictor).
     pub fn predict(&mut self, input: &Array) -> Result<Array> {
-        self.layout.inference.predict(&mut self.executable, &self.layout.system.graph, input)
+        let (graph, inputs) = self.variants.graph_for(&input.into())?;
+        let (rows, goals) =
+            (accept_inputs(&graph, &inputs)?, self.variants.options.loss.usual_goals(&graph)?);
+        let Variant { code, executable, .. } = self.select(Key { graph, goals }, &inputs, rows)?;
+        let output = code.inference.run(executable, &inputs, rows)?.swap_remove(0);
+        if output.values().iter().any(|value| value.is_nan()) {
+            self.variants.blame_indices(&inputs, rows)?;
+        }
+        Ok(output)
     }
 
     /// A predictor for batches of another size. It reads the weights that this trainer updates, with no copy.
     pub fn predictor(&self, batch: usize) -> Result<Predictor> {
-        Predictor::bound_to(&self.store, &self.model, &Options { batch, ..self.options.clone() })
+        Predictor::bound_to(
+            &self.variants.store,
+            &self.model,
+            &Options { batch, ..self.variants.options.clone() },
+        )
     }
 
     /// The model with the present weights.
@@ -290,45 +195,27 @@ impl Trainer {
 
     /// The size of a step's work, the optimizer's included.
     pub fn statistics(&self) -> Statistics {
-        let dispatches = self.executable.dispatches(0..self.layout.finish.end);
-        Statistics::new(
-            &self.layout.system,
-            &self.layout.program,
-            self.executable.capacity(),
-            dispatches,
-            self.executable.bytes(),
-        )
+        let Variant { code, executable, .. } = self.variants.current();
+        let dispatches = executable.dispatches(0..code.finish.end);
+        Statistics::new(&code.system, &code.program, executable.capacity(), dispatches, executable.bytes())
     }
 
     /// Reads one kind of state, by parameter. Each bank is read once.
     fn read_state(&mut self, state: State) -> Result<Vec<(String, Array)>> {
-        let (layout, mut banks) = (&self.layout, HashMap::new());
+        let (Variant { code: layout, executable, .. }, mut banks) =
+            (self.variants.current_mut(), HashMap::new());
         let read = |(node, stretch): &(NodeId, Trained)| {
             let (node, Location { slot, offset }) =
                 (&layout.system.graph.nodes[*node], layout.location(state, stretch));
             let bank = match banks.entry(slot) {
                 hash_map::Entry::Occupied(known) => known.into_mut(),
                 hash_map::Entry::Vacant(new) => {
-                    new.insert(self.executable.read(Location::start(slot), layout.program.slots[slot].len)?)
+                    new.insert(executable.read(Location::start(slot), layout.program.slots[slot].len)?)
                 }
             };
             Ok((node.name.clone(), Array::from_fn(&node.shape[..], |at| bank[offset + at])))
         };
         layout.system.trained.iter().map(read).collect()
-    }
-}
-
-impl TrainingProgram {
-    fn progress(&self, counters: &[f32]) -> Progress {
-        let value = |which: Counter| f64::from(counters[which as usize]);
-        Progress {
-            steps: value(Counter::Steps) as u64,
-            skipped_steps: value(Counter::Skipped) as u64,
-            loss: (value(Counter::RowSum) > 0.0).then(|| value(Counter::LossSum) / value(Counter::RowSum)),
-            rows: value(Counter::RowSum) as u64 * self.system.graph.fixed_batch.unwrap_or(1) as u64,
-            learning_rate: value(Counter::Rate),
-            bad_step: Some(value(Counter::BadStep) as u64).filter(|&step| step > 0),
-        }
     }
 }
 

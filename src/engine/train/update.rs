@@ -51,23 +51,33 @@ fn whole(w: &mut Writer, slot: SlotId) -> View {
     w.load(Location::start(slot), &[len])
 }
 
+/// A slot in parts of up to `span` elements.
+fn parts(w: &mut Writer, slot: SlotId, span: usize) -> Vec<View> {
+    let len = w.program.slots[slot].len;
+    (0..len)
+        .step_by(span)
+        .map(|offset| w.load(Location { slot, offset }, &[span.min(len - offset)]))
+        .collect()
+}
+
 /// Writes a phase that adds the loss and the gradients of a piece to those of the pieces before
 /// it. Returns the flag that marks a batch's first piece, and the slots of the sums.
-pub(super) fn write_accumulation(w: &mut Writer, pieces: &[SlotId]) -> (Location, Vec<SlotId>) {
+pub(super) fn write_accumulation(w: &mut Writer, pieces: &[SlotId], span: usize) -> (Location, Vec<SlotId>) {
     let flag = Location::start(w.program.add_slot(Size::fixed(1)));
     let first = w.load(flag, &[]);
     let sum = |&piece: &SlotId| {
         let slot = w.program.add_slot(w.program.slots[piece]);
-        let (sum, more) = (whole(w, slot), whole(w, piece));
-        let sum = w.map(&[&first, &sum, &more], |v| v[0].select(v[2], v[1] + v[2]));
-        w.store(&sum, Location::start(slot));
+        for (number, (sum, more)) in parts(w, slot, span).iter().zip(parts(w, piece, span)).enumerate() {
+            let sum = w.map(&[&first, sum, &more], |v| v[0].select(v[2], v[1] + v[2]));
+            w.store(&sum, Location { slot, offset: number * span });
+        }
         slot
     };
     (flag, pieces.iter().map(sum).collect())
 }
 
 impl Update {
-    /// Writes the phases that turn a loss and its gradients into new weights.
+    /// Writes the phases that turn a loss and its gradients into new weights, in loops over up to `span` of them.
     pub fn write(
         w: &mut Writer,
         system: &System,
@@ -75,23 +85,27 @@ impl Update {
         loss: SlotId,
         gradients: &[SlotId],
         orthogonal: &[NodeId],
+        span: usize,
     ) -> Self {
         w.next_phase();
         w.label = "optimizer".into();
         let counters = w.program.add_shared_slot("counters".to_owned(), COUNTERS);
-        let banks: Vec<View> = gradients.iter().map(|&slot| whole(w, slot)).collect();
+        let banks: Vec<View> = gradients.iter().flat_map(|&slot| parts(w, slot, span)).collect();
         let (decision, next) = decide(w, training, counters, loss, &banks);
 
         w.next_phase();
         w.store(&next, Location::start(counters));
         let moment = |order: usize| {
-            let slot = |(bank, gradient): (usize, &View)| {
-                w.program.add_shared_slot(format!("moment {order} of bank {bank}"), gradient.len())
+            let slot = |(bank, gradient): (usize, &SlotId)| {
+                w.program
+                    .add_shared_slot(format!("moment {order} of bank {bank}"), w.program.slots[*gradient].len)
             };
-            banks.iter().enumerate().map(slot).collect()
+            gradients.iter().enumerate().map(slot).collect()
         };
         let moments: Vec<Vec<SlotId>> = (0..training.moments()).map(moment).collect();
-        for run in runs(system.trained.iter().map(|&(_, stretch)| stretch)) {
+        // As in PyTorch, a parameter that this loss does not reach neither decays nor follows its momentum.
+        let reached = system.trained.iter().filter(|(node, _)| system.b.crossings[*node].is_some());
+        for run in runs(reached.map(|&(_, stretch)| stretch), span) {
             descend(w, training, &decision, run, gradients, &moments);
         }
         restore_orthogonality(w, system, orthogonal, &decision.apply);

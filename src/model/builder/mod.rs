@@ -69,7 +69,7 @@ impl Builder {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             random: fastrand::Rng::with_seed(seed),
             graph: GraphProto { name: "nilgrad".to_owned(), ..GraphProto::default() },
-            lowering: Lowering::new(BatchMode::Dynamic),
+            lowering: Lowering::new(BatchMode::Dynamic, OPSET),
             names: Vec::new(),
             layers: HashMap::new(),
             orthogonal: BTreeSet::new(),
@@ -84,7 +84,7 @@ impl Builder {
                 return Err(Error::Model(format!("\"{name}\" is a second input, but a model has only one")));
             }
             b.graph.input.push(batch_first(name, Type::F32, "batch", row));
-            b.lowering.input(name, Type::F32, row)
+            b.lowering.input(name, Type::F32, &[&[1], row].concat(), true).map(drop)
         })
     }
 
@@ -287,7 +287,7 @@ impl Builder {
                 domain: domain.to_owned(),
                 ..NodeProto::default()
             };
-            b.lowering.node(number, &node)?;
+            b.lowering.node(Some(number), &node)?;
             b.graph.node.push(node);
             Ok(())
         })

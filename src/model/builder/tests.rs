@@ -70,7 +70,7 @@ fn finish_returns_the_first_error() {
     let cases: [(Mistake, &str); 8] = [
         (|b, x| b.reshape(x, &[0, 5]), "cannot reshape"),
         (|b, x| b.softmax(x, 0), "along the batch axis"),
-        (|b, x| b.op("Einsum", &[x], &[]), "unsupported operations: Einsum"),
+        (|b, x| b.op("Det", &[x], &[]), "unsupported operations: Det"),
         (|b, x| b.op("ReduceMean", &[x], &[("axes", [1].into())]), "axes as an input"),
         (|b, x| b.linear("huge", x, usize::MAX), "limit"),
         (|b, _| b.input("second", &[4]), "second input"),

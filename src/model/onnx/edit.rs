@@ -32,7 +32,7 @@ impl Head {
         let weight_axis = match kind {
             LayerKind::Matrix if input == 0 && graph.nodes[weight].shape.len() == 2 => 1,
             LayerKind::Filters { groups: 1, transposed } if input == 0 => usize::from(transposed),
-            LayerKind::Matrix | LayerKind::Filters { .. } | LayerKind::Grid => {
+            LayerKind::Matrix | LayerKind::Filters { .. } | LayerKind::Grid | LayerKind::Embedding => {
                 return Err(refuse("is neither a linear layer nor a convolution without groups"));
             }
         };
@@ -46,7 +46,7 @@ impl Head {
             let axis = axis.ok_or_else(|| refuse("has no bias for each output"))?;
             parameters.push((bias.name.clone(), bias.shape.clone(), axis));
         }
-        let output = &graph.nodes[graph.output].shape;
+        let output = &graph.nodes[graph.output()].shape;
         Ok(Self {
             name: node.name.clone(),
             parameters,
@@ -88,7 +88,7 @@ pub(crate) fn replace_initializer(graph: &mut GraphProto, name: &str, values: &A
 /// pooling does, only a softmax or a sigmoid at the very end goes.
 pub(crate) fn end_in_logits(model: &mut ModelProto, head: &Head) -> Result<()> {
     let import = Import::new(model)?;
-    let (mut nodes, output) = (Vec::from_iter(import.needed_nodes().cloned()), import.output.to_owned());
+    let (mut nodes, output) = (Vec::from_iter(import.needed_nodes().cloned()), import.outputs[0].to_owned());
     let (count, layer) = (nodes.len(), last_reader(&nodes, head).unwrap_or(nodes.len() - 1));
     if head.has_output_shape {
         nodes.truncate(layer + 1);
@@ -149,11 +149,15 @@ pub(crate) fn global_pools(graph: &Graph) -> HashSet<&str> {
     graph.nodes.iter().filter(is_global).map(|node| &*node.name).collect()
 }
 
-/// Declares the shape of a row of the input or the output, and keeps its batch axis.
-pub(crate) fn declare_row(info: &mut ValueInfo, row: &[usize]) {
+/// Declares the shape of a row of an input or an output. The batch axis stays, and with `keep_open` so do
+/// the other open lengths.
+pub(crate) fn declare_row(info: &mut ValueInfo, row: &[usize], keep_open: bool) {
     let shape = info.r#type.as_mut().and_then(|r#type| r#type.tensor_type.as_mut()?.shape.as_mut());
     if let Some(shape) = shape {
-        shape.dim.truncate(1);
-        shape.dim.extend(row.iter().copied().map(Dimension::fixed));
+        let old = shape.dim.split_off(shape.dim.len().min(1));
+        let open = |axis: usize| old.get(axis).filter(|dim| keep_open && dim.dim_value.is_none()).cloned();
+        shape
+            .dim
+            .extend(row.iter().enumerate().map(|(axis, &len)| open(axis).unwrap_or(Dimension::fixed(len))));
     }
 }

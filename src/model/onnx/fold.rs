@@ -1,106 +1,106 @@
-//! Computes operations on small constants at import. This is what resolves shape arithmetic.
+//! Computes operations on constants at import. This is what resolves shape arithmetic.
 
 use super::tensor::checked_count;
-use super::value::{Element, OnnxValue};
-use crate::base::limits::MAX_FOLDED;
+use super::value::{Element, OnnxValue, Origin};
 use crate::base::shape::broadcast;
-use crate::graph::Op;
-use crate::graph::function::Function;
+use crate::graph::{Op, shapes};
 use crate::program::View;
 
 /// A shape and its elements; `None` where the work is left to the graph.
 pub(crate) type Folded = Option<(Vec<usize>, Vec<Element>)>;
 
-/// The functions that exist only for constants.
-fn constant_only(name: &str) -> Option<fn([f64; 3]) -> f64> {
-    Some(match name {
-        "integer Div" => |[x, y, _]| (x / y).trunc(),
-        "Mod" => |[x, y, _]| x - y * (x / y).floor(),
-        "Mod with fmod" => |[x, y, _]| x % y,
-        "Floor" => |[x, ..]| x.floor(),
-        "Ceil" => |[x, ..]| x.ceil(),
-        "Cast to an integer type" => |[x, ..]| x.trunc(),
-        _ => return None,
-    })
-}
-
-/// The element-wise function `name`, if its operands are known.
-pub(crate) fn elementwise(name: &str, settings: [f64; 2], operands: &[OnnxValue]) -> Result<Folded, String> {
-    let known: Option<Vec<_>> = operands.iter().map(OnnxValue::known).collect();
-    let Some(known) = known else { return Ok(None) };
-    let function: Box<dyn Fn([f64; 3]) -> f64> = match (Function::named(name), constant_only(name)) {
-        (Some(row), _) if row.arity() == operands.len() => Box::new(row.evaluator(settings)),
-        (_, Some(function)) => Box::new(function),
-        _ => return Ok(None),
-    };
-    let shape = operands.iter().try_fold(Vec::new(), |shape, operand| broadcast(&shape, &operand.shape))?;
-    let count = checked_count(&shape)?;
-    if count > MAX_FOLDED {
-        return Ok(None);
-    }
-    if count == 0 {
-        return Ok(Some((shape, Vec::new())));
-    }
-    let views: Vec<View> =
-        operands.iter().map(|x| View::counting(&x.shape, 0, 1).broadcast(&shape)).collect();
-    let element = |index: usize| {
-        let (mut values, mut from_batch) = ([0.0; 3], false);
-        for ((value, elements), view) in values.iter_mut().zip(&known).zip(&views) {
-            let element = elements[view.read.at.at(index, &shape) as usize];
-            *value = element.value;
-            from_batch |= element.from_batch;
-        }
-        Element { value: function(values), from_batch }
-    };
-    let elements = (0..count).map(element).collect();
-    Ok(Some((shape, elements)))
-}
-
-/// An operation that only moves elements, if its operands are known. The caller has checked that
-/// it fits them.
-pub(crate) fn movement(op: &Op, operands: &[OnnxValue]) -> Result<Folded, String> {
+/// `op`, if its operands are known and its result has at most `limit` elements. The caller has checked that
+/// an operation which moves elements fits them.
+pub(crate) fn fold(op: &Op, operands: &[OnnxValue], limit: usize) -> Result<Folded, String> {
     let known: Option<Vec<_>> = operands.iter().map(OnnxValue::known).collect();
     let (Some(known), Some(x)) = (known, operands.first()) else { return Ok(None) };
+    let with_len = |axes: &[usize], len: usize| {
+        Vec::from_iter((0..x.rank()).map(|axis| if axes.contains(&axis) { len } else { x.shape[axis] }))
+    };
     let shape: Vec<usize> = match op {
+        Op::Elementwise(function, _) if function.arity() == operands.len() => {
+            operands.iter().try_fold(Vec::new(), |shape, operand| broadcast(&shape, &operand.shape))?
+        }
         Op::Reshape(shape) | Op::Expand(shape) => shape.clone(),
         Op::Transpose(order) => order.iter().map(|&axis| x.shape[axis]).collect(),
         Op::Slice(ranges) => ranges.iter().map(|range| range.len).collect(),
-        Op::Concat(axis) => return concat(*axis, operands, &known),
+        Op::Concat(axis) => with_len(&[*axis], operands.iter().map(|part| part.shape[*axis]).sum()),
+        Op::Sum(axes) | Op::Max(axes) => with_len(axes, 1),
+        Op::Gather(axis) => shapes::indexed(&x.shape, &operands[1].shape, *axis, x.shape[*axis])?,
+        Op::Guard(bounds) if known[0].iter().all(|element| bounds.holds(element.value)) => x.shape.clone(),
         _ => return Ok(None),
     };
     let count = checked_count(&shape)?;
-    if count > MAX_FOLDED {
+    if count > limit {
         return Ok(None);
     }
     if count == 0 {
         return Ok(Some((shape, Vec::new())));
     }
-    // Each element's number in the operand, as its value.
-    let numbers = View::counting(&x.shape, 0, 1);
-    let numbers = match op {
-        Op::Expand(_) => numbers.broadcast(&shape),
-        Op::Transpose(order) => numbers.transposed(order),
-        Op::Slice(ranges) => numbers.sliced(ranges),
-        _ => View::counting(&shape, 0, 1),
+    // Each element's number in an operand, as its value.
+    let numbers = |x: &OnnxValue| View::counting(&x.shape, 0, 1);
+    let at = |view: &View, index: usize| view.read.at.at(index, &view.dims) as usize;
+    let moved = |view: View| (0..count).map(|index| known[0][at(&view, index)]).collect();
+    let elements = match op {
+        Op::Elementwise(function, settings) => {
+            let evaluate = function.evaluator(*settings);
+            let views = Vec::from_iter(operands.iter().map(|x| numbers(x).broadcast(&shape)));
+            let element = |index: usize| {
+                let own =
+                    [0, 1, 2].map(|n| views.get(n).map_or(Element::plain(0.0), |v| known[n][at(v, index)]));
+                Element {
+                    value: evaluate(own.map(|e| e.value)),
+                    origin: origin(function.name, own.map(|e| e.origin)),
+                }
+            };
+            (0..count).map(element).collect()
+        }
+        Op::Expand(_) => moved(numbers(x).broadcast(&shape)),
+        Op::Transpose(order) => moved(numbers(x).transposed(order)),
+        Op::Slice(ranges) => moved(numbers(x).sliced(ranges)),
+        Op::Concat(axis) => {
+            let blocks: usize = shape[..*axis].iter().product();
+            let parts = |block| {
+                known.iter().flat_map(move |all| &all[block * (all.len() / blocks)..][..all.len() / blocks])
+            };
+            (0..blocks).flat_map(parts).copied().collect()
+        }
+        Op::Sum(_) | Op::Max(_) => {
+            let sums = matches!(op, Op::Sum(_));
+            let mut results = vec![Element::plain(if sums { 0.0 } else { f64::NEG_INFINITY }); count];
+            let places = View::counting(&shape, 0, 1).broadcast(&x.shape);
+            for (index, next) in known[0].iter().enumerate() {
+                let result = &mut results[at(&places, index)];
+                if sums {
+                    result.value += next.value;
+                } else if next.value > result.value || next.value.is_nan() {
+                    result.value = next.value;
+                }
+                result.origin = origin("", [result.origin, next.origin, Origin::Fixed]);
+            }
+            results
+        }
+        Op::Gather(axis) => {
+            let first = numbers(x).along(*axis, 0, 1, 1).broadcast(&shape);
+            let (indices, stride) =
+                (numbers(&operands[1]).broadcast(&shape), numbers(x).read.at.strides[*axis]);
+            let index =
+                |element: usize| (known[1][at(&indices, element)].value as usize).min(x.shape[*axis] - 1);
+            (0..count)
+                .map(|element| known[0][at(&first, element) + index(element) * stride as usize])
+                .collect()
+        }
+        _ => known[0].to_vec(),
     };
-    let elements = (0..count).map(|index| known[0][numbers.read.at.at(index, &shape) as usize]).collect();
     Ok(Some((shape, elements)))
 }
 
-fn concat(axis: usize, operands: &[OnnxValue], known: &[&[Element]]) -> Result<Folded, String> {
-    let mut shape = operands[0].shape.clone();
-    shape[axis] = operands.iter().map(|operand| operand.shape[axis]).sum();
-    let count = checked_count(&shape)?;
-    if count > MAX_FOLDED {
-        return Ok(None);
+/// Exporters write a length as (batch × length) / batch, which does not depend on the batch.
+fn origin(function: &str, operands: [Origin; 3]) -> Origin {
+    use Origin::{Batch, BatchMultiple, Fixed};
+    match (function, operands) {
+        (_, [Fixed, Fixed, Fixed]) | ("Div" | "FloorDiv", [BatchMultiple, BatchMultiple, _]) => Fixed,
+        ("Mul", [BatchMultiple, Fixed, _] | [Fixed, BatchMultiple, _]) => BatchMultiple,
+        _ => Batch,
     }
-    let blocks = if count == 0 { 0 } else { shape[..axis].iter().product() };
-    let mut elements = Vec::with_capacity(count);
-    for block in 0..blocks {
-        for part in known {
-            let len = part.len() / blocks;
-            elements.extend_from_slice(&part[block * len..][..len]);
-        }
-    }
-    Ok(Some((shape, elements)))
 }

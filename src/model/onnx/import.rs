@@ -1,31 +1,35 @@
 //! Lowers a whole ONNX model: one row at a time where it can, else the batch as a whole.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use prost::Message;
 
 use super::inline::inline;
 use super::lowering::{ConstantUse, Lowering};
 use super::operators::own;
-use super::proto::{GraphProto, ModelProto, NodeProto, TensorProto, ValueInfo, is_standard};
+use super::proto::{GraphProto, ModelProto, NodeProto, TensorProto, is_standard};
 use super::rows::BatchMode;
-use super::tensor::Type;
-use super::{operators, order, quoted};
-use crate::base::limits::{MAX_BYTES, MAX_ELEMENTS, OPSETS};
+use super::signature::{Lengths, Signature};
+use super::{operators, order};
+use crate::base::limits::{MAX_BYTES, OPSETS};
+use crate::base::text::quoted;
 use crate::base::{Error, Result};
-use crate::graph::Graph;
+use crate::graph::{Graph, Parameter};
 
 /// The batch sizes tried at load on a model that mixes rows and names no size. Its shapes may suit only some.
 const TRIAL_BATCHES: [usize; 3] = [2, 1, 240];
+/// Likewise the open lengths: tokens, small images, images of the usual size, and sound.
+const TRIAL_LENGTHS: [usize; 6] = [16, 8, 64, 224, 3, 4096];
 
-/// How a model takes its batch.
-#[derive(Clone, Debug)]
-pub(crate) struct Batching {
+/// A model as a graph, for one set of lengths.
+#[derive(Default)]
+pub(crate) struct Imported {
+    pub graph: Graph,
+    pub constant_uses: Vec<ConstantUse>,
     /// Why one graph can't serve every batch size.
     pub obstacle: Option<String>,
-    /// The only batch size, where the file fixes it and there is an obstacle.
-    pub only: Option<usize>,
+    pub lengths: Lengths,
 }
 
 /// A model that has been checked and put in order.
@@ -34,15 +38,10 @@ pub(crate) struct Import<'a> {
     graph: &'a GraphProto,
     nodes: Vec<Cow<'a, NodeProto>>,
     order: Vec<usize>,
-    input: Input<'a>,
-    pub output: &'a str,
-}
-
-struct Input<'a> {
-    name: &'a str,
-    element_type: Type,
-    batch: Option<usize>,
-    row: Vec<usize>,
+    pub signature: Signature,
+    pub outputs: Vec<&'a str>,
+    /// Values to take in place of the file's.
+    pub parameters: &'a [Parameter],
 }
 
 impl<'a> Import<'a> {
@@ -50,16 +49,21 @@ impl<'a> Import<'a> {
         let graph = model.graph.as_ref().ok_or_else(|| Error::Format("the model has no graph".to_owned()))?;
         let opset = opset(model)?;
         let mut given: HashSet<&str> = graph.initializer.iter().map(|tensor| &*tensor.name).collect();
-        let input = the_one("input", graph.input.iter().filter(|input| !given.contains(&*input.name)))?;
-        let output = &*the_one("output", graph.output.iter())?.name;
-        given.insert(&input.name);
+        let signature = Signature::new(graph.input.iter().filter(|input| !given.contains(&*input.name)))?;
+        let mut seen = HashSet::new();
+        let outputs =
+            Vec::from_iter(graph.output.iter().map(|output| &*output.name).filter(|name| seen.insert(*name)));
+        if outputs.is_empty() {
+            return Err(Error::Model("the model has no output".to_owned()));
+        }
+        given.extend(graph.input.iter().map(|input| &*input.name));
         let nodes = inline(&graph.node, &model.functions)?;
-        let order = order::needed(&nodes, &given, output)?;
+        let order = order::needed(&nodes, &given, &outputs)?;
         require_supported(order.iter().map(|&number| &*nodes[number]))?;
-        Ok(Self { opset, graph, nodes, order, input: Input::new(input)?, output })
+        Ok(Self { opset, graph, nodes, order, signature, outputs, parameters: &[] })
     }
 
-    /// The nodes that the output needs, in the order in which they run.
+    /// The nodes that the outputs need, in the order in which they run.
     pub fn needed_nodes(&self) -> impl Iterator<Item = &NodeProto> {
         self.order.iter().map(|&number| &*self.nodes[number])
     }
@@ -67,33 +71,65 @@ impl<'a> Import<'a> {
     /// The initializers that those nodes read, in the file's order.
     pub fn needed_initializers(&self) -> impl Iterator<Item = &'a TensorProto> {
         let mut read: HashSet<&str> = self.needed_nodes().flat_map(NodeProto::given_inputs).collect();
-        read.insert(self.output);
+        read.extend(&self.outputs);
         self.graph.initializer.iter().filter(move |tensor| read.contains(&*tensor.name))
     }
 
-    pub fn lower(&self, batch: BatchMode) -> Result<(Graph, Vec<ConstantUse>)> {
-        let mut lowering = Lowering::new(batch);
-        lowering.input(self.input.name, self.input.element_type, &self.input.row)?;
+    fn lower(&self, batch: BatchMode, shapes: &[Vec<usize>], with_rows: &[bool]) -> Result<Imported> {
+        let mut lowering = Lowering::new(batch, self.opset);
+        lowering.parameters = self.parameters.iter().map(|p| (p.name.clone(), p.values.clone())).collect();
+        let stored = self.needed_initializers().filter_map(|tensor| tensor.element_type().ok());
+        let mut types = self.signature.inputs.iter().map(|input| input.element_type).chain(stored);
+        lowering.stores_halves = types.any(|kind| kind.is_float() && kind.bytes() == 2);
+        for ((input, shape), &has_rows) in self.signature.inputs.iter().zip(shapes).zip(with_rows) {
+            lowering.input(&input.name, input.element_type, shape, has_rows)?.has_lengths =
+                input.has_lengths();
+        }
         self.needed_initializers().try_for_each(|tensor| lowering.initializer(tensor))?;
-        self.order.iter().try_for_each(|&number| lowering.node(number, &self.nodes[number]))?;
-        lowering.finish(self.output)
+        self.order.iter().try_for_each(|&number| lowering.node(Some(number), &self.nodes[number]))?;
+        let (graph, constant_uses) = lowering.finish(&self.outputs)?;
+        Ok(Imported { graph, constant_uses, obstacle: None, lengths: self.signature.lengths_in(shapes) })
     }
 
-    /// The graph for one row if there is one, else that for some whole batch.
-    pub fn lower_best(&self) -> Result<(Graph, Vec<ConstantUse>, Batching)> {
-        let only = self.input.batch;
-        let obstacle = match self.lower(only.map_or(BatchMode::Dynamic, BatchMode::Baked)) {
-            Ok((graph, uses)) => return Ok((graph, uses, Batching { obstacle: None, only: None })),
+    /// The graph for one row of inputs with these shapes if there is one, else that for the whole batch.
+    pub fn lower_for(&self, shapes: &[Vec<usize>]) -> Result<Imported> {
+        let (baked, rows) = (self.signature.baked_batch(), shapes[self.signature.leader][0]);
+        let by_row =
+            |with_rows| self.lower(baked.map_or(BatchMode::Dynamic, BatchMode::Baked), shapes, with_rows);
+        let [most, fewest] = [false, true].map(|strictly| self.signature.with_rows(shapes, strictly));
+        let obstacle = match by_row(&most) {
             Err(Error::Model(why)) => why,
-            Err(other) => return Err(other),
+            other => return other,
         };
+        if let Some(Ok(lowered)) = (fewest != most).then(|| by_row(&fewest)) {
+            return Ok(lowered);
+        }
+        if let Some(only) = baked.filter(|&only| only != rows) {
+            return Err(Error::Options(format!(
+                "the model takes batches of exactly {only} rows, not {rows}: its file fixes that size, and {obstacle}"
+            )));
+        }
         // A fault of the model fails again here, and is then told with true shapes.
-        let [first, others @ ..] = TRIAL_BATCHES;
-        let (graph, uses) = self.lower(BatchMode::Whole(only.unwrap_or(first))).or_else(|error| {
-            let mut others = others.into_iter().filter(|_| only.is_none());
-            others.find_map(|rows| self.lower(BatchMode::Whole(rows)).ok()).ok_or(error)
-        })?;
-        Ok((graph, uses, Batching { obstacle: Some(obstacle), only }))
+        Ok(Imported { obstacle: Some(obstacle), ..self.lower(BatchMode::Whole(rows), shapes, &most)? })
+    }
+
+    /// The graph for some batch, with the `given` lengths and with others that suit the model.
+    pub fn lower_trial(&self, given: &Lengths) -> Result<Imported> {
+        let open = Vec::from_iter(self.signature.symbols().filter(|name| !given.contains_key(*name)));
+        let batches = self.signature.baked_batch().map_or(TRIAL_BATCHES.to_vec(), |rows| vec![rows]);
+        // Exporters give one length a name for each input that has it, so the given ones are tried first.
+        let mut lens =
+            Vec::from_iter(BTreeSet::from_iter(given.values().copied()).into_iter().chain(TRIAL_LENGTHS));
+        lens.truncate(if open.is_empty() { 1 } else { lens.len() });
+        let mut trials =
+            batches.iter().flat_map(|&rows| lens.iter().map(move |&len| (rows, len))).map(|(rows, len)| {
+                let lengths = given.clone().into_iter().chain(open.iter().map(|&name| (name.clone(), len)));
+                self.lower_for(&self.signature.shapes(rows, &lengths.collect()))
+            });
+        match trials.next().expect("there is a trial") {
+            Err(first @ Error::Model(_)) => trials.find_map(Result::ok).ok_or(first),
+            other => other,
+        }
     }
 }
 
@@ -119,18 +155,6 @@ fn opset(model: &ModelProto) -> Result<i64> {
     }
 }
 
-fn the_one<'a>(what: &str, all: impl Iterator<Item = &'a ValueInfo>) -> Result<&'a ValueInfo> {
-    match all.collect::<Vec<_>>()[..] {
-        [one] => Ok(one),
-        [] => Err(Error::Model(format!("the model has no {what}"))),
-        ref many => Err(Error::Model(format!(
-            "the model has {} {what}s ({}), but nilgrad takes exactly one",
-            many.len(),
-            quoted(many.iter().map(|info| &*info.name))
-        ))),
-    }
-}
-
 fn require_supported<'a>(nodes: impl Iterator<Item = &'a NodeProto>) -> Result<()> {
     let mut missing: BTreeMap<String, Vec<&str>> = BTreeMap::new();
     for node in nodes.filter(|node| !operators::is_supported(node)) {
@@ -138,7 +162,8 @@ fn require_supported<'a>(nodes: impl Iterator<Item = &'a NodeProto>) -> Result<(
         missing.entry(domain + &node.op_type).or_default().push(node.label());
     }
     let describe = |(name, nodes): (String, Vec<&str>)| {
-        format!("{name} ({} {})", if nodes.len() == 1 { "node" } else { "nodes" }, quoted(nodes))
+        let (noun, advice) = (if nodes.len() == 1 { "node" } else { "nodes" }, operators::advice(&name));
+        format!("{name} ({noun} {}): {advice}", quoted(nodes))
     };
     if missing.is_empty() {
         Ok(())
@@ -147,27 +172,15 @@ fn require_supported<'a>(nodes: impl Iterator<Item = &'a NodeProto>) -> Result<(
     }
 }
 
-impl<'a> Input<'a> {
-    fn new(info: &'a ValueInfo) -> Result<Self> {
-        let refuse = |why: &str| Error::Model(format!("the input \"{}\" {why}", info.name));
-        let tensor = info.r#type.as_ref().and_then(|r#type| r#type.tensor_type.as_ref());
-        let element_type = tensor.and_then(|tensor| Type::numbered(tensor.elem_type.into()));
-        let element_type =
-            element_type.filter(|kind| kind.is_float()).ok_or_else(|| refuse("is not a tensor of floats"))?;
-        let shape = tensor.and_then(|tensor| tensor.shape.as_ref()).ok_or_else(|| refuse("has no shape"))?;
-        let mut lens =
-            shape.dim.iter().map(|dim| usize::try_from(dim.dim_value?).ok().filter(|&len| len > 0));
-        let batch = lens.next().ok_or_else(|| refuse("is a scalar, so it has no batch axis"))?;
-        if batch.is_some_and(|rows| rows > MAX_ELEMENTS) {
-            return Err(refuse(&format!("has more than the limit of {MAX_ELEMENTS} rows")));
+/// Moves the weights that subgraphs store to the model's own graph, where they are parameters.
+pub(crate) fn hoist_weights(graph: &mut GraphProto) {
+    let mut nodes: Vec<&mut NodeProto> = graph.node.iter_mut().collect();
+    while let Some(node) = nodes.pop() {
+        for body in node.attribute.iter_mut().filter_map(|attribute| attribute.g.as_deref_mut()) {
+            let is_weight = |tensor: &mut TensorProto| tensor.is_float() && !tensor.dims.is_empty();
+            graph.initializer.extend(body.initializer.extract_if(.., is_weight));
+            nodes.extend(&mut body.node);
         }
-        let fixed = |(len, axis): (Option<usize>, usize)| {
-            len.ok_or_else(|| {
-                refuse(&format!("has no fixed length on axis {axis}; only the batch, axis 0, can vary"))
-            })
-        };
-        let row = lens.zip(1..).map(fixed).collect::<Result<_>>()?;
-        Ok(Self { name: &info.name, element_type, batch, row })
     }
 }
 

@@ -30,17 +30,39 @@ pub(crate) fn inline<'a>(
     if measure(nodes, &functions, 0, &mut HashMap::new())?.0 > MAX_NODES {
         return Err(Error::Limit(format!("the model has more than the limit of {MAX_NODES} nodes")));
     }
-    let mut pending: Vec<_> = nodes.iter().rev().map(Cow::Borrowed).collect();
-    let (mut inlined, mut seen, mut budget) = (Vec::new(), 0, Budget(MAX_EXPANSION_BYTES));
-    while let Some(node) = pending.pop() {
-        seen += 1;
-        let Some(&function) = functions.get(&callee(&node)) else {
+    Inliner { functions, calls: 0, budget: Budget(MAX_EXPANSION_BYTES) }.expand(nodes, 0)
+}
+
+struct Inliner<'f> {
+    functions: HashMap<Name<'f>, &'f FunctionProto>,
+    calls: usize,
+    budget: Budget,
+}
+
+impl Inliner<'_> {
+    /// `depth` counts the subgraphs around the nodes.
+    fn expand<'a>(&mut self, nodes: &'a [NodeProto], depth: usize) -> Result<Vec<Cow<'a, NodeProto>>> {
+        if depth > MAX_CALL_DEPTH {
+            return Err(Error::Limit(format!("the model's subgraphs lie more than {MAX_CALL_DEPTH} deep")));
+        }
+        let (mut pending, mut inlined) = (Vec::from_iter(nodes.iter().rev().map(Cow::Borrowed)), Vec::new());
+        while let Some(mut node) = pending.pop() {
+            self.calls += 1;
+            if let Some(&function) = self.functions.get(&callee(&node)) {
+                let body = instantiate(function, &node, self.calls, &mut self.budget)?;
+                pending.extend(body.into_iter().rev().map(Cow::Owned));
+                continue;
+            }
+            if !self.functions.is_empty() && node.attribute.iter().any(|attribute| attribute.g.is_some()) {
+                for graph in node.to_mut().attribute.iter_mut().filter_map(|attribute| attribute.g.as_mut()) {
+                    graph.node =
+                        self.expand(&graph.node, depth + 1)?.into_iter().map(Cow::into_owned).collect();
+                }
+            }
             inlined.push(node);
-            continue;
-        };
-        pending.extend(instantiate(function, &node, seen, &mut budget)?.into_iter().rev().map(Cow::Owned));
+        }
+        Ok(inlined)
     }
-    Ok(inlined)
 }
 
 /// How many nodes inlining would meet, calls included, and how deep the calls go. It makes none of them.
@@ -99,14 +121,16 @@ fn instantiate(
     let attributes: HashMap<&str, &AttributeProto> =
         function.attribute_proto.iter().chain(&call.attribute).map(|given| (&*given.name, given)).collect();
 
+    let rename = |name: &mut String| {
+        *name = names.get(&**name).map_or_else(|| format!("call#{number}/{name}"), |&own| own.to_owned());
+        name.len()
+    };
     let mut body = function.node.clone();
-    for node in &mut body {
+    let mut open: Vec<&mut NodeProto> = body.iter_mut().collect();
+    while let Some(node) = open.pop() {
         node.name = format!("{}/{}", call.label(), node.label());
         budget.spend(node.name.len())?;
-        for name in node.input.iter_mut().chain(&mut node.output) {
-            *name = names.get(&**name).map_or_else(|| format!("call#{number}/{name}"), |&own| own.to_owned());
-            budget.spend(name.len())?;
-        }
+        node.input.iter_mut().chain(&mut node.output).try_for_each(|name| budget.spend(rename(name)))?;
         for attribute in std::mem::take(&mut node.attribute) {
             if attribute.ref_attr_name.is_empty() {
                 node.attribute.push(attribute);
@@ -114,6 +138,12 @@ fn instantiate(
                 budget.spend(given.encoded_len())?;
                 node.attribute.push(AttributeProto { name: attribute.name, ..given.clone() });
             }
+        }
+        for graph in node.attribute.iter_mut().filter_map(|attribute| attribute.g.as_deref_mut()) {
+            let ends = graph.input.iter_mut().chain(&mut graph.output).map(|end| &mut end.name);
+            let stored = graph.initializer.iter_mut().map(|tensor| &mut tensor.name);
+            ends.chain(stored).try_for_each(|name| budget.spend(rename(name)))?;
+            open.extend(&mut graph.node);
         }
     }
     Ok(body)

@@ -1,18 +1,18 @@
 //! The state of one translation from ONNX to a graph, which takes a node at a time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::call::Call;
-use super::fold::{self, Folded};
+use super::fold::fold;
 use super::operators;
-use super::proto::{NodeProto, TensorProto};
+use super::proto::{GraphProto, NodeProto, TensorProto};
 use super::rows::{BatchMode, USES_BATCH_SIZE};
 use super::tensor::Type;
 use super::tidy::tidy;
-use super::value::{Element, Fault, Lowered, OnnxValue, Place, Source};
-use crate::base::limits::{MAX_EXPANSION_BYTES, MAX_FOLDED, MAX_FOLDED_IN_ALL, MAX_NODES};
+use super::value::{Element, Fault, Lowered, OnnxValue, Place, Source, require};
+use crate::base::limits::{MAX_EVALUATED, MAX_EXPANSION_BYTES, MAX_FOLDED, MAX_FOLDED_IN_ALL, MAX_NODES};
 use crate::base::{Array, Error, Result};
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::{Graph, Input, NodeId, Op, Output};
 
 /// A use of a float initializer as a constant.
 #[derive(Clone, Debug)]
@@ -27,25 +27,37 @@ pub(crate) struct ConstantUse {
 
 pub(crate) struct Lowering {
     pub batch: BatchMode,
+    opset: i64,
     graph: Graph,
-    values: HashMap<String, OnnxValue>,
+    /// The named values of the model's graph, and then of each subgraph that is open.
+    scopes: Vec<HashMap<String, OnnxValue>>,
     /// The float initializers in the file's order, each with its node once it has one.
     initializers: Vec<(TensorProto, Option<NodeId>)>,
+    /// The parameters that an earlier lowering has read already.
+    pub parameters: HashMap<String, Array>,
+    /// Whether the file stores floats of 16 bits. All of it is then computed in `f32`, its casts included.
+    pub stores_halves: bool,
     constant_uses: Vec<ConstantUse>,
+    /// The initializers that a setting was computed from, each with the node that has the setting.
+    frozen: BTreeSet<(String, String)>,
     /// The name of the ONNX node in hand.
-    label: String,
+    pub label: String,
     folded_elements: usize,
     name_bytes: usize,
 }
 
 impl Lowering {
-    pub fn new(batch: BatchMode) -> Self {
+    pub fn new(batch: BatchMode, opset: i64) -> Self {
         Self {
             batch,
+            opset,
             graph: Graph::default(),
-            values: HashMap::new(),
+            scopes: vec![HashMap::new()],
             initializers: Vec::new(),
+            parameters: HashMap::new(),
+            stores_halves: false,
             constant_uses: Vec::new(),
+            frozen: BTreeSet::new(),
             label: String::new(),
             folded_elements: 0,
             name_bytes: 0,
@@ -53,25 +65,34 @@ impl Lowering {
     }
 
     pub fn value(&self, name: &str) -> Option<&OnnxValue> {
-        self.values.get(name)
+        self.scopes.iter().rev().find_map(|scope| scope.get(name))
     }
 
     fn define(&mut self, name: &str, value: OnnxValue) -> Result<()> {
-        match self.values.insert(name.to_owned(), value) {
+        match self.scopes.last_mut().and_then(|scope| scope.insert(name.to_owned(), value)) {
             Some(_) => Err(Error::Model(format!("the model defines \"{name}\" twice"))),
             None => Ok(()),
         }
     }
 
-    /// Defines the input, from the shape of one row without the batch axis.
-    pub fn input(&mut self, name: &str, element_type: Type, row: &[usize]) -> Result<()> {
-        let (rows, places) = match self.batch {
-            BatchMode::Whole(rows) => (rows, Vec::new()),
-            _ => (1, vec![Place { axis: 0, inner: 1 }]),
-        };
-        let shape = [&[rows], row].concat();
-        let source = Source::Node(self.graph.add(name, Op::Input(shape.clone()), &[])?);
-        self.define(name, OnnxValue { source, element_type, shape, places })
+    /// Defines an input from its full shape. If it `has_rows`, axis 0 is the batch.
+    pub fn input(
+        &mut self,
+        name: &str,
+        element_type: Type,
+        shape: &[usize],
+        has_rows: bool,
+    ) -> Result<&mut Input> {
+        let (mut shape, mut places) = (shape.to_vec(), Vec::new());
+        let is_whole = matches!(self.batch, BatchMode::Whole(_));
+        if has_rows && !is_whole {
+            (shape[0], places) = (1, vec![Place { axis: 0, inner: 1 }]);
+        }
+        let node = self.graph.add_input(name, &shape, has_rows || is_whole, element_type.bounds())?;
+        self.define(name, OnnxValue { source: Source::Node(node), element_type, shape, places })?;
+        let input = self.graph.inputs.last_mut().expect("it has just been added");
+        input.has_rows = has_rows;
+        Ok(input)
     }
 
     pub fn initializer(&mut self, tensor: &TensorProto) -> Result<()> {
@@ -87,49 +108,105 @@ impl Lowering {
         self.define(&tensor.name, value)
     }
 
-    /// Lowers the model's node of this number, whose inputs have been defined.
-    pub fn node(&mut self, number: usize, node: &NodeProto) -> Result<()> {
+    /// Lowers a node whose inputs have been defined. `number` is [`Call::number`].
+    pub fn node(&mut self, number: Option<usize>, node: &NodeProto) -> Result<()> {
         node.label().clone_into(&mut self.label);
         let inputs = node.input.iter().map(|name| (!name.is_empty()).then(|| self.read(name)).transpose());
-        let call = Call { node, number, inputs: inputs.collect::<Result<_>>()? };
-        let results = operators::lower(self, &call).map_err(|fault| fault.at(node.label()))?;
+        let call = Call { node, number, opset: self.opset, inputs: inputs.collect::<Result<_>>()? };
+        let results = operators::lower(self, call).map_err(|fault| fault.at(node.label()))?;
         let mut named = node.output.iter().zip(results).filter(|(name, _)| !name.is_empty());
         named.try_for_each(|(name, value)| self.define(name, value))
     }
 
+    /// The outputs of the body of an If, a Loop or a Scan.
+    pub fn subgraph(&mut self, body: &GraphProto, inputs: Vec<OnnxValue>) -> Lowered<Vec<OnnxValue>> {
+        require(body.input.len() == inputs.len(), || {
+            format!("its body takes {} inputs, not {}", body.input.len(), inputs.len())
+        })?;
+        // A body of constants makes no node, and must run into a limit too.
+        self.reserve(16 * body.node.len().max(1))?;
+        let label = self.label.clone();
+        self.scopes.push(body.input.iter().map(|input| input.name.clone()).zip(inputs).collect());
+        for tensor in &body.initializer {
+            let value = self.stored_constant(tensor)?;
+            self.define(&tensor.name, value)?;
+        }
+        body.node.iter().try_for_each(|node| self.node(None, node))?;
+        let outputs = body.output.iter().map(|output| self.read(&output.name)).collect::<Result<_>>()?;
+        self.scopes.pop();
+        self.label = label;
+        Ok(outputs)
+    }
+
     fn read(&self, name: &str) -> Result<OnnxValue> {
         self.value(name).cloned().ok_or_else(|| {
-            Error::Model(format!("\"{name}\" is needed, but only the first output of its node is supported"))
+            Error::Model(format!(
+                "\"{name}\" is needed, but only the first output of its node is supported; export the model without it"
+            ))
         })
     }
 
     /// The finished graph, and the uses of initializers as constants.
-    pub fn finish(mut self, output: &str) -> Result<(Graph, Vec<ConstantUse>)> {
-        let value = self.read(output)?;
-        self.graph.output = match value.source {
-            Source::Node(node) if self.graph.nodes[node].batched => node,
-            _ => return Err(Error::Model(format!("the output \"{output}\" does not depend on the input"))),
-        };
-        if let BatchMode::Whole(rows) = self.batch {
-            self.graph.fixed_batch = Some(rows);
-        } else if !value.places.iter().any(|place| place.axis == 0 && place.inner == value.shape[0]) {
-            return Err(Error::Model(format!("the output \"{output}\" does not have the batch first")));
+    pub fn finish(mut self, outputs: &[&str]) -> Result<(Graph, Vec<ConstantUse>)> {
+        let values: Vec<OnnxValue> = outputs.iter().map(|name| self.read(name)).collect::<Result<_>>()?;
+        if !values.iter().any(|value| self.varies(value)) {
+            return Err(Error::Model(format!("the output \"{}\" does not depend on the input", outputs[0])));
+        }
+        for (&name, value) in outputs.iter().zip(&values) {
+            let has_rows = value.places.iter().any(|place| place.axis == 0 && place.inner == value.shape[0]);
+            match self.batch {
+                BatchMode::Whole(rows) => self.graph.fixed_batch = Some(rows),
+                _ if has_rows && self.is_batched(value) => {}
+                _ => {
+                    return Err(Error::Model(format!("the output \"{name}\" does not have the batch first")));
+                }
+            }
+            name.clone_into(&mut self.label);
+            let node = self.kept_exact(value).and_then(|value| self.node_of(&value));
+            self.graph
+                .outputs
+                .push(Output { name: name.to_owned(), node: node.map_err(|fault| fault.at(name))? });
         }
         let first: Vec<NodeId> = self.initializers.iter().filter_map(|(_, node)| *node).collect();
-        Ok((tidy(&self.graph, &first)?, self.constant_uses))
+        let graph = tidy(&self.graph, &first)?;
+        let learns =
+            |name: &String| graph.parameters.iter().any(|p| p.name == *name && !p.values.shape().is_empty());
+        if let Some((name, node)) = self.frozen.iter().find(|(name, _)| learns(name)) {
+            return Err(Error::Model(format!(
+                "node \"{node}\": a setting is computed from \"{name}\", which is also a weight; store it twice"
+            )));
+        }
+        Ok((graph, self.constant_uses))
     }
 
-    /// Whether `value` depends on the input.
+    /// Whether `value` exists once for each row.
     pub fn is_batched(&self, value: &OnnxValue) -> bool {
         matches!(value.source, Source::Node(node) if self.graph.nodes[node].batched)
+    }
+
+    /// Whether `value` depends on an input.
+    pub fn varies(&self, value: &OnnxValue) -> bool {
+        matches!(value.source, Source::Node(node) if self.graph.nodes[node].varies)
+    }
+
+    /// Whether `value` follows from constants and scalar initializers alone.
+    pub fn is_fixed(&self, value: &OnnxValue) -> bool {
+        let is_weight = |&node: &NodeId| {
+            matches!(self.graph.nodes[node].op, Op::Parameter(_)) && !self.graph.nodes[node].shape.is_empty()
+        };
+        match value.source {
+            Source::Node(node) => !self.varies(value) && !self.graph.ancestors(node).iter().any(is_weight),
+            _ => true,
+        }
     }
 
     /// Applies `op` to one row of `operands`, now if they are known and else in the graph. The result
     /// has its batch at `places`, and the first operand's type.
     pub fn apply(&mut self, op: Op, operands: &[OnnxValue], places: Vec<Place>) -> Lowered {
         let element_type = operands[0].element_type;
-        if let Some(value) = self.keep(fold::movement(&op, operands)?, element_type)? {
-            return Ok(OnnxValue { places, ..value });
+        if let Some((shape, elements)) = fold(&op, operands, MAX_FOLDED)? {
+            self.reserve(elements.len())?;
+            return Ok(OnnxValue { places, ..OnnxValue::constant(element_type, shape, elements) });
         }
         let operands: Vec<NodeId> = operands.iter().map(|x| self.node_of(x)).collect::<Lowered<_>>()?;
         let node = self.add(op, &operands)?;
@@ -137,11 +214,12 @@ impl Lowering {
         Ok(OnnxValue { source: Source::Node(node), element_type, shape, places })
     }
 
-    /// Counts a folded constant against the limit.
-    pub fn keep(&mut self, folded: Folded, element_type: Type) -> Lowered<Option<OnnxValue>> {
-        let Some((shape, elements)) = folded else { return Ok(None) };
-        self.reserve(elements.len())?;
-        Ok(Some(OnnxValue::constant(element_type, shape, elements)))
+    /// `x`, guarded against integers that its type or `f32` cannot hold.
+    pub fn kept_exact(&mut self, x: &OnnxValue) -> Lowered {
+        match x.element_type.bounds().filter(|_| x.element_type.is_integer() && x.known().is_none()) {
+            Some(bounds) => self.apply(Op::Guard(bounds), std::slice::from_ref(x), x.places.clone()),
+            None => Ok(x.clone()),
+        }
     }
 
     /// Allows for `count` more elements of constants.
@@ -169,16 +247,55 @@ impl Lowering {
         Ok(OnnxValue::constant(element_type, shape, tensor.elements(Element::plain)?))
     }
 
-    /// An input that is a setting of its operation, and gets no gradient. An initializer is copied.
+    /// An input that is a setting of its operation, and gets no gradient. It is known unless it depends on an
+    /// input of the model, or is very large. An initializer is copied.
     pub fn setting(&mut self, call: &Call, input: usize) -> Lowered {
         let value = call.input(input)?;
-        let Source::Initializer(number) = value.source else { return Ok(value.clone()) };
+        let number = match value.source {
+            Source::Initializer(number) => number,
+            Source::Node(node) if !self.varies(value) => return self.evaluated(node, value),
+            _ => return Ok(value.clone()),
+        };
         let (tensor, element_type) = (self.initializers[number].0.clone(), value.element_type);
         let (initializer, shape) = (tensor.name.clone(), value.shape.clone());
         self.reserve(shape.iter().product())?;
-        let elements = tensor.elements(Element::plain)?;
-        self.constant_uses.push(ConstantUse { initializer, element_type, node: call.number, input });
+        let elements = tensor.elements(|value| Element::plain(element_type.round(value)))?;
+        match call.number {
+            Some(node) => self.constant_uses.push(ConstantUse { initializer, element_type, node, input }),
+            None => drop(self.frozen.insert((initializer, self.label.clone()))),
+        }
         Ok(OnnxValue::constant(element_type, shape, elements))
+    }
+
+    /// Computes what was left to the graph, in `f32` as a runtime does.
+    fn evaluated(&mut self, last: NodeId, value: &OnnxValue) -> Lowered {
+        let (mut values, mut stored) = (HashMap::<NodeId, OnnxValue>::new(), Vec::new());
+        for id in self.graph.ancestors(last) {
+            let node = &self.graph.nodes[id];
+            if node.shape.iter().product::<usize>() > MAX_EVALUATED {
+                return Ok(value.clone());
+            }
+            let widen = |array: &Array| Vec::from_iter(array.values().iter().map(|&value| f64::from(value)));
+            let elements = match &node.op {
+                Op::Constant(array) => widen(array),
+                Op::Parameter(index) => {
+                    stored.push((node.name.clone(), self.label.clone()));
+                    widen(&self.graph.parameters[*index].values)
+                }
+                op => {
+                    let operands =
+                        Vec::from_iter(node.operands.iter().map(|operand| values[operand].clone()));
+                    let Some((_, elements)) = fold(op, &operands, MAX_EVALUATED)? else {
+                        return Ok(value.clone());
+                    };
+                    elements.iter().map(|element| Type::F32.round(element.value)).collect()
+                }
+            };
+            values.insert(id, OnnxValue::plain(value.element_type, node.shape.clone(), elements));
+        }
+        self.frozen.extend(stored);
+        self.reserve(value.shape.iter().product())?;
+        Ok(OnnxValue { places: value.places.clone(), ..values[&last].clone() })
     }
 
     fn add(&mut self, op: Op, operands: &[NodeId]) -> Result<NodeId> {
@@ -196,11 +313,12 @@ impl Lowering {
             Source::Node(node) => Ok(*node),
             Source::Initializer(number) => Ok(self.parameter(*number)?),
             Source::Sequence(_) => Err(Fault::Invalid("it cannot take a sequence".to_owned())),
+            Source::Counting(_) => Err(USES_BATCH_SIZE),
             Source::Known(known) => {
                 if let Some(&node) = known.node.get() {
                     return Ok(node);
                 }
-                if known.elements.iter().any(|element| element.from_batch) {
+                if known.elements.iter().any(Element::follows_batch) {
                     return Err(USES_BATCH_SIZE);
                 }
                 let array = Array::from_fn(&*value.shape, |index| narrow(known.elements[index].value));
@@ -214,6 +332,9 @@ impl Lowering {
         let (tensor, slot) = &mut self.initializers[number];
         if let Some(node) = *slot {
             return Ok(node);
+        }
+        if let Some(array) = self.parameters.get(&tensor.name) {
+            return Ok(*slot.insert(self.graph.add_parameter(&tensor.name, array.clone())?));
         }
         let array = tensor.to_array()?;
         let node = if is_mask(&array) {
@@ -236,7 +357,7 @@ fn narrow(value: f64) -> f32 {
 fn is_mask(array: &Array) -> bool {
     let values = array.values();
     match array.shape().len() {
-        0 => values[0].is_infinite(),
+        _ if values.len() == 1 => values[0].is_infinite() && (array.shape().is_empty() || values[0] < 0.0),
         1 => false,
         _ => values.iter().all(|&x| x == 0.0 || x == f32::NEG_INFINITY) && values.iter().any(|&x| x != 0.0),
     }

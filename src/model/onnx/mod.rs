@@ -5,6 +5,7 @@
 
 pub(crate) mod attribute;
 mod call;
+mod compose;
 pub(crate) mod edit;
 pub(crate) mod export;
 mod fold;
@@ -16,6 +17,7 @@ mod order;
 pub(crate) mod proto;
 pub(crate) mod read;
 pub(crate) mod rows;
+pub(crate) mod signature;
 pub(crate) mod summary;
 pub(crate) mod tensor;
 #[cfg(test)]
@@ -23,14 +25,3 @@ pub(crate) mod tests;
 mod tidy;
 mod value;
 pub(crate) mod weights;
-
-/// Lists names in a message: the first few, and how many more there are.
-pub(crate) fn quoted<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
-    const SHOWN: usize = 12;
-    let mut names = names.into_iter();
-    let shown: Vec<String> = names.by_ref().take(SHOWN).map(|name| format!("\"{name}\"")).collect();
-    match names.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
-}

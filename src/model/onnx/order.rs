@@ -1,4 +1,4 @@
-//! Finds the nodes that the output needs, and an order in which they can run.
+//! Finds the nodes that the outputs need, and an order in which they can run.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
@@ -7,9 +7,13 @@ use std::collections::{BinaryHeap, HashMap, HashSet};
 use super::proto::NodeProto;
 use crate::base::{Error, Result};
 
-/// The numbers of the nodes that `output` needs, as near to the file's order as their inputs allow.
-/// `given` has the names of the input and the initializers.
-pub(crate) fn needed(nodes: &[Cow<NodeProto>], given: &HashSet<&str>, output: &str) -> Result<Vec<usize>> {
+/// The numbers of the nodes that the `outputs` need, as near to the file's order as their inputs allow.
+/// `given` has the names of the inputs and the initializers.
+pub(crate) fn needed(
+    nodes: &[Cow<NodeProto>],
+    given: &HashSet<&str>,
+    outputs: &[&str],
+) -> Result<Vec<usize>> {
     let mut producers = HashMap::new();
     for (number, node) in nodes.iter().enumerate() {
         for name in node.output.iter().filter(|name| !name.is_empty()) {
@@ -18,14 +22,15 @@ pub(crate) fn needed(nodes: &[Cow<NodeProto>], given: &HashSet<&str>, output: &s
             }
         }
     }
-    if !producers.contains_key(output) && !given.contains(output) {
+    if let Some(output) = outputs.iter().find(|&name| !producers.contains_key(name) && !given.contains(name))
+    {
         return Err(Error::Model(format!("no node makes the output \"{output}\"")));
     }
 
     let mut is_needed = vec![false; nodes.len()];
     let mut waits_for = vec![0_usize; nodes.len()];
     let mut users = vec![Vec::new(); nodes.len()];
-    let mut pending: Vec<usize> = producers.get(output).copied().into_iter().collect();
+    let mut pending: Vec<usize> = outputs.iter().filter_map(|name| producers.get(name).copied()).collect();
     while let Some(number) = pending.pop() {
         if std::mem::replace(&mut is_needed[number], true) {
             continue;

@@ -1,6 +1,8 @@
 //! ONNX's protobuf messages. A nested message that nilgrad never reads is held as `Bytes`, which has
 //! the same wire format, so that it is saved as it came.
 
+use std::collections::HashSet;
+
 use prost::Message;
 use prost::bytes::Bytes;
 
@@ -266,9 +268,30 @@ impl NodeProto {
         self.op_type == op_type && is_standard(&self.domain)
     }
 
-    /// The inputs that are not left out.
+    /// The inputs that are not left out, and then the names that its subgraphs read from outside.
     pub fn given_inputs(&self) -> impl Iterator<Item = &str> {
-        self.input.iter().map(String::as_str).filter(|name| !name.is_empty())
+        let captured = self
+            .attribute
+            .iter()
+            .filter_map(|attribute| attribute.g.as_deref())
+            .flat_map(GraphProto::captured);
+        self.input.iter().map(String::as_str).filter(|name| !name.is_empty()).chain(captured)
+    }
+}
+
+impl GraphProto {
+    fn captured(&self) -> Vec<&str> {
+        let made = self.node.iter().flat_map(|node| &node.output);
+        let given =
+            self.input.iter().map(|input| &input.name).chain(self.initializer.iter().map(|t| &t.name));
+        let own: HashSet<&str> = made.chain(given).map(String::as_str).collect();
+        let results = self.output.iter().map(|output| &*output.name);
+        self.node
+            .iter()
+            .flat_map(NodeProto::given_inputs)
+            .chain(results)
+            .filter(|name| !own.contains(name))
+            .collect()
     }
 }
 
@@ -278,8 +301,10 @@ impl AttributeProto {
     pub const INT: i32 = 2;
     pub const STRING: i32 = 3;
     pub const TENSOR: i32 = 4;
+    pub const GRAPH: i32 = 5;
     pub const FLOATS: i32 = 6;
     pub const INTS: i32 = 7;
+    pub const STRINGS: i32 = 8;
 }
 
 impl ValueInfo {

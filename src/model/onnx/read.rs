@@ -117,7 +117,8 @@ impl SideFiles<'_> {
 
         let file = &self.files[&path];
         let start = number("offset")?.unwrap_or(0);
-        let end = number("length")?.map_or(file.len().max(start), |len| start.saturating_add(len));
+        let needed = || Ok(tensor.shape()?.iter().product::<usize>() * tensor.element_type()?.bytes());
+        let end = start.saturating_add(number("length")?.map_or_else(needed, Result::<_>::Ok)?);
         if end > file.len() {
             let len = file.len();
             return Err(refuse(format!("it ends at byte {end}, but \"{location}\" has only {len} bytes")));

@@ -4,7 +4,6 @@
 //! shapes of one row. Each function here applies an operation, and works out where the batch lies in
 //! its result. Where it can't, it fails with [`Fault::MixesRows`].
 
-use super::fold;
 use super::lowering::Lowering;
 use super::tensor::Type;
 use super::value::{Element, Fault, Lowered, OnnxValue, Place, require};
@@ -13,8 +12,9 @@ use crate::graph::Op;
 use crate::graph::function::Function;
 
 pub(crate) const USES_BATCH_SIZE: Fault = Fault::MixesRows("uses the batch size as a value");
-const ALONG_BATCH: Fault = Fault::MixesRows("works along the batch axis");
-const PAIRS_ROWS: Fault = Fault::MixesRows("pairs the batch axis with an axis that is not the batch");
+pub(crate) const ALONG_BATCH: Fault = Fault::MixesRows("works along the batch axis");
+pub(crate) const PAIRS_ROWS: Fault =
+    Fault::MixesRows("pairs the batch axis with an axis that is not the batch");
 const REGROUPS_ROWS: Fault = Fault::MixesRows("regroups the rows of the batch");
 
 /// How a lowering treats the batch.
@@ -79,9 +79,9 @@ impl Lowering {
         full
     }
 
-    /// Where the batch lies in the result of broadcasting `operands`. On the last `own_axes` axes
+    /// Where the batch lies in the result of broadcasting `operands`. On `own_axes` of the result
     /// the operands need not agree.
-    fn common_places(&mut self, operands: &mut [OnnxValue], own_axes: usize) -> Lowered<Vec<Place>> {
+    pub fn common_places(&mut self, operands: &mut [OnnxValue], own_axes: &[usize]) -> Lowered<Vec<Place>> {
         let rank = operands.iter().map(OnnxValue::rank).max().unwrap_or(0);
         let leader = operands.iter().filter(|x| !x.places.is_empty()).min_by_key(|x| !self.is_batched(x));
         let Some(leader) = leader.cloned() else { return Ok(Vec::new()) };
@@ -99,7 +99,7 @@ impl Lowering {
                 places.retain(|place| agrees(x, place));
             } else if let [place] = places[..]
                 && self.batch.factor() > 1
-                && place.axis + own_axes < rank
+                && !own_axes.contains(&place.axis)
                 && len(x, &place).is_some_and(|len| len != 1)
             {
                 let rows = len(&leader, &place).unwrap_or(1);
@@ -137,24 +137,18 @@ impl Lowering {
     }
 
     pub fn elementwise(&mut self, name: &str, settings: [f64; 2], mut operands: Vec<OnnxValue>) -> Lowered {
-        let places = self.common_places(&mut operands, 0)?;
-        let function = Function::named(name);
-        let element_type = match function {
-            // What passes no gradient on is a comparison or logic.
-            Some(function) if function.passes_no_gradient() => Type::Bool,
-            _ => operands[if name == "Where" { operands.len() - 1 } else { 0 }].element_type,
-        };
-        if let Some(value) = self.keep(fold::elementwise(name, settings, &operands)?, element_type)? {
-            return Ok(OnnxValue { places, ..value });
-        }
-        let function = function.ok_or_else(|| format!("{name} is supported only on small constants"))?;
-        Ok(OnnxValue { element_type, ..self.apply(Op::Elementwise(function, settings), &operands, places)? })
+        let places = self.common_places(&mut operands, &[])?;
+        let function = Function::named(name).ok_or_else(|| format!("there is no function {name}"))?;
+        let like = &operands[if name == "Where" { operands.len() - 1 } else { 0 }];
+        let element_type = if function.gives_truth { Type::Bool } else { like.element_type };
+        Ok(self.apply(Op::Elementwise(function, settings), &operands, places)?.of_type(element_type))
     }
 
     /// The product of two operands of rank 2 or more.
     pub fn matmul(&mut self, a: &OnnxValue, b: &OnnxValue) -> Lowered {
         let mut operands = [across(a, &[a.rank() - 1])?, across(b, &[b.rank() - 2])?];
-        let places = self.common_places(&mut operands, 2)?;
+        let rank = a.rank().max(b.rank());
+        let places = self.common_places(&mut operands, &[rank - 2, rank - 1])?;
         self.apply(Op::MatMul, &operands, places)
     }
 
@@ -176,7 +170,7 @@ impl Lowering {
         if parts.len() < 2 {
             return Ok(parts.pop().unwrap_or_else(|| first.clone()));
         }
-        let places = self.common_places(&mut parts, 0)?;
+        let places = self.common_places(&mut parts, &[])?;
         for x in &parts {
             let fits = (0..x.rank()).all(|other| other == axis || x.shape[other] == parts[0].shape[other]);
             require(fits, || mismatch(x))?;
@@ -228,7 +222,11 @@ impl Lowering {
         if places.is_empty() && !x.places.is_empty() {
             return Err(REGROUPS_ROWS);
         }
-        let shape = self.row_shape(full, &places);
+        self.reshape_row(x, self.row_shape(full, &places), places)
+    }
+
+    /// Gives a row of `x` this shape. The caller knows where the batch then lies.
+    pub fn reshape_row(&mut self, x: &OnnxValue, shape: Vec<usize>, places: Vec<Place>) -> Lowered {
         if shape == x.shape {
             return Ok(OnnxValue { places, ..x.clone() });
         }
@@ -244,8 +242,9 @@ impl Lowering {
         let full = broadcast(&from, &lens)?;
         let (rank, factor) = (full.len(), self.batch.factor());
         let old_len = |axis: usize| (axis + from.len()).checked_sub(rank).map_or(1, |own| from[own]);
-        let from_batch =
-            |axis: &usize| (axis + target.len()).checked_sub(rank).is_some_and(|own| target[own].from_batch);
+        let from_batch = |axis: &usize| {
+            (axis + target.len()).checked_sub(rank).is_some_and(|own| target[own].follows_batch())
+        };
 
         let mut places: Vec<Place> =
             shifted(x, rank).filter(|place| old_len(place.axis) == full[place.axis]).collect();

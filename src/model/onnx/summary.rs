@@ -5,11 +5,11 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::import::{Batching, Import};
-use super::lowering::ConstantUse;
+use super::import::{Import, Imported};
 use super::proto::{Entry, ModelProto, NodeProto};
-use super::quoted;
-use crate::graph::{Graph, Op};
+use super::tensor::Type;
+use crate::base::text::quoted;
+use crate::graph::{Graph, NodeId, Op};
 
 /// What a model is made of. It prints as a short report, and serialises with `serde`.
 #[derive(Clone, Debug, Serialize)]
@@ -19,10 +19,17 @@ pub struct Summary {
     pub opset: i64,
     /// The program that wrote the file, with its version.
     pub producer: String,
-    /// The input, with the shape of one row.
+    /// The input, with the shape of one row. Of several, it is the first of floats that has rows.
     pub input: TensorSummary,
-    /// The output, with the shape of one row.
+    /// The first output, with the shape of one row.
     pub output: TensorSummary,
+    /// All inputs, in the file's order.
+    pub inputs: Vec<InputSummary>,
+    /// All outputs, each with the shape of one row.
+    pub outputs: Vec<TensorSummary>,
+    /// The lengths that the file leaves open, with the values that the shapes here have. Until they are set or
+    /// come from data, those are the first of a few trials that the model accepts.
+    pub lengths: BTreeMap<String, usize>,
     /// Whether the output comes from a softmax or a sigmoid. Cross-entropy and `bce` take logits instead.
     pub gives_probabilities: bool,
     /// The only batch size that the model takes, if it takes only one.
@@ -50,6 +57,20 @@ pub struct TensorSummary {
     pub shape: Vec<usize>,
 }
 
+/// An input in a [`Summary`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct InputSummary {
+    /// Its name in the file.
+    pub name: String,
+    /// `float`, `integer` or `bool`.
+    pub element_type: &'static str,
+    /// Its shape as the file declares it, such as `[batch, length, 64]`.
+    pub declared_shape: String,
+    /// Whether its first axis counts the examples. A graph's edges have no such axis.
+    pub has_rows: bool,
+}
+
 /// A parameter in a [`Summary`].
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -64,18 +85,29 @@ pub struct ParameterSummary {
 
 impl Summary {
     /// `copies` are the initializers that the file held as Identity nodes.
-    pub(crate) fn new(
-        model: &ModelProto,
-        import: &Import,
-        graph: &Graph,
-        constant_uses: &[ConstantUse],
-        batching: &Batching,
-        copies: &[String],
-    ) -> Self {
-        let row = |name: &str, node: usize| TensorSummary {
+    pub(crate) fn new(model: &ModelProto, import: &Import, lowered: &Imported, copies: &[String]) -> Self {
+        let (Imported { graph, constant_uses, obstacle, lengths }, signature) = (lowered, &import.signature);
+        // A model whose lengths are still to come has names, and no graph.
+        let row = |name: &str, node: Option<NodeId>| TensorSummary {
             name: name.to_owned(),
-            shape: graph.nodes[node].shape.iter().skip(1).copied().collect(),
+            shape: node.iter().flat_map(|&node| graph.nodes[node].shape.iter().skip(1)).copied().collect(),
         };
+        let mut outputs =
+            Vec::from_iter(graph.outputs.iter().map(|output| row(&output.name, Some(output.node))));
+        if outputs.is_empty() {
+            outputs.extend(import.outputs.iter().map(|name| row(name, None)));
+        }
+        let inputs = signature.inputs.iter().enumerate().map(|(number, input)| InputSummary {
+            name: input.name.clone(),
+            element_type: match input.element_type {
+                Type::Bool => "bool",
+                other if other.is_float() => "float",
+                _ => "integer",
+            },
+            declared_shape: input.describe(),
+            has_rows: graph.inputs.get(number).map_or(number == signature.leader, |input| input.has_rows),
+        });
+        let main = graph.main_input();
         let mut operations = BTreeMap::new();
         for node in import.needed_nodes() {
             *operations.entry(node.op_type.clone()).or_default() += 1;
@@ -99,10 +131,13 @@ impl Summary {
         Self {
             opset: import.opset,
             producer: format!("{} {}", model.producer_name, model.producer_version).trim().to_owned(),
-            input: row(&graph.nodes[graph.input].name, graph.input),
-            output: row(import.output, graph.output),
-            fixed_batch: batching.only,
-            batch_reason: batching.obstacle.clone(),
+            input: row(&signature.inputs[main].name, graph.inputs.get(main).map(|input| input.node)),
+            output: outputs[0].clone(),
+            inputs: inputs.collect(),
+            outputs,
+            lengths: lengths.clone(),
+            fixed_batch: signature.baked_batch().filter(|_| obstacle.is_some()),
+            batch_reason: obstacle.clone(),
             operations,
             gives_probabilities: gives_probabilities(graph),
             notices: notices(import, graph, &parameters, merged, &copied),
@@ -116,7 +151,7 @@ fn parameters(graph: &Graph) -> Vec<ParameterSummary> {
     // A weight that is transposed once and then used three times has three uses.
     let mut uses = vec![0_usize; graph.nodes.len()];
     for (id, node) in graph.nodes.iter().enumerate().rev() {
-        let count = if node.batched { 1 } else { uses[id] };
+        let count = if node.varies { 1 } else { uses[id] };
         node.operands.iter().for_each(|&operand| uses[operand] = uses[operand].saturating_add(count));
     }
     (graph.nodes.iter().zip(uses))
@@ -134,11 +169,16 @@ fn is_made_up(name: &str) -> bool {
         || matches!(stem, "val" | "t" | "transpose" | "permute" | "expand" | "view" | "split" | "repeat")
 }
 
-/// The dynamo exporter records the rewrite in the node. The older one gives the Conv a made-up bias.
+/// The dynamo exporter may record the rewrite in the node. If it does not, the layer still has the name of batch
+/// norm's result, which is an item of a tuple. The older exporter gives the Conv a made-up bias.
 fn has_folded_batch_norm(node: &NodeProto) -> bool {
     let recorded = |entry: &Entry| entry.key.ends_with("rule_name") && entry.value.contains("FuseBatchNorm");
     let made_up = |bias: &String| bias.starts_with("onnx::Conv") || bias.ends_with("weight_bias");
-    node.metadata_props.iter().any(recorded) || node.input.get(2).is_some_and(made_up)
+    let is_layer = ["Conv", "ConvTranspose", "Gemm"].iter().any(|layer| node.is(layer));
+    let is_norms = |name: &String| ["getitem", "batch_norm"].iter().any(|stem| name.starts_with(stem));
+    node.metadata_props.iter().any(recorded)
+        || node.input.get(2).is_some_and(made_up)
+        || is_layer && node.output.iter().any(is_norms)
 }
 
 fn notices(
@@ -153,10 +193,11 @@ fn notices(
     let renamed: Vec<&str> = parameters.iter().map(|p| &*p.name).filter(|name| is_made_up(name)).collect();
     // Fresh norms are all ones and all zeros, so one of those with several uses was hardly tied on purpose.
     let uniform = |values: &[f32]| values.iter().all(|&value| value == values[0]);
-    let arrays = graph.parameters.iter().map(|p| &p.values).filter(|array| !array.shape().is_empty());
-    let shared = (parameters.iter().zip(arrays))
-        .filter(|(p, array)| (p.uses > 1 && uniform(array.values())) || copied.contains(&*p.name))
-        .map(|(p, _)| &*p.name);
+    let is_uniform =
+        |name: &str| graph.parameters.iter().any(|p| p.name == name && uniform(p.values.values()));
+    let shared =
+        parameters.iter().filter(|p| (p.uses > 1 && is_uniform(&p.name)) || copied.contains(&*p.name));
+    let shared = shared.map(|p| &*p.name);
     let merged = merged.into_iter().chain(shared).collect();
     [
         ("batch norm seems to have been folded into the weights of", folded),
@@ -172,7 +213,8 @@ fn notices(
 }
 
 fn gives_probabilities(graph: &Graph) -> bool {
-    let mut node = &graph.nodes[graph.output];
+    let Some(output) = graph.outputs.first() else { return false };
+    let mut node = &graph.nodes[output.node];
     while matches!(node.op, Op::Reshape(_) | Op::Transpose(_)) {
         node = &graph.nodes[node.operands[0]];
     }
@@ -184,8 +226,20 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let from = if self.producer.is_empty() { "" } else { ", from " };
         writeln!(f, "ONNX opset {}{from}{}", self.opset, self.producer)?;
-        for (what, TensorSummary { name, shape }) in [("Input", &self.input), ("Output", &self.output)] {
-            writeln!(f, "{what}: {name}, rows of shape {shape:?}")?;
+        if self.inputs.len() == 1 && self.inputs[0].element_type == "float" && self.lengths.is_empty() {
+            writeln!(f, "Input: {}, rows of shape {:?}", self.input.name, self.input.shape)?;
+        } else {
+            for InputSummary { name, element_type, declared_shape, has_rows } in &self.inputs {
+                let shared = if *has_rows { "" } else { ", with no row for each example" };
+                writeln!(f, "Input: {name}, {element_type} {declared_shape}{shared}")?;
+            }
+        }
+        for TensorSummary { name, shape } in &self.outputs {
+            writeln!(f, "Output: {name}, rows of shape {shape:?}")?;
+        }
+        if !self.lengths.is_empty() {
+            let lengths = Vec::from_iter(self.lengths.iter().map(|(name, len)| format!("{name} = {len}")));
+            writeln!(f, "Lengths: any that the data has; here {}", lengths.join(", "))?;
         }
         match (self.fixed_batch, &self.batch_reason) {
             (_, None) => writeln!(f, "Batch: any size")?,

@@ -3,8 +3,9 @@
 use half::{bf16, f16};
 
 use super::proto::TensorProto;
-use crate::base::limits::{MAX_ELEMENTS, MAX_RANK};
+use crate::base::limits::{MAX_ELEMENTS, MAX_RANK, MAX_WHOLE};
 use crate::base::{Array, Error, Result};
+use crate::graph::Bounds;
 
 /// The element types that nilgrad reads, with ONNX's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,7 +37,31 @@ impl Type {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
 
-    fn bytes(self) -> usize {
+    pub fn is_integer(self) -> bool {
+        !self.is_float() && self != Self::Bool
+    }
+
+    /// For integers and truth values: those that the type and `f32` both hold.
+    pub fn bounds(self) -> Option<Bounds> {
+        let (most, span) = (MAX_WHOLE as f64, 256_f64.powi(self.bytes() as i32));
+        let [least, greatest] = match self {
+            Self::F16 | Self::Bf16 | Self::F32 | Self::F64 => return None,
+            Self::Bool => [0.0, 1.0],
+            Self::U8 | Self::U16 | Self::U32 | Self::U64 => [0.0, span - 1.0],
+            Self::I8 | Self::I16 | Self::I32 | Self::I64 => [-span / 2.0, span / 2.0 - 1.0],
+        };
+        Some(Bounds { least: least.max(-most), most: greatest.min(most), of_axis: false })
+    }
+
+    /// What a tensor of this type holds for `value`.
+    pub fn round(self, value: f64) -> f64 {
+        match self {
+            Self::I64 => value.trunc(),
+            _ => self.decode(self.encode(value) & u64::MAX >> (64 - 8 * self.bytes())),
+        }
+    }
+
+    pub fn bytes(self) -> usize {
         match self {
             Self::U8 | Self::I8 | Self::Bool => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::Bf16 => 2,

@@ -1,50 +1,156 @@
-//! The last step of an import: drops what the output doesn't need, and joins products with their biases.
+//! The last step of an import: drops what the outputs don't need, joins products with their biases, and
+//! makes one operation of attention.
+
+use std::collections::HashMap;
 
 use crate::base::Result;
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::attention::{Adjustment, Attention};
+use crate::graph::{Graph, Input, NodeId, Op, Output};
 
-/// A copy of `graph` that starts with the input and those of the nodes `first` that are needed. They
+/// A block of queries has at least this many, and more while its scores for one row are within [`SCORES`].
+const FEWEST_QUERIES: usize = 128;
+const SCORES: usize = 1 << 22;
+/// The most scales, biases and masks between the scores and their softmax.
+const MOST_ADJUSTMENTS: usize = 8;
+
+/// What takes the place of a node and of some before it.
+struct Joined {
+    /// The node that it is called after.
+    name: NodeId,
+    op: Op,
+    operands: Vec<NodeId>,
+}
+
+/// A copy of `graph` that starts with the inputs and those of the nodes `first` that are needed. They
 /// have no operands, and give the parameters their order.
 pub(crate) fn tidy(graph: &Graph, first: &[NodeId]) -> Result<Graph> {
-    let nodes = &graph.nodes;
-    let mut uses = vec![0_usize; nodes.len()];
-    uses[graph.output] = 1;
-    for (id, node) in nodes.iter().enumerate().rev() {
-        if uses[id] > 0 {
-            node.operands.iter().for_each(|&operand| uses[operand] += 1);
-        }
-    }
+    let patterns = Patterns { graph, uses: uses(graph, &HashMap::new()) };
+    let live = (0..graph.nodes.len()).filter(|&id| patterns.uses[id] > 0);
+    let join = |id: NodeId| Some((id, patterns.attention(id).or_else(|| patterns.biased(id))?));
+    let joined: HashMap<NodeId, Joined> = live.filter_map(join).collect();
 
-    // For an Add that becomes part of a product: that product, and the bias.
-    let biased: Vec<Option<(NodeId, NodeId)>> = (nodes.iter().zip(&uses))
-        .map(|(node, &count)| match (&node.op, &node.operands[..]) {
-            (Op::Elementwise(function, _), &[a, b]) if count > 0 && function.name == "Add" => {
-                [(a, b), (b, a)].into_iter().find(|&(product, bias)| {
-                    let fits = nodes[product].shape == node.shape && !nodes[bias].batched;
-                    matches!(nodes[product].op, Op::MatMul | Op::Conv { .. }) && uses[product] == 1 && fits
-                })
-            }
-            _ => None,
-        })
-        .collect();
-    biased.iter().flatten().for_each(|&(product, _)| uses[product] = 0);
-
+    let mut uses = uses(graph, &joined);
     let mut tidied = Graph { fixed_batch: graph.fixed_batch, ..Graph::default() };
-    let mut renumbered = vec![0; nodes.len()];
-    for id in [graph.input].into_iter().chain(first.iter().copied()).chain(0..nodes.len()) {
+    let mut renumbered = vec![0; graph.nodes.len()];
+    for input in &graph.inputs {
+        renumbered[input.node] = tidied.nodes.len();
+        tidied.inputs.push(Input { node: tidied.nodes.len(), ..input.clone() });
+        tidied.nodes.push(graph.nodes[input.node].clone());
+        uses[input.node] = 0;
+    }
+    for id in first.iter().copied().chain(0..graph.nodes.len()) {
         if std::mem::take(&mut uses[id]) == 0 {
             continue;
         }
-        let (node, bias) =
-            biased[id].map_or((&nodes[id], None), |(product, bias)| (&nodes[product], Some(bias)));
-        let operands: Vec<NodeId> = node.operands.iter().chain(&bias).map(|&old| renumbered[old]).collect();
-        renumbered[id] = match node.op {
-            Op::Parameter(index) => {
-                tidied.add_parameter(&node.name, graph.parameters[index].values.clone())?
-            }
-            _ => tidied.add(&node.name, node.op.clone(), &operands)?,
+        let node = &graph.nodes[id];
+        let (name, op, operands) = match joined.get(&id) {
+            Some(Joined { name, op, operands }) => (&graph.nodes[*name].name, op, operands),
+            None => (&node.name, &node.op, &node.operands),
+        };
+        let operands: Vec<NodeId> = operands.iter().map(|&old| renumbered[old]).collect();
+        renumbered[id] = match op {
+            Op::Parameter(index) => tidied.add_parameter(name, graph.parameters[*index].values.clone())?,
+            _ => tidied.add(name, op.clone(), &operands)?,
         };
     }
-    tidied.output = renumbered[graph.output];
+    let output = |old: &Output| Output { name: old.name.clone(), node: renumbered[old.node] };
+    tidied.outputs = graph.outputs.iter().map(output).collect();
     Ok(tidied)
+}
+
+/// How often each node is read, by an output or by a node that one needs.
+fn uses(graph: &Graph, joined: &HashMap<NodeId, Joined>) -> Vec<usize> {
+    let mut uses = vec![0_usize; graph.nodes.len()];
+    graph.outputs.iter().for_each(|output| uses[output.node] += 1);
+    for (id, node) in graph.nodes.iter().enumerate().rev() {
+        if uses[id] > 0 {
+            let operands = joined.get(&id).map_or(&node.operands, |joined| &joined.operands);
+            operands.iter().for_each(|&operand| uses[operand] += 1);
+        }
+    }
+    uses
+}
+
+struct Patterns<'a> {
+    graph: &'a Graph,
+    uses: Vec<usize>,
+}
+
+impl Patterns<'_> {
+    /// The operands of a node that is the element-wise function `name`.
+    fn operands_of(&self, id: NodeId, name: &str) -> Option<&[NodeId]> {
+        let node = &self.graph.nodes[id];
+        matches!(node.op, Op::Elementwise(function, _) if function.name == name).then_some(&node.operands)
+    }
+
+    /// An Add of a product and its bias.
+    fn biased(&self, id: NodeId) -> Option<Joined> {
+        let (nodes, &[a, b]) = (&self.graph.nodes, self.operands_of(id, "Add")?) else { return None };
+        let (product, bias) = [(a, b), (b, a)].into_iter().find(|&(product, bias)| {
+            let fits = nodes[product].shape == nodes[id].shape
+                && !nodes[bias].varies
+                && self.attention(product).is_none();
+            matches!(nodes[product].op, Op::MatMul | Op::Conv { .. }) && self.uses[product] == 1 && fits
+        })?;
+        let operands = [&nodes[product].operands[..], &[bias]].concat();
+        Some(Joined { name: product, op: nodes[product].op.clone(), operands })
+    }
+
+    /// The factors of a product of two activations.
+    fn factors(&self, id: NodeId) -> Option<[NodeId; 2]> {
+        let node = &self.graph.nodes[id];
+        let factors: [NodeId; 2] = node.operands[..].try_into().ok().filter(|_| node.op == Op::MatMul)?;
+        factors.iter().all(|&factor| self.graph.nodes[factor].varies).then_some(factors)
+    }
+
+    /// The x of Where(IsNaN(x), 0, x), by which exporters empty the rows that may attend to nothing.
+    fn without_nans(&self, id: NodeId) -> Option<NodeId> {
+        let &[is_nan, zero, x] = self.operands_of(id, "Where")? else { return None };
+        let is_zero = match &self.graph.nodes[zero].op {
+            Op::Constant(array) => array.values() == [0.0],
+            Op::Parameter(index) => {
+                self.graph.nodes[zero].shape.is_empty()
+                    && self.graph.parameters[*index].values.values() == [0.0]
+            }
+            _ => false,
+        };
+        let alone = [self.uses[id], self.uses[is_nan], self.uses[x]] == [1, 1, 2];
+        (is_zero && alone && self.operands_of(is_nan, "IsNaN")? == [x]).then_some(x)
+    }
+
+    fn attention(&self, id: NodeId) -> Option<Joined> {
+        let [weights, values] = self.factors(id)?;
+        let softmax = self.without_nans(weights).or((self.uses[weights] == 1).then_some(weights))?;
+        let node = &self.graph.nodes[softmax];
+        let fits =
+            node.shape == self.graph.nodes[weights].shape && node.batched == self.graph.nodes[id].batched;
+        if node.op != Op::Softmax(node.shape.len() - 1) || !fits {
+            return None;
+        }
+        let (adjustments, mut operands) = self.scores(node.operands[0], softmax, MOST_ADJUSTMENTS)?;
+        operands.insert(2, values);
+        let for_query = node.shape.iter().product::<usize>() / node.shape[node.shape.len() - 2];
+        let block = (SCORES / for_query / FEWEST_QUERIES).max(1) * FEWEST_QUERIES;
+        Some(Joined { name: softmax, op: Op::Attention(Attention { adjustments, block }), operands })
+    }
+
+    /// How `id` follows from queries and keys: the adjustments, and those two with the adjustments' operands.
+    fn scores(&self, id: NodeId, softmax: NodeId, most: usize) -> Option<(Vec<Adjustment>, Vec<NodeId>)> {
+        let (node, like) = (&self.graph.nodes[id], &self.graph.nodes[softmax]);
+        if self.uses[id] != 1 || node.shape != like.shape || node.batched != like.batched {
+            return None;
+        }
+        let Op::Elementwise(function, settings) = node.op else {
+            return Some((Vec::new(), self.factors(id)?.to_vec()));
+        };
+        if function.kink.is_some() {
+            return None;
+        }
+        self.graph.differentiable_operands(id).find_map(|(scores, operand)| {
+            let (mut adjustments, mut operands) = self.scores(operand, softmax, most.checked_sub(1)?)?;
+            adjustments.push(Adjustment { function, settings, scores });
+            operands.extend(node.operands.iter().filter(|&&other| other != operand));
+            Some((adjustments, operands))
+        })
+    }
 }

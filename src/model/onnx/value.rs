@@ -10,13 +10,25 @@ use crate::graph::NodeId;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Element {
     pub value: f64,
-    /// Whether it was computed from the batch size, and so must not reach a graph for one row.
-    pub from_batch: bool,
+    pub origin: Origin,
+}
+
+/// How an element depends on the batch size.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Origin {
+    Fixed,
+    BatchMultiple,
+    Batch,
 }
 
 impl Element {
     pub fn plain(value: f64) -> Self {
-        Self { value, from_batch: false }
+        Self { value, origin: Origin::Fixed }
+    }
+
+    /// Whether it was computed from the batch size, and so must not reach a graph for one row.
+    pub fn follows_batch(&self) -> bool {
+        self.origin != Origin::Fixed
     }
 }
 
@@ -33,8 +45,18 @@ pub(crate) enum Source {
     /// The float initializer of this number. Each use decides between a parameter and a constant copy.
     Initializer(usize),
     Known(Arc<Known>),
-    /// No tensor, but the parts of a SplitToSequence.
+    /// No tensor, but a list of them.
     Sequence(Arc<[OnnxValue]>),
+    Counting(Arc<Counting>),
+}
+
+/// Integers that were computed from the numbers of the rows, as `x[arange(n), i]` needs them.
+#[derive(Debug)]
+pub(crate) struct Counting {
+    /// The values in the first row.
+    pub first: OnnxValue,
+    /// How much greater they are in each next row, where that is known.
+    pub step: Option<OnnxValue>,
 }
 
 /// Where the batch lies in a tensor: the full length of `axis` is outer × batch × `inner`.
@@ -63,6 +85,19 @@ impl OnnxValue {
 
     pub fn scalar(element_type: Type, value: f64) -> Self {
         Self::constant(element_type, Vec::new(), vec![Element::plain(value)])
+    }
+
+    /// Values that are the same for every batch size.
+    pub fn plain(element_type: Type, shape: Vec<usize>, values: impl IntoIterator<Item = f64>) -> Self {
+        Self::constant(element_type, shape, values.into_iter().map(Element::plain).collect())
+    }
+
+    pub fn counting(first: Self, step: Option<Self>) -> Self {
+        Self { source: Source::Counting(Arc::new(Counting { first: first.clone(), step })), ..first }
+    }
+
+    pub fn of_type(self, element_type: Type) -> Self {
+        Self { element_type, ..self }
     }
 
     pub fn rank(&self) -> usize {

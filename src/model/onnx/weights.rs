@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use super::proto::{GraphProto, TensorProto};
-use super::quoted;
 use super::read::read_file;
 use super::tensor::Type;
 use crate::base::safetensors::{self, ElementKind};
+use crate::base::text::quoted;
 use crate::base::{Error, Result};
 
 /// The tensors of a safetensors file, sorted by name.

@@ -2,6 +2,7 @@
 
 use super::body::Needs;
 use super::template::Values;
+use crate::backend::plan::kernel::Atomic;
 
 /// The type of an array's elements.
 #[derive(Clone, Copy)]
@@ -9,8 +10,8 @@ pub(super) enum Storage {
     Scalars,
     /// Can be written only four elements at a time.
     Vectors,
-    /// A scatter's sums. To put is to add.
-    FixedPoint,
+    /// A scatter's results. To put is to join.
+    Atomic(Atomic),
 }
 
 impl Storage {
@@ -18,7 +19,7 @@ impl Storage {
         match self {
             Self::Scalars => "f32",
             Self::Vectors => "vec4f",
-            Self::FixedPoint => "atomic<u32>",
+            Self::Atomic(_) => "atomic<u32>",
         }
     }
 
@@ -35,10 +36,11 @@ impl Storage {
     /// The accessors that are needed for tensor `t`, which starts at element `base` of `array`.
     pub fn accessors(self, t: usize, array: &str, base: &str, puts: bool, needs: &Needs) -> Vec<String> {
         let (one, four) = match self {
-            Self::FixedPoint => {
+            Self::Atomic(atomic) => {
                 let mut values = Values::default();
-                values.text("T", t).text("ARRAY", array).text("BASE", base).text("ADDS", puts);
-                return vec![values.expand(include_str!("../../../../shaders/fixed_point.wgsl"))];
+                values.text("T", t).text("ARRAY", array).text("BASE", base).text("JOINS", puts);
+                values.text("SUMS", atomic == Atomic::Sums);
+                return vec![values.expand(include_str!("../../../../shaders/scatter.wgsl"))];
             }
             Self::Scalars => (format!("{array}[{base} + i]"), None),
             Self::Vectors => {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::index::{LoopCounter, Stride, expression, stride};
 use crate::backend::plan::kernel::Kernel;
 use crate::program::formula::{HASH_FACTORS, Primitive, Step};
-use crate::program::{Instr, Read, Size, TensorId};
+use crate::program::{Fold, Instr, Read, Size, TensorId};
 
 /// What the bodies printed so far need from the rest of the module.
 #[derive(Default)]
@@ -16,6 +16,25 @@ pub(super) struct Needs {
     pub math: bool,
     /// Added to a tensor's number in the names of its accessors, where a module has several kernels.
     pub shift: usize,
+}
+
+impl Needs {
+    /// A call into `math.wgsl`, which has `vec4f` forms only. For a scalar, the compiler drops the spare lanes.
+    fn call(&mut self, function: &str, operands: &[&str], wide: bool) -> String {
+        self.math = true;
+        let operands: Vec<String> = operands.iter().map(|operand| format!("vec4f({operand})")).collect();
+        format!("{function}({}){}", operands.join(", "), if wide { "" } else { ".x" })
+    }
+
+    pub fn constant(&mut self, value: f32) -> String {
+        self.math |= !value.is_finite();
+        if value.is_finite() { format!("{value:e}f") } else { format!("from_bits({}u)", value.to_bits()) }
+    }
+
+    /// One step of a fold.
+    pub fn joined(&mut self, fold: Fold, [a, b]: [&str; 2], wide: bool) -> String {
+        if fold == Fold::Sum { format!("({a} + {b})") } else { self.call("larger", &[a, b], wide) }
+    }
 }
 
 /// The statements of one function. A value is an `f32` or, if `wide`, a `vec4f` of four
@@ -110,18 +129,15 @@ impl<'a> Body<'a> {
         for step in &instr.formula.steps {
             let value = match *step {
                 Step::Operand(number) => self.read(instr, &instr.reads[number], counters, along),
-                Step::Constant(bits) => format!("{kind}({:e}f)", f64::from_bits(bits) as f32),
+                Step::Constant(bits) => {
+                    format!("{kind}({})", self.needs.constant(f64::from_bits(bits) as f32))
+                }
                 Step::BatchRows => format!("{kind}(batch_rows())"),
-                Step::Apply(Primitive::Lookup(row_len), [table, row, column]) => {
+                Step::Apply(Primitive::Lookup(stride), [table, index, _]) => {
                     let Step::Operand(table) = instr.formula.steps[table] else {
                         unreachable!("a table is an operand")
                     };
-                    self.lookup(
-                        &instr.reads[table],
-                        row_len,
-                        [&values[row], &values[column]],
-                        along.is_some(),
-                    )
+                    self.lookup(instr, &instr.reads[table], counters, along, (&values[index], stride))
                 }
                 Step::Apply(primitive, from) => {
                     self.apply(primitive, from.map(|step| &values[step][..]), along.is_some())
@@ -143,18 +159,29 @@ impl<'a> Body<'a> {
         let value = match stride(read, &instr.dims, counters[along].axes) {
             Stride::Vector => return self.fetch(instr, read, counters, true),
             Stride::Same => self.fetch(instr, read, counters, false),
-            Stride::Scattered => {
-                let size = instr.extent(counters[along].axes.iter().copied());
-                let lanes = [0, 1, 2, 3].map(|lane| {
-                    let value = self.step_on(counters[along].value, lane, size);
-                    let mut counters = counters.to_vec();
-                    counters[along].value = &value;
-                    self.fetch(instr, read, &counters, false)
-                });
-                lanes.join(", ")
-            }
+            Stride::Scattered => self.each_lane(instr, counters, along, |body, counters, _| {
+                body.fetch(instr, read, counters, false)
+            }),
         };
         self.name(format!("vec4f({value})"))
+    }
+
+    /// `value` at each of four steps of the counter `along`, as a list.
+    fn each_lane(
+        &mut self,
+        instr: &Instr,
+        counters: &[LoopCounter],
+        along: usize,
+        value: impl Fn(&mut Self, &[LoopCounter], usize) -> String,
+    ) -> String {
+        let size = instr.extent(counters[along].axes.iter().copied());
+        let lanes = [0, 1, 2, 3].map(|lane| {
+            let step = self.step_on(counters[along].value, lane, size);
+            let mut counters = counters.to_vec();
+            counters[along].value = &step;
+            value(self, &counters, lane)
+        });
+        lanes.join(", ")
     }
 
     /// `counter + lane`, for a counter at a multiple of four, held inside its size.
@@ -190,27 +217,33 @@ impl<'a> Body<'a> {
         self.name(format!("select({}(), {value}, {})", type_name(wide), inside.join(" & ")))
     }
 
-    fn lookup(&mut self, table: &Read, row_len: usize, [row, column]: [&str; 2], wide: bool) -> String {
+    /// The element of `table` that lies `index` strides after the one that it reads.
+    fn lookup(
+        &mut self,
+        instr: &Instr,
+        table: &Read,
+        counters: &[LoopCounter],
+        along: Option<usize>,
+        (index, stride): (&str, usize),
+    ) -> String {
         let tensor = table.tensor.expect("a table is a tensor");
-        let (first, last) = (table.at.offset, self.kernel.tensors[tensor].size.len - 1);
-        let lanes: &[&str] = if wide { &[".x", ".y", ".z", ".w"] } else { &[""] };
-        let elements = lanes.iter().map(|lane| {
-            let place = format!("{first}u + u32({row}{lane}) * {row_len}u + u32({column}{lane})");
-            let place = self.name(format!("min({place}, {last}u)"));
-            self.element(tensor, &place, false)
+        let size = extent(self.kernel.tensors[tensor].size);
+        let element = |body: &mut Self, counters: &[LoopCounter], index: &str| {
+            let own = expression(&table.at, &instr.dims, counters);
+            let place = body.name(format!("min({own} + u32({index}) * {stride}u, {size} - 1u)"));
+            body.element(tensor, &place, false)
+        };
+        let Some(along) = along else { return element(self, counters, index) };
+        let lanes = self.each_lane(instr, counters, along, |body, counters, lane| {
+            element(body, counters, &format!("{index}[{lane}]"))
         });
-        format!("{}({})", type_name(wide), elements.collect::<Vec<_>>().join(", "))
+        format!("vec4f({lanes})")
     }
 
     fn apply(&mut self, primitive: Primitive, [a, b, c]: [&str; 3], wide: bool) -> String {
         let kind = type_name(wide);
         let truth = |test: &str| format!("select({kind}(), {kind}(1.0), {a} {test} {b})");
-        // `math.wgsl` has `vec4f` forms only. For a scalar, the compiler drops the three spare lanes.
-        let mut call = |function: &str, operands: &[&str]| {
-            self.needs.math = true;
-            let operands: Vec<String> = operands.iter().map(|operand| format!("vec4f({operand})")).collect();
-            format!("{function}({}){}", operands.join(", "), if wide { "" } else { ".x" })
-        };
+        let mut call = |function: &str, operands: &[&str]| self.needs.call(function, operands, wide);
         match primitive {
             Primitive::Add => format!("{a} + {b}"),
             Primitive::Sub => format!("{a} - {b}"),
@@ -234,7 +267,10 @@ impl<'a> Body<'a> {
             Primitive::Erfc => call("error_complement", &[a]),
             Primitive::Sin => call("sine", &[a]),
             Primitive::Cos => call("cosine", &[a]),
+            Primitive::Atan => call("arctangent", &[a]),
             Primitive::IsFinite => call("is_finite", &[a]),
+            Primitive::IsNan => call("is_nan", &[a]),
+            Primitive::Binade => call("binade", &[a]),
             Primitive::Hash => {
                 let whole = if wide { "vec4u" } else { "u32" };
                 let terms: Vec<String> = [a, b, c]

@@ -26,11 +26,17 @@ pub(crate) fn export(
 ) -> Result<String> {
     let (mut needs, mut loops, mut turns) = (Needs::default(), String::new(), 0_usize);
     for draft in fuse(program, true).into_iter().flatten() {
+        if let Fold::Scatter { .. } = draft.instrs[0].fold {
+            let node = &program.tensors[draft.instrs[0].out].label;
+            return Err(Error::Model(format!(
+                "\"{node}\" is a scatter, which an exported function cannot run"
+            )));
+        }
         let operand = |(t, tensor): (usize, &crate::program::Tensor)| Operand {
             size: tensor.size,
             stored: draft.stored.contains(&t),
             writable: true,
-            fixed_point: false,
+            atomic: None,
         };
         let kernel = Kernel {
             tensors: program.tensors.iter().enumerate().map(operand).collect(),
@@ -100,12 +106,12 @@ fn print_loop(kernel: &Kernel, needs: &mut Needs) -> (String, usize) {
             ..choose_fold(head, &Target::plain(AdapterClass::Software), 1)
         };
         printer.fold(&method);
-        let join = |a: &str, b: &str| {
-            if head.fold == Fold::Sum { format!("({a} + {b})") } else { format!("max({a}, {b})") }
-        };
         let (statements, value) = printer.element(&method);
-        printer.values.text("TERM", format!("{statements}sum = {};", join("sum", &value)));
-        let four_parts = join(&join("sum.x", "sum.y"), &join("sum.z", "sum.w"));
+        let mut join = |a: &str, b: &str, wide: bool| printer.needs.joined(head.fold, [a, b], wide);
+        let term = format!("{statements}sum = {};", join("sum", &value, method.wide));
+        let pairs = [join("sum.x", "sum.y", false), join("sum.z", "sum.w", false)];
+        let four_parts = join(&pairs[0], &pairs[1], false);
+        printer.values.text("TERM", term);
         printer.values.text("FOLDED", if method.wide && method.along_fold { &four_parts } else { "sum" });
         results + results.saturating_mul(depth) / width(method.wide)
     } else {

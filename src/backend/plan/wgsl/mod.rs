@@ -8,15 +8,15 @@ mod index;
 mod product;
 mod template;
 
-use super::kernel::Kernel;
+use super::kernel::{Atomic, Kernel};
 use super::method::{FoldMethod, Method, Split};
 
-use crate::program::{Fold, Instr, TensorId};
+use crate::program::{Fold, Instr, Size, TensorId};
 use access::Storage;
 use body::{Body, Needs, extent, type_name};
 pub(super) use chain::chain;
 pub(crate) use export::export;
-use index::LoopCounter;
+use index::{LoopCounter, expression};
 pub(super) use index::{Stride, runs, stride};
 pub(super) use template::Values;
 
@@ -32,7 +32,7 @@ pub(super) fn module(kernel: &Kernel, method: &Method, instances: usize) -> Stri
     let template = match method {
         Method::Map { wide, threads, repeats } => {
             match kernel.head().fold {
-                Fold::Scatter(row_len) => printer.scatter(row_len),
+                Fold::Scatter { stride, .. } => printer.scatter(stride),
                 _ => printer.finish(*wide, None, None),
             }
             printer.values.count("THREADS", *threads).count("REPEATS", *repeats).count("WIDTH", width(*wide));
@@ -46,10 +46,10 @@ pub(super) fn module(kernel: &Kernel, method: &Method, instances: usize) -> Stri
     let (mut bindings, mut bases) = (Vec::new(), Vec::new());
     for (number, t) in kernel.bound().enumerate() {
         let operand = &kernel.tensors[t];
-        let storage = match operand.fixed_point {
-            true => Storage::FixedPoint,
-            false if needs.scalars.contains(&t) => Storage::Scalars,
-            false => Storage::Vectors,
+        let storage = match operand.atomic {
+            Some(atomic) => Storage::Atomic(atomic),
+            None if needs.scalars.contains(&t) => Storage::Scalars,
+            None => Storage::Vectors,
         };
         bindings.push(storage.binding(number, &format!("t{t}"), operand.writable));
         bindings.push(format!("var<private> base{t}: u32;"));
@@ -100,15 +100,16 @@ impl<'a> Printer<'a> {
         Self { kernel, head: kernel.head(), needs, values: Values::default() }
     }
 
-    /// Adds step `i` of a scatter to its sum.
-    fn scatter(&mut self, row_len: usize) {
-        let head = self.head;
+    /// Joins step `i` of a scatter into its result.
+    fn scatter(&mut self, stride: usize) {
+        let (head, out) = (self.head, &self.kernel.tensors[self.head.out]);
         let axes: Vec<usize> = (0..head.dims.len()).collect();
+        let counters = [LoopCounter { axes: &axes, value: "i" }];
         let mut body = Body::new(self.kernel, self.needs);
-        let [value, row, column] = [0, 1, 2]
-            .map(|read| body.read(head, &head.reads[read], &[LoopCounter { axes: &axes, value: "i" }], None));
-        let last = self.kernel.tensors[head.out].size.len / 2 - 1;
-        let place = format!("min(u32({row}) * {row_len}u + u32({column}), {last}u)");
+        let [value, index] = [0, 1].map(|read| body.read(head, &head.reads[read], &counters, None));
+        let own = expression(&head.reads[2].at, &head.dims, &counters);
+        let size = extent(Size { len: out.size.len / out.atomic.map_or(1, Atomic::words), ..out.size });
+        let place = format!("min({own} + u32({index}) * {stride}u, {size} - 1u)");
         let add = body.store(head.out, &place, false, &value);
         self.values.text("FINISH", body.end(add)).text("RESULTS", extent(head.extent(axes)));
     }
@@ -169,8 +170,11 @@ impl<'a> Printer<'a> {
             .count("STEP", width(four_parts))
             .count("RESULT_WIDTH", width(method.wide_results()))
             .text("DEPTH", extent(head.extent(head.kept..head.dims.len())))
-            .text("SUM", head.fold == Fold::Sum)
-            .text("IDENTITY", if head.fold == Fold::Sum { "0.0" } else { "-3.4028234e38" });
+            .text("JOINED", self.needs.joined(head.fold, ["a", "b"], method.wide))
+            .text(
+                "IDENTITY",
+                self.needs.constant(if head.fold == Fold::Sum { 0.0 } else { f32::NEG_INFINITY }),
+            );
         include_str!("../../../../shaders/fold.wgsl")
     }
 }

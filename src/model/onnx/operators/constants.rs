@@ -1,11 +1,11 @@
 //! The operators that make constants, and those that read shapes.
 
-use crate::model::onnx::call::Call;
+use crate::model::onnx::call::{Call, STATIC_SHAPES};
 use crate::model::onnx::lowering::Lowering;
 use crate::model::onnx::proto::{AttributeProto, TensorProto};
 use crate::model::onnx::rows::{USES_BATCH_SIZE, across};
 use crate::model::onnx::tensor::Type;
-use crate::model::onnx::value::{Element, Fault, Lowered, OnnxValue, require};
+use crate::model::onnx::value::{Element, Fault, Lowered, OnnxValue, Origin, Place, require};
 
 /// The attributes in which a Constant can have its value.
 pub(super) const FORMS: &[&str] = &["value", "value_float", "value_floats", "value_int", "value_ints"];
@@ -44,10 +44,14 @@ pub(super) fn constant_of_shape(lowering: &mut Lowering, call: &Call) -> Lowered
     lowering.expand(&fill, call.per_axis(0)?)
 }
 
+fn length(value: f64, has_batch: bool) -> Element {
+    Element { value, origin: if has_batch { Origin::BatchMultiple } else { Origin::Fixed } }
+}
+
 fn lengths(lowering: &Lowering, x: &OnnxValue) -> Vec<Element> {
     let is_batch = |axis: usize| matches!(x.places[..], [place] if place.axis == axis);
     let shape = lowering.full_shape(x).into_iter().enumerate();
-    shape.map(|(axis, len)| Element { value: len as f64, from_batch: is_batch(axis) }).collect()
+    shape.map(|(axis, len)| length(len as f64, is_batch(axis))).collect()
 }
 
 pub(super) fn shape(lowering: &mut Lowering, call: &Call) -> Lowered {
@@ -62,37 +66,55 @@ pub(super) fn shape(lowering: &mut Lowering, call: &Call) -> Lowered {
 pub(super) fn size(lowering: &mut Lowering, call: &Call) -> Lowered {
     let x = call.input(0)?;
     let value = lengths(lowering, x).iter().map(|len| len.value).product();
-    Ok(OnnxValue::constant(Type::I64, Vec::new(), vec![Element { value, from_batch: !x.places.is_empty() }]))
+    Ok(OnnxValue::constant(Type::I64, Vec::new(), vec![length(value, !x.places.is_empty())]))
 }
 
 pub(super) fn range(lowering: &mut Lowering, call: &Call) -> Lowered {
     let mut number = |input: usize| match lowering.setting(call, input)?.known() {
-        Some([Element { from_batch: true, .. }]) => Err(USES_BATCH_SIZE),
-        Some([element]) => Ok(element.value),
-        _ => Err(Fault::Invalid(format!("its input {input} must be one number that is known at import"))),
+        Some([element]) => Ok(*element),
+        _ => Err(Fault::Invalid(format!(
+            "its input {input} must be one number that is known at import; {STATIC_SHAPES}"
+        ))),
     };
-    let (start, limit, step) = (number(0)?, number(1)?, number(2)?);
-    let count = ((limit - start) / step).ceil();
+    let (all, kind) = ([number(0)?, number(1)?, number(2)?], call.input(0)?.element_type);
+    if all == [Element::plain(0.0), length(lowering.batch.factor() as f64, true), Element::plain(1.0)] {
+        let places = vec![Place { axis: 0, inner: 1 }];
+        let [first, step] = [0.0, 1.0]
+            .map(|value| OnnxValue { places: places.clone(), ..OnnxValue::plain(kind, vec![1], [value]) });
+        return Ok(OnnxValue::counting(first, Some(step)));
+    }
+    if all.iter().any(Element::follows_batch) {
+        return Err(USES_BATCH_SIZE);
+    }
+    let [start, limit, step] = all.map(|element| element.value);
+    let round = |value: f64| if kind.is_float() { kind.round(value) } else { value };
+    let count = round(round(limit - start) / step).ceil();
     require(count.is_finite(), || format!("the range from {start} to {limit} by {step} has no end"))?;
-    progression(lowering, call.input(0)?.element_type, start, step, count as usize)
-}
-
-fn progression(lowering: &mut Lowering, element_type: Type, start: f64, step: f64, count: usize) -> Lowered {
+    let count = count as usize;
     lowering.reserve(count)?;
-    let elements = (0..count).map(|index| Element::plain(start + index as f64 * step)).collect();
-    Ok(OnnxValue::constant(element_type, vec![count], elements))
+    Ok(OnnxValue::plain(kind, vec![count], (0..count).map(|index| start + index as f64 * step)))
 }
 
-/// A choice between the operand and 0, by comparing the numbers of row and column.
+/// `comparison` of each column's number in the last two axes of `x` with its row's number plus `diagonal`.
+fn against_diagonal(lowering: &mut Lowering, comparison: &str, x: &OnnxValue, diagonal: i64) -> Lowered {
+    let axes = [x.axis(-2)?, x.axis(-1)?];
+    across(x, &axes)?;
+    let (rows, columns) =
+        (lowering.numbers(diagonal as f64, x.shape[axes[0]], 1)?, lowering.indices_along(x, axes[1])?);
+    lowering.map(comparison, [&columns, &rows])
+}
+
 pub(super) fn trilu(lowering: &mut Lowering, call: &Call) -> Lowered {
     let x = call.input(0)?;
-    let axes = [x.axis(-2)?, x.axis(-1)?];
-    let x = across(x, &axes)?;
-    let diagonal = call.integer(1)?.unwrap_or(0);
-    let rows = progression(lowering, Type::I64, diagonal as f64, 1.0, x.shape[axes[0]])?;
-    let rows = lowering.reshape(&rows, vec![x.shape[axes[0]], 1])?;
-    let columns = progression(lowering, Type::I64, 0.0, 1.0, x.shape[axes[1]])?;
     let comparison = if call.flag("upper", true)? { "GreaterOrEqual" } else { "LessOrEqual" };
-    let kept = lowering.map(comparison, [&columns, &rows])?;
+    let kept = against_diagonal(lowering, comparison, x, call.integer(1)?.unwrap_or(0))?;
+    let x = across(x, &[x.rank() - 2, x.rank() - 1])?;
     lowering.map("Where", [&kept, &x, &OnnxValue::scalar(x.element_type, 0.0)])
+}
+
+pub(super) fn eye_like(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let kind = call.int("dtype")?.map_or(Some(x.element_type), Type::numbered);
+    let kind = kind.ok_or_else(|| "its dtype is not supported".to_owned())?;
+    Ok(against_diagonal(lowering, "Equal", x, call.int("k")?.unwrap_or(0))?.of_type(kind))
 }

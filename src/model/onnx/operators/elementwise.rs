@@ -26,9 +26,19 @@ pub(super) fn pow(lowering: &mut Lowering, call: &Call) -> Lowered {
     let (x, exponent) = (call.input(0)?, call.input(1)?);
     let squares = exponent.known() == Some(&[Element::plain(2.0)]) && exponent.places.is_empty();
     if squares && exponent.rank() <= x.rank() {
-        lowering.map("Mul", [x, x])
-    } else {
-        lowering.map("Pow", [x, exponent])
+        return lowering.map("Mul", [x, x]);
+    }
+    let power = lowering.map("Pow", [x, exponent])?;
+    match (x.element_type.is_float(), exponent.element_type.is_float()) {
+        (true, _) => Ok(power),
+        (false, true) => lowering.map("Trunc", [&power]),
+        (false, false) => {
+            // A GPU's power is not exact.
+            let sign = lowering.map("Sign", [&power])?;
+            let margin = lowering.scaled(&sign, 0.25)?;
+            let beyond = lowering.map("Add", [&power, &margin])?;
+            lowering.map("Trunc", [&beyond])
+        }
     }
 }
 
@@ -36,23 +46,25 @@ pub(super) fn div(lowering: &mut Lowering, call: &Call) -> Lowered {
     if call.input(0)?.element_type.is_float() {
         return lowering.map("Div", [call.input(0)?, call.input(1)?]);
     }
-    divide_exactly(lowering, call, "integer Div")
+    lowering.whole_quotient(call.input(0)?, divisor(call)?)
 }
 
 pub(super) fn modulo(lowering: &mut Lowering, call: &Call) -> Lowered {
-    divide_exactly(lowering, call, if call.flag("fmod", false)? { "Mod with fmod" } else { "Mod" })
+    let (x, y) = (call.input(0)?, divisor(call)?);
+    let times = if call.flag("fmod", false)? {
+        lowering.whole_quotient(x, y)?
+    } else {
+        lowering.map("FloorDiv", [x, y])?
+    };
+    let multiple = lowering.map("Mul", [&times, y])?;
+    lowering.map("Sub", [x, &multiple])
 }
 
-fn divide_exactly(lowering: &mut Lowering, call: &Call, name: &str) -> Lowered {
+fn divisor<'a>(call: &'a Call) -> Lowered<&'a OnnxValue> {
     let divisor = call.input(1)?;
     let by_zero = divisor.known().is_some_and(|all| all.iter().any(|element| element.value == 0.0));
     require(!by_zero, || "it divides by zero".to_owned())?;
-    lowering.map(name, [call.input(0)?, divisor])
-}
-
-pub(super) fn round(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let x = call.input(0)?;
-    Ok(OnnxValue { element_type: x.element_type, ..lowering.map(&call.node.op_type, [x])? })
+    Ok(divisor)
 }
 
 /// Min, Max, Sum and Mean, of any number of operands.
@@ -66,14 +78,6 @@ pub(super) fn variadic(lowering: &mut Lowering, call: &Call) -> Lowered {
     lowering.map("Div", [&all, &OnnxValue::scalar(all.element_type, operands.len() as f64)])
 }
 
-/// Only a NaN fails x ≥ −∞. The more usual x = x would put every element on a kink.
-pub(super) fn is_nan(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let x = call.input(0)?;
-    let ordered =
-        lowering.map("GreaterOrEqual", [x, &OnnxValue::scalar(x.element_type, f64::NEG_INFINITY)])?;
-    lowering.map("Not", [&ordered])
-}
-
 /// The graph holds every type as floats, and truth as 1 or 0, so most casts change nothing.
 pub(super) fn cast(lowering: &mut Lowering, call: &Call) -> Lowered {
     let element_type = if call.node.op_type == "CastLike" {
@@ -82,16 +86,41 @@ pub(super) fn cast(lowering: &mut Lowering, call: &Call) -> Lowered {
         let to = call.required_int("to")?;
         Type::numbered(to).ok_or_else(|| format!("ONNX's element type {to} is not supported"))?
     };
-    let x = call.input(0)?;
-    let result = if element_type == Type::Bool && x.element_type != Type::Bool {
-        let x = lowering.setting(call, 0)?;
-        let is_zero = lowering.map("Not", [&x])?;
-        lowering.map("Not", [&is_zero])?
-    } else if x.element_type.is_float() && !element_type.is_float() {
-        let x = lowering.setting(call, 0)?;
-        lowering.map("Cast to an integer type", [&x])?
-    } else {
-        x.clone()
+    let (mut x, from) = (call.input(0)?.clone(), call.input(0)?.element_type);
+    if from.is_float() && !element_type.is_float() && lowering.is_fixed(&x) {
+        x = lowering.setting(call, 0)?;
+    }
+    if x.known().is_some() || from == element_type || from == Type::Bool {
+        return Ok(x.of_type(element_type));
+    }
+    let result = match element_type {
+        Type::F32 | Type::F64 => x,
+        Type::F16 | Type::Bf16 if lowering.stores_halves => x,
+        Type::F16 | Type::Bf16 => halved(lowering, &x, element_type)?,
+        Type::Bool => {
+            let is_zero = lowering.map("Not", [&x])?;
+            lowering.map("Not", [&is_zero])?
+        }
+        _ if from.bounds() == element_type.bounds() => x,
+        _ => {
+            let whole = if from.is_float() { lowering.map("Trunc", [&x])? } else { x };
+            lowering.kept_exact(&whole.of_type(element_type))?
+        }
     };
-    Ok(OnnxValue { element_type, ..result })
+    Ok(result.of_type(element_type))
+}
+
+/// Rounds to 16 bits. As in PyTorch, the gradient passes as it is.
+fn halved(lowering: &mut Lowering, x: &OnnxValue, kind: Type) -> Lowered {
+    let (digits, least) = if kind == Type::F16 { (10, -24) } else { (7, -126) };
+    let change =
+        lowering.elementwise("Rounding", [2_f64.powi(-digits), 2_f64.powi(least)], vec![x.clone()])?;
+    let rounded = lowering.map("Add", [x, &change])?;
+    if kind == Type::Bf16 {
+        return Ok(rounded);
+    }
+    [("Greater", 1.0), ("Less", -1.0)].into_iter().try_fold(rounded, |rounded, (comparison, sign)| {
+        let overflows = lowering.with(comparison, &rounded, sign * f64::from(half::f16::MAX))?;
+        lowering.filled(&overflows, sign * f64::INFINITY, &rounded)
+    })
 }

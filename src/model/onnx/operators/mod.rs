@@ -1,128 +1,107 @@
-//! The table of ONNX operators. To add one, write its function and give it a row.
-//!
-//! An element-wise function needs neither: it is found in [`crate::graph::functions`].
+//! What each ONNX operator means. [`table`] lists them.
 
+mod attention;
 mod constants;
+mod control;
+mod counting;
 mod definitions;
+mod einsum;
 mod elementwise;
-mod layers;
+mod indexing;
+mod legacy;
+mod losses;
 mod movement;
+mod norms;
 pub(crate) mod own;
+mod pad;
 mod picking;
+mod products;
+mod ranking;
+mod recurrent;
+mod reductions;
 mod resize;
+mod sampling;
+mod sequences;
+pub(crate) mod table;
 mod windows;
 
-use super::call::Call;
+use super::call::{Call, STATIC_SHAPES};
 use super::lowering::Lowering;
 use super::proto::{NodeProto, is_standard};
-use super::value::{Lowered, OnnxValue, Source, require};
+use super::value::{Element, Lowered, OnnxValue, Source, require};
 use crate::base::Error;
+use crate::base::limits::MAX_WHOLE;
 use crate::graph::function::Function;
+use table::{Lower, row};
 
-enum Lower {
-    /// Gives the first output.
-    One(fn(&mut Lowering, &Call) -> Lowered),
-    Many(fn(&mut Lowering, &Call) -> Lowered<Vec<OnnxValue>>),
-}
-use Lower::{Many, One};
-
-const ANY: usize = usize::MAX;
-const REDUCE: &[&str] = &["axes", "keepdims", "noop_with_empty_axes"];
-
-/// An operator's name, the most inputs it takes, its attributes, and its function.
-type Row = (&'static str, usize, &'static [&'static str], Lower);
-
-static OPERATORS: &[Row] = &[
-    ("Gemm", 3, &["alpha", "beta", "transA", "transB"], One(layers::gemm)),
-    ("MatMul", 2, &[], One(layers::matmul)),
-    ("ReduceSum", 2, REDUCE, One(layers::reduce)),
-    ("ReduceMean", 2, REDUCE, One(layers::reduce)),
-    ("Softmax", 1, &["axis"], One(layers::softmax)),
-    ("LogSoftmax", 1, &["axis"], One(layers::softmax)),
-    ("LayerNormalization", 3, &["axis", "epsilon", "stash_type"], One(layers::layer_norm)),
-    ("RMSNormalization", 2, &["axis", "epsilon", "stash_type"], One(layers::rms_norm)),
-    ("BatchNormalization", 5, &["epsilon", "momentum", "training_mode"], One(layers::batch_norm)),
-    ("InstanceNormalization", 3, &["epsilon"], One(layers::group_norm)),
-    ("GroupNormalization", 3, &["epsilon", "num_groups", "stash_type"], One(layers::group_norm)),
-    ("GlobalAveragePool", 1, &[], One(layers::global_mean)),
-    ("Conv", 3, windows::CONV, One(windows::conv)),
-    ("ConvTranspose", 3, windows::CONV_TRANSPOSE, One(windows::conv)),
-    ("MaxPool", 1, windows::MAX_POOL, One(windows::pool)),
-    ("AveragePool", 1, windows::AVERAGE_POOL, One(windows::pool)),
-    ("Pad", 4, &["mode"], One(resize::pad)),
-    ("Resize", 4, resize::ATTRIBUTES, One(resize::resize)),
-    ("Identity", 1, &[], One(movement::identity)),
-    ("Dropout", 3, &["seed"], One(movement::identity)),
-    ("Reshape", 2, &["allowzero"], One(movement::reshape)),
-    ("Flatten", 1, &["axis"], One(movement::flatten)),
-    ("Squeeze", 2, &[], One(movement::squeeze)),
-    ("Unsqueeze", 2, &[], One(movement::unsqueeze)),
-    ("Transpose", 1, &["perm"], One(movement::transpose)),
-    ("Concat", ANY, &["axis"], One(movement::concat)),
-    ("Split", 2, &["axis", "num_outputs"], Many(picking::split)),
-    ("SplitToSequence", 2, &["axis", "keepdims"], One(picking::split_to_sequence)),
-    ("SequenceAt", 2, &[], One(picking::sequence_at)),
-    ("Slice", 5, &[], One(picking::slice)),
-    ("Gather", 2, &["axis"], One(picking::gather)),
-    ("GatherND", 2, &["batch_dims"], One(picking::gather_nd)),
-    ("Expand", 2, &[], One(movement::expand)),
-    ("Tile", 2, &[], One(movement::tile)),
-    ("Gelu", 1, &["approximate"], One(elementwise::gelu)),
-    ("Clip", 3, &[], One(elementwise::clip)),
-    ("Pow", 2, &[], One(elementwise::pow)),
-    ("Div", 2, &[], One(elementwise::div)),
-    ("Min", ANY, &[], One(elementwise::variadic)),
-    ("Max", ANY, &[], One(elementwise::variadic)),
-    ("Sum", ANY, &[], One(elementwise::variadic)),
-    ("Mean", ANY, &[], One(elementwise::variadic)),
-    ("IsNaN", 1, &[], One(elementwise::is_nan)),
-    ("Cast", 1, &["to", "saturate"], One(elementwise::cast)),
-    ("CastLike", 2, &["saturate"], One(elementwise::cast)),
-    ("Mod", 2, &["fmod"], One(elementwise::modulo)),
-    ("Floor", 1, &[], One(elementwise::round)),
-    ("Ceil", 1, &[], One(elementwise::round)),
-    ("Constant", 0, constants::FORMS, One(constants::constant)),
-    ("ConstantOfShape", 1, &["value"], One(constants::constant_of_shape)),
-    ("Shape", 1, &["start", "end"], One(constants::shape)),
-    ("Size", 1, &[], One(constants::size)),
-    ("Range", 3, &[], One(constants::range)),
-    ("Trilu", 2, &["upper"], One(constants::trilu)),
+/// The operators whose result can be a larger integer than any of their operands.
+const ARITHMETIC: &[&str] = &[
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "Pow",
+    "Neg",
+    "Abs",
+    "Sum",
+    "MatMul",
+    "Gemm",
+    "Einsum",
+    "CumSum",
+    "CumProd",
+    "ReduceSum",
+    "ReduceProd",
+    "ReduceL1",
+    "ReduceSumSquare",
 ];
 
-/// The operators of [`own::DOMAIN`].
-static OWN_OPERATORS: &[Row] = &[
-    ("MaxMin", 1, &[], One(own::max_min)),
-    ("HashGrid", 2, &["resolutions", "table_size"], One(own::hash_grid)),
-];
-
-/// The operators of `ai.onnx.ml`, which skl2onnx uses.
-static ML_OPERATORS: &[Row] = &[("Scaler", 1, &["offset", "scale"], One(layers::scaler))];
-
-fn row(node: &NodeProto) -> Option<&'static Row> {
-    let table = match &*node.domain {
-        own::DOMAIN => OWN_OPERATORS,
-        "ai.onnx.ml" => ML_OPERATORS,
-        domain if is_standard(domain) => OPERATORS,
-        _ => &[],
-    };
-    table.iter().find(|(name, ..)| *name == node.op_type)
+/// The element-wise function that a node is, and no more.
+fn function(node: &NodeProto) -> Option<&'static Function> {
+    Function::named(&node.op_type).filter(|function| !function.internal && is_standard(&node.domain))
 }
 
 pub(crate) fn is_supported(node: &NodeProto) -> bool {
-    // That row of the table stands for an attribute of Gelu.
-    let function = node.op_type != "GeluTanh" && Function::named(&node.op_type).is_some();
-    row(node).is_some() || is_standard(&node.domain) && function
+    row(node).is_some() || function(node).is_some()
+}
+
+/// Why an operator is not supported, and what to do.
+pub(crate) fn advice(name: &str) -> &'static str {
+    let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+    match name {
+        "NonZero" | "Unique" | "Compress" | "NonMaxSuppression" => STATIC_SHAPES,
+        _ if has(&["Quantize", "QLinear", "Integer", "NBits"]) => {
+            "quantised models have no gradient; use the float one"
+        }
+        _ if has(&["Random", "Bernoulli", "Multinomial"]) => {
+            "it draws random numbers; make them an input of the model"
+        }
+        _ if has(&["."]) => "it is not standard ONNX; export the model with no runtime's own optimisations",
+        _ => "write that step with the operators of docs/models.md, or move it out of the model",
+    }
 }
 
 /// The values of a node's outputs, or of the first few.
-pub(crate) fn lower(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
+pub(crate) fn lower(lowering: &mut Lowering, mut call: Call) -> Lowered<Vec<OnnxValue>> {
+    legacy::upgrade(lowering, &mut call)?;
+    if let Some(result) = counting::lower(lowering, &call)? {
+        return Ok(vec![result]);
+    }
+    lower_plainly(lowering, &call)?.into_iter().map(|result| settle(lowering, &call, result)).collect()
+}
+
+fn lower_plainly(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
     let name = &call.node.op_type;
     let has_sequence = call.inputs.iter().flatten().any(|x| matches!(x.source, Source::Sequence(_)));
-    require(!has_sequence || name == "SequenceAt", || format!("{name} cannot take a sequence"))?;
+    let takes_sequence =
+        name.contains("Sequence") && !name.ends_with("eSequence") && name != "SplitToSequence";
+    require(!has_sequence || takes_sequence || matches!(&name[..], "Loop" | "Identity"), || {
+        format!("{name} cannot take a sequence")
+    })?;
     let check = |inputs: usize, attributes: &[&str]| {
         require(call.inputs.len() <= inputs, || format!("{name} cannot take {} inputs", call.inputs.len()))?;
         call.node.attribute.iter().try_for_each(|given| {
-            require(attributes.contains(&&*given.name), || {
+            require(attributes.contains(&&*given.name) || legacy::has(call, &given.name), || {
                 format!("{name} has no attribute \"{}\"", given.name)
             })
         })
@@ -130,18 +109,21 @@ pub(crate) fn lower(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxVal
     if let Some((_, inputs, attributes, lower)) = row(call.node) {
         check(*inputs, attributes)?;
         return match lower {
-            One(lower) => Ok(vec![lower(lowering, call)?]),
-            Many(lower) => lower(lowering, call),
+            Lower::One(lower) => Ok(vec![lower(lowering, call)?]),
+            Lower::Many(lower) => lower(lowering, call),
         };
     }
-    let function = Function::named(name).filter(|_| is_supported(call.node));
-    let function = function
-        .ok_or_else(|| Error::Unsupported(vec![format!("{name} (node \"{}\")", call.node.label())]))?;
+    let unsupported = || format!("{name} (node \"{}\"): {}", call.node.label(), advice(name));
+    let function = function(call.node).ok_or_else(|| Error::Unsupported(vec![unsupported()]))?;
     let attributes: Vec<&str> = function.settings.iter().map(|(name, _)| *name).collect();
     check(function.arity(), &attributes)?;
     let mut settings = [0.0; 2];
     for (setting, (name, default)) in settings.iter_mut().zip(function.settings) {
-        *setting = call.float(name, *default)?;
+        // The settings of a test are flags.
+        *setting = match function.gives_truth {
+            true => call.flag(name, *default != 0.0)?.into(),
+            false => call.float(name, *default)?,
+        };
     }
     let operands = call.operands()?;
     if let [a, b] = &operands[..] {
@@ -150,4 +132,26 @@ pub(crate) fn lower(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxVal
         require(alike, || format!("its operands have the types {types:?}; one needs a Cast"))?;
     }
     Ok(vec![lowering.elementwise(name, settings, operands)?])
+}
+
+/// Holds a result to its type: a constant is rounded to it, and integers are guarded against rounding.
+fn settle(lowering: &mut Lowering, call: &Call, result: OnnxValue) -> Lowered {
+    let kind = result.element_type;
+    if let Some(elements) = result.known() {
+        let rounded = |element: &Element| Element { value: kind.round(element.value), ..*element };
+        if elements.iter().all(|element| rounded(element) == *element) {
+            return Ok(result);
+        }
+        let constant =
+            OnnxValue::constant(kind, result.shape.clone(), elements.iter().map(rounded).collect());
+        return Ok(OnnxValue { places: result.places, ..constant });
+    }
+    if !kind.is_integer() || !ARITHMETIC.contains(&&call.node.op_type[..]) {
+        return Ok(result);
+    }
+    let constants = call.inputs.iter().flatten().filter_map(OnnxValue::known).flatten();
+    if let Some(large) = constants.map(|element| element.value).find(|value| value.abs() > MAX_WHOLE as f64) {
+        return Err(format!("it computes with {large}, but integers are exact only up to {MAX_WHOLE}").into());
+    }
+    lowering.kept_exact(&result)
 }

@@ -1,14 +1,22 @@
 //! The operators that rearrange, join or repeat tensors.
 
-use super::layers::without_axes;
 use crate::base::shape::element_count;
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
 use crate::model::onnx::rows::USES_BATCH_SIZE;
-use crate::model::onnx::value::{Element, Fault, Lowered, require, resolve};
+use crate::model::onnx::tensor::Type;
+use crate::model::onnx::value::{Element, Fault, Lowered, OnnxValue, require, resolve};
 
 pub(super) fn identity(_: &mut Lowering, call: &Call) -> Lowered {
     call.input(0).cloned()
+}
+
+/// As in `eval()` mode, everything is kept.
+pub(super) fn dropout(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
+    let x = call.input(0)?;
+    let kind = if call.opset < 10 { x.element_type } else { Type::Bool };
+    let mask = call.gives(1).then(|| lowering.like(x, 1.0)).transpose()?;
+    Ok([x.clone()].into_iter().chain(mask.map(|mask| mask.of_type(kind))).collect())
 }
 
 pub(super) fn reshape(lowering: &mut Lowering, call: &Call) -> Lowered {
@@ -31,7 +39,7 @@ pub(super) fn reshape(lowering: &mut Lowering, call: &Call) -> Lowered {
     }
     let result = lowering.reshape(x, full)?;
     let holds_batch = |axis: usize| result.places.iter().any(|place| place.axis == axis);
-    if (0..target.len()).any(|axis| target[axis].from_batch && !holds_batch(axis)) {
+    if (0..target.len()).any(|axis| target[axis].follows_batch() && !holds_batch(axis)) {
         return Err(USES_BATCH_SIZE);
     }
     Ok(result)
@@ -54,7 +62,7 @@ pub(super) fn squeeze(lowering: &mut Lowering, call: &Call) -> Lowered {
     require(axes.iter().all(|&axis| shape[axis] == 1), || {
         format!("cannot squeeze axes {axes:?} of {shape:?}")
     })?;
-    without_axes(lowering, x, &axes)
+    lowering.without_axes(x, &axes)
 }
 
 pub(super) fn unsqueeze(lowering: &mut Lowering, call: &Call) -> Lowered {
@@ -102,4 +110,32 @@ pub(super) fn tile(lowering: &mut Lowering, call: &Call) -> Lowered {
         x = lowering.reshape(&repeated, shape)?;
     }
     Ok(x)
+}
+
+/// The input's four lengths, the side of a block, and whether a block's channels are neighbours.
+fn blocks(lowering: &Lowering, call: &Call) -> Lowered<([usize; 4], usize, bool)> {
+    let shape = lowering.full_shape(call.input(0)?);
+    let shape =
+        shape[..].try_into().map_err(|_| format!("it needs images of 4 axes, not the shape {shape:?}"))?;
+    Ok((shape, call.required_count("blocksize")?, call.choice("mode", &["DCR", "CRD"])? == "CRD"))
+}
+
+pub(super) fn depth_to_space(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let ([images, depth, height, width], side, by_channel) = blocks(lowering, call)?;
+    let channels = depth / side / side;
+    let (split, order) = match by_channel {
+        true => ([channels, side, side], [0, 1, 4, 2, 5, 3]),
+        false => ([side, side, channels], [0, 3, 4, 1, 5, 2]),
+    };
+    let split = lowering.regroup(call.input(0)?, 1..2, &split)?;
+    let turned = lowering.transpose(&split, &order)?;
+    lowering.reshape(&turned, vec![images, channels, height * side, width * side])
+}
+
+pub(super) fn space_to_depth(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let ([_, _, height, width], side, by_channel) = blocks(lowering, call)?;
+    let split = lowering.regroup(call.input(0)?, 2..4, &[height / side, side, width / side, side])?;
+    let turned =
+        lowering.transpose(&split, if by_channel { &[0, 1, 3, 5, 2, 4] } else { &[0, 3, 5, 1, 2, 4] })?;
+    lowering.merge(&turned, 1..4)
 }

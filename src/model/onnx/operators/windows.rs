@@ -1,6 +1,7 @@
 //! Convolution and pooling, along any number of spatial axes.
 
-use super::layers::{per_channel, scaled};
+use super::norms::per_channel;
+use super::reductions::norm;
 use crate::graph::{Op, Window};
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
@@ -14,6 +15,8 @@ pub(super) const MAX_POOL: &[&str] =
     &["auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "storage_order", "strides"];
 pub(super) const AVERAGE_POOL: &[&str] =
     &["auto_pad", "ceil_mode", "count_include_pad", "dilations", "kernel_shape", "pads", "strides"];
+pub(super) const LP_POOL: &[&str] =
+    &["auto_pad", "ceil_mode", "dilations", "kernel_shape", "p", "pads", "strides"];
 
 /// The longest padded axis, which keeps every tap's place within 32 bits.
 const LONGEST: usize = 1 << 28;
@@ -67,7 +70,9 @@ fn windows(call: &Call, x: &OnnxValue, taps: &[usize]) -> Lowered<Vec<(Window, u
             if same {
                 (before, after) = shared(covered(given.div_ceil(stride)).saturating_sub(given));
             }
-            let room = (before + given + after).checked_sub(reach).ok_or_else(|| {
+            // With ceil_mode, a last window may hang over the end, if it starts before the padding there.
+            let slack = if ceil { stride - 1 } else { 0 };
+            let room = (before + given + after + slack).checked_sub(reach).ok_or_else(|| {
                 format!(
                     "its window spans {reach}, but axis {} of {:?} has only {} with its padding",
                     axis + 2,
@@ -75,9 +80,8 @@ fn windows(call: &Call, x: &OnnxValue, taps: &[usize]) -> Lowered<Vec<(Window, u
                     before + given + after
                 )
             })?;
-            // With ceil_mode, a last window may hang over the end, if it starts before the padding there.
-            let hangs = ceil && room % stride > 0 && (room / stride + 1) * stride < before + given;
-            (room / stride + 1 + usize::from(hangs), given)
+            let starts_outside = ceil && room / stride * stride >= before + given;
+            (room / stride + 1 - usize::from(starts_outside), given)
         };
         require(covered(count).max(before + len) <= LONGEST, || {
             format!("its windows span more than the limit of {LONGEST}")
@@ -126,6 +130,10 @@ pub(super) fn pool(lowering: &mut Lowering, call: &Call) -> Lowered {
     let padded_less =
         windows.iter().zip(&after).all(|(w, &after)| w.padding.max(after) <= (w.taps - 1) * w.dilation);
     require(padded_less, || "its padding is as wide as its window".to_owned())?;
+    if call.node.op_type == "LpPool" {
+        let sums = |lowering: &mut Lowering, x: &OnnxValue| lowering.along(Op::SumPool(windows), x, &[]);
+        return norm(lowering, &x, call.count("p")?.unwrap_or(2), sums);
+    }
     let averages = call.node.op_type == "AveragePool";
     let op = if averages { Op::SumPool(windows.clone()) } else { Op::MaxPool(windows.clone()) };
     let mut result = lowering.apply(op, std::slice::from_ref(&x), x.places.clone())?;
@@ -151,5 +159,47 @@ pub(super) fn pool(lowering: &mut Lowering, call: &Call) -> Lowered {
             result = lowering.map("Mul", [&result, &OnnxValue::constant(x.element_type, shape, shares)])?;
         }
     }
-    scaled(lowering, &result, factor)
+    lowering.scaled(&result, factor)
+}
+
+pub(super) fn global_pool(lowering: &mut Lowering, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let axes = Vec::from_iter(x.axis(2)?..x.rank());
+    match &*call.node.op_type {
+        "GlobalAveragePool" => lowering.mean(x, &axes),
+        "GlobalLpPool" => {
+            norm(lowering, x, call.count("p")?.unwrap_or(2), |lowering, x| lowering.sum(x, &axes))
+        }
+        _ => {
+            let whole =
+                |&len: &usize| Window { taps: len, stride: 1, dilation: 1, padding: 0, count: 1, len };
+            lowering.along(Op::MaxPool(x.shape[2..].iter().map(whole).collect()), &images(call)?, &[])
+        }
+    }
+}
+
+/// A convolution of each channel with its own past. It also gives the past for the next call.
+pub(super) fn causal_conv(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
+    let (x, filters) = (images(call)?, call.input(1)?);
+    require(x.rank() == 3 && filters.rank() == 3 && filters.shape[2] > 0, || {
+        format!("filters of shape {:?} do not fit the shape {:?}", filters.shape, x.shape)
+    })?;
+    let (count, taps) = (x.shape[2], filters.shape[2]);
+    let all = match call.optional(3) {
+        Some(past) if past.rank() == 3 => lowering.concat(&[past.clone(), x.clone()], 2)?,
+        Some(past) => return Err(format!("its past cannot have the shape {:?}", past.shape).into()),
+        None => lowering.padded(&x, 2, [taps - 1, 0], 0.0)?,
+    };
+    let windows = vec![Window { taps, stride: 1, dilation: 1, padding: 0, count, len: count + taps - 1 }];
+    let op = Op::Conv { windows, groups: x.shape[1], transposed: false };
+    let mut result = lowering.apply(op, &[all.clone(), across(filters, &[0, 1, 2])?], all.places.clone())?;
+    if let Some(bias) = call.optional(2) {
+        let bias = per_channel(lowering, &result, bias)?;
+        result = lowering.map("Add", [&result, &bias])?;
+    }
+    if call.choice("activation", &["none", "silu", "swish"])? != "none" {
+        result = lowering.elementwise("Swish", [1.0, 0.0], vec![result])?;
+    }
+    let past = call.gives(1).then(|| lowering.part(&all, 2, count, taps - 1)).transpose()?;
+    Ok([result].into_iter().chain(past).collect())
 }

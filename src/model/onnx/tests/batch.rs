@@ -107,7 +107,7 @@ fn a_dynamic_file_that_mixes_rows_is_lowered_for_each_batch() {
         let model = Sketch::new(&[0, 4]).nodes(nodes).load().unwrap();
         let graph = model.graph(6).unwrap();
         assert_eq!((model.fixed_batch(), graph.fixed_batch), (None, Some(6)), "{nodes}");
-        assert_eq!(graph.nodes[graph.input].shape, [6, 4]);
+        assert_eq!(graph.nodes[graph.inputs[0].node].shape, [6, 4]);
         assert!(model.summary().batch_reason.is_some());
     }
 }
@@ -121,6 +121,10 @@ fn a_length_other_than_the_batch_can_be_a_value() {
 }
 
 #[test]
-fn only_the_batch_axis_can_be_symbolic() {
-    Sketch::new(&[0, 4, 0]).nodes("y = Relu x").assert_refused("no fixed length on axis 2");
+fn an_open_length_has_a_trial_value_until_it_is_set() {
+    let mut model =
+        Sketch::new(&[0]).input("x", super::Type::F32, "n,4,length").nodes("y = Relu x").load().unwrap();
+    assert_eq!(model.output_shape(), [4, 16]);
+    model.set_lengths([("length", 5)]).unwrap();
+    assert_eq!((model.output_shape(), model.summary().lengths["length"]), (&[4, 5][..], 5));
 }

@@ -103,9 +103,9 @@ fn a_model_with_any_odd_size_is_refused_or_gives_a_gradient() {
             let options = Options { input_gradient: true, ..Options::new(Loss::OutputGradient, 2) };
             if Inspection::new(&model, &options).is_ok_and(|plan| plan.statistics.device_bytes < 1 << 16) {
                 let mut solver = Solver::new(&Device::cpu(), &model, &options).unwrap();
-                let ports = &solver.system.ports;
-                let rows = solver.system.graph.rows_for(2);
-                let [x, y] = [&ports.input, &ports.target].map(|port| counting(&port.shape(rows)));
+                let system = &solver.variants.current().code.system;
+                let (ports, rows) = (&system.ports, system.graph.rows_for(2));
+                let [x, y] = [&ports.inputs[0], &ports.targets[0]].map(|port| counting(&port.shape(rows)));
                 solver.gradients(&x, &y).unwrap();
                 solved += 1;
             }

@@ -24,28 +24,31 @@ fn a_broken_graph_is_refused() {
 
 #[test]
 fn all_unsupported_operations_are_listed_with_their_nodes() {
-    let error = Sketch::new(&[0, 2]).nodes("a = LSTM x; b = Einsum a; y = LSTM b").load().unwrap_err();
+    let error = Sketch::new(&[0, 2]).nodes("a = NonZero x; b = Det a; y = NonZero b").load().unwrap_err();
     let Error::Unsupported(list) = error else { panic!("{error}") };
-    assert_eq!(list, ["Einsum (node \"b\")", "LSTM (nodes \"a\", \"y\")"]);
+    let (named, advice): (Vec<&str>, Vec<&str>) =
+        list.iter().filter_map(|entry| entry.split_once(": ")).unzip();
+    assert_eq!(named, ["Det (node \"b\")", "NonZero (nodes \"a\", \"y\")"]);
+    assert!(advice[0].contains("docs/models.md") && advice[1].contains("shape"), "{advice:?}");
 }
 
 #[test]
-fn a_model_has_one_input_apart_from_its_initializers_and_one_output() {
+fn an_initializer_is_no_input_and_each_input_and_output_must_be_whole() {
     let mut sketch = Sketch::new(&[0, 2]).weight("w", &[2]).nodes("y = Mul x w");
     let named = |name: &str| ValueInfo { name: name.to_owned(), ..ValueInfo::default() };
     sketch.graph().input.insert(0, named("w"));
     assert_eq!(sketch.load().unwrap().input_name(), "x");
     sketch.graph().output.push(named("z"));
-    sketch.assert_refused("2 outputs (\"y\", \"z\")");
+    sketch.assert_refused("no node makes the output \"z\"");
     sketch.graph().input.push(named("mask"));
-    sketch.assert_refused("2 inputs (\"x\", \"mask\")");
+    sketch.assert_refused("the input \"mask\" is not a tensor");
 }
 
 #[test]
 fn an_old_opset_is_refused() {
     let mut sketch = Sketch::new(&[0, 2]).nodes("y = Softmax x");
-    sketch.0.opset_import[0].version = 11;
-    sketch.assert_refused("opset 11");
+    sketch.0.opset_import[0].version = 5;
+    sketch.assert_refused("opset 5");
 }
 
 pub(super) fn function(name: &str, body: &[&str]) -> FunctionProto {

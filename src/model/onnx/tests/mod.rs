@@ -4,6 +4,8 @@ mod batch;
 mod damage;
 mod files;
 mod limits;
+mod manual;
+mod numbers;
 mod operators;
 mod writers;
 
@@ -57,6 +59,27 @@ impl Sketch {
             }),
             ..ModelProto::default()
         })
+    }
+
+    /// Adds an input, or replaces the one of that name. Its shape is written as in `n,length,4`.
+    pub fn input(mut self, name: &str, element_type: Type, shape: &str) -> Self {
+        let dim = |len: &str| len.parse().map_or(Dimension::symbolic(len), Dimension::fixed);
+        self.graph().input.retain(|input| input.name != name);
+        self.graph().input.push(ValueInfo::tensor(
+            name,
+            element_type as i32,
+            shape.split(',').map(dim).collect(),
+        ));
+        self
+    }
+
+    pub fn output(mut self, name: &str) -> Self {
+        self.graph().output.push(ValueInfo { name: name.to_owned(), ..ValueInfo::default() });
+        self
+    }
+
+    pub fn floats(self, name: &str, shape: &[usize], values: &[f32]) -> Self {
+        self.tensor(TensorProto::from_array(name, &Array::new(shape, values).unwrap()))
     }
 
     pub fn graph(&mut self) -> &mut GraphProto {

@@ -49,7 +49,7 @@ fn constants_fold_to_the_values_that_onnx_defines() {
 
 #[test]
 fn every_row_of_the_function_table_is_an_operator() {
-    for function in FUNCTIONS.iter().filter(|function| function.name != "GeluTanh") {
+    for function in FUNCTIONS.iter().filter(|function| !function.internal) {
         let nodes = format!("y = {}{}", function.name, " x".repeat(function.arity()));
         assert_eq!(operations(&Sketch::new(&[0, 2]).nodes(&nodes).lowered()), [function.name]);
     }
@@ -88,14 +88,14 @@ fn operators_become_the_expected_operations() {
             Sketch::new(&[0, 4]).weight("w", &[3, 4]).weight("b", &[3]).weight("v", &[4]).nodes(nodes);
         let graph = sketch.lowered();
         assert_eq!(operations(&graph), *expected, "{nodes}");
-        assert_eq!((graph.fixed_batch, &graph.nodes[graph.output].shape[1..]), (None, *shape), "{nodes}");
+        assert_eq!((graph.fixed_batch, &graph.nodes[graph.output()].shape[1..]), (None, *shape), "{nodes}");
     }
 }
 
 #[test]
 fn attributes_become_settings() {
     let graph = Sketch::new(&[0, 2]).nodes("y = LeakyRelu x alpha=0.25").lowered();
-    assert!(matches!(graph.nodes[graph.output].op, Op::Elementwise(_, [0.25, _])));
+    assert!(matches!(graph.nodes[graph.output()].op, Op::Elementwise(_, [0.25, _])));
 }
 
 #[test]
@@ -127,12 +127,12 @@ fn a_faulty_node_is_named_with_its_fault() {
         ("y = Reshape x [0,3]", "cannot reshape"),
         ("y = Reshape x [-1,-1]", "cannot reshape"),
         ("y = Gather x [4] axis=1", "index 4 is outside"),
-        ("y = Gather w x", "known at import"),
+        ("y = Gather w x", "must be integers"),
         ("y = Slice x [0] [1] [1] [0]", "step of 0"),
         ("a y = Split x [1,2] axis=1", "do not add up"),
-        ("y = Cast x to=7", "only on small constants"),
+        ("s = Cast x to=7; y = Reshape x s", "known at import"),
         ("y = BatchNormalization x v v v v training_mode=1", "eval() mode"),
-        ("a y = Dropout x", "only the first output"),
+        ("u = Unsqueeze x [1]; a y = MaxPool u kernel_shape=2,", "only the first output"),
         ("s = SplitToSequence x axis=1; y = Relu s", "cannot take a sequence"),
         ("y = Relu v", "does not depend on the input"),
         ("c = Div [1] [0]; y = Reshape x c", "divides by zero"),

@@ -1,6 +1,8 @@
-// Sums of 64 bits in units of 2⁻³², the low word first. Whole numbers add up alike in any order, so
-// a scatter gives the same bits on every run, and needs no float atomics.
-#if ADDS
+// A scatter's results as whole numbers. Those join alike in any order, so it gives the same bits on every
+// run, and needs no float atomics. A sum has 64 bits in units of 2⁻³², the low word first. A largest value
+// has its bits changed so that they order as the numbers do, with NaN highest and 0 for no value yet.
+#if JOINS
+#if SUMS
 fn put_$T(i: u32, value: f32) {
     let size = u32(min(abs(value), 0.99999994) * 4294967296.0 + 0.5);
     if size != 0u {
@@ -14,12 +16,26 @@ fn put_$T(i: u32, value: f32) {
     }
 }
 #else
+fn put_$T(i: u32, value: f32) {
+    let bits = bitcast<u32>(value);
+    let ordered = select(bits | 0x80000000u, ~bits, bits >= 0x80000000u);
+    atomicMax(&$ARRAY[$BASE + i], select(ordered, 0xffffffffu, (bits & 0x7fffffffu) > 0x7f800000u));
+}
+#end
+#else
+#if SUMS
 fn get_$T(i: u32) -> f32 {
     let low = atomicLoad(&$ARRAY[$BASE + 2u * i]);
     let high = atomicLoad(&$ARRAY[$BASE + 2u * i + 1u]);
     // With the low word taken as signed, a small negative sum keeps its digits.
     return f32(bitcast<i32>(high + (low >> 31u))) + f32(bitcast<i32>(low)) * (1.0 / 4294967296.0);
 }
+#else
+fn get_$T(i: u32) -> f32 {
+    let ordered = max(atomicLoad(&$ARRAY[$BASE + i]), ~0xff800000u);
+    return bitcast<f32>(select(~ordered, ordered & 0x7fffffffu, ordered >= 0x80000000u));
+}
+#end
 
 fn get4_$T(i: u32) -> vec4f {
     return vec4f(get_$T(i), get_$T(i + 1u), get_$T(i + 2u), get_$T(i + 3u));

@@ -1,0 +1,157 @@
+//! The check: a solver's own results against the same sweeps in `f64`.
+//!
+//! A value within rounding of a kink can take the other branch; the reference then follows the device there,
+//! and only there. Every error is relative to the reference's own norm. Only a result that is truly about
+//! zero has no such measure, and is held to the error that rounding each tensor to `f32` causes.
+
+mod reference;
+
+use crate::base::numbers::norm;
+use crate::base::{Array, Arrays, Result};
+use crate::engine::solver::{Solver, Sums};
+use crate::system::System;
+use crate::system::batch::Batch;
+use crate::system::loss::Loss;
+use reference::Reference;
+
+/// The greatest relative error that passes.
+const TOLERANCE: f64 = 1e-4;
+/// Rounding explains an error within this multiple of what rounding each tensor once causes. The
+/// device also rounds inside its sums.
+const ROUNDINGS: f64 = 32.0;
+/// A gradient is about zero at this share of the largest one, and so are residuals at this share of the targets.
+const ABOUT_ZERO: f64 = 1e-6;
+/// What `f64`'s own rounding leaves of an exact 0, as a share of `f32`'s.
+const CANCELLED: f64 = 1e-7;
+/// Below this, products leave the range of `f32`.
+const UNDERFLOW: f64 = 1e-30;
+
+/// The outcome of [`Solver::check`].
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// Whether the loss and every gradient are within the tolerance, or excused.
+    pub passed: bool,
+    /// The gradient that is furthest off, or `loss`.
+    pub worst_tensor: String,
+    /// Its ‖result − reference‖ / ‖reference‖. It is infinite where either is not finite.
+    pub relative_error: f64,
+    /// The greatest error that passes.
+    pub tolerance: f64,
+    /// The elements within rounding of a kink, at which the reference took the device's branch.
+    pub kinks_followed: usize,
+    /// The tensors that are about zero in the reference, and no further from it than rounding puts them.
+    pub excused: Vec<String>,
+    /// Where `f32` itself explains a failure: the node at which it loses the digits.
+    pub lost_at: Option<String>,
+}
+
+/// One tensor's norms.
+struct Measure<'a> {
+    name: &'a str,
+    size: f64,
+    error: f64,
+    /// The error that rounding each tensor causes.
+    noise: f64,
+}
+
+impl Measure<'_> {
+    fn relative_error(&self) -> f64 {
+        let error = if self.error == 0.0 { 0.0 } else { self.error / self.size };
+        if error.is_nan() { f64::INFINITY } else { error }
+    }
+
+    fn is_rounding(&self) -> bool {
+        self.noise.is_finite() && self.error <= ROUNDINGS * self.noise
+    }
+}
+
+impl Solver {
+    /// Runs a batch as [`Solver::gradients`] does, and compares the loss and every gradient with
+    /// a reference in `f64` on the CPU, which uses none of the planner's work.
+    pub fn check(&mut self, input: &Array, target: &Array) -> Result<Check> {
+        self.check_named(&input.into(), &target.into())
+    }
+
+    /// The same for several inputs or outputs.
+    pub fn check_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Check> {
+        let batch = self.variants.batch(inputs, targets)?;
+        let got = self.solve(&batch)?;
+        let (system, mut reference) =
+            (&self.variants.current().code.system, Reference::new(&self.variants, &batch)?);
+        let mut want = reference.run(false)?;
+        let check = verdict(&measures(system, &batch, [&got, &want.sums, &want.sums]), |_, _| false);
+        if check.passed {
+            return Ok(check);
+        }
+        if reference.follow_branches()? {
+            want = reference.run(false)?;
+        }
+        let rounded = reference.run(true)?;
+        let all = measures(system, &batch, [&got, &want.sums, &rounded.sums]);
+        let largest = all[1..].iter().map(|gradient| gradient.size).fold(0.0, f64::max);
+        let fits_perfectly = fits_perfectly(system.ports.loss, &batch, all[0].size);
+        let check = verdict(&all, |number, measure @ &Measure { size, error, noise, .. }| {
+            let is_negligible = match number {
+                // The loss of a caller's own is only a by-product, and a sum of either sign.
+                0 => system.ports.loss == Loss::OutputGradient,
+                _ => size <= ABOUT_ZERO * largest && error <= TOLERANCE * largest,
+            };
+            measure.is_rounding()
+                && (is_negligible || fits_perfectly || size <= UNDERFLOW.max(CANCELLED * noise))
+        });
+        let is_lost = !check.passed
+            && all.iter().any(|measure| measure.name == check.worst_tensor && measure.is_rounding());
+        let lost_at =
+            is_lost.then(|| reference.place_of_loss(&want, &rounded, check.relative_error)).flatten();
+        Ok(Check { kinks_followed: want.kinks_followed, lost_at, ..check })
+    }
+}
+
+/// The loss first, and then each gradient.
+fn measures<'a>(system: &'a System, batch: &Batch, sums: [&'a Sums; 3]) -> Vec<Measure<'a>> {
+    let [got, want, rounded] = sums.map(|sums| {
+        let gradients =
+            sums.tensors(system, batch.rows).map(|(name, _, values)| (name, values.unwrap_or_default()));
+        std::iter::once(("loss", std::slice::from_ref(&sums.loss))).chain(gradients)
+    });
+    let all = got.zip(want).zip(rounded).map(|(((name, got), (_, want)), (_, rounded))| {
+        let distance = |other: &[f64]| norm(want.iter().zip(other).map(|(a, b)| a - b));
+        Measure { name, size: norm(want.iter().copied()), error: distance(got), noise: distance(rounded) }
+    });
+    all.collect()
+}
+
+fn verdict(all: &[Measure], is_excused: impl Fn(usize, &Measure) -> bool) -> Check {
+    let (mut worst, mut excused) = (("loss", 0.0), Vec::new());
+    for (number, measure) in all.iter().enumerate() {
+        match measure.relative_error() {
+            error if error > TOLERANCE && is_excused(number, measure) => {
+                excused.push(measure.name.to_owned())
+            }
+            error if error > worst.1 => worst = (measure.name, error),
+            _ => {}
+        }
+    }
+    let (worst_tensor, relative_error) = (worst.0.to_owned(), worst.1);
+    Check {
+        passed: relative_error <= TOLERANCE,
+        worst_tensor,
+        relative_error,
+        tolerance: TOLERANCE,
+        kinks_followed: 0,
+        excused,
+        lost_at: None,
+    }
+}
+
+/// Whether the outputs are the targets but for rounding, so that every gradient is about zero.
+fn fits_perfectly(loss: Loss, batch: &Batch, value: f64) -> bool {
+    let sizes = batch.targets.iter().map(|target| target.norm() / (target.values().len() as f64).sqrt());
+    let residual = match loss {
+        Loss::Mse | Loss::Huber => value.sqrt(),
+        Loss::L1 => value,
+        Loss::CrossEntropy | Loss::Bce | Loss::OutputGradient => return false,
+    };
+    residual <= ABOUT_ZERO * sizes.fold(0.0, f64::max)
+}

@@ -1,0 +1,40 @@
+//! The layout of attention, whose scores pass through some element-wise functions before their softmax.
+//!
+//! The operands are the queries […, queries, depth], the transposed keys […, depth, keys], the values
+//! […, keys, width], and then the other operands of each adjustment in turn.
+
+use super::function::Function;
+
+/// The queries, the keys and the values.
+pub(crate) const OWN_OPERANDS: usize = 3;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Attention {
+    pub adjustments: Vec<Adjustment>,
+    /// The most queries whose scores exist at a time.
+    pub block: usize,
+}
+
+/// A scale, a bias, a mask or a cap. Its function has no kink.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Adjustment {
+    pub function: &'static Function,
+    pub settings: [f64; 2],
+    /// Which of the function's operands the scores are.
+    pub scores: usize,
+}
+
+impl Attention {
+    /// For each operand after the values: the number of its adjustment, and its number there.
+    pub fn extras(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.adjustments.iter().enumerate().flat_map(|(step, adjustment)| {
+            let others = (0..adjustment.function.arity()).filter(|&own| own != adjustment.scores);
+            others.map(move |own| (step, own))
+        })
+    }
+
+    pub fn is_differentiable(&self, operand: usize) -> bool {
+        let extra = operand.checked_sub(OWN_OPERANDS).and_then(|extra| self.extras().nth(extra));
+        extra.is_none_or(|(step, own)| self.adjustments[step].function.pulls[own].is_some())
+    }
+}

@@ -1,0 +1,212 @@
+//! One model, many graphs: a graph for each set of lengths, and for each batch size where rows mix.
+
+// Part of what is here serves only `data` and `fit`.
+#![cfg_attr(not(feature = "fit"), allow(dead_code))]
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::{Model, Selection};
+use crate::base::text::quoted;
+use crate::base::{Array, Arrays, Error, Result};
+use crate::graph::{Graph, Op};
+use crate::model::onnx::import::{Import, Imported};
+
+pub(super) fn unbound_message(why: &str) -> String {
+    format!("the model's open lengths must come from data, or be set with --dim: at the lengths tried, {why}")
+}
+
+impl Selection {
+    pub(super) fn keep_outputs(&self, graph: &mut Graph) {
+        graph.outputs.retain(|output| self.outputs.is_empty() || self.outputs.contains(&output.name));
+    }
+}
+
+impl Model {
+    /// Sets lengths that the file leaves open, by their names in [`Summary::lengths`](crate::Summary::lengths).
+    ///
+    /// They are what a solver, trainer or predictor is first compiled for, and what a
+    /// [`Recorder`](crate::Recorder) takes. Arrays of other lengths still work, and are compiled for when they
+    /// come. The file stays as it is.
+    pub fn set_lengths<'a>(&mut self, lengths: impl IntoIterator<Item = (&'a str, usize)>) -> Result<()> {
+        let mut choices = self.facts.choices.clone();
+        for (name, len) in lengths {
+            self.facts.signature.require_settable(name)?;
+            if len == 0 {
+                return Err(Error::Options(format!("the length \"{name}\" must be at least 1")));
+            }
+            choices.lengths.insert(name.to_owned(), len);
+        }
+        let import = self.import()?;
+        *self = self.with_graph(&import, import.lower_trial(&choices.lengths)?, choices)?;
+        Ok(())
+    }
+
+    /// Leaves the other outputs out of all that is computed. Saving still writes the whole model.
+    pub fn keep_outputs(&mut self, names: &[&str]) -> Result<()> {
+        let known = Vec::from_iter(self.facts.summary.outputs.iter().map(|output| &*output.name));
+        if let Some(name) =
+            names.iter().find(|name| !known.contains(name)).or(names.is_empty().then_some(&""))
+        {
+            return Err(Error::Options(format!(
+                "the model has no output \"{name}\"; it has {}",
+                quoted(known)
+            )));
+        }
+        let outputs = names.iter().map(|&name| name.to_owned()).collect();
+        let facts = &self.facts;
+        let lowered = Imported {
+            graph: Graph::clone(&self.graph),
+            constant_uses: facts.constant_uses.clone(),
+            obstacle: facts.summary.batch_reason.clone(),
+            lengths: facts.summary.lengths.clone(),
+        };
+        let choices = Selection { outputs, ..facts.choices.clone() };
+        *self = Self::assemble(
+            &self.proto,
+            &self.import()?,
+            lowered,
+            facts.unbound.clone(),
+            facts.copies.clone(),
+            choices,
+        )?;
+        Ok(())
+    }
+
+    /// The same model, with the lengths that these inputs have.
+    pub(crate) fn bound_to(&self, inputs: &Arrays) -> Result<Self> {
+        let shapes = self.shapes_of(&self.arrange(inputs)?)?;
+        let lengths = self.facts.signature.lengths_in(&shapes);
+        if self.facts.unbound.is_none() && lengths == self.facts.summary.lengths {
+            return Ok(self.clone());
+        }
+        let import = self.import()?;
+        // The arrays may be a whole data set, which is too large for one batch.
+        let lowered = import.lower_trial(&lengths).or_else(|_| lower(&import, &shapes))?;
+        self.with_graph(&import, lowered, Selection { lengths, ..self.facts.choices.clone() })
+    }
+
+    /// Whether the main input has open lengths.
+    pub(crate) fn input_has_lengths(&self) -> bool {
+        self.facts.signature.inputs[self.graph.main_input()].has_lengths()
+    }
+
+    /// Whether those are still a trial's, so that its shape says nothing of the data.
+    pub(crate) fn input_is_open(&self) -> bool {
+        self.input_has_lengths() && self.facts.choices.lengths.is_empty()
+    }
+
+    /// Whether the file has, whichever are kept.
+    pub(crate) fn has_several_outputs(&self) -> bool {
+        self.proto.graph.iter().any(|graph| graph.output.len() > 1)
+    }
+
+    /// Whether a batch is computed as a whole, and not row by row.
+    pub(crate) fn mixes_rows(&self) -> bool {
+        self.facts.summary.batch_reason.is_some()
+    }
+
+    /// Whether a batch is one example with parts of several lengths, such as a graph with its edges.
+    pub(crate) fn is_indivisible(&self) -> bool {
+        let inputs = self.facts.signature.inputs.iter().zip(&self.facts.summary.inputs);
+        self.mixes_rows()
+            && inputs.into_iter().any(|(declared, input)| !input.has_rows && !declared.dims.is_empty())
+    }
+
+    pub(crate) fn has_rows(&self, input: &str) -> bool {
+        self.facts.summary.inputs.iter().all(|own| own.name != input || own.has_rows)
+    }
+
+    /// The number of examples in these inputs.
+    pub(crate) fn rows_in(&self, inputs: &Arrays) -> Result<usize> {
+        Ok(self.arrange(inputs)?[self.graph.main_input()].rows())
+    }
+
+    /// The examples with these numbers.
+    pub(crate) fn select_rows(&self, inputs: &Arrays, rows: &[usize]) -> Result<Arrays> {
+        inputs.select_rows(rows, |name| self.has_rows(name))
+    }
+
+    /// The arrays in the order of the model's inputs.
+    pub(crate) fn arrange(&self, inputs: &Arrays) -> Result<Vec<Array>> {
+        inputs.for_inputs(&self.facts.signature.names())
+    }
+
+    /// The shapes that arranged arrays stand for.
+    pub(crate) fn shapes_of(&self, inputs: &[Array]) -> Result<Vec<Vec<usize>>> {
+        self.facts.signature.shapes_of(inputs)
+    }
+
+    /// The graph for batches of `batch` rows, with the parameters' current values. Unless it has a
+    /// [`Graph::fixed_batch`], it is the same for every size.
+    pub(crate) fn graph(&self, batch: usize) -> Result<Arc<Graph>> {
+        if let Some(why) = &self.facts.unbound {
+            return Err(Error::Model(unbound_message(why)));
+        }
+        if self.graph.fixed_batch.is_none_or(|rows| rows == batch) {
+            return Ok(self.graph.clone());
+        }
+        self.graph_for(&self.facts.signature.shapes(batch, &self.facts.summary.lengths))
+    }
+
+    /// The graph for inputs of these shapes. All of a model's graphs have the same parameters, so that their
+    /// programs can share them.
+    pub(crate) fn graph_for(&self, shapes: &[Vec<usize>]) -> Result<Arc<Graph>> {
+        if self.graph.serves(shapes) {
+            return Ok(self.graph.clone());
+        }
+        let mut graph = lower(&self.import()?, shapes)?.graph;
+        self.facts.choices.keep_outputs(&mut graph);
+        self.give_parameters_to(&mut graph)?;
+        Ok(Arc::new(graph))
+    }
+
+    fn import(&self) -> Result<Import<'_>> {
+        let mut import = Import::new(&self.proto)?;
+        import.parameters = &self.graph.parameters;
+        Ok(import)
+    }
+
+    fn with_graph(&self, import: &Import, mut lowered: Imported, choices: Selection) -> Result<Self> {
+        // A trial's lengths may have left a parameter unused, which these need.
+        let is_new =
+            lowered.graph.parameters.iter().any(|parameter| self.parameter(&parameter.name).is_none());
+        if !is_new {
+            self.give_parameters_to(&mut lowered.graph)?;
+        }
+        Self::assemble(&self.proto, import, lowered, None, self.facts.copies.clone(), choices)
+    }
+
+    /// Gives another graph of the same file this model's list of parameters.
+    fn give_parameters_to(&self, graph: &mut Graph) -> Result<()> {
+        let theirs = std::mem::replace(&mut graph.parameters, self.graph.parameters.clone());
+        let mut used = HashSet::new();
+        for node in &mut graph.nodes {
+            let Op::Parameter(index) = node.op else { continue };
+            node.op = match self.facts.numbers.get(&node.name) {
+                Some(&number) => {
+                    used.insert(number);
+                    Op::Parameter(number)
+                }
+                None if node.shape.is_empty() => Op::Constant(theirs[index].values.clone()),
+                None => {
+                    return Err(Error::Model(format!(
+                        "the model uses the weight \"{}\" only at some lengths; set those before it is compiled",
+                        node.name
+                    )));
+                }
+            };
+        }
+        for (number, parameter) in self.graph.parameters.iter().enumerate() {
+            if !used.contains(&number) {
+                graph.add(&parameter.name, Op::Parameter(number), &[])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Where the shapes contradict the file, that is the cause of a failure.
+fn lower(import: &Import, shapes: &[Vec<usize>]) -> Result<Imported> {
+    import.lower_for(shapes).map_err(|error| import.signature.disagreement(shapes).map_or(error, Error::Data))
+}

@@ -1,0 +1,224 @@
+//! A batch on the host, checked against a graph: its inputs, and the form that its targets have.
+
+use std::sync::Arc;
+
+use crate::base::arrays::titled;
+use crate::base::shape::place_of;
+use crate::base::{Array, Arrays, Error, Result};
+use crate::graph::{Graph, Input, Node};
+use crate::system::loss::{Form, Goal, IGNORED, Loss};
+use crate::system::ports::stacked;
+
+/// How far from 1 the sum of a soft label may be. It lets 0.33 stand for a third, and catches counts and logits.
+const SLACK: f32 = 0.05;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Batch {
+    pub graph: Arc<Graph>,
+    /// In the graph's order.
+    pub inputs: Vec<Array>,
+    pub goals: Vec<Goal>,
+    /// For each goal.
+    pub targets: Vec<Array>,
+    /// For each goal, what turns the mean over all labels into that over the labels that are not ignored.
+    pub scales: Vec<f32>,
+    /// In rows of the graph.
+    pub rows: usize,
+}
+
+impl Batch {
+    pub fn new(graph: Arc<Graph>, loss: Loss, inputs: Vec<Array>, given: &Arrays) -> Result<Self> {
+        let rows = accept_inputs(&graph, &inputs)?;
+        let (mut goals, mut targets, mut scales) = (Vec::new(), Vec::new(), Vec::new());
+        for (output, target) in given.matched(&graph.output_names(), "output")?.into_iter().enumerate() {
+            let Some(target) = target else { continue };
+            let what = if loss == Loss::OutputGradient { "the output's gradient" } else { "the target" };
+            let what = titled(what, &graph.outputs[output].name, graph.outputs.len());
+            let node = &graph.nodes[graph.outputs[output].node];
+            let rows = if node.batched { rows } else { 1 };
+            let (form, target) =
+                TargetRule { what, node, rows, by_row: graph.fixed_batch.is_none() }.accept(loss, target)?;
+            let counted = form.counted(&target);
+            scales.push(if counted == 0 {
+                0.0
+            } else {
+                (form.terms(target.shape()) as f64 / counted as f64) as f32
+            });
+            goals.push(Goal { output, form });
+            targets.push(target);
+        }
+        if goals.is_empty() {
+            return Err(Error::Data("no output has a target".to_owned()));
+        }
+        Ok(Self { graph, inputs, goals, targets, scales, rows })
+    }
+
+    /// Refuses a batch whose mean has nothing to go over.
+    pub fn require_labels(&self) -> Result<()> {
+        match self.scales.contains(&0.0) {
+            true => Err(Error::Data(format!(
+                "every label is {IGNORED}, and so ignored: the loss is a mean of nothing"
+            ))),
+            false => Ok(()),
+        }
+    }
+}
+
+/// Checks an array for each input, and returns the count of graph rows.
+pub(crate) fn accept_inputs(graph: &Graph, arrays: &[Array]) -> Result<usize> {
+    let rows = if graph.fixed_batch.is_some() { 1 } else { arrays[graph.main_input()].rows() };
+    for (Input { node, whole, has_lengths, .. }, array) in graph.inputs.iter().zip(arrays) {
+        let (node, found) = (&graph.nodes[*node], array.shape());
+        let what = titled("the input", &node.name, arrays.len());
+        let expected = stacked(&node.shape, if node.batched { rows } else { 1 });
+        // Rows of a fixed shape may come flattened, or unflattened for a model that takes vectors.
+        let flat = |shape: &[usize]| {
+            shape.len() == 2
+                && array.values().len() == expected.iter().product::<usize>()
+                && found.first() == expected.first()
+        };
+        if found != expected && (*has_lengths || !(alike(found, &expected) || flat(found) || flat(&expected)))
+        {
+            return Err(Error::Shape { what, expected, found: found.to_vec() });
+        }
+        array.require_finite(&what)?;
+        let Some(bounds) = whole else { continue };
+        if let Some(at) = array.values().iter().position(|&value| !bounds.holds(value.into())) {
+            return Err(Error::Data(format!(
+                "the input \"{}\" holds {} at index {:?}, but takes whole numbers from {} to {}",
+                node.name,
+                array.values()[at],
+                place_of(at, found),
+                bounds.least,
+                bounds.most
+            )));
+        }
+    }
+    Ok(rows)
+}
+
+/// Whether two shapes have the same first axis, and differ only in axes of length 1.
+fn alike(a: &[usize], b: &[usize]) -> bool {
+    let long = |shape: &[usize]| shape.iter().copied().filter(|&len| len != 1).collect::<Vec<_>>();
+    long(a) == long(b) && a.first().unwrap_or(&1) == b.first().unwrap_or(&1)
+}
+
+/// What is asked of one output's target.
+struct TargetRule<'a> {
+    what: String,
+    node: &'a Node,
+    rows: usize,
+    by_row: bool,
+}
+
+impl TargetRule<'_> {
+    /// The target's form, and its values in that form.
+    fn accept(&self, loss: Loss, target: Array) -> Result<(Form, Array)> {
+        target.require_finite(&self.what)?;
+        let forms = loss.forms(&self.node.shape)?;
+        if loss == Loss::CrossEntropy && target.shape() == stacked(&self.node.shape, self.rows) {
+            return self.shares(&forms, target);
+        }
+        let Some(&form) = forms.iter().find(|&&form| self.fits(form, target.shape())) else {
+            let (what, expected) = (self.what.clone(), self.shape(forms[0]));
+            return Err(match forms[..] {
+                [_, other] => Error::Data(format!(
+                    "{what} has shape {:?}, but {expected:?} is needed for classes on axis 1, or {:?} for classes on the last",
+                    target.shape(),
+                    self.shape(other)
+                )),
+                _ => Error::Shape { what, expected, found: target.shape().to_vec() },
+            });
+        };
+        let classes = form.axis().map(|axis| self.node.shape[axis]);
+        let is_wrong = |&value: &f32| match classes {
+            Some(classes) => {
+                value != IGNORED && (value.fract() != 0.0 || !(0.0..classes as f32).contains(&value))
+            }
+            None => loss == Loss::Bce && !(0.0..=1.0).contains(&value),
+        };
+        if let Some(at) = target.values().iter().position(is_wrong) {
+            let (value, row) = (target.values()[at], at / (target.values().len() / target.rows()));
+            let rule = match classes {
+                Some(classes) => format!("the model's {classes} classes are numbered 0 to {}", classes - 1),
+                None => "bce needs values from 0 to 1".to_owned(),
+            };
+            return Err(Error::Data(format!(
+                "{} holds {value} in row {row} (counting from 0), but {rule}",
+                self.what
+            )));
+        }
+        let ignores = target.values().contains(&IGNORED);
+        Ok((form.axis().map_or(form, |axis| Form::Classes { axis, ignores }), target))
+    }
+
+    fn shape(&self, form: Form) -> Vec<usize> {
+        let mut shape = stacked(&self.node.shape, self.rows);
+        form.axis().map(|axis| shape.remove(axis));
+        shape
+    }
+
+    fn fits(&self, form: Form, found: &[usize]) -> bool {
+        // A model may stack several results for each row along axis 0, as skl2onnx does.
+        let unstacked = [&[self.rows], &form.target_dims(&self.node.shape)[..]].concat();
+        alike(found, &self.shape(form)) || self.by_row && alike(found, &unstacked)
+    }
+
+    /// Reads a share for each class. One-hot labels become class numbers, whose loss keeps more digits.
+    fn shares(&self, forms: &[Form], target: Array) -> Result<(Form, Array)> {
+        let mut first_fault = None;
+        for axis in forms.iter().filter_map(Form::axis) {
+            let labels = ByClass::along(&target, axis);
+            let is_wrong = |&at: &usize| {
+                labels.at(at).any(|share| share < 0.0) || (labels.at(at).sum::<f32>() - 1.0).abs() > SLACK
+            };
+            if let Some(at) = (0..labels.count()).find(is_wrong) {
+                first_fault.get_or_insert(at / (labels.count() / target.rows()));
+                continue;
+            }
+            let class = |at: usize| {
+                let mut set = labels.at(at).enumerate().filter(|&(_, share)| share != 0.0);
+                set.next()
+                    .filter(|&(_, share)| share == 1.0 && set.next().is_none())
+                    .map(|(class, _)| class as f32)
+            };
+            let form = Form::Classes { axis, ignores: false };
+            return Ok(match (0..labels.count()).map(class).collect::<Option<Vec<f32>>>() {
+                Some(classes) => (form, Array::new(self.shape(form), classes)?),
+                None => (Form::Shares { axis }, target),
+            });
+        }
+        Err(Error::Data(format!(
+            "row {} of {} (counting from 0) is not one-hot, nor shares that sum to 1; cross-entropy takes those, or class numbers",
+            first_fault.unwrap_or(0),
+            self.what
+        )))
+    }
+}
+
+/// Values with a number for each class along one axis: soft labels, or logits.
+pub(crate) struct ByClass<'a> {
+    values: &'a [f32],
+    classes: usize,
+    inner: usize,
+}
+
+impl<'a> ByClass<'a> {
+    pub fn new(values: &'a [f32], dims: &[usize], axis: usize) -> Self {
+        Self { values, classes: dims[axis], inner: dims[axis + 1..].iter().product() }
+    }
+
+    fn along(array: &'a Array, axis: usize) -> Self {
+        Self::new(array.values(), array.shape(), axis)
+    }
+
+    pub fn count(&self) -> usize {
+        self.values.len() / self.classes
+    }
+
+    /// The numbers of one label.
+    pub fn at(&self, label: usize) -> impl Iterator<Item = f32> {
+        let first = label / self.inner * self.classes * self.inner + label % self.inner;
+        self.values[first..].iter().step_by(self.inner).take(self.classes).copied()
+    }
+}

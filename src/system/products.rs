@@ -1,0 +1,60 @@
+//! Products of stacks of matrices as instructions, and their derivatives.
+
+use super::derivatives::broadcast_axes;
+use crate::graph::shapes;
+use crate::program::{Over, View, Writer};
+
+/// The two factors on the axes [stacks…, m, n, k].
+fn product_space(a: &View, b: &View) -> (View, View) {
+    let out = shapes::product(&a.dims, &b.dims).expect("the graph checked the shapes");
+    let space = [&out, &a.dims[a.dims.len() - 1..]].concat();
+    let (m, n, k) = (out.len() - 2, out.len() - 1, out.len());
+    let lay = |view: &View, last_two: [usize; 2]| {
+        let rank = view.dims.len();
+        view.placed(
+            &space,
+            |axis| if axis + 2 < rank { axis + out.len() - rank } else { last_two[axis + 2 - rank] },
+        )
+    };
+    (lay(a, [m, k]), lay(b, [k, n]))
+}
+
+pub(super) fn product(w: &mut Writer, a: &View, b: &View) -> View {
+    let (a, b) = product_space(a, b);
+    let k = a.dims.len() - 1;
+    let sums = w.fold(Over::sum(&[k]), &[&a, &b], |v| v[0] * v[1]);
+    w.reshape(&sums, &a.dims[..k])
+}
+
+/// The gradient of the factor of this number, summed over the rows if `rows`.
+pub(super) fn product_gradient(
+    w: &mut Writer,
+    factors: [&View; 2],
+    number: usize,
+    g: &View,
+    rows: bool,
+) -> View {
+    let (a, b) = product_space(factors[0], factors[1]);
+    let g = g.placed(&a.dims, |axis| axis);
+    let (m, n, k) = (a.dims.len() - 3, a.dims.len() - 2, a.dims.len() - 1);
+    let (other, own, inner) = if number == 0 { (&b, [m, k], n) } else { (&a, [k, n], m) };
+    let stacks = factors[number].dims.len() - 2;
+    let axes: Vec<usize> = (m - stacks..m).chain(own).collect();
+    let mut folded = broadcast_axes(&factors[number].dims[..stacks], &a.dims[..m]);
+    folded.push(inner);
+    contract(w, [&g, other], Over::sum(&folded).and_rows(rows), &axes, factors[number])
+}
+
+/// Folds the product of two views into a result whose axes are the loop's `axes`. It is laid out
+/// in memory as `like` is, so that the gradient of a transposed weight needs no transposing back.
+fn contract(w: &mut Writer, factors: [&View; 2], over: Over, axes: &[usize], like: &View) -> View {
+    let mut order: Vec<usize> = (0..axes.len()).collect();
+    order.sort_by_key(|&axis| std::cmp::Reverse(like.read.at.strides[axis].abs()));
+    let mut loops: Vec<usize> = order.iter().map(|&axis| axes[axis]).collect();
+    loops.extend((0..factors[0].dims.len()).filter(|axis| !axes.contains(axis)));
+    let folded: Vec<usize> = (0..loops.len()).filter(|&place| over.axes.contains(&loops[place])).collect();
+    let [a, b] = factors.map(|factor| factor.transposed(&loops));
+    let product = w.fold(Over { axes: &folded, ..over }, &[&a, &b], |v| v[0] * v[1]);
+    let dims: Vec<usize> = order.iter().map(|&axis| like.dims[axis]).collect();
+    w.reshape(&product, &dims).untransposed(&order)
+}

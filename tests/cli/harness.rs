@@ -36,8 +36,11 @@ impl Folder {
 
     /// A folder with a copy of a reference case's files.
     pub fn with_case(name: &str) -> Self {
+        Self::with_copy_of(&fixtures().join("cases").join(name))
+    }
+
+    pub fn with_copy_of(case: &Path) -> Self {
         let folder = Self::new();
-        let case = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/cases").join(name);
         for file in fs::read_dir(case).unwrap().map(Result::unwrap) {
             folder.write(file.file_name().to_str().unwrap(), fs::read(file.path()).unwrap());
         }
@@ -154,6 +157,10 @@ impl Outcome {
         assert_eq!(self.status, Some(status), "{self:#?}");
         Value::Object(serde_json::from_str(&self.stdout).unwrap())
     }
+}
+
+pub fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
 }
 
 pub fn number(value: &Value) -> f64 {

@@ -11,6 +11,7 @@ mod grad;
 mod harness;
 mod images;
 mod inspect;
+mod models;
 mod predict;
 mod resume;
 mod train;

@@ -16,12 +16,6 @@ pub(super) fn unbound_message(why: &str) -> String {
     format!("the model's open lengths must come from data, or be set with --dim: at the lengths tried, {why}")
 }
 
-impl Selection {
-    pub(super) fn keep_outputs(&self, graph: &mut Graph) {
-        graph.outputs.retain(|output| self.outputs.is_empty() || self.outputs.contains(&output.name));
-    }
-}
-
 impl Model {
     /// Sets lengths that the file leaves open, by their names in [`Summary::lengths`](crate::Summary::lengths).
     ///
@@ -29,16 +23,16 @@ impl Model {
     /// [`Recorder`](crate::Recorder) takes. Arrays of other lengths still work, and are compiled for when they
     /// come. The file stays as it is.
     pub fn set_lengths<'a>(&mut self, lengths: impl IntoIterator<Item = (&'a str, usize)>) -> Result<()> {
-        let mut choices = self.facts.choices.clone();
+        let mut selection = self.facts.selection.clone();
         for (name, len) in lengths {
             self.facts.signature.require_settable(name)?;
             if len == 0 {
                 return Err(Error::Options(format!("the length \"{name}\" must be at least 1")));
             }
-            choices.lengths.insert(name.to_owned(), len);
+            selection.lengths.insert(name.to_owned(), len);
         }
-        let import = self.import()?;
-        *self = self.with_graph(&import, import.lower_trial(&choices.lengths)?, choices)?;
+        let import = self.import(&selection)?;
+        *self = self.with_graph(&import, import.lower_trial(&selection.lengths)?, selection)?;
         Ok(())
     }
 
@@ -54,22 +48,20 @@ impl Model {
             )));
         }
         let outputs = names.iter().map(|&name| name.to_owned()).collect();
-        let facts = &self.facts;
-        let lowered = Imported {
-            graph: Graph::clone(&self.graph),
-            constant_uses: facts.constant_uses.clone(),
-            obstacle: facts.summary.batch_reason.clone(),
-            lengths: facts.summary.lengths.clone(),
+        let (facts, selection) = (&self.facts, Selection { outputs, ..self.facts.selection.clone() });
+        // Without the others, the rows may no longer mix.
+        let import = self.import(&selection)?;
+        *self = match &facts.unbound {
+            None => self.with_graph(&import, import.lower_trial(&facts.summary.lengths)?, selection)?,
+            why => Self::assemble(
+                &self.proto,
+                &import,
+                Imported::default(),
+                why.clone(),
+                facts.copies.clone(),
+                selection,
+            ),
         };
-        let choices = Selection { outputs, ..facts.choices.clone() };
-        *self = Self::assemble(
-            &self.proto,
-            &self.import()?,
-            lowered,
-            facts.unbound.clone(),
-            facts.copies.clone(),
-            choices,
-        )?;
         Ok(())
     }
 
@@ -80,10 +72,10 @@ impl Model {
         if self.facts.unbound.is_none() && lengths == self.facts.summary.lengths {
             return Ok(self.clone());
         }
-        let import = self.import()?;
+        let import = self.import(&self.facts.selection)?;
         // The arrays may be a whole data set, which is too large for one batch.
         let lowered = import.lower_trial(&lengths).or_else(|_| lower(&import, &shapes))?;
-        self.with_graph(&import, lowered, Selection { lengths, ..self.facts.choices.clone() })
+        self.with_graph(&import, lowered, Selection { lengths, ..self.facts.selection.clone() })
     }
 
     /// Whether the main input has open lengths.
@@ -93,7 +85,7 @@ impl Model {
 
     /// Whether those are still a trial's, so that its shape says nothing of the data.
     pub(crate) fn input_is_open(&self) -> bool {
-        self.input_has_lengths() && self.facts.choices.lengths.is_empty()
+        self.input_has_lengths() && self.facts.selection.lengths.is_empty()
     }
 
     /// Whether the file has, whichever are kept.
@@ -155,26 +147,29 @@ impl Model {
         if self.graph.serves(shapes) {
             return Ok(self.graph.clone());
         }
-        let mut graph = lower(&self.import()?, shapes)?.graph;
-        self.facts.choices.keep_outputs(&mut graph);
+        let mut graph = lower(&self.import(&self.facts.selection)?, shapes)?.graph;
         self.give_parameters_to(&mut graph)?;
         Ok(Arc::new(graph))
     }
 
-    fn import(&self) -> Result<Import<'_>> {
-        let mut import = Import::new(&self.proto)?;
+    fn import(&self, selection: &Selection) -> Result<Import<'_>> {
+        let mut import = Import::keeping(&self.proto, &selection.outputs)?;
         import.parameters = &self.graph.parameters;
         Ok(import)
     }
 
-    fn with_graph(&self, import: &Import, mut lowered: Imported, choices: Selection) -> Result<Self> {
+    fn with_graph(&self, import: &Import, mut lowered: Imported, selection: Selection) -> Result<Self> {
         // A trial's lengths may have left a parameter unused, which these need.
         let is_new =
             lowered.graph.parameters.iter().any(|parameter| self.parameter(&parameter.name).is_none());
         if !is_new {
             self.give_parameters_to(&mut lowered.graph)?;
         }
-        Self::assemble(&self.proto, import, lowered, None, self.facts.copies.clone(), choices)
+        // Saving writes the outputs that are left out too.
+        let own = &self.facts.constant_uses;
+        lowered.constant_uses.retain(|used| !own.contains(used));
+        lowered.constant_uses.extend_from_slice(own);
+        Ok(Self::assemble(&self.proto, import, lowered, None, self.facts.copies.clone(), selection))
     }
 
     /// Gives another graph of the same file this model's list of parameters.

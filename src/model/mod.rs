@@ -45,7 +45,7 @@ pub struct Model {
 /// What the import found, and no change of values alters.
 struct Facts {
     signature: Signature,
-    choices: Selection,
+    selection: Selection,
     /// Why no graph could be made, for a model whose open lengths suit none of the trials.
     unbound: Option<String>,
     /// The initializers that the file held as Identity nodes.
@@ -77,38 +77,46 @@ impl Model {
     }
 
     pub(crate) fn from_proto(proto: ModelProto) -> Result<Self> {
-        Self::with_choices(proto, Selection::default())
+        Self::with_selection(proto, Selection::default())
     }
 
-    fn with_choices(mut proto: ModelProto, choices: Selection) -> Result<Self> {
+    fn with_selection(mut proto: ModelProto, selection: Selection) -> Result<Self> {
         hoist_weights(proto.graph.get_or_insert_default());
         let copies = separate_copies(proto.graph.get_or_insert_default())?;
         let proto = Arc::new(proto);
         let import = Import::new(&proto)?;
-        let is_open = import.signature.symbols().any(|name| !choices.lengths.contains_key(name));
-        let (lowered, unbound) = match import.lower_trial(&choices.lengths) {
+        let is_open = import.signature.symbols().any(|name| !selection.lengths.contains_key(name));
+        let (lowered, unbound) = match import.lower_trial(&selection.lengths) {
             Err(Error::Model(why)) if is_open => (Imported::default(), Some(why)),
             lowered => (lowered?, None),
         };
-        Self::assemble(&proto, &import, lowered, unbound, copies, choices)
+        let (kept, all) = (
+            Vec::from_iter(selection.outputs.iter().map(String::as_str)),
+            Selection { outputs: Vec::new(), ..selection.clone() },
+        );
+        let mut model = Self::assemble(&proto, &import, lowered, unbound, copies, all);
+        if !kept.is_empty() {
+            model.keep_outputs(&kept)?;
+        }
+        Ok(model)
     }
 
     fn assemble(
         proto: &Arc<ModelProto>,
         import: &Import,
-        mut lowered: Imported,
+        lowered: Imported,
         unbound: Option<String>,
         copies: Vec<String>,
-        choices: Selection,
-    ) -> Result<Self> {
-        choices.keep_outputs(&mut lowered.graph);
+        selection: Selection,
+    ) -> Self {
         let mut summary = Summary::new(proto, import, &lowered, &copies);
         summary.notices.extend(unbound.as_deref().map(lengths::unbound_message));
         let Imported { graph, constant_uses, .. } = lowered;
         let numbers = graph.parameters.iter().zip(0..).map(|(p, number)| (p.name.clone(), number)).collect();
         let signature = import.signature.clone();
-        let facts = Arc::new(Facts { signature, choices, unbound, copies, constant_uses, numbers, summary });
-        Ok(Self { proto: proto.clone(), graph: Arc::new(graph), facts })
+        let facts =
+            Arc::new(Facts { signature, selection, unbound, copies, constant_uses, numbers, summary });
+        Self { proto: proto.clone(), graph: Arc::new(graph), facts }
     }
 
     /// The model as one self-contained ONNX file, with the parameters' current values in the element
@@ -172,7 +180,7 @@ impl Model {
         // Constants are folded into the graph, so new ones need a new import.
         let mut changed = self.clone();
         if !constants.is_empty() {
-            changed = Self::with_choices(proto, self.facts.choices.clone())?;
+            changed = Self::with_selection(proto, self.facts.selection.clone())?;
             for Parameter { name, values } in &self.graph.parameters {
                 changed.set_parameter(name, values.clone())?;
             }

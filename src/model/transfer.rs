@@ -87,7 +87,7 @@ impl Model {
         proto.graph.get_or_insert_default().value_info.clear();
         let refuse = |why: &dyn std::fmt::Display| Error::Model(format!("{context}: {why}"));
         let mut edited =
-            Self::with_choices(proto, self.facts.choices.clone()).map_err(|error| refuse(&error))?;
+            Self::with_selection(proto, self.facts.selection.clone()).map_err(|error| refuse(&error))?;
         let [before, after] = [self, &edited].map(|model| &model.facts);
         // A reshape to a stored shape would move the new elements into the batch.
         if let (None, Some(why)) =

@@ -182,3 +182,15 @@ fn a_recorder_takes_each_input_and_gives_each_output_by_name() {
     let got = readings.map(|mut reading| pollster::block_on(reading.wait()).unwrap().values().to_vec());
     assert_eq!(got, [[6.0, 12.0, 18.0], [5.0, 11.0, 17.0]]);
 }
+
+#[test]
+fn leaving_out_an_output_that_mixes_rows_frees_the_batch_and_keeps_the_file() {
+    let sketch = Sketch::new(&[0, 2]).weight("w", &[2, 1]).weight("v", &[1]).output("z");
+    let mut model = sketch.nodes("y = MatMul x w; s = ReduceSum y; z = Mul s v").load().unwrap();
+    assert!(model.mixes_rows());
+    model.keep_outputs(&["y"]).unwrap();
+    model.set_parameter("v", wave(&[1])).unwrap();
+    assert!(!model.mixes_rows() && model.summary().outputs.len() == 1);
+    let saved = Model::from_onnx(&model.to_onnx().unwrap()).unwrap();
+    assert_eq!((saved.summary().outputs.len(), saved.parameter("v")), (2, Some(&wave(&[1]))));
+}

@@ -46,13 +46,19 @@ pub(crate) struct Import<'a> {
 
 impl<'a> Import<'a> {
     pub fn new(model: &'a ModelProto) -> Result<Self> {
+        Self::keeping(model, &[])
+    }
+
+    /// For the outputs of these names; with none, for all.
+    pub fn keeping(model: &'a ModelProto, kept: &[String]) -> Result<Self> {
         let graph = model.graph.as_ref().ok_or_else(|| Error::Format("the model has no graph".to_owned()))?;
         let opset = opset(model)?;
         let mut given: HashSet<&str> = graph.initializer.iter().map(|tensor| &*tensor.name).collect();
         let signature = Signature::new(graph.input.iter().filter(|input| !given.contains(&*input.name)))?;
         let mut seen = HashSet::new();
-        let outputs =
-            Vec::from_iter(graph.output.iter().map(|output| &*output.name).filter(|name| seen.insert(*name)));
+        let is_wanted =
+            |name: &&'a str| (kept.is_empty() || kept.iter().any(|own| own == name)) && seen.insert(*name);
+        let outputs = Vec::from_iter(graph.output.iter().map(|output| &*output.name).filter(is_wanted));
         if outputs.is_empty() {
             return Err(Error::Model("the model has no output".to_owned()));
         }

@@ -15,7 +15,7 @@ use crate::base::{Array, Error, Result};
 use crate::graph::{Graph, Input, NodeId, Op, Output};
 
 /// A use of a float initializer as a constant.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ConstantUse {
     pub initializer: String,
     /// The type that the node sees, which a Cast on the way can have changed.

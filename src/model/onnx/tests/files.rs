@@ -130,6 +130,33 @@ fn side_files_are_read_only_inside_the_folder_and_within_their_length() {
     }
 }
 
+#[test]
+fn tensors_that_share_a_side_file_need_no_length() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(
+        folder.path().join("data"),
+        TensorProto::from_array("", &counting(&[4])).raw_data.unwrap(),
+    )
+    .unwrap();
+    let external = |name: &str, offset: &str| {
+        let entries = [("location", "data"), ("offset", offset)];
+        let external_data = entries.map(|(key, value)| Entry { key: key.into(), value: value.into() }).into();
+        TensorProto {
+            raw_data: None,
+            data_location: 1,
+            external_data,
+            ..TensorProto::from_array(name, &counting(&[2]))
+        }
+    };
+    let sketch = Sketch::new(&[0, 2])
+        .tensor(external("w", "0"))
+        .tensor(external("b", "8"))
+        .nodes("h = Mul x w; y = Add h b");
+    std::fs::write(folder.path().join("model.onnx"), sketch.0.encode_to_vec()).unwrap();
+    let model = Model::load(folder.path().join("model.onnx")).unwrap();
+    assert_eq!(["w", "b"].map(|name| model.parameter(name).unwrap().values()), [[1.0, 2.0], [3.0, 4.0]]);
+}
+
 /// The command builds no hash grid for `scripts/check_onnxruntime.py`, so that runs the sample.
 #[test]
 fn a_saved_hash_grid_has_the_definition_that_is_checked_against_onnx_runtime() {

@@ -83,6 +83,23 @@ fn an_index_out_of_range_names_its_input_and_place() {
 }
 
 #[test]
+fn an_integer_that_outgrows_its_type_is_an_error_whatever_computes_it() {
+    for (element_type, node, fits, result, too_large) in [
+        (Type::U8, "s = Add x x", 127.0, 254.0, 128.0),
+        (Type::I32, "s = PRelu x x", -4095.0, 16_769_025.0, -4097.0),
+        (Type::I64, "i = Mul x #0; s = ScatterElements x i x axis=1 reduction=add", 4e6, 16e6, 5e6),
+    ] {
+        let model = lookup(element_type, &format!("{node}; y = Cast s to=1"));
+        for device in devices().iter() {
+            let mut predictor = Predictor::new(device, &model, 2).unwrap();
+            assert_eq!(predictor.predict(&ids([fits; 6])).unwrap().values()[0], result, "{node}");
+            let error = predictor.predict(&ids([too_large; 6])).unwrap_err().to_string();
+            assert!(error.contains("node \"s\""), "{node}: {error}");
+        }
+    }
+}
+
+#[test]
 fn a_trainer_refuses_a_bad_token_before_it_steps() {
     let (model, options) = (lookup(Type::I64, "y = Gather table x"), Options::new(Loss::Mse, 2));
     let mut trainer =

@@ -27,34 +27,31 @@ mod windows;
 
 use super::call::{Call, STATIC_SHAPES};
 use super::lowering::Lowering;
-use super::proto::{NodeProto, is_standard};
+use super::proto::{AttributeProto, NodeProto, is_standard};
 use super::value::{Element, Lowered, OnnxValue, Source, require};
 use crate::base::Error;
 use crate::base::limits::MAX_WHOLE;
-use crate::graph::function::Function;
+use crate::graph::function::{Function, Gain};
 use table::{Lower, row};
 
-/// The operators whose result can be a larger integer than any of their operands.
+/// The operators, beside element-wise functions, whose result can be a larger integer than any of their operands.
+#[rustfmt::skip]
 const ARITHMETIC: &[&str] = &[
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Mod",
-    "Pow",
-    "Neg",
-    "Abs",
-    "Sum",
-    "MatMul",
-    "Gemm",
-    "Einsum",
-    "CumSum",
-    "CumProd",
-    "ReduceSum",
-    "ReduceProd",
-    "ReduceL1",
+    "Mod", "Sum", "MatMul", "Gemm", "Einsum", "CumSum", "CumProd", "ReduceSum", "ReduceProd", "ReduceL1",
     "ReduceSumSquare",
 ];
+
+/// Whether a node can compute an integer that is none of its operands' elements.
+fn computes(node: &NodeProto) -> bool {
+    match function(node) {
+        Some(function) => !matches!(function.gain, Gain::Choice),
+        None => {
+            let adds =
+                |given: &AttributeProto| given.name == "reduction" && given.s.as_deref() == Some(b"add");
+            ARITHMETIC.contains(&&*node.op_type) || node.attribute.iter().any(adds)
+        }
+    }
+}
 
 /// The element-wise function that a node is, and no more.
 fn function(node: &NodeProto) -> Option<&'static Function> {
@@ -146,7 +143,7 @@ fn settle(lowering: &mut Lowering, call: &Call, result: OnnxValue) -> Lowered {
             OnnxValue::constant(kind, result.shape.clone(), elements.iter().map(rounded).collect());
         return Ok(OnnxValue { places: result.places, ..constant });
     }
-    if !kind.is_integer() || !ARITHMETIC.contains(&&call.node.op_type[..]) {
+    if !kind.is_integer() || !computes(call.node) {
         return Ok(result);
     }
     let constants = call.inputs.iter().flatten().filter_map(OnnxValue::known).flatten();

@@ -1,4 +1,4 @@
-//! One model, many graphs: a graph for each set of lengths, and for each batch size where rows mix.
+//! One model, many graphs: one for each set of lengths and of outputs, and for each batch size where rows mix.
 
 // Part of what is here serves only `data` and `fit`.
 #![cfg_attr(not(feature = "fit"), allow(dead_code))]
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::{Model, Selection};
 use crate::base::text::quoted;
-use crate::base::{Array, Arrays, Error, Result};
+use crate::base::{Arrays, Error, Result};
 use crate::graph::{Graph, Op};
 use crate::model::onnx::import::{Import, Imported};
 
@@ -76,57 +76,6 @@ impl Model {
         // The arrays may be a whole data set, which is too large for one batch.
         let lowered = import.lower_trial(&lengths).or_else(|_| lower(&import, &shapes))?;
         self.with_graph(&import, lowered, Selection { lengths, ..self.facts.selection.clone() })
-    }
-
-    /// Whether the main input has open lengths.
-    pub(crate) fn input_has_lengths(&self) -> bool {
-        self.facts.signature.inputs[self.graph.main_input()].has_lengths()
-    }
-
-    /// Whether those are still a trial's, so that its shape says nothing of the data.
-    pub(crate) fn input_is_open(&self) -> bool {
-        self.input_has_lengths() && self.facts.selection.lengths.is_empty()
-    }
-
-    /// Whether the file has, whichever are kept.
-    pub(crate) fn has_several_outputs(&self) -> bool {
-        self.proto.graph.iter().any(|graph| graph.output.len() > 1)
-    }
-
-    /// Whether a batch is computed as a whole, and not row by row.
-    pub(crate) fn mixes_rows(&self) -> bool {
-        self.facts.summary.batch_reason.is_some()
-    }
-
-    /// Whether a batch is one example with parts of several lengths, such as a graph with its edges.
-    pub(crate) fn is_indivisible(&self) -> bool {
-        let inputs = self.facts.signature.inputs.iter().zip(&self.facts.summary.inputs);
-        self.mixes_rows()
-            && inputs.into_iter().any(|(declared, input)| !input.has_rows && !declared.dims.is_empty())
-    }
-
-    pub(crate) fn has_rows(&self, input: &str) -> bool {
-        self.facts.summary.inputs.iter().all(|own| own.name != input || own.has_rows)
-    }
-
-    /// The number of examples in these inputs.
-    pub(crate) fn rows_in(&self, inputs: &Arrays) -> Result<usize> {
-        Ok(self.arrange(inputs)?[self.graph.main_input()].rows())
-    }
-
-    /// The examples with these numbers.
-    pub(crate) fn select_rows(&self, inputs: &Arrays, rows: &[usize]) -> Result<Arrays> {
-        inputs.select_rows(rows, |name| self.has_rows(name))
-    }
-
-    /// The arrays in the order of the model's inputs.
-    pub(crate) fn arrange(&self, inputs: &Arrays) -> Result<Vec<Array>> {
-        inputs.for_inputs(&self.facts.signature.names())
-    }
-
-    /// The shapes that arranged arrays stand for.
-    pub(crate) fn shapes_of(&self, inputs: &[Array]) -> Result<Vec<Vec<usize>>> {
-        self.facts.signature.shapes_of(inputs)
     }
 
     /// The graph for batches of `batch` rows, with the parameters' current values. Unless it has a

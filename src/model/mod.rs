@@ -4,6 +4,7 @@ pub(crate) mod builder;
 mod initial;
 mod lengths;
 pub(crate) mod onnx;
+mod ports;
 mod transfer;
 
 use std::collections::HashMap;
@@ -16,7 +17,8 @@ use prost::bytes::Bytes;
 use crate::base::file::write_atomically;
 use crate::base::{Array, Error, Result};
 use crate::graph::{Graph, Parameter};
-use crate::model::onnx::import::{Import, Imported, hoist_weights, separate_copies};
+use crate::model::onnx::import::{Import, Imported};
+use crate::model::onnx::initializers::{hoist_weights, separate_copies};
 use crate::model::onnx::lowering::ConstantUse;
 use crate::model::onnx::proto::{Entry, ModelProto};
 use crate::model::onnx::signature::{Lengths, Signature};

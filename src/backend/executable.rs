@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::backend::cpu::StripedCpu;
+use crate::backend::cpu::Cpu;
 use crate::backend::device::Device;
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::plan::Plan;
@@ -41,7 +41,7 @@ impl Executable {
         match &device.gpu {
             Some(gpu) => Ok(plan(program, rows, constraints, gpu.target(), &gpu.choices)?.target.capacity),
             None => fit(program, rows, constraints, |capacity| {
-                (StripedCpu::elements_needed(program, capacity), capacity)
+                (Cpu::elements_needed(program, capacity), capacity)
             }),
         }
     }
@@ -71,7 +71,7 @@ impl Executable {
 
     pub fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
         match self {
-            Self::Cpu(cpu) => cpu.with(|cpu| cpu.whole.write(location, values)),
+            Self::Cpu(cpu) => cpu.with(|cpu| cpu.write(location, values)),
             Self::Gpu(player) => player.write(location, values)?,
         }
         Ok(())
@@ -83,7 +83,7 @@ impl Executable {
 
     pub fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
         match self {
-            Self::Cpu(cpu) => Ok(cpu.with(|cpu| cpu.whole.read(location, len).to_vec())),
+            Self::Cpu(cpu) => Ok(cpu.with(|cpu| cpu.read(location, len).to_vec())),
             Self::Gpu(player) => player.read(location, len),
         }
     }
@@ -96,7 +96,8 @@ impl Executable {
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) -> Result<()> {
         match self {
             Self::Cpu(cpu) => cpu.with(|cpu| cpu.run(phases, rows)),
-            Self::Gpu(player) => player.run(phases, rows),
+            Self::Gpu(player) => player.run(phases, rows)?,
         }
+        Ok(())
     }
 }

@@ -1,10 +1,12 @@
-//! Runs a program: on the CPU as it is, or on a GPU as a plan of kernels. Nothing here knows a graph.
+//! Runs a program: on the CPU, on a GPU as a plan of kernels, or plainly as a reference. Nothing here knows a graph.
 
 pub(crate) mod cpu;
 pub(crate) mod device;
 pub(crate) mod executable;
 pub(crate) mod gpu;
+mod memory;
 mod names;
 pub(crate) mod plan;
+pub(crate) mod reference;
 pub(crate) mod sizing;
 pub(crate) mod store;

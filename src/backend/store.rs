@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::backend::cpu::StripedCpu;
+use crate::backend::cpu::Cpu;
 use crate::backend::device::Device;
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::plan::Plan;
@@ -71,11 +71,11 @@ impl Store {
         let mut own = program.clone();
         held.keys().for_each(|&slot| own.slots[slot].len = 0);
         own.contents.retain(|(location, _)| !held.contains_key(&location.slot));
-        let mut cpu = StripedCpu::new(&own, capacity)?;
-        let bytes = cpu.bytes(capacity) + held.keys().map(|&slot| 4 * program.slots[slot].len).sum::<usize>();
+        let mut cpu = Cpu::new(&own, capacity)?;
+        let bytes = cpu.bytes() + held.keys().map(|&slot| 4 * program.slots[slot].len).sum::<usize>();
         for (&slot, name) in program.shared.iter().filter(|(slot, _)| !held.contains_key(slot)) {
             shelves.lens.insert(name.clone(), program.slots[slot].len);
-            shelves.on_cpu.insert(name.clone(), std::mem::take(cpu.whole.slot_mut(slot)));
+            shelves.on_cpu.insert(name.clone(), std::mem::take(cpu.slot_mut(slot)));
         }
         Ok(OnCpu { cpu, capacity, bytes, store: self.clone(), shared: own.shared })
     }
@@ -83,7 +83,7 @@ impl Store {
 
 /// A program on the CPU path, which borrows its shared slots from the store while it works.
 pub(crate) struct OnCpu {
-    cpu: StripedCpu,
+    cpu: Cpu,
     pub capacity: usize,
     pub bytes: usize,
     store: Store,
@@ -91,12 +91,12 @@ pub(crate) struct OnCpu {
 }
 
 impl OnCpu {
-    pub(super) fn with<T>(&mut self, work: impl FnOnce(&mut StripedCpu) -> T) -> T {
+    pub(super) fn with<T>(&mut self, work: impl FnOnce(&mut Cpu) -> T) -> T {
         let mut shelves = self.store.shelves();
-        let mut exchange = |cpu: &mut StripedCpu| {
+        let mut exchange = |cpu: &mut Cpu| {
             for (&slot, name) in &self.shared {
                 let shelf = shelves.on_cpu.get_mut(name).expect("binding has filled the shelf");
-                std::mem::swap(cpu.whole.slot_mut(slot), shelf);
+                std::mem::swap(cpu.slot_mut(slot), shelf);
             }
         };
         exchange(&mut self.cpu);

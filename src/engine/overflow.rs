@@ -1,6 +1,6 @@
 //! Finds where a NaN or an infinity first appears, by watching each instruction on the CPU path.
 
-use crate::backend::cpu::Cpu;
+use crate::backend::reference::Interpreter;
 use crate::base::Result;
 use crate::program::{Program, TensorId};
 use crate::system::ports::{Feed, Piece, pieces};
@@ -12,7 +12,7 @@ pub(crate) fn first_non_finite<'a>(
     capacity: usize,
     feed: impl Fn(&Piece) -> Feed<'a>,
 ) -> Result<Option<TensorId>> {
-    let mut cpu = Cpu::<f32>::new(program.clone(), capacity)?;
+    let mut cpu = Interpreter::<f32>::new(program.clone(), capacity)?;
     // A mask shuts attention off by −∞, or by the least number. Without one, −∞ is a fault too.
     let masks = program.contents.iter().any(|(_, array)| array.values().iter().any(|&v| v <= f32::MIN));
     let bad = |&value: &f32| !(value.is_finite() || masks && value == f32::NEG_INFINITY);

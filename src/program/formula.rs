@@ -99,6 +99,11 @@ impl Formula {
         (Self { steps }, used)
     }
 
+    /// Operand 0 as it is.
+    pub fn identity() -> Self {
+        Self { steps: vec![Step::Operand(0)] }
+    }
+
     /// Whether this is operand 0 times operand 1.
     pub fn is_product(&self) -> bool {
         matches!(self.steps[..], [Step::Operand(0), Step::Operand(1), Step::Apply(Primitive::Mul, [0, 1, _])])

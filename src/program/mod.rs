@@ -7,6 +7,7 @@
 mod contraction;
 pub(crate) mod formula;
 pub(crate) mod lifetimes;
+pub(crate) mod lines;
 pub(crate) mod primitives;
 pub(crate) mod real;
 mod view;
@@ -17,7 +18,8 @@ use std::fmt;
 
 use crate::base::Array;
 use crate::base::shape::contiguous_strides;
-use crate::program::formula::Formula;
+use crate::program::formula::{Formula, Primitive, Step};
+use crate::program::real::Real;
 pub(crate) use contraction::Contraction;
 pub(crate) use view::View;
 pub(crate) use writer::{Over, Writer, common_dims};
@@ -97,6 +99,7 @@ pub(crate) struct Linear {
 
 impl Linear {
     /// The value at the loop's step of this number, in row-major order.
+    #[inline(always)]
     pub fn at(&self, mut step: usize, dims: &[usize]) -> isize {
         let mut value = self.offset;
         for (len, stride) in dims.iter().zip(&self.strides).rev() {
@@ -113,6 +116,18 @@ impl Linear {
     }
 }
 
+/// The steps i ≥ 0 at which 0 ≤ first + i · stride < len.
+#[inline(always)]
+pub(crate) fn steps_inside(first: isize, stride: isize, len: usize) -> std::ops::Range<usize> {
+    let len = len as isize;
+    let (first, stride) = if stride < 0 { (len - 1 - first, -stride) } else { (first, stride) };
+    if stride == 0 {
+        return if (0..len).contains(&first) { 0..usize::MAX } else { 0..0 };
+    }
+    let steps_to = |value: isize| ((value - first).max(0) as usize).div_ceil(stride as usize);
+    steps_to(0)..steps_to(len)
+}
+
 /// How an instruction reads one operand.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Read {
@@ -123,7 +138,18 @@ pub(crate) struct Read {
     pub guards: Vec<(Linear, usize)>,
 }
 
+/// Some axes of a loop as one. It has the strides of the innermost.
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    pub len: usize,
+    pub axis: usize,
+}
+
 impl Read {
+    pub fn plain(tensor: Option<TensorId>, strides: Vec<isize>) -> Self {
+        Self { tensor, at: Linear { offset: 0, strides }, guards: Vec::new() }
+    }
+
     /// The address and the guards.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
         std::iter::once(&self.at).chain(self.guards.iter().map(|(guard, _)| guard))
@@ -135,6 +161,19 @@ impl Read {
 
     pub fn varies_with(&self, axis: usize) -> bool {
         self.linears().any(|linear| linear.strides[axis] != 0)
+    }
+
+    /// Joins those neighbours among some axes of a loop across which it runs evenly. It drops axes of length 1.
+    pub fn runs(&self, dims: &[usize], axes: impl IntoIterator<Item = usize>) -> Vec<Run> {
+        let mut runs: Vec<Run> = Vec::new();
+        for axis in axes.into_iter().filter(|&axis| dims[axis] != 1) {
+            let len = dims[axis];
+            let outer = runs.pop_if(|outer| {
+                self.linears().all(|l| l.strides[outer.axis] == l.strides[axis] * len as isize)
+            });
+            runs.push(Run { len: len * outer.map_or(1, |outer| outer.len), axis });
+        }
+        runs
     }
 
     /// Whether the address is the loop's own row-major counter.
@@ -157,6 +196,27 @@ pub(crate) enum Fold {
     },
 }
 
+impl Fold {
+    fn keeps_largest(self) -> bool {
+        matches!(self, Self::Max | Self::Scatter { max: true, .. })
+    }
+
+    /// The result of no terms.
+    pub fn identity(self) -> f64 {
+        if self.keeps_largest() { f64::NEG_INFINITY } else { 0.0 }
+    }
+
+    /// One step. A NaN on either side stays.
+    #[inline(always)]
+    pub fn join<T: Real>(self, a: T, b: T) -> T {
+        match self.keeps_largest() {
+            true if (b > a) | b.is_nan() => b,
+            true => a,
+            false => a + b,
+        }
+    }
+}
+
 /// `out[kept axes] = fold over the other axes of formula(reads)`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Instr {
@@ -173,6 +233,38 @@ pub(crate) struct Instr {
 }
 
 impl Instr {
+    /// A formula at each step of a loop, whose first axis has the rows if `batched`.
+    pub fn map(out: TensorId, dims: Vec<usize>, batched: bool, formula: Formula, reads: Vec<Read>) -> Self {
+        Self { out, kept: dims.len(), dims, rows_axis: batched.then_some(0), fold: Fold::Sum, formula, reads }
+    }
+
+    pub fn copy(out: TensorId, size: Size, from: TensorId) -> Self {
+        Self::map(
+            out,
+            vec![size.len],
+            size.batched,
+            Formula::identity(),
+            vec![Read::plain(Some(from), vec![1])],
+        )
+    }
+
+    /// Where each step's result goes.
+    pub fn result(&self) -> Read {
+        let mut strides = contiguous_strides(&self.dims[..self.kept]);
+        strides.resize(self.dims.len(), 0);
+        Read::plain(None, strides)
+    }
+
+    /// Whether `read` is the table of a look-up.
+    pub fn looks_up(&self, read: &Read) -> bool {
+        let steps = &self.formula.steps;
+        let is_it =
+            |table: usize| matches!(steps[table], Step::Operand(number) if self.reads[number] == *read);
+        steps
+            .iter()
+            .any(|step| matches!(*step, Step::Apply(Primitive::Lookup(_), [table, ..]) if is_it(table)))
+    }
+
     pub fn dims_for(&self, rows: usize) -> Vec<usize> {
         let mut dims = self.dims.clone();
         if let Some(axis) = self.rows_axis {

@@ -17,6 +17,11 @@ impl View {
         Self::of(Some(tensor), dims, contiguous_strides(dims))
     }
 
+    /// A whole tensor whose axes lie in memory in this order, the outermost first.
+    pub fn laid_out(tensor: TensorId, dims: &[usize], order: &[usize]) -> Self {
+        Self::whole(tensor, &Vec::from_iter(order.iter().map(|&axis| dims[axis]))).untransposed(order)
+    }
+
     /// Each element's index along `axis`, as its value.
     pub fn index(dims: &[usize], axis: usize) -> Self {
         Self::of(None, dims, (0..dims.len()).map(|other| isize::from(other == axis)).collect())
@@ -47,14 +52,40 @@ impl View {
         self.read.guards.is_empty() && axes.all(|((&len, &stride), dense)| len == 1 || stride == dense)
     }
 
-    /// The same elements in another shape, if they are contiguous.
+    /// The axes as they lie in memory, the outermost first. Those along which it repeats keep their places.
+    pub fn order(&self) -> Vec<usize> {
+        let step = |axis: usize| if self.dims[axis] > 1 { self.read.at.strides[axis].abs() } else { 0 };
+        let mut moving = Vec::from_iter((0..self.dims.len()).filter(|&axis| step(axis) > 0));
+        moving.sort_by_key(|&axis| std::cmp::Reverse(step(axis)));
+        let mut moving = moving.into_iter();
+        (0..self.dims.len())
+            .map(|axis| (step(axis) > 0).then(|| moving.next()).flatten().unwrap_or(axis))
+            .collect()
+    }
+
+    /// The same elements in another shape, if no new axis spans old ones that lie apart.
     pub fn reshaped(&self, dims: &[usize]) -> Option<Self> {
-        if self.dims == dims {
-            return Some(self.clone());
+        let mut runs = self.read.runs(&self.dims, 0..self.dims.len());
+        let (mut run, mut used) = (runs.pop(), 1);
+        // For each new axis: the old one whose stride it multiplies, and by how much.
+        let mut steps = vec![None; dims.len()];
+        for (step, &len) in steps.iter_mut().zip(dims).rev() {
+            if len > 1 && run.is_some_and(|run| run.len == used) {
+                (run, used) = (runs.pop(), 1);
+            }
+            let Some(run) = run else { continue };
+            *step = Some((run.axis, used as isize));
+            used *= len;
+            if !run.len.is_multiple_of(used) {
+                return None;
+            }
         }
-        let mut view = Self::of(self.read.tensor, dims, contiguous_strides(dims));
-        view.read.at.offset = self.read.at.offset;
-        self.is_contiguous().then_some(view)
+        let mut read = self.read.clone();
+        for linear in read.linears_mut() {
+            let stride = |step: &Option<(usize, isize)>| step.map_or(0, |(old, by)| linear.strides[old] * by);
+            linear.strides = steps.iter().map(stride).collect();
+        }
+        Some(Self { dims: dims.to_vec(), read })
     }
 
     /// A view with new axes. `old(axis)` gives the index on each present axis as an offset and a

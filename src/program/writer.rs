@@ -1,10 +1,13 @@
 //! Writes a program, one instruction at a time, from formulas on views.
+//!
+//! A result lies in memory as its largest operand does. So a layout that a product has chosen, such as an
+//! image's channels side by side, lasts through the operations after it.
 
 use std::sync::Arc;
 
 use super::{Fold, Instr, Kink, Location, Program, Read, Size, Tensor, TensorId, View};
 use crate::base::shape::broadcast;
-use crate::program::formula::{Expr, Formula, Step};
+use crate::program::formula::{Expr, Formula};
 
 /// What an instruction folds.
 #[derive(Clone, Copy)]
@@ -12,19 +15,25 @@ pub(crate) struct Over<'a> {
     pub axes: &'a [usize],
     pub rows: bool,
     pub fold: Fold,
+    /// The order of the loop's axes, and so of the result's in memory, in place of an operand's.
+    pub order: Option<&'a [usize]>,
 }
 
 impl<'a> Over<'a> {
     pub fn sum(axes: &'a [usize]) -> Self {
-        Self { axes, rows: false, fold: Fold::Sum }
+        Self { axes, rows: false, fold: Fold::Sum, order: None }
     }
 
     pub fn max(axes: &'a [usize]) -> Self {
-        Self { axes, rows: false, fold: Fold::Max }
+        Self { fold: Fold::Max, ..Self::sum(axes) }
     }
 
     pub fn and_rows(self, rows: bool) -> Self {
         Self { rows, ..self }
+    }
+
+    pub fn in_order(self, order: &'a [usize]) -> Self {
+        Self { order: Some(order), ..self }
     }
 }
 
@@ -82,12 +91,23 @@ impl Writer {
     }
 
     fn copy(&mut self, view: &View) -> TensorId {
-        self.compute(&view.dims, Over::sum(&[]), &[view], |x| x[0])
+        let order = Vec::from_iter(0..view.dims.len());
+        let copy = self.compute(Over::sum(&[]).in_order(&order), &[view], |x| x[0]);
+        copy.read.tensor.expect("a result is a tensor")
     }
 
     /// The same values in a tensor of their own, unless they are contiguous already.
     pub fn contiguous(&mut self, view: &View) -> View {
         if view.is_contiguous() { view.clone() } else { View::whole(self.copy(view), &view.dims) }
+    }
+
+    /// The same values with their padding written out.
+    pub fn unguarded(&mut self, view: &View) -> View {
+        if view.read.guards.is_empty() {
+            view.clone()
+        } else {
+            self.compute(Over::sum(&[]), &[view], |x| x[0])
+        }
     }
 
     pub fn reshape(&mut self, view: &View, dims: &[usize]) -> View {
@@ -107,37 +127,45 @@ impl Writer {
         rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,
     ) -> View {
         let dims = common_dims(views);
-        let mut result = dims.clone();
-        over.axes.iter().for_each(|&axis| result[axis] = 1);
         let (formula, used) = Formula::record(views.len(), rule);
-        if formula.steps == [Step::Operand(0)]
-            && result == dims
+        if formula == Formula::identity()
+            && over.axes.iter().all(|&axis| dims[axis] == 1)
             && !(over.rows && self.is_batched(views[used[0]]))
         {
             return views[used[0]].broadcast(&dims);
         }
         let operands: Vec<&View> = used.iter().map(|&number| views[number]).collect();
-        View::whole(self.push(&dims, over, &operands, formula), &result)
+        self.push(&dims, over, &operands, formula, None)
     }
 
     /// Sums `rule` over the rows and over all elements.
     pub fn total(&mut self, views: &[&View], rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>) -> View {
         let dims = common_dims(views);
         let axes: Vec<usize> = (0..dims.len()).collect();
-        View::whole(self.compute(&dims, Over::sum(&axes).and_rows(true), views, rule), &[])
+        let sum = self.compute(Over::sum(&axes).and_rows(true), views, rule);
+        self.reshape(&sum, &[])
     }
 
     /// Like [`Writer::fold`], but always gives a tensor of its own.
     pub fn compute(
         &mut self,
-        dims: &[usize],
         over: Over,
         views: &[&View],
         rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,
-    ) -> TensorId {
+    ) -> View {
         let (formula, used) = Formula::record(views.len(), rule);
         let operands: Vec<&View> = used.iter().map(|&number| views[number]).collect();
-        self.push(dims, over, &operands, formula)
+        self.push(&common_dims(views), over, &operands, formula, None)
+    }
+
+    /// The order in memory of the first of the largest operands.
+    fn order_like(&self, dims: &[usize], operands: &[&View]) -> Vec<usize> {
+        let size = |view: &View| {
+            let moving = view.dims.iter().zip(&view.read.at.strides).filter(|(_, stride)| **stride != 0);
+            (view.read.tensor.is_some(), moving.map(|(len, _)| len).product::<usize>(), self.is_batched(view))
+        };
+        let largest = operands.iter().rev().max_by_key(|view| size(view));
+        largest.map_or(Vec::from_iter(0..dims.len()), |view| view.broadcast(dims).order())
     }
 
     /// The elements of `table` at `index` along an axis. On the other axes the two broadcast.
@@ -163,9 +191,9 @@ impl Writer {
         let views = [values, index, &places.along(axis, 0, 1, 1)];
         let size = Size { len, batched: !over.rows && views.iter().any(|view| self.is_batched(view)) };
         let space = common_dims(&views);
-        let all = Over { axes: &Vec::from_iter(0..space.len()), rows: true, fold };
-        let out = self.push_scattering(&space, all, &views, Formula::record(1, |v| v[0]).0, Some(size));
-        View::whole(out, dims)
+        let all = Over { axes: &Vec::from_iter(0..space.len()), rows: true, fold, order: None };
+        let out = self.push(&space, all, &views, Formula::identity(), Some(size));
+        View { read: Read { tensor: out.read.tensor, ..places.read }, ..places }
     }
 
     /// Records which piece of a function each element is on, in a way that the check can follow.
@@ -175,11 +203,11 @@ impl Writer {
         piece: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,
         distance: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,
     ) -> View {
-        let dims = common_dims(views);
-        let choice = self.compute(&dims, Over::sum(&[]), views, piece);
-        let distance = self.compute(&dims, Over::sum(&[]), views, distance);
-        self.program.kinks.push(Kink { choice, distance, scale: distance });
-        View::whole(choice, &dims)
+        let order = self.order_like(&common_dims(views), views);
+        let choice = self.compute(Over::sum(&[]).in_order(&order), views, piece);
+        let distance = self.compute(Over::sum(&[]).in_order(&order), views, distance);
+        self.mark_kink(&choice, &distance, &distance);
+        choice
     }
 
     /// Like [`Writer::kink`], for the last two results, of which the second reads `scale`.
@@ -191,19 +219,18 @@ impl Writer {
         }
     }
 
-    fn push(&mut self, dims: &[usize], over: Over, operands: &[&View], formula: Formula) -> TensorId {
-        self.push_scattering(dims, over, operands, formula, None)
-    }
-
     /// `scattered` is the size of a scatter's result, to which its third read's addresses refer.
-    fn push_scattering(
+    fn push(
         &mut self,
         dims: &[usize],
         over: Over,
         operands: &[&View],
         formula: Formula,
         scattered: Option<Size>,
-    ) -> TensorId {
+    ) -> View {
+        let order = &over.order.map_or_else(|| self.order_like(dims, operands), <[usize]>::to_vec);
+        let mut result = dims.to_vec();
+        over.axes.iter().for_each(|&axis| result[axis] = 1);
         let batched = operands.iter().any(|view| self.is_batched(view));
         let reads: Vec<Read> = operands.iter().map(|view| view.broadcast(dims).read).collect();
         let size_of = |read: &Read| read.tensor.map(|tensor| self.program.tensors[tensor].size);
@@ -218,8 +245,10 @@ impl Writer {
 
         // An axis is `Some(number)`, or `None` for the rows.
         let side = |folded: bool| {
-            let own =
-                (0..dims.len()).filter(move |axis| dims[*axis] > 1 && over.axes.contains(axis) == folded);
+            let own = order
+                .iter()
+                .copied()
+                .filter(move |axis| dims[*axis] > 1 && over.axes.contains(axis) == folded);
             (batched && over.rows == folded).then_some(None).into_iter().chain(own.map(Some))
         };
         let strides_on = |axis: Option<usize>| -> Vec<isize> {
@@ -261,7 +290,7 @@ impl Writer {
         let out = self.tensor(scattered.unwrap_or(size), None);
         let instr = Instr { out, dims, kept, rows_axis, fold: over.fold, formula, reads };
         self.program.phases.last_mut().expect("a program has a phase").push(instr);
-        out
+        View::laid_out(out, &result, order)
     }
 }
 

@@ -40,7 +40,8 @@ impl<'a> QueryBlock<'a> {
             false => view.clone(),
         };
         let operands: Vec<View> = operands.iter().enumerate().map(own).collect();
-        let mut block = Self { attention, scores: vec![product(w, &operands[0], &operands[1])], operands };
+        let mut block =
+            Self { attention, scores: vec![product(w, &operands[0], &operands[1], None)], operands };
         for (step, adjustment) in attention.adjustments.iter().enumerate() {
             let (function, settings) = (adjustment.function, adjustment.settings);
             let adjusted =
@@ -95,7 +96,8 @@ pub(super) fn forward(w: &mut Writer, attention: &Attention, operands: &[&View])
         let mass = w.fold(Over::sum(&keys), &[scores, &peak], |v| (v[0] - v[1]).exp());
         let kept = [peak, mass];
         let weights = block.weights(w, &kept);
-        parts.push(product(w, &weights, operands[2]));
+        // With the heads side by side as the queries have them, joining the heads moves no data.
+        parts.push(product(w, &weights, operands[2], Some(&block.operands[0])));
         saved.extend(kept);
     }
     (joined(w, parts[0].dims.len() - 2, &parts), saved)

@@ -108,8 +108,7 @@ impl<'a, C: Carrier> Backward<'a, C> {
     pub fn take(&mut self, w: &mut Writer, node: NodeId) -> Option<C::Gradient> {
         w.label = self.graph.nodes[node].name.as_str().into();
         let g = self.pending[node].take()?;
-        let values = C::values(&g);
-        Some(if values.read.guards.is_empty() { g } else { C::with_values(&g, w.contiguous(values)) })
+        Some(C::with_values(&g, w.unguarded(C::values(&g))))
     }
 
     /// Applies one layer's Wᵀ.

@@ -115,7 +115,7 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Vec<View>
                         Sliding { windows, groups: *groups }.convolve(w, x, operands[1], *transposed, false);
                     w.reshape(&sums, &node.shape)
                 }
-                _ => product(w, x, operands[1]),
+                _ => product(w, x, operands[1], None),
             };
             match operands.get(2) {
                 Some(bias) => w.map(&[&product, bias], |v| v[0] + v[1]),

@@ -19,14 +19,18 @@ fn product_space(a: &View, b: &View) -> (View, View) {
     (lay(a, [m, k]), lay(b, [k, n]))
 }
 
-pub(super) fn product(w: &mut Writer, a: &View, b: &View) -> View {
+/// If `like` has the result's shape, the result is laid out as that is.
+pub(super) fn product(w: &mut Writer, a: &View, b: &View, like: Option<&View>) -> View {
     let (a, b) = product_space(a, b);
     let k = a.dims.len() - 1;
-    let sums = w.fold(Over::sum(&[k]), &[&a, &b], |v| v[0] * v[1]);
+    let axes = Vec::from_iter(0..k);
+    let order = like.filter(|like| like.dims == a.dims[..k]).map_or(axes.clone(), View::order);
+    let sums = contract(w, [&a, &b], Over::sum(&[k]), &axes, &order);
     w.reshape(&sums, &a.dims[..k])
 }
 
-/// The gradient of the factor of this number, summed over the rows if `rows`.
+/// The gradient of the factor of this number, summed over the rows if `rows`. It is laid out as the factor is,
+/// so that the gradient of a transposed weight needs no transposing back.
 pub(super) fn product_gradient(
     w: &mut Writer,
     factors: [&View; 2],
@@ -42,19 +46,14 @@ pub(super) fn product_gradient(
     let axes: Vec<usize> = (m - stacks..m).chain(own).collect();
     let mut folded = broadcast_axes(&factors[number].dims[..stacks], &a.dims[..m]);
     folded.push(inner);
-    contract(w, [&g, other], Over::sum(&folded).and_rows(rows), &axes, factors[number])
+    contract(w, [&g, other], Over::sum(&folded).and_rows(rows), &axes, &factors[number].order())
 }
 
-/// Folds the product of two views into a result whose axes are the loop's `axes`. It is laid out
-/// in memory as `like` is, so that the gradient of a transposed weight needs no transposing back.
-fn contract(w: &mut Writer, factors: [&View; 2], over: Over, axes: &[usize], like: &View) -> View {
-    let mut order: Vec<usize> = (0..axes.len()).collect();
-    order.sort_by_key(|&axis| std::cmp::Reverse(like.read.at.strides[axis].abs()));
+/// Folds the product of two views into a result whose axes are the loop's `axes`, and lie in memory in `order`.
+fn contract(w: &mut Writer, factors: [&View; 2], over: Over, axes: &[usize], order: &[usize]) -> View {
     let mut loops: Vec<usize> = order.iter().map(|&axis| axes[axis]).collect();
     loops.extend((0..factors[0].dims.len()).filter(|axis| !axes.contains(axis)));
-    let folded: Vec<usize> = (0..loops.len()).filter(|&place| over.axes.contains(&loops[place])).collect();
-    let [a, b] = factors.map(|factor| factor.transposed(&loops));
-    let product = w.fold(Over { axes: &folded, ..over }, &[&a, &b], |v| v[0] * v[1]);
-    let dims: Vec<usize> = order.iter().map(|&axis| like.dims[axis]).collect();
-    w.reshape(&product, &dims).untransposed(&order)
+    let product = w.fold(over.in_order(&loops), &factors, |v| v[0] * v[1]);
+    let dims = Vec::from_iter(axes.iter().map(|&axis| product.dims[axis]));
+    product.placed(&dims, |axis| axes.iter().position(|&own| own == axis).expect("the others are folded"))
 }

@@ -1,5 +1,8 @@
 //! Convolution and pooling as instructions. A window is only another view of the image, so a
 //! convolution and its two derivatives are matrix products, and nothing is unfolded into memory.
+//!
+//! A convolution writes each pixel's channels side by side. All three products then read along the channels,
+//! which padding never cuts.
 
 use super::derivatives::spread;
 use crate::graph::Window;
@@ -89,8 +92,11 @@ impl<'a> Sliding<'a> {
         }
         let patches = self.patches(x, filters.dims[0] / self.groups);
         let filters = lay_filters(filters, &patches.dims, self.plain(1));
-        let folded = [vec![INNER], self.set(1)].concat();
-        let result = w.fold(Over::sum(&folded).and_rows(rows), &[&filters, &patches], |v| v[0] * v[1]);
+        let mut folded = patches.order();
+        folded.retain(|axis| *axis == INNER || self.set(1).contains(axis));
+        let order = [vec![IMAGE], self.set(0), vec![GROUP, OUTER], folded.clone()].concat();
+        let over = Over::sum(&folded).and_rows(rows).in_order(&order);
+        let result = w.fold(over, &[&filters, &patches], |v| v[0] * v[1]);
         self.pooled(w, &result)
     }
 
@@ -99,7 +105,9 @@ impl<'a> Sliding<'a> {
         let patches = self.patches(image, windows.dims[1] / self.groups);
         let laid = lay(windows, &patches.dims, OUTER, self.plain(0));
         let folded = [vec![IMAGE], self.set(0)].concat();
-        let result = w.fold(Over::sum(&folded).and_rows(rows), &[&laid, &patches], |v| v[0] * v[1]);
+        let order = Vec::from_iter(0..patches.dims.len());
+        let over = Over::sum(&folded).and_rows(rows).in_order(&order);
+        let result = w.fold(over, &[&laid, &patches], |v| v[0] * v[1]);
         w.reshape(&result, &[vec![windows.dims[1], patches.dims[INNER]], self.lens(|w| w.taps)].concat())
     }
 
@@ -120,9 +128,7 @@ impl<'a> Sliding<'a> {
         let (patches, inside) = (self.patches(x, 1), self.patches(&View::counting(&x.dims, 1, 0), 1));
         let (numbers, taps) = (lay_filters(&self.tap_numbers(), &patches.dims, self.plain(1)), self.set(1));
         let over = Over::max(&taps);
-        let peak =
-            w.compute(&patches.dims, over, &[&patches, &inside], |v| v[1].select(v[0], f64::NEG_INFINITY));
-        let peak = View::whole(peak, &[&patches.dims[..taps[0]], &vec![1; taps.len()]].concat());
+        let peak = w.compute(over, &[&patches, &inside], |v| v[1].select(v[0], f64::NEG_INFINITY));
         let choice = w.fold(over, &[&patches, &inside, &numbers, &peak], |v| {
             (v[1] * v[0].equals(v[3])).select(v[2], 0.0)
         });
@@ -146,8 +152,8 @@ impl<'a> Sliding<'a> {
     /// For each element of the image, sums `rule` of the `values` of each window that covers it and
     /// of the tap that does.
     ///
-    /// With a stride s, place q · s + r of the padded image is met by the taps t · s + r of the
-    /// windows q − t. So the loop's sets are r, q and t, and it skips the taps that cannot meet.
+    /// With a stride s, the places q · s + r for one r are met by every s-th tap only. So the loop's sets are
+    /// those of [`Phases`]: r, q and t.
     fn back(
         &self,
         w: &mut Writer,
@@ -166,36 +172,66 @@ impl<'a> Sliding<'a> {
             (window.taps, window.dilation) = ((window.taps - 1) * window.dilation + 1, 1);
         }
         let this = Sliding { windows: &windows, groups: self.groups };
-        let first = |w: &Window| w.padding / w.stride;
-        let places = this.lens(|w| (w.padding + w.len - 1) / w.stride + 1 - first(w));
+        let phases = Vec::from_iter(windows.iter().map(Phases::of));
+        let lens = |len: fn(&Phases) -> usize| Vec::from_iter(phases.iter().map(len));
         let lead = vec![values[0].dims[0], self.groups, filters.dims[0] / self.groups, filters.dims[1]];
-        let (phases, turns) = (this.lens(|w| w.stride.min(w.taps)), this.lens(|w| w.taps.div_ceil(w.stride)));
-        let space = [lead, phases, places.clone(), turns].concat();
+        let space = [lead, lens(|p| p.count), lens(|p| p.places), lens(|p| p.turns)].concat();
         let window_at = |spatial: usize| {
-            let window = &windows[spatial];
-            let steps = [(this.axis(1, spatial), 1), (this.axis(2, spatial), -(window.dilation as isize))];
-            (first(window) as isize, steps.to_vec())
+            let dilation = windows[spatial].dilation as isize;
+            (phases[spatial].window, vec![(this.axis(1, spatial), 1), (this.axis(2, spatial), -dilation)])
         };
         let mut views: Vec<View> = values.iter().map(|view| lay(view, &space, OUTER, window_at)).collect();
         views.push(lay_filters(&filters, &space, |spatial| {
-            (0, vec![(this.axis(0, spatial), 1), (this.axis(2, spatial), windows[spatial].stride as isize)])
+            let stride = windows[spatial].stride as isize;
+            (phases[spatial].tap, vec![(this.axis(0, spatial), 1), (this.axis(2, spatial), stride)])
         }));
-        let folded = [vec![OUTER], this.set(2)].concat();
-        let sums = w.fold(Over::sum(&folded).and_rows(rows), &Vec::from_iter(&views), rule);
+        let folded = [this.set(2), vec![OUTER]].concat();
+        let pixel =
+            Vec::from_iter((0..windows.len()).flat_map(|spatial| [1, 0].map(|set| this.axis(set, spatial))));
+        let order = [&[IMAGE], &pixel[..], &[GROUP, INNER], &folded].concat();
+        let sums = w.fold(Over::sum(&folded).and_rows(rows).in_order(&order), &Vec::from_iter(&views), rule);
 
-        // Interleaves the phases, with zeros for those that no tap meets, and cuts the padding off.
-        let mut order = vec![IMAGE, GROUP, OUTER, INNER];
-        order.extend((0..windows.len()).flat_map(|spatial| [1, 0, 2].map(|set| this.axis(set, spatial))));
+        // Interleaves the phases, with zeros for those that no tap meets, and cuts off what lies outside the image.
         let pad = |sums: View, (spatial, window): (usize, &Window)| {
             sums.along(this.axis(0, spatial), 0, 1, window.stride)
         };
         let interleaved = windows.iter().enumerate().fold(sums, pad).transposed(&order);
-        let padded = places.iter().zip(&windows).map(|(places, window)| places * window.stride);
-        let shape: Vec<usize> =
-            [space[IMAGE], self.groups * space[INNER]].into_iter().chain(padded).collect();
+        let lens = phases.iter().zip(&windows).map(|(phases, window)| phases.places * window.stride);
+        let shape =
+            Vec::from_iter([space[IMAGE]].into_iter().chain(lens).chain([self.groups * space[INNER]]));
+        let channels_first = Vec::from_iter([0, shape.len() - 1].into_iter().chain(1..shape.len() - 1));
         let cut = |image: View, (spatial, window): (usize, &Window)| {
-            image.along(spatial + 2, (window.padding % window.stride) as isize, 1, window.len)
+            image.along(spatial + 2, phases[spatial].start as isize, 1, window.len)
         };
-        windows.iter().enumerate().fold(w.reshape(&interleaved, &shape), cut)
+        windows.iter().enumerate().fold(w.reshape(&interleaved, &shape).transposed(&channels_first), cut)
+    }
+}
+
+/// The way back along one axis with a stride s: place q · s + r − `start` of the image is met by the taps
+/// `tap` + r + t · s of the windows `window` + q − t.
+struct Phases {
+    /// How many values r, q and t take.
+    count: usize,
+    places: usize,
+    turns: usize,
+    start: usize,
+    tap: isize,
+    window: isize,
+}
+
+impl Phases {
+    fn of(&Window { taps, stride, padding, len, .. }: &Window) -> Self {
+        let (turns, over) = (taps.div_ceil(stride), padding % stride);
+        // Counted from the image's own edge, the result needs no cutting. It is taken unless it costs a turn.
+        let from_edge = over > 0 && taps + stride - over <= turns * stride;
+        let start = if from_edge { 0 } else { over };
+        Self {
+            count: if from_edge { stride } else { stride.min(taps) },
+            places: (start + len).div_ceil(stride),
+            turns,
+            start,
+            tap: if from_edge { over as isize - stride as isize } else { 0 },
+            window: (padding / stride + usize::from(from_edge)) as isize,
+        }
     }
 }

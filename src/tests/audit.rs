@@ -3,7 +3,7 @@
 use super::case::{Case, norm};
 use super::net::{Net, chain, uniform};
 use super::{CLASSES, encodings, functions, gpu, operations, random_graphs};
-use crate::backend::cpu::Cpu;
+use crate::backend::reference::Interpreter;
 use crate::engine::audit::AuditScope;
 use crate::graph::Op;
 use crate::program::Rows;
@@ -80,7 +80,7 @@ fn the_gpu_matches_the_cut_series_too() {
 fn function(case: &Case) -> impl FnMut(&[f32]) -> Vec<f64> {
     let (system, program) = case.with(|options| options.loss = Loss::OutputGradient).program();
     let (output, rows) = (system.output.unwrap(), case.input.values().len() / system.ports.inputs[0].len());
-    let mut cpu = Cpu::<f64>::new(program, rows).unwrap();
+    let mut cpu = Interpreter::<f64>::new(program, rows).unwrap();
     move |input| {
         cpu.write(system.ports.inputs[0].location(), input);
         cpu.run(0..1, Rows::all(rows));

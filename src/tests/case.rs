@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::devices;
-use crate::backend::cpu::Cpu;
 use crate::backend::executable::Executable;
 use crate::backend::plan::{Plan, Target};
+use crate::backend::reference::Interpreter;
 use crate::backend::store::Store;
 pub(crate) use crate::base::numbers::norm;
 use crate::engine::solver::Sums;
@@ -126,10 +126,10 @@ impl Case {
     }
 
     /// The program in `f64`, with the batch in its slots.
-    fn in_f64(&self) -> (System, Program, Batch, Cpu<f64>) {
+    fn in_f64(&self) -> (System, Program, Batch, Interpreter<f64>) {
         let (system, program) = self.program();
         let batch = self.batch().unwrap();
-        let mut cpu = Cpu::new(program.clone(), batch.rows).unwrap();
+        let mut cpu = Interpreter::new(program.clone(), batch.rows).unwrap();
         for (location, values) in system.ports.feed(&batch, &Piece { first: 0, rows: Rows::all(batch.rows) })
         {
             cpu.write(location, values);

@@ -3,7 +3,7 @@
 use super::SCHEDULES;
 use super::case::{Case, DOUBLE, assert_close, norm};
 use super::net::Net;
-use crate::backend::cpu::Cpu;
+use crate::backend::reference::Interpreter;
 use crate::graph::Op;
 use crate::program::Rows;
 use crate::program::{Location, Size, Writer};
@@ -75,10 +75,10 @@ impl Dense {
             w.store(solved[layer].as_ref().unwrap(), location);
         }
 
-        let mut cpu = Cpu::<f64>::new(w.program.pruned(&[]), 1).unwrap();
+        let mut cpu = Interpreter::<f64>::new(w.program.pruned(&[]), 1).unwrap();
         cpu.write(system.ports.inputs[0].location(), case.input.values());
         cpu.write(system.ports.targets[0].location(), case.target.values());
-        let read = |cpu: &Cpu<f64>, locations: [Location; LAYERS]| {
+        let read = |cpu: &Interpreter<f64>, locations: [Location; LAYERS]| {
             locations.map(|location| cpu.read(location, WIDTH)).concat()
         };
         let column = |column: usize| {

@@ -3,8 +3,8 @@
 use super::case::SINGLE;
 use super::net::chain;
 use super::{CLASSES, gpu};
-use crate::backend::cpu::Cpu;
 use crate::backend::plan::Target;
+use crate::backend::reference::Interpreter;
 use crate::{Builder, Device, Inspection, Loss, Model, Options};
 
 fn residual(width: usize, depth: usize) -> Model {
@@ -19,7 +19,7 @@ fn a_tall_batch_runs_in_strips_with_the_same_gradients_on_any_number_of_threads(
     let tall = [chain(&[3, 40, 40, 2], "Tanh", 3001), super::encodings::tall_case(3001)];
     for case in tall {
         let mut solver = case.solver(&Device::cpu());
-        let plain = 4 * Cpu::<f32>::elements_needed(&case.program().1, 3001);
+        let plain = 4 * Interpreter::<f32>::elements_needed(&case.program().1, 3001);
         assert_ne!(solver.statistics().device_bytes, plain, "{} is not in strips", case.name);
         let results = case.run(&mut solver);
         results.assert_close(&case.exact(), SINGLE, &case.name);

@@ -1,149 +1,92 @@
-//! The CPU path. It runs a program instruction by instruction, with none of the planner's fusion:
-//! in `f32` as a fast path of its own, and in `f64` as the reference.
+//! The CPU path: runs a program in `f32`, with SIMD, on all cores.
+//!
+//! [`prepare`] rewrites the program, and [`schedule`] gathers its instructions into jobs. Most jobs are a
+//! [`group`], which takes a few lines at a time through several instructions while they stay in the cache.
+//! Sums are cut by their shapes alone, so the results have the same bits on any number of threads.
 
-mod elementwise;
-
+mod formula;
+mod functions;
+mod group;
+mod loops;
+mod matrix;
+mod places;
+mod prepare;
 mod product;
-mod strips;
+mod scatter;
+mod schedule;
+mod tile;
 mod walk;
 
-use std::collections::HashMap;
 use std::ops::Range;
 
+use rayon::prelude::*;
+
 use crate::base::{Error, Result};
-use crate::program::real::Real;
-use crate::program::{Contraction, Instr, Location, Program, Rows, SlotId, TensorId};
+use crate::program::{Location, Program, Rows, SlotId};
+use places::{Aligned, Memory};
+use schedule::Schedule;
 
-pub(crate) use strips::StripedCpu;
+/// Work of fewer cycles than this is not worth handing to another thread.
+const TASK: usize = 1 << 15;
 
-pub(crate) struct Cpu<T> {
-    program: Program,
-    /// The slots, then the temporaries' buffers.
-    buffers: Vec<Vec<T>>,
-    /// Each tensor's buffer and offset.
-    places: Vec<Location>,
-    /// Takes the result of an instruction that reads the buffer it writes.
-    spare: Vec<T>,
+pub(crate) struct Cpu {
+    slots: Vec<Vec<f32>>,
+    /// Holds the temporaries that pass from job to job.
+    arena: Aligned,
+    schedule: Schedule,
 }
 
-impl<T: Real> Cpu<T> {
-    pub fn new(program: Program, capacity: usize) -> Result<Self> {
-        let (lens, places) = assign_buffers(&program, capacity);
-        let mut buffers = Vec::new();
-        for len in lens {
-            let mut buffer = Vec::new();
-            buffer
-                .try_reserve_exact(len)
-                .map_err(|cause| Error::OutOfMemory(format!("{len} numbers: {cause}")))?;
-            buffer.resize(len, T::ZERO);
-            buffers.push(buffer);
-        }
-        let mut cpu = Self { program, buffers, places, spare: Vec::new() };
-        for (location, values) in std::mem::take(&mut cpu.program.contents) {
-            cpu.write(location, values.values());
-        }
+impl Cpu {
+    pub fn new(program: &Program, capacity: usize) -> Result<Self> {
+        let schedule = Schedule::new(program, capacity);
+        let slots = program.slots.iter().map(|slot| zeros(slot.for_rows(capacity))).collect::<Result<_>>()?;
+        let mut cpu = Self { slots, arena: Aligned::zeros(schedule.arena)?, schedule };
+        program.contents.iter().for_each(|(location, values)| cpu.write(*location, values.values()));
         Ok(cpu)
     }
 
     /// The memory that `program` takes, in elements.
     pub fn elements_needed(program: &Program, capacity: usize) -> usize {
-        assign_buffers(program, capacity).0.into_iter().fold(0, usize::saturating_add)
+        let slots = program.slots.iter().map(|slot| slot.for_rows(capacity));
+        slots.fold(Schedule::new(program, capacity).elements(), usize::saturating_add)
     }
 
     pub fn bytes(&self) -> usize {
-        self.buffers.iter().map(|buffer| size_of_val(&buffer[..])).sum()
+        4 * (self.slots.iter().map(Vec::len).sum::<usize>() + self.schedule.elements())
     }
 
-    pub fn slot_mut(&mut self, slot: SlotId) -> &mut Vec<T> {
-        &mut self.buffers[slot]
+    pub fn slot_mut(&mut self, slot: SlotId) -> &mut Vec<f32> {
+        &mut self.slots[slot]
     }
 
     pub fn write(&mut self, location: Location, values: &[f32]) {
-        let place = &mut self.buffers[location.slot][location.offset..][..values.len()];
-        place.iter_mut().zip(values).for_each(|(to, &value)| *to = T::from(value));
+        self.slots[location.slot][location.offset..][..values.len()].copy_from_slice(values);
     }
 
-    pub fn read(&self, location: Location, len: usize) -> &[T] {
-        &self.buffers[location.slot][location.offset..][..len]
+    pub fn read(&self, location: Location, len: usize) -> &[f32] {
+        &self.slots[location.slot][location.offset..][..len]
     }
 
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) {
-        self.run_watched(phases, rows, |_, _| {});
-    }
-
-    /// Calls `watch` after each instruction, with the tensor just written.
-    pub fn run_watched(
-        &mut self,
-        phases: Range<usize>,
-        rows: Rows,
-        mut watch: impl FnMut(&mut Self, TensorId),
-    ) {
-        for phase in phases {
-            let instrs = std::mem::take(&mut self.program.phases[phase]);
-            for instr in &instrs {
-                self.execute(instr, rows);
-                watch(self, instr.out);
+        let buffers = self.slots.iter_mut().map(Vec::as_mut_slice).chain([&mut self.arena[..]]);
+        let (memory, schedule) = (Memory::new(buffers), &self.schedule);
+        // From a thread of the pool, work is shared out without waking that pool each time.
+        rayon::scope(|_| {
+            for wave in schedule.phases[phases].iter().flatten() {
+                // SAFETY: the schedule puts jobs in one wave only if none reads what another writes, and
+                // gives all that a wave touches places of their own. No other wave is running.
+                let run = |job: &schedule::Job| unsafe { job.run(&memory, &schedule.places, rows) };
+                match wave.cycles < 2 * TASK {
+                    true => wave.jobs.iter().for_each(run),
+                    false => wave.jobs.par_iter().for_each(run),
+                }
             }
-            self.program.phases[phase] = instrs;
-        }
-    }
-
-    /// A tensor's values. A temporary's are valid until its last reader has run.
-    pub fn tensor_mut(&mut self, tensor: TensorId, rows: usize) -> &mut [T] {
-        let location = self.places[tensor];
-        &mut self.buffers[location.slot][location.offset..]
-            [..self.program.tensors[tensor].size.for_rows(rows)]
-    }
-
-    fn execute(&mut self, instr: &Instr, rows: Rows) {
-        let len = |tensor: TensorId| self.program.tensors[tensor].size.for_rows(rows.here);
-        let location = self.places[instr.out];
-        let in_place = instr.tensors_read().any(|tensor| self.places[tensor].slot == location.slot);
-        let mut buffer =
-            std::mem::take(if in_place { &mut self.spare } else { &mut self.buffers[location.slot] });
-        if in_place {
-            buffer.resize(buffer.len().max(len(instr.out)), T::ZERO);
-        }
-        let out = &mut buffer[if in_place { 0 } else { location.offset }..][..len(instr.out)];
-        let sources: Vec<&[T]> = instr
-            .reads
-            .iter()
-            .map(|read| read.tensor.map_or(&[][..], |t| self.read(self.places[t], len(t))))
-            .collect();
-        match Contraction::of(instr) {
-            Some(shape) => product::run(instr, &shape, rows.here, &sources, out),
-            None => elementwise::run(instr, rows, &sources, out),
-        }
-        if in_place {
-            self.buffers[location.slot][location.offset..][..out.len()].copy_from_slice(out);
-            self.spare = buffer;
-        } else {
-            self.buffers[location.slot] = buffer;
-        }
+        });
     }
 }
 
-/// Gives each temporary a buffer that one of its size has finished with, or a new one.
-fn assign_buffers(program: &Program, capacity: usize) -> (Vec<usize>, Vec<Location>) {
-    let mut lens: Vec<usize> = program.slots.iter().map(|slot| slot.for_rows(capacity)).collect();
-    let mut places: Vec<Location> =
-        program.tensors.iter().map(|tensor| tensor.location.unwrap_or(Location::start(0))).collect();
-    let uses =
-        program.phases.iter().map(|phase| phase.iter().map(|instr| instr.tensors_read().chain([instr.out])));
-    let deaths = crate::program::lifetimes::last_uses(program.tensors.len(), uses);
-    let mut free: HashMap<usize, Vec<usize>> = HashMap::new();
-    for (instr, dying) in program.phases.iter().flatten().zip(deaths) {
-        if program.tensors[instr.out].location.is_none() {
-            let len = program.tensors[instr.out].size.for_rows(capacity);
-            let reused = free.get_mut(&len).and_then(Vec::pop);
-            places[instr.out] = Location::start(reused.unwrap_or_else(|| {
-                lens.push(len);
-                lens.len() - 1
-            }));
-        }
-        for tensor in dying.into_iter().filter(|&tensor| program.tensors[tensor].location.is_none()) {
-            free.entry(lens[places[tensor].slot]).or_default().push(places[tensor].slot);
-        }
-    }
-    (lens, places)
+fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| {
+        Error::OutOfMemory(format!("{} bytes were refused", len.saturating_mul(size_of::<T>())))
+    })
 }

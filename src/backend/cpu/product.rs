@@ -1,206 +1,323 @@
-//! Matrix products on the CPU, by the `gemm` crate.
+//! Matrix products, and so convolutions: C[g, m, n] = Σₖ A[g, m, k] · B[g, k, n].
+//!
+//! SIMD runs along n. B is copied into panels a few vectors wide, and A is read where it lies, through tables
+//! of offsets. So a convolution's windows are never unfolded.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::Real;
-use super::walk::Walk;
-use crate::base::shape::contiguous_strides;
-use crate::program::{Contraction, Instr, Linear, Read};
+use super::TASK;
+use super::matrix::{Matrix, Table, Target, offset_of};
+use super::places::{Aligned, LINE, Source};
+use super::tile::Unit;
+use crate::program::{Contraction, Instr, Size};
 
-/// Below this many multiplications, waking other threads costs more than it saves.
-const PARALLEL_WORK: usize = 1 << 21;
-/// Each band of a product rearranges all of B for itself, which fewer rows than this don't repay.
-const LOWEST_BAND: usize = 48;
-/// The sides of the blocks in which a product that is no plain matrix is copied out.
-const BLOCK: usize = 256;
-const BLOCK_DEPTH: usize = 1024;
+/// The rows, the columns and the terms of a block, at most. A block of B should fit the second cache.
+pub(super) const ROWS: usize = 96;
+const COLUMNS: usize = 256;
+const DEPTH: usize = 512;
 
-/// A matrix within a slice.
-#[derive(Clone, Copy)]
-struct MatrixStrides {
-    offset: isize,
-    strides: [isize; 2],
+const A: usize = 0;
+const B: usize = 1;
+const C: usize = 2;
+
+/// One of g, m, n and k.
+pub(super) struct Side {
+    pub axes: Vec<usize>,
+    pub size: Size,
+    /// For A, B and C: the lengths and strides, at full capacity.
+    runs: [Vec<(usize, isize)>; 3],
 }
 
-impl MatrixStrides {
-    fn dense(columns: usize) -> Self {
-        Self { offset: 0, strides: [columns as isize, 1] }
+impl Side {
+    /// The length and the stride of the innermost run in A, B or C.
+    fn inner(&self, of: usize) -> (usize, isize) {
+        self.runs[of].last().copied().unwrap_or((1, 0))
     }
 
-    fn fits(self, dims: [usize; 2], len: usize) -> bool {
-        let (low, high) = Linear { offset: self.offset, strides: self.strides.to_vec() }.bounds(&dims);
-        low >= 0 && high < len as isize
-    }
-}
-
-/// C = A·B, or C += A·B, for sizes [m, n, k].
-fn multiply<T: Real>(
-    [m, n, k]: [usize; 3],
-    c: (&mut [T], MatrixStrides),
-    a: (&[T], MatrixStrides),
-    b: (&[T], MatrixStrides),
-    add: bool,
-    threads: bool,
-) {
-    assert!(c.1.fits([m, n], c.0.len()) && a.1.fits([m, k], a.0.len()) && b.1.fits([k, n], b.0.len()));
-    let parallelism = if threads && m * n * k >= PARALLEL_WORK {
-        gemm::Parallelism::Rayon(0)
-    } else {
-        gemm::Parallelism::None
-    };
-    // SAFETY: the assertion shows that each matrix lies inside its slice. C's slice is borrowed
-    // mutably, so it overlaps neither of the others, and its strides are those of a row-major
-    // tensor, so its elements are distinct. `T` is `f32` or `f64`, which `gemm` supports.
-    unsafe {
-        gemm::gemm(
-            m,
-            n,
-            k,
-            c.0.as_mut_ptr().offset(c.1.offset),
-            c.1.strides[1],
-            c.1.strides[0],
-            add,
-            a.0.as_ptr().offset(a.1.offset),
-            a.1.strides[1],
-            a.1.strides[0],
-            b.0.as_ptr().offset(b.1.offset),
-            b.1.strides[1],
-            b.1.strides[0],
-            T::ONE,
-            T::ONE,
-            false,
-            false,
-            false,
-            parallelism,
-        );
+    fn contiguous(&self, of: usize) -> usize {
+        if let (len, 1) = self.inner(of) { len } else { 1 }
     }
 }
 
-/// C = A·B on all threads. Where C has enough rows, each thread takes some, and none waits for another.
-fn multiply_in_bands<T: Real>(
-    [m, n, k]: [usize; 3],
-    c: (&mut [T], MatrixStrides),
-    a: (&[T], MatrixStrides),
-    b: (&[T], MatrixStrides),
-) {
-    let rows = m.div_ceil(rayon::current_num_threads()).next_multiple_of(16);
-    if m * n * k < PARALLEL_WORK || !(LOWEST_BAND..m).contains(&rows) || c.1.strides != [n as isize, 1] {
-        return multiply([m, n, k], c, a, b, false, true);
-    }
-    c.0[c.1.offset as usize..][..m * n].par_chunks_mut(rows * n).enumerate().for_each(|(number, band)| {
-        let from = MatrixStrides { offset: a.1.offset + (number * rows) as isize * a.1.strides[0], ..a.1 };
-        multiply([band.len() / n, n, k], (band, MatrixStrides::dense(n)), (a.0, from), b, false, false);
-    });
+pub(super) struct Product {
+    /// The numbers of the reads that are A and B, and their offsets.
+    pub reads: [usize; 2],
+    offsets: [isize; 2],
+    pub g: Side,
+    pub m: Side,
+    pub n: Side,
+    pub k: Side,
+    /// Whether A runs along n as B does.
+    lanewise: bool,
+    unit: Unit,
+    /// The columns of a panel.
+    panel: usize,
 }
 
-pub(super) fn run<T: Real>(instr: &Instr, shape: &Contraction, rows: usize, sources: &[&[T]], out: &mut [T]) {
-    let dims = instr.dims_for(rows);
-    let extent = |axes: &[usize]| axes.iter().map(|&axis| dims[axis]).product::<usize>();
-    let [g, m, n, k] = [&shape.g, &shape.m, &shape.n, &shape.k].map(|axes| extent(axes));
-    if out.is_empty() || k == 0 {
-        return out.fill(T::ZERO);
-    }
-    let result = contiguous_strides(&dims[..instr.kept]);
-    // How far step number `step` along `axes` moves an address with these strides.
-    let moved = |strides: &[isize], axes: &[usize], mut step: usize| {
-        axes.iter().rev().fold(0, |sum, &axis| {
-            let index = step % dims[axis];
-            step /= dims[axis];
-            sum + index as isize * strides[axis]
-        })
-    };
-    let (a, b) = (&instr.reads[shape.a], &instr.reads[shape.b]);
+/// A part of a product. Along n it counts panels.
+#[derive(Clone)]
+pub(super) struct Part {
+    pub g: Range<usize>,
+    pub m: Range<usize>,
+    pub n: Range<usize>,
+    pub k: Range<usize>,
+}
 
-    if [&shape.m, &shape.n, &shape.k].iter().all(|axes| axes.len() <= 1)
-        && a.guards.is_empty()
-        && b.guards.is_empty()
-    {
-        for stack in 0..g {
-            let layout = |offset: isize, strides: &[isize], axes: [&[usize]; 2]| MatrixStrides {
-                offset: offset + moved(strides, &shape.g, stack),
-                strides: axes.map(|axes| axes.first().map_or(1, |&axis| strides[axis])),
+/// What a thread keeps from product to product.
+#[derive(Default)]
+pub(super) struct Buffers {
+    blocks: [Aligned; 3],
+    tables: [Table; 7],
+}
+
+impl Product {
+    /// The cheapest of the ways to see `instr` as a product. Its reads must have no guards.
+    pub fn of(instr: &Instr, capacity: usize) -> Option<Self> {
+        let shape = Contraction::of(instr)?;
+        let swapped =
+            Contraction { a: shape.b, b: shape.a, m: shape.n.clone(), n: shape.m.clone(), ..shape.clone() };
+        let mut ways = Vec::new();
+        for shape in [shape, swapped] {
+            let runs_along = |&lane: &usize| {
+                instr.reads[shape.a].at.strides[lane] == 1
+                    && instr.dims[lane] >= LINE
+                    && instr.rows_axis != Some(lane)
             };
-            let c = layout(0, &result, [&shape.m, &shape.n]);
-            let a = (sources[shape.a], layout(a.at.offset, &a.at.strides, [&shape.m, &shape.k]));
-            let b = (sources[shape.b], layout(b.at.offset, &b.at.strides, [&shape.k, &shape.n]));
-            multiply_in_bands([m, n, k], (out, c), a, b);
+            if let Some(lane) = shape.g.iter().copied().find(runs_along) {
+                let others = shape.g.iter().chain(&shape.n).copied().filter(|&axis| axis != lane);
+                let mut g = Vec::from_iter(others);
+                g.sort_unstable();
+                ways.push(Self::new(
+                    instr,
+                    Contraction { g, n: vec![lane], ..shape.clone() },
+                    true,
+                    capacity,
+                ));
+            }
+            ways.push(Self::new(instr, shape, false, capacity));
         }
-        return;
+        ways.into_iter().min_by_key(|way| way.cycles(capacity))
     }
 
-    // Otherwise, as in a convolution, blocks of both operands are copied into plain matrices.
-    let panel =
-        |read: &Read, source, own: &[usize]| Panel::new(source, read, &dims, [&shape.g, own, &shape.k]);
-    let (a, b) = (panel(a, sources[shape.a], &shape.m), panel(b, sources[shape.b], &shape.n));
-    let blocks =
-        |len: usize, side: usize| (0..len).step_by(side).map(move |start| start..len.min(start + side));
-    let tiles: Vec<_> = (0..g)
-        .flat_map(|stack| {
-            blocks(m, BLOCK).flat_map(move |ms| blocks(n, BLOCK).map(move |ns| (stack, ms.clone(), ns)))
-        })
-        .collect();
-    let out = std::sync::Mutex::new(out);
-    tiles.par_iter().for_each_init(<[Vec<T>; 3]>::default, |[c, a_block, b_block], (stack, ms, ns)| {
-        c.resize(ms.len() * ns.len(), T::ZERO);
-        for ks in blocks(k, BLOCK_DEPTH) {
-            let a_layout = a.copy(*stack, ms, &ks, a_block);
-            let mut b_layout = b.copy(*stack, ns, &ks, b_block);
-            b_layout.strides.reverse();
-            let sizes = [ms.len(), ns.len(), ks.len()];
-            multiply(
-                sizes,
-                (c, MatrixStrides::dense(ns.len())),
-                (a_block, a_layout),
-                (b_block, b_layout),
-                ks.start > 0,
-                false,
-            );
+    fn new(instr: &Instr, mut shape: Contraction, lanewise: bool, capacity: usize) -> Self {
+        let (dims, reads) = (instr.dims_for(capacity), [shape.a, shape.b]);
+        let result = instr.result();
+        let operands = [&instr.reads[shape.a], &instr.reads[shape.b], &result];
+        // The terms go as they lie in B, so that a filter is read once and in order.
+        if !instr.extent(shape.k.iter().copied()).batched {
+            shape.k.sort_by_key(|&axis| std::cmp::Reverse(operands[B].at.strides[axis].abs()));
         }
-        let columns: Vec<isize> = ns.clone().map(|column| moved(&result, &shape.n, column)).collect();
-        let mut out = out.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        for (row, values) in ms.clone().zip(c.chunks(ns.len())) {
-            let start = moved(&result, &shape.g, *stack) + moved(&result, &shape.m, row);
-            columns.iter().zip(values).for_each(|(column, &value)| out[(start + column) as usize] = value);
-        }
-    });
-}
+        let [g, m, n, k] = [shape.g, shape.m, shape.n, shape.k].map(|axes| Side {
+            runs: operands.map(|read| {
+                let runs = read.runs(&dims, axes.iter().copied());
+                runs.iter().map(|run| (run.len, read.at.strides[run.axis])).collect()
+            }),
+            size: instr.extent(axes.iter().copied()),
+            axes,
+        });
+        let (unit, columns) = (Unit::here(), n.size.for_rows(capacity));
+        let vectors = columns.div_ceil(unit.lanes);
+        let even = vectors.div_ceil(vectors.div_ceil(unit.vectors()));
+        let panel = unit.lanes * if lanewise { even.min(columns / unit.lanes) } else { even };
+        Self { reads, offsets: [A, B].map(|of| operands[of].at.offset), g, m, n, k, lanewise, unit, panel }
+    }
 
-/// One operand, walked along whichever of its two sides gives the longer runs.
-struct Panel<'a, T> {
-    walk: Walk<'a, T>,
-    along_depth: bool,
-    sides: [usize; 2],
-}
-
-impl<'a, T: Real> Panel<'a, T> {
-    fn new(source: &'a [T], read: &Read, dims: &[usize], [g, own, k]: [&[usize]; 3]) -> Self {
-        let run = |axes: &[usize]| {
-            let joins = |pair: &[usize]| {
-                read.linears().all(|l| l.strides[pair[0]] == l.strides[pair[1]] * dims[pair[1]] as isize)
-            };
-            let joined = axes.windows(2).rev().take_while(|pair| joins(pair)).count();
-            let len: usize = axes.iter().rev().take(joined + 1).map(|&axis| dims[axis]).product();
-            (len.min(16), axes.last().is_some_and(|&axis| read.at.strides[axis] == 1))
+    /// An estimate, for a core that does two multiplications of 16 lanes in a cycle.
+    pub fn cycles(&self, rows: usize) -> usize {
+        let [g, m, n, k] = [&self.g, &self.m, &self.n, &self.k].map(|side| side.size.for_rows(rows) as f64);
+        let packing = match (self.n.contiguous(B), self.k.contiguous(B)) {
+            (8.., _) => 0.15,
+            (_, 4..) => 0.5,
+            _ => 2.0,
         };
-        let along_depth = run(k) > run(own);
-        let [major, minor] = if along_depth { [own, k] } else { [k, own] };
-        let sides = [major, minor].map(|axes| axes.iter().map(|&axis| dims[axis]).product());
-        Self { walk: Walk::new(source, read, dims, &[g, major, minor].concat()), along_depth, sides }
+        let storing = match (self.n.contiguous(C), self.m.contiguous(C)) {
+            (8.., _) => 0.1,
+            (_, 4..) => 0.6,
+            _ => 2.0,
+        };
+        let multiplying = (m / 6.0).ceil() * 6.0 * (n / 16.0).ceil() * if self.lanewise { 1.0 } else { 0.5 };
+        (g * (k * (multiplying + n * packing) + m * n * storing + 200.0)) as usize
     }
 
-    /// Copies a block into `to`, and returns its layout as an `own` × `depth` matrix.
-    fn copy(&self, stack: usize, own: &Range<usize>, depth: &Range<usize>, to: &mut Vec<T>) -> MatrixStrides {
-        let (major, minor) = if self.along_depth { (own, depth) } else { (depth, own) };
-        to.resize(major.len() * minor.len(), T::ZERO);
-        for (line, values) in major.clone().zip(to.chunks_mut(minor.len())) {
-            self.walk.fetch((stack * self.sides[0] + line) * self.sides[1] + minor.start, values);
-        }
-        let mut layout = MatrixStrides::dense(minor.len());
-        if !self.along_depth {
-            layout.strides.reverse();
-        }
-        layout
+    pub fn whole(&self, rows: usize) -> Part {
+        let [g, m, n, k] = [&self.g, &self.m, &self.n, &self.k].map(|side| side.size.for_rows(rows));
+        Part { g: 0..g, m: 0..m, n: 0..n.div_ceil(self.panel), k: 0..k }
     }
+
+    /// The elements of all of B's panels.
+    pub fn packed_len(&self, rows: usize) -> usize {
+        let Part { g, n, k, .. } = self.whole(rows);
+        g.len() * n.len() * self.panel * k.len()
+    }
+
+    /// The columns of C that a panel forms, and those that it spans: a whole number of vectors. Where A is read
+    /// along them too, the last panel overlaps the one before it, and so stays inside A.
+    fn columns(&self, panel: usize, rows: usize) -> (Range<usize>, Range<usize>) {
+        let own = panel * self.panel..self.n.size.for_rows(rows).min((panel + 1) * self.panel);
+        let width = own.len().next_multiple_of(self.unit.lanes);
+        let start = if self.lanewise { own.end - width } else { own.start };
+        (own, start..start + width)
+    }
+
+    /// Copies these terms of one of B's panels.
+    fn pack(
+        &self,
+        b: Source,
+        (g, panel, k): (usize, usize, Range<usize>),
+        rows: usize,
+        to: &mut [f32],
+        tables: &mut [Table],
+    ) {
+        let [from_k, from_n, to_k, to_n, ..] = tables else { unreachable!("a thread has more tables") };
+        let (own, span) = self.columns(panel, rows);
+        let to = &mut to[..k.len() * span.len()];
+        if own != span {
+            to.fill(0.0);
+        }
+        let dense = [to_k.evenly(k.len(), span.len()), to_n.evenly(own.len(), 1)];
+        let offset = (own.start - span.start) as isize;
+        let from = [from_k.fill(&self.k.runs[B], k), from_n.fill(&self.n.runs[B], own)];
+        let from = Matrix::new(b, self.offsets[B] + offset_of(&self.g.runs[B], g), from, 1);
+        Target::new(to, 0).matrix(offset, dense, 1).take(from, false);
+    }
+
+    /// Copies all of B, for parts that share it.
+    pub fn pack_all(&self, b: Source, rows: usize, to: &mut [f32]) {
+        let Part { n, k, .. } = self.whole(rows);
+        let len = self.panel * k.len();
+        let panels =
+            to[..self.packed_len(rows)].par_chunks_mut(len).enumerate().with_min_len(TASK.div_ceil(len));
+        panels.for_each_init(<[Table; 4]>::default, |tables, (number, to)| {
+            self.pack(b, (number / n.len(), number % n.len(), k.clone()), rows, to, tables);
+        });
+    }
+
+    /// Cuts the results into a few parts for each thread, as near to square as they come.
+    pub fn parts(&self, rows: usize, wanted: usize) -> Vec<Part> {
+        let whole = self.whole(rows);
+        // Stacks that lie side by side in memory stay together.
+        let stacks = if self.g.axes.first() < self.m.axes.first() || whole.m.len() < wanted * ROWS {
+            whole.g.len().min(wanted)
+        } else {
+            1
+        };
+        let wanted = wanted.div_ceil(stacks.max(1));
+        // Each part copies its columns of B, which costs several times what reading its rows of A does.
+        let cost = |&across: &usize| {
+            let (m, n) =
+                (whole.m.len().div_ceil(wanted / across), whole.n.len().div_ceil(across) * self.panel);
+            m * n + 16 * n + 6 * m
+        };
+        let across =
+            (1..=wanted).filter(|&across| wanted.is_multiple_of(across)).min_by_key(cost).unwrap_or(1);
+        let mut parts = Vec::new();
+        for g in pieces(whole.g.clone(), stacks, 1) {
+            for m in pieces(whole.m.clone(), wanted / across, 24) {
+                parts.extend(pieces(whole.n.clone(), across, 1).map(|n| Part {
+                    g: g.clone(),
+                    m: m.clone(),
+                    n,
+                    k: whole.k.clone(),
+                }));
+            }
+        }
+        parts
+    }
+
+    /// Writes a part of C, or adds to it. `packed` is what [`Product::pack_all`] has made.
+    pub fn run(
+        &self,
+        (sources, packed): (&[Source], Option<&[f32]>),
+        (c, add): (&mut Target, bool),
+        part: &Part,
+        rows: usize,
+        buffers: &mut Buffers,
+    ) {
+        let (whole, [a, b]) = (self.whole(rows), self.reads.map(|read| sources[read]));
+        let panels = if packed.is_some() { part.n.len() } else { COLUMNS / self.panel };
+        let [a_block, b_block, c_block] = &mut buffers.blocks;
+        for g in part.g.clone() {
+            for k in pieces(part.k.clone(), part.k.len().div_ceil(DEPTH), 1) {
+                for n in pieces(part.n.clone(), part.n.len().div_ceil(panels), 1) {
+                    let len = self.panel * k.len();
+                    let b_block = b_block.room(if packed.is_some() { 0 } else { n.len() * len });
+                    for (panel, to) in n.clone().zip(b_block.chunks_mut(len)) {
+                        self.pack(b, (g, panel, k.clone()), rows, to, &mut buffers.tables);
+                    }
+                    let panel_of = |panel: usize, width: usize| match packed {
+                        Some(all) => {
+                            &all[(g * whole.n.len() + panel) * self.panel * whole.k.len() + k.start * width..]
+                        }
+                        None => &b_block[(panel - n.start) * len..],
+                    };
+                    let block = Part { g: g..g + 1, m: part.m.clone(), n: n.clone(), k: k.clone() };
+                    let c = (&mut *c, add || k.start > part.k.start);
+                    self.multiply((a, &panel_of), c, &block, rows, ([a_block, c_block], &mut buffers.tables));
+                }
+            }
+        }
+    }
+
+    /// Takes all rows of a part through one block of B.
+    fn multiply<'b>(
+        &self,
+        (a, panel_of): (Source, &dyn Fn(usize, usize) -> &'b [f32]),
+        (c, add): (&mut Target, bool),
+        Part { g, m, n, k }: &Part,
+        rows: usize,
+        ([a_block, c_block], tables): ([&mut Aligned; 2], &mut [Table; 7]),
+    ) {
+        let [a_m, a_k, c_m, c_n, dense_m, dense_n, one] = tables;
+        let [a_offset, c_offset] = [A, C].map(|of| offset_of(&self.g.runs[of], g.start));
+        // Terms that lie a page or so apart would crowd each other out of the cache.
+        let copies_a = !self.lanewise && self.k.inner(A).1.abs() >= 128 && self.m.contiguous(A) >= LINE;
+        one.evenly(1, 0);
+        for (number, m) in pieces(m.clone(), m.len().div_ceil(ROWS), 24).enumerate() {
+            let (mut a, mut a_offset) = (a, a_offset + self.offsets[A]);
+            a_m.fill(&self.m.runs[A], m.clone());
+            c_m.fill(&self.m.runs[C], m.clone());
+            if copies_a || number == 0 {
+                a_k.fill(&self.k.runs[A], k.clone());
+            }
+            if copies_a {
+                let copy = a_block.room(k.len() * (ROWS + LINE));
+                let dense = [dense_m.evenly(m.len(), 1), dense_n.evenly(k.len(), ROWS + LINE)];
+                Target::new(copy, 0).matrix(0, dense, 1).take(Matrix::new(a, a_offset, [a_m, a_k], 1), false);
+                std::mem::swap(a_m, dense_m);
+                std::mem::swap(a_k, dense_n);
+                (a, a_offset) = (Source { values: copy, first: 0 }, 0);
+            }
+            for panel in n.clone() {
+                let (own, span) = self.columns(panel, rows);
+                let b = &panel_of(panel, span.len())[..k.len() * span.len()];
+                let a = match self.lanewise {
+                    true => Matrix::new(a, a_offset + span.start as isize, [a_m, a_k], span.len()),
+                    false => Matrix::new(a, a_offset, [a_m, a_k], 1),
+                };
+                if c_n.fill(&self.n.runs[C], own.clone()).is_contiguous() && own == span {
+                    let offset = c_offset + offset_of(&self.n.runs[C], own.start);
+                    self.unit.multiply(c.matrix(offset, [c_m, one], span.len()), a, b, add);
+                    continue;
+                }
+                let tile = c_block.room(m.len() * span.len());
+                let dense = [dense_m.evenly(m.len(), span.len()), dense_n.evenly(own.len(), 1)];
+                self.unit.multiply(Target::new(tile, 0).matrix(0, [dense[0], one], span.len()), a, b, false);
+                let tile = Matrix::new(
+                    Source { values: tile, first: 0 },
+                    (own.start - span.start) as isize,
+                    dense,
+                    1,
+                );
+                c.matrix(c_offset, [c_m, c_n], 1).take(tile, add);
+            }
+        }
+    }
+}
+
+/// Cuts a range into at most `count` pieces, equal but for the last, whose lengths are multiples of `grain`.
+pub(super) fn pieces(range: Range<usize>, count: usize, grain: usize) -> impl Iterator<Item = Range<usize>> {
+    let len = range.len().div_ceil(count.max(1)).max(1).next_multiple_of(grain);
+    range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
 }

@@ -1,45 +1,47 @@
-//! Fetches the values that a read gives along a stretch of its loop.
+//! Finds the values that a read gives along a stretch of its loop.
 
-use super::Real;
-use crate::program::{Linear, Read};
+use super::places::Source;
+use crate::program::{Linear, Read, steps_inside};
 
-/// A read with its loop's axes in the order in which they are walked.
-pub(super) struct Walk<'a, T> {
-    source: &'a [T],
+/// A read with its loop's axes in the order in which they are walked. It has two at least.
+pub(super) struct Walk {
     read: Read,
     dims: Vec<usize>,
-    in_order: bool,
+    /// The values repeat after so many steps.
+    pub period: usize,
+    /// Whether each guard cuts whole rows or whole columns off the last two axes.
+    rectangular: bool,
 }
 
-impl<'a, T: Real> Walk<'a, T> {
+impl Walk {
     /// Walks `axes` of a loop with `dims`, the last fastest.
-    pub fn new(source: &'a [T], read: &Read, dims: &[usize], axes: &[usize]) -> Self {
-        let mut read = read.clone();
-        let mut lens: Vec<usize> = Vec::new();
-        let mut kept: Vec<usize> = Vec::new();
-        for &axis in axes {
-            let len = dims[axis];
-            let continues =
-                |&outer: &usize| read.linears().all(|l| l.strides[outer] == l.strides[axis] * len as isize);
-            let joined = kept.pop_if(|outer| continues(outer)).and_then(|_| lens.pop());
-            lens.push(joined.unwrap_or(1) * len);
-            kept.push(axis);
-        }
+    pub fn new(read: &Read, dims: &[usize], axes: &[usize]) -> Self {
+        let (runs, mut read) = (read.runs(dims, axes.iter().copied()), read.clone());
+        let missing = 2_usize.saturating_sub(runs.len());
         for linear in read.linears_mut() {
-            linear.strides = kept.iter().map(|&axis| linear.strides[axis]).collect();
+            linear.strides = std::iter::repeat_n(0, missing)
+                .chain(runs.iter().map(|run| linear.strides[run.axis]))
+                .collect();
         }
-        if lens.is_empty() {
-            lens.push(1);
-            read.linears_mut().for_each(|linear| linear.strides.push(0));
-        }
-        let in_order = read.tensor.is_some() && read.is_in_order(&lens);
-        Self { source, read, dims: lens, in_order }
+        let dims = Vec::from_iter(std::iter::repeat_n(1, missing).chain(runs.iter().map(|run| run.len)));
+        let period =
+            (0..dims.len()).skip_while(|&axis| !read.varies_with(axis)).map(|axis| dims[axis]).product();
+        let rectangular = read.guards.iter().all(|(guard, _)| last_two(guard).contains(&0));
+        Self { read, dims, period, rectangular }
     }
 
-    /// The values of a stretch, where they lie in memory as they are.
+    /// The length of the innermost axis.
+    pub fn run(&self) -> usize {
+        self.dims[self.dims.len() - 1]
+    }
+
+    /// The values of a stretch, if they lie in memory as they are.
     #[inline(always)]
-    pub fn borrow(&self, start: usize, len: usize) -> Option<&'a [T]> {
-        self.in_order.then(|| &self.source[start..][..len])
+    pub fn borrow<'a>(&self, source: Source<'a>, start: usize, len: usize) -> Option<&'a [f32]> {
+        let plain =
+            self.read.tensor.is_some() && self.read.guards.is_empty() && last_two(&self.read.at)[1] == 1;
+        (plain && start % self.run() + len <= self.run())
+            .then(|| source.get(self.at(&self.read.at, start), len))
     }
 
     /// Calls `visit` with the number of each of `indices`, and with the address of that step from `start` on,
@@ -48,87 +50,65 @@ impl<'a, T: Real> Walk<'a, T> {
     pub fn each_place(
         &self,
         start: usize,
-        indices: &[T],
+        indices: &[f32],
         stride: usize,
         mut visit: impl FnMut(usize, usize),
     ) {
-        let (last, mut done) = (self.dims.len() - 1, 0);
+        let (along, mut done) = (last_two(&self.read.at)[1], 0);
         while done < indices.len() {
-            let run = (indices.len() - done).min(self.dims[last] - (start + done) % self.dims[last]);
-            let first = value_at(&self.read.at, &self.dims, start + done);
+            let run = (indices.len() - done).min(self.run() - (start + done) % self.run());
+            let first = self.at(&self.read.at, start + done);
             for (step, &index) in indices[done..][..run].iter().enumerate() {
-                let own = first + step as isize * self.read.at.strides[last];
-                visit(done + step, own as usize + index.into() as u32 as usize * stride);
+                visit(done + step, (first + step as isize * along) as usize + index as u32 as usize * stride);
             }
             done += run;
         }
     }
 
-    /// Fills `out` with the elements at those places.
+    /// Fills `out` with the values from step `start` on, a rectangle of the last two axes at a time.
     #[inline(always)]
-    pub fn look_up(&self, start: usize, indices: &[T], stride: usize, out: &mut [T]) {
-        let last = self.source.len() - 1;
-        self.each_place(start, indices, stride, |step, place| out[step] = self.source[place.min(last)]);
-    }
-
-    /// Fills `out` with the values from step `start` on.
-    #[inline(always)]
-    pub fn fetch(&self, mut start: usize, mut out: &mut [T]) {
-        let last = self.dims.len() - 1;
+    pub fn fetch(&self, source: Source, mut start: usize, mut out: &mut [f32]) {
+        let (run, height) = (self.run(), self.dims[self.dims.len() - 2]);
+        let [down, along] = last_two(&self.read.at);
         while !out.is_empty() {
-            let run;
-            (run, out) = out.split_at_mut(out.len().min(self.dims[last] - start % self.dims[last]));
-            let (mut from, mut to) = (0, run.len());
+            let width = out.len().min(run - start % run);
+            let whole = width == run && self.rectangular;
+            let lines = if whole { (out.len() / run).min(height - start / run % height) } else { 1 };
+            let block;
+            (block, out) = out.split_at_mut(lines * width);
+            let (mut rows, mut columns) = (0..lines, 0..width);
             for (guard, len) in &self.read.guards {
-                let (first, end) = inside(value_at(guard, &self.dims, start), guard.strides[last], *len);
-                (from, to) = (from.max(first), to.min(end));
+                let (first, [down, along]) = (self.at(guard, start), last_two(guard));
+                let (range, stride) = if along == 0 { (&mut rows, down) } else { (&mut columns, along) };
+                let inside = steps_inside(first, stride, *len);
+                *range = range.start.max(inside.start)..range.end.min(inside.end);
             }
-            if from > 0 || to < run.len() {
-                run.fill(T::ZERO);
+            if rows.len() < lines || columns.len() < width {
+                block.fill(0.0);
             }
-            if from < to {
-                let stride = self.read.at.strides[last];
-                self.copy(
-                    value_at(&self.read.at, &self.dims, start) + from as isize * stride,
-                    stride,
-                    &mut run[from..to],
-                );
+            let first = self.at(&self.read.at, start) + columns.start as isize * along;
+            for row in rows.filter(|_| !columns.is_empty()) {
+                let (at, to) = (first + row as isize * down, &mut block[row * width..][columns.clone()]);
+                let steps = to.iter_mut().zip((0..).map(|step| at + step * along));
+                match (self.read.tensor, along) {
+                    (None, 0) => to.fill(at as f32),
+                    (None, _) => steps.for_each(|(to, at)| *to = at as f32),
+                    (_, 0) => to.fill(source.get(at, 1)[0]),
+                    (_, 1) => to.copy_from_slice(source.get(at, to.len())),
+                    _ => steps.for_each(|(to, at)| *to = source.get(at, 1)[0]),
+                }
             }
-            start += run.len();
+            start += lines * width;
         }
     }
 
     #[inline(always)]
-    fn copy(&self, at: isize, stride: isize, out: &mut [T]) {
-        let addresses = (0..).map(|step| at + step * stride);
-        match (self.read.tensor, stride) {
-            (None, _) => out.iter_mut().zip(addresses).for_each(|(to, at)| *to = T::round(at as f64)),
-            (_, 0) => out.fill(self.source[at as usize]),
-            (_, 1) => out.copy_from_slice(&self.source[at as usize..][..out.len()]),
-            _ => out.iter_mut().zip(addresses).for_each(|(to, at)| *to = self.source[at as usize]),
-        }
+    fn at(&self, linear: &Linear, step: usize) -> isize {
+        linear.at(step, &self.dims)
     }
 }
 
-/// A linear function at step number `step` of a loop.
 #[inline(always)]
-fn value_at(linear: &Linear, dims: &[usize], mut step: usize) -> isize {
-    let mut value = linear.offset;
-    for axis in (1..dims.len()).rev() {
-        value += (step % dims[axis]) as isize * linear.strides[axis];
-        step /= dims[axis];
-    }
-    value + step as isize * linear.strides[0]
-}
-
-/// The steps i ≥ 0 at which 0 ≤ first + i · stride < len, as a start and an end.
-#[inline(always)]
-fn inside(first: isize, stride: isize, len: usize) -> (usize, usize) {
-    let len = len as isize;
-    let (first, stride) = if stride < 0 { (len - 1 - first, -stride) } else { (first, stride) };
-    if stride == 0 {
-        return if (0..len).contains(&first) { (0, usize::MAX) } else { (0, 0) };
-    }
-    let steps_to = |value: isize| ((value - first).max(0) as usize).div_ceil(stride as usize);
-    (steps_to(0), steps_to(len))
+fn last_two(linear: &Linear) -> [isize; 2] {
+    *linear.strides.last_chunk().expect("a walk has two axes")
 }

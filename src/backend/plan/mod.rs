@@ -5,7 +5,6 @@ mod chain;
 pub(crate) mod choices;
 mod fuse;
 mod kernel;
-mod memory;
 mod merge;
 mod method;
 pub(crate) mod peaks;
@@ -14,10 +13,10 @@ mod wgsl;
 
 use std::collections::HashMap;
 
+use crate::backend::memory::{ALIGNMENT, Slabs};
 use crate::program::{Contraction, Fold, Location, Program, Tensor, TensorId};
 pub(crate) use choices::Choices;
 use kernel::{Draft, Kernel};
-use memory::{ALIGNMENT, Slabs};
 pub use method::AdapterClass;
 use method::{Grid, Method};
 pub(crate) use wgsl::{GRID_WIDTH, export};

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use super::eigen;
-use crate::backend::cpu::Cpu;
+use crate::backend::reference::Interpreter;
 use crate::base::Result;
 use crate::graph::layer::{Layer, LayerKind};
 use crate::graph::{Graph, NodeId};
@@ -55,7 +55,7 @@ fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
             locations[operand] = Some((location, view.len()));
         }
     }
-    let mut cpu = Cpu::<f32>::new(w.program.pruned(&[]), 1)?;
+    let mut cpu = Interpreter::<f32>::new(w.program.pruned(&[]), 1)?;
     cpu.run(0..1, Rows::all(1));
     Ok(locations
         .iter()
@@ -91,7 +91,7 @@ fn singular_values(values: &[f32], dims: [usize; 3]) -> Result<[f64; 2]> {
     let product = w.fold(Over::sum(&[3]), &[&a, &b], |v| v[0] * v[1]);
     w.store(&product, grams);
 
-    let mut cpu = Cpu::<f64>::new(w.program, 1)?;
+    let mut cpu = Interpreter::<f64>::new(w.program, 1)?;
     cpu.write(weight, values);
     cpu.run(0..1, Rows::all(1));
     let mut grams = cpu.read(grams, product.len()).to_vec();

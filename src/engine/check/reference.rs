@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::backend::cpu::Cpu;
 use crate::backend::executable::Executable;
+use crate::backend::reference::Interpreter;
 use crate::base::Result;
 use crate::base::numbers::norm;
 use crate::engine::solver::{StepProgram, Sums};
@@ -28,7 +28,7 @@ pub(super) struct Reference<'a> {
     variants: &'a Variants<StepProgram>,
     batch: &'a Batch,
     kinks: Vec<Kink>,
-    cpu: Cpu<f64>,
+    cpu: Interpreter<f64>,
     probe: Option<BranchProbe>,
 }
 
@@ -43,7 +43,8 @@ impl<'a> Reference<'a> {
         let Variant { code: StepProgram { program, .. }, executable, .. } = variants.current();
         let kinks = program.clone().pruned(&[]).kinks;
         let distances: Vec<TensorId> = kinks.iter().map(|kink| kink.distance).collect();
-        let cpu = Cpu::new(program.clone().pruned(&distances), executable.capacity().min(batch.rows))?;
+        let cpu =
+            Interpreter::new(program.clone().pruned(&distances), executable.capacity().min(batch.rows))?;
         Ok(Self { variants, batch, kinks, cpu, probe: None })
     }
 

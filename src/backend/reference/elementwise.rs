@@ -25,8 +25,8 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
         if downwards { folded.chain(kept).collect() } else { kept.chain(folded).collect() };
     let walks: Vec<_> =
         instr.reads.iter().zip(sources).map(|(read, source)| Walk::new(source, read, &dims, &axes)).collect();
-    if let Fold::Scatter { stride, max } = instr.fold {
-        return scatter(&walks, depth, stride, if max { Fold::Max } else { Fold::Sum }, out);
+    if let Fold::Scatter { stride, .. } = instr.fold {
+        return scatter(&walks, depth, stride, instr.fold, out);
     }
     let job = Job {
         steps: &instr.formula.steps,
@@ -40,12 +40,9 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
 
     if !instr.folds() {
         return in_parts(out, TASK, |first, part| {
-            job.stretch(
-                first,
-                part.len(),
-                #[inline(always)]
-                |at, values| part[at - first..][..values.len()].copy_from_slice(values),
-            );
+            job.stretch(first, part.len(), |at, values| {
+                part[at - first..][..values.len()].copy_from_slice(values)
+            });
         });
     }
     let share = (TASK / depth.max(1)).max(if downwards { 256 } else { 1 });
@@ -59,7 +56,7 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
             if tasks == 1 { vec![partial(0)] } else { (0..tasks).into_par_iter().map(partial).collect() };
         for (at, result) in part.iter_mut().enumerate() {
             *result = T::round(
-                partials.iter().fold(identity(job.fold), |sum, partial| join(job.fold, sum, partial[at])),
+                partials.iter().fold(job.fold.identity(), |sum, partial| job.fold.join(sum, partial[at])),
             );
         }
     });
@@ -67,7 +64,7 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
 
 /// One thread joins all, so the order is fixed.
 fn scatter<T: Real>(walks: &[Walk<T>], steps: usize, stride: usize, fold: Fold, out: &mut [T]) {
-    let mut sums = vec![identity(fold); out.len()];
+    let mut sums = vec![fold.identity(); out.len()];
     let mut blocks = [[T::ZERO; BLOCK]; 2];
     for start in (0..steps).step_by(BLOCK) {
         let count = BLOCK.min(steps - start);
@@ -75,23 +72,10 @@ fn scatter<T: Real>(walks: &[Walk<T>], steps: usize, stride: usize, fold: Fold, 
         let [values, indices] = &blocks;
         walks[2].each_place(start, &indices[..count], stride, |step, place| {
             let sum = &mut sums[place.min(out.len() - 1)];
-            *sum = join(fold, *sum, values[step].into());
+            *sum = fold.join(*sum, values[step].into());
         });
     }
     out.iter_mut().zip(sums).for_each(|(to, sum)| *to = T::round(sum));
-}
-
-fn identity(fold: Fold) -> f64 {
-    if fold == Fold::Max { f64::NEG_INFINITY } else { 0.0 }
-}
-
-#[inline(always)]
-fn join(fold: Fold, a: f64, b: f64) -> f64 {
-    match fold {
-        Fold::Max if b > a || b.is_nan() => b,
-        Fold::Max => a,
-        _ => a + b,
-    }
 }
 
 /// Calls `work` on each `len` elements of `out`, with the number of the first, on all threads.
@@ -117,58 +101,46 @@ struct Job<'a, T> {
 impl<T: Real> Job<'_, T> {
     /// Folds the steps `along` the folded axes, for some results. Sums are kept in `f64`.
     fn fold(&self, results: std::ops::Range<usize>, along: std::ops::Range<usize>) -> Vec<f64> {
-        let mut sums = vec![identity(self.fold); results.len()];
+        let mut sums = vec![self.fold.identity(); results.len()];
         let (major, minor, pitch) =
             if self.downwards { (along, results, self.width) } else { (results, along, self.depth) };
         let lines = if minor.len() == pitch { major.len().max(1) } else { 1 };
         for line in major.clone().step_by(lines) {
-            self.stretch(
-                line * pitch + minor.start,
-                lines * minor.len(),
-                #[inline(always)]
-                |mut at, mut values| {
-                    while !values.is_empty() {
-                        let run;
-                        (run, values) = values.split_at(values.len().min(pitch - at % pitch));
-                        if self.downwards {
-                            let sums = sums[at % pitch - minor.start..].iter_mut();
-                            sums.zip(run)
-                                .for_each(|(sum, &value)| *sum = join(self.fold, *sum, value.into()));
-                        } else {
-                            let sum = &mut sums[at / pitch - major.start];
-                            *sum = join(self.fold, *sum, self.fold_run(run));
-                        }
-                        at += run.len();
+            self.stretch(line * pitch + minor.start, lines * minor.len(), |mut at, mut values| {
+                while !values.is_empty() {
+                    let run;
+                    (run, values) = values.split_at(values.len().min(pitch - at % pitch));
+                    if self.downwards {
+                        let sums = sums[at % pitch - minor.start..].iter_mut();
+                        sums.zip(run).for_each(|(sum, &value)| *sum = self.fold.join(*sum, value.into()));
+                    } else {
+                        let sum = &mut sums[at / pitch - major.start];
+                        *sum = self.fold.join(*sum, self.fold_run(run));
                     }
-                },
-            );
+                    at += run.len();
+                }
+            });
         }
         sums
     }
 
-    #[inline(always)]
     fn fold_run(&self, run: &[T]) -> f64 {
         let (whole, rest) = run.as_chunks::<8>();
-        let mut lanes = [identity(self.fold); 8];
+        let mut lanes = [self.fold.identity(); 8];
         for chunk in whole {
             lanes
                 .iter_mut()
                 .zip(chunk)
-                .for_each(|(lane, &value)| *lane = join(self.fold, *lane, value.into()));
+                .for_each(|(lane, &value)| *lane = self.fold.join(*lane, value.into()));
         }
         lanes
             .into_iter()
             .chain(rest.iter().map(|&value| value.into()))
-            .fold(identity(self.fold), |a, b| join(self.fold, a, b))
+            .fold(self.fold.identity(), |a, b| self.fold.join(a, b))
     }
 
     /// Evaluates `len` steps of the walk from `start`, and hands each block of values to `sink`.
-    fn stretch(&self, start: usize, len: usize, sink: impl FnMut(usize, &[T])) {
-        pulp::Arch::new().dispatch(SimdJob { job: self, start, len, sink });
-    }
-
-    #[inline(always)]
-    fn evaluate(&self, start: usize, len: usize, sink: &mut impl FnMut(usize, &[T])) {
+    fn stretch(&self, start: usize, len: usize, mut sink: impl FnMut(usize, &[T])) {
         let block = BLOCK.min(len).max(1);
         let mut registers = vec![T::ZERO; self.steps.len() * block];
         for (step, register) in self.steps.iter().zip(registers.chunks_mut(block)) {
@@ -205,22 +177,5 @@ impl<T: Real> Job<'_, T> {
             let last = self.steps.len() - 1;
             sink(at, borrowed(last).unwrap_or(&registers[last * block..][..count]));
         }
-    }
-}
-
-/// Has [`Job::evaluate`] compiled for each set of SIMD instructions. A closure would not be inlined there.
-struct SimdJob<'a, T, F> {
-    job: &'a Job<'a, T>,
-    start: usize,
-    len: usize,
-    sink: F,
-}
-
-impl<T: Real, F: FnMut(usize, &[T])> pulp::WithSimd for SimdJob<'_, T, F> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: pulp::Simd>(mut self, _: S) {
-        self.job.evaluate(self.start, self.len, &mut self.sink);
     }
 }

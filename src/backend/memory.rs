@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Offsets are multiples of 256 bytes, which any device can bind.
-pub(super) const ALIGNMENT: usize = 64;
+pub(crate) const ALIGNMENT: usize = 64;
 
 /// Places are (slab, offset), in elements.
-pub(super) struct Slabs {
+pub(crate) struct Slabs {
     limit: usize,
     /// How much of each slab has ever been in use.
     pub lens: Vec<usize>,
@@ -22,6 +22,11 @@ impl Slabs {
             by_place: BTreeMap::new(),
             by_len: BTreeSet::new(),
         }
+    }
+
+    /// A single slab, as long as is needed.
+    pub fn unlimited() -> Self {
+        Self::new(usize::MAX / 2)
     }
 
     /// Takes the smallest gap that fits.

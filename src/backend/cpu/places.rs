@@ -1,0 +1,107 @@
+//! The memory that jobs work on, and the parts of tensors that they see.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+
+use crate::base::Result;
+use crate::program::{Location, Size};
+
+/// The elements of a cache line, which is also the widest SIMD vector.
+pub(super) const LINE: usize = 16;
+
+/// Elements that start on a cache line.
+#[derive(Default)]
+pub(super) struct Aligned(Vec<f32>);
+
+impl Aligned {
+    pub fn zeros(len: usize) -> Result<Self> {
+        super::zeros(len.saturating_add(LINE)).map(Self)
+    }
+
+    /// Room for `len` elements, with whatever values they had.
+    pub fn room(&mut self, len: usize) -> &mut [f32] {
+        if self.0.len() < len + LINE {
+            self.0 = vec![0.0; len + LINE];
+        }
+        &mut self[..len]
+    }
+
+    fn start(&self) -> usize {
+        (self.0.as_ptr().addr().wrapping_neg() / 4 % LINE).min(self.0.len())
+    }
+}
+
+impl Deref for Aligned {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.0[self.start()..]
+    }
+}
+
+impl DerefMut for Aligned {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        let start = self.start();
+        &mut self.0[start..]
+    }
+}
+
+/// A tensor in [`Memory`].
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub location: Location,
+    pub size: Size,
+}
+
+/// A tensor's elements from number `first` on.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Source<'a> {
+    pub values: &'a [f32],
+    pub first: usize,
+}
+
+impl<'a> Source<'a> {
+    #[inline(always)]
+    pub fn get(self, at: isize, len: usize) -> &'a [f32] {
+        &self.values[at as usize - self.first..][..len]
+    }
+}
+
+/// Buffers of which several threads take parts at once.
+pub(super) struct Memory<'a> {
+    buffers: Vec<NonNull<[f32]>>,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: the buffers are reached only through the unsafe methods, whose callers keep their parts apart.
+unsafe impl Sync for Memory<'_> {}
+
+impl<'a> Memory<'a> {
+    pub fn new(buffers: impl IntoIterator<Item = &'a mut [f32]>) -> Self {
+        Self { buffers: buffers.into_iter().map(NonNull::from).collect(), borrow: PhantomData }
+    }
+
+    fn start(&self, location: Location, range: &Range<usize>) -> *mut f32 {
+        let buffer = self.buffers[location.slot];
+        assert!(range.start <= range.end && location.offset + range.end <= buffer.len());
+        buffer.cast::<f32>().as_ptr().wrapping_add(location.offset + range.start)
+    }
+
+    /// # Safety
+    ///
+    /// Nothing may write these elements while the result lives.
+    pub unsafe fn source(&self, location: Location, range: Range<usize>) -> Source<'a> {
+        // SAFETY: `start` has checked that the range lies in a borrowed buffer.
+        let values = unsafe { std::slice::from_raw_parts(self.start(location, &range), range.len()) };
+        Source { values, first: range.start }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else may read or write these elements while the result lives.
+    pub unsafe fn target(&self, location: Location, range: Range<usize>) -> &'a mut [f32] {
+        // SAFETY: `start` has checked that the range lies in a borrowed buffer.
+        unsafe { std::slice::from_raw_parts_mut(self.start(location, &range), range.len()) }
+    }
+}

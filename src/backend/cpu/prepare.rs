@@ -1,0 +1,126 @@
+//! Rewrites a program into the form that the CPU path runs.
+
+use std::collections::HashMap;
+
+use super::places::LINE;
+use crate::base::shape::contiguous_strides;
+use crate::program::formula::Formula;
+use crate::program::{Contraction, Instr, Linear, Location, Program, Read, Size, Tensor, TensorId};
+
+/// The tensors and the phases of a program in which:
+///
+/// - no product has a guard,
+/// - no instruction reads what it overwrites,
+/// - and a kink's choice, which is cheaper to form than to store, comes right before its first use.
+pub(super) fn prepare(program: &Program) -> (Vec<Tensor>, Vec<Vec<Instr>>) {
+    let mut tensors = program.tensors.clone();
+    let mut can_wait = vec![false; tensors.len()];
+    program.kinks.iter().for_each(|kink| can_wait[kink.choice] = tensors[kink.choice].location.is_none());
+    let mut waiting: HashMap<TensorId, &Instr> = HashMap::new();
+    let mut phases = Vec::new();
+    for phase in &program.phases {
+        let mut instrs = Vec::new();
+        for instr in phase {
+            instrs.extend(instr.tensors_read().filter_map(|tensor| waiting.remove(&tensor).cloned()));
+            // What a slot holds may have changed by then.
+            let stays = |tensor: TensorId| tensors[tensor].location.is_none();
+            if can_wait[instr.out] && !instr.folds() && instr.tensors_read().all(stays) {
+                waiting.insert(instr.out, instr);
+                continue;
+            }
+            let mut instr = instr.clone();
+            if Contraction::of(&instr).is_some() {
+                for read in 0..2 {
+                    instrs.extend(write_out_padding(&mut instr, read, &mut tensors));
+                }
+            }
+            let in_place = instr.tensors_read().any(|read| overlap(&tensors[read], &tensors[instr.out]));
+            let copy = in_place.then(|| {
+                let result = std::mem::replace(&mut instr.out, tensors.len());
+                tensors.push(Tensor { location: None, ..tensors[result].clone() });
+                Instr::copy(result, tensors[result].size, instr.out)
+            });
+            instrs.extend([instr].into_iter().chain(copy));
+        }
+        // A later phase may run many times, so it gets its choices from memory.
+        let mut rest = Vec::from_iter(waiting.drain().map(|(_, instr)| instr.clone()));
+        rest.sort_by_key(|instr| instr.out);
+        phases.push([instrs, rest].concat());
+    }
+    (tensors, phases)
+}
+
+/// Whether two tensors are stored in the same place.
+pub(super) fn overlap(a: &Tensor, b: &Tensor) -> bool {
+    let before = |own: &Tensor, at: Location, other: Location| {
+        !own.size.batched && at.offset + own.size.len <= other.offset
+    };
+    a.location.zip(b.location).is_some_and(|(x, y)| x.slot == y.slot && !before(a, x, y) && !before(b, y, x))
+}
+
+/// One axis of a padded copy: `index` on the product's loop, which takes `len` values from `first` on.
+struct Coordinate {
+    index: Vec<isize>,
+    first: isize,
+    len: usize,
+    /// What a step along it adds to each of the read's linears.
+    steps: Vec<isize>,
+}
+
+/// Points a guarded read at a copy that has its zeros in it, and returns the instruction that makes that.
+fn write_out_padding(instr: &mut Instr, number: usize, tensors: &mut Vec<Tensor>) -> Option<Instr> {
+    let (read, dims) = (&instr.reads[number], &instr.dims);
+    let source = read.tensor.filter(|_| !read.guards.is_empty())?;
+    let batched = tensors[source].size.batched;
+    let coordinate = |index: &Vec<isize>| {
+        let axes = Vec::from_iter((0..dims.len()).filter(|&axis| index[axis] != 0));
+        let along = |linear: &Linear| {
+            let step = linear.strides[*axes.first()?] / index[axes[0]];
+            axes.iter().all(|&axis| linear.strides[axis] == step * index[axis]).then_some(step)
+        };
+        let (first, last) = Linear { offset: 0, strides: index.clone() }.bounds(dims);
+        let steps = read.linears().map(along).collect::<Option<_>>()?;
+        Some(Coordinate { index: index.clone(), first, len: (last - first) as usize + 1, steps })
+    };
+    // Windows and their taps meet in a guard, and become one axis. Any other axis stays as it is.
+    let alone = |axis: usize| Vec::from_iter((0..dims.len()).map(|other| isize::from(other == axis)));
+    let indices = read.guards.iter().map(|(guard, _)| guard.strides.clone());
+    let mut coordinates: Vec<Coordinate> = Vec::new();
+    for index in indices.chain((0..dims.len()).filter(|&axis| read.varies_with(axis)).map(alone)) {
+        let is_new = coordinates.iter().all(|known| known.index.iter().zip(&index).all(|(a, b)| a * b == 0));
+        coordinates.extend(coordinate(&index).filter(|_| is_new));
+    }
+    let has_rows = |own: &Coordinate| instr.rows_axis.is_some_and(|axis| own.index[axis] != 0);
+    coordinates.sort_by_key(|own| std::cmp::Reverse((has_rows(own), own.steps[0].abs())));
+
+    let mut from = read.clone();
+    for (place, linear) in from.linears_mut().enumerate() {
+        linear.offset += coordinates.iter().map(|own| own.first * own.steps[place]).sum::<isize>();
+        linear.strides = coordinates.iter().map(|own| own.steps[place]).collect();
+    }
+    let mut lens = Vec::from_iter(coordinates.iter().map(|own| own.len));
+    // Pixels that lie a power of two apart would share a few sets of the cache.
+    if let [_, .., last] = &mut lens[..]
+        && last.is_multiple_of(256)
+    {
+        let strides =
+            Vec::from_iter((1..=coordinates.len()).map(|place| isize::from(place == coordinates.len())));
+        from.guards.push((Linear { offset: 0, strides }, *last));
+        *last += LINE;
+    }
+    let out = tensors.len();
+    tensors.push(Tensor {
+        size: Size { len: lens.iter().product(), batched },
+        location: None,
+        ..tensors[source].clone()
+    });
+    let laid = || coordinates.iter().zip(contiguous_strides(&lens));
+    let at = Linear {
+        offset: laid().map(|(own, pitch)| -own.first * pitch).sum(),
+        strides: (0..dims.len())
+            .map(|axis| laid().map(|(own, pitch)| own.index[axis] * pitch).sum())
+            .collect(),
+    };
+    instr.reads[number] = Read { tensor: Some(out), at, guards: Vec::new() };
+    Some(Instr::map(out, lens, batched, Formula::identity(), vec![from]))
+}

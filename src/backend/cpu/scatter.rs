@@ -1,0 +1,56 @@
+//! Scatters. Each thread owns a range of the result, and picks its own steps from all of them in their order.
+
+use rayon::prelude::*;
+
+use super::TASK;
+use super::formula::BLOCK;
+use super::places::Source;
+use super::walk::Walk;
+use crate::program::{Fold, Instr, Size};
+
+/// Sums are kept in `f64`, for those pages of the result that some step reaches.
+const PAGE: usize = 1024;
+
+pub(super) struct Scatter {
+    /// The values, the indices, and the first places.
+    walks: Vec<Walk>,
+    steps: Size,
+    stride: usize,
+    fold: Fold,
+}
+
+impl Scatter {
+    pub fn of(instr: &Instr, capacity: usize) -> Option<Self> {
+        let Fold::Scatter { stride, .. } = instr.fold else { return None };
+        let (dims, axes) = (instr.dims_for(capacity), Vec::from_iter(0..instr.dims.len()));
+        let walks = instr.reads.iter().map(|read| Walk::new(read, &dims, &axes)).collect();
+        Some(Self { walks, steps: instr.extent(axes), stride, fold: instr.fold })
+    }
+
+    pub fn run(&self, sources: &[Source], rows: usize, out: &mut [f32]) {
+        let (steps, last) = (self.steps.for_rows(rows), out.len().saturating_sub(1));
+        let threads = ((steps + out.len()) / TASK).clamp(1, rayon::current_num_threads());
+        let share = out.len().div_ceil(threads).max(1).next_multiple_of(PAGE);
+        out.par_chunks_mut(share).enumerate().for_each(|(number, own)| {
+            let mut pages: Vec<Vec<f64>> = vec![Vec::new(); own.len().div_ceil(PAGE)];
+            let [mut values, mut indices] = [[0.0; BLOCK]; 2];
+            for start in (0..steps).step_by(BLOCK) {
+                let count = BLOCK.min(steps - start);
+                self.walks[0].fetch(sources[0], start, &mut values[..count]);
+                self.walks[1].fetch(sources[1], start, &mut indices[..count]);
+                self.walks[2].each_place(start, &indices[..count], self.stride, |step, place| {
+                    let place = place.min(last).wrapping_sub(number * share);
+                    let Some(page) = pages.get_mut(place / PAGE) else { return };
+                    if page.is_empty() {
+                        *page = vec![self.fold.identity(); PAGE];
+                    }
+                    page[place % PAGE] = self.fold.join(page[place % PAGE], values[step].into());
+                });
+            }
+            for (out, page) in own.chunks_mut(PAGE).zip(pages) {
+                out.fill(self.fold.identity() as f32);
+                out.iter_mut().zip(page).for_each(|(out, sum)| *out = sum as f32);
+            }
+        });
+    }
+}

@@ -1,0 +1,391 @@
+//! Gathers instructions into jobs and jobs into waves, and finds their tensors a place.
+
+use std::collections::{HashMap, HashSet};
+
+use rayon::prelude::*;
+
+use super::TASK;
+use super::group::{CACHED, CORES, Group, Member, Runner, WORKER, join_parts};
+use super::loops::Loop;
+use super::matrix::Target;
+use super::places::{Memory, Place, Source};
+use super::prepare::{overlap, prepare};
+use super::product::{Part, Product, ROWS, pieces};
+use super::scatter::Scatter;
+use crate::backend::memory::Slabs;
+use crate::program::lifetimes::last_uses;
+use crate::program::lines::{Cut, common_lines};
+use crate::program::{Fold, Instr, Location, Program, Rows, Size, Tensor, TensorId};
+
+/// A job of fewer cycles may leave cores idle, and so shares a wave.
+const SMALL: usize = 1 << 20;
+/// The elements that a group may keep alive for work that waits for its end, and may hold packed.
+const HELD: usize = 1 << 20;
+
+pub(super) struct Schedule {
+    pub phases: Vec<Vec<Wave>>,
+    /// For each tensor. The arena is the buffer after the slots.
+    pub places: Vec<Place>,
+    pub arena: usize,
+    scratch: usize,
+}
+
+/// Jobs that run side by side.
+#[derive(Default)]
+pub(super) struct Wave {
+    pub jobs: Vec<Job>,
+    pub cycles: usize,
+}
+
+pub(super) struct Job {
+    work: Work,
+    /// The tensors in memory that it reads, and those that it writes.
+    reads: Vec<TensorId>,
+    writes: Vec<TensorId>,
+    workspace: TensorId,
+    cycles: usize,
+}
+
+enum Work {
+    Group(Group),
+    /// A product alone, with its sum cut into so many chunks.
+    Product(Instr, Box<Product>, usize),
+    Scatter(Instr, Scatter),
+}
+
+impl Schedule {
+    pub fn new(program: &Program, capacity: usize) -> Self {
+        let (tensors, phases) = prepare(program);
+        let mut readers = vec![0; tensors.len()];
+        phases.iter().flatten().flat_map(Instr::tensors_read).for_each(|tensor| readers[tensor] += 1);
+        let mut scheduler =
+            Scheduler { tensors, readers, capacity, replaced: HashSet::new(), jobs: Vec::new() };
+        let phases = Vec::from_iter(phases.into_iter().map(|instrs| scheduler.phase(instrs)));
+        let tensors = scheduler.tensors;
+
+        let touched = |wave: &Wave| {
+            Vec::from_iter(
+                wave.jobs
+                    .iter()
+                    .flat_map(|job| job.reads.iter().chain(&job.writes).chain([&job.workspace]))
+                    .copied(),
+            )
+        };
+        let deaths = last_uses(
+            tensors.len(),
+            phases.iter().map(|waves| waves.iter().map(|wave| touched(wave).into_iter())),
+        );
+        let (mut slabs, mut taken) = (Slabs::unlimited(), vec![None; tensors.len()]);
+        let len = |tensor: TensorId| tensors[tensor].size.for_rows(capacity).max(1);
+        for (wave, dying) in phases.iter().flatten().zip(deaths) {
+            for tensor in touched(wave).into_iter().filter(|&tensor| tensors[tensor].location.is_none()) {
+                taken[tensor].get_or_insert_with(|| slabs.take(len(tensor)));
+            }
+            dying
+                .into_iter()
+                .for_each(|tensor| taken[tensor].iter().for_each(|&place| slabs.release(place, len(tensor))));
+        }
+        let place = |(tensor, taken): (&Tensor, Option<(usize, usize)>)| Place {
+            location: tensor
+                .location
+                .unwrap_or(Location { slot: program.slots.len(), offset: taken.unwrap_or_default().1 }),
+            size: tensor.size,
+        };
+        let scratch = phases.iter().flatten().flat_map(|wave| &wave.jobs).map(|job| match &job.work {
+            Work::Group(group) => group.scratch * group.runs.min(rayon::current_num_threads()),
+            _ => 0,
+        });
+        let (scratch, arena) =
+            (scratch.max().unwrap_or(0), slabs.lens.into_iter().fold(0, usize::saturating_add));
+        Self { places: tensors.iter().zip(taken).map(place).collect(), phases, arena, scratch }
+    }
+
+    /// The memory that it takes besides the slots.
+    pub fn elements(&self) -> usize {
+        self.arena.saturating_add(self.scratch)
+    }
+}
+
+impl Job {
+    /// # Safety
+    ///
+    /// Nothing else may write the tensors that it reads, or touch its workspace and the tensors that it writes.
+    pub unsafe fn run(&self, memory: &Memory, places: &[Place], rows: Rows) {
+        let all = |tensor: TensorId| 0..places[tensor].size.for_rows(rows.here);
+        // SAFETY: by the caller's promise. Each is taken once, and no instruction reads the place that it writes.
+        let target = |tensor: TensorId| unsafe { memory.target(places[tensor].location, all(tensor)) };
+        // SAFETY: by the caller's promise.
+        let source = |tensor: TensorId| unsafe { memory.source(places[tensor].location, all(tensor)) };
+        let sources = |instr: &Instr| {
+            Vec::from_iter(instr.reads.iter().map(|read| read.tensor.map(source).unwrap_or_default()))
+        };
+        match &self.work {
+            // SAFETY: by the caller's promise.
+            Work::Group(group) => unsafe { group.run(memory, places, rows, target(self.workspace)) },
+            Work::Scatter(instr, scatter) => scatter.run(&sources(instr), rows.here, target(instr.out)),
+            Work::Product(instr, product, chunks) => {
+                multiply(
+                    product,
+                    *chunks,
+                    &sources(instr),
+                    rows.here,
+                    [instr.out, self.workspace].map(target),
+                );
+            }
+        }
+    }
+}
+
+/// Runs a product on all threads.
+fn multiply(
+    product: &Product,
+    chunks: usize,
+    sources: &[Source],
+    rows: usize,
+    [out, partial]: [&mut [f32]; 2],
+) {
+    let chunks = Vec::from_iter(pieces(product.whole(rows).k, chunks, 1));
+    let threads = rayon::current_num_threads();
+    let wanted = match product.cycles(rows) / TASK {
+        few if few < 64 * threads => few.clamp(1, threads),
+        _ => 2 * threads,
+    };
+    let (parts, len) = (product.parts(rows, wanted.div_ceil(chunks.len().max(1))), out.len());
+    let results = if chunks.len() == 1 { &mut *out } else { &mut *partial };
+    results.par_chunks_mut(len.max(1)).zip(&chunks).for_each(|(result, k)| {
+        let result = Target::new(result, 0);
+        parts.par_iter().for_each(|part| {
+            // SAFETY: the parts differ in g, m or n, and each element of the result has its own values of those.
+            let mut result = unsafe { result.share() };
+            let part = Part { k: k.clone(), ..part.clone() };
+            WORKER.with_borrow_mut(|worker| {
+                product.run((sources, None), (&mut result, false), &part, rows, &mut worker.buffers)
+            });
+        });
+    });
+    if chunks.len() != 1 {
+        join_parts(Fold::Sum, out, (0..chunks.len()).map(|chunk| &partial[chunk * len..]));
+    }
+}
+
+struct Scheduler {
+    tensors: Vec<Tensor>,
+    /// For each tensor, the reads of it in the whole program.
+    readers: Vec<usize>,
+    capacity: usize,
+    /// The stored tensors that the present phase reads and overwrites.
+    replaced: HashSet<TensorId>,
+    jobs: Vec<Job>,
+}
+
+/// A group while it grows.
+#[derive(Default)]
+struct Open {
+    members: Vec<Member>,
+    lines: Option<Size>,
+    /// The results that its members form line by line.
+    made: HashSet<TensorId>,
+    /// What runs before it and after it, and the results that exist only after it.
+    before: Vec<Instr>,
+    after: Vec<Instr>,
+    late: HashSet<TensorId>,
+    /// Of the members so far: the most elements that one touches, their time, and the elements of [`HELD`].
+    touched: usize,
+    cycles: usize,
+    held: usize,
+}
+
+impl Scheduler {
+    fn len(&self, tensor: TensorId) -> usize {
+        self.tensors[tensor].size.for_rows(self.capacity)
+    }
+
+    fn phase(&mut self, instrs: Vec<Instr>) -> Vec<Wave> {
+        let mut written: HashMap<usize, Vec<TensorId>> = HashMap::new();
+        for instr in &instrs {
+            self.tensors[instr.out]
+                .location
+                .iter()
+                .for_each(|at| written.entry(at.slot).or_default().push(instr.out));
+        }
+        let made = HashSet::<_>::from_iter(instrs.iter().map(|instr| instr.out));
+        let is_replaced = |&read: &TensorId| {
+            let others = self.tensors[read]
+                .location
+                .and_then(|at| written.get(&at.slot))
+                .filter(|_| !made.contains(&read));
+            others.is_some_and(|others| {
+                others.iter().any(|&other| overlap(&self.tensors[read], &self.tensors[other]))
+            })
+        };
+        self.replaced = instrs.iter().flat_map(Instr::tensors_read).filter(is_replaced).collect();
+        self.gather(instrs);
+
+        let (mut waves, mut written, mut open) = (Vec::<Wave>::new(), HashSet::new(), false);
+        for job in self.jobs.drain(..) {
+            let small = job.cycles < SMALL && !job.reads.iter().any(|tensor| self.replaced.contains(tensor));
+            let has_room = waves.last().is_some_and(|wave| wave.cycles < CORES * SMALL);
+            if !(open && small && has_room) || job.reads.iter().any(|tensor| written.contains(tensor)) {
+                waves.push(Wave::default());
+                written.clear();
+            }
+            written.extend(job.writes.iter().copied());
+            let wave = waves.last_mut().expect("one was added");
+            (wave.cycles, open) = (wave.cycles + job.cycles, small);
+            wave.jobs.push(job);
+        }
+        waves
+    }
+
+    fn gather(&mut self, instrs: Vec<Instr>) {
+        let mut open = Open::default();
+        for instr in instrs {
+            let reads = |set: &HashSet<TensorId>| instr.tensors_read().any(|tensor| set.contains(&tensor));
+            let (is_late, is_free) = (reads(&open.late), !reads(&open.made));
+            let by_rows = open.lines.is_some_and(|lines| lines.batched);
+            if !is_late && self.join(&mut open, &instr) {
+                continue;
+            }
+            // Work on the parameters, and their gradients, need not end a group of rows.
+            if by_rows && !is_late && is_free && instr.rows_axis.is_none() {
+                open.before.push(instr);
+                continue;
+            }
+            let held: usize = instr
+                .tensors_read()
+                .filter(|tensor| open.made.contains(tensor))
+                .map(|tensor| self.len(tensor))
+                .sum();
+            if by_rows && !self.tensors[instr.out].size.batched && open.held + held <= HELD {
+                open.held += held;
+                open.late.insert(instr.out);
+                open.after.push(instr);
+                continue;
+            }
+            self.close(std::mem::take(&mut open));
+            if !self.join(&mut open, &instr) {
+                self.add_alone(instr);
+            }
+        }
+        self.close(open);
+    }
+
+    /// Adds `instr` to the group, unless that leaves too few lines, or lines too long for the cache.
+    fn join(&self, open: &mut Open, instr: &Instr) -> bool {
+        let [results, terms] = [Cut::Results, Cut::Terms].map(|cut| instr.extent(instr.side(cut)));
+        let few_results = instr.folds() && !results.batched && results.len <= CACHED / 4;
+        let prefers_terms =
+            few_results && terms.for_rows(self.capacity) >= if open.lines.is_some() { 1 } else { 4 * CORES };
+        let cuts = [prefers_terms.then_some(Cut::Terms), Some(Cut::Results)];
+        for (member, own) in cuts.into_iter().flatten().filter_map(|cut| self.member(instr, cut)) {
+            let by_lines = |tensor: &TensorId| open.made.contains(tensor) || self.replaced.contains(tensor);
+            let reads = instr.reads.iter().filter_map(|read| Some((read, read.tensor.filter(by_lines)?)));
+            let read_lines =
+                reads.map(|(read, tensor)| instr.lines(member.cut, read, self.tensors[tensor].size));
+            let Some(lines) =
+                read_lines.chain(open.lines.map(Some)).try_fold(own, |a, b| common_lines(a, b?))
+            else {
+                continue;
+            };
+            let (count, touched, cycles) = (
+                lines.for_rows(self.capacity),
+                open.touched.max(member.touched),
+                open.cycles + member.cycles,
+            );
+            let mut held = open.held;
+            if let Runner::Product { product, shares_b: true } = &member.runner {
+                held += product.packed_len(self.capacity);
+                if instr.reads[product.reads[1]].tensor.as_ref().is_some_and(by_lines) || held > HELD {
+                    continue;
+                }
+            }
+            let spreads = (count >= CORES || cycles < 2 * TASK) && touched / count <= 2 * CACHED;
+            if spreads || open.lines.is_none() && matches!(member.runner, Runner::Loop(_)) {
+                (open.lines, open.touched, open.cycles, open.held) = (Some(lines), touched, cycles, held);
+                if member.cut == Cut::Terms { &mut open.late } else { &mut open.made }.insert(instr.out);
+                open.members.push(member);
+                return true;
+            }
+        }
+        false
+    }
+
+    /// `instr` as a member that is cut this way, with the most lines that it allows. `None` if it runs better alone.
+    fn member(&self, instr: &Instr, cut: Cut) -> Option<(Member, Size)> {
+        if matches!(instr.fold, Fold::Scatter { .. }) {
+            return None;
+        }
+        let (side, capacity) = (instr.side(cut), self.capacity);
+        let steps = instr.extent(0..instr.dims.len()).for_rows(capacity);
+        let moves = instr.reads.iter().filter(|read| side.is_empty() || read.varies_with(side.start));
+        let touched = moves.filter_map(|read| Some(self.len(read.tensor?).min(steps))).sum::<usize>()
+            + if cut == Cut::Results { self.len(instr.out) } else { 0 };
+        let member = |runner, cycles| Member { instr: instr.clone(), runner, cut, touched, cycles };
+        let Some(product) = Product::of(instr, capacity) else {
+            let cycles = 100 + steps / 8 * instr.formula.steps.len();
+            return Some((member(Runner::Loop(Loop::new(instr, capacity)), cycles), instr.extent(side)));
+        };
+        let sides = if cut == Cut::Terms { vec![&product.k] } else { vec![&product.m, &product.g] };
+        let along = sides.iter().position(|own| own.axes.first() == Some(&side.start))?;
+        let leading = sides[along].axes.iter().zip(side).take_while(|(axis, next)| **axis == *next);
+        let (lines, len) =
+            (instr.extent(leading.map(|(_, axis)| axis)), sides[along].size.for_rows(capacity));
+        let shares_b = cut == Cut::Results && along == 0;
+        let pays = match (cut, product.packed_len(capacity)) {
+            (Cut::Terms, _) => len >= CORES * 2 * ROWS,
+            (_, packed) => !shares_b || packed <= CACHED / 4 || len >= CORES * ROWS && packed <= 2 * CACHED,
+        };
+        let cycles = product.cycles(capacity);
+        pays.then(|| (member(Runner::Product { product: Box::new(product), shares_b }, cycles), lines))
+    }
+
+    fn close(&mut self, open: Open) {
+        let Some(lines) = open.lines else { return };
+        self.gather(open.before);
+        let mut inner: HashMap<TensorId, usize> = HashMap::new();
+        let all_reads = Vec::from_iter(open.members.iter().flat_map(|member| member.instr.tensors_read()));
+        all_reads.iter().for_each(|&tensor| *inner.entry(tensor).or_default() += 1);
+        let leaves = |tensor: TensorId| {
+            self.tensors[tensor].location.is_some()
+                || self.readers[tensor] > inner.get(&tensor).copied().unwrap_or(0)
+        };
+        let replaced = all_reads.iter().filter(|tensor| self.replaced.contains(tensor));
+        let by_lines: HashMap<TensorId, bool> =
+            open.made.iter().chain(replaced).map(|&tensor| (tensor, leaves(tensor))).collect();
+        let in_memory = |tensor: &TensorId| by_lines.get(tensor) != Some(&false);
+        let writes = open.members.iter().map(|member| member.instr.out).filter(in_memory).collect();
+        let reads = all_reads.into_iter().filter(|tensor| !open.made.contains(tensor)).collect();
+        let group = Group::new(open.members, lines, &by_lines, &self.tensors, self.capacity);
+        self.add(group.workspace(), Work::Group(group), (reads, writes), open.cycles);
+        self.gather(open.after);
+    }
+
+    fn add_alone(&mut self, instr: Instr) {
+        let (tensors, len) = ((instr.tensors_read().collect(), vec![instr.out]), self.len(instr.out));
+        if let Some(scatter) = Scatter::of(&instr, self.capacity) {
+            let cycles = 4 * instr.extent(0..instr.dims.len()).for_rows(self.capacity) + len / 8;
+            return self.add(0, Work::Scatter(instr, scatter), tensors, cycles);
+        }
+        let product = Product::of(&instr, self.capacity).expect("a loop can always start a group");
+        // Few results leave too few parts for all cores, unless their sums are cut too.
+        let chunks = (2 * CACHED / len).min(product.k.size.for_rows(self.capacity) / 256).clamp(1, CORES);
+        let (chunks, cycles) = (1 << chunks.ilog2(), product.cycles(self.capacity));
+        self.add(
+            if chunks > 1 { chunks * len } else { 0 },
+            Work::Product(instr, Box::new(product), chunks),
+            tensors,
+            cycles,
+        );
+    }
+
+    fn add(
+        &mut self,
+        workspace: usize,
+        work: Work,
+        (reads, writes): (Vec<TensorId>, Vec<TensorId>),
+        cycles: usize,
+    ) {
+        self.tensors.push(Tensor { size: Size::fixed(workspace), location: None, label: "".into() });
+        self.jobs.push(Job { work, reads, writes, workspace: self.tensors.len() - 1, cycles });
+    }
+}

@@ -1,0 +1,117 @@
+//! The innermost loop of a product: a tile of results in SIMD registers.
+
+use pulp::{Arch, Simd, WithSimd};
+
+use super::matrix::{Matrix, MatrixMut};
+
+/// What the processor's SIMD unit has.
+#[derive(Clone, Copy)]
+pub(super) struct Unit {
+    pub lanes: usize,
+    registers: usize,
+}
+
+impl Unit {
+    pub fn here() -> Self {
+        struct Ask;
+        impl WithSimd for Ask {
+            type Output = Unit;
+
+            fn with_simd<S: Simd>(self, _: S) -> Unit {
+                Unit { lanes: S::F32_LANES, registers: S::REGISTER_COUNT }
+            }
+        }
+        Arch::new().dispatch(Ask)
+    }
+
+    /// The most vectors in a row of a tile.
+    pub fn vectors(self) -> usize {
+        if self.registers >= 32 { 4 } else { 2 }
+    }
+
+    /// C = A · B, or C += A · B. `b` is dense, and `c` has one column as wide as B. If A is as wide too, each
+    /// column of B has an A of its own, as each channel has in a depthwise convolution.
+    pub fn multiply(self, c: MatrixMut, a: Matrix, b: &[f32], add: bool) {
+        let (_, _, depth, a_width) = a.parts();
+        let (vectors, arch) = (b.len() / depth.len() / self.lanes, Arch::new());
+        macro_rules! tiles {
+            ($rows:literal, $vectors:literal, $lanewise:literal) => {
+                arch.dispatch(Tiles::<$rows, $vectors, $lanewise> { c, a, b, add })
+            };
+        }
+        match (a_width > 1, vectors) {
+            (false, 4) => tiles!(6, 4, false),
+            (false, 3) => tiles!(8, 3, false),
+            (false, 2) if self.registers >= 32 => tiles!(8, 2, false),
+            (false, 2) => tiles!(6, 2, false),
+            (false, _) => tiles!(8, 1, false),
+            (true, 4) => tiles!(3, 4, true),
+            (true, 3) => tiles!(3, 3, true),
+            (true, 2) => tiles!(5, 2, true),
+            (true, _) => tiles!(9, 1, true),
+        }
+    }
+}
+
+struct Tiles<'a, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> {
+    c: MatrixMut<'a>,
+    a: Matrix<'a>,
+    b: &'a [f32],
+    add: bool,
+}
+
+impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> WithSimd
+    for Tiles<'_, ROWS, VECTORS, LANEWISE>
+{
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (a, a_rows, depth, a_width) = self.a.parts();
+        let (c, c_rows, &[c_column], c_width) = self.c.parts() else { panic!("C has one wide column") };
+        let (b, _) = S::as_simd_f32s(self.b).0.as_chunks::<VECTORS>();
+        let width = VECTORS * S::F32_LANES;
+        assert!(c_width == width && (!LANEWISE || a_width == width));
+        assert!(a_rows.len() == c_rows.len() && b.len() == depth.len());
+        for (a_rows, c_rows) in a_rows.chunks(ROWS).zip(c_rows.chunks(ROWS)) {
+            // A last tile repeats its last row.
+            let starts: [_; ROWS] =
+                std::array::from_fn(|row| a.wrapping_offset(a_rows[row.min(a_rows.len() - 1)]));
+            let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+            for (&k, b) in depth.iter().zip(b) {
+                for row in 0..ROWS {
+                    let at = starts[row].wrapping_offset(k);
+                    for vector in 0..VECTORS {
+                        // SAFETY: a row and a column of `self.a` lead to `a_width` elements that can be read.
+                        let a = unsafe {
+                            match LANEWISE {
+                                true => at.cast::<S::f32s>().add(vector).read_unaligned(),
+                                false => simd.splat_f32s(*at),
+                            }
+                        };
+                        // Without SIMD there may be no instruction for the fused form.
+                        sums[row][vector] = match S::F32_LANES {
+                            1 => simd.add_f32s(simd.mul_f32s(a, b[vector]), sums[row][vector]),
+                            _ => simd.mul_add_f32s(a, b[vector], sums[row][vector]),
+                        };
+                    }
+                }
+            }
+            for (row, sums) in sums.into_iter().enumerate() {
+                let Some(offset) = c_rows.get(row) else { break };
+                let to = c.wrapping_offset(offset + c_column).cast::<S::f32s>();
+                for (vector, sum) in sums.into_iter().enumerate() {
+                    // SAFETY: a row and the column of `self.c` lead to `width` elements that are ours alone.
+                    unsafe {
+                        let to = to.add(vector);
+                        to.write_unaligned(if self.add {
+                            simd.add_f32s(to.read_unaligned(), sum)
+                        } else {
+                            sum
+                        });
+                    }
+                }
+            }
+        }
+    }
+}

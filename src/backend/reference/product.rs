@@ -1,0 +1,206 @@
+//! Matrix products on the CPU, by the `gemm` crate.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::Real;
+use super::walk::Walk;
+use crate::base::shape::contiguous_strides;
+use crate::program::{Contraction, Instr, Linear, Read};
+
+/// Below this many multiplications, waking other threads costs more than it saves.
+const PARALLEL_WORK: usize = 1 << 21;
+/// Each band of a product rearranges all of B for itself, which fewer rows than this don't repay.
+const LOWEST_BAND: usize = 48;
+/// The sides of the blocks in which a product that is no plain matrix is copied out.
+const BLOCK: usize = 256;
+const BLOCK_DEPTH: usize = 1024;
+
+/// A matrix within a slice.
+#[derive(Clone, Copy)]
+struct MatrixStrides {
+    offset: isize,
+    strides: [isize; 2],
+}
+
+impl MatrixStrides {
+    fn dense(columns: usize) -> Self {
+        Self { offset: 0, strides: [columns as isize, 1] }
+    }
+
+    fn fits(self, dims: [usize; 2], len: usize) -> bool {
+        let (low, high) = Linear { offset: self.offset, strides: self.strides.to_vec() }.bounds(&dims);
+        low >= 0 && high < len as isize
+    }
+}
+
+/// C = A·B, or C += A·B, for sizes [m, n, k].
+fn multiply<T: Real>(
+    [m, n, k]: [usize; 3],
+    c: (&mut [T], MatrixStrides),
+    a: (&[T], MatrixStrides),
+    b: (&[T], MatrixStrides),
+    add: bool,
+    threads: bool,
+) {
+    assert!(c.1.fits([m, n], c.0.len()) && a.1.fits([m, k], a.0.len()) && b.1.fits([k, n], b.0.len()));
+    let parallelism = if threads && m * n * k >= PARALLEL_WORK {
+        gemm::Parallelism::Rayon(0)
+    } else {
+        gemm::Parallelism::None
+    };
+    // SAFETY: the assertion shows that each matrix lies inside its slice. C's slice is borrowed
+    // mutably, so it overlaps neither of the others, and its strides are those of a row-major
+    // tensor, so its elements are distinct. `T` is `f32` or `f64`, which `gemm` supports.
+    unsafe {
+        gemm::gemm(
+            m,
+            n,
+            k,
+            c.0.as_mut_ptr().offset(c.1.offset),
+            c.1.strides[1],
+            c.1.strides[0],
+            add,
+            a.0.as_ptr().offset(a.1.offset),
+            a.1.strides[1],
+            a.1.strides[0],
+            b.0.as_ptr().offset(b.1.offset),
+            b.1.strides[1],
+            b.1.strides[0],
+            T::ONE,
+            T::ONE,
+            false,
+            false,
+            false,
+            parallelism,
+        );
+    }
+}
+
+/// C = A·B on all threads. Where C has enough rows, each thread takes some, and none waits for another.
+fn multiply_in_bands<T: Real>(
+    [m, n, k]: [usize; 3],
+    c: (&mut [T], MatrixStrides),
+    a: (&[T], MatrixStrides),
+    b: (&[T], MatrixStrides),
+) {
+    let rows = m.div_ceil(rayon::current_num_threads()).next_multiple_of(16);
+    if m * n * k < PARALLEL_WORK || !(LOWEST_BAND..m).contains(&rows) || c.1.strides != [n as isize, 1] {
+        return multiply([m, n, k], c, a, b, false, true);
+    }
+    c.0[c.1.offset as usize..][..m * n].par_chunks_mut(rows * n).enumerate().for_each(|(number, band)| {
+        let from = MatrixStrides { offset: a.1.offset + (number * rows) as isize * a.1.strides[0], ..a.1 };
+        multiply([band.len() / n, n, k], (band, MatrixStrides::dense(n)), (a.0, from), b, false, false);
+    });
+}
+
+pub(super) fn run<T: Real>(instr: &Instr, shape: &Contraction, rows: usize, sources: &[&[T]], out: &mut [T]) {
+    let dims = instr.dims_for(rows);
+    let extent = |axes: &[usize]| axes.iter().map(|&axis| dims[axis]).product::<usize>();
+    let [g, m, n, k] = [&shape.g, &shape.m, &shape.n, &shape.k].map(|axes| extent(axes));
+    if out.is_empty() || k == 0 {
+        return out.fill(T::ZERO);
+    }
+    let result = contiguous_strides(&dims[..instr.kept]);
+    // How far step number `step` along `axes` moves an address with these strides.
+    let moved = |strides: &[isize], axes: &[usize], mut step: usize| {
+        axes.iter().rev().fold(0, |sum, &axis| {
+            let index = step % dims[axis];
+            step /= dims[axis];
+            sum + index as isize * strides[axis]
+        })
+    };
+    let (a, b) = (&instr.reads[shape.a], &instr.reads[shape.b]);
+
+    if [&shape.m, &shape.n, &shape.k].iter().all(|axes| axes.len() <= 1)
+        && a.guards.is_empty()
+        && b.guards.is_empty()
+    {
+        for stack in 0..g {
+            let layout = |offset: isize, strides: &[isize], axes: [&[usize]; 2]| MatrixStrides {
+                offset: offset + moved(strides, &shape.g, stack),
+                strides: axes.map(|axes| axes.first().map_or(1, |&axis| strides[axis])),
+            };
+            let c = layout(0, &result, [&shape.m, &shape.n]);
+            let a = (sources[shape.a], layout(a.at.offset, &a.at.strides, [&shape.m, &shape.k]));
+            let b = (sources[shape.b], layout(b.at.offset, &b.at.strides, [&shape.k, &shape.n]));
+            multiply_in_bands([m, n, k], (out, c), a, b);
+        }
+        return;
+    }
+
+    // Otherwise, as in a convolution, blocks of both operands are copied into plain matrices.
+    let panel =
+        |read: &Read, source, own: &[usize]| Panel::new(source, read, &dims, [&shape.g, own, &shape.k]);
+    let (a, b) = (panel(a, sources[shape.a], &shape.m), panel(b, sources[shape.b], &shape.n));
+    let blocks =
+        |len: usize, side: usize| (0..len).step_by(side).map(move |start| start..len.min(start + side));
+    let tiles: Vec<_> = (0..g)
+        .flat_map(|stack| {
+            blocks(m, BLOCK).flat_map(move |ms| blocks(n, BLOCK).map(move |ns| (stack, ms.clone(), ns)))
+        })
+        .collect();
+    let out = std::sync::Mutex::new(out);
+    tiles.par_iter().for_each_init(<[Vec<T>; 3]>::default, |[c, a_block, b_block], (stack, ms, ns)| {
+        c.resize(ms.len() * ns.len(), T::ZERO);
+        for ks in blocks(k, BLOCK_DEPTH) {
+            let a_layout = a.copy(*stack, ms, &ks, a_block);
+            let mut b_layout = b.copy(*stack, ns, &ks, b_block);
+            b_layout.strides.reverse();
+            let sizes = [ms.len(), ns.len(), ks.len()];
+            multiply(
+                sizes,
+                (c, MatrixStrides::dense(ns.len())),
+                (a_block, a_layout),
+                (b_block, b_layout),
+                ks.start > 0,
+                false,
+            );
+        }
+        let columns: Vec<isize> = ns.clone().map(|column| moved(&result, &shape.n, column)).collect();
+        let mut out = out.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        for (row, values) in ms.clone().zip(c.chunks(ns.len())) {
+            let start = moved(&result, &shape.g, *stack) + moved(&result, &shape.m, row);
+            columns.iter().zip(values).for_each(|(column, &value)| out[(start + column) as usize] = value);
+        }
+    });
+}
+
+/// One operand, walked along whichever of its two sides gives the longer runs.
+struct Panel<'a, T> {
+    walk: Walk<'a, T>,
+    along_depth: bool,
+    sides: [usize; 2],
+}
+
+impl<'a, T: Real> Panel<'a, T> {
+    fn new(source: &'a [T], read: &Read, dims: &[usize], [g, own, k]: [&[usize]; 3]) -> Self {
+        let run = |axes: &[usize]| {
+            let joins = |pair: &[usize]| {
+                read.linears().all(|l| l.strides[pair[0]] == l.strides[pair[1]] * dims[pair[1]] as isize)
+            };
+            let joined = axes.windows(2).rev().take_while(|pair| joins(pair)).count();
+            let len: usize = axes.iter().rev().take(joined + 1).map(|&axis| dims[axis]).product();
+            (len.min(16), axes.last().is_some_and(|&axis| read.at.strides[axis] == 1))
+        };
+        let along_depth = run(k) > run(own);
+        let [major, minor] = if along_depth { [own, k] } else { [k, own] };
+        let sides = [major, minor].map(|axes| axes.iter().map(|&axis| dims[axis]).product());
+        Self { walk: Walk::new(source, read, dims, &[g, major, minor].concat()), along_depth, sides }
+    }
+
+    /// Copies a block into `to`, and returns its layout as an `own` × `depth` matrix.
+    fn copy(&self, stack: usize, own: &Range<usize>, depth: &Range<usize>, to: &mut Vec<T>) -> MatrixStrides {
+        let (major, minor) = if self.along_depth { (own, depth) } else { (depth, own) };
+        to.resize(major.len() * minor.len(), T::ZERO);
+        for (line, values) in major.clone().zip(to.chunks_mut(minor.len())) {
+            self.walk.fetch((stack * self.sides[0] + line) * self.sides[1] + minor.start, values);
+        }
+        let mut layout = MatrixStrides::dense(minor.len());
+        if !self.along_depth {
+            layout.strides.reverse();
+        }
+        layout
+    }
+}

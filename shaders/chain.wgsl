@@ -1,99 +1,151 @@
-// Takes 32 rows through $STAGES stages of up to 64 values a row: the layers of a forward pass, or
-// the sweeps. An invocation forms four columns of four rows. Each stage's result stays in
-// workgroup memory for the next, and goes to a buffer only if something else needs it.
+// Takes $ROWS rows through $STAGES stages of up to $WIDTH values a row: the layers of a forward pass, the
+// sweeps, and the weights' gradients. An invocation forms four columns of four rows. Each stage's result
+// stays in workgroup memory for the next, and goes to a buffer only if something else needs it.
 
-// A 4 × 4 block of a weight, and its place as (column, k) in blocks.
+// A 4 × 4 block of a stage's other operand, and its place as (column, k) in blocks.
 struct Block {
     at: vec2u,
     values: mat4x4f,
 }
 
+const ROW_QUADS = $ROWS / 4u;
+const QUADS = $WIDTH / 4u;
+
 var<private> stage: u32;
-// For each k, the 32 rows; and for 32 steps of k, the weight's 64 columns.
-var<workgroup> held: array<vec4f, 64u * 8u>;
-var<workgroup> weights: array<vec4f, 32u * 16u>;
+// The workgroup's number, and the first of its present rows.
+var<private> workgroup_number: u32;
+var<private> first: u32;
+// For each column, the rows; and for $ROWS steps of k, the other operand's columns.
+var<workgroup> held: array<vec4f, $WIDTH * ROW_QUADS>;
+var<workgroup> other: array<vec4f, $ROWS * QUADS>;
 
 // Where a quad lies within the line of step k. It spreads the writes over the memory's banks.
-fn swizzle(quad: u32, k: u32) -> u32 {
-    return quad ^ ((k / 4u) % 8u);
+fn swizzle(k: u32, quad: u32, quads: u32) -> u32 {
+    return k * quads + (quad ^ (k / 4u % ROW_QUADS));
 }
 
 fn hold(lane: u32, block: mat4x4f) {
-    let k = lane % 16u * 4u;
 #for c in 4
-    held[(k + $c) * 8u + swizzle(lane / 16u, k)] = block[$c];
+    held[swizzle(lane % QUADS * 4u + $c, lane / QUADS, ROW_QUADS)] = block[$c];
 #end
 }
 
-fn depth_of(kind: u32) -> u32 {
+// The terms of each result, and for a weight's gradient the columns that it takes from `held`.
+fn shape_of(kind: u32) -> vec2u {
     switch kind {
 #for s in KINDS
-        case $s: { return DEPTH_$s; }
+        case $s: { return k$s_SHAPE; }
 #end
-        default: { return 0u; }
+        default: { return vec2u(); }
     }
 }
 
 fn fetch(kind: u32, lane: u32, k: u32) -> Block {
     switch kind {
 #for s in KINDS
-        case $s: { return fetch_$s(lane, k); }
+        case $s: { return k$s_fetch_block(lane, k); }
 #end
         default: { return Block(); }
     }
 }
 
-fn store(kind: u32, row: u32, n: u32, sums: vec4f) -> vec4f {
+fn store(kind: u32, row: u32, n: u32, sums: vec4f, total: f32) -> vec4f {
     switch kind {
 #for s in KINDS
-        case $s: { return store_$s(row, n, sums); }
+        case $s: { return k$s_store_quad(row, n, sums, total); }
 #end
         default: { return sums; }
     }
 }
 
-@compute @workgroup_size(128)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    let first = begin(group) * 32u;
-    if first >= rows {
-        return;
-    }
-    let m = first + lane / 16u * 4u;
-    let n = lane % 16u * 4u;
-#if LOADS_INPUT
-    hold(lane, load_input(m, n, DEPTH_0));
-#end
-    for (var number = 0u; number < $STAGES; number++) {
-        stage = number;
-        let kind = offsets[number * 2u + 1u].w;
-        let depth = depth_of(kind);
-        var sums = mat4x4f();
-        for (var k = 0u; k < depth; k += 32u) {
-            let block = fetch(kind, lane, k);
-            let line = block.at.y * 4u;
-#for c in 4
-            weights[(line + $c) * 16u + swizzle(block.at.x, line)] = block.values[$c];
-#end
-            workgroupBarrier();
-            for (var c = 0u; c < min(32u, depth - k); c++) {
-                let a = held[(k + c) * 8u + swizzle(lane / 16u, c)];
-                let b = weights[c * 16u + swizzle(lane % 16u, c)];
+// Four rows from `held` times the other operand.
+fn multiply(lane: u32, k: u32, steps: u32, before: mat4x4f) -> mat4x4f {
+    var sums = before;
+    for (var c = 0u; c < steps; c++) {
+        let a = held[swizzle(k + c, lane / QUADS, ROW_QUADS)];
+        let b = other[swizzle(c, lane % QUADS, QUADS)];
 #for r in 4
-                sums[$r] = fma(vec4f(a[$r]), b, sums[$r]);
+        sums[$r] = fma(vec4f(a[$r]), b, sums[$r]);
+#end
+    }
+    return sums;
+}
+
+fn run_stage(lane: u32, kind: u32) {
+    let shape = shape_of(kind);
+    var sums = mat4x4f();
+    for (var k = 0u; k < shape.x; k += $ROWS) {
+        // The last stage or step may still be reading.
+        workgroupBarrier();
+        let block = fetch(kind, lane, k);
+#for c in 4
+        other[swizzle(block.at.y * 4u + $c, block.at.x, QUADS)] = block.values[$c];
+#end
+        workgroupBarrier();
+        sums = multiply(lane, k, select(min($ROWS, shape.x - k), 0u, shape.y > 0u), sums);
+    }
+    for (var part = 0u; part < max(shape.y, 1u); part += $ROWS) {
+        var m = first + lane / QUADS * 4u;
+        var end = rows;
+        var totals = vec4f();
+#if GATHERS
+        // A weight's gradient: four columns from `held` times the other operand, summed over the rows.
+        if shape.y > 0u {
+            m = part + lane / QUADS * 4u;
+            end = shape.y;
+            sums = mat4x4f();
+            for (var quad = 0u; quad < ROW_QUADS; quad++) {
+                let b = mat4x4f(
+#for c in 4
+                    other[swizzle(quad * 4u + $c, lane % QUADS, QUADS)],
+#end
+                );
+#for r in 4
+                let a$r = held[swizzle(m + $r, quad, ROW_QUADS)];
+                sums[$r] += b * a$r;
+                totals[$r] += dot(a$r, vec4f(1.0));
 #end
             }
-            workgroupBarrier();
         }
+#end
         // Each turn finishes the first row and moves it to the end, so the stores are compiled only once.
         for (var row = m; row < m + 4u; row++) {
             var done = vec4f();
-            if row < rows {
-                done = store(kind, row, n, sums[0]);
+            if row < end {
+                done = store(kind, row, lane % QUADS * 4u, sums[0], totals.x);
             }
             sums = mat4x4f(sums[1], sums[2], sums[3], done);
+            totals = totals.yzwx;
         }
+    }
+    if shape.y == 0u {
+        workgroupBarrier();
         hold(lane, transpose(sums));
         // A later stage may read from a buffer what another invocation has just stored.
         storageBarrier();
+    }
+}
+
+@compute @workgroup_size(128)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
+    workgroup_number = begin(group);
+#if GATHERS
+    // A workgroup takes many blocks of rows, and adds to partial gradients of its own. With none, it clears those.
+    let end = max(rows, $WORKGROUPS * $ROWS);
+    for (first = workgroup_number * $ROWS; first < end; first += $WORKGROUPS * $ROWS) {
+        workgroupBarrier();
+        storageBarrier();
+#else
+    first = workgroup_number * $ROWS;
+    if first < rows {
+#end
+        stage = 0u;
+#if LOADS_INPUT
+        hold(lane, k0_load_input(first + lane / QUADS * 4u, lane % QUADS * 4u, k0_SHAPE.x));
+#end
+        for (var number = 0u; number < $STAGES; number++) {
+            stage = number;
+            run_stage(lane, offset(number * 8u + 7u));
+        }
     }
 }

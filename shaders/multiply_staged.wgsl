@@ -7,15 +7,22 @@ var sums = vec4f();
 let sums_here = first_m == 0u && lane < BLOCKS_N;
 var sums = vec4f();
 #end
+let own = own_block(lane);
+var block = fetch(own, g, first_m, first_n, split * $CHUNK, end);
 for (var k = split * $CHUNK; k < end; k += $STAGE) {
-    stage(lane, g, first_m, first_n, k, end);
+    stage(own, block);
     workgroupBarrier();
-    for (var c = 0u; c < $STAGE; c++) {
+    // The next block is on its way while this one is multiplied.
+    if k + $STAGE < end {
+        block = fetch(own, g, first_m, first_n, k + $STAGE, end);
+    }
+    for (var step = 0u; step < $STAGE / $SLICES; step++) {
+        let c = step * $SLICES + slice;
 #for j in QUADS_N
-        let b$j = staged_b[c * BLOCKS_N + $j * $LANES_N + lane_n];
+        let b$j = common_quads[place_b(c, $j * $LANES_N + lane_n)];
 #end
 #for i in QUADS_M
-        let a$i = staged_a[c * BLOCKS_M + lane_m * $QUADS_M + $i];
+        let a$i = common_quads[place_a(c, lane_m * $QUADS_M + $i)];
 #for r in 4
 #for j in QUADS_N
         c$i_$r_$j = fma(vec4f(a$i[$r]), b$j, c$i_$r_$j);
@@ -26,9 +33,9 @@ for (var k = split * $CHUNK; k < end; k += $STAGE) {
 #if SIDE_SUMS
     for (var c = 0u; sums_here && c < $STAGE; c++) {
 #if SUMS_A
-        sums += staged_a[c * BLOCKS_M + lane];
+        sums += common_quads[place_a(c, lane)];
 #else
-        sums += staged_b[c * BLOCKS_N + lane];
+        sums += common_quads[place_b(c, lane)];
 #end
     }
 #end

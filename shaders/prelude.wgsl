@@ -1,4 +1,4 @@
-// What every kernel starts with: the run-time sizes, and the tensors that it reads and writes.
+// What every module starts with: the run-time sizes, and the buffers that it reads and writes.
 
 struct Run {
     rows: u32,
@@ -9,8 +9,8 @@ struct Run {
 }
 
 @group(0) @binding(0) var<uniform> run: Run;
-// One dispatch can serve several layers of one shape. This holds each one's tensor offsets.
-@group(0) @binding(1) var<uniform> offsets: array<vec4u, $OFFSET_WORDS>;
+// Where each tensor starts within its binding. So one kernel serves all layers of its shape.
+@group(0) @binding(1) var<uniform> offsets: array<vec4u, $OFFSET_QUADS>;
 
 var<private> rows: u32;
 
@@ -20,13 +20,11 @@ $BINDINGS
 fn begin(group: vec3u) -> u32 {
     // The count may come from the app's own shader, so it is not trusted.
     rows = min(run.rows, run.capacity);
-#if SHARED_DISPATCH
-    let instance = group.z;
-#else
-    let instance = 0u;
-#end
-    $BASES
     return group.y * $GRID_WIDTH + group.x;
+}
+
+fn offset(word: u32) -> u32 {
+    return offsets[word / 4u][word % 4u];
 }
 
 fn batch_rows() -> f32 {

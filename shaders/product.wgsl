@@ -1,8 +1,8 @@
 // C[g, m, n] = Σₖ A[g, m, k] · B[g, k, n], then further formulas on the result. With other loads
 // and another store, this is the forward pass, Wᵀ, the weight gradient and convolution.
 //
-// An invocation keeps $TILE_M × $TILE_N results in registers, and a workgroup has $LANES_M × $LANES_N
-// invocations. A long sum is cut into $SPLITS chunks, whose results another dispatch adds.
+// An invocation keeps $TILE_M × $TILE_N results in registers. A workgroup has $SLICES slices of $LANES_M × $LANES_N
+// invocations, which share the terms out. A long sum is cut into $SPLITS chunks, whose results another kernel adds.
 // The loop over k comes from `multiply_staged.wgsl` or `multiply_direct.wgsl`.
 
 // The loads give a 4 × 4 block, one column for each k. Columns from `end` on are zero.
@@ -51,19 +51,10 @@ fn store_sums(split: u32, first: u32, sums: vec4f) {
 
 #end
 $STAGING
-@compute @workgroup_size($LANES_M * $LANES_N)
-#if SHUFFLED
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_invocation_id) lane: u32) {
-#else
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-#end
-    let number = begin(group);
+fn work(number: u32, lane: u32, subgroup_size: u32) {
     let groups_m = ceil_div($M, BLOCKS_M * 4u);
     let groups_n = ceil_div($N, BLOCKS_N * 4u);
     let groups = groups_m * groups_n;
-    if number >= groups * $G * $SPLITS {
-        return;
-    }
     let first_n = number % groups_n * BLOCKS_N * 4u;
     let first_m = number / groups_n % groups_m * BLOCKS_M * 4u;
     let g = number / groups % $G;
@@ -73,6 +64,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     // An invocation's rows are adjacent. Its blocks of columns are interleaved with its neighbours'.
     let lane_m = $LANE_M;
     let lane_n = $LANE_N;
+    let slice = lane / ($LANES_M * $LANES_N);
     let m = first_m + lane_m * $TILE_M;
     let n = first_n + lane_n * 4u;
 #for i in QUADS_M
@@ -86,9 +78,26 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     $MULTIPLY
 
     // Each turn stores the first row and moves the others up, so the store is compiled only once.
+#if SLICED
+    for (var turn = 0u; turn < $TILE_M; turn++) {
+#for j in QUADS_N
+        common_quads[$j * $THREADS + lane] = c0_0_$j;
+#end
+        workgroupBarrier();
+        if slice == 0u && m + turn < $M {
+#for j in QUADS_N
+            for (var other = 1u; other < $SLICES; other++) {
+                c0_0_$j += common_quads[$j * $THREADS + other * $LANES_M * $LANES_N + lane];
+            }
+            store(split, g, m + turn, n + $j * $LANES_N * 4u, c0_0_$j);
+#end
+        }
+        workgroupBarrier();
+#else
     for (var row = m; row < min(m + $TILE_M, $M); row++) {
 #for j in QUADS_N
         store(split, g, row, n + $j * $LANES_N * 4u, c0_0_$j);
+#end
 #end
         $MOVE_UP
     }

@@ -24,7 +24,7 @@
 //! |---|---|
 //! | `data` | The module `data`: tables, arrays and images. |
 //! | `fit` | The module `fit`: recipes, the resumable loop over epochs, and predictions as tables. Implies `data`. |
-//! | `cache` | `Device::with_cached_tuning`: the kernels that `nilgrad tune` has found. |
+//! | `cache` | `Device::with_cache`: the kernels that `nilgrad tune` has found. |
 //! | `cli` | The `nilgrad` command, and all the above. It is the default. |
 
 mod backend;

@@ -65,7 +65,7 @@ impl Executable {
     pub fn dispatches(&self, phases: Range<usize>) -> usize {
         match self {
             Self::Cpu(_) => 0,
-            Self::Gpu(player) => player.plan.phases[phases].iter().map(Vec::len).sum(),
+            Self::Gpu(player) => player.plan.dispatches(phases),
         }
     }
 

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::backend::cpu::Cpu;
+use crate::backend::cpu::{Aligned, Cpu};
 use crate::backend::device::Device;
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::plan::Plan;
@@ -24,7 +24,7 @@ pub(crate) struct Store {
 struct Shelves {
     lens: HashMap<String, usize>,
     on_gpu: HashMap<String, wgpu::Buffer>,
-    on_cpu: HashMap<String, Vec<f32>>,
+    on_cpu: HashMap<String, Aligned>,
 }
 
 impl Shelves {

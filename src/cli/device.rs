@@ -8,7 +8,7 @@ use crate::report::notice;
 
 /// Opens the device of this name, with what `tune` has found for it.
 pub fn open(name: &str) -> nilgrad::Result<Device> {
-    let device = Device::select(name)?.with_cached_tuning();
+    let device = Device::select(name)?.with_cache();
     if name.eq_ignore_ascii_case("auto") && device.info().class.is_none() {
         notice("no hardware GPU, so the CPU path runs; --device gpu also takes a software adapter");
     }

@@ -1,10 +1,13 @@
-//! Where tuning keeps its winners: one file for each adapter, in the user's cache folder.
+//! Where tuning keeps its winners, and a driver its compiled kernels: files for each adapter, in the user's
+//! cache folder.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use etcetera::base_strategy::{BaseStrategy, choose_native_strategy};
 
 use crate::backend::device::Device;
+use crate::backend::gpu::pipeline_cache::PipelineCache;
 
 impl Device {
     /// This adapter's file in the tuning cache, for [`save_tuning`](Self::save_tuning). The cache is the folder
@@ -20,10 +23,14 @@ impl Device {
         Some(folder.join(format!("tuning-{}.json", words.join("-"))))
     }
 
-    /// This device, with what the tuning cache holds for it.
-    pub fn with_cached_tuning(mut self) -> Self {
+    /// This device, with what the tuning cache holds for it. Where the driver has a pipeline cache, that is kept
+    /// in the same folder from now on.
+    pub fn with_cache(mut self) -> Self {
         if let Some(file) = self.tuning_file() {
-            self.load_tuning(file);
+            self.load_tuning(&file);
+            if let (Some(gpu), Some(folder)) = (&mut self.gpu, file.parent()) {
+                gpu.compiled = PipelineCache::open(&gpu.device, folder.to_owned()).map(Arc::new);
+            }
         }
         self
     }

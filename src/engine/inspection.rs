@@ -53,14 +53,16 @@ impl Inspection {
                 &system,
                 &program,
                 plan.target.capacity,
-                plan.phases.iter().map(Vec::len).sum(),
+                plan.dispatches(system.phases()),
                 4 * plan.elements(),
             ),
             layers: names(&system.b.layers),
             single_path: system.b.is_single_path(),
-            layers_by_sweep: system.sweeps.list[..system.sweeps.count]
+            layers_by_sweep: system
+                .sweeps
+                .reached(&system.graph)
                 .iter()
-                .map(|sweep| names(&sweep.reach))
+                .map(|layers| names(layers))
                 .collect(),
             kernels_for: plan.target.class,
             plan: plan.phases.iter().flatten().map(line).collect(),

@@ -81,11 +81,13 @@ impl Solver {
         let plan = &player.plan;
         let filled = rows.here as f64 / plan.target.capacity as f64;
         let mut by_module = vec![Vec::new(); plan.modules.len()];
-        plan.phases
-            .iter()
-            .flatten()
-            .zip(times)
-            .for_each(|(dispatch, time)| by_module[dispatch.module].push((dispatch, time)));
+        let all =
+            plan.phases.iter().enumerate().flat_map(|(phase, all)| all.iter().map(move |own| (own, phase)));
+        for ((dispatch, phase), time) in all.zip(times) {
+            let repeats = plan.cycle.times_of(phase);
+            by_module[dispatch.module]
+                .extend(std::iter::repeat_n((dispatch, time / repeats as f64), repeats));
+        }
         let kernels = plan.modules.iter().zip(by_module).map(|(module, runs)| {
             let seconds = runs.iter().map(|run| run.1).sum();
             KernelTime {

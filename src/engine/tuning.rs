@@ -19,6 +19,8 @@ use crate::model::Model;
 
 /// A candidate replaces the default only if it takes less than this share of its time.
 const CLEARLY_FASTER: f64 = 0.95;
+/// It changes with the meaning of the choices' numbers.
+const VERSION: u32 = 2;
 const LARGEST_FILE: u64 = 1 << 24;
 
 /// What [`Device::tune`] found.
@@ -138,25 +140,29 @@ impl Device {
             data: (inputs, targets),
             progress: &mut progress,
             tried: 0,
-            planned: count + 4,
+            planned: count + tiles::SPLIT_FACTORS.len() + 4,
             rejected: 0,
         };
         let wrong =
             || Error::Device("the untuned kernels fail the check against the CPU on this batch".to_owned());
         let default = bench.trial(own, &none)?.ok_or_else(wrong)?;
-        let apart = Target { chaining: Some(false), ..own };
+        let apart = Target { chaining: Some(false), bundling: false, ..own };
         let mut best = bench.trial(apart, &none)?.ok_or_else(wrong)?.products;
         best.values_mut().for_each(|(time, _)| *time *= CLEARLY_FASTER);
 
         let mut found = Choices::new();
-        for candidate in 0..count {
-            let trial = bench.trial(Target { candidate: Some(candidate), ..apart }, &none)?;
-            for (key, result) in trial.unwrap_or_default().products {
+        // First the tiles, and then the chunks of each product's best tile.
+        let tiles = (0..count).map(|number| Target { candidate: Some(number), ..apart });
+        let splits =
+            (0..tiles::SPLIT_FACTORS.len()).map(|number| Target { splitting: Some(number), ..apart });
+        for target in tiles.chain(splits) {
+            for (key, result) in bench.trial(target, &found)?.unwrap_or_default().products {
                 if let Some(leader) =
                     best.get_mut(&key).filter(|leader| result.0 < leader.0 && result.1 != leader.1)
                 {
                     *leader = result;
-                    found.insert(key, candidate);
+                    found.extend(target.splitting.map(|number| (choices::splitting_key(&key), number)));
+                    found.extend(target.candidate.map(|number| (key, number)));
                 }
             }
         }
@@ -171,14 +177,17 @@ impl Device {
 
         let (planned, mut kept) = (bench.plan(own, &none)?.target, Choices::clone(&bench.gpu.choices));
         let chaining_key = choices::chaining_key(&planned);
-        kept.retain(|key, _| !best.contains_key(key) && *key != chaining_key);
+        let keys_of = |product: &String| [product.clone(), choices::splitting_key(product)];
+        let outdated = Vec::from_iter(best.keys().flat_map(keys_of));
+        kept.retain(|key, _| !outdated.contains(key) && *key != chaining_key);
         let mut changes = Vec::new();
         if let Some(chains) = chaining {
-            let plan = bench.plan(Target { chaining, ..own }, &found)?;
+            let plan = bench.plan(Target { chaining, ..apart }, &found)?;
             let in_use = |key: &&String| {
                 plan.phases.iter().flatten().any(|dispatch| dispatch.product.as_ref() == Some(key))
             };
-            changes.extend(found.keys().filter(in_use).map(|key| best[key].1.clone()));
+            let is_new = |key: &&String| keys_of(key).iter().any(|key| found.contains_key(key));
+            changes.extend(best.keys().filter(is_new).filter(in_use).map(|key| best[key].1.clone()));
             let is_chain = |plan: &Plan| plan.modules.iter().any(|module| module.name.ends_with("chain"));
             if is_chain(&plan) != is_chain(&bench.plan(own, &none)?) {
                 changes.push(format!("narrow layers run {}", if chains { "in one kernel" } else { "apart" }));
@@ -196,8 +205,10 @@ impl Device {
     /// Writes what [`Device::tune`] has found and [`Device::load_tuning`] has read.
     pub fn save_tuning(&self, path: impl AsRef<Path>) -> Result<()> {
         let choices = self.gpu.as_ref().map(|gpu| Choices::clone(&gpu.choices)).unwrap_or_default();
-        let text =
-            format!("{:#}\n", serde_json::json!(Saved { version: 1, made_for: self.identity(), choices }));
+        let text = format!(
+            "{:#}\n",
+            serde_json::json!(Saved { version: VERSION, made_for: self.identity(), choices })
+        );
         crate::base::file::write_atomically(path.as_ref(), text.as_bytes())
     }
 
@@ -207,7 +218,7 @@ impl Device {
         let read = || {
             std::fs::metadata(&path).ok().filter(|file| file.is_file() && file.len() <= LARGEST_FILE)?;
             let saved: Saved = serde_json::from_slice(&std::fs::read(&path).ok()?).ok()?;
-            (saved.version == 1 && saved.made_for == self.identity()).then_some(saved.choices)
+            (saved.version == VERSION && saved.made_for == self.identity()).then_some(saved.choices)
         };
         read().zip(self.gpu.as_mut()).map(|(choices, gpu)| gpu.choices = Arc::new(choices)).is_some()
     }

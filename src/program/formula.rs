@@ -99,6 +99,21 @@ impl Formula {
         (Self { steps }, used)
     }
 
+    /// This formula on other operands, as a part of the one that `beside` is in.
+    pub fn replay<'a>(&self, beside: Expr<'a>, operands: &[Expr<'a>]) -> Expr<'a> {
+        let mut values: Vec<Expr> = Vec::new();
+        for &step in &self.steps {
+            values.push(match step {
+                Step::Operand(number) => operands[number],
+                Step::Apply(primitive, from) => {
+                    beside.push(Step::Apply(primitive, from.map(|s| values[s].step)))
+                }
+                other => beside.push(other),
+            });
+        }
+        values[values.len() - 1]
+    }
+
     /// Operand 0 as it is.
     pub fn identity() -> Self {
         Self { steps: vec![Step::Operand(0)] }

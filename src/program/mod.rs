@@ -15,6 +15,7 @@ mod writer;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 
 use crate::base::Array;
 use crate::base::shape::contiguous_strides;
@@ -102,7 +103,10 @@ impl Linear {
     #[inline(always)]
     pub fn at(&self, mut step: usize, dims: &[usize]) -> isize {
         let mut value = self.offset;
-        for (len, stride) in dims.iter().zip(&self.strides).rev() {
+        for (&len, stride) in dims.iter().zip(&self.strides).rev() {
+            if step < len {
+                return value + step as isize * stride;
+            }
             value += (step % len) as isize * stride;
             step /= len;
         }
@@ -118,7 +122,7 @@ impl Linear {
 
 /// The steps i ≥ 0 at which 0 ≤ first + i · stride < len.
 #[inline(always)]
-pub(crate) fn steps_inside(first: isize, stride: isize, len: usize) -> std::ops::Range<usize> {
+pub(crate) fn steps_inside(first: isize, stride: isize, len: usize) -> Range<usize> {
     let len = len as isize;
     let (first, stride) = if stride < 0 { (len - 1 - first, -stride) } else { (first, stride) };
     if stride == 0 {
@@ -301,6 +305,28 @@ pub(crate) struct Kink {
     pub scale: TensorId,
 }
 
+/// Phases that run several times over. Only the first of them may have temporaries.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Cycle {
+    pub phases: Range<usize>,
+    pub times: usize,
+}
+
+impl Cycle {
+    /// The order in which some phases run. They include all of the cycle, or none.
+    pub fn order(&self, phases: Range<usize>) -> impl Iterator<Item = usize> + use<> {
+        let Self { phases: own, times } = self.clone();
+        phases.flat_map(move |phase| {
+            let again = if phase + 1 == own.end { times - 1 } else { 0 };
+            std::iter::once(phase).chain(std::iter::repeat_n(own.clone(), again).flatten())
+        })
+    }
+
+    pub fn times_of(&self, phase: usize) -> usize {
+        if self.phases.contains(&phase) { self.times } else { 1 }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Program {
     pub slots: Vec<Size>,
@@ -311,6 +337,7 @@ pub(crate) struct Program {
     pub contents: Vec<(Location, Array)>,
     pub tensors: Vec<Tensor>,
     pub phases: Vec<Vec<Instr>>,
+    pub cycle: Cycle,
     pub kinks: Vec<Kink>,
 }
 
@@ -352,7 +379,10 @@ impl Program {
     /// The multiplications and additions of one phase's matrix products.
     pub fn flops(&self, phase: usize, rows: usize) -> f64 {
         let products = self.phases[phase].iter().filter(|instr| Contraction::of(instr).is_some());
-        products.map(|instr| 2.0 * instr.dims_for(rows).iter().map(|&len| len as f64).product::<f64>()).sum()
+        self.cycle.times_of(phase) as f64
+            * products
+                .map(|instr| 2.0 * instr.dims_for(rows).iter().map(|&len| len as f64).product::<f64>())
+                .sum::<f64>()
     }
 }
 
@@ -363,7 +393,7 @@ impl fmt::Display for Instr {
             (true, len) => format!("{len}·rows"),
             (false, len) => len.to_string(),
         };
-        let axes = |range: std::ops::Range<usize>| range.map(axis).collect::<Vec<_>>().join(" × ");
+        let axes = |range: Range<usize>| range.map(axis).collect::<Vec<_>>().join(" × ");
         write!(f, "[{}]", axes(0..self.kept))?;
         if self.folds() {
             write!(f, " over {}", axes(self.kept..self.dims.len()))?;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Fold, Instr, Kink, Location, Program, Read, Size, Tensor, TensorId, View};
+use super::{Fold, Instr, Kink, Location, Program, Read, Size, SlotId, Tensor, TensorId, View};
 use crate::base::shape::broadcast;
 use crate::program::formula::{Expr, Formula};
 
@@ -88,6 +88,17 @@ impl Writer {
         let tensor = view.read.tensor.filter(movable).unwrap_or_else(|| self.copy(view));
         self.program.tensors[tensor].location = Some(location);
         View::whole(tensor, &view.dims)
+    }
+
+    /// Fills a whole slot with one value.
+    pub fn fill(&mut self, slot: SlotId, value: f64) {
+        let (size, formula) = (self.program.slots[slot], Formula::record(1, |v| v[0].constant(value)).0);
+        let out = self.tensor(size, Some(Location::start(slot)));
+        self.add(Instr::map(out, vec![size.len], size.batched, formula, Vec::new()));
+    }
+
+    fn add(&mut self, instr: Instr) {
+        self.program.phases.last_mut().expect("a program has a phase").push(instr);
     }
 
     fn copy(&mut self, view: &View) -> TensorId {
@@ -288,8 +299,7 @@ impl Writer {
         let dims: Vec<usize> = axes.iter().map(|(len, _)| *len).collect();
         let size = Size { len: dims[..kept].iter().product(), batched: batched && !over.rows };
         let out = self.tensor(scattered.unwrap_or(size), None);
-        let instr = Instr { out, dims, kept, rows_axis, fold: over.fold, formula, reads };
-        self.program.phases.last_mut().expect("a program has a phase").push(instr);
+        self.add(Instr { out, dims, kept, rows_axis, fold: over.fold, formula, reads });
         View::laid_out(out, &result, order)
     }
 }

@@ -3,7 +3,7 @@
 
 use super::derivatives::derivatives;
 use super::forward::Forward;
-use super::sweeps::Sweeps;
+use super::sweeps::{Sweep, Sweeps};
 use crate::graph::{Graph, NodeId};
 use crate::program::{View, Writer};
 
@@ -70,38 +70,54 @@ impl<'a, C: Carrier> Backward<'a, C> {
 
     /// Runs the sweeps, and returns each layer's X*.
     pub fn solve(&mut self, w: &mut Writer, sweeps: &Sweeps) -> Vec<Option<C::Gradient>> {
-        let graph = self.graph;
-        let mut x_star = vec![None; graph.nodes.len()];
+        let mut x_star = vec![None; self.graph.nodes.len()];
         for (k, sweep) in sweeps.list.iter().enumerate() {
-            for &layer in &sweep.cross {
-                let term = self.term[layer].take().expect("the last sweep reached this layer");
-                self.cross(w, layer, &term);
-            }
-            for &node in &sweep.pull {
-                self.pull(w, node, |operand| sweeps.needs(operand, k));
-            }
+            self.sweep(w, sweep, |node| sweeps.needs(node, k));
             for &layer in &sweep.reach {
-                let arrived = self.take(w, layer).expect("the schedule leads here");
-                let arrived = self.carrier.arrive(w, arrived);
-                accumulate(w, &self.carrier, &mut x_star[layer], arrived.clone());
-                self.term[layer] = Some(arrived);
+                let term = self.term[layer].clone().expect("the sweep reached this layer");
+                accumulate(w, &self.carrier, &mut x_star[layer], term);
             }
             for &layer in &sweep.finish {
-                let x_star = x_star[layer].as_ref().expect("a finished layer was reached");
-                for (number, operand) in graph.differentiable_operands(layer) {
-                    if graph.crossing(layer) != Some(number) && sweeps.needs(operand, 0) {
-                        self.send(w, layer, &[number], x_star);
-                    }
-                }
+                self.finish(w, sweeps, layer, x_star[layer].as_ref().expect("a finished layer was reached"));
             }
         }
-        // What is computed from parameters alone, such as a transposed weight, hands its gradient to them.
+        self.hand_to_parameters(w, sweeps);
+        x_star
+    }
+
+    /// Applies B to the last term, for the nodes that `need` it.
+    pub fn sweep(&mut self, w: &mut Writer, sweep: &Sweep, need: impl Fn(NodeId) -> bool) {
+        for &layer in &sweep.cross {
+            let term = self.term[layer].take().expect("the last sweep reached this layer");
+            self.cross(w, layer, &term);
+        }
+        for &node in &sweep.pull {
+            self.pull(w, node, &need);
+        }
+        for &layer in &sweep.reach {
+            let arrived = self.take(w, layer).expect("the schedule leads here");
+            self.term[layer] = Some(self.carrier.arrive(w, arrived));
+        }
+    }
+
+    /// Forms the gradients of a layer's weight and bias.
+    pub fn finish(&mut self, w: &mut Writer, sweeps: &Sweeps, layer: NodeId, x_star: &C::Gradient) {
+        let graph = self.graph;
+        for (number, operand) in graph.differentiable_operands(layer) {
+            if graph.crossing(layer) != Some(number) && sweeps.needs(operand, 0) {
+                self.send(w, layer, &[number], x_star);
+            }
+        }
+    }
+
+    /// What is computed from parameters alone, such as a transposed weight, hands its gradient to them.
+    pub fn hand_to_parameters(&mut self, w: &mut Writer, sweeps: &Sweeps) {
+        let graph = self.graph;
         for (id, node) in graph.nodes.iter().enumerate().rev() {
             if !node.varies && !node.operands.is_empty() && !graph.parts.contains_key(&id) {
                 self.pull(w, id, |operand| sweeps.needs(operand, 0));
             }
         }
-        x_star
     }
 
     /// Takes what is pending at `node`.

@@ -18,6 +18,7 @@ mod indexing;
 pub(crate) mod loss;
 pub(crate) mod ports;
 mod products;
+mod series;
 pub(crate) mod sweeps;
 pub(crate) mod weights;
 mod windows;
@@ -149,8 +150,15 @@ impl System {
     pub fn backward(&self, w: &mut Writer, forward: &Forward) -> Vec<Option<View>> {
         let seeds = self.seeds(w, forward);
         let mut backward = Backward::new(&self.graph, forward, Plain);
-        backward.seed(w, seeds);
-        let x_star = backward.solve(w, &self.sweeps);
+        let x_star = match self.sweeps.repeats {
+            Some(times) => {
+                series::repeat(w, (&self.graph, forward), &mut backward, &self.sweeps, seeds, times)
+            }
+            None => {
+                backward.seed(w, seeds);
+                backward.solve(w, &self.sweeps)
+            }
+        };
         let parameters = self.wanted.iter().filter_map(|wanted| Some((wanted.node, wanted.gradient?)));
         let inputs = self.input_gradients.iter().map(|(node, port)| (*node, port.location()));
         let parts = self.graph.parts.iter().filter_map(|(&part, &offset)| {
@@ -176,9 +184,9 @@ impl System {
         self.backward(w, &forward);
     }
 
-    /// The phases of a step. An app's own loss goes between the two.
+    /// The phases of a step. An app's own loss goes after the first.
     pub fn phases(&self) -> Range<usize> {
-        0..1 + usize::from(self.output.is_some())
+        0..1 + usize::from(self.output.is_some()) + self.sweeps.repeats.map_or(0, |_| series::PHASES)
     }
 
     /// Where the gradient of the input `name` goes.

@@ -4,7 +4,11 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use crate::graph::{Graph, NodeId};
-use crate::system::b::{B, edges};
+use crate::system::b::{B, Crossings, edges};
+
+/// The series is written out while it meets each node no more often than this, on average. Its length grows with
+/// the square of a residual network's depth, so beyond that one sweep is written and repeated.
+const MOST_VISITS: usize = 16;
 
 /// How (I − B) X* = G is solved. Both take d sweeps, d being the weight depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -45,6 +49,8 @@ pub(crate) struct Sweeps {
     pub schedule: Schedule,
     /// The sweeps, and after them the carrying of the result to the input where that is needed.
     pub list: Vec<Sweep>,
+    /// If so, the list has one sweep that applies all of B, and it runs this many times.
+    pub repeats: Option<usize>,
     /// How many of them count as sweeps.
     pub count: usize,
     /// For each node, the fewest crossings from it to something that wants a gradient.
@@ -64,18 +70,30 @@ impl Sweeps {
             distance[node] = onward.chain(distance[node]).min();
         }
         let terms = terms.unwrap_or(usize::MAX);
-        let mut sweeps = Self { schedule, list: Vec::new(), count: 0, distance, terms };
-        match schedule {
-            Schedule::Neumann => sweeps.series(graph),
-            Schedule::Substitution => sweeps.substitution(graph, b),
-        }
+        let mut sweeps = Self { schedule, list: Vec::new(), repeats: None, count: 0, distance, terms };
+        let mut visits = 0;
+        let is_short = |sweep: Sweep| {
+            visits += sweep.pull.len() + sweep.reach.len();
+            (visits <= MOST_VISITS * graph.nodes.len()).then_some(sweep)
+        };
+        let series =
+            (schedule == Schedule::Neumann).then(|| sweeps.series(graph).map(is_short).collect()).flatten();
+        let is_repeated = schedule == Schedule::Neumann && series.is_none();
+        sweeps.list = series.unwrap_or_else(|| sweeps.substitution(graph, b));
         let mut finished = vec![false; graph.nodes.len()];
         for sweep in sweeps.list.iter_mut().rev() {
             sweep.finish = sweep.reach.iter().copied().filter(|&layer| !finished[layer]).collect();
             sweep.finish.iter().for_each(|&layer| finished[layer] = true);
         }
-        sweeps.count = sweeps.list.len().min(b.depth);
-        sweeps
+        let count = sweeps.list.len().min(terms);
+        sweeps.count = count.min(b.depth);
+        if is_repeated { Self { repeats: Some(count), ..sweeps.at_once() } } else { sweeps }
+    }
+
+    /// For each sweep, the layers at which gradient arrives.
+    pub fn reached(&self, graph: &Graph) -> Vec<Vec<NodeId>> {
+        let list = if self.repeats.is_some() { self.series(graph).collect() } else { self.list.clone() };
+        list.into_iter().take(self.count).map(|sweep| sweep.reach).collect()
     }
 
     /// The same work as a single sweep, which applies all of B at once to a term that the caller gives.
@@ -87,7 +105,7 @@ impl Sweeps {
             all.reach.extend(reach);
             all.finish.extend(finish);
         }
-        Self { list: vec![all], count: 1, ..self }
+        Self { list: vec![all], ..self }
     }
 
     /// Whether gradient that arrives at `node` in sweep `k` is of use to anything wanted.
@@ -101,14 +119,14 @@ impl Sweeps {
     }
 
     /// Sweep k forms BᵏG, touching only the nodes where that term can be non-zero.
-    fn series(&mut self, graph: &Graph) {
+    fn series(&self, graph: &Graph) -> impl Iterator<Item = Sweep> {
         let outputs = graph.outputs.iter().map(|output| output.node);
         let mut live: BTreeSet<NodeId> =
             outputs.filter(|&node| graph.nodes[node].varies && self.needs(node, 0)).collect();
         let mut cross = Vec::new();
-        while !live.is_empty() {
-            let k = self.list.len();
-            let mut sweep = Sweep { cross, ..Sweep::default() };
+        (0..).map_while(move |k| {
+            live.first()?;
+            let mut sweep = Sweep { cross: std::mem::take(&mut cross), ..Sweep::default() };
             while let Some(node) = live.pop_last() {
                 if graph.crossing(node).is_some() {
                     sweep.reach.push(node);
@@ -125,17 +143,19 @@ impl Sweeps {
                 .iter()
                 .filter_map(|&layer| Some((layer, self.across(graph, layer, k + 1)?)))
                 .unzip();
-            self.list.push(sweep);
-        }
+            Some(sweep)
+        })
     }
 
     /// Sweep k handles the nodes whose longest path from the loss crosses k layers. By then all
     /// their gradient has arrived, so each is handled once.
-    fn substitution(&mut self, graph: &Graph, b: &B) {
+    fn substitution(&self, graph: &Graph, b: &B) -> Vec<Sweep> {
         let mut list = vec![Sweep::default(); b.depth + 1];
         let is_inner = |&node: &NodeId| graph.nodes[node].varies && !graph.nodes[node].operands.is_empty();
         for node in (0..graph.nodes.len()).rev().filter(is_inner) {
-            let Some(k) = b.crossings[node].map(|paths| paths.most).filter(|_| self.needs(node, 0)) else {
+            let Some(Crossings { fewest, most: k }) =
+                b.crossings[node].filter(|paths| self.needs(node, paths.fewest))
+            else {
                 continue;
             };
             if graph.crossing(node).is_none() {
@@ -143,13 +163,13 @@ impl Sweeps {
                 continue;
             }
             list[k].reach.push(node);
-            if self.across(graph, node, 0).is_some() {
+            if self.across(graph, node, fewest + 1).is_some() {
                 list[k + 1].cross.push(node);
             }
         }
         while list.last() == Some(&Sweep::default()) {
             list.pop();
         }
-        self.list = list;
+        list
     }
 }

@@ -13,48 +13,94 @@ pub(super) const BLOCK: usize = 512;
 #[repr(align(64))]
 pub(super) struct Register(pub [f32; BLOCK]);
 
+/// What is done for a step of a formula.
+#[derive(Clone, Copy)]
+enum Action {
+    /// For a look-up's table, and for a comparison that is only chosen by.
+    Nothing,
+    Fetch(usize),
+    Constant(f32),
+    BatchRows,
+    Apply(Primitive, [usize; 3]),
+    /// The third step where the first is greater than the second, and else the fourth. That is most of ReLU, of
+    /// clipping and of their derivatives.
+    ChooseAbove([usize; 4]),
+    /// The read, the stride and the step with the indices.
+    LookUp(usize, usize, usize),
+}
+
+impl Action {
+    fn of(steps: &[Step], number: usize) -> Self {
+        match steps[number] {
+            Step::Operand(read) => Self::Fetch(read),
+            Step::Constant(bits) => Self::Constant(f64::from_bits(bits) as f32),
+            Step::BatchRows => Self::BatchRows,
+            Step::Apply(primitive, from @ [first, second, third]) => match (primitive, steps[first]) {
+                (Primitive::Lookup(stride), Step::Operand(read)) => Self::LookUp(read, stride, second),
+                (Primitive::Select, Step::Apply(Primitive::Greater, [a, b, _])) => {
+                    Self::ChooseAbove([a, b, second, third])
+                }
+                _ => Self::Apply(primitive, from),
+            },
+        }
+    }
+
+    fn operands(&self) -> &[usize] {
+        match self {
+            Self::Apply(_, from) => from,
+            Self::ChooseAbove(from) => from,
+            Self::LookUp(_, _, index) => std::slice::from_ref(index),
+            Self::Nothing | Self::Fetch(_) | Self::Constant(_) | Self::BatchRows => &[],
+        }
+    }
+}
+
 /// A formula on a loop whose axes are walked in some order.
 pub(super) struct Compiled {
     /// Each with the register that takes its value.
-    steps: Vec<(Step, usize)>,
+    steps: Vec<(Action, usize)>,
+    /// For each step, whether it has one value throughout.
+    steady: Vec<bool>,
     registers: usize,
     walks: Vec<Walk>,
-    /// For each read, whether it is only a look-up's table, and so is never fetched.
-    is_table: Vec<bool>,
     /// So many steps go evenly in all reads.
     run: usize,
 }
 
 impl Compiled {
     pub fn new(instr: &Instr, dims: &[usize], axes: &[usize]) -> Self {
-        let steps = &instr.formula.steps;
-        let (mut last_use, mut is_table) = (vec![0; steps.len()], vec![true; instr.reads.len()]);
-        let mut fetch = |step: usize| {
-            if let Step::Operand(read) = steps[step] {
-                is_table[read] = false;
+        let count = instr.formula.steps.len();
+        let (mut actions, mut last_use) = (vec![Action::Nothing; count], vec![None; count]);
+        for number in (0..count).rev() {
+            if number + 1 == count || last_use[number].is_some() {
+                actions[number] = Action::of(&instr.formula.steps, number);
+                actions[number]
+                    .operands()
+                    .iter()
+                    .for_each(|&earlier| _ = last_use[earlier].get_or_insert(number));
             }
-        };
-        fetch(steps.len() - 1);
-        for (number, step) in steps.iter().enumerate() {
-            let Step::Apply(primitive, from) = *step else { continue };
-            from.iter().for_each(|&earlier| last_use[earlier] = number);
-            from.into_iter()
-                .filter(|&step| !matches!(primitive, Primitive::Lookup(_)) || step == from[1])
-                .for_each(&mut fetch);
-        }
-        // Constants and operands keep their registers, since their values may serve the next block too.
-        let (mut placed, mut free, mut registers) = (Vec::<(Step, usize)>::new(), Vec::new(), 0);
-        for (number, &step) in steps.iter().enumerate() {
-            let reused = if let Step::Apply(..) = step { free.pop() } else { None };
-            placed.push((step, reused.unwrap_or(registers)));
-            registers += usize::from(reused.is_none());
-            let ends_here =
-                |&earlier: &usize| last_use[earlier] == number && matches!(steps[earlier], Step::Apply(..));
-            free.extend((0..number).filter(ends_here).map(|earlier| placed[earlier].1));
         }
         let walks = Vec::from_iter(instr.reads.iter().map(|read| Walk::new(read, dims, axes)));
+        let mut steady: Vec<bool> = Vec::new();
+        for action in &actions {
+            steady.push(match *action {
+                Action::Fetch(read) => walks[read].period == 1,
+                Action::LookUp(..) => false,
+                _ => action.operands().iter().all(|&step| steady[step]),
+            });
+        }
+        // Steady steps and operands keep their registers, since their values may serve the next block too.
+        let is_passing = |number: usize| !steady[number] && !actions[number].operands().is_empty();
+        let (mut placed, mut free, mut registers) = (Vec::<(Action, usize)>::new(), Vec::new(), 0);
+        for (number, &action) in actions.iter().enumerate() {
+            let reused = if is_passing(number) { free.pop() } else { None };
+            placed.push((action, reused.unwrap_or(registers)));
+            registers += usize::from(reused.is_none());
+            let ends_here = |&earlier: &usize| last_use[earlier] == Some(number) && is_passing(earlier);
+            free.extend((0..number).filter(ends_here).map(|earlier| placed[earlier].1));
+        }
         let run = walks.iter().map(Walk::run).min().unwrap_or(1);
-        Self { steps: placed, registers, walks, is_table, run }
+        Self { steps: placed, steady, registers, walks, run }
     }
 
     /// Where the block from step `at` ends: with a run if it can, so that the next one lies alike.
@@ -113,53 +159,55 @@ impl<'a> Evaluator<'a> {
     }
 
     #[inline(always)]
-    fn evaluate(&mut self, at: usize, len: usize, mut out: Option<&mut [f32]>) {
-        let Compiled { steps, walks, is_table, .. } = self.formula;
-        for (number, &(step, register)) in steps.iter().enumerate() {
-            let (below, rest) = self.registers.split_at_mut(register);
+    fn evaluate<const FUSED: bool>(&mut self, at: usize, len: usize, mut out: Option<&mut [f32]>) {
+        let Compiled { steps, steady, walks, .. } = self.formula;
+        for (number, (action, register)) in steps.iter().enumerate() {
+            let (below, rest) = self.registers.split_at_mut(*register);
             let (own, above) = rest.split_first_mut().expect("the registers were counted");
             let direct = out.take_if(|_| number + 1 == steps.len());
             let is_direct = direct.is_some();
             let to = direct.unwrap_or(&mut own.0[..len]);
-            if let Step::Apply(primitive, from) = step {
-                let operands = from.map(|step| match (self.states[step], steps[step].1) {
+            let mut operands: [&[f32]; 4] = [&[]; 4];
+            for (operand, &step) in operands.iter_mut().zip(action.operands()) {
+                *operand = match (&self.states[step], steps[step].1) {
                     (State::Borrowed(values), _) => values,
-                    (_, other) if other < register => &below[other].0[..len],
-                    (_, other) => &above[other - register - 1].0[..len],
-                });
-                if let (Primitive::Lookup(stride), Step::Operand(read)) = (primitive, steps[from[0]].0) {
+                    (_, other) if other < *register => &below[other].0,
+                    (_, other) => &above[other - register - 1].0,
+                };
+            }
+            let ([a, b, c, d], state) = (operands, &mut self.states[number]);
+            let mut must_fill = |phase: usize| {
+                let is_held = matches!(*state, State::Held { phase: known, len: held } if known == phase && held >= len);
+                if is_direct || !is_held {
+                    *state = State::Held { phase, len: if is_direct { 0 } else { len } };
+                }
+                is_direct || !is_held
+            };
+            match *action {
+                _ if steady[number] && !must_fill(0) => {}
+                Action::Fetch(read) if steady[number] => walks[read].fetch(self.sources[read], at, to),
+                Action::Apply(primitive, _) => apply::<FUSED>(primitive, [a, b, c], to),
+                Action::ChooseAbove(_) => {
+                    let (a, b, c, d) = (&a[..to.len()], &b[..to.len()], &c[..to.len()], &d[..to.len()]);
+                    for i in 0..to.len() {
+                        to[i] = std::hint::select_unpredictable(a[i] > b[i], c[i], d[i]);
+                    }
+                }
+                Action::LookUp(read, stride, _) => {
                     let Source { values, first } = self.sources[read];
-                    let last = values.len() - 1;
-                    walks[read].each_place(at, operands[1], stride, |step, place| {
-                        to[step] = values[(place - first).min(last)];
+                    walks[read].each_place(at, &a[..len], stride, |step, place| {
+                        to[step] = values[(place - first).min(values.len() - 1)];
                     });
-                } else {
-                    apply(primitive, operands, to);
                 }
-                continue;
+                Action::Fetch(read) => match walks[read].borrow(self.sources[read], at, len) {
+                    Some(values) if !is_direct => *state = State::Borrowed(values),
+                    _ if must_fill(at % walks[read].period) => walks[read].fetch(self.sources[read], at, to),
+                    _ => {}
+                },
+                Action::Constant(value) => to.fill(value),
+                Action::BatchRows => to.fill(self.batch_rows as f32),
+                Action::Nothing => {}
             }
-            let mut phase = 0;
-            if let Step::Operand(read) = step {
-                if is_table[read] {
-                    continue;
-                }
-                if !is_direct && let Some(values) = walks[read].borrow(self.sources[read], at, len) {
-                    self.states[number] = State::Borrowed(values);
-                    continue;
-                }
-                phase = at % walks[read].period;
-            }
-            if !is_direct
-                && matches!(self.states[number], State::Held { phase: known, len: held } if known == phase && held >= len)
-            {
-                continue;
-            }
-            match step {
-                Step::Operand(read) => walks[read].fetch(self.sources[read], at, to),
-                Step::Constant(bits) => to.fill(f64::from_bits(bits) as f32),
-                _ => to.fill(self.batch_rows as f32),
-            }
-            self.states[number] = State::Held { phase, len: if is_direct { 0 } else { len } };
         }
     }
 }
@@ -177,6 +225,9 @@ impl pulp::WithSimd for Block<'_, '_> {
 
     #[inline(always)]
     fn with_simd<S: pulp::Simd>(self, _: S) {
-        self.evaluator.evaluate(self.at, self.len, self.out);
+        match S::F32_LANES {
+            1 => self.evaluator.evaluate::<false>(self.at, self.len, self.out),
+            _ => self.evaluator.evaluate::<true>(self.at, self.len, self.out),
+        }
     }
 }

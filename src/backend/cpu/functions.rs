@@ -10,8 +10,9 @@ use crate::program::primitives;
 const ROUNDER: f32 = 12_582_912.0;
 const DOUBLE_ROUNDER: f64 = 6_755_399_441_055_744.0;
 
+/// `FUSED` says that the processor multiplies and adds in one instruction.
 #[inline(always)]
-pub(super) fn apply(primitive: Primitive, operands: [&[f32]; 3], out: &mut [f32]) {
+pub(super) fn apply<const FUSED: bool>(primitive: Primitive, operands: [&[f32]; 3], out: &mut [f32]) {
     let (a, b) = (&operands[0][..out.len()], &operands[1][..out.len()]);
     macro_rules! each {
         (|$x:tt, $y:tt| $value:expr) => {
@@ -23,17 +24,17 @@ pub(super) fn apply(primitive: Primitive, operands: [&[f32]; 3], out: &mut [f32]
     }
     match primitive {
         Primitive::Floor => each!(|x, _| x.floor()),
-        Primitive::Exp => each!(|x, _| exp(x)),
-        Primitive::ExpM1 => each!(|x, _| exp_m1(x)),
-        Primitive::Log => each!(|x, _| log(x)),
-        Primitive::Log1p => each!(|x, _| log_1p(x)),
-        Primitive::Tanh => each!(|x, _| tanh(x)),
-        Primitive::Erf => each!(|x, _| erf(x)),
-        Primitive::Erfc => each!(|x, _| erfc(x)),
-        Primitive::Atan => each!(|x, _| atan(x)),
-        Primitive::Sin => each!(|x, _| wave(x, 0)),
-        Primitive::Cos => each!(|x, _| wave(x, 1)),
-        Primitive::Pow => each!(|x, y| pow(x, y)),
+        Primitive::Exp => each!(|x, _| exp::<FUSED>(x)),
+        Primitive::ExpM1 => each!(|x, _| exp_m1::<FUSED>(x)),
+        Primitive::Log => each!(|x, _| log::<FUSED>(x)),
+        Primitive::Log1p => each!(|x, _| log_1p::<FUSED>(x)),
+        Primitive::Tanh => each!(|x, _| tanh::<FUSED>(x)),
+        Primitive::Erf => each!(|x, _| erf::<FUSED>(x)),
+        Primitive::Erfc => each!(|x, _| erfc::<FUSED>(x)),
+        Primitive::Atan => each!(|x, _| atan::<FUSED>(x)),
+        Primitive::Sin => each!(|x, _| wave::<FUSED>(x, 0)),
+        Primitive::Cos => each!(|x, _| wave::<FUSED>(x, 1)),
+        Primitive::Pow => each!(|x, y| pow::<FUSED>(x, y)),
         _ => return primitives::apply(primitive, operands, out),
     }
     // These three leave their rare cases to the library, and mark them with NaN.
@@ -48,7 +49,10 @@ pub(super) fn apply(primitive: Primitive, operands: [&[f32]; 3], out: &mut [f32]
 /// c₀ + c₁x + c₂x² + …
 macro_rules! polynomial {
     ($x:expr; $last:expr) => { $last };
-    ($x:expr; $first:expr, $($rest:expr),+) => { $first + $x * polynomial!($x; $($rest),+) };
+    ($x:expr; $first:expr, $($rest:expr),+) => { {
+        let (x, rest) = ($x, polynomial!($x; $($rest),+));
+        if FUSED { x.mul_add(rest, $first) } else { $first + x * rest }
+    } };
 }
 
 #[inline(always)]
@@ -58,13 +62,13 @@ fn choose<T>(condition: bool, yes: T, no: T) -> T {
 
 /// eʳ − 1 for |r| ≤ 0.35, by its Taylor series.
 #[inline(always)]
-fn small_exp_m1(r: f32) -> f32 {
+fn small_exp_m1<const FUSED: bool>(r: f32) -> f32 {
     r + r * r * polynomial!(r; 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0)
 }
 
 /// eˣ = 2ⁿ · eʳ, with n the integer nearest to x / ln 2.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+fn exp<const FUSED: bool>(x: f32) -> f32 {
     // ln 2 in two parts, the first with so few bits that its product with n is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, (double::LN_2 - 355.0 / 512.0) as f32];
     // An underflow takes a processor a hundred cycles, so a masked score's zero is not left to one.
@@ -76,18 +80,18 @@ fn exp(x: f32) -> f32 {
     // 2ⁿ in two factors, since it can lie outside the normal numbers.
     let n = rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
     let power = |n: i32| f32::from_bits((n.wrapping_add(127) as u32) << 23);
-    choose(vanishes, 0.0, (1.0 + small_exp_m1(r)) * power(n >> 1) * power(n.wrapping_sub(n >> 1)))
+    choose(vanishes, 0.0, (1.0 + small_exp_m1::<FUSED>(r)) * power(n >> 1) * power(n.wrapping_sub(n >> 1)))
 }
 
 #[inline(always)]
-fn exp_m1(x: f32) -> f32 {
-    choose(x.abs() < 0.35, small_exp_m1(x), exp(x) - 1.0)
+fn exp_m1<const FUSED: bool>(x: f32) -> f32 {
+    choose(x.abs() < 0.35, small_exp_m1::<FUSED>(x), exp::<FUSED>(x) - 1.0)
 }
 
 /// tanh |x| = −m / (2 + m), with m = e^(−2|x|) − 1.
 #[inline(always)]
-fn tanh(x: f32) -> f32 {
-    let m = exp_m1(choose(x.abs() > 20.0, -40.0, -2.0 * x.abs()));
+fn tanh<const FUSED: bool>(x: f32) -> f32 {
+    let m = exp_m1::<FUSED>(choose(x.abs() > 20.0, -40.0, -2.0 * x.abs()));
     (-m / (2.0 + m)).copysign(x)
 }
 
@@ -102,43 +106,43 @@ fn mantissa_and_exponent(x: f32) -> (f32, f32) {
 
 /// log(1 + x) = 2 atanh(x / (2 + x)), for 1 + x between √½ and √2.
 #[inline(always)]
-fn small_log_1p(x: f32) -> f32 {
+fn small_log_1p<const FUSED: bool>(x: f32) -> f32 {
     let s = x / (2.0 + x);
     2.0 * s * polynomial!(s * s; 1.0, 1.0 / 3.0, 0.2, 1.0 / 7.0, 1.0 / 9.0)
 }
 
 #[inline(always)]
-fn log(x: f32) -> f32 {
+fn log<const FUSED: bool>(x: f32) -> f32 {
     let (mantissa, exponent) = mantissa_and_exponent(x);
-    let value = exponent * std::f32::consts::LN_2 + small_log_1p(mantissa - 1.0);
+    let value = exponent * std::f32::consts::LN_2 + small_log_1p::<FUSED>(mantissa - 1.0);
     choose(x > 0.0, choose(x == f32::INFINITY, x, value), choose(x == 0.0, f32::NEG_INFINITY, f32::NAN))
 }
 
 #[inline(always)]
-fn log_1p(x: f32) -> f32 {
-    choose(x.abs() < 0.29, small_log_1p(x), log(1.0 + x))
+fn log_1p<const FUSED: bool>(x: f32) -> f32 {
+    choose(x.abs() < 0.29, small_log_1p::<FUSED>(x), log::<FUSED>(1.0 + x))
 }
 
 /// The fit that `shaders/math.wgsl` describes.
 #[inline(always)]
-fn erfc(x: f32) -> f32 {
+fn erfc<const FUSED: bool>(x: f32) -> f32 {
     let t = 2.0 / (2.0 + x.abs());
     let u = 2.0 * t - 1.0;
     let high = polynomial!(u; -3.2212313e-3, 1.5137241e-3, 3.7235682e-4, -2.5589354e-4, 1.4310528e-5);
     let fit = polynomial!(u; 0.51079136, 0.34358042, 0.13973561, 1.8218603e-2, -1.0749352e-2, high);
-    let tail = t * fit * exp(-x * x);
+    let tail = t * fit * exp::<FUSED>(-x * x);
     choose(x < 0.0, 2.0 - tail, tail)
 }
 
 #[inline(always)]
-fn erf(x: f32) -> f32 {
+fn erf<const FUSED: bool>(x: f32) -> f32 {
     let series = polynomial!(x * x; 1.0, -1.0 / 3.0, 0.1, -1.0 / 42.0, 1.0 / 216.0, -1.0 / 1320.0);
-    choose(x.abs() < 0.5, FRAC_2_SQRT_PI * x * series, 1.0 - erfc(x))
+    choose(x.abs() < 0.5, FRAC_2_SQRT_PI * x * series, 1.0 - erfc::<FUSED>(x))
 }
 
 /// Beyond 1 it takes the reciprocal. Halving the angle twice then brings it within reach of the series.
 #[inline(always)]
-fn atan(x: f32) -> f32 {
+fn atan<const FUSED: bool>(x: f32) -> f32 {
     let halve = |t: f32| t / (1.0 + (1.0 + t * t).sqrt());
     let t = halve(halve(choose(x.abs() > 1.0, 1.0 / x.abs(), x.abs())));
     let near = 4.0 * t * polynomial!(t * t; 1.0, -1.0 / 3.0, 0.2, -1.0 / 7.0, 1.0 / 9.0);
@@ -147,7 +151,7 @@ fn atan(x: f32) -> f32 {
 
 /// sin(x + quarters · π / 2), for |x| up to a million.
 #[inline(always)]
-fn wave(x: f32, quarters: u32) -> f32 {
+fn wave<const FUSED: bool>(x: f32, quarters: u32) -> f32 {
     // π / 2 in two parts, as ln 2 is in `exp`.
     const QUARTER: [f64; 2] = [FRAC_PI_2 as f64, -4.371_139_000_186_243e-8];
     let rounded = f64::from(x) * double::FRAC_2_PI + DOUBLE_ROUNDER;
@@ -162,7 +166,7 @@ fn wave(x: f32, quarters: u32) -> f32 {
 
 /// e^(y · log |x|), for finite operands. It works in `f64`, so that whole results are exact.
 #[inline(always)]
-fn pow(x: f32, y: f32) -> f32 {
+fn pow<const FUSED: bool>(x: f32, y: f32) -> f32 {
     let (mantissa, exponent) = mantissa_and_exponent(x.abs());
     let s = (f64::from(mantissa) - 1.0) / (f64::from(mantissa) + 1.0);
     let series = polynomial!(s * s; 1.0, 1.0 / 3.0, 0.2, 1.0 / 7.0, 1.0 / 9.0, 1.0 / 11.0, 1.0 / 13.0);
@@ -185,7 +189,7 @@ mod tests {
 
     fn assert_like_the_library(primitive: Primitive, a: &[f32], b: f32, tolerance: impl Fn(f32) -> f64) {
         let (mut fast, mut exact) = (a.to_vec(), vec![0.0; a.len()]);
-        apply(primitive, [a, &vec![b; a.len()], a], &mut fast);
+        apply::<true>(primitive, [a, &vec![b; a.len()], a], &mut fast);
         let wide = Vec::from_iter(a.iter().map(|&x| f64::from(x)));
         primitives::apply(primitive, [&wide, &vec![b.into(); a.len()], &wide], &mut exact);
         for ((&x, fast), exact) in a.iter().zip(fast).zip(exact) {

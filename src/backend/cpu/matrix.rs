@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use wide::f32x4;
 
-use super::places::Source;
+use super::places::{LINE, Source, copy};
 
 /// The offsets of some rows, or of some columns.
 #[derive(Default)]
@@ -14,12 +14,19 @@ pub(super) struct Table {
     offsets: Vec<isize>,
     /// None lies outside these.
     bounds: (isize, isize),
+    /// The first and the stride, if they go evenly.
+    even: Option<(isize, isize)>,
 }
 
 impl Table {
     /// The offsets of some steps along axes with these lengths and strides, in row-major order.
     pub fn fill(&mut self, axes: &[(usize, isize)], steps: Range<usize>) -> &Self {
         let (run, stride) = axes.last().copied().unwrap_or((1, 0));
+        let even = (axes.len() < 2).then_some((steps.start as isize * stride, stride));
+        if even.is_some() && (self.even, self.offsets.len()) == (even, steps.len()) {
+            return self;
+        }
+        self.even = even;
         self.offsets.clear();
         self.bounds = (isize::MAX, isize::MIN);
         while self.offsets.len() < steps.len() {
@@ -27,7 +34,11 @@ impl Table {
             let (first, count) = (offset_of(axes, step), (steps.end - step).min(run - step % run) as isize);
             let last = first + (count - 1) * stride;
             self.bounds = (self.bounds.0.min(first).min(last), self.bounds.1.max(first).max(last));
-            self.offsets.extend((0..count).map(|step| first + step * stride));
+            let mut next = first - stride;
+            self.offsets.resize_with(self.offsets.len() + count as usize, || {
+                next += stride;
+                next
+            });
         }
         self
     }
@@ -35,10 +46,6 @@ impl Table {
     /// 0, `stride`, 2 · `stride`, …
     pub fn evenly(&mut self, len: usize, stride: usize) -> &Self {
         self.fill(&[(len, stride as isize)], 0..len)
-    }
-
-    pub fn is_contiguous(&self) -> bool {
-        run_at(&self.offsets, 0) == self.offsets.len()
     }
 }
 
@@ -152,36 +159,38 @@ struct Transfer<'a> {
 impl Transfer<'_> {
     /// # Safety
     ///
-    /// The offsets of `len` columns from this one on must follow each other in `to`.
+    /// As many elements of `to` as there are `values` must follow each other from this offset on.
     #[inline(always)]
-    unsafe fn put(&self, row: usize, column: usize, values: &[f32]) {
-        let start = self.to.start.wrapping_offset(self.to.rows[row] + self.to.columns[column]);
-        // SAFETY: these are elements of `to`, by the caller's promise.
-        let to = unsafe { std::slice::from_raw_parts_mut(start.cast_mut(), values.len()) };
+    unsafe fn put(&self, offset: isize, values: &[f32]) {
+        // SAFETY: by the caller's promise.
+        let to = unsafe {
+            std::slice::from_raw_parts_mut(self.to.start.wrapping_offset(offset).cast_mut(), values.len())
+        };
         match self.add {
             true => to.iter_mut().zip(values).for_each(|(to, value)| *to += value),
-            false => to.copy_from_slice(values),
+            false if values.len() < LINE => to.copy_from_slice(values),
+            false => copy(values, to),
         }
     }
 
     /// # Safety
     ///
-    /// `len` elements of `from` must follow each other from this one on.
+    /// `len` elements of `from` must follow each other from this offset on.
     #[inline(always)]
-    unsafe fn get(&self, row: usize, column: usize, len: usize) -> &[f32] {
-        let start = self.from.start.wrapping_offset(self.from.rows[row] + self.from.columns[column]);
+    unsafe fn get(&self, offset: isize, len: usize) -> &[f32] {
         // SAFETY: by the caller's promise.
-        unsafe { std::slice::from_raw_parts(start, len) }
+        unsafe { std::slice::from_raw_parts(self.from.start.wrapping_offset(offset), len) }
     }
 
     #[inline(always)]
     fn by_runs(&self) {
-        let mut column = 0;
-        while column < self.to.columns.len() {
-            let len = run_at(self.to.columns, column).min(run_at(self.from.columns, column));
-            for row in 0..self.to.rows.len() {
+        let (Self { to, from, .. }, mut column) = (self, 0);
+        while column < to.columns.len() {
+            let len = run_at(to.columns, column).min(run_at(from.columns, column));
+            let (to_column, from_column) = (to.columns[column], from.columns[column]);
+            for (to_row, from_row) in to.rows.iter().zip(from.rows) {
                 // SAFETY: the run lies in both.
-                unsafe { self.put(row, column, self.get(row, column, len)) };
+                unsafe { self.put(to_row + to_column, self.get(from_row + from_column, len)) };
             }
             column += len;
         }
@@ -190,28 +199,34 @@ impl Transfer<'_> {
     /// In squares of a cache line's side, and within those by 4 × 4 blocks wherever the tables allow it.
     #[inline(always)]
     fn by_blocks(&self) {
-        let (rows, columns) = (quads(self.from.rows), quads(self.to.columns));
+        let (rows, columns) =
+            (quads(self.from.rows, self.to.rows), quads(self.to.columns, self.from.columns));
         for columns in columns.chunks(4) {
             for rows in rows.chunks(4) {
-                for &(column, across) in columns {
-                    for &(row, down) in rows {
-                        if across == 4 && down == 4 {
+                for &(to_column, from_columns) in columns {
+                    for &(from_row, to_rows) in rows {
+                        if let (&[a, b, c, d], Ok(to_rows)) = (from_columns, <&[isize; 4]>::try_from(to_rows))
+                        {
                             // SAFETY: four rows follow each other in `from`, and four columns in `to`.
                             unsafe {
-                                let line = |step| {
-                                    f32x4::from_array(
-                                        self.get(row, column + step, 4).try_into().unwrap_or_default(),
-                                    )
+                                let line = |column: isize| {
+                                    bytemuck::pod_read_unaligned(bytemuck::cast_slice(
+                                        self.get(from_row + column, 4),
+                                    ))
                                 };
-                                let block = f32x4::transpose([line(0), line(1), line(2), line(3)]);
-                                (0..4).for_each(|step| self.put(row + step, column, block[step].as_array()));
+                                for (row, line) in
+                                    to_rows.iter().zip(f32x4::transpose([line(a), line(b), line(c), line(d)]))
+                                {
+                                    self.put(row + to_column, line.as_array());
+                                }
                             }
                             continue;
                         }
-                        for row in row..row + down {
-                            // SAFETY: these are single elements.
-                            (column..column + across)
-                                .for_each(|at| unsafe { self.put(row, at, self.get(row, at, 1)) });
+                        for (from_row, to_row) in (from_row..).zip(to_rows) {
+                            for (to_column, from_column) in (to_column..).zip(from_columns) {
+                                // SAFETY: these are single elements.
+                                unsafe { self.put(to_row + to_column, self.get(from_row + from_column, 1)) };
+                            }
                         }
                     }
                 }
@@ -220,12 +235,13 @@ impl Transfer<'_> {
     }
 }
 
-/// Cuts a table into runs of four and single offsets, as starts and lengths.
-fn quads(offsets: &[isize]) -> Vec<(usize, usize)> {
+/// Cuts `offsets` into runs of four and single ones. Gives the first of each, and its part of `others`.
+fn quads<'a>(offsets: &[isize], others: &'a [isize]) -> Vec<(isize, &'a [isize])> {
     let (mut quads, mut at) = (Vec::with_capacity(offsets.len()), 0);
     while at < offsets.len() {
-        let len = if run_at(&offsets[..offsets.len().min(at + 4)], at) == 4 { 4 } else { 1 };
-        quads.push((at, len));
+        let follow = |&[a, b, c, d]: &[isize; 4]| [b, c, d] == [a + 1, a + 2, a + 3];
+        let len = if offsets[at..].first_chunk().is_some_and(follow) { 4 } else { 1 };
+        quads.push((offsets[at], &others[at..at + len]));
         at += len;
     }
     quads

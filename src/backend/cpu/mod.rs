@@ -21,26 +21,33 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::base::{Error, Result};
-use crate::program::{Location, Program, Rows, SlotId};
-use places::{Aligned, Memory};
+use crate::base::Result;
+use crate::program::{Cycle, Location, Program, Rows, SlotId};
+pub(super) use places::Aligned;
+use places::Memory;
 use schedule::Schedule;
 
 /// Work of fewer cycles than this is not worth handing to another thread.
 const TASK: usize = 1 << 15;
 
 pub(crate) struct Cpu {
-    slots: Vec<Vec<f32>>,
+    slots: Vec<Aligned>,
     /// Holds the temporaries that pass from job to job.
     arena: Aligned,
     schedule: Schedule,
+    cycle: Cycle,
 }
 
 impl Cpu {
     pub fn new(program: &Program, capacity: usize) -> Result<Self> {
         let schedule = Schedule::new(program, capacity);
-        let slots = program.slots.iter().map(|slot| zeros(slot.for_rows(capacity))).collect::<Result<_>>()?;
-        let mut cpu = Self { slots, arena: Aligned::zeros(schedule.arena)?, schedule };
+        let slots = program
+            .slots
+            .iter()
+            .map(|slot| Aligned::zeros(slot.for_rows(capacity)))
+            .collect::<Result<_>>()?;
+        let mut cpu =
+            Self { slots, arena: Aligned::zeros(schedule.arena)?, schedule, cycle: program.cycle.clone() };
         program.contents.iter().for_each(|(location, values)| cpu.write(*location, values.values()));
         Ok(cpu)
     }
@@ -52,10 +59,10 @@ impl Cpu {
     }
 
     pub fn bytes(&self) -> usize {
-        4 * (self.slots.iter().map(Vec::len).sum::<usize>() + self.schedule.elements())
+        4 * (self.slots.iter().map(|slot| slot.len()).sum::<usize>() + self.schedule.elements())
     }
 
-    pub fn slot_mut(&mut self, slot: SlotId) -> &mut Vec<f32> {
+    pub(super) fn slot_mut(&mut self, slot: SlotId) -> &mut Aligned {
         &mut self.slots[slot]
     }
 
@@ -68,11 +75,11 @@ impl Cpu {
     }
 
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) {
-        let buffers = self.slots.iter_mut().map(Vec::as_mut_slice).chain([&mut self.arena[..]]);
+        let buffers = self.slots.iter_mut().chain([&mut self.arena]).map(|buffer| &mut buffer[..]);
         let (memory, schedule) = (Memory::new(buffers), &self.schedule);
         // From a thread of the pool, work is shared out without waking that pool each time.
         rayon::scope(|_| {
-            for wave in schedule.phases[phases].iter().flatten() {
+            for wave in self.cycle.order(phases).flat_map(|phase| &schedule.phases[phase]) {
                 // SAFETY: the schedule puts jobs in one wave only if none reads what another writes, and
                 // gives all that a wave touches places of their own. No other wave is running.
                 let run = |job: &schedule::Job| unsafe { job.run(&memory, &schedule.places, rows) };
@@ -83,10 +90,4 @@ impl Cpu {
             }
         });
     }
-}
-
-fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| {
-        Error::OutOfMemory(format!("{} bytes were refused", len.saturating_mul(size_of::<T>())))
-    })
 }

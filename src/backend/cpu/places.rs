@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 
-use crate::base::Result;
+use crate::base::{Error, Result};
 use crate::program::{Location, Size};
 
 /// The elements of a cache line, which is also the widest SIMD vector.
@@ -12,11 +12,12 @@ pub(super) const LINE: usize = 16;
 
 /// Elements that start on a cache line.
 #[derive(Default)]
-pub(super) struct Aligned(Vec<f32>);
+pub(in crate::backend) struct Aligned(Vec<f32>);
 
 impl Aligned {
     pub fn zeros(len: usize) -> Result<Self> {
-        super::zeros(len.saturating_add(LINE)).map(Self)
+        let refused = |()| Error::OutOfMemory(format!("{len} numbers were refused"));
+        bytemuck::try_zeroed_vec(len.saturating_add(LINE)).map(Self).map_err(refused)
     }
 
     /// Room for `len` elements, with whatever values they had.
@@ -27,8 +28,9 @@ impl Aligned {
         &mut self[..len]
     }
 
-    fn start(&self) -> usize {
-        (self.0.as_ptr().addr().wrapping_neg() / 4 % LINE).min(self.0.len())
+    fn range(&self) -> Range<usize> {
+        let start = (self.0.as_ptr().addr().wrapping_neg() / 4 % LINE).min(self.0.len());
+        start..start + self.0.len().saturating_sub(LINE)
     }
 }
 
@@ -36,14 +38,26 @@ impl Deref for Aligned {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        &self.0[self.start()..]
+        &self.0[self.range()]
     }
 }
 
 impl DerefMut for Aligned {
     fn deref_mut(&mut self) -> &mut [f32] {
-        let start = self.start();
-        &mut self.0[start..]
+        let range = self.range();
+        &mut self.0[range]
+    }
+}
+
+/// For short runs, where a call of `memcpy` would take longer than the copy.
+#[inline(always)]
+pub(super) fn copy(from: &[f32], to: &mut [f32]) {
+    let ((lines, rest), (to_lines, to_rest)) = (from.as_chunks::<LINE>(), to.as_chunks_mut::<LINE>());
+    for (to, from) in to_lines.iter_mut().zip(lines) {
+        *to = *std::hint::black_box(from);
+    }
+    if !rest.is_empty() {
+        to_rest.copy_from_slice(rest);
     }
 }
 

@@ -5,17 +5,20 @@ use std::collections::HashMap;
 use super::places::LINE;
 use crate::base::shape::contiguous_strides;
 use crate::program::formula::Formula;
-use crate::program::{Contraction, Instr, Linear, Location, Program, Read, Size, Tensor, TensorId};
+use crate::program::{Contraction, Instr, Linear, Location, Program, Read, Size, Tensor, TensorId, View};
 
 /// The tensors and the phases of a program in which:
 ///
 /// - no product has a guard,
 /// - no instruction reads what it overwrites,
+/// - a formula that only the next one reads, element for element, is a part of that,
 /// - and a kink's choice, which is cheaper to form than to store, comes right before its first use.
 pub(super) fn prepare(program: &Program) -> (Vec<Tensor>, Vec<Vec<Instr>>) {
     let mut tensors = program.tensors.clone();
     let mut can_wait = vec![false; tensors.len()];
     program.kinks.iter().for_each(|kink| can_wait[kink.choice] = tensors[kink.choice].location.is_none());
+    let mut readers = vec![0; tensors.len()];
+    program.phases.iter().flatten().flat_map(Instr::tensors_read).for_each(|tensor| readers[tensor] += 1);
     let mut waiting: HashMap<TensorId, &Instr> = HashMap::new();
     let mut phases = Vec::new();
     for phase in &program.phases {
@@ -29,6 +32,13 @@ pub(super) fn prepare(program: &Program) -> (Vec<Tensor>, Vec<Vec<Instr>>) {
                 continue;
             }
             let mut instr = instr.clone();
+            while let Some(last) =
+                instrs.last().filter(|last: &&Instr| readers.get(last.out) == Some(&1) && stays(last.out))
+                && let Some(both) = inlined(last, &instr)
+            {
+                instr = both;
+                instrs.pop();
+            }
             if Contraction::of(&instr).is_some() {
                 for read in 0..2 {
                     instrs.extend(write_out_padding(&mut instr, read, &mut tensors));
@@ -48,6 +58,34 @@ pub(super) fn prepare(program: &Program) -> (Vec<Tensor>, Vec<Vec<Instr>>) {
         phases.push([instrs, rest].concat());
     }
     (tensors, phases)
+}
+
+/// `outer` with `inner` in place of its result, if one of their loops serves both.
+fn inlined(inner: &Instr, outer: &Instr) -> Option<Instr> {
+    let number = outer.reads.iter().position(|read| read.tensor == Some(inner.out))?;
+    let size = |instr: &Instr| instr.extent(0..instr.dims.len());
+    let is_plain = outer.reads[number].is_in_order(&outer.dims) && !outer.looks_up(&outer.reads[number]);
+    let is_short = inner.formula.steps.len() + outer.formula.steps.len() <= 32;
+    if inner.folds() || outer.folds() || size(inner) != size(outer) || !is_plain || !is_short {
+        return None;
+    }
+    let dims = if inner.dims.len() > outer.dims.len() { &inner.dims } else { &outer.dims };
+    let on_that_loop = |instr: &Instr, read: &Read| match instr.dims.len() {
+        _ if instr.dims == *dims => Some(read.clone()),
+        1 => Some(View { dims: instr.dims.clone(), read: read.clone() }.reshaped(dims)?.read),
+        _ => None,
+    };
+    let reads = [outer, inner]
+        .into_iter()
+        .flat_map(|instr| instr.reads.iter().map(move |read| on_that_loop(instr, read)));
+    let reads: Vec<Read> = reads.collect::<Option<_>>()?;
+    let (formula, used) = Formula::record(reads.len(), |all| {
+        let mut own = all[..outer.reads.len()].to_vec();
+        own[number] = inner.formula.replay(all[0], &all[outer.reads.len()..]);
+        outer.formula.replay(all[0], &own)
+    });
+    let reads = used.into_iter().map(|number| reads[number].clone()).collect();
+    Some(Instr::map(outer.out, dims.clone(), size(outer).batched, formula, reads))
 }
 
 /// Whether two tensors are stored in the same place.

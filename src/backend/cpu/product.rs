@@ -10,13 +10,13 @@ use rayon::prelude::*;
 use super::TASK;
 use super::matrix::{Matrix, Table, Target, offset_of};
 use super::places::{Aligned, LINE, Source};
-use super::tile::Unit;
+use super::tile::{Panel, Unit};
 use crate::program::{Contraction, Instr, Size};
 
-/// The rows, the columns and the terms of a block, at most. A block of B should fit the second cache.
+/// The rows and the terms of a block, at most, and its elements of B, which should fit the second cache.
 pub(super) const ROWS: usize = 96;
-const COLUMNS: usize = 256;
-const DEPTH: usize = 512;
+const DEPTH: usize = 1024;
+const BLOCK: usize = 1 << 17;
 
 const A: usize = 0;
 const B: usize = 1;
@@ -69,6 +69,7 @@ pub(super) struct Part {
 #[derive(Default)]
 pub(super) struct Buffers {
     blocks: [Aligned; 3],
+    packing: [Table; 4],
     tables: [Table; 7],
 }
 
@@ -146,6 +147,18 @@ impl Product {
         Part { g: 0..g, m: 0..m, n: 0..n.div_ceil(self.panel), k: 0..k }
     }
 
+    /// Whether B serves as it lies: its rows are whole vectors, and near each other or used only a few times.
+    fn reads_b_in_place(&self) -> bool {
+        let (whole, (_, pitch)) =
+            (!self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes), self.k.inner(B));
+        let is_brief = !self.m.size.batched && self.m.size.len <= 32;
+        whole
+            && self.n.contiguous(B) == self.n.size.len
+            && self.k.runs[B].len() == 1
+            && pitch > 0
+            && (pitch <= 256 || is_brief)
+    }
+
     /// The elements of all of B's panels.
     pub fn packed_len(&self, rows: usize) -> usize {
         let Part { g, n, k, .. } = self.whole(rows);
@@ -168,9 +181,8 @@ impl Product {
         (g, panel, k): (usize, usize, Range<usize>),
         rows: usize,
         to: &mut [f32],
-        tables: &mut [Table],
+        [from_k, from_n, to_k, to_n]: &mut [Table; 4],
     ) {
-        let [from_k, from_n, to_k, to_n, ..] = tables else { unreachable!("a thread has more tables") };
         let (own, span) = self.columns(panel, rows);
         let to = &mut to[..k.len() * span.len()];
         if own != span {
@@ -185,6 +197,9 @@ impl Product {
 
     /// Copies all of B, for parts that share it.
     pub fn pack_all(&self, b: Source, rows: usize, to: &mut [f32]) {
+        if self.reads_b_in_place() {
+            return;
+        }
         let Part { n, k, .. } = self.whole(rows);
         let len = self.panel * k.len();
         let panels =
@@ -236,21 +251,33 @@ impl Product {
         buffers: &mut Buffers,
     ) {
         let (whole, [a, b]) = (self.whole(rows), self.reads.map(|read| sources[read]));
-        let panels = if packed.is_some() { part.n.len() } else { COLUMNS / self.panel };
+        let in_place = self.reads_b_in_place();
         let [a_block, b_block, c_block] = &mut buffers.blocks;
         for g in part.g.clone() {
             for k in pieces(part.k.clone(), part.k.len().div_ceil(DEPTH), 1) {
-                for n in pieces(part.n.clone(), part.n.len().div_ceil(panels), 1) {
+                for n in pieces(part.n.clone(), part.n.len().div_ceil(BLOCK / (self.panel * k.len())), 1) {
                     let len = self.panel * k.len();
-                    let b_block = b_block.room(if packed.is_some() { 0 } else { n.len() * len });
+                    let b_block = b_block.room(if packed.is_some() || in_place { 0 } else { n.len() * len });
                     for (panel, to) in n.clone().zip(b_block.chunks_mut(len)) {
-                        self.pack(b, (g, panel, k.clone()), rows, to, &mut buffers.tables);
+                        self.pack(b, (g, panel, k.clone()), rows, to, &mut buffers.packing);
                     }
                     let panel_of = |panel: usize, width: usize| match packed {
-                        Some(all) => {
-                            &all[(g * whole.n.len() + panel) * self.panel * whole.k.len() + k.start * width..]
+                        _ if in_place => {
+                            let (pitch, first) =
+                                (self.k.inner(B).1, self.offsets[B] + offset_of(&self.g.runs[B], g));
+                            let at = first + k.start as isize * pitch + (panel * self.panel) as isize;
+                            Panel {
+                                values: b.get(at, (k.len() - 1) * pitch as usize + width),
+                                width,
+                                pitch: pitch as usize,
+                            }
                         }
-                        None => &b_block[(panel - n.start) * len..],
+                        Some(all) => {
+                            let at =
+                                (g * whole.n.len() + panel) * self.panel * whole.k.len() + k.start * width;
+                            Panel { values: &all[at..], width, pitch: width }
+                        }
+                        None => Panel { values: &b_block[(panel - n.start) * len..], width, pitch: width },
                     };
                     let block = Part { g: g..g + 1, m: part.m.clone(), n: n.clone(), k: k.clone() };
                     let c = (&mut *c, add || k.start > part.k.start);
@@ -263,7 +290,7 @@ impl Product {
     /// Takes all rows of a part through one block of B.
     fn multiply<'b>(
         &self,
-        (a, panel_of): (Source, &dyn Fn(usize, usize) -> &'b [f32]),
+        (a, panel_of): (Source, &dyn Fn(usize, usize) -> Panel<'b>),
         (c, add): (&mut Target, bool),
         Part { g, m, n, k }: &Part,
         rows: usize,
@@ -282,21 +309,24 @@ impl Product {
                 a_k.fill(&self.k.runs[A], k.clone());
             }
             if copies_a {
-                let copy = a_block.room(k.len() * (ROWS + LINE));
-                let dense = [dense_m.evenly(m.len(), 1), dense_n.evenly(k.len(), ROWS + LINE)];
+                let pitch = m.len().next_multiple_of(LINE) | LINE;
+
+                let copy = a_block.room(k.len() * pitch);
+                let dense = [dense_m.evenly(m.len(), 1), dense_n.evenly(k.len(), pitch)];
                 Target::new(copy, 0).matrix(0, dense, 1).take(Matrix::new(a, a_offset, [a_m, a_k], 1), false);
                 std::mem::swap(a_m, dense_m);
                 std::mem::swap(a_k, dense_n);
                 (a, a_offset) = (Source { values: copy, first: 0 }, 0);
             }
+
             for panel in n.clone() {
                 let (own, span) = self.columns(panel, rows);
-                let b = &panel_of(panel, span.len())[..k.len() * span.len()];
+                let b = panel_of(panel, span.len());
                 let a = match self.lanewise {
                     true => Matrix::new(a, a_offset + span.start as isize, [a_m, a_k], span.len()),
                     false => Matrix::new(a, a_offset, [a_m, a_k], 1),
                 };
-                if c_n.fill(&self.n.runs[C], own.clone()).is_contiguous() && own == span {
+                if own == span && own.start % self.n.contiguous(C) + own.len() <= self.n.contiguous(C) {
                     let offset = c_offset + offset_of(&self.n.runs[C], own.start);
                     self.unit.multiply(c.matrix(offset, [c_m, one], span.len()), a, b, add);
                     continue;
@@ -310,7 +340,7 @@ impl Product {
                     dense,
                     1,
                 );
-                c.matrix(c_offset, [c_m, c_n], 1).take(tile, add);
+                c.matrix(c_offset, [c_m, c_n.fill(&self.n.runs[C], own)], 1).take(tile, add);
             }
         }
     }

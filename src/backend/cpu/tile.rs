@@ -3,12 +3,21 @@
 use pulp::{Arch, Simd, WithSimd};
 
 use super::matrix::{Matrix, MatrixMut};
+use super::places::LINE;
 
 /// What the processor's SIMD unit has.
 #[derive(Clone, Copy)]
 pub(super) struct Unit {
     pub lanes: usize,
     registers: usize,
+}
+
+/// Some columns of B, with a row every `pitch` elements.
+#[derive(Clone, Copy)]
+pub(super) struct Panel<'a> {
+    pub values: &'a [f32],
+    pub width: usize,
+    pub pitch: usize,
 }
 
 impl Unit {
@@ -29,11 +38,10 @@ impl Unit {
         if self.registers >= 32 { 4 } else { 2 }
     }
 
-    /// C = A · B, or C += A · B. `b` is dense, and `c` has one column as wide as B. If A is as wide too, each
+    /// C = A · B, or C += A · B. `c` has one column as wide as B. If A is as wide too, each
     /// column of B has an A of its own, as each channel has in a depthwise convolution.
-    pub fn multiply(self, c: MatrixMut, a: Matrix, b: &[f32], add: bool) {
-        let (_, _, depth, a_width) = a.parts();
-        let (vectors, arch) = (b.len() / depth.len() / self.lanes, Arch::new());
+    pub fn multiply(self, c: MatrixMut, a: Matrix, b: Panel, add: bool) {
+        let (a_width, vectors, arch) = (a.parts().3, b.width / self.lanes, Arch::new());
         macro_rules! tiles {
             ($rows:literal, $vectors:literal, $lanewise:literal) => {
                 arch.dispatch(Tiles::<$rows, $vectors, $lanewise> { c, a, b, add })
@@ -53,10 +61,23 @@ impl Unit {
     }
 }
 
+/// Asks for some elements to be brought into the first cache.
+#[inline(always)]
+fn prefetch(start: *const f32, len: usize) {
+    for line in 0..len / LINE {
+        let _at = start.wrapping_add(line * LINE);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has the instruction, and it is only a hint, which any address may be given to.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_at.cast());
+        }
+    }
+}
+
 struct Tiles<'a, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> {
     c: MatrixMut<'a>,
     a: Matrix<'a>,
-    b: &'a [f32],
+    b: Panel<'a>,
     add: bool,
 }
 
@@ -69,16 +90,24 @@ impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> WithSimd
     fn with_simd<S: Simd>(self, simd: S) {
         let (a, a_rows, depth, a_width) = self.a.parts();
         let (c, c_rows, &[c_column], c_width) = self.c.parts() else { panic!("C has one wide column") };
-        let (b, _) = S::as_simd_f32s(self.b).0.as_chunks::<VECTORS>();
+        let Panel { values, pitch, .. } = self.b;
         let width = VECTORS * S::F32_LANES;
         assert!(c_width == width && (!LANEWISE || a_width == width));
-        assert!(a_rows.len() == c_rows.len() && b.len() == depth.len());
+        assert!(a_rows.len() == c_rows.len() && (depth.len() - 1) * pitch + width <= values.len());
         for (a_rows, c_rows) in a_rows.chunks(ROWS).zip(c_rows.chunks(ROWS)) {
             // A last tile repeats its last row.
             let starts: [_; ROWS] =
                 std::array::from_fn(|row| a.wrapping_offset(a_rows[row.min(a_rows.len() - 1)]));
             let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-            for (&k, b) in depth.iter().zip(b) {
+            for offset in c_rows {
+                prefetch(c.wrapping_offset(offset + c_column), width);
+            }
+            for (step, &k) in depth.iter().enumerate() {
+                prefetch(values.as_ptr().wrapping_add((step + 8) * pitch), width);
+                // SAFETY: the assertion shows that this row lies in the panel.
+                let b = unsafe {
+                    values.as_ptr().add(step * pitch).cast::<[S::f32s; VECTORS]>().read_unaligned()
+                };
                 for row in 0..ROWS {
                     let at = starts[row].wrapping_offset(k);
                     for vector in 0..VECTORS {

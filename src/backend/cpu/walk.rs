@@ -1,6 +1,6 @@
 //! Finds the values that a read gives along a stretch of its loop.
 
-use super::places::Source;
+use super::places::{Source, copy};
 use crate::program::{Linear, Read, steps_inside};
 
 /// A read with its loop's axes in the order in which they are walked. It has two at least.
@@ -38,8 +38,12 @@ impl Walk {
     /// The values of a stretch, if they lie in memory as they are.
     #[inline(always)]
     pub fn borrow<'a>(&self, source: Source<'a>, start: usize, len: usize) -> Option<&'a [f32]> {
+        let Linear { offset, strides } = &self.read.at;
         let plain =
-            self.read.tensor.is_some() && self.read.guards.is_empty() && last_two(&self.read.at)[1] == 1;
+            self.read.tensor.is_some() && self.read.guards.is_empty() && strides[strides.len() - 1] == 1;
+        if plain && self.period == self.run() && start + len <= self.period {
+            return Some(source.get(offset + start as isize, len));
+        }
         (plain && start % self.run() + len <= self.run())
             .then(|| source.get(self.at(&self.read.at, start), len))
     }
@@ -94,7 +98,7 @@ impl Walk {
                     (None, 0) => to.fill(at as f32),
                     (None, _) => steps.for_each(|(to, at)| *to = at as f32),
                     (_, 0) => to.fill(source.get(at, 1)[0]),
-                    (_, 1) => to.copy_from_slice(source.get(at, to.len())),
+                    (_, 1) => copy(source.get(at, to.len()), to),
                     _ => steps.for_each(|(to, at)| *to = source.get(at, 1)[0]),
                 }
             }

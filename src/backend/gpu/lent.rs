@@ -131,6 +131,9 @@ impl Player {
     pub fn record(&self, encoder: &mut CommandEncoder, phases: Range<usize>, rows: usize) {
         let descriptor = wgpu::ComputePassDescriptor { label: Some("nilgrad"), timestamp_writes: None };
         let mut pass = encoder.begin_compute_pass(&descriptor);
-        phases.for_each(|phase| self.dispatch(&mut pass, phase, 0..self.plan.phases[phase].len(), rows));
+        self.plan
+            .cycle
+            .order(phases)
+            .for_each(|phase| self.dispatch(&mut pass, phase, 0..self.plan.phases[phase].len(), rows));
     }
 }

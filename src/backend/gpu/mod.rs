@@ -2,6 +2,7 @@
 
 mod adapters;
 mod lent;
+pub(crate) mod pipeline_cache;
 mod pipelines;
 mod player;
 mod readback;
@@ -30,6 +31,7 @@ pub(crate) struct Gpu {
     /// Whether wgpu adds its bounds checks to the kernels. Only the tests ask for that.
     pub bounds_checks: bool,
     pub choices: Arc<Choices>,
+    pub compiled: Option<Arc<pipeline_cache::PipelineCache>>,
     /// Whether the device is an app's. Its loss is then told to the app, and not to `fault`.
     lent: bool,
     /// The first failure that wgpu reported outside a call of ours.
@@ -42,7 +44,9 @@ impl Gpu {
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("nilgrad"),
             required_features: adapter.features()
-                & (wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::SUBGROUP),
+                & (wgpu::Features::TIMESTAMP_QUERY
+                    | wgpu::Features::SUBGROUP
+                    | wgpu::Features::PIPELINE_CACHE),
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
@@ -81,6 +85,7 @@ impl Gpu {
             class,
             bounds_checks: false,
             choices: Arc::default(),
+            compiled: None,
             lent: true,
             fault: Arc::default(),
         })

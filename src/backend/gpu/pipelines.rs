@@ -76,23 +76,18 @@ pub(super) fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout
             constants: &[],
             zero_initialize_workgroup_memory: false,
         },
-        cache: None,
+        cache: gpu.compiled.as_ref().map(|compiled| &compiled.cache),
     })
 }
 
-/// Dispatches `groups` workgroups for each of `instances` layers.
+/// Dispatches at least `groups` workgroups.
 pub(super) fn launch(
     pass: &mut wgpu::ComputePass,
     pipeline: &wgpu::ComputePipeline,
     bindings: &wgpu::BindGroup,
     groups: usize,
-    instances: usize,
 ) {
     pass.set_pipeline(pipeline);
     pass.set_bind_group(0, bindings, &[]);
-    pass.dispatch_workgroups(
-        groups.min(GRID_WIDTH) as u32,
-        groups.div_ceil(GRID_WIDTH) as u32,
-        instances as u32,
-    );
+    pass.dispatch_workgroups(groups.min(GRID_WIDTH) as u32, groups.div_ceil(GRID_WIDTH) as u32, 1);
 }

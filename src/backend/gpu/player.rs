@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
+use rayon::prelude::*;
 use wgpu::BufferUsages as Usage;
 
 use super::pipelines::{bind_group, compile, launch, layout};
@@ -57,7 +58,7 @@ impl Player {
         for dispatch in plan.phases.iter().flatten() {
             let start = table.len();
             table.extend_from_slice(bytemuck::cast_slice(&dispatch.offsets));
-            table_ranges.push(start..table.len());
+            table_ranges.push(start..table.len().next_multiple_of(16));
             table.resize(table.len().next_multiple_of(UNIFORM_ALIGNMENT), 0);
         }
         let (buffers, run, offsets) = gpu.guarded(|| {
@@ -70,7 +71,20 @@ impl Player {
             (buffers, uniform(16), uniform(table.len()))
         })?;
 
-        let (pipelines, bind_groups) = gpu.guarded(|| {
+        let mut layouts = HashMap::new();
+        gpu.guarded(|| {
+            for module in &plan.modules {
+                layouts.entry(&module.writable).or_insert_with(|| layout(gpu, &module.writable));
+            }
+        })?;
+        // Error scopes belong to a thread, so each kernel has its own.
+        let pipelines = plan.modules.par_iter().with_max_len(1);
+        let pipelines =
+            pipelines.map(|module| gpu.guarded(|| compile(gpu, module, &layouts[&module.writable])));
+        let pipelines = pipelines.collect::<Result<_>>()?;
+        gpu.compiled.as_ref().and_then(|compiled| compiled.save());
+
+        let bind_groups = gpu.guarded(|| {
             gpu.queue.write_buffer(&offsets, 0, &table);
             for (location, values) in
                 contents.iter().filter(|(location, _)| !held.contains_key(&location.slot))
@@ -81,12 +95,6 @@ impl Player {
                     bytemuck::cast_slice(values.values()),
                 );
             }
-            let mut layouts = HashMap::new();
-            for module in &plan.modules {
-                layouts.entry(&module.writable).or_insert_with(|| layout(gpu, &module.writable));
-            }
-            let pipelines =
-                plan.modules.iter().map(|module| compile(gpu, module, &layouts[&module.writable])).collect();
             let mut table_ranges = table_ranges.into_iter();
             let mut bind = |dispatch: &crate::backend::plan::Dispatch| {
                 let tensors = dispatch
@@ -98,7 +106,7 @@ impl Player {
                     .chain(tensors);
                 bind_group(gpu, &layouts[&plan.modules[dispatch.module].writable], ranges)
             };
-            (pipelines, plan.phases.iter().map(|phase| phase.iter().map(&mut bind).collect()).collect())
+            plan.phases.iter().map(|phase| phase.iter().map(&mut bind).collect()).collect()
         })?;
         let (gpu, staging) = (gpu.clone(), Staging::default());
         Ok(Self {
@@ -158,7 +166,7 @@ impl Player {
             self.gpu.guarded(|| self.gpu.queue.write_buffer(&self.run, 0, bytemuck::cast_slice(&words)))?;
             self.rows = Some(rows);
         }
-        for phase in phases {
+        for phase in self.plan.cycle.order(phases) {
             let mut next = 0;
             while next < self.plan.phases[phase].len() {
                 let first = next;
@@ -195,13 +203,7 @@ impl Player {
         for (dispatch, bind_group) in
             self.plan.phases[phase][range.clone()].iter().zip(&self.bind_groups[phase][range])
         {
-            launch(
-                pass,
-                &self.pipelines[dispatch.module],
-                bind_group,
-                dispatch.grid.workgroups(rows),
-                dispatch.instances,
-            );
+            launch(pass, &self.pipelines[dispatch.module], bind_group, dispatch.workgroups(rows));
         }
     }
 

@@ -63,7 +63,7 @@ impl Resident {
             let mut encoder = gpu.encoder();
             let mut pass = encoder.begin_compute_pass(&Default::default());
             for (group, row_len) in &self.parts {
-                launch(&mut pass, &self.pipeline, group, (rows.len() * row_len).div_ceil(256), 1);
+                launch(&mut pass, &self.pipeline, group, (rows.len() * row_len).div_ceil(256));
             }
             drop(pass);
             encoder

@@ -11,7 +11,7 @@ use crate::program::Rows;
 const AT_ONCE: usize = 32;
 
 impl Player {
-    /// Runs some phases, and returns each dispatch's seconds. Each has a pass to itself, so they don't overlap.
+    /// Runs some phases, and returns each dispatch's seconds, with its repeats. Each has a pass to itself.
     pub fn time(&mut self, phases: Range<usize>, rows: Rows) -> Result<Vec<f64>> {
         if !self.gpu.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             return Err(Error::Options(
@@ -54,7 +54,13 @@ impl Player {
             let ticks: Vec<u64> =
                 bytemuck::pod_collect_to_vec(&staging.read(gpu, encoder, &resolved, 0, 4 * some.len())?);
             let tick = f64::from(gpu.queue.get_timestamp_period()) * 1e-9;
-            seconds.extend(ticks.chunks(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64 * tick));
+            let times = some.iter().map(|&(phase, _)| self.plan.cycle.times_of(phase) as f64);
+            seconds.extend(
+                ticks
+                    .chunks(2)
+                    .zip(times)
+                    .map(|(pair, times)| pair[1].saturating_sub(pair[0]) as f64 * tick * times),
+            );
         }
         Ok(seconds)
     }

@@ -1,22 +1,22 @@
 //! Moves a bias's gradient into the product that forms its weight's, which loads the same X* anyway.
 
-use super::fuse::BINDINGS;
+use super::fuse::Budget;
 use super::kernel::{Draft, SideSums};
-use super::method::product_sizes;
+use super::method::{product_shape, product_sizes};
 use super::wgsl::runs;
 use crate::program::formula::Step;
-use crate::program::{Contraction, Fold, Instr, Tensor};
+use crate::program::{Fold, Instr};
 
 /// A bias's kernel comes right after its weight's.
-pub(super) fn join(drafts: Vec<Draft>, tensors: &[Tensor], capacity: usize) -> Vec<Draft> {
+pub(super) fn join(drafts: Vec<Draft>, budget: Budget, capacity: usize) -> Vec<Draft> {
     let mut joined: Vec<Draft> = Vec::new();
     for draft in drafts {
         if let (Some(last), [sum]) = (joined.last_mut(), &draft.instrs[..])
             && last.side_sums.is_none()
-            && !tensors[sum.out].size.batched
+            && !budget.tensors[sum.out].size.batched
             && product_sizes(&last.instrs[0], capacity).is_some()
             && let Some(of_a) = summed_operand(&last.instrs[0], sum)
-            && last.kernel(tensors).1.len() < BINDINGS
+            && budget.allows(last.loads().chain(last.stored.iter().copied()).chain([sum.out]), 0)
         {
             last.side_sums = Some(SideSums { out: sum.out, of_a });
             last.stored.push(sum.out);
@@ -29,7 +29,7 @@ pub(super) fn join(drafts: Vec<Draft>, tensors: &[Tensor], capacity: usize) -> V
 
 /// If `sum` adds up one operand of `product` over k: whether that is A.
 fn summed_operand(product: &Instr, sum: &Instr) -> Option<bool> {
-    let shape = Contraction::of(product).filter(|shape| shape.g.is_empty())?;
+    let shape = product_shape(product).filter(|shape| shape.g.is_empty())?;
     let [read] = &sum.reads[..] else { return None };
     let (kept, folded): (Vec<usize>, Vec<usize>) = (0..sum.dims.len()).partition(|&axis| axis < sum.kept);
     let same_walk = |operand: usize, own: &[usize]| {

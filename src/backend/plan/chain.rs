@@ -1,165 +1,240 @@
 //! Runs successive narrow kernels in one dispatch. No operation mixes rows, so a workgroup can take
 //! a few rows through all of them, and hand each layer's result to the next in workgroup memory.
+//!
+//! For a tall batch the weights' gradients are stages too. A fixed number of workgroups then share the rows out,
+//! and what only the chain reads needs memory for their present rows alone.
 
+use std::collections::{HashMap, HashSet};
+
+use super::Target;
 use super::kernel::{Draft, Kernel};
 use super::method::Grid;
-use super::{Binding, Dispatch, Plan, wgsl};
-use crate::program::{Contraction, Instr, Location, Size, Tensor, TensorId};
+use crate::program::{Contraction, Instr, Read, Size, Tensor, TensorId};
 
 /// The most values of a row that a stage takes or gives.
-pub(super) const WIDTH: usize = 64;
-/// The rows of a workgroup. With a part of a weight, they fill 16 KiB.
-const ROWS: usize = 32;
-/// The stages' offsets must fit in a uniform buffer.
+pub(super) const WIDTH: usize = 128;
+/// The values that a workgroup holds. With a part of a weight, they fill 16 KiB.
+const HELD: usize = 2048;
+/// The stages' offsets must fit in a uniform buffer. The last of a stage's words names its kind.
 const MOST_STAGES: usize = 512;
-/// Stages that differ in their code, which bounds the time to compile.
+pub(super) const WORDS: usize = 8;
+/// Stages that differ in their code, which bounds the time to compile. A weight's gradient has little.
 const MOST_KINDS: usize = 12;
+/// An invocation's turns of all loops. Lavapipe 22 silently stops at 65,535.
+const MOST_TURNS: usize = 60_000;
 /// No memory is reused within a dispatch, so a long chain ends once it has stored this many elements.
 const LONG: usize = 16;
 const MOST_STORED: usize = 1 << 22;
+/// The elements of all workgroups' partial gradients.
+const MOST_PARTIAL: usize = 1 << 24;
 
 /// A stage's code. Tensors have the kernel's numbers.
 #[derive(Clone, PartialEq)]
 pub(super) struct Kind {
     pub kernel: Kernel,
-    /// The result that the next stage multiplies.
+    /// The result that later stages take from workgroup memory.
     pub carried: Option<TensorId>,
-    /// The tensors in memory, each with its binding once that is known.
-    pub bound: Vec<(TensorId, usize)>,
+    /// For a weight's gradient: the number of the read that it takes from there.
+    pub gathers: Option<usize>,
+    /// The tensors in memory, each with whether it has room for the workgroups' present rows only.
+    pub bound: Vec<(TensorId, bool)>,
 }
 
 pub(super) struct Stage {
-    kind: Kind,
+    pub kind: Kind,
     /// The program's tensor for each of [`Kind::bound`].
-    tensors: Vec<TensorId>,
-}
-
-impl Stage {
-    fn place_of(&self, tensor: TensorId) -> Option<usize> {
-        self.tensors.iter().position(|&own| own == tensor)
-    }
-
-    fn unbind(&mut self, place: usize) {
-        self.tensors.remove(place);
-        let (local, _) = self.kind.bound.remove(place);
-        self.kind.kernel.tensors[local].stored = false;
-    }
+    pub tensors: Vec<TensorId>,
 }
 
 pub(super) struct Chain {
     pub stages: Vec<Stage>,
+    /// The most values of a row, and so the rows, that a workgroup holds.
+    pub width: usize,
+    pub rows: usize,
+    /// Their fixed number, if the chain forms weights' gradients.
+    pub workgroups: Option<usize>,
 }
 
-/// Whether an instruction is a narrow layer, or a plain loop over narrow rows.
-fn is_narrow(head: &Instr, tensors: &[Tensor]) -> bool {
+/// A stage while the chain is put together. Tensors have the program's numbers.
+struct Link {
+    draft: Draft,
+    carried: Option<TensorId>,
+    /// The number of the head's read that comes from workgroup memory.
+    takes: Option<usize>,
+    gathers: bool,
+}
+
+/// The widest of a narrow layer's sides, or the width of a plain loop over narrow rows.
+fn narrow_width(head: &Instr, tensors: &[Tensor]) -> Option<usize> {
     let size = tensors[head.out].size;
-    let fits = |shape: Contraction| head.dims[shape.k[0]] <= WIDTH;
-    size.batched && size.len <= WIDTH && (!head.folds() || Contraction::of_rows(head).is_some_and(fits))
+    let depth = if head.folds() { head.dims[Contraction::of_rows(head)?.k[0]] } else { 0 };
+    Some(size.len.max(depth)).filter(|&width| size.batched && width <= WIDTH)
+}
+
+/// The tensor whose rows `read` takes whole, along this axis.
+fn whole_rows(head: &Instr, read: &Read, axis: usize, tensors: &[Tensor]) -> Option<TensorId> {
+    let plain = read.guards.is_empty() && read.at.offset == 0 && read.at.strides[axis] == 1;
+    read.tensor.filter(|&tensor| plain && tensors[tensor].size == Size::per_row(head.dims[axis]))
+}
+
+fn turns(head: &Instr) -> usize {
+    48 + if head.folds() { head.dims[head.kept] } else { 0 }
 }
 
 impl Chain {
-    /// The longest chain at the start of `groups`. `readers` counts the reads of each tensor.
-    pub fn new(
-        groups: &[Vec<Draft>],
-        tensors: &[Tensor],
+    /// Takes the longest chain off the end of `groups`, which are in reverse order. `readers` counts the reads of
+    /// each tensor from memory.
+    pub fn take(
+        groups: &mut Vec<Vec<Draft>>,
+        tensors: &mut Vec<Tensor>,
         readers: &[usize],
-        capacity: usize,
+        target: &Target,
     ) -> Option<Self> {
-        let (mut stages, mut kernels, mut stored) = (Vec::<Stage>::new(), Vec::new(), 0);
-        for (number, group) in groups.iter().enumerate().take(MOST_STAGES) {
+        let (mut links, mut kernels) = (Vec::<Link>::new(), Vec::new());
+        let (mut stored, mut spent, mut width) = (0, 0, WIDTH / 2);
+        for (number, group) in groups.iter().rev().enumerate().take(MOST_STAGES) {
             let [draft] = &group[..] else { break };
             let head = &draft.instrs[0];
-            if !is_narrow(head, tensors) || number >= LONG && stored > MOST_STORED {
-                break;
-            }
+            let Some(own) = narrow_width(head, tensors).filter(|_| draft.passes.is_empty()) else { break };
             let (kernel, bound) = draft.kernel(tensors);
             if !kernels.contains(&kernel) {
-                kernels.push(kernel.clone());
+                kernels.push(kernel);
             }
-            // The last word of a stage's offsets names its kind.
-            if bound.len() > 7 || kernels.len() > MOST_KINDS {
+            spent += turns(head);
+            let is_long = number >= LONG && stored > MOST_STORED || spent > MOST_TURNS;
+            if is_long || bound.len() >= WORDS || kernels.len() > MOST_KINDS {
                 break;
             }
-            let locals = kernel.bound().map(|local| (local, 0)).collect();
-            let mut stage = Stage { kind: Kind { kernel, carried: None, bound: locals }, tensors: bound };
-            if let (Some(last), Some(shape)) = (stages.last_mut(), Contraction::of_rows(head)) {
-                let (a, depth) = (&head.reads[shape.a], head.dims[shape.k[0]]);
-                let whole_rows = a.guards.is_empty() && a.at.offset == 0 && a.at.strides[shape.k[0]] == 1;
-                let made_last = |tensor: &TensorId| {
-                    groups[number - 1][0].stored.contains(tensor)
-                        && tensors[*tensor].size == Size::per_row(depth)
-                };
-                let Some(carried) = a.tensor.filter(made_last).filter(|_| whole_rows) else { break };
-                let (written, read) = (last.place_of(carried)?, stage.place_of(carried)?);
-                last.kind.carried = Some(last.kind.bound[written].0);
-                if readers[carried] == 1 && tensors[carried].location.is_none() {
-                    last.unbind(written);
-                    stage.unbind(read);
-                }
+            let mut takes = None;
+            if let (Some(last), Some(shape)) = (links.last_mut(), Contraction::of_rows(head)) {
+                let rows = whole_rows(head, &head.reads[shape.a], shape.k[0], tensors);
+                let Some(carried) = rows.filter(|tensor| last.draft.stored.contains(tensor)) else { break };
+                (last.carried, takes) = (Some(carried), Some(shape.a));
             }
             stored +=
-                draft.stored.iter().map(|&tensor| tensors[tensor].size.for_rows(capacity)).sum::<usize>();
-            stages.push(stage);
+                draft.stored.iter().map(|&out| tensors[out].size.for_rows(target.capacity)).sum::<usize>();
+            width = width.max(own.next_power_of_two());
+            links.push(Link { draft: draft.clone(), carried: None, takes, gathers: false });
         }
-        let products = stages.iter().filter(|stage| stage.kind.kernel.head().folds()).count();
-        (products > 1).then_some(Self { stages })
-    }
-
-    pub fn tensors(&self) -> impl Iterator<Item = TensorId> {
-        self.stages.iter().flat_map(|stage| stage.tensors.iter().copied())
-    }
-
-    /// Adds the chain's module to the plan. `None` if its tensors lie in more buffers than can be bound.
-    pub fn dispatch(&self, plan: &mut Plan, tensors: &[Tensor], places: &[Location]) -> Option<Dispatch> {
-        let (mut buffers, mut kinds, mut offsets) = (Vec::new(), Vec::new(), Vec::new());
-        let mut writable = Vec::new();
-        for stage in &self.stages {
-            let (mut kind, mut words) = (stage.kind.clone(), [0; 8]);
-            for (((local, binding), &tensor), word) in
-                kind.bound.iter_mut().zip(&stage.tensors).zip(&mut words)
-            {
-                (*binding, *word) =
-                    (number_in(&mut buffers, places[tensor].slot), places[tensor].offset as u32);
-                writable.resize(buffers.len(), false);
-                writable[*binding] |= kind.kernel.tensors[*local].stored;
-            }
-            words[7] = number_in(&mut kinds, kind) as u32;
-            offsets.push(words);
-        }
-        if buffers.len() > super::fuse::BINDINGS {
+        if links.iter().filter(|link| link.draft.instrs[0].folds()).count() < 2 {
             return None;
         }
-        let source = wgsl::chain(&kinds, self.stages.len(), &writable);
-        let known = plan.modules.iter().position(|module| module.source == source);
-        let capacity = plan.target.capacity;
-        let products = self.stages.iter().map(|stage| stage.kind.kernel.head()).filter(|head| head.folds());
-        let steps: Vec<usize> =
-            products.map(|head| head.extent(0..head.dims.len()).for_rows(capacity)).collect();
-        let mut touched: Vec<TensorId> = self.tensors().collect();
-        let label = format!("{} and on: a chain of {} products", tensors[touched[0]].label, steps.len());
-        touched.sort_unstable();
-        touched.dedup();
-        Some(Dispatch {
-            module: known.unwrap_or_else(|| plan.add_module("chain", source, writable)),
-            bindings: buffers
-                .iter()
-                .map(|&buffer| Binding { buffer, range: 0..plan.buffers[buffer] })
-                .collect(),
-            offsets,
-            instances: 1,
-            grid: Grid(vec![(Size::per_row(1), ROWS)]),
-            label,
-            product: None,
-            flops: 2.0 * steps.iter().sum::<usize>() as f64,
-            bytes: touched.iter().map(|&tensor| 4 * tensors[tensor].size.for_rows(capacity)).sum(),
-        })
+        groups.truncate(groups.len() - links.len());
+        let mut chain = Self { stages: Vec::new(), width, rows: HELD / width, workgroups: None };
+        chain.add_gradients(&mut links, groups, tensors, target);
+        chain.bind(links, tensors, readers);
+        Some(chain)
     }
-}
 
-/// The place of `item` in `list`, to which it is added if it is new.
-fn number_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
-    list.iter().position(|known| *known == item).unwrap_or_else(|| {
-        list.push(item);
-        list.len() - 1
-    })
+    /// Puts each weight's gradient after the stage that forms its X*. What joins the partial ones takes its place.
+    fn add_gradients(
+        &mut self,
+        links: &mut Vec<Link>,
+        groups: &mut Vec<Vec<Draft>>,
+        tensors: &mut Vec<Tensor>,
+        target: &Target,
+    ) {
+        let (blocks, most) = (target.capacity.div_ceil(self.rows), target.class.busy() / 128);
+        if blocks < most / 2 || links.len() > LONG {
+            return;
+        }
+        let later =
+            HashSet::<TensorId>::from_iter(groups.iter().flatten().flat_map(|draft| draft.stored.clone()));
+        let maker = |tensor: TensorId| links.iter().position(|link| link.draft.stored.contains(&tensor));
+        // The stage to follow, and the number of the read that it hands on.
+        let place = |draft: &Draft| {
+            let head = &draft.instrs[0];
+            Contraction::of(head).filter(|_| {
+                head.kept == 2 && head.dims.len() == 3 && head.dims[2] == 1 && head.rows_axis == Some(2)
+            })?;
+            let rows = |read: &Read| {
+                let axis = usize::from(read.varies_with(1));
+                whole_rows(head, read, axis, tensors)
+                    .filter(|t| head.dims[axis] <= self.width && !later.contains(t))
+            };
+            let operands = [rows(&head.reads[0])?, rows(&head.reads[1])?];
+            let taken = usize::from(maker(operands[1]) > maker(operands[0]));
+            let stage = maker(operands[taken])
+                .filter(|&at| links[at].carried.is_none_or(|own| own == operands[taken]))?;
+            let sums_taken = draft.side_sums.is_none_or(|sums| sums.of_a == head.reads[taken].varies_with(0));
+            sums_taken.then_some((stage, taken))
+        };
+        let mut found = Vec::new();
+        for (number, group) in groups.iter().enumerate() {
+            for (member, draft) in group.iter().enumerate() {
+                // A stage hands on only one of its results.
+                let is_free =
+                    |&(stage, _): &(usize, usize)| found.iter().all(|&(known, _, _, _)| known != stage);
+                found.extend(
+                    place(draft).filter(is_free).map(|(stage, taken)| (stage, taken, number, member)),
+                );
+            }
+        }
+        let partial: usize = found
+            .iter()
+            .map(|&(_, _, number, member)| tensors[groups[number][member].instrs[0].out].size.len)
+            .sum();
+        let count = blocks.div_ceil(2).min(most).min(MOST_PARTIAL.min(target.binding_limit) / partial.max(1));
+        let spent = links.iter().map(|link| turns(&link.draft.instrs[0])).sum::<usize>() + 256 * found.len();
+        if found.is_empty() || count < most / 4 || blocks.div_ceil(count) * spent > MOST_TURNS {
+            return;
+        }
+        self.workgroups = Some(count);
+        let mut added = Vec::new();
+        for &(stage, taken, number, member) in found.iter().rev() {
+            let mut parts = groups[number].remove(member).split(count, target.capacity, tensors);
+            let draft = parts.remove(0);
+            links[stage].carried = draft.instrs[0].reads[taken].tensor;
+            added.push((stage, Link { draft, carried: None, takes: Some(taken), gathers: true }));
+            groups.splice(number + 1..number + 1, parts.into_iter().map(|join| vec![join]));
+        }
+        groups.retain(|group| !group.is_empty());
+        added.sort_by_key(|(stage, _)| std::cmp::Reverse(*stage));
+        added.into_iter().for_each(|(stage, link)| links.insert(stage + 1, link));
+    }
+
+    /// Makes the stages. A result that only they take from workgroup memory is not stored at all.
+    fn bind(&mut self, links: Vec<Link>, tensors: &mut [Tensor], readers: &[usize]) {
+        let (mut inner, mut taken) = (HashMap::<TensorId, usize>::new(), HashMap::<TensorId, usize>::new());
+        for link in &links {
+            link.draft.loads().for_each(|tensor| *inner.entry(tensor).or_default() += 1);
+            let held = link.takes.and_then(|read| link.draft.instrs[0].reads[read].tensor);
+            held.into_iter().for_each(|tensor| *taken.entry(tensor).or_default() += 1);
+        }
+        let made = HashSet::<TensorId>::from_iter(
+            links.iter().filter(|link| !link.gathers).flat_map(|link| link.draft.stored.clone()),
+        );
+        let only = |reads: &HashMap<TensorId, usize>, tensor: TensorId| {
+            made.contains(&tensor)
+                && tensors[tensor].location.is_none()
+                && reads.get(&tensor) == Some(&readers[tensor])
+        };
+        let mut scratch = HashSet::new();
+        for Link { draft, carried, takes, gathers } in links {
+            let (mut kernel, all) = draft.kernel(tensors);
+            let (mut bound, mut own) = (Vec::new(), Vec::new());
+            let locals = Vec::from_iter(kernel.bound());
+            for (&local, &tensor) in locals.iter().zip(&all) {
+                if only(&taken, tensor) {
+                    kernel.tensors[local].stored = false;
+                    continue;
+                }
+                let is_scratch = self.workgroups.is_some() && only(&inner, tensor);
+                scratch.extend(is_scratch.then_some(tensor));
+                bound.push((local, is_scratch));
+                own.push(tensor);
+            }
+            let carried = all.iter().position(|&tensor| Some(tensor) == carried).map(|place| locals[place]);
+            let kind = Kind { kernel, carried, gathers: takes.filter(|_| gathers), bound };
+            self.stages.push(Stage { kind, tensors: own });
+        }
+        for tensor in scratch {
+            tensors[tensor].size =
+                Size::fixed(tensors[tensor].size.len * self.rows * self.workgroups.unwrap_or(0));
+        }
+    }
+
+    pub fn grid(&self) -> Grid {
+        Grid(vec![self.workgroups.map_or((Size::per_row(1), self.rows), |count| (Size::fixed(count), 1))])
+    }
 }

@@ -8,7 +8,8 @@ use super::Target;
 use super::method::product_sizes;
 use crate::program::Instr;
 
-/// For a product, its number in [`super::tiles::product_candidates`]. For chaining, 0 or 1.
+/// For a product, its number in [`super::tiles::product_candidates`], and one in
+/// [`super::tiles::SPLIT_FACTORS`]. For chaining, 0 or 1.
 pub(crate) type Choices = BTreeMap<String, usize>;
 
 /// Products of equal sizes whose operands lie alike share a key.
@@ -18,6 +19,10 @@ pub(super) fn product_key(head: &Instr, instances: usize, target: &Target) -> Op
     head.reads.iter().flat_map(|read| read.linears()).for_each(|linear| linear.strides.hash(&mut layout));
     (target.eight_lanes, &head.dims).hash(&mut layout);
     Some(format!("{} {}×{m}×{n}×{k} {:08x}", target.class, g * instances, layout.finish() as u32))
+}
+
+pub(crate) fn splitting_key(product_key: &str) -> String {
+    format!("{product_key} chunks")
 }
 
 pub(crate) fn chaining_key(target: &Target) -> String {

@@ -3,13 +3,38 @@
 //! An element-wise instruction with one user is *inlined*: computed where it is read. One that
 //! is left joins the kernel that forms its last operand, if it reads that element for element.
 
+use std::collections::BTreeSet;
+
 use super::kernel::Draft;
-use crate::program::{Contraction, Instr, Program, TensorId};
+use crate::program::{Contraction, Instr, Program, Tensor, TensorId};
 
 /// Storage buffers that a kernel may bind on any device.
 pub(super) const BINDINGS: usize = 8;
 /// Instructions in one kernel, at most, which bounds the time to compile it.
 const INSTRS: usize = 32;
+
+/// The tensors in memory that a kernel may have.
+pub(super) const MOST_TENSORS: usize = 16;
+
+/// Tells whether a kernel can bind some tensors.
+#[derive(Clone, Copy)]
+pub(super) struct Budget<'a> {
+    pub tensors: &'a [Tensor],
+    /// Whether the tensors of a slot count as one binding, and all temporaries as two.
+    pub shares_bindings: bool,
+}
+
+impl Budget<'_> {
+    /// `more` are tensors that are not known yet.
+    pub fn allows(self, tensors: impl Iterator<Item = TensorId>, more: usize) -> bool {
+        let tensors = BTreeSet::from_iter(tensors);
+        let slots =
+            Vec::from_iter(tensors.iter().filter_map(|&tensor| Some(self.tensors[tensor].location?.slot)));
+        let shared = (tensors.len() - slots.len()).min(2) + BTreeSet::from_iter(slots).len();
+        let bindings = if self.shares_bindings { shared } else { tensors.len() };
+        bindings + more <= BINDINGS && tensors.len() + more <= MOST_TENSORS
+    }
+}
 
 /// An instruction with those inlined into it.
 #[derive(Clone, Default)]
@@ -29,11 +54,11 @@ impl Tree {
 }
 
 /// The kernels of each phase, in an order that can run.
-pub(super) fn fuse(program: &Program, enabled: bool) -> Vec<Vec<Draft>> {
+pub(super) fn fuse(program: &Program, budget: Budget, enabled: bool) -> Vec<Vec<Draft>> {
     let numbered = program.phases.iter().enumerate();
     let (phases, instrs): (Vec<usize>, Vec<&Instr>) =
         numbered.flat_map(|(phase, all)| all.iter().map(move |instr| (phase, instr))).unzip();
-    let trees = inline(program, &instrs, &phases, enabled);
+    let trees = inline(program, &instrs, &phases, budget, enabled);
 
     // How many trees read each tensor from memory. A tree whose result none reads was inlined everywhere.
     let mut readers = vec![0_usize; program.tensors.len()];
@@ -58,19 +83,13 @@ pub(super) fn fuse(program: &Program, enabled: bool) -> Vec<Vec<Draft>> {
         let accepts = |&kernel: &usize| {
             let members = [&kernels[kernel][..], &[number]].concat();
             let made_here = |tensor: TensorId| kernel_of[tensor] == Some(kernel);
-            let mut loads: Vec<TensorId> = members
-                .iter()
-                .flat_map(|&m| &trees[m].leaves)
-                .map(|leaf| leaf.0)
-                .filter(|&t| !made_here(t))
-                .collect();
-            loads.sort_unstable();
-            loads.dedup();
+            let loads =
+                members.iter().flat_map(|&m| &trees[m].leaves).map(|leaf| leaf.0).filter(|&t| !made_here(t));
             phases[members[0]] == phases[number]
                 && program.tensors[instrs[members[0]].out].size == program.tensors[instr.out].size
                 && tree.leaves.iter().all(|&(tensor, in_order)| in_order || !made_here(tensor))
                 && members.iter().map(|&member| trees[member].instrs.len()).sum::<usize>() <= INSTRS
-                && loads.len() + stored(&members).len() <= BINDINGS
+                && budget.allows(loads.chain(stored(&members)), 0)
         };
         let producer = tree.leaves.iter().filter_map(|leaf| kernel_of[leaf.0]).max();
         // Failing that, the last kernel will do if it is a plain loop of the same size.
@@ -98,7 +117,13 @@ pub(super) fn fuse(program: &Program, enabled: bool) -> Vec<Vec<Draft>> {
     drafts
 }
 
-fn inline(program: &Program, instrs: &[&Instr], phases: &[usize], enabled: bool) -> Vec<Tree> {
+fn inline(
+    program: &Program,
+    instrs: &[&Instr],
+    phases: &[usize],
+    budget: Budget,
+    enabled: bool,
+) -> Vec<Tree> {
     let mut writer: Vec<Option<usize>> = vec![None; program.tensors.len()];
     let mut uses = vec![0_usize; program.tensors.len()];
     let mut is_choice = vec![false; program.tensors.len()];
@@ -129,7 +154,10 @@ fn inline(program: &Program, instrs: &[&Instr], phases: &[usize], enabled: bool)
                     && !multiplies
                     && !instrs[source].folds()
                     && program.tensors[tensor].location.is_none()
-                    && tree.leaves.len() + trees[source].leaves.len() + still_to_read < BINDINGS - 1
+                    && budget.allows(
+                        tree.leaves.iter().chain(&trees[source].leaves).map(|leaf| leaf.0),
+                        still_to_read + 2,
+                    )
                     && tree.instrs.len() + trees[source].instrs.len() <= INSTRS / 2
             });
             match inlined {

@@ -3,18 +3,20 @@
 use std::collections::HashMap;
 
 use crate::program::formula::Formula;
-use crate::program::{Fold, Instr, Linear, Read, Size, Tensor, TensorId};
+use crate::program::{Fold, Instr, Read, Size, Tensor, TensorId};
 
 /// A kernel as fusion makes it, still with the program's own tensors.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Draft {
-    /// The first is the head: it sets the loop, and is the only one that may fold.
+    /// The first is the head: it sets the loop, and is the only one that may fold, but for `passes`.
     pub instrs: Vec<Instr>,
     /// The results that go to memory. The others stay in registers.
     pub stored: Vec<TensorId>,
     /// The tensor, if any, that a scatter joins its values into.
     pub atomic: Option<(TensorId, Atomic)>,
     pub side_sums: Option<SideSums>,
+    /// In a kernel on lines: the results of its folds, in their order. Each has one value for a line.
+    pub passes: Vec<TensorId>,
 }
 
 /// How a scatter's results are held as whole numbers, which join alike in any order.
@@ -43,8 +45,6 @@ pub(super) struct SideSums {
 pub(super) struct Operand {
     pub size: Size,
     pub stored: bool,
-    /// Whether it is bound for writing. A buffer that a dispatch writes can't also be bound read-only.
-    pub writable: bool,
     pub atomic: Option<Atomic>,
 }
 
@@ -53,11 +53,17 @@ pub(super) struct Kernel {
     pub tensors: Vec<Operand>,
     pub instrs: Vec<Instr>,
     pub side_sums: Option<SideSums>,
+    pub passes: Vec<TensorId>,
 }
 
 impl Kernel {
     pub fn head(&self) -> &Instr {
         &self.instrs[0]
+    }
+
+    /// Whether, in a kernel on lines, a result has a value for each element of a line.
+    pub fn is_spread(&self, tensor: TensorId) -> bool {
+        !self.passes.is_empty() && self.tensors[tensor].size != self.tensors[self.head().out].size
     }
 
     /// The tensors that are in memory, in the order of their bindings.
@@ -68,6 +74,12 @@ impl Kernel {
 }
 
 impl Draft {
+    /// The tensor of each read from memory.
+    pub fn loads(&self) -> impl Iterator<Item = TensorId> {
+        let reads = self.instrs.iter().flat_map(Instr::tensors_read);
+        reads.filter(|&tensor| self.instrs.iter().all(|instr| instr.out != tensor))
+    }
+
     /// The kernel, and the program's tensor for each of its bindings.
     pub fn kernel(&self, tensors: &[Tensor]) -> (Kernel, Vec<TensorId>) {
         let mut order: Vec<TensorId> = Vec::new();
@@ -78,7 +90,7 @@ impl Draft {
                 order.len() - 1
             })
         };
-        for &tensor in std::iter::once(&self.instrs[0].out).chain(&self.stored) {
+        for &tensor in std::iter::once(&self.instrs[0].out).chain(&self.stored).chain(&self.passes) {
             number(tensor, &mut order);
         }
         let (mut instrs, mut next) = (Vec::new(), 0);
@@ -94,16 +106,14 @@ impl Draft {
             }
             next += 1;
         }
-        let slot = |tensor: TensorId| tensors[tensor].location.map(|location| location.slot);
         let operand = |&tensor: &TensorId| Operand {
             size: tensors[tensor].size,
             stored: self.stored.contains(&tensor),
             atomic: self.atomic.filter(|(own, _)| *own == tensor).map(|(_, atomic)| atomic),
-            writable: slot(tensor).is_none()
-                || self.stored.iter().any(|&stored| slot(stored) == slot(tensor)),
         };
         let side_sums = self.side_sums.map(|sums| SideSums { out: numbers[&sums.out], ..sums });
-        let kernel = Kernel { tensors: order.iter().map(operand).collect(), instrs, side_sums };
+        let passes = self.passes.iter().map(|fold| numbers[fold]).collect();
+        let kernel = Kernel { tensors: order.iter().map(operand).collect(), instrs, side_sums, passes };
         let bound = kernel.bound().map(|local| order[local]).collect();
         (kernel, bound)
     }
@@ -121,8 +131,8 @@ impl Draft {
                 kept: 1,
                 rows_axis: size.batched.then_some(0),
                 fold: self.instrs[0].fold,
-                formula: Formula::record(1, |v| v[0]).0,
-                reads: vec![plain_read(partial, vec![1, pitch as isize])],
+                formula: Formula::identity(),
+                reads: vec![Read::plain(Some(partial), vec![1, pitch as isize])],
             };
             (partial, join)
         };
@@ -146,30 +156,16 @@ impl Draft {
         let (atomic, size) = (if is_max { Atomic::Peaks } else { Atomic::Sums }, tensors[result].size);
         let words = Size { len: atomic.words() * size.len, ..size };
         tensors.push(Tensor { size: words, location: None, ..tensors[result].clone() });
-        let map = |out, len, formula, reads| Instr {
-            out,
-            dims: vec![len],
-            kept: 1,
-            rows_axis: size.batched.then_some(0),
-            fold: Fold::Sum,
-            formula,
-            reads,
-        };
         let zero = Formula::record(1, |v| v[0].constant(0.0)).0;
         let clear = Self {
-            instrs: vec![map(sums, words.len, zero, Vec::new())],
+            instrs: vec![Instr::map(sums, vec![words.len], size.batched, zero, Vec::new())],
             stored: vec![sums],
             ..Self::default()
         };
         let mut rest = Self { atomic: Some((sums, atomic)), ..self.clone() };
         let mut add = Self { stored: vec![sums], ..rest.clone() };
         (add.instrs[0].out, add.instrs[0].kept) = (sums, add.instrs[0].dims.len());
-        rest.instrs[0] =
-            map(result, size.len, Formula::record(1, |v| v[0]).0, vec![plain_read(sums, vec![1])]);
+        rest.instrs[0] = Instr::copy(result, size, sums);
         [clear, add, rest]
     }
-}
-
-fn plain_read(tensor: TensorId, strides: Vec<isize>) -> Read {
-    Read { tensor: Some(tensor), at: Linear { offset: 0, strides }, guards: Vec::new() }
 }

@@ -3,6 +3,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::bundle::MOST_WORDS;
+use super::fuse::MOST_TENSORS;
 use super::kernel::{Draft, Kernel};
 use super::{Target, chain};
 use crate::program::{Tensor, TensorId};
@@ -10,7 +12,7 @@ use crate::program::{Tensor, TensorId};
 /// A kernel counts as small if none of its tensors has more elements than this.
 const SMALL: usize = 1 << 17;
 /// Their offsets must fit in a uniform buffer.
-const MOST_INSTANCES: usize = 256;
+const MOST_INSTANCES: usize = MOST_WORDS / MOST_TENSORS;
 
 /// Groups one phase's kernels. The members of a group are equal and don't depend on each other.
 pub(super) fn merge(drafts: Vec<Draft>, tensors: &[Tensor], target: &Target) -> Vec<Vec<Draft>> {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::Target;
 use super::kernel::Kernel;
 use super::tiles::{ProductMethod, choose_product};
-use super::wgsl::{Stride, stride};
+use super::wgsl::{Stride, loads_quads, stride};
 use crate::base::{Error, Result};
 use crate::program::{Contraction, Fold, Instr, Size};
 
@@ -52,12 +52,15 @@ impl AdapterClass {
     /// Roughly how many invocations keep such an adapter busy.
     pub(super) fn busy(self) -> usize {
         match self {
-            Self::Discrete => 1 << 15,
-            Self::Integrated => 1 << 13,
+            Self::Discrete => 1 << 17,
+            Self::Integrated => 1 << 14,
             Self::Software => 64,
         }
     }
 }
+
+/// The invocations of a workgroup on a GPU. All kernels have as many, so that any can share a dispatch.
+pub(super) const THREADS: usize = 256;
 
 /// The most terms that one invocation adds in a row. It bounds the rounding error, and keeps far
 /// below the 65,535 turns after which lavapipe 22 silently ends a loop.
@@ -127,14 +130,36 @@ impl Method {
                 AdapterClass::Software => {
                     (32, (size.for_rows(capacity) / 1024).clamp(1, 32).next_power_of_two())
                 }
-                _ => (128, 1),
+                _ => (THREADS, 1),
             };
             let wide = size.len.is_multiple_of(4) && !matches!(head.fold, Fold::Scatter { .. });
             return Self::Map { wide, threads, repeats };
         }
         match product_sizes(head, capacity) {
-            Some([g, m, n, k]) => Self::Product(choose_product(target, [g * instances, m, n, k])),
-            None => Self::Fold(choose_fold(head, target, instances)),
+            Some([g, m, n, k]) => {
+                let can_wait = !kernel.tensors[head.out].size.batched;
+                Self::Product(choose_product(target, [g * instances, m, n, k], can_wait))
+            }
+            // A kernel on lines was formed because its folds need no splitting when it runs alone.
+            None => {
+                Self::Fold(choose_fold(head, target, if kernel.passes.is_empty() { instances } else { 1 }))
+            }
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Map { .. } => "map",
+            Self::Fold(_) => "fold",
+            Self::Product(_) => "product",
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        match self {
+            Self::Map { threads, .. } => *threads,
+            Self::Fold(fold) => fold.slots * fold.lanes,
+            Self::Product(product) => product.threads(),
         }
     }
 
@@ -165,15 +190,32 @@ impl Method {
 
 impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Map { .. } => write!(f, "map")?,
-            Self::Fold(_) => write!(f, "fold")?,
-            Self::Product(ProductMethod { tile, lanes, .. }) => {
-                write!(f, "product, {}×{} tiles of {}×{}", lanes[0], lanes[1], tile[0], tile[1])?;
+        f.write_str(self.name())?;
+        if let Self::Product(ProductMethod { tile, lanes, slices, .. }) = self {
+            write!(f, ", {}×{} tiles of {}×{}", lanes[0], lanes[1], tile[0], tile[1])?;
+            if *slices > 1 {
+                write!(f, " in {slices} slices")?;
             }
         }
         if self.splits() > 1 { write!(f, ", in {} chunks", self.splits()) } else { Ok(()) }
     }
+}
+
+/// A product whose m and n end with the axis along which their operand runs, where that lets it load quads. In a
+/// filter's gradient that is the image's channels, though the result has the taps last.
+pub(super) fn product_shape(head: &Instr) -> Option<Contraction> {
+    let mut shape = Contraction::of(head)?;
+    for (read, own) in [(&head.reads[shape.a], &mut shape.m), (&head.reads[shape.b], &mut shape.n)] {
+        let mut turned = own.clone();
+        turned.sort_by_key(|&axis| read.at.strides[axis] == 1 && head.rows_axis != Some(axis));
+        if !loads_quads(read, head, own)
+            && !loads_quads(read, head, &shape.k)
+            && loads_quads(read, head, &turned)
+        {
+            *own = turned;
+        }
+    }
+    Some(shape)
 }
 
 /// [g, m, n, k], unless a tile would be a single row or column.
@@ -207,9 +249,9 @@ pub(super) fn choose_fold(head: &Instr, target: &Target, instances: usize) -> Fo
     } else {
         // Share a result among invocations until the chip is full, or so that their loads are adjacent.
         let wanted = (class.busy() / (results * instances)).max(if along_fold { 32 } else { 1 });
-        let most = if along_fold { 256 } else { 256 / results.min(16) };
+        let most = if along_fold { THREADS } else { THREADS / results.min(16) };
         let lanes = 1 << wanted.min(most).min(depth / 8).max(1).ilog2();
-        ((128 / lanes).max(if along_fold { 1 } else { 256 / most.next_power_of_two() }), lanes)
+        (THREADS / lanes, lanes)
     };
     let wanted = class.busy() / (results * instances * lanes);
     FoldMethod {

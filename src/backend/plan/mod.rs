@@ -1,21 +1,25 @@
 //! The planner: turns a program into dispatches of WGSL kernels on a few buffers. It needs no device.
 
+mod assemble;
 mod bias;
+mod bundle;
 mod chain;
 pub(crate) mod choices;
 mod fuse;
 mod kernel;
+mod layout;
+mod lines;
 mod merge;
 mod method;
 pub(crate) mod peaks;
 pub(crate) mod tiles;
 mod wgsl;
 
-use std::collections::HashMap;
-
 use crate::backend::memory::{ALIGNMENT, Slabs};
-use crate::program::{Contraction, Fold, Location, Program, Tensor, TensorId};
+use crate::program::{Cycle, Fold, Location, Program, Tensor, TensorId};
+use assemble::Assembler;
 pub(crate) use choices::Choices;
+use fuse::Budget;
 use kernel::{Draft, Kernel};
 pub use method::AdapterClass;
 use method::{Grid, Method};
@@ -36,6 +40,10 @@ pub(crate) struct Target {
     /// Runs each product by the entry of this number in [`tiles::product_candidates`], in place of the
     /// one estimated to be fastest. A product with fewer candidates keeps the estimate's.
     pub candidate: Option<usize>,
+    /// Likewise cuts each product's sum by the entry of this number in [`tiles::SPLIT_FACTORS`].
+    pub splitting: Option<usize>,
+    /// Whether kernels of different code may share a dispatch. Tuning times them apart.
+    pub bundling: bool,
     /// Whether narrow layers run in one kernel, in place of what is best for the class.
     pub chaining: Option<bool>,
 }
@@ -51,8 +59,15 @@ impl Target {
             eight_lanes: false,
             fusion: true,
             candidate: None,
+            splitting: None,
+            bundling: true,
             chaining: None,
         }
+    }
+
+    /// A software adapter runs one workgroup for each core, so it has no idle chip to fill.
+    fn bundles(&self) -> bool {
+        self.fusion && self.bundling && self.class != AdapterClass::Software
     }
 
     /// A chain lives on workgroup memory and barriers, which are slow on a software adapter.
@@ -69,7 +84,7 @@ pub(crate) struct Module {
 }
 
 /// A range of a buffer, in elements.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Binding {
     pub buffer: usize,
     pub range: std::ops::Range<usize>,
@@ -78,11 +93,10 @@ pub(crate) struct Binding {
 pub(crate) struct Dispatch {
     pub module: usize,
     pub bindings: Vec<Binding>,
-    /// For each layer served, where its tensors start within the bindings.
-    pub offsets: Vec<[u32; 8]>,
-    /// The layers that run side by side, each on a grid of its own.
-    pub instances: usize,
-    pub grid: Grid,
+    /// Where each tensor of each layer starts within its binding.
+    pub offsets: Vec<u32>,
+    /// For each kernel: the workgroups of one layer, and the layers that it serves.
+    grids: Vec<(Grid, usize)>,
     /// What it computes, for people.
     pub label: String,
     /// The key in [`Choices`] of the product that it runs or completes.
@@ -92,16 +106,23 @@ pub(crate) struct Dispatch {
     pub bytes: usize,
 }
 
+impl Dispatch {
+    pub fn workgroups(&self, rows: usize) -> usize {
+        self.grids.iter().map(|(grid, layers)| grid.workgroups(rows) * layers).sum()
+    }
+}
+
 pub(crate) struct Plan {
     pub target: Target,
     /// The elements of each buffer: the program's slots, then the slabs.
     pub buffers: Vec<usize>,
     pub modules: Vec<Module>,
     pub phases: Vec<Vec<Dispatch>>,
+    pub cycle: Cycle,
 }
 
 /// Equal kernels that can run together, with each one's bound tensors.
-struct KernelGroup {
+struct Step {
     kernel: Kernel,
     method: Method,
     instances: Vec<Vec<TensorId>>,
@@ -110,16 +131,31 @@ struct KernelGroup {
 
 /// What becomes a dispatch.
 enum Work {
-    KernelGroup(KernelGroup),
+    Kernels(Vec<Step>),
     Chain(chain::Chain),
 }
 
 impl Work {
-    fn tensors(&self) -> Vec<TensorId> {
+    /// The tensors in memory, each with whether it is stored.
+    fn uses(&self) -> Vec<(TensorId, bool)> {
+        let mut uses = Vec::new();
         match self {
-            Self::KernelGroup(step) => step.instances.concat(),
-            Self::Chain(chain) => chain.tensors().collect(),
+            Self::Kernels(steps) => {
+                for Step { kernel, instances, .. } in steps {
+                    let stored = Vec::from_iter(kernel.bound().map(|local| kernel.tensors[local].stored));
+                    uses.extend(
+                        instances.iter().flat_map(|own| own.iter().copied().zip(stored.iter().copied())),
+                    );
+                }
+            }
+            Self::Chain(chain) => {
+                for chain::Stage { kind, tensors } in &chain.stages {
+                    let stored = kind.bound.iter().map(|&(local, _)| kind.kernel.tensors[local].stored);
+                    uses.extend(tensors.iter().copied().zip(stored));
+                }
+            }
         }
+        uses
     }
 }
 
@@ -133,105 +169,83 @@ impl Plan {
     pub fn tuned(program: &Program, mut target: Target, choices: &Choices) -> Self {
         target.chaining =
             target.chaining.or(choices.get(&choices::chaining_key(&target)).map(|&choice| choice > 0));
-        let mut tensors = program.tensors.clone();
-        let phases = arrange(program, &target, choices, &mut tensors);
-        let (buffers, places) = allocate(program, &tensors, &phases, &target);
-        let mut plan = Self { target, buffers, modules: Vec::new(), phases: Vec::new() };
-        let mut known = HashMap::new();
-        for works in &phases {
-            let mut dispatches = Vec::new();
-            for work in works {
-                let step = match work {
-                    Work::KernelGroup(step) => step,
-                    Work::Chain(chain) => {
-                        let Some(dispatch) = chain.dispatch(&mut plan, &tensors, &places) else {
-                            return Self::tuned(program, Target { chaining: Some(false), ..target }, choices);
-                        };
-                        dispatches.push(dispatch);
-                        continue;
-                    }
-                };
-                // A binding covers at most one buffer, so layers whose tensors lie further apart are parted here.
-                let share_bindings = |a: &Vec<TensorId>, b: &Vec<TensorId>| {
-                    let fits = |slot: usize| plan.buffers[slot] <= target.binding_limit;
-                    a.iter()
-                        .zip(b)
-                        .all(|(&a, &b)| a == b || places[a].slot == places[b].slot && fits(places[a].slot))
-                };
-                for instances in Vec::from_iter(step.instances.chunk_by(share_bindings)) {
-                    let KernelGroup { kernel, method, .. } = step;
-                    let module = *known.entry((kernel, method, instances.len())).or_insert_with(|| {
-                        let writable = kernel.bound().map(|tensor| kernel.tensors[tensor].writable).collect();
-                        plan.add_module(
-                            &method.to_string(),
-                            wgsl::module(kernel, method, instances.len()),
-                            writable,
-                        )
-                    });
-                    dispatches.push(dispatch(module, step, instances, &tensors, &places, target.capacity));
-                }
-            }
-            plan.phases.push(dispatches);
-        }
-        plan
+        // Kernels count on their temporaries sharing a few slabs. Where they don't, each gets a binding of its own.
+        let apart = Target { chaining: Some(false), ..target };
+        let attempts = [(target, true), (apart, true), (apart, false)];
+        let plan =
+            attempts.into_iter().find_map(|(target, shares)| Self::attempt(program, target, choices, shares));
+        plan.expect("each kernel has a binding for each tensor")
     }
 
-    /// `method` describes the kernel; up to its first comma it names it.
-    fn add_module(&mut self, method: &str, source: String, writable: Vec<bool>) -> usize {
-        let name = format!("{:02}-{}", self.modules.len(), method.split(',').next().unwrap_or_default());
-        self.modules.push(Module { name, source, writable });
-        self.modules.len() - 1
+    fn attempt(program: &Program, target: Target, choices: &Choices, shares_bindings: bool) -> Option<Self> {
+        let (tensors, phases) = arrange(program, &target, choices, shares_bindings);
+        let (buffers, places) = allocate(program, &tensors, &phases, &target);
+        let plan =
+            Self { target, buffers, modules: Vec::new(), phases: Vec::new(), cycle: program.cycle.clone() };
+        let mut assembler = Assembler::new(plan, &tensors, &places);
+        for works in &phases {
+            let dispatches: Option<Vec<_>> = works.iter().map(|work| assembler.dispatches(work)).collect();
+            assembler.plan.phases.push(dispatches?.into_iter().flatten().collect());
+        }
+        Some(assembler.plan)
+    }
+
+    /// The dispatches of a run of these phases.
+    pub fn dispatches(&self, phases: std::ops::Range<usize>) -> usize {
+        phases.map(|phase| self.phases[phase].len() * self.cycle.times_of(phase)).sum()
     }
 
     /// The memory that playing it takes: the buffers, each dispatch's offsets, and the run-time sizes.
     pub fn elements(&self) -> usize {
-        let offsets = self.phases.iter().flatten().map(|dispatch| dispatch.offsets.as_flattened().len());
+        let offsets = self.phases.iter().flatten().map(|dispatch| dispatch.offsets.len());
         let uniforms = offsets.map(|len| len.next_multiple_of(ALIGNMENT)).chain([4]);
         self.buffers.iter().copied().chain(uniforms).fold(0, usize::saturating_add)
     }
 }
 
-/// Fuses, merges and chains each phase's instructions. `tensors` gets those that this adds.
+/// Takes each phase through the passes. Also returns the tensors, with those that the passes add.
 fn arrange(
     program: &Program,
     target: &Target,
     choices: &Choices,
-    tensors: &mut Vec<Tensor>,
-) -> Vec<Vec<Work>> {
-    let fused = fuse::fuse(program, target.fusion);
-    let mut readers = vec![0; tensors.len()];
-    let reads = fused.iter().flatten().flat_map(|draft| &draft.instrs).flat_map(|instr| instr.tensors_read());
-    reads.for_each(|tensor| readers[tensor] += 1);
+    shares_bindings: bool,
+) -> (Vec<Tensor>, Vec<Vec<Work>>) {
+    let program = layout::with_copies(program, target.capacity, target.binding_limit);
+    let budget = Budget { tensors: &program.tensors, shares_bindings };
+    let mut phases = fuse::fuse(&program, budget, target.fusion);
+    if target.fusion {
+        phases = phases.into_iter().map(|drafts| bias::join(drafts, budget, target.capacity)).collect();
+    }
+    let (mut tensors, mut readers) = (program.tensors.clone(), vec![0; program.tensors.len()]);
+    phases.iter().flatten().flat_map(Draft::loads).for_each(|tensor| readers[tensor] += 1);
     let arrange_phase = |drafts: Vec<Draft>| {
-        let groups = match target.fusion {
-            true => merge::merge(bias::join(drafts, tensors, target.capacity), tensors, target),
+        let mut groups = match target.fusion {
+            true => merge::merge(lines::join(drafts, budget, &mut readers, target), &tensors, target),
             false => drafts.into_iter().map(|draft| vec![draft]).collect(),
         };
-        let (mut works, mut next) = (Vec::new(), 0);
-        while next < groups.len() {
-            let chain = target
-                .chains()
-                .then(|| chain::Chain::new(&groups[next..], tensors, &readers, target.capacity));
-            if let Some(chain) = chain.flatten() {
-                next += chain.stages.len();
+        groups.reverse();
+        let mut works = Vec::new();
+        loop {
+            if target.chains()
+                && let Some(chain) = chain::Chain::take(&mut groups, &mut tensors, &readers, target)
+            {
                 works.push(Work::Chain(chain));
-            } else {
-                let product = choices::product_key(&groups[next][0].instrs[0], groups[next].len(), target);
-                let candidate =
-                    target.candidate.or(product.as_ref().and_then(|key| choices.get(key).copied()));
-                add_steps(
-                    &groups[next],
-                    &Target { candidate, ..*target },
-                    product.as_deref(),
-                    tensors,
-                    &mut works,
-                );
-                next += 1;
+                continue;
             }
+            let Some(group) = groups.pop() else { break };
+            let product = choices::product_key(&group[0].instrs[0], group.len(), target);
+            let chosen = |key: Option<String>| choices.get(&key?).copied();
+            let target = Target {
+                candidate: target.candidate.or(chosen(product.clone())),
+                splitting: target.splitting.or(chosen(product.as_deref().map(choices::splitting_key))),
+                ..*target
+            };
+            add_steps(&group, &target, product.as_deref(), &mut tensors, &mut works);
         }
-        works
+        if target.bundles() { bundle::bundle(works) } else { works }
     };
-    fused.into_iter().map(arrange_phase).collect()
+    let phases = phases.into_iter().map(arrange_phase).collect();
+    (tensors, phases)
 }
 
 /// Chooses a group's method, and adds its step, or several for a scatter or a fold that is split.
@@ -259,12 +273,12 @@ fn add_steps(
         };
         let (kernel, instances) =
             (group[0].kernel(tensors).0, group.iter().map(|draft| draft.kernel(tensors).1).collect());
-        works.push(Work::KernelGroup(KernelGroup {
+        works.push(Work::Kernels(vec![Step {
             kernel,
             method,
             instances,
             product: product.map(str::to_owned),
-        }));
+        }]));
     }
 }
 
@@ -275,13 +289,14 @@ fn allocate(
     phases: &[Vec<Work>],
     target: &Target,
 ) -> (Vec<usize>, Vec<Location>) {
-    let uses = phases.iter().map(|works| works.iter().map(|work| work.tensors().into_iter()));
+    let touched = |work: &Work| work.uses().into_iter().map(|(tensor, _)| tensor);
+    let uses = phases.iter().map(|works| works.iter().map(touched));
     let deaths = crate::program::lifetimes::last_uses(tensors.len(), uses);
     let len = |tensor: TensorId| tensors[tensor].size.for_rows(target.capacity);
     let mut slabs = Slabs::new(target.binding_limit);
     let mut taken: Vec<Option<(usize, usize)>> = vec![None; tensors.len()];
     for (work, dying) in phases.iter().flatten().zip(deaths) {
-        for tensor in work.tensors().into_iter().filter(|&tensor| tensors[tensor].location.is_none()) {
+        for tensor in touched(work).filter(|&tensor| tensors[tensor].location.is_none()) {
             taken[tensor].get_or_insert_with(|| slabs.take(len(tensor)));
         }
         for (tensor, place) in dying.into_iter().filter_map(|tensor| Some((tensor, taken[tensor]?))) {
@@ -295,43 +310,4 @@ fn allocate(
         .map(|(tensor, place)| tensor.location.unwrap_or(in_slab(place.unwrap_or_default())));
     let slots = program.slots.iter().map(|slot| slot.for_rows(target.capacity).next_multiple_of(4));
     (slots.chain(slabs.lens).collect(), places.collect())
-}
-
-fn dispatch(
-    module: usize,
-    step: &KernelGroup,
-    instances: &[Vec<TensorId>],
-    tensors: &[Tensor],
-    places: &[Location],
-    capacity: usize,
-) -> Dispatch {
-    let len = |tensor: TensorId| tensors[tensor].size.for_rows(capacity);
-    let mut offsets = vec![[0; 8]; instances.len()];
-    let mut bindings = Vec::new();
-    for number in 0..instances[0].len() {
-        let all = || instances.iter().map(|bound| bound[number]);
-        let start = all().map(|tensor| places[tensor].offset).min().unwrap_or(0) / ALIGNMENT * ALIGNMENT;
-        let end =
-            all().map(|tensor| places[tensor].offset + len(tensor)).max().unwrap_or(0).next_multiple_of(4);
-        offsets
-            .iter_mut()
-            .zip(all())
-            .for_each(|(offsets, tensor)| offsets[number] = (places[tensor].offset - start) as u32);
-        bindings.push(Binding { buffer: places[instances[0][number]].slot, range: start..end });
-    }
-    let head = step.kernel.head();
-    let others =
-        if instances.len() > 1 { format!(" and {} more", instances.len() - 1) } else { String::new() };
-    let steps = head.extent(0..head.dims.len()).for_rows(capacity) as f64;
-    Dispatch {
-        module,
-        bindings,
-        offsets,
-        instances: instances.len(),
-        grid: step.method.grid(head),
-        label: format!("{}{others}: {head}, {}", tensors[instances[0][0]].label, step.method),
-        product: step.product.clone(),
-        flops: if Contraction::of(head).is_some() { 2.0 * steps * instances.len() as f64 } else { 0.0 },
-        bytes: instances.iter().flatten().map(|&tensor| 4 * len(tensor)).sum(),
-    }
 }

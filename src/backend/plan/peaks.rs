@@ -9,7 +9,13 @@ pub(crate) fn plan(target: Target) -> Plan {
     // Past the caches of most devices.
     let len = target.binding_limit.min(1 << 25) / 4096 * 4096;
     let multiplying = if target.class == AdapterClass::Software { 64 } else { 8192 };
-    let mut plan = Plan { target, buffers: vec![len; 2], modules: Vec::new(), phases: vec![Vec::new()] };
+    let mut plan = Plan {
+        target,
+        buffers: vec![len; 2],
+        modules: Vec::new(),
+        phases: vec![Vec::new()],
+        cycle: Default::default(),
+    };
     for (name, groups, turns) in [("arithmetic", multiplying.min(len / 256), 64), ("copy", len / 4096, 16)] {
         let (arithmetic, mut values) = (name == "arithmetic", Values::default());
         let source = values
@@ -19,9 +25,8 @@ pub(crate) fn plan(target: Target) -> Plan {
         plan.phases[0].push(Dispatch {
             module: plan.modules.len(),
             bindings: [0, 1].map(|buffer| Binding { buffer, range: 0..len }).into(),
-            offsets: vec![[0; 8]],
-            instances: 1,
-            grid: Grid(vec![(Size::fixed(groups), 1)]),
+            offsets: vec![0],
+            grids: vec![(Grid(vec![(Size::fixed(groups), 1)]), 1)],
             label: name.to_owned(),
             product: None,
             // A turn has 64 multiply-adds of four lanes.

@@ -20,49 +20,68 @@ pub(crate) struct ProductMethod {
     /// Results for each invocation, and invocations in a workgroup, along m and n.
     pub tile: [usize; 2],
     pub lanes: [usize; 2],
+    /// So many sets of those invocations share the terms out. That fills a chip with no second kernel.
+    pub slices: usize,
     pub sharing: Sharing,
     pub split: Split,
 }
 
-type Tiling = ([usize; 2], [usize; 2], Sharing);
+/// The tile, the lanes, the slices and the sharing.
+type Tiling = ([usize; 2], [usize; 2], usize, Sharing);
 
-/// For GPUs. Each stages at most 16 KiB. Integrated ones do without the first two.
-const STAGED: [Tiling; 8] = [
-    ([8, 8], [16, 16], Sharing::Staged(16)),
-    ([8, 8], [16, 8], Sharing::Staged(16)),
-    ([8, 4], [8, 16], Sharing::Staged(16)),
-    ([4, 4], [16, 16], Sharing::Staged(32)),
-    ([4, 4], [8, 8], Sharing::Staged(16)),
-    ([4, 4], [32, 2], Sharing::Staged(8)),
-    ([4, 4], [2, 32], Sharing::Staged(8)),
-    ([4, 4], [4, 16], Sharing::Staged(16)),
+/// For GPUs. Each has 256 invocations, and stages at most a 4 × 4 block for each. Integrated ones do without
+/// the first three.
+const STAGED: [Tiling; 10] = [
+    ([8, 8], [16, 16], 1, Sharing::Staged(16)),
+    ([8, 8], [16, 8], 2, Sharing::Staged(16)),
+    ([8, 8], [8, 8], 4, Sharing::Staged(32)),
+    ([4, 4], [16, 16], 1, Sharing::Staged(32)),
+    ([4, 4], [32, 8], 1, Sharing::Staged(16)),
+    ([4, 4], [8, 32], 1, Sharing::Staged(16)),
+    ([4, 4], [8, 8], 4, Sharing::Staged(64)),
+    ([4, 4], [4, 4], 16, Sharing::Staged(128)),
+    ([4, 4], [32, 2], 4, Sharing::Staged(16)),
+    ([4, 4], [2, 32], 4, Sharing::Staged(16)),
 ];
+
+/// What tuning multiplies a product's chunks by.
+pub(crate) const SPLIT_FACTORS: [f64; 4] = [0.0, 0.5, 2.0, 4.0];
 
 pub(crate) fn tilings(target: &Target) -> Vec<Tiling> {
     match target.class {
         AdapterClass::Discrete => STAGED.to_vec(),
-        AdapterClass::Integrated => STAGED[2..].to_vec(),
+        AdapterClass::Integrated => STAGED[3..].to_vec(),
         AdapterClass::Software => {
             let tiles = [[4, 4], [8, 4], [4, 8], [8, 8], [16, 16]].into_iter();
             let plain =
-                tiles.flat_map(|tile| [[1, 8], [8, 1], [2, 4]].map(|lanes| (tile, lanes, Sharing::None)));
-            let shuffled = [[32, 4], [32, 8], [64, 4]].map(|tile| (tile, [1, 8], Sharing::Shuffled));
+                tiles.flat_map(|tile| [[1, 8], [8, 1], [2, 4]].map(|lanes| (tile, lanes, 1, Sharing::None)));
+            let shuffled = [[32, 4], [32, 8], [64, 4]].map(|tile| (tile, [1, 8], 1, Sharing::Shuffled));
             plain.chain(shuffled.into_iter().filter(|_| target.eight_lanes)).collect()
         }
     }
 }
 
 impl ProductMethod {
+    pub fn threads(&self) -> usize {
+        self.lanes[0] * self.lanes[1] * self.slices
+    }
+
+    /// With its sum of `depth` terms cut into about `wanted` chunks.
+    fn cut(self, depth: usize, wanted: usize) -> Self {
+        let shortest = if let Sharing::Staged(stage) = self.sharing { stage.max(64) } else { 512 };
+        Self { split: Split::of(depth, wanted, shortest, LONGEST_SUM * self.slices.min(4)), ..self }
+    }
+
     /// For one chunk of a product with sizes [g, m, n, k].
     fn invocations(&self, [g, m, n, _]: [usize; 4]) -> usize {
         let along =
             |len: usize, side: usize| len.div_ceil(self.tile[side] * self.lanes[side]) * self.lanes[side];
-        g * along(m, 0) * along(n, 1)
+        g * along(m, 0) * along(n, 1) * self.slices
     }
 
     /// An estimate of the time, in multiplications by one invocation.
-    fn cost(&self, class: AdapterClass, sizes: [usize; 4]) -> f64 {
-        let Self { tile, lanes, sharing, split } = *self;
+    fn cost(&self, class: AdapterClass, sizes: [usize; 4], can_wait: bool) -> f64 {
+        let Self { tile, lanes, slices, sharing, split } = *self;
         let area = tile[0] * tile[1];
         // One step of k. On lavapipe, loading a value takes as long as 16 multiplications, and
         // newer versions are quicker where all lanes have the same address.
@@ -79,7 +98,18 @@ impl ProductMethod {
         let invocations = self.invocations(sizes) * split.count;
         let each = (step * split.chunk.min(sizes[3]) + storing) as f64;
         match sharing {
-            Sharing::Staged(_) => invocations.max(class.busy() / 4) as f64 * each,
+            Sharing::Staged(stage) => {
+                let each = step * split.chunk.min(sizes[3]).next_multiple_of(stage) / slices
+                    + storing
+                    + 2 * area * slices;
+                // A large tile hides waiting by itself, and so needs fewer invocations.
+                let busy = class.busy() / if area > 16 { 4 } else { 2 };
+                // The chunks are added in a dispatch that a weight's gradient shares, and other results wait for.
+                let joining = 30 * sizes[..3].iter().product::<usize>() * split.count
+                    + if can_wait { 0 } else { 400 * class.busy() };
+                invocations.max(busy) as f64 * each as f64
+                    + if split.count > 1 { joining as f64 } else { 0.0 }
+            }
             // A software adapter takes a second to compile a large tile. That is spread over some
             // thousand steps, so that small products get small tiles and start at once.
             _ => {
@@ -91,36 +121,43 @@ impl ProductMethod {
 
 /// The chunks that keep a long sum's operands within a processor's cache, as far as their partial results
 /// stay small. Without them, a wide layer's weight gradient slows down as the batch grows.
-fn chunks_for_cache(class: AdapterClass, [g, m, n, k]: [usize; 4]) -> usize {
+fn chunks_for_cache([g, m, n, k]: [usize; 4]) -> usize {
     const CACHED: usize = 1 << 19;
     const PARTIAL_RESULTS: usize = 1 << 24;
     let fitting = k / (CACHED / m.min(n)).max(512);
-    if class == AdapterClass::Software && k > 2 * m.max(n) {
-        fitting.min(PARTIAL_RESULTS / (g * m * n))
-    } else {
-        1
-    }
+    if k > 2 * m.max(n) { fitting.min(PARTIAL_RESULTS / (g * m * n)) } else { 1 }
 }
 
-/// Every way to run a product with sizes [g, m, n, k] on the target.
-pub(crate) fn product_candidates(target: &Target, sizes: [usize; 4]) -> Vec<ProductMethod> {
-    let method = |(tile, lanes, sharing): Tiling| {
-        let whole = ProductMethod { tile, lanes, sharing, split: Split { count: 1, chunk: sizes[3] } };
-        let shortest = if matches!(sharing, Sharing::Staged(_)) { 128 } else { 512 };
-        let wanted =
-            (target.class.busy() / whole.invocations(sizes)).max(chunks_for_cache(target.class, sizes));
-        ProductMethod { split: Split::of(sizes[3], wanted, shortest, LONGEST_SUM), ..whole }
+/// Each tiling of a product with sizes [g, m, n, k], with the chunks that suit it. `can_wait` says that only the
+/// parameters' gradients need its result.
+pub(crate) fn product_candidates(target: &Target, sizes: [usize; 4], can_wait: bool) -> Vec<ProductMethod> {
+    let method = |(tile, lanes, slices, sharing): Tiling| {
+        let whole =
+            ProductMethod { tile, lanes, slices, sharing, split: Split { count: 1, chunk: sizes[3] } };
+        let filling = target.class.busy() / whole.invocations(sizes);
+        if target.class == AdapterClass::Software {
+            return whole.cut(sizes[3], filling.max(chunks_for_cache(sizes)));
+        }
+        let counts = (0..=filling.max(1).ilog2()).map(|power| whole.cut(sizes[3], 1 << power));
+        cheapest(counts, target, sizes, can_wait)
     };
     tilings(target).into_iter().map(method).collect()
 }
 
-pub(super) fn choose_product(target: &Target, sizes: [usize; 4]) -> ProductMethod {
-    let candidates = product_candidates(target, sizes);
-    let cost = |method: &&ProductMethod| method.cost(target.class, sizes);
-    let cheapest = || candidates.iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
-    *target
-        .candidate
-        .and_then(|number| candidates.get(number))
-        .or_else(cheapest)
-        .expect("there are candidates")
+fn cheapest(
+    methods: impl Iterator<Item = ProductMethod>,
+    target: &Target,
+    sizes: [usize; 4],
+    can_wait: bool,
+) -> ProductMethod {
+    let costs = methods.map(|method| (method.cost(target.class, sizes, can_wait), method));
+    costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are candidates").1
+}
+
+pub(super) fn choose_product(target: &Target, sizes: [usize; 4], can_wait: bool) -> ProductMethod {
+    let candidates = product_candidates(target, sizes, can_wait);
+    let chosen = target.candidate.and_then(|number| candidates.get(number).copied());
+    let method = chosen.unwrap_or_else(|| cheapest(candidates.into_iter(), target, sizes, can_wait));
+    let factor = target.splitting.and_then(|number| SPLIT_FACTORS.get(number));
+    factor.map_or(method, |factor| method.cut(sizes[3], (factor * method.split.count as f64) as usize))
 }

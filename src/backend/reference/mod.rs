@@ -61,7 +61,7 @@ impl<T: Real> Interpreter<T> {
         rows: Rows,
         mut watch: impl FnMut(&mut Self, TensorId),
     ) {
-        for phase in phases {
+        for phase in self.program.cycle.order(phases) {
             let instrs = std::mem::take(&mut self.program.phases[phase]);
             for instr in &instrs {
                 self.execute(instr, rows);

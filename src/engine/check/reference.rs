@@ -135,10 +135,10 @@ impl<'a> Reference<'a> {
                         let rounded = |value: f32| if value.is_subnormal() { 0.0 } else { value.into() };
                         values.iter_mut().for_each(|value| *value = rounded(*value as f32));
                     }
-                    samples
-                        .entry(tensor)
-                        .or_default()
-                        .extend(values.iter().step_by((values.len() / SAMPLE) | 1));
+                    let sample = samples.entry(tensor).or_default();
+                    if sample.len() < 16 * SAMPLE {
+                        sample.extend(values.iter().step_by((values.len() / SAMPLE) | 1));
+                    }
                 }
             });
             sums.add(system, program, &piece, |location, len| Ok(self.cpu.read(location, len).to_vec()))?;

@@ -2,11 +2,25 @@
 
 use super::body::Needs;
 use super::template::Values;
-use crate::backend::plan::kernel::Atomic;
+use crate::backend::plan::kernel::{Atomic, Operand};
+
+/// A storage binding as a module declares it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::backend::plan) struct Buffer {
+    pub storage: Storage,
+    pub writable: bool,
+}
+
+impl Buffer {
+    pub(super) fn declaration(self, number: usize) -> String {
+        let (access, element) = (if self.writable { "read_write" } else { "read" }, self.storage.element());
+        format!("@group(0) @binding({}) var<storage, {access}> buffer{number}: array<{element}>;", number + 2)
+    }
+}
 
 /// The type of an array's elements.
-#[derive(Clone, Copy)]
-pub(super) enum Storage {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::backend::plan) enum Storage {
     Scalars,
     /// Can be written only four elements at a time.
     Vectors,
@@ -15,7 +29,16 @@ pub(super) enum Storage {
 }
 
 impl Storage {
-    pub fn element(self) -> &'static str {
+    pub fn of(operand: &Operand, vectors: bool) -> Self {
+        operand.atomic.map_or(if vectors { Self::Vectors } else { Self::Scalars }, Self::Atomic)
+    }
+
+    /// The number of the element at this offset in words.
+    pub fn element_at(self, offset: usize) -> usize {
+        offset
+    }
+
+    pub(super) fn element(self) -> &'static str {
         match self {
             Self::Scalars => "f32",
             Self::Vectors => "vec4f",
@@ -23,18 +46,15 @@ impl Storage {
         }
     }
 
-    /// Declares the storage binding of this number.
-    pub fn binding(self, number: usize, array: &str, writable: bool) -> String {
-        let access = if writable { "read_write" } else { "read" };
-        format!(
-            "@group(0) @binding({}) var<storage, {access}> {array}: array<{}>;",
-            number + 2,
-            self.element()
-        )
-    }
-
     /// The accessors that are needed for tensor `t`, which starts at element `base` of `array`.
-    pub fn accessors(self, t: usize, array: &str, base: &str, puts: bool, needs: &Needs) -> Vec<String> {
+    pub(super) fn accessors(
+        self,
+        t: usize,
+        array: &str,
+        base: &str,
+        puts: bool,
+        needs: &Needs,
+    ) -> Vec<String> {
         let (one, four) = match self {
             Self::Atomic(atomic) => {
                 let mut values = Values::default();
@@ -56,14 +76,15 @@ impl Storage {
                 [0, 1, 2, 3].map(|lane| format!("{} = value[{lane}];", lanes[lane])).join(" "),
             ),
         };
-        let scalar = needs.scalars.contains(&t).then(|| match puts {
-            true => format!("fn put_{t}(i: u32, value: f32) {{ {one} = value; }}"),
-            false => format!("fn get_{t}(i: u32) -> f32 {{ return {one}; }}"),
-        });
-        let vector = needs.vectors.contains(&t).then(|| match puts {
-            true => format!("fn put4_{t}(i: u32, value: vec4f) {{ {put4} }}"),
-            false => format!("fn get4_{t}(i: u32) -> vec4f {{ return {get4}; }}"),
-        });
-        scalar.into_iter().chain(vector).collect()
+        let mut functions = Vec::new();
+        if needs.scalars.contains(&t) {
+            functions.push(format!("fn get_{t}(i: u32) -> f32 {{ return {one}; }}"));
+            functions.extend(puts.then(|| format!("fn put_{t}(i: u32, value: f32) {{ {one} = value; }}")));
+        }
+        if needs.vectors.contains(&t) {
+            functions.push(format!("fn get4_{t}(i: u32) -> vec4f {{ return {get4}; }}"));
+            functions.extend(puts.then(|| format!("fn put4_{t}(i: u32, value: vec4f) {{ {put4} }}")));
+        }
+        functions
     }
 }

@@ -14,8 +14,6 @@ pub(super) struct Needs {
     pub scalars: Vec<TensorId>,
     pub vectors: Vec<TensorId>,
     pub math: bool,
-    /// Added to a tensor's number in the names of its accessors, where a module has several kernels.
-    pub shift: usize,
 }
 
 impl Needs {
@@ -96,8 +94,24 @@ impl<'a> Body<'a> {
         format!("put{}({index}, {value});", self.accessor(tensor, wide))
     }
 
+    /// Computes element `i` of some of the kernel's stored results, and returns the statements that store them at
+    /// `index`. All loads come before the first store, since a result may replace an operand.
+    pub fn stores(&mut self, chosen: impl Fn(TensorId) -> bool, index: &str, wide: bool) -> Vec<String> {
+        let kernel = self.kernel;
+        let store = |tensor: TensorId| {
+            let value = self.element(tensor, "i", wide);
+            self.store(tensor, index, wide, &value)
+        };
+        (0..kernel.tensors.len()).filter(|&t| kernel.tensors[t].stored && chosen(t)).map(store).collect()
+    }
+
+    /// An element as it is in memory.
+    pub fn load(&mut self, tensor: TensorId, index: &str, wide: bool) -> String {
+        let load = format!("get{}({index})", self.accessor(tensor, wide));
+        self.name(load)
+    }
+
     fn accessor(&mut self, tensor: TensorId, wide: bool) -> String {
-        let tensor = tensor + self.needs.shift;
         if wide { &mut self.needs.vectors } else { &mut self.needs.scalars }.push(tensor);
         format!("{}_{tensor}", if wide { "4" } else { "" })
     }
@@ -107,16 +121,17 @@ impl<'a> Body<'a> {
         if let Some(value) = self.known.get(&self.key(tensor, index, wide)) {
             return value.clone();
         }
+        // Whatever reads a fold along the lines reads that of its own line.
+        if let Some(pass) = self.kernel.passes.iter().position(|&fold| fold == tensor) {
+            return self.name(format!("{}(folded{pass})", type_name(wide)));
+        }
         let value = match self.kernel.instrs.iter().find(|instr| instr.out == tensor) {
             Some(instr) => {
                 assert!(!instr.folds(), "a kernel reads its fold only at the element that it has formed");
                 let axes: Vec<usize> = (0..instr.dims.len()).collect();
                 self.formula(instr, &[LoopCounter { axes: &axes, value: index }], wide.then_some(0))
             }
-            None => {
-                let load = format!("get{}({index})", self.accessor(tensor, wide));
-                self.name(load)
-            }
+            None => self.load(tensor, index, wide),
         };
         self.assume(tensor, index, wide, &value);
         value
@@ -193,7 +208,8 @@ impl<'a> Body<'a> {
         }
     }
 
-    fn fetch(&mut self, instr: &Instr, read: &Read, counters: &[LoopCounter], wide: bool) -> String {
+    /// One element, or an aligned quad.
+    pub fn fetch(&mut self, instr: &Instr, read: &Read, counters: &[LoopCounter], wide: bool) -> String {
         let mut address = self.name(expression(&read.at, &instr.dims, counters));
         let value = match read.tensor {
             None if wide => self.name(format!("f32({address}) + vec4f(0.0, 1.0, 2.0, 3.0)")),
@@ -201,7 +217,8 @@ impl<'a> Body<'a> {
             Some(tensor) => {
                 if !read.guards.is_empty() {
                     let size = extent(self.kernel.tensors[tensor].size);
-                    address = self.name(format!("min({address}, {size} - {}u)", if wide { 4 } else { 1 }));
+                    let last = if wide { format!("({size} - 1u) & ~3u") } else { format!("{size} - 1u") };
+                    address = self.name(format!("min({address}, {last})"));
                 }
                 self.element(tensor, &address, wide)
             }

@@ -1,55 +1,110 @@
 //! Prints a chain: the code of each kind of stage, and the loop that runs the stages.
 
-use super::access::Storage;
-use super::body::Needs;
-use super::template::Values;
-use super::{Printer, assemble, offset};
-use crate::backend::plan::chain::Kind;
+use super::access::Buffer;
+use super::body::{Body, Needs, type_name};
+use super::template::{Values, with_prefix};
+use super::{Printer, assemble};
+use crate::backend::plan::chain::{Chain, Kind, WORDS};
 use crate::backend::plan::method::Split;
 use crate::program::Contraction;
 
-/// The first stage is of the first kind. `writable` has an entry for each buffer.
-pub(in crate::backend::plan) fn chain(kinds: &[Kind], stages: usize, writable: &[bool]) -> String {
-    let declare =
-        |(number, &writable)| Storage::Scalars.binding(number, &format!("buffer{number}"), writable);
-    let mut bindings: Vec<String> = writable.iter().enumerate().map(declare).collect();
-    let (mut needs, mut parts) = (Needs::default(), Vec::new());
-    for (number, Kind { kernel, carried, bound }) in kinds.iter().enumerate() {
-        let head = kernel.head();
-        let (shape, width) = (Contraction::of_rows(head), kernel.tensors[head.out].size.len);
-        let depth = shape.as_ref().map_or(0, |shape| head.dims[shape.k[0]]);
-        let mut printer = Printer::new(kernel, &mut needs);
-        if let Some(shape) = &shape {
-            let (weights, along_k) =
-                printer.block_load(&head.reads[shape.b], [&[], &shape.n, &shape.k], false);
-            printer.values.text("LOAD_B", weights).text("ALONG_K", along_k);
-            if number == 0 {
-                let (input, _) = printer.block_load(&head.reads[shape.a], [&[], &shape.m, &shape.k], false);
-                printer.values.text("LOAD_A", input);
+/// Each kind comes with the numbers of its tensors' bindings. The first stage is of the first kind.
+pub(in crate::backend::plan) fn chain(
+    chain: &Chain,
+    kinds: &[(&Kind, Vec<usize>)],
+    buffers: &[Buffer],
+) -> String {
+    let (mut math, mut parts) = (false, Vec::new());
+    for (number, (kind, bindings)) in kinds.iter().enumerate() {
+        let mut needs = Needs::default();
+        let mut printer = Printer::new(&kind.kernel, &mut needs);
+        printer
+            .values
+            .count("ROWS", chain.rows)
+            .text("FIRST", number == 0)
+            .text("GATHERS", kind.gathers.is_some());
+        match kind.gathers {
+            Some(taken) => printer.gradient_stage(taken),
+            None => printer.layer_stage(kind, number == 0),
+        }
+        let mut lines = vec![printer.values.expand(include_str!("../../../../shaders/stage.wgsl"))];
+        for (place, (&(t, is_scratch), &binding)) in kind.bound.iter().zip(bindings).enumerate() {
+            let (operand, mut base) =
+                (&kind.kernel.tensors[t], format!("offset(stage * {WORDS}u + {place}u)"));
+            if is_scratch {
+                let len = operand.size.len * chain.rows;
+                base += &format!(" + (workgroup_number - i / {len}u) * {len}u");
             }
+            let array = format!("buffer{binding}");
+            lines.extend(buffers[binding].storage.accessors(t, &array, &base, operand.stored, &needs));
         }
-        let split = shape.is_some().then_some(Split { count: 1, chunk: depth });
-        printer.finish(width % 4 == 0, split, Some(carried.unwrap_or(head.out)));
-        printer.values.text("KIND", number).text("FIRST", number == 0).text("MULTIPLIES", shape.is_some());
-        printer.values.count("N", width).count("K", depth).text("VECTOR_STORE", width % 4 == 0);
-        parts.push(printer.values.expand(include_str!("../../../../shaders/stage.wgsl")));
-        for (place, &(t, buffer)) in bound.iter().enumerate() {
-            let (array, base) = (format!("buffer{buffer}"), offset("stage", place));
-            bindings.extend(Storage::Scalars.accessors(
-                t + needs.shift,
-                &array,
-                &base,
-                kernel.tensors[t].stored,
-                &needs,
-            ));
-        }
-        needs.shift += kernel.tensors.len();
+        math |= needs.math;
+        parts.push(with_prefix(&lines.join("\n"), &format!("k{number}_")));
     }
     let mut values = Values::default();
     values
         .count("KINDS", kinds.len())
-        .count("STAGES", stages)
-        .text("LOADS_INPUT", kinds[0].kernel.head().folds());
+        .count("STAGES", chain.stages.len())
+        .count("WIDTH", chain.width)
+        .count("ROWS", chain.rows)
+        .text("GATHERS", chain.workgroups.is_some())
+        .count("WORKGROUPS", chain.workgroups.unwrap_or(0))
+        .text("LOADS_INPUT", kinds[0].0.kernel.head().folds());
     parts.push(values.expand(include_str!("../../../../shaders/chain.wgsl")));
-    assemble(&bindings, &[], [stages, 1], &needs, parts.join("\n"))
+    assemble(buffers, WORDS * chain.stages.len(), math, parts)
+}
+
+impl Printer<'_> {
+    fn layer_stage(&mut self, kind: &Kind, is_first: bool) {
+        let head = self.head;
+        let (shape, width) = (Contraction::of_rows(head), self.kernel.tensors[head.out].size.len);
+        let depth = shape.as_ref().map_or(0, |shape| head.dims[shape.k[0]]);
+        if let Some(shape) = &shape {
+            let (weights, along_k) = self.block_load(&head.reads[shape.b], [&[], &shape.n, &shape.k], false);
+            self.values.text("LOAD_B", weights).text("ALONG_K", along_k);
+            if is_first {
+                let (input, _) = self.block_load(&head.reads[shape.a], [&[], &shape.m, &shape.k], false);
+                self.values.text("LOAD_A", input);
+            }
+        }
+        let split = shape.is_some().then_some(Split { count: 1, chunk: depth });
+        self.finish(width % 4 == 0, split, Some(kind.carried.unwrap_or(head.out)));
+        self.values
+            .text("MULTIPLIES", shape.is_some())
+            .text("SIDE_SUMS", false)
+            .text("VECTOR_STORE", width % 4 == 0);
+        self.values.count("N", width).count("K", depth).count("ROW_STRIDE", width).count("COLUMN_STRIDE", 1);
+    }
+
+    /// `taken` is the number of the read that is in workgroup memory.
+    fn gradient_stage(&mut self, taken: usize) {
+        let (kernel, head) = (self.kernel, self.head);
+        let own = usize::from(head.reads[taken].varies_with(1));
+        let (load, along_k) = self.block_load(&head.reads[1 - taken], [&[], &[1 - own], &[2]], true);
+        let ([m, n], strides) = ([own, 1 - own].map(|axis| head.dims[axis]), head.result().at.strides);
+        let wide = own == 0 && n % 4 == 0;
+        // A workgroup's first block of rows starts its sums.
+        let mut add = |tensor: usize, len: usize, (index, value): (&str, &str), wide: bool| {
+            let mut body = Body::new(kernel, self.needs);
+            let (at, kind) = (body.name(format!("workgroup_number * {len}u + {index}")), type_name(wide));
+            let before = body.load(tensor, &at, wide);
+            let sum =
+                format!("{value} + select({before}, {kind}(), first == workgroup_number * ROW_QUADS * 4u)");
+            let store = body.store(tensor, &at, wide, &sum);
+            body.end(store)
+        };
+        let finish = add(head.out, m * n, ("i", "folded"), wide) + "\nreturn folded;";
+        let total = kernel.side_sums.map(|sums| add(sums.out, m, ("row", "total"), false));
+        self.values
+            .text("LOAD_B", load)
+            .text("ALONG_K", along_k)
+            .text("MULTIPLIES", true)
+            .count("M", m)
+            .count("N", n);
+        self.values.text("FINISH", finish).text("RESULT_TYPE", type_name(wide)).text("VECTOR_STORE", wide);
+        self.values.text("SIDE_SUMS", total.is_some()).text("ADD_TOTAL", total.unwrap_or_default());
+        self.values
+            .count("ROW_STRIDE", strides[own] as usize)
+            .count("COLUMN_STRIDE", strides[1 - own] as usize);
+    }
 }

@@ -2,8 +2,9 @@
 
 use super::access::Storage;
 use super::body::Needs;
+use super::template::with_prefix;
 use super::{MATH, Printer, width};
-use crate::backend::plan::fuse::fuse;
+use crate::backend::plan::fuse::{Budget, fuse};
 use crate::backend::plan::kernel::{Kernel, Operand};
 use crate::backend::plan::method::{FoldMethod, Split, choose_fold};
 use crate::backend::plan::{AdapterClass, Target};
@@ -25,7 +26,9 @@ pub(crate) fn export(
     (group, binding): (u32, u32),
 ) -> Result<String> {
     let (mut needs, mut loops, mut turns) = (Needs::default(), String::new(), 0_usize);
-    for draft in fuse(program, true).into_iter().flatten() {
+    for draft in
+        fuse(program, Budget { tensors: &program.tensors, shares_bindings: true }, true).into_iter().flatten()
+    {
         if let Fold::Scatter { .. } = draft.instrs[0].fold {
             let node = &program.tensors[draft.instrs[0].out].label;
             return Err(Error::Model(format!(
@@ -35,13 +38,13 @@ pub(crate) fn export(
         let operand = |(t, tensor): (usize, &crate::program::Tensor)| Operand {
             size: tensor.size,
             stored: draft.stored.contains(&t),
-            writable: true,
             atomic: None,
         };
         let kernel = Kernel {
             tensors: program.tensors.iter().enumerate().map(operand).collect(),
             instrs: draft.instrs,
             side_sums: None,
+            passes: Vec::new(),
         };
         let (code, more) = print_loop(&kernel, &mut needs);
         loops += &code;
@@ -75,10 +78,8 @@ pub(crate) fn export(
             None => continue,
         };
         let base = format!("{}u", tensor.location.map_or(0, |location| location.offset));
-        lines.extend(storage.accessors(t, &array, &base, false, &needs));
-        if tensor.location.is_none_or(|location| location.slot == output) {
-            lines.extend(storage.accessors(t, &array, &base, true, &needs));
-        }
+        let puts = tensor.location.is_none_or(|location| location.slot == output);
+        lines.extend(storage.accessors(t, &array, &base, puts, &needs));
     }
     require_small(held, MOST_VALUES, "values beside its weights")?;
     lines.extend(needs.math.then(|| MATH.to_owned()));
@@ -106,7 +107,7 @@ fn print_loop(kernel: &Kernel, needs: &mut Needs) -> (String, usize) {
             ..choose_fold(head, &Target::plain(AdapterClass::Software), 1)
         };
         printer.fold(&method);
-        let (statements, value) = printer.element(&method);
+        let (statements, value) = printer.element(head, &method);
         let mut join = |a: &str, b: &str, wide: bool| printer.needs.joined(head.fold, [a, b], wide);
         let term = format!("{statements}sum = {};", join("sum", &value, method.wide));
         let pairs = [join("sum.x", "sum.y", false), join("sum.z", "sum.w", false)];
@@ -150,26 +151,4 @@ fn signature(program: &Program, [input, output]: [SlotId; 2], loops: &str) -> St
     let result = if outputs > 4 { result } else { format!("{}({})", kind(outputs), each(&result, outputs)) };
     let body = format!("slot{input} = {given};\n{loops}return {result};").replace('\n', "\n    ");
     format!("\nfn forward(input: {}) -> {} {{\n    {body}\n}}\n", kind(inputs), kind(outputs))
-}
-
-/// Puts `prefix` before each use of a name that `source` declares outside its functions.
-fn with_prefix(source: &str, prefix: &str) -> String {
-    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
-    let declared: std::collections::HashSet<&str> = source
-        .lines()
-        .filter(|line| !line.starts_with([' ', '/']))
-        .filter_map(|line| {
-            ["fn ", "const ", "<private> ", "read> "].iter().find_map(|word| line.split_once(word))
-        })
-        .filter_map(|(_, rest)| rest.split(|c| !is_word(c)).next())
-        .collect();
-    let rename = |piece: &str| {
-        let word = piece.trim_end_matches(|c| !is_word(c));
-        if declared.contains(word) { format!("{prefix}{piece}") } else { piece.to_owned() }
-    };
-    let line = |line: &str| match line.trim_start().starts_with("//") {
-        true => line.to_owned(),
-        false => line.split_inclusive(|c| !is_word(c)).map(rename).collect(),
-    };
-    source.split_inclusive('\n').map(line).collect()
 }

@@ -1,6 +1,6 @@
 //! Addresses as WGSL, and whether four neighbouring steps of a loop can share one load.
 
-use crate::program::{Linear, Read};
+use crate::program::{Instr, Linear, Read};
 
 /// Some axes of a loop, and the WGSL expression that counts along them in row-major order.
 #[derive(Clone, Copy)]
@@ -32,6 +32,18 @@ pub(in crate::backend::plan) fn runs(
         runs.push((outer.map_or(len, |outer| outer.0 * len), stride));
     }
     runs
+}
+
+/// Whether a product's operand loads a quad at a time along some axes. If they are one axis, its length may be
+/// awkward: the rows of the operand then have room for their last quad, whose surplus is not used.
+pub(in crate::backend::plan) fn loads_quads(read: &Read, instr: &Instr, axes: &[usize]) -> bool {
+    let mut dims = instr.dims.clone();
+    if let &[axis] = axes
+        && instr.rows_axis != Some(axis)
+    {
+        dims[axis] = dims[axis].next_multiple_of(4);
+    }
+    stride(read, &dims, axes) == Stride::Vector
 }
 
 pub(in crate::backend::plan) fn stride(read: &Read, dims: &[usize], axes: &[usize]) -> Stride {

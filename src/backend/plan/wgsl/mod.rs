@@ -1,4 +1,4 @@
-//! Turns a kernel into a complete WGSL module, from the templates in `shaders/`.
+//! Turns kernels into complete WGSL modules, from the templates in `shaders/`.
 
 mod access;
 mod body;
@@ -11,77 +11,120 @@ mod template;
 use super::kernel::{Atomic, Kernel};
 use super::method::{FoldMethod, Method, Split};
 
+use super::tiles::{ProductMethod, Sharing};
 use crate::program::{Fold, Instr, Size, TensorId};
-use access::Storage;
+pub(super) use access::{Buffer, Storage};
 use body::{Body, Needs, extent, type_name};
 pub(super) use chain::chain;
 pub(crate) use export::export;
 use index::{LoopCounter, expression};
-pub(super) use index::{Stride, runs, stride};
+pub(super) use index::{Stride, loads_quads, runs, stride};
 pub(super) use template::Values;
+use template::with_prefix;
 
 /// Workgroups along a dispatch's first axis, at most. Every device allows 65,535.
 pub(crate) const GRID_WIDTH: usize = 1 << 15;
 
 const MATH: &str = include_str!("../../../../shaders/math.wgsl");
 
-/// `instances` is the number of layers that share the dispatch.
-pub(super) fn module(kernel: &Kernel, method: &Method, instances: usize) -> String {
-    let mut needs = Needs::default();
-    let mut printer = Printer::new(kernel, &mut needs);
-    let template = match method {
-        Method::Map { wide, threads, repeats } => {
-            match kernel.head().fold {
-                Fold::Scatter { stride, .. } => printer.scatter(stride),
-                _ => printer.finish(*wide, None, None),
+/// A kernel's code, before its tensors have bindings.
+pub(super) struct Printed {
+    code: String,
+    needs: Needs,
+    /// The tensors in memory, each with whether it is stored.
+    bound: Vec<(TensorId, bool)>,
+    method: Method,
+}
+
+impl Printed {
+    pub fn new(kernel: &Kernel, method: &Method) -> Self {
+        let mut needs = Needs::default();
+        let mut printer = Printer::new(kernel, &mut needs);
+        let template = match method {
+            Method::Map { wide, threads, repeats } => {
+                match kernel.head().fold {
+                    Fold::Scatter { stride, .. } => printer.scatter(stride),
+                    _ => printer.finish(*wide, None, None),
+                }
+                printer
+                    .values
+                    .count("THREADS", *threads)
+                    .count("REPEATS", *repeats)
+                    .count("WIDTH", width(*wide));
+                include_str!("../../../../shaders/map.wgsl")
             }
-            printer.values.count("THREADS", *threads).count("REPEATS", *repeats).count("WIDTH", width(*wide));
-            include_str!("../../../../shaders/map.wgsl")
-        }
-        Method::Fold(method) => printer.fold(method),
-        Method::Product(method) => printer.product(method),
-    };
-    let main = printer.values.expand(template);
-
-    let (mut bindings, mut bases) = (Vec::new(), Vec::new());
-    for (number, t) in kernel.bound().enumerate() {
-        let operand = &kernel.tensors[t];
-        let storage = match operand.atomic {
-            Some(atomic) => Storage::Atomic(atomic),
-            None if needs.scalars.contains(&t) => Storage::Scalars,
-            None => Storage::Vectors,
+            Method::Fold(method) => printer.fold(method),
+            Method::Product(method) => printer.product(method),
         };
-        bindings.push(storage.binding(number, &format!("t{t}"), operand.writable));
-        bindings.push(format!("var<private> base{t}: u32;"));
-        bindings.extend(storage.accessors(t, &format!("t{t}"), &format!("base{t}"), operand.stored, &needs));
-        bases.push(format!("base{t} = {};", offset("instance", number)));
+        let shares = method
+            .grid(kernel.head())
+            .0
+            .into_iter()
+            .map(|(size, share)| format!("ceil_div({}, {share}u)", extent(size)));
+        let grid = format!("\nfn workgroups() -> u32 {{ return {}; }}", Vec::from_iter(shares).join(" * "));
+        let bound = kernel.bound().map(|t| (t, kernel.tensors[t].stored)).collect();
+        Self { code: printer.values.expand(template) + &grid, needs, bound, method: *method }
     }
-    assemble(&bindings, &bases, [instances; 2], &needs, main)
+
+    pub fn takes_only_vectors(&self, tensor: TensorId) -> bool {
+        !self.needs.scalars.contains(&tensor)
+    }
+
+    /// The quads of workgroup memory that it needs, and whether it needs subgroups.
+    fn shares(&self) -> (usize, bool) {
+        match self.method {
+            Method::Map { .. } => (0, false),
+            Method::Fold(fold) => (if fold.lanes > 1 { self.method.threads() } else { 0 }, fold.subgroups),
+            Method::Product(ProductMethod { tile, lanes, sharing: Sharing::Staged(stage), .. }) => {
+                let staged = (tile[0] * lanes[0] + tile[1] * lanes[1]) / 4 * stage;
+                (staged.max(tile[1] / 4 * self.method.threads()), false)
+            }
+            Method::Product(product) => (0, product.sharing == Sharing::Shuffled),
+        }
+    }
 }
 
-/// Where a layer's tensor starts within its binding.
-fn offset(layer: &str, number: usize) -> String {
-    format!("offsets[{layer} * 2u + {}u][{}]", number / 4, number % 4)
-}
-
-/// Puts the prelude and the functions that `main` needs before it.
-fn assemble(
-    bindings: &[String],
-    bases: &[String],
-    [layers, side_by_side]: [usize; 2],
-    needs: &Needs,
-    main: String,
-) -> String {
+/// Each kernel comes with the number of layers that it serves, and with the numbers of its tensors' bindings.
+pub(super) fn module(kernels: &[(&Printed, usize, &[usize])], buffers: &[Buffer]) -> String {
+    let (mut parts, mut words) = (Vec::new(), 0);
+    for (number, &(Printed { code, needs, bound, .. }, layers, bindings)) in kernels.iter().enumerate() {
+        let (mut lines, mut finding) = (vec![format!("const LAYERS = {layers}u;")], String::new());
+        for (place, (&(t, stored), &binding)) in bound.iter().zip(bindings).enumerate() {
+            lines.push(format!("var<private> base{t}: u32;"));
+            lines.extend(buffers[binding].storage.accessors(
+                t,
+                &format!("buffer{binding}"),
+                &format!("base{t}"),
+                stored,
+                needs,
+            ));
+            finding += &format!("    base{t} = offset(layer * {}u + {}u);\n", bound.len(), words + place);
+        }
+        words += layers * bound.len();
+        lines.extend([format!("\nfn find_tensors(layer: u32) {{\n{finding}}}\n"), format!("{code}\n")]);
+        parts.push(with_prefix(&lines.join("\n"), &format!("k{number}_")));
+    }
+    let all = || kernels.iter().map(|kernel| kernel.0);
+    let quads = all().map(|kernel| kernel.shares().0).max().unwrap_or(0);
     let mut values = Values::default();
-    values.text("BINDINGS", bindings.join("\n")).text("BASES", bases.join("\n"));
     values
-        .count("OFFSET_WORDS", 2 * layers)
-        .text("SHARED_DISPATCH", side_by_side > 1)
-        .count("GRID_WIDTH", GRID_WIDTH);
-    let mut parts = vec![values.expand(include_str!("../../../../shaders/prelude.wgsl"))];
-    parts.extend(needs.math.then(|| MATH.to_owned()));
-    parts.push(main);
-    parts.join("\n")
+        .count("KERNELS", kernels.len())
+        .count("THREADS", kernels[0].0.method.threads())
+        .text("SHARES", quads > 0)
+        .count("COMMON_QUADS", quads)
+        .text("SUBGROUPS", all().any(|kernel| kernel.shares().1));
+    parts.push(values.expand(include_str!("../../../../shaders/dispatch.wgsl")));
+    assemble(buffers, words, all().any(|kernel| kernel.needs.math), parts)
+}
+
+/// Puts the prelude, with room for `words` offsets, and the functions that they need before the parts.
+fn assemble(buffers: &[Buffer], words: usize, math: bool, parts: Vec<String>) -> String {
+    let bindings = buffers.iter().enumerate().map(|(number, buffer)| buffer.declaration(number));
+    let mut values = Values::default();
+    values.text("BINDINGS", Vec::from_iter(bindings).join("\n"));
+    values.count("OFFSET_QUADS", words.div_ceil(4)).count("GRID_WIDTH", GRID_WIDTH);
+    let prelude = values.expand(include_str!("../../../../shaders/prelude.wgsl"));
+    Vec::from_iter([prelude].into_iter().chain(math.then(|| MATH.to_owned())).chain(parts)).join("\n")
 }
 
 fn width(wide: bool) -> usize {
@@ -126,23 +169,15 @@ impl<'a> Printer<'a> {
             }
             self.values.count("SPLITS", split.count).count("CHUNK", split.chunk);
         }
-        // All loads come before the first store, since a result may replace an operand.
-        let mut stores = Vec::new();
-        let side_sums = self.kernel.side_sums.map(|sums| sums.out);
-        for tensor in
-            (0..self.kernel.tensors.len()).filter(|&t| self.kernel.tensors[t].stored && Some(t) != side_sums)
-        {
-            let value = body.element(tensor, "i", wide);
-            stores.push(body.store(tensor, &index, wide, &value));
-        }
+        let (kernel, side_sums) = (self.kernel, self.kernel.side_sums.map(|sums| sums.out));
+        let mut stores = body.stores(|t| Some(t) != side_sums && !kernel.is_spread(t), &index, wide);
         stores.extend(result.map(|tensor| format!("return {};", body.element(tensor, "i", wide))));
         self.values.text("FINISH", body.end(stores.join("\n"))).text("RESULT_TYPE", type_name(wide));
         self.values.text("RESULTS", extent(self.head.extent(0..self.head.kept)));
     }
 
     /// The statements that form step `k` of result `i`'s fold, and its value.
-    fn element(&mut self, method: &FoldMethod) -> (String, String) {
-        let head = self.head;
+    fn element(&mut self, head: &Instr, method: &FoldMethod) -> (String, String) {
         let (kept, folded): (Vec<usize>, Vec<usize>) =
             (0..head.dims.len()).partition(|&axis| axis < head.kept);
         let counters = [LoopCounter { axes: &kept, value: "i" }, LoopCounter { axes: &folded, value: "k" }];
@@ -152,15 +187,12 @@ impl<'a> Printer<'a> {
     }
 
     fn fold(&mut self, method: &FoldMethod) -> &'static str {
-        let head = self.head;
-        let (statements, value) = self.element(method);
-        self.values
-            .text("ELEMENT", format!("{statements}return {value};"))
-            .text("ELEMENT_TYPE", type_name(method.wide));
+        let (kernel, head) = (self.kernel, self.head);
         let four_parts = method.wide && method.along_fold;
         self.finish(method.wide_results(), Some(method.split), None);
         self.values
-            .count("THREADS", method.slots * method.lanes)
+            .text("ELEMENT_TYPE", type_name(method.wide))
+            .text("PART_OF_QUAD", if method.wide { "" } else { ".x" })
             .count("SLOTS", method.slots)
             .count("LANES", method.lanes)
             .text("SHARED", method.lanes > 1)
@@ -169,12 +201,28 @@ impl<'a> Printer<'a> {
             .text("FOUR_PARTS", four_parts)
             .count("STEP", width(four_parts))
             .count("RESULT_WIDTH", width(method.wide_results()))
-            .text("DEPTH", extent(head.extent(head.kept..head.dims.len())))
-            .text("JOINED", self.needs.joined(head.fold, ["a", "b"], method.wide))
-            .text(
-                "IDENTITY",
-                self.needs.constant(if head.fold == Fold::Sum { 0.0 } else { f32::NEG_INFINITY }),
-            );
+            .text("DEPTH", extent(head.extent(head.kept..head.dims.len())));
+        let later = kernel
+            .passes
+            .iter()
+            .skip(1)
+            .filter_map(|&out| kernel.instrs.iter().find(|instr| instr.out == out));
+        let mut passes = Vec::new();
+        for fold in std::iter::once(head).chain(later) {
+            let (statements, value) = self.element(fold, method);
+            self.values
+                .text("P", passes.len())
+                .text("ELEMENT", format!("{statements}return {value};"))
+                .text("JOINED", self.needs.joined(fold.fold, ["a", "b"], method.wide))
+                .text("IDENTITY", self.needs.constant(fold.fold.identity() as f32));
+            passes.push(self.values.expand(include_str!("../../../../shaders/pass.wgsl")));
+        }
+        let mut body = Body::new(kernel, self.needs);
+        let stores = body.stores(|t| kernel.is_spread(t), "i", method.wide);
+        self.values.text("SPREADS", !stores.is_empty()).text("SPREAD", body.end(stores.join("\n")));
+        self.values
+            .count("PASS_COUNT", passes.len())
+            .text("PASSES", passes.concat().trim_end().to_owned() + "\n");
         include_str!("../../../../shaders/fold.wgsl")
     }
 }

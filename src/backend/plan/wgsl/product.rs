@@ -2,15 +2,15 @@
 
 use super::Printer;
 use super::body::{Body, extent};
-use super::index::{LoopCounter, Stride, expression, stride};
+use super::index::{LoopCounter, Stride, expression, loads_quads, stride};
+use crate::backend::plan::method::product_shape;
 use crate::backend::plan::tiles::{ProductMethod, Sharing};
-use crate::base::shape::contiguous_strides;
-use crate::program::{Contraction, Linear, Read};
+use crate::program::Read;
 
 impl Printer<'_> {
     pub(super) fn product(&mut self, method: &ProductMethod) -> &'static str {
         let head = self.head;
-        let shape = Contraction::of(head).expect("the method was chosen for a product");
+        let shape = product_shape(head).expect("the method was chosen for a product");
         for (names, read, own) in
             [(["LOAD_A", "A_ALONG_K"], shape.a, &shape.m), (["LOAD_B", "B_ALONG_K"], shape.b, &shape.n)]
         {
@@ -21,9 +21,7 @@ impl Printer<'_> {
             );
             self.values.text(names[0], load).text(names[1], along_k);
         }
-        let mut strides = contiguous_strides(&head.dims[..head.kept]);
-        strides.resize(head.dims.len(), 0);
-        let result = Read { tensor: None, at: Linear { offset: 0, strides }, guards: Vec::new() };
+        let result = head.result();
         let counters = [(&shape.g, "g"), (&shape.m, "m"), (&shape.n, "n")]
             .map(|(axes, value)| LoopCounter { axes, value });
         let wide = stride(&result, &head.dims, &shape.n) == Stride::Vector;
@@ -69,7 +67,10 @@ impl Printer<'_> {
             .count("QUADS_N", tile_n / 4)
             .count("LANES_M", lanes_m)
             .count("LANES_N", lanes_n)
-            .text("LANE_M", lane(lanes_m, format!("lane / {lanes_n}u")))
+            .text("LANE_M", lane(lanes_m, format!("lane / {lanes_n}u % {lanes_m}u")))
+            .count("SLICES", method.slices)
+            .text("SLICED", method.slices > 1)
+            .count("THREADS", method.threads())
             .text("LANE_N", lane(lanes_n, format!("lane % {lanes_n}u")))
             .count("STAGE", if let Sharing::Staged(depth) = method.sharing { depth } else { 0 })
             .text("SHUFFLED", method.sharing == Sharing::Shuffled)
@@ -102,8 +103,7 @@ impl Printer<'_> {
         staged: bool,
     ) -> (String, bool) {
         let head = self.head;
-        let along_k =
-            stride(read, &head.dims, own) != Stride::Vector && stride(read, &head.dims, k) == Stride::Vector;
+        let along_k = !loads_quads(read, head, own) && loads_quads(read, head, k);
         let sizes = [own, k].map(|axes| head.extent(axes.iter().copied()));
         let mut body = Body::new(self.kernel, self.needs);
         let mut first = [("own", sizes[0]), ("k", sizes[1])]
@@ -114,7 +114,10 @@ impl Printer<'_> {
             first[across] = body.step_on(&start, lane, sizes[across]);
             let counters =
                 [(g, "g"), (own, &first[0]), (k, &first[1])].map(|(axes, value)| LoopCounter { axes, value });
-            body.read(head, read, &counters, Some(1 + usize::from(along_k)))
+            match along_k || loads_quads(read, head, own) {
+                true => body.fetch(head, read, &counters, true),
+                false => body.read(head, read, &counters, Some(1)),
+            }
         });
         let mut block = format!("mat4x4f({})", lines.join(", "));
         if along_k {

@@ -89,3 +89,25 @@ fn split_block<'a>(lines: &mut &'a [&'static str]) -> (&'a [&'static str], &'a [
     }
     panic!("a template's block has no #end")
 }
+
+/// Puts `prefix` before each use of a name that `source` declares outside its functions.
+pub(super) fn with_prefix(source: &str, prefix: &str) -> String {
+    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let declared: std::collections::HashSet<&str> = source
+        .lines()
+        .filter(|line| !line.starts_with([' ', '/']))
+        .filter_map(|line| {
+            ["fn ", "const ", "<private> ", "read> "].iter().find_map(|word| line.split_once(word))
+        })
+        .filter_map(|(_, rest)| rest.split(|c| !is_word(c)).next())
+        .collect();
+    let rename = |piece: &str| {
+        let word = piece.trim_end_matches(|c| !is_word(c));
+        if declared.contains(word) { format!("{prefix}{piece}") } else { piece.to_owned() }
+    };
+    let line = |line: &str| match line.trim_start().starts_with("//") {
+        true => line.to_owned(),
+        false => line.split_inclusive(|c| !is_word(c)).map(rename).collect(),
+    };
+    source.split_inclusive('\n').map(line).collect()
+}

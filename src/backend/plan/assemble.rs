@@ -1,0 +1,237 @@
+//! Turns work into dispatches, once its tensors have their places: binds the buffers, and prints the modules.
+
+use std::collections::HashMap;
+
+use super::chain::{Chain, WORDS};
+use super::fuse::BINDINGS;
+use super::kernel::Kernel;
+use super::method::Method;
+use super::wgsl::{self, Buffer, Printed, Storage};
+use super::{Binding, Dispatch, Module, Plan, Step, Work};
+use crate::backend::memory::ALIGNMENT;
+use crate::program::{Contraction, Instr, Location, Tensor, TensorId};
+
+pub(super) struct Assembler<'a> {
+    pub plan: Plan,
+    tensors: &'a [Tensor],
+    places: &'a [Location],
+    printed: Vec<Printed>,
+    known_kernels: HashMap<(&'a Kernel, Method), usize>,
+    known_modules: HashMap<(Vec<Part>, Vec<Buffer>), usize>,
+}
+
+/// A printed kernel in a module: its number, how many layers it serves, and the binding of each of its tensors.
+type Part = (usize, usize, Vec<usize>);
+
+/// The bindings and the offsets of a dispatch.
+#[derive(Clone, Default)]
+struct Bound {
+    bindings: Vec<(Binding, Storage)>,
+    written: Vec<usize>,
+    offsets: Vec<u32>,
+}
+
+impl Bound {
+    /// A buffer that a dispatch writes can't also be bound read-only.
+    fn buffers(&self) -> Vec<Buffer> {
+        let buffer = |(binding, storage): &(Binding, Storage)| Buffer {
+            storage: *storage,
+            writable: self.written.contains(&binding.buffer),
+        };
+        self.bindings.iter().map(buffer).collect()
+    }
+}
+
+impl<'a> Assembler<'a> {
+    pub fn new(plan: Plan, tensors: &'a [Tensor], places: &'a [Location]) -> Self {
+        Self {
+            plan,
+            tensors,
+            places,
+            printed: Vec::new(),
+            known_kernels: HashMap::new(),
+            known_modules: HashMap::new(),
+        }
+    }
+
+    /// `None` if a kernel's tensors lie in more buffers than can be bound.
+    pub fn dispatches(&mut self, work: &'a Work) -> Option<Vec<Dispatch>> {
+        let steps = match work {
+            Work::Chain(chain) => return Some(vec![self.chain(chain)?]),
+            Work::Kernels(steps) => steps,
+        };
+        let (mut dispatches, mut parts, mut bound) = (Vec::new(), Vec::new(), Bound::default());
+        for step in steps {
+            let number = self.print(step);
+            // One kernel serves only layers whose tensors lie in the same bindings.
+            let alike = |a: &Vec<TensorId>, b: &Vec<TensorId>| {
+                a.iter().zip(b).all(|(&a, &b)| self.binding(a) == self.binding(b))
+            };
+            for layers in Vec::from_iter(step.instances.chunk_by(alike)) {
+                let beside = self.plan.target.bundles() || parts.is_empty();
+                let mut more =
+                    beside.then(|| self.bind_layers(bound.clone(), step, number, layers)).flatten();
+                if more.is_none() && !parts.is_empty() {
+                    dispatches.push(self.kernels(std::mem::take(&mut parts), std::mem::take(&mut bound)));
+                    more = self.bind_layers(Bound::default(), step, number, layers);
+                }
+                let bindings;
+                (bound, bindings) = more?;
+                parts.push((step, layers, (number, layers.len(), bindings)));
+            }
+        }
+        dispatches.push(self.kernels(parts, bound));
+        Some(dispatches)
+    }
+
+    fn print(&mut self, step: &'a Step) -> usize {
+        *self.known_kernels.entry((&step.kernel, step.method)).or_insert_with(|| {
+            self.printed.push(Printed::new(&step.kernel, &step.method));
+            self.printed.len() - 1
+        })
+    }
+
+    fn len(&self, tensor: TensorId) -> usize {
+        self.tensors[tensor].size.for_rows(self.plan.target.capacity)
+    }
+
+    /// A tensor's whole buffer, which others can share, unless that is more than one binding covers.
+    fn binding(&self, tensor: TensorId) -> Binding {
+        let (Location { slot, offset }, len) =
+            (self.places[tensor], self.plan.buffers[self.places[tensor].slot]);
+        let own = offset / ALIGNMENT * ALIGNMENT..(offset + self.len(tensor)).next_multiple_of(4);
+        Binding { buffer: slot, range: if len <= self.plan.target.binding_limit { 0..len } else { own } }
+    }
+
+    /// Adds a tensor's offset, and returns the number of its binding.
+    fn bind(&self, bound: &mut Bound, tensor: TensorId, storage: Storage, stored: bool) -> usize {
+        let binding = self.binding(tensor);
+        bound.offsets.push(storage.element_at(self.places[tensor].offset - binding.range.start) as u32);
+        bound
+            .written
+            .extend(stored.then_some(binding.buffer).filter(|buffer| !bound.written.contains(buffer)));
+        number_in(&mut bound.bindings, (binding, storage))
+    }
+
+    /// Where bindings are short, a buffer is not bound a second time as an array of vectors.
+    fn bind_layers(
+        &self,
+        before: Bound,
+        step: &Step,
+        number: usize,
+        layers: &[Vec<TensorId>],
+    ) -> Option<(Bound, Vec<usize>)> {
+        [true, false].into_iter().find_map(|vectors| {
+            let (mut bound, mut bindings) = (before.clone(), Vec::new());
+            for layer in layers {
+                let bind = |(local, &tensor): (usize, &TensorId)| {
+                    let operand = &step.kernel.tensors[local];
+                    let storage =
+                        Storage::of(operand, vectors && self.printed[number].takes_only_vectors(local));
+                    self.bind(&mut bound, tensor, storage, operand.stored)
+                };
+                bindings = step.kernel.bound().zip(layer).map(bind).collect();
+            }
+            (bound.bindings.len() <= BINDINGS).then_some((bound, bindings))
+        })
+    }
+
+    fn kernels(&mut self, parts: Vec<(&Step, &[Vec<TensorId>], Part)>, bound: Bound) -> Dispatch {
+        let key = (Vec::from_iter(parts.iter().map(|(_, _, part)| part.clone())), bound.buffers());
+        let module = *self.known_modules.entry(key).or_insert_with_key(|(own, buffers)| {
+            let kernels =
+                own.iter().map(|(number, layers, bindings)| (&self.printed[*number], *layers, &bindings[..]));
+            let name = if let [(step, ..)] = parts[..] { step.method.name() } else { "bundle" };
+            self.plan.add_module(name, wgsl::module(&Vec::from_iter(kernels), buffers), buffers)
+        });
+        let label = |(step, layers, _): &(&Step, &[Vec<TensorId>], Part)| {
+            let others =
+                if layers.len() > 1 { format!(" and {} more", layers.len() - 1) } else { String::new() };
+            let passes = step.kernel.passes.len();
+            let passes = if passes > 0 { format!(", {} passes", passes + 1) } else { String::new() };
+            format!(
+                "{}{others}: {}, {}{passes}",
+                self.tensors[layers[0][0]].label,
+                step.kernel.head(),
+                step.method
+            )
+        };
+        let products = parts.iter().filter(|(step, ..)| Contraction::of(step.kernel.head()).is_some());
+        Dispatch {
+            module,
+            bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
+            offsets: bound.offsets,
+            grids: parts
+                .iter()
+                .map(|(step, layers, _)| (step.method.grid(step.kernel.head()), layers.len()))
+                .collect(),
+            label: Vec::from_iter(parts.iter().map(label)).join("; "),
+            product: if let [(step, ..)] = parts[..] { step.product.clone() } else { None },
+            flops: products
+                .map(|(step, layers, _)| self.flops(step.kernel.head()) * layers.len() as f64)
+                .sum(),
+            bytes: parts
+                .iter()
+                .flat_map(|(_, layers, _)| layers.iter().flatten())
+                .map(|&tensor| self.bytes(tensor))
+                .sum(),
+        }
+    }
+
+    fn chain(&mut self, chain: &Chain) -> Option<Dispatch> {
+        let (mut bound, mut kinds) = (Bound::default(), Vec::new());
+        for (number, stage) in chain.stages.iter().enumerate() {
+            let bind = |(&(local, _), &tensor): (&(usize, bool), &TensorId)| {
+                let operand = &stage.kind.kernel.tensors[local];
+                self.bind(&mut bound, tensor, Storage::of(operand, false), operand.stored)
+            };
+            let bindings = Vec::from_iter(stage.kind.bound.iter().zip(&stage.tensors).map(bind));
+            bound.offsets.resize(WORDS * (number + 1) - 1, 0);
+            bound.offsets.push(number_in(&mut kinds, (&stage.kind, bindings)) as u32);
+        }
+        let buffers = Some(bound.buffers()).filter(|buffers| buffers.len() <= BINDINGS)?;
+        let source = wgsl::chain(chain, &kinds, &buffers);
+        let known = self.plan.modules.iter().position(|module| module.source == source);
+        let products =
+            || chain.stages.iter().map(|stage| stage.kind.kernel.head()).filter(|head| head.folds());
+        let mut touched = Vec::from_iter(chain.stages.iter().flat_map(|stage| stage.tensors.iter().copied()));
+        let label =
+            format!("{} and on: a chain of {} products", self.tensors[touched[0]].label, products().count());
+        touched.sort_unstable();
+        touched.dedup();
+        Some(Dispatch {
+            module: known.unwrap_or_else(|| self.plan.add_module("chain", source, &buffers)),
+            bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
+            offsets: bound.offsets,
+            grids: vec![(chain.grid(), 1)],
+            label,
+            product: None,
+            flops: products().map(|head| self.flops(head)).sum(),
+            bytes: touched.into_iter().map(|tensor| self.bytes(tensor)).sum(),
+        })
+    }
+
+    fn flops(&self, head: &Instr) -> f64 {
+        2.0 * head.extent(0..head.dims.len()).for_rows(self.plan.target.capacity) as f64
+    }
+
+    fn bytes(&self, tensor: TensorId) -> usize {
+        4 * self.len(tensor)
+    }
+}
+
+impl Plan {
+    fn add_module(&mut self, name: &str, source: String, buffers: &[Buffer]) -> usize {
+        let writable = buffers.iter().map(|buffer| buffer.writable).collect();
+        self.modules.push(Module { name: format!("{:02}-{name}", self.modules.len()), source, writable });
+        self.modules.len() - 1
+    }
+}
+
+/// The place of `item` in `list`, to which it is added if it is new.
+fn number_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
+}

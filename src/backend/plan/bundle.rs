@@ -1,0 +1,60 @@
+//! Lets kernels that don't depend on each other share a dispatch, whatever their code. A weight's gradient then
+//! fills the chip beside the next Wᵀ, and the chunks of a split sum are added with no dispatch of their own.
+
+use std::collections::HashMap;
+
+use super::method::Method;
+use super::{Step, Work};
+use crate::program::TensorId;
+
+/// How many dispatches back a kernel may go. Its result then lives that much longer.
+const REACH: usize = 3;
+/// The code of a dispatch, which bounds the time to compile it. A plain loop counts as 1.
+const MOST_CODE: usize = 32;
+/// The offsets of a dispatch fit in any device's uniform buffer.
+pub(super) const MOST_WORDS: usize = 4096;
+
+impl Step {
+    fn code(&self) -> usize {
+        self.kernel.instrs.len() / 4 + if let Method::Product(_) = self.method { 8 } else { 1 }
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        self.method == other.method && self.kernel == other.kernel
+    }
+
+    fn fits_beside(&self, others: &[Self]) -> bool {
+        let all = || others.iter().chain([self]);
+        let has_room = others.iter().any(|other| other.is_like(self))
+            || all().map(Self::code).sum::<usize>() <= MOST_CODE;
+        has_room && all().flat_map(|step| &step.instances).map(Vec::len).sum::<usize>() <= MOST_WORDS
+    }
+}
+
+pub(super) fn bundle(works: Vec<Work>) -> Vec<Work> {
+    let mut bundles: Vec<Work> = Vec::new();
+    let mut written_by: HashMap<TensorId, usize> = HashMap::new();
+    for work in works {
+        let uses = work.uses();
+        let ready = uses.iter().filter_map(|(tensor, _)| Some(written_by.get(tensor)? + 1)).max();
+        let mut within_reach = ready.unwrap_or(0).max(bundles.len().saturating_sub(REACH))..bundles.len();
+        let place = within_reach.find(|&place| match (&work, &bundles[place]) {
+            (Work::Kernels(own), Work::Kernels(others)) => own[0].fits_beside(others),
+            _ => false,
+        });
+        let writes = uses.into_iter().filter(|&(_, stored)| stored);
+        written_by.extend(writes.map(|(tensor, _)| (tensor, place.unwrap_or(bundles.len()))));
+        match (work, place.map(|place| &mut bundles[place])) {
+            (Work::Kernels(own), Some(Work::Kernels(others))) => {
+                for step in own {
+                    match others.iter_mut().find(|other| other.is_like(&step)) {
+                        Some(like) => like.instances.extend(step.instances),
+                        None => others.push(step),
+                    }
+                }
+            }
+            (work, _) => bundles.push(work),
+        }
+    }
+    bundles
+}

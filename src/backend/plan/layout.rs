@@ -1,0 +1,75 @@
+//! Copies a product's operand into a layout that loads four elements at a time, where many results repay the
+//! copy: a convolution's filters, and matrices whose rows have an awkward length.
+
+use super::method::{product_shape, product_sizes};
+use super::wgsl::loads_quads;
+use crate::base::shape::contiguous_strides;
+use crate::program::formula::Formula;
+use crate::program::{Instr, Linear, Program, Read, Size, Tensor};
+
+/// The results that each element of an operand must serve. A weight's copy rides along with other work.
+const REUSE_OF_WEIGHTS: usize = 128;
+const REUSE_OF_ROWS: usize = 384;
+
+pub(super) fn with_copies(program: &Program, capacity: usize, binding_limit: usize) -> Program {
+    let mut copied =
+        Program { tensors: program.tensors.clone(), kinks: program.kinks.clone(), ..Program::default() };
+    for phase in &program.phases {
+        let mut instrs = Vec::new();
+        for mut instr in phase.iter().cloned() {
+            if let (Some(shape), Some([_, m, n, _])) =
+                (product_shape(&instr), product_sizes(&instr, capacity))
+            {
+                for (read, own, reuse) in [(shape.a, &shape.m, n), (shape.b, &shape.n, m)] {
+                    let sides = [&shape.g[..], &shape.k, own];
+                    let fits = |size: Size| size.for_rows(capacity) <= binding_limit;
+                    instrs.extend(copy(&mut instr, read, sides, reuse, fits, &mut copied.tensors));
+                }
+            }
+            instrs.push(instr);
+        }
+        copied.phases.push(instrs);
+    }
+    copied
+}
+
+/// Points a read at a dense matrix with rows of whole quads, and returns the instruction that makes that.
+fn copy(
+    instr: &mut Instr,
+    number: usize,
+    [g, k, own]: [&[usize]; 3],
+    reuse: usize,
+    fits: impl Fn(Size) -> bool,
+    tensors: &mut Vec<Tensor>,
+) -> Option<Instr> {
+    let read = &instr.reads[number];
+    let source = &tensors[read.tensor?];
+    let batched = source.size.batched;
+    let is_slow = [own, k].iter().all(|axes| !loads_quads(read, instr, axes));
+    if !is_slow || reuse < if batched { REUSE_OF_ROWS } else { REUSE_OF_WEIGHTS } {
+        return None;
+    }
+    let inner = if instr.extent(own.iter().copied()).batched { k } else { own };
+    let outer = if inner == k { own } else { k };
+    let axes = Vec::from_iter([g, outer, inner].concat().into_iter().filter(|&axis| read.varies_with(axis)));
+    let mut dims = Vec::from_iter(axes.iter().map(|&axis| instr.dims[axis]));
+    let mut from = read.clone();
+    from.linears_mut()
+        .for_each(|linear| linear.strides = axes.iter().map(|&axis| linear.strides[axis]).collect());
+    if !instr.extent(inner.iter().copied()).len.is_multiple_of(4) {
+        let last = dims.last_mut().filter(|_| inner.len() == 1 && axes.last() == inner.last())?;
+        let strides = Vec::from_iter((1..=axes.len()).map(|place| isize::from(place == axes.len())));
+        from.guards.push((Linear { offset: 0, strides }, *last));
+        *last = last.next_multiple_of(4);
+    }
+    // Windows that overlap would be unfolded.
+    let size = Size { len: dims.iter().product(), batched };
+    if size.len > 2 * source.size.len || !fits(size) || batched && axes.first().copied() != instr.rows_axis {
+        return None;
+    }
+    let mut strides = vec![0; instr.dims.len()];
+    axes.iter().zip(contiguous_strides(&dims)).for_each(|(&axis, stride)| strides[axis] = stride);
+    tensors.push(Tensor { size, location: None, ..source.clone() });
+    instr.reads[number] = Read::plain(Some(tensors.len() - 1), strides);
+    Some(Instr::map(tensors.len() - 1, dims, batched, Formula::identity(), vec![from]))
+}

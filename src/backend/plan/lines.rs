@@ -1,0 +1,97 @@
+//! Joins the folds along a line, and the loops around them, into one kernel: a norm, a softmax, or the gradient
+//! of either. The folds' results stay in registers, and what lies between them is computed where it is read.
+
+use std::collections::HashSet;
+
+use super::Target;
+use super::fuse::Budget;
+use super::kernel::Draft;
+use super::method::choose_fold;
+use crate::program::lines::Cut;
+use crate::program::{Contraction, Fold, Instr, Size, TensorId};
+
+/// Each pass computes again what leads up to it, so a kernel has only a few.
+const MOST_PASSES: usize = 4;
+const MOST_INSTRS: usize = 24;
+
+/// `readers` counts the reads of each tensor from memory, and is kept up to date.
+pub(super) fn join(drafts: Vec<Draft>, budget: Budget, readers: &mut [usize], target: &Target) -> Vec<Draft> {
+    let (mut joined, mut open) = (Vec::new(), None::<Draft>);
+    for draft in drafts {
+        if let Some(known) = &mut open {
+            if let Some(both) = together(known, &draft, budget, readers) {
+                known.loads().chain(draft.loads()).for_each(|tensor| readers[tensor] -= 1);
+                both.loads().for_each(|tensor| readers[tensor] += 1);
+                *known = both;
+                continue;
+            }
+            // A parameter's gradient that lies in between can go first.
+            let is_free = draft.loads().all(|tensor| !known.stored.contains(&tensor));
+            if is_free
+                && known.stored.iter().all(|&out| budget.tensors[out].size.batched)
+                && !budget.tensors[draft.instrs[0].out].size.batched
+            {
+                joined.push(draft);
+                continue;
+            }
+        }
+        joined.extend(open.take());
+        let head = &draft.instrs[0];
+        let method = is_plain_fold(head).then(|| choose_fold(head, target, 1));
+        match method {
+            Some(method) if method.along_fold && method.split.count == 1 && !sides(head).1.batched => {
+                open = Some(draft)
+            }
+            _ => joined.push(draft),
+        }
+    }
+    joined.extend(open);
+    joined
+}
+
+fn is_plain_fold(head: &Instr) -> bool {
+    head.folds()
+        && !matches!(head.fold, Fold::Scatter { .. })
+        && Contraction::of(head).or_else(|| Contraction::of_rows(head)).is_none()
+}
+
+/// The results, and the terms of each.
+fn sides(head: &Instr) -> (Size, Size) {
+    (head.extent(head.side(Cut::Results)), head.extent(head.side(Cut::Terms)))
+}
+
+fn together(known: &Draft, next: &Draft, budget: Budget, readers: &[usize]) -> Option<Draft> {
+    let (tensors, head, (lines, width)) = (budget.tensors, &next.instrs[0], sides(&known.instrs[0]));
+    let shape_fits = match head.folds() {
+        true => is_plain_fold(head) && sides(head) == (lines, width),
+        false => [lines, Size { len: lines.len * width.len, ..lines }].contains(&sides(head).0),
+    };
+    let instrs = [&known.instrs[..], &next.instrs].concat();
+    let made = HashSet::<TensorId>::from_iter(instrs.iter().map(|instr| instr.out));
+    let keeps_to_its_line = |instr: &Instr| {
+        let mut own =
+            instr.reads.iter().filter_map(|read| Some((read, read.tensor.filter(|t| made.contains(t))?)));
+        own.all(|(read, tensor)| {
+            let common = instr.lines(Cut::Results, read, tensors[tensor].size);
+            common
+                .is_some_and(|common| common.batched == lines.batched && common.len.is_multiple_of(lines.len))
+        })
+    };
+    if !(shape_fits && next.instrs.iter().all(keeps_to_its_line)) {
+        return None;
+    }
+    let is_needed = |&out: &TensorId| {
+        tensors[out].location.is_some() || readers[out] > next.loads().filter(|&read| read == out).count()
+    };
+    let mut passes = if known.passes.is_empty() { vec![known.instrs[0].out] } else { known.passes.clone() };
+    passes.extend(head.folds().then_some(head.out));
+    let stored = known.stored.iter().copied().filter(is_needed).chain(next.stored.iter().copied()).collect();
+    let both = Draft { instrs, stored, passes, ..Draft::default() };
+    // An element may be read again after another has been stored, so nothing is replaced in place.
+    let slot = |tensor: TensorId| Some(tensors[tensor].location?.slot);
+    let in_place =
+        both.loads().filter_map(slot).any(|read| both.stored.iter().any(|&out| slot(out) == Some(read)));
+    let is_small = both.passes.len() <= MOST_PASSES && both.instrs.len() <= MOST_INSTRS;
+    let fits = budget.allows(both.loads().chain(both.stored.iter().copied()), 0);
+    (is_small && fits && !in_place).then_some(both)
+}

@@ -24,6 +24,11 @@ fn binade(x: vec4f) -> vec4f {
     return bitcast<vec4f>(bitcast<vec4u>(x) & vec4u(0x7f800000u));
 }
 
+// The built-in `exp2` need not be exact.
+fn power_of_two(x: vec4f) -> vec4f {
+    return bitcast<vec4f>(vec4u(x + 127.0) << vec4u(23u));
+}
+
 // The built-in may be 4096 units in the last place off. Beyond 1 this takes the reciprocal, and halving the
 // angle twice then brings it within reach of the series.
 fn arctangent(x: vec4f) -> vec4f {

@@ -36,6 +36,8 @@ pub(crate) enum Primitive {
     IsNan,
     /// The largest power of two up to the operand's magnitude.
     Binade,
+    /// 2 to a whole power from −126 to 127, exactly.
+    PowerOfTwo,
     /// The low 24 bits of the spatial hash of three whole numbers.
     Hash,
     /// The element that lies some strides of this length after the one that the first operand reads.
@@ -183,6 +185,8 @@ impl<'a> Expr<'a> {
 
     unary!(abs Abs, floor Floor, sqrt Sqrt, exp Exp, exp_m1 ExpM1, log Log, log_1p Log1p, tanh Tanh);
     unary!(erf Erf, erfc Erfc, sin Sin, cos Cos, atan Atan, finite IsFinite, nan IsNan, binade Binade);
+
+    unary!(power_of_two PowerOfTwo);
 
     pub fn pow(self, exponent: impl IntoExpr<'a>) -> Self {
         self.apply(Primitive::Pow, exponent, self)

@@ -39,9 +39,10 @@ pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], out: &m
         Primitive::Sin => each!(|x, _, _| x.through(f64::sin)),
         Primitive::Cos => each!(|x, _, _| x.through(f64::cos)),
         Primitive::Atan => each!(|x, _, _| x.through(f64::atan)),
-        Primitive::IsFinite => each!(|x, _, _| truth(x.into().is_finite())),
+        Primitive::IsFinite => each!(|x, _, _| truth(x.abs() < T::from(f32::INFINITY))),
         Primitive::IsNan => each!(|x, _, _| truth(x.is_nan())),
         Primitive::Binade => each!(|x, _, _| x.through(|x| f64::from_bits(x.to_bits() & 0x7ff << 52))),
+        Primitive::PowerOfTwo => each!(|x, _, _| x.through(|x| f64::from_bits(((x + 1023.0) as u64) << 52))),
         Primitive::Hash => each!(|x, y, z| {
             let term = |value: T, axis: usize| (value.into() as u32).wrapping_mul(HASH_FACTORS[axis]);
             T::from(((term(x, 0) ^ term(y, 1) ^ term(z, 2)) & 0xff_ffff) as f32)

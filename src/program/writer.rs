@@ -90,6 +90,17 @@ impl Writer {
         View::whole(tensor, &view.dims)
     }
 
+    /// The same values in a slot of their own, unless an earlier phase has stored them.
+    pub fn keep(&mut self, view: &View) -> View {
+        if view.read.tensor.is_some_and(|tensor| {
+            tensor < self.phase_start && self.program.tensors[tensor].location.is_some()
+        }) {
+            return view.clone();
+        }
+        let slot = self.program.add_slot(Size { len: view.len(), batched: self.is_batched(view) });
+        self.store(view, Location::start(slot))
+    }
+
     /// Fills a whole slot with one value.
     pub fn fill(&mut self, slot: SlotId, value: f64) {
         let (size, formula) = (self.program.slots[slot], Formula::record(1, |v| v[0].constant(value)).0);

@@ -81,7 +81,7 @@ impl<'a, C: Carrier> Backward<'a, C> {
                 self.finish(w, sweeps, layer, x_star[layer].as_ref().expect("a finished layer was reached"));
             }
         }
-        self.hand_to_parameters(w, sweeps);
+        self.hand_to_parameters(w, sweeps, (0..self.graph.nodes.len()).rev());
         x_star
     }
 
@@ -110,10 +110,16 @@ impl<'a, C: Carrier> Backward<'a, C> {
         }
     }
 
-    /// What is computed from parameters alone, such as a transposed weight, hands its gradient to them.
-    pub fn hand_to_parameters(&mut self, w: &mut Writer, sweeps: &Sweeps) {
+    /// What is computed from parameters alone, such as a transposed weight, hands its gradient to them. The
+    /// `nodes` come last first.
+    pub fn hand_to_parameters(
+        &mut self,
+        w: &mut Writer,
+        sweeps: &Sweeps,
+        nodes: impl Iterator<Item = NodeId>,
+    ) {
         let graph = self.graph;
-        for (id, node) in graph.nodes.iter().enumerate().rev() {
+        for (id, node) in nodes.map(|id| (id, &graph.nodes[id])) {
             if !node.varies && !node.operands.is_empty() && !graph.parts.contains_key(&id) {
                 self.pull(w, id, |operand| sweeps.needs(operand, 0));
             }

@@ -82,6 +82,6 @@ pub(super) fn repeat(
     for &layer in &sweep.finish {
         backward.finish(w, sweeps, layer, x_star[layer].as_ref().expect("a finished layer was reached"));
     }
-    backward.hand_to_parameters(w, sweeps);
+    backward.hand_to_parameters(w, sweeps, (0..graph.nodes.len()).rev());
     x_star
 }

@@ -96,8 +96,8 @@ impl Sweeps {
         list.into_iter().take(self.count).map(|sweep| sweep.reach).collect()
     }
 
-    /// The same work as a single sweep, which applies all of B at once to a term that the caller gives.
-    pub fn at_once(self) -> Self {
+    /// The same work as a single sweep, which applies all of B at once.
+    fn at_once(self) -> Self {
         let mut all = Sweep::default();
         for Sweep { cross, pull, reach, finish } in self.list {
             all.cross.extend(cross);

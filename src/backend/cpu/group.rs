@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
@@ -37,11 +38,12 @@ thread_local! {
     pub(super) static WORKER: RefCell<Worker> = RefCell::default();
 }
 
+#[derive(Clone)]
 pub(super) enum Runner {
-    Loop(Loop),
+    Loop(Arc<Loop>),
     /// `shares_b` if the lines lie along m, so that B is packed once for all blocks.
     Product {
-        product: Box<Product>,
+        product: Arc<Product>,
         shares_b: bool,
     },
 }
@@ -70,7 +72,12 @@ enum Access {
 }
 
 struct Step {
-    member: Member,
+    runner: Runner,
+    cut: Cut,
+    /// Its result, and for a fold the terms of each element.
+    result: TensorId,
+    fold: Fold,
+    depth: Option<Size>,
     reads: Vec<Access>,
     out: Access,
     /// Where its packed B, or its partial sums within one run's, start in the workspace.
@@ -145,7 +152,18 @@ impl Group {
             };
             let reads =
                 member.instr.reads.iter().map(|read| read.tensor.map_or(Access::Nothing, access)).collect();
-            steps.push(Step { reads, out: access(out), offset: *total, member });
+            let Member { instr, runner, cut, .. } = member;
+            let depth = instr.folds().then(|| instr.extent(instr.side(Cut::Terms)));
+            steps.push(Step {
+                runner,
+                cut,
+                result: out,
+                fold: instr.fold,
+                depth,
+                reads,
+                out: access(out),
+                offset: *total,
+            });
             *total += len.next_multiple_of(LINE);
         }
         let runs = (4 * CACHED / sums.max(1)).clamp(CORES, 4 * CORES).min(count.div_ceil(least));
@@ -164,8 +182,8 @@ impl Group {
         let (packed, sums) = workspace.split_at_mut(self.packed);
         let whole = |tensor: TensorId| (places[tensor].location, 0..places[tensor].size.for_rows(rows.here));
         let (mut rest, mut packs) = (&mut *packed, Vec::new());
-        for Step { member, reads, offset, .. } in self.steps.iter().rev() {
-            let Runner::Product { product, shares_b: true } = &member.runner else { continue };
+        for Step { runner, reads, offset, .. } in self.steps.iter().rev() {
+            let Runner::Product { product, shares_b: true } = runner else { continue };
             let Access::Whole(b) = reads[product.reads[1]] else {
                 unreachable!("a shared B is made before the group")
             };
@@ -175,10 +193,12 @@ impl Group {
             packs.push((product, unsafe { memory.source(location, all) }, to));
         }
         let least = (packs.len() * TASK / self.packed.max(1)).max(1);
-        packs
-            .into_par_iter()
-            .with_min_len(least)
-            .for_each(|(product, b, to)| product.pack_all(b, rows.here, to));
+        if !packs.is_empty() {
+            packs
+                .into_par_iter()
+                .with_min_len(least)
+                .for_each(|(product, b, to)| product.pack_all(b, rows.here, to));
+        }
 
         // Without sums, the blocks have no bearing on the results, and follow the threads.
         let count = self.lines.for_rows(rows.here);
@@ -197,7 +217,7 @@ impl Group {
         }
         let run = |(lines, sums): (Range<usize>, &mut [f32])| {
             self.summing().for_each(|(step, out)| {
-                sums[step.offset..][..places[out].size.len].fill(step.member.instr.fold.identity() as f32)
+                sums[step.offset..][..places[out].size.len].fill(step.fold.identity() as f32)
             });
             WORKER.with_borrow_mut(|worker| {
                 for block in pieces(lines.clone(), lines.len().div_ceil(self.height), grain(self.height)) {
@@ -216,19 +236,12 @@ impl Group {
             let (location, all) = whole(out);
             // SAFETY: by the caller's promise, and the blocks are done.
             let out = unsafe { memory.target(location, all) };
-            join_parts(
-                step.member.instr.fold,
-                out,
-                (0..runs.len()).map(|run| &sums[run * self.sums + step.offset..]),
-            );
+            join_parts(step.fold, out, (0..runs.len()).map(|run| &sums[run * self.sums + step.offset..]));
         }
     }
 
     fn summing(&self) -> impl Iterator<Item = (&Step, TensorId)> {
-        self.steps
-            .iter()
-            .filter(|step| step.member.cut == Cut::Terms)
-            .map(|step| (step, step.member.instr.out))
+        self.steps.iter().filter(|step| step.cut == Cut::Terms).map(|step| (step, step.result))
     }
 
     /// # Safety
@@ -259,14 +272,14 @@ impl Group {
             }
             Access::Nothing => (&scratch, Location::start(0), 0..0, 0),
         };
-        for Step { member: Member { instr, runner, cut, .. }, reads, out, offset } in &self.steps {
+        for Step { runner, cut, result, fold, depth, reads, out, offset } in &self.steps {
             sources.extend(reads.iter().map(|&access| {
                 let (memory, location, range, first) = find(access);
                 // SAFETY: of what the group writes, this is the block's own part, which earlier steps have finished.
                 Source { first, ..unsafe { memory.source(location, range) } }
             }));
             let (first, out) = match cut {
-                Cut::Terms => (0, &mut sums[*offset..][..places[instr.out].size.len]),
+                Cut::Terms => (0, &mut sums[*offset..][..places[*result].size.len]),
                 Cut::Results => {
                     let (memory, location, range, first) = find(*out);
                     // SAFETY: this is the block's own part, and no instruction reads the place that it writes.
@@ -276,12 +289,13 @@ impl Group {
             let share = |size: Size| scaled(size.len / self.lines.len);
             match runner {
                 Runner::Loop(own) => {
-                    let depth = instr.extent(instr.side(Cut::Terms));
-                    let terms = if *cut == Cut::Terms { share(depth) } else { 0..depth.for_rows(rows.here) };
-                    if *cut == Cut::Results && instr.folds() {
-                        out.fill(instr.fold.identity() as f32);
+                    let terms = depth.map(|depth| {
+                        if *cut == Cut::Terms { share(depth) } else { 0..depth.for_rows(rows.here) }
+                    });
+                    if *cut == Cut::Results && terms.is_some() {
+                        out.fill(fold.identity() as f32);
                     }
-                    own.run((&sources, rows.batch), (first, out), terms, registers);
+                    own.run((&sources, rows.batch), (first, out), terms.unwrap_or_default(), registers);
                 }
                 Runner::Product { product, shares_b } => {
                     let whole = product.whole(rows.here);
@@ -334,8 +348,9 @@ pub(super) fn join_parts<'a>(
     parts: impl Iterator<Item = &'a [f32]> + Clone + Sync,
 ) {
     const SHARE: usize = 1 << 12;
-    out.par_chunks_mut(SHARE).enumerate().for_each(|(number, out)| {
+    let join = |(number, out): (usize, &mut [f32])| {
         out.fill(fold.identity() as f32);
         parts.clone().for_each(|part| join_runs(fold, out, &part[number * SHARE..][..out.len()]));
-    });
+    };
+    if out.len() > SHARE { out.par_chunks_mut(SHARE).enumerate().for_each(join) } else { join((0, out)) }
 }

@@ -1,6 +1,7 @@
 //! Gathers instructions into jobs and jobs into waves, and finds their tensors a place.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
@@ -49,7 +50,7 @@ pub(super) struct Job {
 enum Work {
     Group(Group),
     /// A product alone, with its sum cut into so many chunks.
-    Product(Instr, Box<Product>, usize),
+    Product(Instr, Arc<Product>, usize),
     Scatter(Instr, Scatter),
 }
 
@@ -58,8 +59,14 @@ impl Schedule {
         let (tensors, phases) = prepare(program);
         let mut readers = vec![0; tensors.len()];
         phases.iter().flatten().flat_map(Instr::tensors_read).for_each(|tensor| readers[tensor] += 1);
-        let mut scheduler =
-            Scheduler { tensors, readers, capacity, replaced: HashSet::new(), jobs: Vec::new() };
+        let mut scheduler = Scheduler {
+            tensors,
+            readers,
+            capacity,
+            replaced: HashSet::new(),
+            runners: HashMap::new(),
+            jobs: Vec::new(),
+        };
         let phases = Vec::from_iter(phases.into_iter().map(|instrs| scheduler.phase(instrs)));
         let tensors = scheduler.tensors;
 
@@ -175,6 +182,8 @@ struct Scheduler {
     capacity: usize,
     /// The stored tensors that the present phase reads and overwrites.
     replaced: HashSet<TensorId>,
+    /// Equal layers share these, which keeps a deep network's instructions in the cache.
+    runners: HashMap<Instr, Runner>,
     jobs: Vec<Job>,
 }
 
@@ -198,6 +207,16 @@ struct Open {
 impl Scheduler {
     fn len(&self, tensor: TensorId) -> usize {
         self.tensors[tensor].size.for_rows(self.capacity)
+    }
+
+    fn runner(&mut self, instr: &Instr) -> Runner {
+        let mut kind = Instr { out: 0, ..instr.clone() };
+        kind.reads.iter_mut().filter_map(|read| read.tensor.as_mut()).for_each(|tensor| *tensor = 0);
+        let compile = |kind: &Instr| match Product::of(kind, self.capacity) {
+            Some(product) => Runner::Product { product: Arc::new(product), shares_b: false },
+            None => Runner::Loop(Arc::new(Loop::new(kind, self.capacity))),
+        };
+        self.runners.entry(kind).or_insert_with_key(compile).clone()
     }
 
     fn phase(&mut self, instrs: Vec<Instr>) -> Vec<Wave> {
@@ -271,13 +290,17 @@ impl Scheduler {
     }
 
     /// Adds `instr` to the group, unless that leaves too few lines, or lines too long for the cache.
-    fn join(&self, open: &mut Open, instr: &Instr) -> bool {
+    fn join(&mut self, open: &mut Open, instr: &Instr) -> bool {
+        if matches!(instr.fold, Fold::Scatter { .. }) {
+            return false;
+        }
+        let runner = self.runner(instr);
         let [results, terms] = [Cut::Results, Cut::Terms].map(|cut| instr.extent(instr.side(cut)));
         let few_results = instr.folds() && !results.batched && results.len <= CACHED / 4;
         let prefers_terms =
             few_results && terms.for_rows(self.capacity) >= if open.lines.is_some() { 1 } else { 4 * CORES };
         let cuts = [prefers_terms.then_some(Cut::Terms), Some(Cut::Results)];
-        for (member, own) in cuts.into_iter().flatten().filter_map(|cut| self.member(instr, cut)) {
+        for (member, own) in cuts.into_iter().flatten().filter_map(|cut| self.member(instr, &runner, cut)) {
             let by_lines = |tensor: &TensorId| open.made.contains(tensor) || self.replaced.contains(tensor);
             let reads = instr.reads.iter().filter_map(|read| Some((read, read.tensor.filter(by_lines)?)));
             let read_lines =
@@ -311,19 +334,16 @@ impl Scheduler {
     }
 
     /// `instr` as a member that is cut this way, with the most lines that it allows. `None` if it runs better alone.
-    fn member(&self, instr: &Instr, cut: Cut) -> Option<(Member, Size)> {
-        if matches!(instr.fold, Fold::Scatter { .. }) {
-            return None;
-        }
+    fn member(&self, instr: &Instr, runner: &Runner, cut: Cut) -> Option<(Member, Size)> {
         let (side, capacity) = (instr.side(cut), self.capacity);
         let steps = instr.extent(0..instr.dims.len()).for_rows(capacity);
         let moves = instr.reads.iter().filter(|read| side.is_empty() || read.varies_with(side.start));
         let touched = moves.filter_map(|read| Some(self.len(read.tensor?).min(steps))).sum::<usize>()
             + if cut == Cut::Results { self.len(instr.out) } else { 0 };
         let member = |runner, cycles| Member { instr: instr.clone(), runner, cut, touched, cycles };
-        let Some(product) = Product::of(instr, capacity) else {
+        let Runner::Product { product, .. } = runner else {
             let cycles = 100 + steps / 8 * instr.formula.steps.len();
-            return Some((member(Runner::Loop(Loop::new(instr, capacity)), cycles), instr.extent(side)));
+            return Some((member(runner.clone(), cycles), instr.extent(side)));
         };
         let sides = if cut == Cut::Terms { vec![&product.k] } else { vec![&product.m, &product.g] };
         let along = sides.iter().position(|own| own.axes.first() == Some(&side.start))?;
@@ -336,7 +356,7 @@ impl Scheduler {
             (_, packed) => !shares_b || packed <= CACHED / 4 || len >= CORES * ROWS && packed <= 2 * CACHED,
         };
         let cycles = product.cycles(capacity);
-        pays.then(|| (member(Runner::Product { product: Box::new(product), shares_b }, cycles), lines))
+        pays.then(|| (member(Runner::Product { product: product.clone(), shares_b }, cycles), lines))
     }
 
     fn close(&mut self, open: Open) {
@@ -366,13 +386,15 @@ impl Scheduler {
             let cycles = 4 * instr.extent(0..instr.dims.len()).for_rows(self.capacity) + len / 8;
             return self.add(0, Work::Scatter(instr, scatter), tensors, cycles);
         }
-        let product = Product::of(&instr, self.capacity).expect("a loop can always start a group");
+        let Runner::Product { product, .. } = self.runner(&instr) else {
+            unreachable!("a loop can always start a group")
+        };
         // Few results leave too few parts for all cores, unless their sums are cut too.
         let chunks = (2 * CACHED / len).min(product.k.size.for_rows(self.capacity) / 256).clamp(1, CORES);
         let (chunks, cycles) = (1 << chunks.ilog2(), product.cycles(self.capacity));
         self.add(
             if chunks > 1 { chunks * len } else { 0 },
-            Work::Product(instr, Box::new(product), chunks),
+            Work::Product(instr, product, chunks),
             tensors,
             cycles,
         );

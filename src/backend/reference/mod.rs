@@ -1,6 +1,7 @@
 //! Runs a program plainly, instruction by instruction, with the library's functions. It shares no pass and no
 //! kernel with the CPU path or the planner, and in `f64` it is the reference that both are checked against.
 
+pub(crate) mod dense;
 mod elementwise;
 mod product;
 mod walk;
@@ -50,6 +51,7 @@ impl<T: Real> Interpreter<T> {
         &self.buffers[location.slot][location.offset..][..len]
     }
 
+    #[cfg(test)]
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) {
         self.run_watched(phases, rows, |_, _| {});
     }

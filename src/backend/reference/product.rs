@@ -1,82 +1,20 @@
-//! Matrix products on the CPU, by the `gemm` crate.
+//! Runs an instruction that is a matrix product.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
 use super::Real;
+use super::dense::{MatrixStrides, PARALLEL_WORK, multiply};
 use super::walk::Walk;
 use crate::base::shape::contiguous_strides;
-use crate::program::{Contraction, Instr, Linear, Read};
+use crate::program::{Contraction, Instr, Read};
 
-/// Below this many multiplications, waking other threads costs more than it saves.
-const PARALLEL_WORK: usize = 1 << 21;
 /// Each band of a product rearranges all of B for itself, which fewer rows than this don't repay.
 const LOWEST_BAND: usize = 48;
 /// The sides of the blocks in which a product that is no plain matrix is copied out.
 const BLOCK: usize = 256;
 const BLOCK_DEPTH: usize = 1024;
-
-/// A matrix within a slice.
-#[derive(Clone, Copy)]
-struct MatrixStrides {
-    offset: isize,
-    strides: [isize; 2],
-}
-
-impl MatrixStrides {
-    fn dense(columns: usize) -> Self {
-        Self { offset: 0, strides: [columns as isize, 1] }
-    }
-
-    fn fits(self, dims: [usize; 2], len: usize) -> bool {
-        let (low, high) = Linear { offset: self.offset, strides: self.strides.to_vec() }.bounds(&dims);
-        low >= 0 && high < len as isize
-    }
-}
-
-/// C = A·B, or C += A·B, for sizes [m, n, k].
-fn multiply<T: Real>(
-    [m, n, k]: [usize; 3],
-    c: (&mut [T], MatrixStrides),
-    a: (&[T], MatrixStrides),
-    b: (&[T], MatrixStrides),
-    add: bool,
-    threads: bool,
-) {
-    assert!(c.1.fits([m, n], c.0.len()) && a.1.fits([m, k], a.0.len()) && b.1.fits([k, n], b.0.len()));
-    let parallelism = if threads && m * n * k >= PARALLEL_WORK {
-        gemm::Parallelism::Rayon(0)
-    } else {
-        gemm::Parallelism::None
-    };
-    // SAFETY: the assertion shows that each matrix lies inside its slice. C's slice is borrowed
-    // mutably, so it overlaps neither of the others, and its strides are those of a row-major
-    // tensor, so its elements are distinct. `T` is `f32` or `f64`, which `gemm` supports.
-    unsafe {
-        gemm::gemm(
-            m,
-            n,
-            k,
-            c.0.as_mut_ptr().offset(c.1.offset),
-            c.1.strides[1],
-            c.1.strides[0],
-            add,
-            a.0.as_ptr().offset(a.1.offset),
-            a.1.strides[1],
-            a.1.strides[0],
-            b.0.as_ptr().offset(b.1.offset),
-            b.1.strides[1],
-            b.1.strides[0],
-            T::ONE,
-            T::ONE,
-            false,
-            false,
-            false,
-            parallelism,
-        );
-    }
-}
 
 /// C = A·B on all threads. Where C has enough rows, each thread takes some, and none waits for another.
 fn multiply_in_bands<T: Real>(

@@ -1,16 +1,15 @@
 //! The system's own backward pass, on tensors that carry an exponent.
 
 use super::scaled::Scaled;
-use crate::graph::NodeId;
 use crate::program::{View, Writer};
 use crate::system::System;
 use crate::system::backward::{Backward, Carrier};
 use crate::system::forward::Forward;
 use crate::system::sweeps::{Schedule, Sweeps};
 
-struct Rescaling {
+pub(super) struct Rescaling {
     /// X* can fade along a gated skip path, with no layer to rescale it. One term cannot.
-    after_sums: bool,
+    pub after_sums: bool,
 }
 
 impl Carrier for Rescaling {
@@ -40,37 +39,27 @@ pub(super) struct Flow {
     pub layers: Vec<Scaled>,
     /// For each of [`System::wanted`]; `None` where no path leads.
     pub parameters: Vec<Option<Scaled>>,
-    /// For each input of floats.
-    pub inputs: Vec<Option<Scaled>>,
+}
+
+/// The back-substitution that reaches every layer, wanted parameter and input of floats.
+pub(super) fn full_sweeps(system: &System) -> Sweeps {
+    let parameters = system.wanted.iter().map(|wanted| wanted.node);
+    let measured =
+        Vec::from_iter(parameters.chain(system.graph.float_inputs()).chain(system.b.layers.iter().copied()));
+    Sweeps::new(&system.graph, &system.b, &measured, Schedule::Substitution, None)
 }
 
 impl Flow {
-    /// Solves the system by back-substitution or, given `last_term` with a tensor for each layer,
-    /// applies B to that once. Whatever is not stored afterwards gets pruned.
-    pub fn write(
-        w: &mut Writer,
-        system: &System,
-        forward: &Forward,
-        seeds: &[View],
-        last_term: Option<&[Scaled]>,
-    ) -> Self {
-        let (graph, layers) = (&system.graph, &system.b.layers);
-        let parameters = system.wanted.iter().map(|wanted| wanted.node);
-        let measured: Vec<NodeId> =
-            parameters.chain(graph.float_inputs()).chain(layers.iter().copied()).collect();
-        let mut sweeps = Sweeps::new(graph, &system.b, &measured, Schedule::Substitution, None);
-        let mut backward = Backward::new(graph, forward, Rescaling { after_sums: last_term.is_none() });
+    /// Solves the system by back-substitution. Whatever is not stored afterwards gets pruned.
+    pub fn write(w: &mut Writer, system: &System, forward: &Forward, seeds: &[View]) -> Self {
+        let mut backward = Backward::new(&system.graph, forward, Rescaling { after_sums: true });
         let seeds = Vec::from_iter(seeds.iter().map(|seed| Scaled::of(w, seed)));
         backward.seed(w, seeds);
-        if let Some(term) = last_term {
-            sweeps = sweeps.at_once();
-            layers.iter().zip(term).for_each(|(&layer, block)| backward.term[layer] = Some(block.clone()));
-        }
-        let mut arrived = backward.solve(w, &sweeps);
+        let mut arrived = backward.solve(w, &full_sweeps(system));
         let layers =
-            layers.iter().map(|&layer| arrived[layer].take().expect("B lists the layers reached")).collect();
-        let mut leaf = |node: NodeId| Some(backward.take(w, node)?.normalised(w));
-        let parameters = system.wanted.iter().map(|wanted| leaf(wanted.node)).collect();
-        Self { layers, parameters, inputs: graph.float_inputs().map(leaf).collect() }
+            system.b.layers.iter().map(|&layer| arrived[layer].take().expect("B lists the layers reached"));
+        let parameters =
+            system.wanted.iter().map(|wanted| Some(backward.take(w, wanted.node)?.normalised(w)));
+        Self { layers: layers.collect(), parameters: parameters.collect() }
     }
 }

@@ -22,14 +22,8 @@ pub(super) struct Scaled {
     pub exponent: View,
 }
 
-/// Bit by bit, which is exact where a GPU's `pow` is not.
 fn power_of_two(exponent: Expr<'_>) -> Expr<'_> {
-    let (mut rest, mut power) = (exponent.abs(), exponent.constant(1.0));
-    for bit in [64, 32, 16, 8, 4, 2, 1] {
-        let is_set = rest.at_least(f64::from(bit));
-        (rest, power) = (rest - is_set * f64::from(bit), is_set.select(power * 2_f64.powi(bit), power));
-    }
-    exponent.below(-WIDEST).select(0.0, exponent.below(0.0).select(1.0 / power, power))
+    exponent.below(-WIDEST).select(0.0, exponent.power_of_two())
 }
 
 impl Scaled {
@@ -105,7 +99,8 @@ impl Norms {
 
     /// Measures a tensor whose values are not far from 1 at their largest.
     pub fn measure(&self, w: &mut Writer, later: &mut Deferred, number: usize, tensor: &Scaled) {
-        later.store(&w.total(&[&tensor.values], |v| v[0] * v[0]), self.location(number, 0));
+        let squares = w.total(&[&tensor.values], |v| v[0] * v[0]);
+        w.store(&squares, self.location(number, 0));
         later.store(&tensor.exponent, self.location(number, 1));
     }
 

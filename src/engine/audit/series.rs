@@ -1,20 +1,34 @@
-//! The series, term by term. One pair of phases applies all of B to the last term and measures the
-//! result. It is replayed d + 1 times, so the device holds one term, and the host only norms.
+//! The series, term by term. Some phases apply all of B to the last term and measure the result. They are
+//! replayed d + 1 times, so the device holds one term, and the host only norms.
+//!
+//! Term k is zero wherever no path from the loss crosses k layers. So the phases are stretches of the network, from
+//! the loss backwards, and each is left out once it has given only zeros.
 
-use std::ops::Range;
+use std::collections::HashMap;
 
-use super::flow::Flow;
+use super::flow::{Rescaling, full_sweeps};
 use super::scaled::{Deferred, Norms, Scaled};
 use crate::backend::executable::Executable;
 use crate::base::Result;
 use crate::base::numbers::norm;
+use crate::graph::NodeId;
 use crate::program::{Location, Rows, Size, View, Writer};
 use crate::system::System;
+use crate::system::backward::Backward;
 use crate::system::forward::Forward;
 use crate::system::ports::Port;
+use crate::system::sweeps::Sweep;
+
+/// The most stretches, and the fewest levels of layers in one.
+const STRETCHES: usize = 32;
+const SHORTEST: usize = 16;
 
 pub(super) struct Series {
-    phases: Range<usize>,
+    /// The first phase. Each stretch has two: one forms its part of the term, and one puts that in place.
+    start: usize,
+    stretches: usize,
+    /// The levels in a stretch. A node's level is the most layers that a path to it crosses.
+    levels: usize,
     /// 1 in the sweep that forms G, and 0 afterwards.
     first: Location,
     layers: Norms,
@@ -41,39 +55,78 @@ impl Series {
         seeds: &[View],
         rests: Option<&Norms>,
     ) -> Self {
-        let start = w.next_phase();
-        let shape = |node: usize| &system.graph.nodes[node].shape;
+        let (start, graph, sweeps) = (w.next_phase(), &*system.graph, full_sweeps(system));
+        let numbers =
+            |nodes: &mut dyn Iterator<Item = NodeId>| HashMap::<NodeId, usize>::from_iter(nodes.zip(0..));
+        let layer_numbers = numbers(&mut system.b.layers.iter().copied());
+        let input_numbers = numbers(&mut graph.float_inputs());
+        let wanted_numbers = numbers(&mut system.wanted.iter().map(|wanted| wanted.node));
         let [layers, input, parameters] =
-            [system.b.layers.len(), system.graph.float_inputs().count(), system.wanted.len()]
-                .map(|count| Norms::new(w, count));
+            [&layer_numbers, &input_numbers, &wanted_numbers].map(|numbers| Norms::new(w, numbers.len()));
+        let terms = Vec::from_iter(system.b.layers.iter().map(|&layer| Port::of(w, &graph.nodes[layer])));
+
         let first = Location::start(w.program.add_slot(Size::fixed(1)));
         let is_first = w.load(first, &[]);
-        let seeds =
-            Vec::from_iter(seeds.iter().map(|seed| w.map(&[&is_first, seed], |v| v[0].select(v[1], 0.0))));
-        let hold = |(number, &layer): (usize, &usize)| {
-            let location = Port::of(w, &system.graph.nodes[layer]).location();
-            (location, layers.load(w, number, location, shape(layer)))
+        let seed = |seed: &View| {
+            let seed = w.map(&[&is_first, seed], |v| v[0].select(v[1], 0.0));
+            Scaled::of(w, &seed)
         };
-        let (locations, last): (Vec<Location>, Vec<Scaled>) =
-            system.b.layers.iter().enumerate().map(hold).unzip();
-        let flow = Flow::write(w, system, forward, &seeds, Some(&last));
+        let seeds = Vec::from_iter(seeds.iter().map(seed));
+        let mut backward = Backward::new(graph, forward, Rescaling { after_sums: false });
+        backward.seed(w, seeds);
 
-        let mut later = Deferred::default();
-        for (number, (term, location)) in flow.layers.iter().zip(locations).enumerate() {
-            layers.measure(w, &mut later, number, term);
-            later.store(&term.values, location);
+        let levels = (system.b.depth + 1).div_ceil(STRETCHES).max(SHORTEST);
+        let stretches = (system.b.depth + 1).div_ceil(levels);
+        let level_of = |node: NodeId| system.b.crossings[node].map(|paths| paths.most);
+        for stretch in 0..stretches {
+            if stretch > 0 {
+                w.next_phase();
+            }
+            let mut later = Deferred::default();
+            for (level, sweep) in sweeps.list.iter().enumerate().skip(stretch * levels).take(levels) {
+                let arriving = Sweep { cross: Vec::new(), ..sweep.clone() };
+                backward.sweep(w, &arriving, |node| sweeps.needs(node, 0));
+                for &layer in &sweep.reach {
+                    let (number, term) =
+                        (layer_numbers[&layer], backward.term[layer].take().expect("it was reached"));
+                    backward.finish(w, &sweeps, layer, &term);
+                    layers.measure(w, &mut later, number, &term);
+                    later.store(&term.values, terms[number].location());
+                }
+                for &layer in sweeps.list.get(level + 1).map_or(&[][..], |next| &next.cross) {
+                    let number = layer_numbers[&layer];
+                    let last = layers.load(w, number, terms[number].location(), &graph.nodes[layer].shape);
+                    backward.cross(w, layer, &last);
+                }
+            }
+
+            // The leaves that nothing further on adds to.
+            let own = Vec::from_iter(
+                (0..graph.nodes.len())
+                    .rev()
+                    .filter(|&node| level_of(node).is_some_and(|level| level / levels == stretch)),
+            );
+            backward.hand_to_parameters(w, &sweeps, own.iter().copied());
+            for node in own.into_iter().filter(|&node| graph.nodes[node].operands.is_empty()) {
+                let Some(term) = backward.take(w, node).map(|term| term.normalised(w)) else { continue };
+                input_numbers
+                    .get(&node)
+                    .into_iter()
+                    .for_each(|&number| input.measure(w, &mut later, number, &term));
+                let (Some(rests), Some(&number)) = (rests, wanted_numbers.get(&node)) else { continue };
+                let Some(location) = system.wanted[number].gradient else { continue };
+                parameters.measure(w, &mut later, number, &term);
+                let rest = rests.load(w, number, location, &graph.nodes[node].shape).plus(w, -1.0, &term);
+                let rest = Scaled { values: w.store(&rest.values, location), ..rest };
+                rests.measure(w, &mut later, number, &rest);
+            }
+            // What goes on to later stretches must stay zero while this one is left out.
+            for pending in backward.pending.iter_mut().flatten() {
+                *pending = Scaled { values: w.keep(&pending.values), exponent: w.keep(&pending.exponent) };
+            }
+            later.write(w);
         }
-        for (number, term) in flow.inputs.iter().enumerate() {
-            term.iter().for_each(|term| input.measure(w, &mut later, number, term));
-        }
-        for (number, (wanted, term)) in system.wanted.iter().zip(&flow.parameters).enumerate() {
-            let (Some(rests), Some(location), Some(term)) = (rests, wanted.gradient, term) else { continue };
-            parameters.measure(w, &mut later, number, term);
-            let rest = rests.load(w, number, location, shape(wanted.node)).plus(w, -1.0, term);
-            let rest = Scaled { values: w.store(&rest.values, location), ..rest };
-            rests.measure(w, &mut later, number, &rest);
-        }
-        Self { phases: start..later.write(w) + 1, first, layers, input, parameters }
+        Self { start, stretches, levels, first, layers, input, parameters }
     }
 
     /// The terms for k = 0…d. The last is 0 at every layer, and is measured like the others.
@@ -86,7 +139,8 @@ impl Series {
     ) -> Result<Vec<Term>> {
         let sweep = |k: usize| {
             executable.write(self.first, &[f32::from(k == 0)])?;
-            executable.run(self.phases.clone(), rows)?;
+            let spent = k.saturating_sub(1) / self.levels;
+            executable.run(self.start + 2 * spent..self.start + 2 * self.stretches, rows)?;
             Ok(Term {
                 layers: self.layers.read(executable)?,
                 input: norm(self.input.read(executable)?),

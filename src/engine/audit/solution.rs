@@ -27,7 +27,7 @@ impl Solution {
         let mut later = Deferred::default();
 
         let start = w.next_phase();
-        let flow = Flow::write(w, system, forward, seeds, None);
+        let flow = Flow::write(w, system, forward, seeds);
         for (number, x_star) in flow.layers.iter().enumerate() {
             gradients.measure(w, &mut later, number, x_star);
         }
@@ -38,7 +38,7 @@ impl Solution {
         }
 
         w.next_phase();
-        let mirror = Flow::write(w, system, forward, &forward.outputs, None);
+        let mirror = Flow::write(w, system, forward, &forward.outputs);
         for (number, (x_star, &layer)) in mirror.layers.iter().zip(layers).enumerate() {
             let output = Scaled::of(w, &forward.values[layer]);
             outputs.measure(w, &mut later, number, &output);

@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
-use super::eigen;
-use crate::backend::reference::Interpreter;
+use super::eigen::Symmetric;
+use crate::backend::cpu::Cpu;
 use crate::base::Result;
 use crate::graph::layer::{Layer, LayerKind};
 use crate::graph::{Graph, NodeId};
 use crate::program::Rows;
-use crate::program::{Location, Over, Size, Writer};
+use crate::program::{Location, Size, Writer};
 use crate::system::forward::Forward;
 use crate::system::ports::Port;
 use crate::system::weights::Weights;
@@ -29,7 +29,7 @@ impl Fixed {
         let uses = Vec::from_iter((0..graph.nodes.len()).map(|node| matrices(graph, node)));
         let distinct = HashSet::<_>::from_iter(uses.iter().flatten()).into_par_iter();
         let found: HashMap<_, _> =
-            distinct.map(|key| Ok((key, singular_values(&values[key.0], key.1)?))).collect::<Result<_>>()?;
+            distinct.map(|key| (key, singular_values(&values[key.0], key.1))).collect();
         let singular = uses.iter().map(|key| Some(found[key.as_ref()?])).collect();
         Ok(Self { values, singular })
     }
@@ -55,7 +55,7 @@ fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
             locations[operand] = Some((location, view.len()));
         }
     }
-    let mut cpu = Interpreter::<f32>::new(w.program.pruned(&[]), 1)?;
+    let mut cpu = Cpu::new(&w.program.pruned(&[]), 1)?;
     cpu.run(0..1, Rows::all(1));
     Ok(locations
         .iter()
@@ -80,22 +80,12 @@ fn matrices(graph: &Graph, node: NodeId) -> Option<(NodeId, [usize; 3])> {
 }
 
 /// From each matrix's Gram matrix on its shorter side, in `f64`.
-fn singular_values(values: &[f32], dims: [usize; 3]) -> Result<[f64; 2]> {
-    let mut w = Writer::new();
-    let side = dims[1].min(dims[2]);
-    let [weight, grams] = [values.len(), dims[0] * side * side]
-        .map(|len| Location::start(w.program.add_slot(Size::fixed(len))));
-    let wide = w.load(weight, &dims).transposed(if dims[1] == side { &[0, 1, 2] } else { &[0, 2, 1] });
-    let space = [dims[0], side, side, wide.dims[2]];
-    let [a, b] = [[0, 1, 3], [0, 2, 3]].map(|places| wide.placed(&space, |axis| places[axis]));
-    let product = w.fold(Over::sum(&[3]), &[&a, &b], |v| v[0] * v[1]);
-    w.store(&product, grams);
-
-    let mut cpu = Interpreter::<f64>::new(w.program, 1)?;
-    cpu.write(weight, values);
-    cpu.run(0..1, Rows::all(1));
-    let mut grams = cpu.read(grams, product.len()).to_vec();
-    let all = grams.chunks_mut(side * side).map(|gram| eigen::extremes(gram, side));
+fn singular_values(values: &[f32], [_, rows, columns]: [usize; 3]) -> [f64; 2] {
+    let strides = if rows <= columns { [columns as isize, 1] } else { [1, columns as isize] };
+    let all = values.chunks(rows * columns).map(|matrix| {
+        let matrix = Vec::from_iter(matrix.iter().copied().map(f64::from));
+        Symmetric::gram(&matrix, rows.min(columns), strides).extremes()
+    });
     let widen = |a: [f64; 2], b: [f64; 2]| [a[0].min(b[0]), a[1].max(b[1])];
-    Ok(all.reduce(widen).unwrap_or_default().map(|square| square.clamp(0.0, f64::INFINITY).sqrt()))
+    all.reduce(widen).unwrap_or_default().map(f64::sqrt)
 }

@@ -7,9 +7,10 @@ use crate::base::Result;
 use crate::graph::attention::{Adjustment, Attention};
 use crate::graph::{Graph, Input, NodeId, Op, Output};
 
-/// A block of queries has at least this many, and more while its scores for one row are within [`SCORES`].
+/// So many queries make a block, or more while their scores for one row are within [`SCORES`]. Up to twice as
+/// many are not cut at all.
 const FEWEST_QUERIES: usize = 128;
-const SCORES: usize = 1 << 22;
+const SCORES: usize = 1 << 18;
 /// The most scales, biases and masks between the scores and their softmax.
 const MOST_ADJUSTMENTS: usize = 8;
 
@@ -129,8 +130,10 @@ impl Patterns<'_> {
         }
         let (adjustments, mut operands) = self.scores(node.operands[0], softmax, MOST_ADJUSTMENTS)?;
         operands.insert(2, values);
-        let for_query = node.shape.iter().product::<usize>() / node.shape[node.shape.len() - 2];
-        let block = (SCORES / for_query / FEWEST_QUERIES).max(1) * FEWEST_QUERIES;
+        let queries = node.shape[node.shape.len() - 2];
+        let for_query = node.shape.iter().product::<usize>() / queries;
+        let block = (SCORES / for_query / FEWEST_QUERIES).max(1 + usize::from(queries <= 2 * FEWEST_QUERIES))
+            * FEWEST_QUERIES;
         Some(Joined { name: softmax, op: Op::Attention(Attention { adjustments, block }), operands })
     }
 

@@ -3,6 +3,15 @@
 var<workgroup> common_quads: array<vec4f, $COMMON_QUADS>;
 
 #end
+#if MATRICES
+// A product's two operands, with lines that are padded against bank conflicts, and its results.
+const HALVES_PITCH = 72u;
+const HALVES_B = 32u * HALVES_PITCH;
+var<workgroup> common_halves: array<f16, 2u * HALVES_B>;
+var<workgroup> common_sums: array<f32, 64u * 64u>;
+var<private> subgroup_number: u32;
+
+#end
 @compute @workgroup_size($THREADS)
 #if SUBGROUPS
 fn main(
@@ -12,6 +21,9 @@ fn main(
     @builtin(subgroup_invocation_id) member: u32,
 ) {
     let lane = subgroup * subgroup_size + member;
+#if MATRICES
+    subgroup_number = subgroup;
+#end
 #else
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
     let subgroup_size = 1u;

@@ -24,6 +24,16 @@ fn binade(x: vec4f) -> vec4f {
     return bitcast<vec4f>(bitcast<vec4u>(x) & vec4u(0x7f800000u));
 }
 
+// The nearest f16, or an infinity beyond them. A conversion may cut digits off, and may stop at the largest.
+fn to_half(x: vec4f) -> vec4f {
+    let bits = bitcast<vec4u>(x);
+    let near = bitcast<vec4f>((bits + 0xfffu + ((bits >> vec4u(13u)) & vec4u(1u))) & vec4u(0xffffe000u));
+    let small = round(x * 16777216.0) / 16777216.0;
+    let infinite = bitcast<vec4f>((bits & vec4u(0x80000000u)) | vec4u(0x7f800000u));
+    let value = select(select(near, infinite, abs(x) >= vec4f(65520.0)), small, abs(x) < vec4f(6.103515625e-5));
+    return select(value, x, is_nan(x) != vec4f());
+}
+
 // The built-in `exp2` need not be exact.
 fn power_of_two(x: vec4f) -> vec4f {
     return bitcast<vec4f>(vec4u(x + 127.0) << vec4u(23u));

@@ -1,3 +1,7 @@
+#if HALVES
+enable f16;
+
+#end
 // What every module starts with: the run-time sizes, and the buffers that it reads and writes.
 
 struct Run {

@@ -64,6 +64,7 @@ pub use model::Model;
 pub use model::builder::{Builder, HashGrid, Value};
 pub use model::onnx::attribute::Attribute;
 pub use model::onnx::summary::{InputSummary, ParameterSummary, Summary, TensorSummary};
+pub use program::precision::Precision;
 pub use system::loss::Loss;
 pub use system::sweeps::Schedule;
 pub use wgpu;

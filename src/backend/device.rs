@@ -3,6 +3,7 @@
 use crate::backend::gpu::{self, DeviceInfo, Gpu};
 use crate::backend::plan::AdapterClass;
 use crate::base::{Error, Result};
+use crate::program::precision::Precision;
 
 /// Where gradients are computed: a wgpu device, or the CPU path. Clones share the device, and
 /// several threads can use it at once.
@@ -91,6 +92,18 @@ impl Device {
     /// What this device is.
     pub fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    pub(crate) fn require(&self, precision: Precision) -> Result<()> {
+        let lack = match &self.gpu {
+            _ if precision == Precision::F32 => return Ok(()),
+            Some(gpu) if gpu.target().halves => return Ok(()),
+            Some(_) => format!("{} was opened without it, or has none", self.info.name),
+            None => "the CPU path has none".to_owned(),
+        };
+        Err(Error::Options(format!(
+            "mixed precision needs a GPU with f16 (wgpu's SHADER_F16), and {lack}; choose f32, or another device"
+        )))
     }
 
     /// The most elements of one tensor.

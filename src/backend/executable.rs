@@ -19,6 +19,7 @@ pub(crate) enum Executable {
 impl Executable {
     /// Binds `program` to `store`, with room for `rows` rows or for as many as fit.
     pub fn new(store: &Store, program: &Program, rows: usize, constraints: Constraints) -> Result<Self> {
+        store.device.require(constraints.precision)?;
         let Some(gpu) = &store.device.gpu else {
             let capacity = Self::capacity_for(&store.device, program, rows, constraints)?;
             return Ok(Self::Cpu(Box::new(store.bind_on_cpu(program, capacity)?)));

@@ -3,6 +3,7 @@
 use crate::backend::plan::{AdapterClass, Choices, Plan, Target};
 use crate::base::{Error, Result};
 use crate::program::Program;
+use crate::program::precision::Precision;
 
 /// What the rows may take by default, in elements: 2 GiB.
 const DEFAULT_ROOM: usize = 1 << 29;
@@ -15,6 +16,7 @@ pub(crate) struct Constraints {
     /// Shapes the kernels for this class, in place of the adapter's own.
     pub kernels_for: Option<AdapterClass>,
     pub fusion: bool,
+    pub precision: Precision,
     /// In bytes.
     pub memory_limit: Option<usize>,
 }

@@ -1,7 +1,7 @@
 //! The flags that choose a device, and those that shape the plan for it.
 
 use clap::Args;
-use nilgrad::{AdapterClass, Device, Loss, Options};
+use nilgrad::{AdapterClass, Device, Loss, Options, Precision};
 use parse_size::ByteSuffix;
 
 use crate::report::notice;
@@ -49,6 +49,9 @@ pub struct PlanFlags {
     /// Shape the kernels for a discrete, integrated or software adapter, whichever one runs them
     #[arg(long, value_name = "CLASS")]
     kernels_for: Option<AdapterClass>,
+    /// f32, or mixed: a GPU stores what its products read in f16, and sums in f32
+    #[arg(long, value_name = "PRECISION", default_value_t)]
+    precision: Precision,
     /// The most memory to hold on the device, such as 512MiB; a larger batch runs in pieces
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     memory_limit: Option<usize>,
@@ -58,6 +61,7 @@ impl PlanFlags {
     pub fn options(&self, loss: Loss, batch: usize) -> Options {
         let mut options = Options::new(loss, batch);
         options.kernels_for = self.kernels_for;
+        options.precision = self.precision;
         options.memory_limit = self.memory_limit;
         options
     }

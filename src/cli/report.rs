@@ -62,8 +62,12 @@ impl Report {
             "the worst tensor, {worst_tensor}, has a relative error of {relative_error:.1e} \
              (limit {tolerance:.0e})"
         );
+        if let Some(expected) = check.expected_error {
+            finding += &format!("; storing in float16 makes {expected:.1e} the error to expect");
+        }
         if let Some(node) = lost_at {
-            finding += &format!("; float32 itself loses the digits at \"{node}\", on any device");
+            let format = if check.expected_error.is_some() { "float16" } else { "float32" };
+            finding += &format!("; {format} itself loses the digits at \"{node}\", on any device");
         }
         if !excused.is_empty() {
             finding += &format!("; about zero, and right within rounding: {}", nilgrad::text::names(excused));

@@ -32,7 +32,12 @@ impl Guards {
         for (id, node) in graph.nodes.iter().enumerate() {
             is_late[id] |= node.learns || node.operands.iter().any(|&operand| is_late[operand]);
         }
-        let constraints = Constraints { kernels_for: None, fusion: true, memory_limit: None };
+        let constraints = Constraints {
+            kernels_for: None,
+            fusion: true,
+            precision: Default::default(),
+            memory_limit: None,
+        };
         Self::new(graph, |node| !is_late[node], || Store::new(&Device::cpu()), rows, constraints)
     }
 

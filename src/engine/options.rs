@@ -8,6 +8,7 @@ use crate::base::{Error, Result};
 use crate::engine::variants::Key;
 use crate::graph::{Graph, NodeId};
 use crate::program::Writer;
+use crate::program::precision::Precision;
 use crate::system::loss::Loss;
 use crate::system::sweeps::Schedule;
 use crate::system::{Request, System};
@@ -38,6 +39,8 @@ pub struct Options {
     pub kernels_for: Option<AdapterClass>,
     /// Whether operations share kernels and dispatches. On by default.
     pub fusion: bool,
+    /// `F32` by default. An audit always works in that.
+    pub precision: Precision,
     /// The most bytes to hold on the device. By default, the weights and 2 GiB more.
     pub memory_limit: Option<usize>,
 }
@@ -55,6 +58,7 @@ impl Options {
             input_gradient: false,
             kernels_for: None,
             fusion: true,
+            precision: Precision::F32,
             memory_limit: None,
         }
     }
@@ -74,17 +78,26 @@ impl Options {
 
     /// The part that concerns the device.
     pub(crate) fn constraints(&self) -> Constraints {
-        Constraints { kernels_for: self.kernels_for, fusion: self.fusion, memory_limit: self.memory_limit }
+        let &Self { kernels_for, fusion, precision, memory_limit, .. } = self;
+        Constraints { kernels_for, fusion, precision, memory_limit }
     }
 
     /// Sets up the system that these options ask for, on a device that binds up to `limit` elements at a time.
     pub(crate) fn system(&self, w: &mut Writer, Key { graph, goals }: &Key, limit: usize) -> Result<System> {
         self.validate()?;
-        let (&Self { loss, schedule, terms, input_gradient, .. }, goals) = (self, goals.clone());
+        let (&Self { loss, schedule, terms, input_gradient, precision, .. }, goals) = (self, goals.clone());
         System::new(
             w,
             graph.cut_to(limit)?,
-            &Request { loss, goals, schedule, terms, parameters: self.wanted(graph)?, input_gradient },
+            &Request {
+                loss,
+                goals,
+                schedule,
+                terms,
+                parameters: self.wanted(graph)?,
+                input_gradient,
+                precision,
+            },
         )
     }
 

@@ -13,6 +13,7 @@ use crate::engine::variants::{Key, Variant, Variants};
 use crate::graph::Graph;
 use crate::model::Model;
 use crate::program::Writer;
+use crate::program::precision::Precision;
 use crate::system::batch::accept_inputs;
 use crate::system::forward::Forward;
 use crate::system::loss::Loss;
@@ -30,7 +31,7 @@ impl Predictor {
         Self::with_options(device, model, &Options::new(Loss::Mse, batch))
     }
 
-    /// Like [`Predictor::new`], with the options' `batch`, `kernels_for`, `fusion` and `memory_limit`.
+    /// Like [`Predictor::new`], with the options' `batch`, `kernels_for`, `fusion`, `precision` and `memory_limit`.
     pub fn with_options(device: &Device, model: &Model, options: &Options) -> Result<Self> {
         Self::bound_to(&Store::new(device), model, options)
     }
@@ -102,6 +103,9 @@ impl Inference {
         let (mut w, graph) = (Writer::new(), &graph.cut_to(store.device.binding_limit())?);
         let (weights, inputs) = (Weights::new(&mut w.program, graph), Port::for_inputs(&mut w, graph));
         let inference = Self::write(&mut w, graph, &weights, inputs);
+        if constraints.precision == Precision::Mixed {
+            w.program.store_in_halves(inference.phases.clone());
+        }
         Ok((inference, Executable::new(store, &w.program.pruned(&[]), rows, constraints)?))
     }
 

@@ -12,6 +12,7 @@ use crate::program::{Location, Program, SlotId, Writer};
 use crate::system::System;
 use crate::system::batch::Batch;
 use crate::system::ports::{Piece, pieces};
+use crate::system::scaling::MOST_HALVINGS;
 
 /// A model compiled for a device: it solves (I − B) X* = G for any batch, and gives the gradients.
 ///
@@ -165,12 +166,20 @@ impl Solver {
         self.last = None;
         let Variant { code: StepProgram { system, program }, executable, .. } =
             self.variants.select(Key::of(batch), (&batch.inputs, batch.rows), StepProgram::compile)?;
-        let mut sums = Sums::default();
-        for piece in pieces(batch.rows, executable.capacity()) {
-            executable.write_all(system.ports.feed(batch, &piece))?;
-            executable.run(system.phases(), piece.rows)?;
-            sums.add(system, program, &piece, |location, len| executable.read(location, len))?;
-        }
+        let mut halvings = 0.0;
+        let sums = loop {
+            system.scale.iter().try_for_each(|scale| executable.write(scale.halvings, &[halvings]))?;
+            let mut sums = Sums::default();
+            for piece in pieces(batch.rows, executable.capacity()) {
+                executable.write_all(system.ports.feed(batch, &piece))?;
+                executable.run(system.phases(), piece.rows)?;
+                sums.add(system, program, &piece, |location, len| executable.read(location, len))?;
+            }
+            if system.scale.is_none() || halvings >= MOST_HALVINGS || !sums.overflows() {
+                break Sums { halvings, ..sums };
+            }
+            halvings += 4.0;
+        };
         if sums.loss.is_nan() {
             self.variants.blame_indices(&batch.inputs, batch.rows)?;
         }
@@ -183,11 +192,19 @@ impl Solver {
 #[derive(Default)]
 pub(crate) struct Sums {
     pub loss: f64,
+    /// Those of the loss scale that they were found with.
+    pub halvings: f32,
     banks: Vec<Vec<f64>>,
     inputs: Vec<Vec<f64>>,
 }
 
 impl Sums {
+    /// Whether a gradient is not finite, though the loss is.
+    fn overflows(&self) -> bool {
+        self.loss.is_finite()
+            && !self.banks.iter().chain(&self.inputs).flatten().all(|value| value.is_finite())
+    }
+
     pub fn add<T: Into<f64>>(
         &mut self,
         system: &System,

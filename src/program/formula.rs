@@ -121,6 +121,18 @@ impl Formula {
         Self { steps: vec![Step::Operand(0)] }
     }
 
+    /// Whether the index of some look-up is computed from this operand.
+    pub fn indexes_with(&self, operand: usize) -> bool {
+        let mut depends: Vec<bool> = Vec::new();
+        self.steps.iter().any(|step| {
+            depends.push(match step {
+                Step::Apply(_, from) => from.iter().any(|&earlier| depends[earlier]),
+                _ => *step == Step::Operand(operand),
+            });
+            matches!(*step, Step::Apply(Primitive::Lookup(_), [_, index, _]) if depends[index])
+        })
+    }
+
     /// Whether this is operand 0 times operand 1.
     pub fn is_product(&self) -> bool {
         matches!(self.steps[..], [Step::Operand(0), Step::Operand(1), Step::Apply(Primitive::Mul, [0, 1, _])])

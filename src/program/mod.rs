@@ -8,6 +8,7 @@ mod contraction;
 pub(crate) mod formula;
 pub(crate) mod lifetimes;
 pub(crate) mod lines;
+pub(crate) mod precision;
 pub(crate) mod primitives;
 pub(crate) mod real;
 mod view;
@@ -89,6 +90,20 @@ pub(crate) struct Tensor {
     pub location: Option<Location>,
     /// The node or parameter that it comes from, for messages.
     pub label: std::sync::Arc<str>,
+    /// Whether a GPU rounds it to f16, and stores it so.
+    pub half: bool,
+}
+
+impl Tensor {
+    /// A temporary in `f32` that serves to compute this one.
+    pub fn helper(&self, size: Size) -> Self {
+        Self { size, location: None, label: self.label.clone(), half: false }
+    }
+
+    /// The 32-bit words that it takes on a GPU.
+    pub fn words(&self, rows: usize) -> usize {
+        self.size.for_rows(rows).div_ceil(if self.half { 2 } else { 1 })
+    }
 }
 
 /// offset + Σ strideₐ · indexₐ, over the axes of a loop.

@@ -62,7 +62,7 @@ impl Writer {
     }
 
     fn tensor(&mut self, size: Size, location: Option<Location>) -> TensorId {
-        self.program.tensors.push(Tensor { size, location, label: self.label.clone() });
+        self.program.tensors.push(Tensor { size, location, label: self.label.clone(), half: false });
         self.program.tensors.len() - 1
     }
 

@@ -18,6 +18,7 @@ mod indexing;
 pub(crate) mod loss;
 pub(crate) mod ports;
 mod products;
+pub(crate) mod scaling;
 mod series;
 pub(crate) mod sweeps;
 pub(crate) mod weights;
@@ -29,12 +30,14 @@ use std::sync::Arc;
 
 use crate::base::{Array, Error, Result};
 use crate::graph::{Graph, Node, NodeId, Op};
+use crate::program::precision::Precision;
 use crate::program::{Location, Size, SlotId, View, Writer};
 use crate::system::b::B;
 use crate::system::backward::{Backward, Plain};
 use crate::system::forward::Forward;
 use crate::system::loss::{Goal, Loss};
 use crate::system::ports::{Port, Ports};
+use crate::system::scaling::LossScale;
 use crate::system::sweeps::{Schedule, Sweeps};
 use crate::system::weights::{Trained, Weights, place_gradients};
 
@@ -49,6 +52,7 @@ pub(crate) struct Request {
     /// The numbers of the parameters.
     pub parameters: Vec<usize>,
     pub input_gradient: bool,
+    pub precision: Precision,
 }
 
 /// A parameter whose gradient is wanted.
@@ -77,6 +81,8 @@ pub(crate) struct System {
     pub loss: Location,
     /// Where the forward pass leaves its first output, for a loss of the caller's own.
     pub output: Option<Port>,
+    /// In mixed precision.
+    pub scale: Option<LossScale>,
 }
 
 impl System {
@@ -131,6 +137,7 @@ impl System {
             input_gradients,
             loss,
             output,
+            scale: (request.precision == Precision::Mixed).then(|| LossScale::new(w)),
         })
     }
 
@@ -148,7 +155,8 @@ impl System {
 
     /// Writes the loss, the sweeps and the gradients. Returns each layer's X*.
     pub fn backward(&self, w: &mut Writer, forward: &Forward) -> Vec<Option<View>> {
-        let seeds = self.seeds(w, forward);
+        let mut seeds = self.seeds(w, forward);
+        let factor = self.scale.map(|scale| scale.apply(w, &mut seeds));
         let mut backward = Backward::new(&self.graph, forward, Plain);
         let x_star = match self.sweeps.repeats {
             Some(times) => {
@@ -171,6 +179,11 @@ impl System {
                 w.store(&gradient, location);
             }
         }
+        if let Some(factor) = factor {
+            let inputs = self.input_gradients.iter().map(|(_, port)| port.slot);
+            LossScale::undo(w, &factor, self.gradients.iter().copied().chain(inputs));
+            w.program.store_in_halves(self.phases());
+        }
         x_star
     }
 
@@ -186,7 +199,9 @@ impl System {
 
     /// The phases of a step. An app's own loss goes after the first.
     pub fn phases(&self) -> Range<usize> {
-        0..1 + usize::from(self.output.is_some()) + self.sweeps.repeats.map_or(0, |_| series::PHASES)
+        0..1 + usize::from(self.output.is_some())
+            + usize::from(self.scale.is_some())
+            + self.sweeps.repeats.map_or(0, |_| series::PHASES)
     }
 
     /// Where the gradient of the input `name` goes.

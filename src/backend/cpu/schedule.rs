@@ -407,7 +407,12 @@ impl Scheduler {
         (reads, writes): (Vec<TensorId>, Vec<TensorId>),
         cycles: usize,
     ) {
-        self.tensors.push(Tensor { size: Size::fixed(workspace), location: None, label: "".into() });
+        self.tensors.push(Tensor {
+            size: Size::fixed(workspace),
+            location: None,
+            label: "".into(),
+            half: false,
+        });
         self.jobs.push(Job { work, reads, writes, workspace: self.tensors.len() - 1, cycles });
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::backend::plan::AdapterClass;
+use crate::backend::plan::tiles::Matrices;
 
 /// Describes a device.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -67,4 +68,21 @@ pub(crate) fn describe(info: &wgpu::AdapterInfo) -> DeviceInfo {
         driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
         class: Some(class(info)),
     }
+}
+
+/// The adapter's cooperative matrices, if they suit `shaders/multiply_matrices.wgsl`.
+pub(super) fn matrices(adapter: &wgpu::Adapter) -> Option<Matrices> {
+    use wgpu::{CooperativeScalarType as Scalar, Features};
+    let needed = Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP | Features::SHADER_F16;
+    let units = (256 / adapter.get_info().subgroup_max_size.max(1) as usize).min(8);
+    let offered = adapter.cooperative_matrix_properties();
+    let is_offered = |&side: &u32| {
+        let wanted = ([side; 3], Scalar::F16, Scalar::F32);
+        offered.iter().any(|own| ([own.m_size, own.n_size, own.k_size], own.ab_type, own.cr_type) == wanted)
+    };
+    // They take 25 KiB of workgroup memory, and a fold in their dispatch 4 more.
+    let fits = units >= 4 && adapter.limits().max_compute_workgroup_storage_size >= 29 << 10;
+    let side =
+        [16, 8].into_iter().find(is_offered).filter(|_| fits && adapter.features().contains(needed))?;
+    Some(Matrices { side: side as usize, units })
 }

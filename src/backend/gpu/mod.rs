@@ -12,6 +12,7 @@ mod timestamps;
 
 use std::sync::{Arc, OnceLock};
 
+use crate::backend::plan::tiles::Matrices;
 use crate::backend::plan::{AdapterClass, Choices, Target};
 use crate::base::{Error, Result};
 pub use adapters::DeviceInfo;
@@ -30,6 +31,7 @@ pub(crate) struct Gpu {
     pub class: AdapterClass,
     /// Whether wgpu adds its bounds checks to the kernels. Only the tests ask for that.
     pub bounds_checks: bool,
+    matrices: Option<Matrices>,
     pub choices: Arc<Choices>,
     pub compiled: Option<Arc<pipeline_cache::PipelineCache>>,
     /// Whether the device is an app's. Its loss is then told to the app, and not to `fault`.
@@ -41,19 +43,25 @@ pub(crate) struct Gpu {
 impl Gpu {
     /// Opens an adapter with all the limits that it offers.
     pub async fn open(adapter: &wgpu::Adapter) -> Result<Self> {
+        use wgpu::Features;
+        let matrices = adapters::matrices(adapter).filter(|_| cfg!(feature = "cooperative-matrix"));
+        let mut wanted =
+            Features::TIMESTAMP_QUERY | Features::SUBGROUP | Features::PIPELINE_CACHE | Features::SHADER_F16;
+        wanted.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, matrices.is_some());
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("nilgrad"),
-            required_features: adapter.features()
-                & (wgpu::Features::TIMESTAMP_QUERY
-                    | wgpu::Features::SUBGROUP
-                    | wgpu::Features::PIPELINE_CACHE),
+            required_features: adapter.features() & wanted,
+            // SAFETY: wgpu asks only that its caller accept the risk of faults in an experimental feature. Whoever
+            // builds with `cooperative-matrix` has done so, and only products in mixed precision use it.
+            experimental_features: matrices
+                .map_or_else(Default::default, |_| unsafe { wgpu::ExperimentalFeatures::enabled() }),
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
         let (device, queue) =
             adapter.request_device(&descriptor).await.map_err(|cause| Error::Device(cause.to_string()))?;
-        let gpu = Self { lent: false, ..Self::borrow(device, queue)? };
+        let gpu = Self { lent: false, matrices, ..Self::borrow(device, queue)? };
         let (lost, failed) = (gpu.fault.clone(), gpu.fault.clone());
         gpu.device.set_device_lost_callback(move |reason, message| {
             drop(lost.set(format!("{LOST} ({reason:?}) {message}")))
@@ -85,6 +93,7 @@ impl Gpu {
             class,
             bounds_checks: false,
             choices: Arc::default(),
+            matrices: None,
             compiled: None,
             lent: true,
             fault: Arc::default(),
@@ -97,7 +106,15 @@ impl Gpu {
         let bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31);
         let subgroups = self.device.features().contains(wgpu::Features::SUBGROUP);
         let eight_lanes = subgroups && [info.subgroup_min_size, info.subgroup_max_size] == [8, 8];
-        Target { binding_limit: (bytes / 4) as usize, subgroups, eight_lanes, ..Target::plain(self.class) }
+        let (halves, matrices) = (self.device.features().contains(wgpu::Features::SHADER_F16), self.matrices);
+        Target {
+            binding_limit: (bytes / 4) as usize,
+            subgroups,
+            eight_lanes,
+            halves,
+            matrices,
+            ..Target::plain(self.class)
+        }
     }
 
     /// Runs `work`, and turns whatever wgpu objects to into an error.

@@ -92,7 +92,7 @@ impl<'a> Assembler<'a> {
     }
 
     fn len(&self, tensor: TensorId) -> usize {
-        self.tensors[tensor].size.for_rows(self.plan.target.capacity)
+        self.tensors[tensor].words(self.plan.target.capacity)
     }
 
     /// A tensor's whole buffer, which others can share, unless that is more than one binding covers.

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use super::method::Method;
+use super::tiles::Sharing;
 use super::{Step, Work};
 use crate::program::TensorId;
 
@@ -27,7 +28,15 @@ impl Step {
         let all = || others.iter().chain([self]);
         let has_room = others.iter().any(|other| other.is_like(self))
             || all().map(Self::code).sum::<usize>() <= MOST_CODE;
-        has_room && all().flat_map(|step| &step.instances).map(Vec::len).sum::<usize>() <= MOST_WORDS
+        // The workgroup memory of both kinds of product would be more than some devices have.
+        let mut cooperative = all().filter_map(|step| match step.method {
+            Method::Product(product) => Some(matches!(product.sharing, Sharing::Matrices(_))),
+            _ => None,
+        });
+        let is_one_kind = cooperative.next().is_none_or(|first| cooperative.all(|other| other == first));
+        has_room
+            && is_one_kind
+            && all().flat_map(|step| &step.instances).map(Vec::len).sum::<usize>() <= MOST_WORDS
     }
 }
 

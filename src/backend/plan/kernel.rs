@@ -45,6 +45,7 @@ pub(super) struct SideSums {
 pub(super) struct Operand {
     pub size: Size,
     pub stored: bool,
+    pub half: bool,
     pub atomic: Option<Atomic>,
 }
 
@@ -59,6 +60,11 @@ pub(super) struct Kernel {
 impl Kernel {
     pub fn head(&self) -> &Instr {
         &self.instrs[0]
+    }
+
+    /// Whether its head reads f16, and so may round its other operand to that too.
+    pub fn multiplies_halves(&self) -> bool {
+        self.head().tensors_read().any(|tensor| self.tensors[tensor].half)
     }
 
     /// Whether, in a kernel on lines, a result has a value for each element of a line.
@@ -109,6 +115,7 @@ impl Draft {
         let operand = |&tensor: &TensorId| Operand {
             size: tensors[tensor].size,
             stored: self.stored.contains(&tensor),
+            half: tensors[tensor].half,
             atomic: self.atomic.filter(|(own, _)| *own == tensor).map(|(_, atomic)| atomic),
         };
         let side_sums = self.side_sums.map(|sums| SideSums { out: numbers[&sums.out], ..sums });
@@ -124,7 +131,7 @@ impl Draft {
         let mut in_chunks = |out: TensorId| {
             let (size, partial) = (tensors[out].size, tensors.len());
             let pitch = size.for_rows(capacity);
-            tensors.push(Tensor { size: Size::fixed(pitch * count), location: None, ..tensors[out].clone() });
+            tensors.push(tensors[out].helper(Size::fixed(pitch * count)));
             let join = Instr {
                 out,
                 dims: vec![size.len, count],
@@ -155,7 +162,7 @@ impl Draft {
         let is_max = matches!(self.instrs[0].fold, Fold::Scatter { max: true, .. });
         let (atomic, size) = (if is_max { Atomic::Peaks } else { Atomic::Sums }, tensors[result].size);
         let words = Size { len: atomic.words() * size.len, ..size };
-        tensors.push(Tensor { size: words, location: None, ..tensors[result].clone() });
+        tensors.push(tensors[result].helper(words));
         let zero = Formula::record(1, |v| v[0].constant(0.0)).0;
         let clear = Self {
             instrs: vec![Instr::map(sums, vec![words.len], size.batched, zero, Vec::new())],

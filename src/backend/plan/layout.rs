@@ -69,7 +69,10 @@ fn copy(
     }
     let mut strides = vec![0; instr.dims.len()];
     axes.iter().zip(contiguous_strides(&dims)).for_each(|(&axis, stride)| strides[axis] = stride);
-    tensors.push(Tensor { size, location: None, ..source.clone() });
+    tensors.push(Tensor {
+        half: instr.tensors_read().any(|tensor| tensors[tensor].half),
+        ..source.helper(size)
+    });
     instr.reads[number] = Read::plain(Some(tensors.len() - 1), strides);
     Some(Instr::map(tensors.len() - 1, dims, batched, Formula::identity(), vec![from]))
 }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::Target;
 use super::kernel::Kernel;
-use super::tiles::{ProductMethod, choose_product};
+use super::tiles::{ProductMethod, Sharing, choose_product};
 use super::wgsl::{Stride, loads_quads, stride};
 use crate::base::{Error, Result};
 use crate::program::{Contraction, Fold, Instr, Size};
@@ -138,7 +138,12 @@ impl Method {
         match product_sizes(head, capacity) {
             Some([g, m, n, k]) => {
                 let can_wait = !kernel.tensors[head.out].size.batched;
-                Self::Product(choose_product(target, [g * instances, m, n, k], can_wait))
+                let matrices = target.matrices.filter(|_| kernel.multiplies_halves());
+                Self::Product(choose_product(
+                    &Target { matrices, ..*target },
+                    [g * instances, m, n, k],
+                    can_wait,
+                ))
             }
             // A kernel on lines was formed because its folds need no splitting when it runs alone.
             None => {
@@ -191,9 +196,11 @@ impl Method {
 impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
-        if let Self::Product(ProductMethod { tile, lanes, slices, .. }) = self {
+        if let Self::Product(ProductMethod { tile, lanes, slices, sharing, .. }) = self {
             write!(f, ", {}×{} tiles of {}×{}", lanes[0], lanes[1], tile[0], tile[1])?;
-            if *slices > 1 {
+            if let Sharing::Matrices(_) = sharing {
+                write!(f, " by cooperative matrices")?;
+            } else if *slices > 1 {
                 write!(f, " in {slices} slices")?;
             }
         }

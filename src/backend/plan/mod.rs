@@ -36,6 +36,9 @@ pub(crate) struct Target {
     /// Whether the device has subgroup operations, and whether its subgroups have exactly 8 lanes.
     pub subgroups: bool,
     pub eight_lanes: bool,
+    /// Whether it has f16, and its cooperative matrices for that.
+    pub halves: bool,
+    pub matrices: Option<tiles::Matrices>,
     pub fusion: bool,
     /// Runs each product by the entry of this number in [`tiles::product_candidates`], in place of the
     /// one estimated to be fastest. A product with fewer candidates keeps the estimate's.
@@ -57,6 +60,8 @@ impl Target {
             binding_limit: 1 << 25,
             subgroups: false,
             eight_lanes: false,
+            halves: false,
+            matrices: None,
             fusion: true,
             candidate: None,
             splitting: None,
@@ -292,7 +297,7 @@ fn allocate(
     let touched = |work: &Work| work.uses().into_iter().map(|(tensor, _)| tensor);
     let uses = phases.iter().map(|works| works.iter().map(touched));
     let deaths = crate::program::lifetimes::last_uses(tensors.len(), uses);
-    let len = |tensor: TensorId| tensors[tensor].size.for_rows(target.capacity);
+    let len = |tensor: TensorId| tensors[tensor].words(target.capacity);
     let mut slabs = Slabs::new(target.binding_limit);
     let mut taken: Vec<Option<(usize, usize)>> = vec![None; tensors.len()];
     for (work, dying) in phases.iter().flatten().zip(deaths) {

@@ -13,6 +13,28 @@ pub(crate) enum Sharing {
     Shuffled,
     /// This many steps of k lie in workgroup memory at a time.
     Staged(usize),
+    /// Likewise in f16, from where cooperative matrices multiply them.
+    Matrices(Matrices),
+}
+
+/// A device's cooperative matrices with f16 operands and f32 sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Matrices {
+    /// 8 or 16.
+    pub side: usize,
+    /// The subgroups that share a tile out: 4 or 8. A workgroup has that many at least.
+    pub units: usize,
+}
+
+impl Sharing {
+    /// The steps of k that lie in workgroup memory at a time.
+    pub fn stage(self) -> Option<usize> {
+        match self {
+            Self::None | Self::Shuffled => None,
+            Self::Staged(stage) => Some(stage),
+            Self::Matrices(_) => Some(32),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,9 +70,10 @@ const STAGED: [Tiling; 10] = [
 pub(crate) const SPLIT_FACTORS: [f64; 4] = [0.0, 0.5, 2.0, 4.0];
 
 pub(crate) fn tilings(target: &Target) -> Vec<Tiling> {
+    let cooperative = target.matrices.map(|matrices| ([4, 4], [16, 16], 1, Sharing::Matrices(matrices)));
     match target.class {
-        AdapterClass::Discrete => STAGED.to_vec(),
-        AdapterClass::Integrated => STAGED[3..].to_vec(),
+        AdapterClass::Discrete => STAGED.into_iter().chain(cooperative).collect(),
+        AdapterClass::Integrated => STAGED.into_iter().skip(3).chain(cooperative).collect(),
         AdapterClass::Software => {
             let tiles = [[4, 4], [8, 4], [4, 8], [8, 8], [16, 16]].into_iter();
             let plain =
@@ -68,7 +91,7 @@ impl ProductMethod {
 
     /// With its sum of `depth` terms cut into about `wanted` chunks.
     fn cut(self, depth: usize, wanted: usize) -> Self {
-        let shortest = if let Sharing::Staged(stage) = self.sharing { stage.max(64) } else { 512 };
+        let shortest = self.sharing.stage().map_or(512, |stage| stage.max(64));
         Self { split: Split::of(depth, wanted, shortest, LONGEST_SUM * self.slices.min(4)), ..self }
     }
 
@@ -89,6 +112,8 @@ impl ProductMethod {
         let step = match sharing {
             Sharing::None => area + loads(0) + loads(1),
             Sharing::Shuffled => area + loads(0) / 8 + loads(1),
+            // What is left is fetching the operands.
+            Sharing::Matrices(_) => 12,
             Sharing::Staged(_) => {
                 let fetched = (tile[0] * lanes[0] + tile[1] * lanes[1]) as f64 / (lanes[0] * lanes[1]) as f64;
                 area + 2 * (tile[0] + tile[1]) + (16.0 * fetched) as usize
@@ -97,8 +122,8 @@ impl ProductMethod {
         let storing = area * if split.count > 1 { 48 } else { 16 };
         let invocations = self.invocations(sizes) * split.count;
         let each = (step * split.chunk.min(sizes[3]) + storing) as f64;
-        match sharing {
-            Sharing::Staged(stage) => {
+        match sharing.stage() {
+            Some(stage) => {
                 let each = step * split.chunk.min(sizes[3]).next_multiple_of(stage) / slices
                     + storing
                     + 2 * area * slices;
@@ -112,7 +137,7 @@ impl ProductMethod {
             }
             // A software adapter takes a second to compile a large tile. That is spread over some
             // thousand steps, so that small products get small tiles and start at once.
-            _ => {
+            None => {
                 invocations.max(16) as f64 * (each + (tile[0] * area / 2) as f64) + (10 * step * step) as f64
             }
         }

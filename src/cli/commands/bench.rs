@@ -125,7 +125,11 @@ fn measure(
     (input, target): &(Arrays, Arrays),
     choice: &str,
 ) -> Result<Measurement> {
-    let options = flags.series.options(Loss::Mse, batch, &flags.device.plan)?;
+    let mut options = flags.series.options(Loss::Mse, batch, &flags.device.plan)?;
+    // Beside a GPU in mixed precision, the CPU path is timed in the only one that it has.
+    if choice == "cpu" && flags.device.choice.is_none() {
+        options.precision = nilgrad::Precision::F32;
+    }
     // The device is opened anew each time, since the first gradient includes that.
     let start = Instant::now();
     let device = device::open(choice)?;

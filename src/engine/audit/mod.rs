@@ -61,7 +61,7 @@ impl Audit {
     }
 
     /// Audits `model` on one batch, which must fit the device at once. The options' `batch`,
-    /// `schedule`, `terms` and `input_gradient` play no part.
+    /// `schedule`, `terms`, `precision` and `input_gradient` play no part.
     ///
     /// ```
     /// use nilgrad::{Array, Audit, Builder, Device, Loss, Options};
@@ -108,7 +108,13 @@ impl Audit {
     ) -> Result<Self> {
         batch.require_labels()?;
         let schedule = Some(Schedule::Substitution);
-        let options = Options { schedule, terms: None, input_gradient: false, ..options.clone() };
+        let options = Options {
+            schedule,
+            terms: None,
+            input_gradient: false,
+            precision: Default::default(),
+            ..options.clone()
+        };
         let mut w = Writer::new();
         // An audit reports on the layers as they are, so it cuts none.
         let system = options.system(&mut w, &Key::of(batch), usize::MAX)?;

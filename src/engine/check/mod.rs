@@ -16,6 +16,8 @@ use reference::Reference;
 
 /// The greatest relative error that passes.
 const TOLERANCE: f64 = 1e-4;
+/// The same in mixed precision, where each rounding to f16 is off by up to 5e-4.
+const MIXED_TOLERANCE: f64 = 1e-2;
 /// Rounding explains an error within this multiple of what rounding each tensor once causes. The
 /// device also rounds inside its sums.
 const ROUNDINGS: f64 = 32.0;
@@ -38,11 +40,14 @@ pub struct Check {
     pub relative_error: f64,
     /// The greatest error that passes.
     pub tolerance: f64,
+    /// In mixed precision, the error to expect: the greatest that the reference has once it is rounded likewise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expected_error: Option<f64>,
     /// The elements within rounding of a kink, at which the reference took the device's branch.
     pub kinks_followed: usize,
     /// The tensors that are about zero in the reference, and no further from it than rounding puts them.
     pub excused: Vec<String>,
-    /// Where `f32` itself explains a failure: the node at which it loses the digits.
+    /// Where rounding itself explains a failure: the node at which it loses the digits.
     pub lost_at: Option<String>,
 }
 
@@ -78,10 +83,13 @@ impl Solver {
         let batch = self.variants.batch(inputs, targets)?;
         let got = self.solve(&batch)?;
         let (system, mut reference) =
-            (&self.variants.current().code.system, Reference::new(&self.variants, &batch)?);
+            (&self.variants.current().code.system, Reference::new(&self.variants, &batch, got.halvings)?);
+        let is_mixed = system.scale.is_some();
+        let tolerance = if is_mixed { MIXED_TOLERANCE } else { TOLERANCE };
         let mut want = reference.run(false)?;
-        let check = verdict(&measures(system, &batch, [&got, &want.sums, &want.sums]), |_, _| false);
-        if check.passed {
+        let check =
+            verdict(&measures(system, &batch, [&got, &want.sums, &want.sums]), tolerance, |_, _| false);
+        if check.passed && !is_mixed {
             return Ok(check);
         }
         if reference.follow_branches()? {
@@ -91,11 +99,11 @@ impl Solver {
         let all = measures(system, &batch, [&got, &want.sums, &rounded.sums]);
         let largest = all[1..].iter().map(|gradient| gradient.size).fold(0.0, f64::max);
         let fits_perfectly = fits_perfectly(system.ports.loss, &batch, all[0].size);
-        let check = verdict(&all, |number, measure @ &Measure { size, error, noise, .. }| {
+        let check = verdict(&all, tolerance, |number, measure @ &Measure { size, error, noise, .. }| {
             let is_negligible = match number {
                 // The loss of a caller's own is only a by-product, and a sum of either sign.
                 0 => system.ports.loss == Loss::OutputGradient,
-                _ => size <= ABOUT_ZERO * largest && error <= TOLERANCE * largest,
+                _ => size <= ABOUT_ZERO * largest && error <= tolerance * largest,
             };
             measure.is_rounding()
                 && (is_negligible || fits_perfectly || size <= UNDERFLOW.max(CANCELLED * noise))
@@ -104,7 +112,12 @@ impl Solver {
             && all.iter().any(|measure| measure.name == check.worst_tensor && measure.is_rounding());
         let lost_at =
             is_lost.then(|| reference.place_of_loss(&want, &rounded, check.relative_error)).flatten();
-        Ok(Check { kinks_followed: want.kinks_followed, lost_at, ..check })
+        let judged = all
+            .iter()
+            .filter(|measure| measure.noise > 0.0 && !check.excused.iter().any(|name| name == measure.name));
+        let expected_error =
+            is_mixed.then(|| judged.map(|measure| measure.noise / measure.size).fold(0.0, f64::max));
+        Ok(Check { kinks_followed: want.kinks_followed, expected_error, lost_at, ..check })
     }
 }
 
@@ -122,11 +135,11 @@ fn measures<'a>(system: &'a System, batch: &Batch, sums: [&'a Sums; 3]) -> Vec<M
     all.collect()
 }
 
-fn verdict(all: &[Measure], is_excused: impl Fn(usize, &Measure) -> bool) -> Check {
+fn verdict(all: &[Measure], tolerance: f64, is_excused: impl Fn(usize, &Measure) -> bool) -> Check {
     let (mut worst, mut excused) = (("loss", 0.0), Vec::new());
     for (number, measure) in all.iter().enumerate() {
         match measure.relative_error() {
-            error if error > TOLERANCE && is_excused(number, measure) => {
+            error if error > tolerance && is_excused(number, measure) => {
                 excused.push(measure.name.to_owned())
             }
             error if error > worst.1 => worst = (measure.name, error),
@@ -135,10 +148,11 @@ fn verdict(all: &[Measure], is_excused: impl Fn(usize, &Measure) -> bool) -> Che
     }
     let (worst_tensor, relative_error) = (worst.0.to_owned(), worst.1);
     Check {
-        passed: relative_error <= TOLERANCE,
+        passed: relative_error <= tolerance,
         worst_tensor,
         relative_error,
-        tolerance: TOLERANCE,
+        tolerance,
+        expected_error: None,
         kinks_followed: 0,
         excused,
         lost_at: None,

@@ -1,4 +1,4 @@
-//! The check's reference: the solver's program in `f64`, exact or with each tensor rounded to `f32`.
+//! The check's reference: the solver's program in `f64`, exact or with each tensor rounded as the device stores it.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -14,6 +14,7 @@ use crate::system::ports::pieces;
 
 /// A branch is followed within this share of the typical distance from the kink.
 const NEAR_KINK: f64 = 1e-4;
+const NEAR_KINK_IN_F16: f64 = 2e-2;
 /// About how many elements of each tensor are kept, to see where two runs part.
 const SAMPLE: usize = 64;
 
@@ -39,12 +40,13 @@ struct BranchProbe {
 }
 
 impl<'a> Reference<'a> {
-    pub fn new(variants: &'a Variants<StepProgram>, batch: &'a Batch) -> Result<Self> {
-        let Variant { code: StepProgram { program, .. }, executable, .. } = variants.current();
+    pub fn new(variants: &'a Variants<StepProgram>, batch: &'a Batch, halvings: f32) -> Result<Self> {
+        let Variant { code: StepProgram { program, system }, executable, .. } = variants.current();
         let kinks = program.clone().pruned(&[]).kinks;
         let distances: Vec<TensorId> = kinks.iter().map(|kink| kink.distance).collect();
-        let cpu =
+        let mut cpu =
             Interpreter::new(program.clone().pruned(&distances), executable.capacity().min(batch.rows))?;
+        system.scale.iter().for_each(|scale| cpu.write(scale.halvings, &[halvings]));
         Ok(Self { variants, batch, kinks, cpu, probe: None })
     }
 
@@ -120,7 +122,8 @@ impl<'a> Reference<'a> {
                     if disputed.is_empty() {
                         return;
                     }
-                    let reach = NEAR_KINK * typical_size(cpu.tensor_mut(kink.scale, rows));
+                    let near = if system.scale.is_some() { NEAR_KINK_IN_F16 } else { NEAR_KINK };
+                    let reach = near * typical_size(cpu.tensor_mut(kink.scale, rows));
                     for (at, own) in disputed.drain(..) {
                         if cpu.tensor_mut(tensor, rows)[at].abs() <= reach {
                             followed += 1;
@@ -130,7 +133,9 @@ impl<'a> Reference<'a> {
                     }
                 } else {
                     let values = cpu.tensor_mut(tensor, rows);
-                    if round {
+                    if round && program.tensors[tensor].half {
+                        values.iter_mut().for_each(|value| *value = half::f16::from_f64(*value).into());
+                    } else if round {
                         // GPUs flush what is below the normal numbers to zero.
                         let rounded = |value: f32| if value.is_subnormal() { 0.0 } else { value.into() };
                         values.iter_mut().for_each(|value| *value = rounded(*value as f32));

@@ -16,6 +16,7 @@ use super::{Optimizer, Trainer};
 use crate::base::{Error, Result};
 use crate::engine::variants::Variant;
 use crate::program::Location;
+use crate::system::scaling::MOST_HALVINGS;
 
 const KEY: &str = "nilgrad.checkpoint";
 const VERSION: u64 = 1;
@@ -27,16 +28,20 @@ struct Header {
     steps: u32,
     updates: u32,
     skipped: u32,
+    /// The halvings of the loss scale in mixed precision, in 1,024ths.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    halvings: Option<u32>,
     notes: String,
     checksum: String,
 }
 
 impl Header {
-    /// 64-bit FNV-1a, in hexadecimal, of the three counts as little-endian `u32`, the notes, and
+    /// 64-bit FNV-1a, in hexadecimal, of the counts as little-endian `u32`, the notes, and
     /// each tensor's name and bytes in the order of the names.
     fn checksum_with<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [u8])>) -> String {
         let mut hasher = fnv::FnvHasher::default();
         hasher.write([self.steps, self.updates, self.skipped].map(u32::to_le_bytes).as_flattened());
+        self.halvings.iter().for_each(|halvings| hasher.write(&halvings.to_le_bytes()));
         hasher.write(self.notes.as_bytes());
         for (name, bytes) in tensors.collect::<BTreeMap<_, _>>() {
             hasher.write(name.as_bytes());
@@ -69,12 +74,14 @@ impl Trainer {
         let counters = executable.read(Location::start(code.update.counters), COUNTERS)?;
         let [steps, updates, skipped] =
             [Counter::Steps, Counter::Updates, Counter::Skipped].map(|which| counters[which as usize] as u32);
+        let halvings = code.system.scale.map(|scale| executable.read(scale.halvings, 1)).transpose()?;
         let mut header = Header {
             version: VERSION,
             optimizer: self.training.optimizer,
             steps,
             updates,
             skipped,
+            halvings: halvings.map(|value| (value[0] * 1024.0) as u32),
             notes: notes.to_owned(),
             checksum: String::new(),
         };
@@ -134,6 +141,8 @@ impl Trainer {
         }
         let counters = [header.steps, header.updates, header.skipped, 0, 0, 0].map(|count| count as f32);
         writes.push((code.counter(Counter::Steps), counters.to_vec()));
+        let halvings = (header.halvings.unwrap_or(0) as f32 / 1024.0).min(MOST_HALVINGS);
+        writes.extend(code.system.scale.map(|scale| (scale.halvings, vec![halvings])));
         writes.iter().try_for_each(|(location, values)| executable.write(*location, values))?;
         Ok(header.notes)
     }

@@ -7,6 +7,7 @@ use crate::graph::NodeId;
 use crate::program::formula::{Expr, OVERFLOW};
 use crate::program::{Location, Over, Size, SlotId, View, Writer};
 use crate::system::System;
+use crate::system::scaling::MOST_HALVINGS;
 use crate::system::weights::{Trained, runs};
 
 /// The numbers that advance on the device, by their place in a slot.
@@ -30,6 +31,9 @@ pub(super) const COUNTERS: usize = Counter::Rate as usize + 1;
 /// Adam takes a gradient as no larger than this, so that its square is finite and the step bounded.
 const ADAM_LIMIT: f64 = 1e18;
 
+/// A step whose gradient overflows is skipped, and quarters the loss scale. Any other takes back this share of a halving.
+const RECOVERY: f64 = 1.0 / 1024.0;
+
 pub(super) struct Update {
     pub counters: SlotId,
     /// For each running average, its slots, which are laid out as the banks of gradients are.
@@ -39,6 +43,8 @@ pub(super) struct Update {
 /// What a step's scalars decide for every weight.
 struct Decision {
     apply: View,
+    /// The largest magnitude in the gradient.
+    peak: View,
     /// The factor that clips the gradient.
     clip: View,
     rate: View,
@@ -93,8 +99,18 @@ impl Update {
         let banks: Vec<View> = gradients.iter().flat_map(|&slot| parts(w, slot, span)).collect();
         let (decision, next) = decide(w, training, counters, loss, &banks);
 
+        let halvings = system.scale.map(|scale| {
+            let (old, loss) = (w.load(scale.halvings, &[1]), whole(w, loss));
+            let next = w.map(&[&old, &loss, &decision.peak], |v| {
+                let overflows = v[1].finite() * v[2].at_least(OVERFLOW);
+                overflows.select((v[0] + 2.0).min(f64::from(MOST_HALVINGS)), (v[0] - RECOVERY).max(0.0))
+            });
+            (next, scale.halvings)
+        });
+
         w.next_phase();
         w.store(&next, Location::start(counters));
+        halvings.iter().for_each(|(next, location)| _ = w.store(next, *location));
         let moment = |order: usize| {
             let slot = |(bank, gradient): (usize, &SlotId)| {
                 w.program
@@ -179,7 +195,7 @@ fn decide(
             .fold(old, |rest, (which, value)| place.equals(f64::from(which as u8)).select(value, rest));
         active.select(next, old)
     });
-    (Decision { apply, clip, rate, corrections }, next)
+    (Decision { apply, peak, clip, rate, corrections }, next)
 }
 
 /// Updates one run of weights, and its running averages.
@@ -191,7 +207,7 @@ fn descend(
     gradients: &[SlotId],
     moments: &[Vec<SlotId>],
 ) {
-    let Decision { apply, clip, rate, corrections } = decision;
+    let Decision { apply, clip, rate, corrections, .. } = decision;
     let &Training { optimizer, momentum, betas, epsilon, weight_decay, .. } = training;
     let moments: Vec<Location> = moments.iter().map(|slots| run.within(slots)).collect();
     let [weights, gradient] =

@@ -24,24 +24,39 @@ pub(in crate::backend::plan) enum Storage {
     Scalars,
     /// Can be written only four elements at a time.
     Vectors,
+    /// The same two in f16.
+    Halves,
+    HalfVectors,
     /// A scatter's results. To put is to join.
     Atomic(Atomic),
 }
 
 impl Storage {
     pub fn of(operand: &Operand, vectors: bool) -> Self {
-        operand.atomic.map_or(if vectors { Self::Vectors } else { Self::Scalars }, Self::Atomic)
+        match (operand.atomic, operand.half, vectors) {
+            (Some(atomic), ..) => Self::Atomic(atomic),
+            (_, false, false) => Self::Scalars,
+            (_, false, true) => Self::Vectors,
+            (_, true, false) => Self::Halves,
+            (_, true, true) => Self::HalfVectors,
+        }
+    }
+
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::Halves | Self::HalfVectors)
     }
 
     /// The number of the element at this offset in words.
     pub fn element_at(self, offset: usize) -> usize {
-        offset
+        offset << usize::from(self.is_half())
     }
 
     pub(super) fn element(self) -> &'static str {
         match self {
             Self::Scalars => "f32",
             Self::Vectors => "vec4f",
+            Self::Halves => "f16",
+            Self::HalfVectors => "vec4h",
             Self::Atomic(_) => "atomic<u32>",
         }
     }
@@ -62,24 +77,29 @@ impl Storage {
                 values.text("SUMS", atomic == Atomic::Sums);
                 return vec![values.expand(include_str!("../../../../shaders/scatter.wgsl"))];
             }
-            Self::Scalars => (format!("{array}[{base} + i]"), None),
-            Self::Vectors => {
+            Self::Scalars | Self::Halves => (format!("{array}[{base} + i]"), None),
+            Self::Vectors | Self::HalfVectors => {
                 (format!("{array}[({base} + i) >> 2u][i & 3u]"), Some(format!("{array}[({base} + i) >> 2u]")))
             }
         };
         // The mask changes nothing, but shows a compiler that it may join the four into one access.
         let lanes = [0, 1, 2, 3].map(|lane| format!("{array}[(({base} + i) & ~3u) + {lane}u]"));
+        let convert =
+            |to: &str, value: &str| if self.is_half() { format!("{to}({value})") } else { value.to_owned() };
         let (get4, put4) = match four {
-            Some(place) => (place.clone(), format!("{place} = value;")),
+            Some(place) => (convert("vec4f", &place), format!("{place} = {};", convert("vec4h", "value"))),
             None => (
-                format!("vec4f({})", lanes.join(", ")),
-                [0, 1, 2, 3].map(|lane| format!("{} = value[{lane}];", lanes[lane])).join(" "),
+                format!("vec4f({})", lanes.each_ref().map(|lane| convert("f32", lane)).join(", ")),
+                [0, 1, 2, 3]
+                    .map(|lane| format!("{} = {};", lanes[lane], convert("f16", &format!("value[{lane}]"))))
+                    .join(" "),
             ),
         };
+        let (get, put) = (convert("f32", &one), format!("{one} = {};", convert("f16", "value")));
         let mut functions = Vec::new();
         if needs.scalars.contains(&t) {
-            functions.push(format!("fn get_{t}(i: u32) -> f32 {{ return {one}; }}"));
-            functions.extend(puts.then(|| format!("fn put_{t}(i: u32, value: f32) {{ {one} = value; }}")));
+            functions.push(format!("fn get_{t}(i: u32) -> f32 {{ return {get}; }}"));
+            functions.extend(puts.then(|| format!("fn put_{t}(i: u32, value: f32) {{ {put} }}")));
         }
         if needs.vectors.contains(&t) {
             functions.push(format!("fn get4_{t}(i: u32) -> vec4f {{ return {get4}; }}"));

@@ -105,6 +105,16 @@ impl<'a> Body<'a> {
         (0..kernel.tensors.len()).filter(|&t| kernel.tensors[t].stored && chosen(t)).map(store).collect()
     }
 
+    /// A tensor in f16 is rounded where it is computed, so that all who read it see the same value.
+    pub fn rounded(&mut self, tensor: TensorId, value: String, wide: bool) -> String {
+        let value = if self.kernel.tensors[tensor].half {
+            self.needs.call("to_half", &[&value], wide)
+        } else {
+            value
+        };
+        self.name(value)
+    }
+
     /// An element as it is in memory.
     pub fn load(&mut self, tensor: TensorId, index: &str, wide: bool) -> String {
         let load = format!("get{}({index})", self.accessor(tensor, wide));
@@ -123,13 +133,15 @@ impl<'a> Body<'a> {
         }
         // Whatever reads a fold along the lines reads that of its own line.
         if let Some(pass) = self.kernel.passes.iter().position(|&fold| fold == tensor) {
-            return self.name(format!("{}(folded{pass})", type_name(wide)));
+            return self.rounded(tensor, format!("{}(folded{pass})", type_name(wide)), wide);
         }
         let value = match self.kernel.instrs.iter().find(|instr| instr.out == tensor) {
             Some(instr) => {
                 assert!(!instr.folds(), "a kernel reads its fold only at the element that it has formed");
                 let axes: Vec<usize> = (0..instr.dims.len()).collect();
-                self.formula(instr, &[LoopCounter { axes: &axes, value: index }], wide.then_some(0))
+                let value =
+                    self.formula(instr, &[LoopCounter { axes: &axes, value: index }], wide.then_some(0));
+                self.rounded(tensor, value, wide)
             }
             None => self.load(tensor, index, wide),
         };

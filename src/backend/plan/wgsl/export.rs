@@ -38,6 +38,7 @@ pub(crate) fn export(
         let operand = |(t, tensor): (usize, &crate::program::Tensor)| Operand {
             size: tensor.size,
             stored: draft.stored.contains(&t),
+            half: false,
             atomic: None,
         };
         let kernel = Kernel {

@@ -79,6 +79,7 @@ impl Printed {
                 let staged = (tile[0] * lanes[0] + tile[1] * lanes[1]) / 4 * stage;
                 (staged.max(tile[1] / 4 * self.method.threads()), false)
             }
+            Method::Product(ProductMethod { sharing: Sharing::Matrices(_), .. }) => (1, true),
             Method::Product(product) => (0, product.sharing == Sharing::Shuffled),
         }
     }
@@ -106,15 +107,20 @@ pub(super) fn module(kernels: &[(&Printed, usize, &[usize])], buffers: &[Buffer]
     }
     let all = || kernels.iter().map(|kernel| kernel.0);
     let quads = all().map(|kernel| kernel.shares().0).max().unwrap_or(0);
+    let matrices = all().any(|kernel| {
+        matches!(kernel.method, Method::Product(ProductMethod { sharing: Sharing::Matrices(_), .. }))
+    });
     let mut values = Values::default();
     values
+        .text("MATRICES", matrices)
         .count("KERNELS", kernels.len())
         .count("THREADS", kernels[0].0.method.threads())
         .text("SHARES", quads > 0)
         .count("COMMON_QUADS", quads)
         .text("SUBGROUPS", all().any(|kernel| kernel.shares().1));
     parts.push(values.expand(include_str!("../../../../shaders/dispatch.wgsl")));
-    assemble(buffers, words, all().any(|kernel| kernel.needs.math), parts)
+    let enabled = if matrices { "enable wgpu_cooperative_matrix;\n" } else { "" };
+    enabled.to_owned() + &assemble(buffers, words, all().any(|kernel| kernel.needs.math), parts)
 }
 
 /// Puts the prelude, with room for `words` offsets, and the functions that they need before the parts.
@@ -122,6 +128,7 @@ fn assemble(buffers: &[Buffer], words: usize, math: bool, parts: Vec<String>) ->
     let bindings = buffers.iter().enumerate().map(|(number, buffer)| buffer.declaration(number));
     let mut values = Values::default();
     values.text("BINDINGS", Vec::from_iter(bindings).join("\n"));
+    values.text("HALVES", buffers.iter().any(|buffer| buffer.storage.is_half()));
     values.count("OFFSET_QUADS", words.div_ceil(4)).count("GRID_WIDTH", GRID_WIDTH);
     let prelude = values.expand(include_str!("../../../../shaders/prelude.wgsl"));
     Vec::from_iter([prelude].into_iter().chain(math.then(|| MATH.to_owned())).chain(parts)).join("\n")
@@ -163,7 +170,8 @@ impl<'a> Printer<'a> {
         let mut body = Body::new(self.kernel, self.needs);
         let mut index = "i".to_owned();
         if let Some(split) = split {
-            body.assume(self.head.out, "i", wide, "folded");
+            let folded = body.rounded(self.head.out, "folded".to_owned(), wide);
+            body.assume(self.head.out, "i", wide, &folded);
             if split.count > 1 {
                 index = format!("split * {}u + i", self.kernel.tensors[self.head.out].size.len / split.count);
             }

@@ -4,8 +4,10 @@ use super::Printer;
 use super::body::{Body, extent};
 use super::index::{LoopCounter, Stride, expression, loads_quads, stride};
 use crate::backend::plan::method::product_shape;
-use crate::backend::plan::tiles::{ProductMethod, Sharing};
+use crate::backend::plan::tiles::{Matrices, ProductMethod, Sharing};
 use crate::program::Read;
+
+const STAGING: &str = include_str!("../../../../shaders/staging.wgsl");
 
 impl Printer<'_> {
     pub(super) fn product(&mut self, method: &ProductMethod) -> &'static str {
@@ -17,7 +19,7 @@ impl Printer<'_> {
             let (load, along_k) = self.block_load(
                 &head.reads[read],
                 [&shape.g, own, &shape.k],
-                matches!(method.sharing, Sharing::Staged(_)),
+                method.sharing.stage().is_some(),
             );
             self.values.text(names[0], load).text(names[1], along_k);
         }
@@ -72,7 +74,7 @@ impl Printer<'_> {
             .text("SLICED", method.slices > 1)
             .count("THREADS", method.threads())
             .text("LANE_N", lane(lanes_n, format!("lane % {lanes_n}u")))
-            .count("STAGE", if let Sharing::Staged(depth) = method.sharing { depth } else { 0 })
+            .count("STAGE", method.sharing.stage().unwrap_or(0))
             .text("SHUFFLED", method.sharing == Sharing::Shuffled)
             .count("OCTETS", tile_m / 32)
             .text("MOVE_UP", move_up.join("\n"));
@@ -82,10 +84,16 @@ impl Printer<'_> {
             (false, _) => tile_n / 4,
         });
         let [staging, multiply] = match method.sharing {
-            Sharing::Staged(_) => [
-                include_str!("../../../../shaders/staging.wgsl"),
-                include_str!("../../../../shaders/multiply_staged.wgsl"),
-            ],
+            Sharing::Staged(_) => [STAGING, include_str!("../../../../shaders/multiply_staged.wgsl")],
+            Sharing::Matrices(Matrices { side, units }) => {
+                self.needs.math = true;
+                self.values
+                    .text("MATRIX", format!("{side}x{side}"))
+                    .count("SIDE", side)
+                    .count("UNITS", units);
+                self.values.count("DOWN", 32 / side).count("ACROSS", 128 / units / side);
+                [STAGING, include_str!("../../../../shaders/multiply_matrices.wgsl")]
+            }
             _ => ["", include_str!("../../../../shaders/multiply_direct.wgsl")],
         }
         .map(|template| self.values.count("SUMMED", summed).expand(template));

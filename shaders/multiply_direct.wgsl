@@ -4,7 +4,15 @@ var sums$s = vec4f();
 #end
 for (var k = split * $CHUNK; k < end; k += 4u) {
 #for j in QUADS_N
+#if RAGGED
+    // A load is a loop over the lanes that want it.
+    var b$j = mat4x4f();
+    if n + $j * $LANES_N * 4u < $N {
+        b$j = load_b(g, n + $j * $LANES_N * 4u, k, end);
+    }
+#else
     let b$j = load_b(g, n + $j * $LANES_N * 4u, k, end);
+#end
 #if SUMS_B
     sums$j += b$j * vec4f(1.0);
 #end

@@ -12,7 +12,9 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-WORKLOADS = ["tiny", "mnist", "wide", "deep"]
+WORKLOADS = ["tiny", "mnist", "wide", "deep", "conv", "attention"]
+# With PyTorch at hand, nilgrad reads these as it exports them, at these batch sizes.
+EXPORTED = {"conv": 16, "attention": 4}
 
 
 def step_ms(command: list[str]) -> float:
@@ -29,7 +31,7 @@ def main() -> None:
     parser.add_argument("nilgrad", type=Path, help="a release build of the command")
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
     parser.add_argument(
-        "--torch", metavar="PYTHON", help="a Python with PyTorch, as a second peer on the CPU"
+        "--torch", metavar="PYTHON", help="a Python with PyTorch, as the exporter and a CPU peer"
     )
     parser.add_argument("--rounds", type=int, default=3, help="turns for each; the median counts")
     parser.add_argument("--burn", type=Path, help="a build of burn/, in place of making one")
@@ -39,9 +41,14 @@ def main() -> None:
         build = ["cargo", "build", "--release", "--locked", "--target-dir", "target"]
         subprocess.run(build, cwd=HERE / "burn", check=True)
 
-    ratios = []
+    ratios, folder = [], tempfile.TemporaryDirectory()
     for workload in WORKLOADS:
-        bench = ["bench", workload, "--device", args.device, "--check", "--json"]
+        model = [workload]
+        if args.torch and workload in EXPORTED:
+            model = [f"{folder.name}/{workload}.onnx", "--batch", str(EXPORTED[workload])]
+            export = [args.torch, HERE / "torch_step.py", workload, "cpu", "--export", model[0]]
+            subprocess.run(export, check=True, capture_output=True)
+        bench = ["bench", *model, "--device", args.device, "--check", "--json"]
         commands = {
             "nilgrad": [str(args.nilgrad.resolve()), *bench],
             "Burn": [str(burn.resolve()), workload, args.device],
@@ -52,7 +59,7 @@ def main() -> None:
         times = {name: statistics.median(turn[name] for turn in rounds) for name in commands}
         ratios.append(min(time for name, time in times.items() if name != "nilgrad") / times["nilgrad"])
         columns = "  ".join(f"{name} {time:.2f} ms" for name, time in times.items())
-        print(f"{workload:6} {columns}  {ratios[-1]:.2f}x", flush=True)
+        print(f"{workload:9} {columns}  {ratios[-1]:.2f}x", flush=True)
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x")
 
 

@@ -1,4 +1,4 @@
-"""Times PyTorch's forward and backward pass on one of the four workloads, and prints JSON."""
+"""Times PyTorch's forward and backward pass on one of the workloads, and prints JSON."""
 
 import argparse
 import json
@@ -6,36 +6,84 @@ import statistics
 import time
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
-# For each workload: its widths, its batch, and whether its layers are residual blocks.
+# The shape of each workload's batch.
 WORKLOADS = {
-    "tiny": ([32, 64, 64, 64, 3], 16384, False),
-    "mnist": ([784, 256, 128, 10], 128, False),
-    "wide": ([1024] * 5, 512, False),
-    "deep": ([64] * 129, 64, True),
+    "tiny": (16384, 32),
+    "mnist": (128, 784),
+    "wide": (512, 1024),
+    "deep": (64, 64),
+    "conv": (16, 3, 32, 32),
+    "attention": (4, 128, 256),
 }
 
 
-def prepare(workload: str, device: str) -> Callable[[], None]:
-    """Returns a step. PyTorch is imported here, since that counts towards the first gradient."""
+def build(workload: str) -> Any:
+    """The module. PyTorch is imported here, since that counts towards the first gradient."""
+    from torch import nn
+
+    def module(forward: Callable[[Any], Any], *parts: Any) -> Any:
+        made = nn.ModuleList(parts)
+        made.forward = forward
+        return made
+
+    def skip(*layers: Any) -> Any:
+        branch = nn.Sequential(*layers)
+        return module(lambda x: x + branch(x), branch)
+
+    def attention() -> Any:
+        *projections, out = (nn.Linear(256, 256) for _ in range(4))
+
+        def forward(x: Any) -> Any:
+            heads = (layer(x).unflatten(2, (4, 64)).transpose(1, 2) for layer in projections)
+            return out(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+        return module(forward, *projections, out)
+
+    layers = []
+    if workload == "deep":
+        layers = [skip(nn.Linear(64, 64), nn.Tanh()) for _ in range(128)]
+    elif workload == "conv":
+        for before, own in pairwise([3, 32, 64, 128]):
+            layers += [nn.Conv2d(before, own, 3, 1 if before == 3 else 2, 1), nn.ReLU(True)]
+            first, second = (nn.Conv2d(own, own, 3, 1, 1) for _ in range(2))
+            layers += [skip(first, nn.ReLU(True), second), nn.ReLU(True)]
+        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)]
+    elif workload == "attention":
+        for _ in range(4):
+            layers.append(skip(nn.LayerNorm(256), attention()))
+            layers.append(skip(nn.LayerNorm(256), nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)))
+    else:
+        widths = {"tiny": [32, 64, 64, 64, 3], "mnist": [784, 256, 128, 10], "wide": [1024] * 5}[workload]
+        for before, own in pairwise(widths):
+            layers += [nn.Linear(before, own), nn.ReLU(True)]
+        layers.pop()
+    return nn.Sequential(*layers)
+
+
+def export(workload: str, path: str) -> None:
     import torch
 
-    widths, batch, residual = WORKLOADS[workload]
-    layers = torch.nn.ModuleList(torch.nn.Linear(a, b) for a, b in pairwise(widths)).to(device)
-    inputs = torch.randn(batch, widths[0], device=device)
-    target = torch.randn(batch, widths[-1], device=device)
+    example = (torch.randn(WORKLOADS[workload]),)
+    torch.onnx.export(build(workload).eval(), example, path, dynamic_shapes=({0: "batch"},), verbose=False)
+
+
+def prepare(workload: str, device: str) -> Callable[[], None]:
+    """Returns a step."""
+    import torch
+
+    # By default cuDNN rounds a convolution's operands to 10 bits, and nilgrad does not.
+    torch.backends.cudnn.allow_tf32 = False
+    model, inputs = build(workload).to(device), torch.randn(WORKLOADS[workload], device=device)
+    target = torch.randn_like(model(inputs))
 
     def step() -> None:
-        layers.zero_grad()
-        x = inputs
-        for layer in layers:
-            z = layer(x)
-            x = x + z.tanh() if residual else z if layer is last else z.relu_()
-        loss = torch.nn.functional.mse_loss(x, target)
+        model.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(inputs), target)
         torch.autograd.backward(loss)
         loss.item()
 
-    last = layers[-1]
     return step
 
 
@@ -53,7 +101,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("--export", metavar="FILE", help="write the model as ONNX, and time nothing")
     args = parser.parse_args()
+    if args.export:
+        export(args.workload, args.export)
+        return
     start = time.perf_counter()
     step = prepare(args.workload, args.device)
     step()

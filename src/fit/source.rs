@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 
 use super::head;
 use super::recipe::Recipe;
-use super::workload::{WORKLOADS, Workload};
+use super::workload::{DENSE, WORKLOADS, Workload};
 use crate::base::{self, Error};
 use crate::data::dataset::Dataset;
 use crate::data::files::Files;
@@ -53,7 +53,9 @@ impl ModelSource {
     /// A workload's name, a recipe such as `mlp:256,128`, or else the path of an ONNX file. Nothing is read yet.
     pub fn parse(name: impl AsRef<OsStr>) -> base::Result<Self> {
         let text = name.as_ref().to_str().unwrap_or_default();
-        if let Some(workload) = WORKLOADS.iter().find(|workload| workload.name == text) {
+        // A file named `conv` or `attention` comes before the workload.
+        let known = if Path::new(text).is_file() { &WORKLOADS[..DENSE] } else { &WORKLOADS[..] };
+        if let Some(workload) = known.iter().find(|workload| workload.name == text) {
             return Ok(Self::new(ModelName::Workload(workload)));
         }
         // A single letter before the colon is a Windows drive.
@@ -65,9 +67,9 @@ impl ModelSource {
         Ok(Self::new(ModelName::File(name.as_ref().into())))
     }
 
-    /// The benchmark workloads: `tiny`, `mnist`, `wide` and `deep`.
+    /// The dense benchmark workloads: `tiny`, `mnist`, `wide` and `deep`.
     pub fn workloads() -> Vec<Self> {
-        WORKLOADS.iter().map(ModelName::Workload).map(Self::new).collect()
+        WORKLOADS[..DENSE].iter().map(ModelName::Workload).map(Self::new).collect()
     }
 
     fn new(name: ModelName) -> Self {

@@ -6,7 +6,7 @@ use super::{gpu, target};
 use crate::backend::plan::{Plan, Target};
 use crate::{AdapterClass, Builder, Device, Loss, Options, Predictor};
 
-fn residual(width: usize, depth: usize) -> Case {
+pub fn residual(width: usize, depth: usize) -> Case {
     let (mut net, mut x) = Net::new(3, &[1, width]);
     for block in 0..depth {
         let z = net.linear(&format!("block{block}"), x, width);
@@ -21,6 +21,7 @@ pub fn cases() -> impl Iterator<Item = Case> {
         chain(&[32, 64, 64, 3], "Relu", 77),
         chain(&[3, 37, 5, 63, 1], "Gelu", 1),
         chain(&[1, 8, 1, 8], "Tanh", 32),
+        chain(&[100, 128, 65, 3], "Tanh", 19),
     ];
     chains
         .into_iter()
@@ -46,12 +47,30 @@ fn chains_give_the_gradients_of_f64() {
 }
 
 #[test]
+fn a_tall_batch_has_its_weights_gradients_in_the_chain_and_no_room_for_all_activations() {
+    for widths in [&[6, 16, 50, 3][..], &[70, 128, 5]] {
+        let case =
+            chain(widths, "Tanh", 4200).with(|options| options.kernels_for = Some(AdapterClass::Integrated));
+        let plan = case.plan(target(AdapterClass::Integrated));
+        assert_eq!(chains_in(&plan), [format!("{} products", 3 * (widths.len() - 1))]);
+        let mut solver = case.solver_playing(plan);
+        case.run(&mut solver).assert_close(&case.exact(), SINGLE, &case.name);
+        // Most workgroups have no rows of this batch, and must clear what they had.
+        let few = chain(widths, "Tanh", 37);
+        few.run(&mut solver).assert_close(&few.exact(), SINGLE, "a smaller batch");
+    }
+    let case = chain(&[32, 64, 64, 64, 3], "Relu", 1 << 18).with(|options| options.input_gradient = false);
+    assert!(4 * case.plan(Target::plain(AdapterClass::Discrete)).elements() < 140 << 20);
+}
+
+#[test]
 fn the_forward_pass_and_the_sweeps_take_one_kernel_each_at_most() {
     let plain = Target::plain(AdapterClass::Discrete);
     for (case, products) in [
-        (chain(&[32, 64, 64, 64, 3], "Relu", 16_384), 4),
+        (chain(&[32, 64, 64, 64, 3], "Relu", 4096), 4),
         (chain(&[3, 64, 64, 1], "Relu", 256), 3),
         (residual(64, 128), 128),
+        (residual(128, 128), 128),
     ] {
         assert_eq!(
             chains_in(&case.plan(plain)),
@@ -60,7 +79,7 @@ fn the_forward_pass_and_the_sweeps_take_one_kernel_each_at_most() {
         let split = case.with(|options| options.loss = Loss::OutputGradient).plan(plain);
         assert_eq!(chains_in(&split).len(), 2, "{:?}", chains_in(&split));
     }
-    assert!(chains_in(&chain(&[32, 65, 65, 3], "Relu", 64).plan(plain)).len() < 2);
+    assert_eq!(chains_in(&chain(&[32, 129, 129, 3], "Relu", 64).plan(plain)), [""; 0]);
 }
 
 #[test]

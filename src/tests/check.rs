@@ -29,19 +29,26 @@ fn check_scaled(case: &Case, parameter: &str, factor: &str) -> Check {
     let wanted = system.wanted.iter().find(|wanted| case.graph.nodes[wanted.node].name == parameter);
     let location = wanted.unwrap().gradient.unwrap();
     check_edited(case, |plan| {
+        // Each dispatch has one kernel here, whose tensors have their offsets in the order of their accessors.
         let writes = |dispatch: &crate::backend::plan::Dispatch| {
-            let mut places = dispatch.bindings.iter().zip(dispatch.offsets[0]);
-            let found = places.position(|(b, offset)| {
-                (b.buffer, b.range.start + offset as usize) == (location.slot, location.offset)
+            let source = &plan.modules[dispatch.module].source;
+            let binding = dispatch.bindings.iter().enumerate().filter(|(_, own)| own.buffer == location.slot);
+            let bases = source
+                .lines()
+                .filter_map(|line| line.strip_prefix("var<private> k0_base")?.split(':').next());
+            let mut own =
+                bases.zip(&dispatch.offsets).filter(|(_, offset)| **offset as usize == location.offset);
+            let place = own.find_map(|(t, _)| {
+                let mut places = binding
+                    .clone()
+                    .map(|(number, _)| [format!(" buffer{number}["), format!("k0_base{t} + i")]);
+                places.find(|place| source.lines().any(|line| place.iter().all(|part| line.contains(part))))
             });
-            Some((dispatch.module, found?))
+            Some((dispatch.module, place?))
         };
-        let (module, binding) = plan.phases[0].iter().find_map(writes).unwrap();
+        let (module, place) = plan.phases[0].iter().find_map(writes).unwrap();
         let source = &mut plan.modules[module].source;
-        let declared =
-            source.split_once(&format!("@binding({}) var<storage, read_write> ", binding + 2)).unwrap().1;
-        let array = format!(" {}[", declared.split_once(':').unwrap().0);
-        let scale = |line: &str| match line.contains(&array) {
+        let scale = |line: &str| match place.iter().all(|part| line.contains(part)) {
             true => line.replace("] = value", &format!("] = {factor} * value")),
             false => line.to_owned(),
         };

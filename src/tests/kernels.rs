@@ -3,7 +3,7 @@
 
 use super::{CLASSES, gpu, target};
 use crate::backend::gpu::Player;
-use crate::backend::plan::tiles::product_candidates;
+use crate::backend::plan::tiles::{SPLIT_FACTORS, product_candidates};
 use crate::backend::plan::{GRID_WIDTH, Plan, Target};
 use crate::program::{Location, Over, Program, Rows, Size, View, Writer};
 use crate::{AdapterClass, Array};
@@ -103,13 +103,12 @@ const PRODUCTS: [([usize; 4], bool); 3] =
 pub fn for_each_tile(target: Target, mut visit: impl FnMut(&Sample, Plan)) {
     for (sizes, transposed) in PRODUCTS {
         let sample = Sample::product(sizes, transposed);
-        for (number, method) in product_candidates(&target, sizes).into_iter().enumerate() {
+        for (number, method) in product_candidates(&target, sizes, true).into_iter().enumerate() {
             let plan = Plan::new(&sample.program, Target { candidate: Some(number), ..target });
             let ([lanes_m, lanes_n], [tile_m, tile_n]) = (method.lanes, method.tile);
-            let label = &plan.phases[0][0].label;
-            assert!(label.contains(&format!(" {lanes_m}×{lanes_n} tiles of {tile_m}×{tile_n}")), "{label}");
-            // A split adds a dispatch for the product's chunks, and one for those of the sums.
-            assert_eq!(plan.phases[0].len(), if sizes[3] > 4096 { 3 } else { 1 }, "{label}");
+            let labels = Vec::from_iter(plan.phases[0].iter().map(|dispatch| &dispatch.label[..])).join("\n");
+            assert!(labels.contains(&format!(" {lanes_m}×{lanes_n} tiles of {tile_m}×{tile_n}")), "{labels}");
+            assert!(sizes[3] <= 4096 || labels.contains("chunks"), "{labels}");
             visit(&sample, plan);
         }
     }
@@ -128,6 +127,21 @@ fn every_tile_for_integrated_gpus_is_exact() {
 #[test]
 fn every_tile_for_graphics_cards_is_exact() {
     for_each_tile(target(AdapterClass::Discrete), Sample::assert_exact);
+}
+
+#[test]
+fn every_splitting_that_tuning_tries_is_exact() {
+    let sample = Sample::product([1, 20, 36, 2100], false);
+    for class in CLASSES {
+        let plans = (0..SPLIT_FACTORS.len())
+            .map(|number| Plan::new(&sample.program, Target { splitting: Some(number), ..target(class) }));
+        let mut labels = std::collections::HashSet::new();
+        for plan in plans {
+            labels.insert(plan.phases[0][0].label.clone());
+            sample.assert_exact(plan);
+        }
+        assert!(labels.len() > 1, "{labels:?}");
+    }
 }
 
 #[test]
@@ -164,10 +178,10 @@ fn a_split_maximum_of_negative_values_finds_the_last() {
 #[test]
 fn workgroups_beyond_one_axis_of_the_grid_all_run() {
     let mut w = Writer::new();
-    let (x, values) = integers(&mut w, &[4_300_001]);
+    let (x, values) = integers(&mut w, &[8_400_001]);
     let shifted = w.map(&[&x], |v| v[0] + 5.0);
     let sample = Sample::new(w, &shifted, values.values().iter().map(|value| value + 5.0).collect());
     let plan = sample.plan(AdapterClass::Discrete);
-    assert!(plan.phases[0][0].grid.workgroups(1) > GRID_WIDTH);
+    assert!(plan.phases[0][0].workgroups(1) > GRID_WIDTH);
     sample.assert_exact(plan);
 }

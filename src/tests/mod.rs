@@ -7,6 +7,7 @@ mod batches;
 mod case;
 mod chains;
 mod check;
+mod cpu;
 mod cut;
 mod dense_operator;
 mod depth;
@@ -22,6 +23,7 @@ mod labels;
 mod net;
 mod operations;
 mod ports;
+mod precision;
 mod random_graphs;
 mod recording;
 mod speed;
@@ -38,7 +40,7 @@ use crate::{AdapterClass, Device, Schedule};
 const CLASSES: [AdapterClass; 3] = [AdapterClass::Software, AdapterClass::Integrated, AdapterClass::Discrete];
 const SCHEDULES: [Schedule; 2] = [Schedule::Neumann, Schedule::Substitution];
 
-fn gpu() -> &'static Device {
+pub(crate) fn gpu() -> &'static Device {
     static GPU: LazyLock<Device> = LazyLock::new(|| Device::gpu().expect("the tests need a wgpu adapter"));
     &GPU
 }

@@ -8,7 +8,8 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::{CLASSES, chains, encodings, functions, gpu, kernels, operations, random_graphs};
 use crate::backend::executable::Executable;
-use crate::backend::plan::{Plan, Target};
+use crate::backend::plan::tiles::Matrices;
+use crate::backend::plan::{Module, Plan, Target};
 use crate::{Builder, Loss, Optimizer, Options, Trainer, Training};
 
 /// The only optional feature that a kernel may use is subgroups, and only if the target has them.
@@ -54,6 +55,25 @@ fn every_kernel_translates_to_spirv_msl_and_hlsl() {
                 Target { eight_lanes, subgroups: eight_lanes, ..Target::plain(class) },
                 |_, plan| visit(plan),
             );
+        }
+    }
+}
+
+#[test]
+fn kernels_in_mixed_precision_and_with_cooperative_matrices_translate_to_spirv() {
+    let case = super::net::chain(&[200, 200, 200, 200], "Relu", 3000)
+        .with(|options| options.precision = crate::Precision::Mixed);
+    for (side, units) in [(8, 8), (16, 8), (16, 4)] {
+        let plan = case.plan(Target {
+            matrices: Some(Matrices { side, units }),
+            subgroups: true,
+            ..Target::plain(CLASSES[2])
+        });
+        assert!(plan.modules.iter().any(|module| module.source.contains("coopMultiplyAdd")));
+        for Module { source, .. } in &plan.modules {
+            let module = naga::front::wgsl::parse_str(source).unwrap();
+            let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module).unwrap();
+            spv::write_vec(&module, &info, &spv::Options::default(), None).unwrap();
         }
     }
 }

@@ -71,10 +71,11 @@ fn narrow_width(head: &Instr, tensors: &[Tensor]) -> Option<usize> {
     Some(size.len.max(depth)).filter(|&width| size.batched && width <= WIDTH)
 }
 
-/// The tensor whose rows `read` takes whole, along this axis.
+/// The tensor whose rows `read` takes whole, but for their padding, along this axis.
 fn whole_rows(head: &Instr, read: &Read, axis: usize, tensors: &[Tensor]) -> Option<TensorId> {
     let plain = read.guards.is_empty() && read.at.offset == 0 && read.at.strides[axis] == 1;
-    read.tensor.filter(|&tensor| plain && tensors[tensor].size == Size::per_row(head.dims[axis]))
+    let widths = [head.dims[axis], head.dims[axis].next_multiple_of(4)].map(Size::per_row);
+    read.tensor.filter(|&tensor| plain && widths.contains(&tensors[tensor].size))
 }
 
 fn turns(head: &Instr) -> usize {

@@ -11,26 +11,23 @@ use crate::program::{Instr, Linear, Program, Read, Size, Tensor};
 const REUSE_OF_WEIGHTS: usize = 128;
 const REUSE_OF_ROWS: usize = 384;
 
-pub(super) fn with_copies(program: &Program, capacity: usize, binding_limit: usize) -> Program {
-    let mut copied =
-        Program { tensors: program.tensors.clone(), kinks: program.kinks.clone(), ..Program::default() };
-    for phase in &program.phases {
+pub(super) fn add_copies(program: &mut Program, capacity: usize, binding_limit: usize) {
+    for phase in &mut program.phases {
         let mut instrs = Vec::new();
-        for mut instr in phase.iter().cloned() {
+        for mut instr in std::mem::take(phase) {
             if let (Some(shape), Some([_, m, n, _])) =
                 (product_shape(&instr), product_sizes(&instr, capacity))
             {
                 for (read, own, reuse) in [(shape.a, &shape.m, n), (shape.b, &shape.n, m)] {
                     let sides = [&shape.g[..], &shape.k, own];
                     let fits = |size: Size| size.for_rows(capacity) <= binding_limit;
-                    instrs.extend(copy(&mut instr, read, sides, reuse, fits, &mut copied.tensors));
+                    instrs.extend(copy(&mut instr, read, sides, reuse, fits, &mut program.tensors));
                 }
             }
             instrs.push(instr);
         }
-        copied.phases.push(instrs);
+        *phase = instrs;
     }
-    copied
 }
 
 /// Points a read at a dense matrix with rows of whole quads, and returns the instruction that makes that.
@@ -49,7 +46,8 @@ fn copy(
     if !is_slow || reuse < if batched { REUSE_OF_ROWS } else { REUSE_OF_WEIGHTS } {
         return None;
     }
-    let inner = if instr.extent(own.iter().copied()).batched { k } else { own };
+    let runs_along_k = matches!(*k, [axis] if read.at.strides[axis] == 1 && instr.rows_axis != Some(axis));
+    let inner = if runs_along_k || instr.extent(own.iter().copied()).batched { k } else { own };
     let outer = if inner == k { own } else { k };
     let axes = Vec::from_iter([g, outer, inner].concat().into_iter().filter(|&axis| read.varies_with(axis)));
     let mut dims = Vec::from_iter(axes.iter().map(|&axis| instr.dims[axis]));

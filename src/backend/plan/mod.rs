@@ -12,6 +12,7 @@ mod lines;
 mod merge;
 mod method;
 pub(crate) mod peaks;
+mod pitch;
 pub(crate) mod tiles;
 mod wgsl;
 
@@ -215,7 +216,9 @@ fn arrange(
     choices: &Choices,
     shares_bindings: bool,
 ) -> (Vec<Tensor>, Vec<Vec<Work>>) {
-    let program = layout::with_copies(program, target.capacity, target.binding_limit);
+    let mut program = Program { contents: Vec::new(), ..program.clone() };
+    pitch::pad(&mut program, target.capacity, target.binding_limit);
+    layout::add_copies(&mut program, target.capacity, target.binding_limit);
     let budget = Budget { tensors: &program.tensors, shares_bindings };
     let mut phases = fuse::fuse(&program, budget, target.fusion);
     if target.fusion {

@@ -111,7 +111,7 @@ impl ProductMethod {
         let loads = |side: usize| tile[side] * if lanes[side] == 1 { 15 } else { 16 };
         let step = match sharing {
             Sharing::None => area + loads(0) + loads(1),
-            Sharing::Shuffled => area + loads(0) / 8 + loads(1),
+            Sharing::Shuffled => area + 15 * 4 * tile[0].div_ceil(32) + loads(1),
             // What is left is fetching the operands.
             Sharing::Matrices(_) => 12,
             Sharing::Staged(_) => {
@@ -156,7 +156,11 @@ fn chunks_for_cache([g, m, n, k]: [usize; 4]) -> usize {
 /// Each tiling of a product with sizes [g, m, n, k], with the chunks that suit it. `can_wait` says that only the
 /// parameters' gradients need its result.
 pub(crate) fn product_candidates(target: &Target, sizes: [usize; 4], can_wait: bool) -> Vec<ProductMethod> {
-    let method = |(tile, lanes, slices, sharing): Tiling| {
+    let method = |(mut tile, lanes, slices, sharing): Tiling| {
+        // A subgroup's rows need not be a power of two, so a few such tiles share m out evenly.
+        if sharing == Sharing::Shuffled {
+            tile[0] = sizes[1].div_ceil(sizes[1].div_ceil(tile[0])).next_multiple_of(4);
+        }
         let whole =
             ProductMethod { tile, lanes, slices, sharing, split: Split { count: 1, chunk: sizes[3] } };
         let filling = target.class.busy() / whole.invocations(sizes);

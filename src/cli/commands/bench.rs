@@ -31,7 +31,7 @@ const ROUND_TRIPS: TimeBudget = TimeBudget::millis(1000, 1);
 #[derive(Debug, Args)]
 pub struct BenchFlags {
     /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist,
-    /// wide or deep [default: all four workloads]
+    /// wide, deep, conv or attention [default: the four dense workloads]
     #[arg(value_parser = source_parser())]
     model: Option<ModelSource>,
     /// The batch sizes to time [default: the workload's or the model's own, else 128]

@@ -31,7 +31,7 @@ const PLAN_LINES: usize = 90;
 #[derive(Debug, Args)]
 pub struct InspectFlags {
     /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist,
-    /// wide or deep
+    /// wide, deep, conv or attention
     #[arg(value_parser = source_parser())]
     model: ModelSource,
     /// The rows to plan for [default: the workload's or the model's own, else 128]

@@ -17,7 +17,7 @@ pub const EXAMPLES: &[&str] = &["tune model.onnx --batch 128", "tune wide"];
 
 #[derive(Debug, Args)]
 pub struct TuneFlags {
-    /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist, wide or deep
+    /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist, wide, deep, conv or attention
     #[arg(value_parser = source_parser())]
     model: ModelSource,
     /// The batch size that the model will run with [default: the workload's or the model's own, else 128]

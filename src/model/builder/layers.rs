@@ -23,6 +23,19 @@ impl Builder {
         self.add(product, bias)
     }
 
+    /// A padded 3 × 3 convolution, with parameters as those of [`Builder::linear`].
+    #[cfg(feature = "fit")]
+    pub(crate) fn convolution(&mut self, name: &str, x: Value, channels: usize, stride: i64) -> Value {
+        let inputs = self.shape(x)[1];
+        let uniform =
+            |random: &mut fastrand::Rng, count| uniform(random, count, (9.0 * inputs as f32).sqrt().recip());
+        let weight = self.layer_parameter(&format!("{name}.weight"), &[channels, inputs, 3, 3], uniform);
+        let bias = self.layer_parameter(&format!("{name}.bias"), &[channels], uniform);
+        let settings =
+            vec![Attribute::from([1; 4]).named("pads"), Attribute::from([stride; 2]).named("strides")];
+        self.node(name, "Conv", &[x, weight, bias], settings)
+    }
+
     /// Normalises the last axis, then applies the parameters `name.weight` and `name.bias`, which start as
     /// ones and zeros. The same `name` again shares them.
     pub fn layer_norm(&mut self, name: &str, x: Value) -> Value {

@@ -76,10 +76,11 @@ impl Printer<'_> {
             .text("LANE_N", lane(lanes_n, format!("lane % {lanes_n}u")))
             .count("STAGE", method.sharing.stage().unwrap_or(0))
             .text("SHUFFLED", method.sharing == Sharing::Shuffled)
-            .count("OCTETS", tile_m / 32)
+            .count("OCTETS", tile_m.div_ceil(32))
+            .text("RAGGED", head.extent(shape.n.iter().copied()).len % (tile_n * lanes_n) != 0)
             .text("MOVE_UP", move_up.join("\n"));
         let summed = sums.map_or(0, |sums| match (sums.of_a, method.sharing) {
-            (true, Sharing::Shuffled) => tile_m / 32,
+            (true, Sharing::Shuffled) => tile_m.div_ceil(32),
             (true, _) => tile_m / 4,
             (false, _) => tile_n / 4,
         });

@@ -159,7 +159,7 @@ pub(crate) struct Read {
 
 /// Some axes of a loop as one. It has the strides of the innermost.
 #[derive(Clone, Copy)]
-pub(crate) struct Run {
+pub(crate) struct JoinedAxes {
     pub len: usize,
     pub axis: usize,
 }
@@ -183,14 +183,14 @@ impl Read {
     }
 
     /// Joins those neighbours among some axes of a loop across which it runs evenly. It drops axes of length 1.
-    pub fn runs(&self, dims: &[usize], axes: impl IntoIterator<Item = usize>) -> Vec<Run> {
-        let mut runs: Vec<Run> = Vec::new();
+    pub fn runs(&self, dims: &[usize], axes: impl IntoIterator<Item = usize>) -> Vec<JoinedAxes> {
+        let mut runs: Vec<JoinedAxes> = Vec::new();
         for axis in axes.into_iter().filter(|&axis| dims[axis] != 1) {
             let len = dims[axis];
             let outer = runs.pop_if(|outer| {
                 self.linears().all(|l| l.strides[outer.axis] == l.strides[axis] * len as isize)
             });
-            runs.push(Run { len: len * outer.map_or(1, |outer| outer.len), axis });
+            runs.push(JoinedAxes { len: len * outer.map_or(1, |outer| outer.len), axis });
         }
         runs
     }

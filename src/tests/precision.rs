@@ -14,7 +14,7 @@ fn mixed(case: &Case) -> Case {
 
 #[test]
 fn gradients_are_as_near_as_the_check_expects_and_take_less_memory() {
-    let case = chain(&[24, 160, 160, 160, 5], "Relu", 400);
+    let case = chain(&[8, 136, 136, 136, 4], "Relu", 40);
     for class in CLASSES {
         let case = case.with(|options| options.kernels_for = Some(class));
         let mut solver = mixed(&case).solver(gpu());

@@ -64,11 +64,11 @@ fn a_long_series_repeats_one_sweep_and_gives_the_same_gradients() {
         super::chains::residual(4, depth).with(|options| options.schedule = Some(Schedule::Neumann))
     };
     let instrs = |depth: usize| series(depth).program().1.phases.concat().len();
-    assert!(instrs(500) <= 11 * instrs(50));
+    assert!(instrs(700) <= 11 * instrs(70));
 
-    let case = series(48);
+    let case = series(70);
     let want = case.with(|options| options.schedule = Some(Schedule::Substitution)).exact();
-    assert_eq!(case.program().0.sweeps.repeats, Some(49));
+    assert_eq!(case.program().0.sweeps.repeats, Some(71));
     case.exact().assert_close(&want, DOUBLE, "the repeated sweep");
     for device in super::devices() {
         // The second run must not start from what the first has left.
@@ -80,7 +80,7 @@ fn a_long_series_repeats_one_sweep_and_gives_the_same_gradients() {
 #[test]
 fn a_repeated_sweep_is_cut_after_its_terms() {
     // Each block of this chain doubles the gradient, half by a layer. So term k of the input's is (d choose k).
-    const DEPTH: usize = 60;
+    const DEPTH: usize = 200;
     let (mut net, mut x) = Net::new(0, &[1, 1]);
     for block in 0..DEPTH {
         let weight = net.parameter(&format!("block{block}"), Array::from_fn([1, 1], |_| 1.0));
@@ -88,9 +88,9 @@ fn a_repeated_sweep_is_cut_after_its_terms() {
         x = net.apply("Add", &[x, change]);
     }
     let case =
-        net.case("a doubling chain", x, Loss::OutputGradient, 1).with(|options| options.terms = Some(31));
-    assert_eq!(case.program().0.sweeps.repeats, Some(31));
-    let binomials = (0..31)
+        net.case("a doubling chain", x, Loss::OutputGradient, 1).with(|options| options.terms = Some(60));
+    assert_eq!(case.program().0.sweeps.repeats, Some(60));
+    let binomials = (0..60)
         .scan(1.0, |next, k| Some(std::mem::replace(next, *next * (DEPTH - k) as f64 / (k + 1) as f64)));
     let want = f64::from(case.target.values()[0]) * binomials.sum::<f64>();
     super::case::assert_close(case.exact().get("input"), &[want], DOUBLE, "the input's gradient");

@@ -1,7 +1,7 @@
 //! Evaluates an instruction's formula, one primitive at a time on a block of elements.
 
 use super::functions::apply;
-use super::places::Source;
+use super::places::Elements;
 use super::walk::Walk;
 use crate::program::Instr;
 use crate::program::formula::{Primitive, Step};
@@ -112,15 +112,15 @@ impl Compiled {
 
 pub(super) struct Evaluator<'a> {
     formula: &'a Compiled,
-    sources: &'a [Source<'a>],
+    sources: &'a [Elements<'a>],
     batch_rows: usize,
     registers: &'a mut [Register],
-    states: Vec<State<'a>>,
+    states: Vec<Whereabouts<'a>>,
 }
 
 /// Where a step's values are.
 #[derive(Clone, Copy)]
-enum State<'a> {
+enum Whereabouts<'a> {
     Borrowed(&'a [f32]),
     /// In its register: so many, from this place in their period on.
     Held {
@@ -132,14 +132,14 @@ enum State<'a> {
 impl<'a> Evaluator<'a> {
     pub fn new(
         formula: &'a Compiled,
-        sources: &'a [Source<'a>],
+        sources: &'a [Elements<'a>],
         batch_rows: usize,
         registers: &'a mut Vec<Register>,
     ) -> Self {
         if registers.len() < formula.registers {
             registers.resize(formula.registers, Register([0.0; BLOCK]));
         }
-        let states = vec![State::Held { phase: 0, len: 0 }; formula.steps.len()];
+        let states = vec![Whereabouts::Held { phase: 0, len: 0 }; formula.steps.len()];
         Self { formula, sources, batch_rows, registers, states }
     }
 
@@ -153,8 +153,8 @@ impl<'a> Evaluator<'a> {
         pulp::Arch::new().dispatch(Block { evaluator: self, at, len, out: None });
         let last = self.states.len() - 1;
         match self.states[last] {
-            State::Borrowed(values) => values,
-            State::Held { .. } => &self.registers[self.formula.steps[last].1].0[..len],
+            Whereabouts::Borrowed(values) => values,
+            Whereabouts::Held { .. } => &self.registers[self.formula.steps[last].1].0[..len],
         }
     }
 
@@ -170,16 +170,16 @@ impl<'a> Evaluator<'a> {
             let mut operands: [&[f32]; 4] = [&[]; 4];
             for (operand, &step) in operands.iter_mut().zip(action.operands()) {
                 *operand = match (&self.states[step], steps[step].1) {
-                    (State::Borrowed(values), _) => values,
+                    (Whereabouts::Borrowed(values), _) => values,
                     (_, other) if other < *register => &below[other].0,
                     (_, other) => &above[other - register - 1].0,
                 };
             }
             let ([a, b, c, d], state) = (operands, &mut self.states[number]);
             let mut must_fill = |phase: usize| {
-                let is_held = matches!(*state, State::Held { phase: known, len: held } if known == phase && held >= len);
+                let is_held = matches!(*state, Whereabouts::Held { phase: known, len: held } if known == phase && held >= len);
                 if is_direct || !is_held {
-                    *state = State::Held { phase, len: if is_direct { 0 } else { len } };
+                    *state = Whereabouts::Held { phase, len: if is_direct { 0 } else { len } };
                 }
                 is_direct || !is_held
             };
@@ -194,13 +194,13 @@ impl<'a> Evaluator<'a> {
                     }
                 }
                 Action::LookUp(read, stride, _) => {
-                    let Source { values, first } = self.sources[read];
+                    let Elements { values, first } = self.sources[read];
                     walks[read].each_place(at, &a[..len], stride, |step, place| {
                         to[step] = values[(place - first).min(values.len() - 1)];
                     });
                 }
                 Action::Fetch(read) => match walks[read].borrow(self.sources[read], at, len) {
-                    Some(values) if !is_direct => *state = State::Borrowed(values),
+                    Some(values) if !is_direct => *state = Whereabouts::Borrowed(values),
                     _ if must_fill(at % walks[read].period) => walks[read].fetch(self.sources[read], at, to),
                     _ => {}
                 },

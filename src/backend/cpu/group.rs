@@ -13,9 +13,9 @@ use rayon::prelude::*;
 use super::TASK;
 use super::formula::Register;
 use super::loops::{Loop, join_runs};
-use super::matrix::Target;
-use super::places::{Aligned, LINE, Memory, Place, Source};
-use super::product::{Buffers, Part, Product, ROWS, pieces};
+use super::matrix::Destination;
+use super::places::{Aligned, Elements, Home, LINE, Memory};
+use super::product::{Buffers, Portion, Product, ROWS, pieces};
 use crate::backend::memory::Slabs;
 use crate::program::lifetimes::last_uses;
 use crate::program::lines::Cut;
@@ -71,7 +71,7 @@ enum Access {
     Nothing,
 }
 
-struct Step {
+struct Placed {
     runner: Runner,
     cut: Cut,
     /// Its result, and for a fold the terms of each element.
@@ -85,7 +85,7 @@ struct Step {
 }
 
 pub(super) struct Group {
-    steps: Vec<Step>,
+    steps: Vec<Placed>,
     lines: Size,
     /// The most lines in a block, and the fewest that are worth a thread.
     height: usize,
@@ -154,7 +154,7 @@ impl Group {
                 member.instr.reads.iter().map(|read| read.tensor.map_or(Access::Nothing, access)).collect();
             let Member { instr, runner, cut, .. } = member;
             let depth = instr.folds().then(|| instr.extent(instr.side(Cut::Terms)));
-            steps.push(Step {
+            steps.push(Placed {
                 runner,
                 cut,
                 result: out,
@@ -178,11 +178,11 @@ impl Group {
     /// # Safety
     ///
     /// Nothing else may write the tensors that it reads, or touch those that it writes.
-    pub unsafe fn run(&self, memory: &Memory, places: &[Place], rows: Rows, workspace: &mut [f32]) {
+    pub unsafe fn run(&self, memory: &Memory, places: &[Home], rows: Rows, workspace: &mut [f32]) {
         let (packed, sums) = workspace.split_at_mut(self.packed);
         let whole = |tensor: TensorId| (places[tensor].location, 0..places[tensor].size.for_rows(rows.here));
         let (mut rest, mut packs) = (&mut *packed, Vec::new());
-        for Step { runner, reads, offset, .. } in self.steps.iter().rev() {
+        for Placed { runner, reads, offset, .. } in self.steps.iter().rev() {
             let Runner::Product { product, shares_b: true } = runner else { continue };
             let Access::Whole(b) = reads[product.reads[1]] else {
                 unreachable!("a shared B is made before the group")
@@ -240,7 +240,7 @@ impl Group {
         }
     }
 
-    fn summing(&self) -> impl Iterator<Item = (&Step, TensorId)> {
+    fn summing(&self) -> impl Iterator<Item = (&Placed, TensorId)> {
         self.steps.iter().filter(|step| step.cut == Cut::Terms).map(|step| (step, step.result))
     }
 
@@ -250,7 +250,7 @@ impl Group {
     unsafe fn run_block(
         &self,
         memory: &Memory,
-        places: &[Place],
+        places: &[Home],
         rows: Rows,
         lines: Range<usize>,
         (packed, sums): (&[f32], &mut [f32]),
@@ -272,11 +272,11 @@ impl Group {
             }
             Access::Nothing => (&scratch, Location::start(0), 0..0, 0),
         };
-        for Step { runner, cut, result, fold, depth, reads, out, offset } in &self.steps {
+        for Placed { runner, cut, result, fold, depth, reads, out, offset } in &self.steps {
             sources.extend(reads.iter().map(|&access| {
                 let (memory, location, range, first) = find(access);
                 // SAFETY: of what the group writes, this is the block's own part, which earlier steps have finished.
-                Source { first, ..unsafe { memory.source(location, range) } }
+                Elements { first, ..unsafe { memory.source(location, range) } }
             }));
             let (first, out) = match cut {
                 Cut::Terms => (0, &mut sums[*offset..][..places[*result].size.len]),
@@ -300,13 +300,19 @@ impl Group {
                 Runner::Product { product, shares_b } => {
                     let whole = product.whole(rows.here);
                     let part = match (cut, shares_b) {
-                        (Cut::Terms, _) => Part { k: share(product.k.size), ..whole },
-                        (_, true) => Part { m: share(product.m.size), ..whole },
-                        (_, false) => Part { g: share(product.g.size), ..whole },
+                        (Cut::Terms, _) => Portion { k: share(product.k.size), ..whole },
+                        (_, true) => Portion { m: share(product.m.size), ..whole },
+                        (_, false) => Portion { g: share(product.g.size), ..whole },
                     };
                     let (operands, add) =
                         ((&sources[..], shares_b.then(|| &packed[*offset..])), *cut == Cut::Terms);
-                    product.run(operands, (&mut Target::new(out, first), add), &part, rows.here, buffers);
+                    product.run(
+                        operands,
+                        (&mut Destination::new(out, first), add),
+                        &part,
+                        rows.here,
+                        buffers,
+                    );
                 }
             }
             sources.clear();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::formula::{BLOCK, Compiled, Evaluator, Register};
-use super::places::{LINE, Source};
+use super::places::{Elements, LINE};
 use crate::program::{Fold, Instr};
 
 /// Blocks that are added in `f32` before their sums go on in `f64`.
@@ -38,7 +38,7 @@ impl Loop {
     /// Writes the results from number `first` on. A fold joins these `terms` of each to what `out` holds.
     pub fn run(
         &self,
-        (sources, batch_rows): (&[Source], usize),
+        (sources, batch_rows): (&[Elements], usize),
         (first, out): (usize, &mut [f32]),
         terms: Range<usize>,
         registers: &mut Vec<Register>,

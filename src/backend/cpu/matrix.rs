@@ -6,11 +6,11 @@ use std::ops::Range;
 
 use wide::f32x4;
 
-use super::places::{LINE, Source, copy};
+use super::places::{Elements, LINE, copy};
 
 /// The offsets of some rows, or of some columns.
 #[derive(Default)]
-pub(super) struct Table {
+pub(super) struct Offsets {
     offsets: Vec<isize>,
     /// None lies outside these.
     bounds: (isize, isize),
@@ -18,7 +18,7 @@ pub(super) struct Table {
     even: Option<(isize, isize)>,
 }
 
-impl Table {
+impl Offsets {
     /// The offsets of some steps along axes with these lengths and strides, in row-major order.
     pub fn fill(&mut self, axes: &[(usize, isize)], steps: Range<usize>) -> &Self {
         let (run, stride) = axes.last().copied().unwrap_or((1, 0));
@@ -72,11 +72,11 @@ pub(super) struct Matrix<'a> {
 }
 
 impl<'a> Matrix<'a> {
-    pub fn new(source: Source<'a>, offset: isize, tables: [&'a Table; 2], width: usize) -> Self {
+    pub fn new(source: Elements<'a>, offset: isize, tables: [&'a Offsets; 2], width: usize) -> Self {
         Self::within(source.values, offset - source.first as isize, tables, width)
     }
 
-    fn within(slice: *const [f32], offset: isize, [rows, columns]: [&'a Table; 2], width: usize) -> Self {
+    fn within(slice: *const [f32], offset: isize, [rows, columns]: [&'a Offsets; 2], width: usize) -> Self {
         assert!(!rows.offsets.is_empty() && !columns.offsets.is_empty() && width > 0);
         let (low, high) = (rows.bounds.0 + columns.bounds.0, rows.bounds.1 + columns.bounds.1);
         assert!(
@@ -121,16 +121,16 @@ impl<'a> MatrixMut<'a> {
 }
 
 /// A tensor's elements from number `first` on, of which a product writes some.
-pub(super) struct Target<'a> {
+pub(super) struct Destination<'a> {
     values: *mut [f32],
     first: usize,
     borrow: PhantomData<&'a mut [f32]>,
 }
 
-// SAFETY: through a shared reference, only the unsafe `Target::share` reaches the elements.
-unsafe impl Sync for Target<'_> {}
+// SAFETY: through a shared reference, only the unsafe `Destination::share` reaches the elements.
+unsafe impl Sync for Destination<'_> {}
 
-impl<'a> Target<'a> {
+impl<'a> Destination<'a> {
     pub fn new(values: &'a mut [f32], first: usize) -> Self {
         Self { values, first, borrow: PhantomData }
     }
@@ -142,7 +142,7 @@ impl<'a> Target<'a> {
         Self { ..*self }
     }
 
-    pub fn matrix<'b>(&'b mut self, offset: isize, tables: [&'b Table; 2], width: usize) -> MatrixMut<'b> {
+    pub fn matrix<'b>(&'b mut self, offset: isize, tables: [&'b Offsets; 2], width: usize) -> MatrixMut<'b> {
         MatrixMut(Matrix::within(self.values, offset - self.first as isize, tables, width))
     }
 }

@@ -7,6 +7,7 @@
 mod formula;
 mod functions;
 mod group;
+mod job;
 mod loops;
 mod matrix;
 mod places;
@@ -25,7 +26,7 @@ use crate::base::Result;
 use crate::program::{Cycle, Location, Program, Rows, SlotId};
 pub(super) use places::Aligned;
 use places::Memory;
-use schedule::Schedule;
+use schedule::Agenda;
 
 /// Work of fewer cycles than this is not worth handing to another thread.
 const TASK: usize = 1 << 15;
@@ -34,13 +35,13 @@ pub(crate) struct Cpu {
     slots: Vec<Aligned>,
     /// Holds the temporaries that pass from job to job.
     arena: Aligned,
-    schedule: Schedule,
+    schedule: Agenda,
     cycle: Cycle,
 }
 
 impl Cpu {
     pub fn new(program: &Program, capacity: usize) -> Result<Self> {
-        let schedule = Schedule::new(program, capacity);
+        let schedule = Agenda::new(program, capacity);
         let slots = program
             .slots
             .iter()
@@ -55,7 +56,7 @@ impl Cpu {
     /// The memory that `program` takes, in elements.
     pub fn elements_needed(program: &Program, capacity: usize) -> usize {
         let slots = program.slots.iter().map(|slot| slot.for_rows(capacity));
-        slots.fold(Schedule::new(program, capacity).elements(), usize::saturating_add)
+        slots.fold(Agenda::new(program, capacity).elements(), usize::saturating_add)
     }
 
     pub fn bytes(&self) -> usize {
@@ -82,7 +83,7 @@ impl Cpu {
             for wave in self.cycle.order(phases).flat_map(|phase| &schedule.phases[phase]) {
                 // SAFETY: the schedule puts jobs in one wave only if none reads what another writes, and
                 // gives all that a wave touches places of their own. No other wave is running.
-                let run = |job: &schedule::Job| unsafe { job.run(&memory, &schedule.places, rows) };
+                let run = |job: &job::Job| unsafe { job.run(&memory, &schedule.places, rows) };
                 match wave.cycles < 2 * TASK {
                     true => wave.jobs.iter().for_each(run),
                     false => wave.jobs.par_iter().for_each(run),

@@ -63,19 +63,19 @@ pub(super) fn copy(from: &[f32], to: &mut [f32]) {
 
 /// A tensor in [`Memory`].
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct Home {
     pub location: Location,
     pub size: Size,
 }
 
 /// A tensor's elements from number `first` on.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Source<'a> {
+pub(super) struct Elements<'a> {
     pub values: &'a [f32],
     pub first: usize,
 }
 
-impl<'a> Source<'a> {
+impl<'a> Elements<'a> {
     #[inline(always)]
     pub fn get(self, at: isize, len: usize) -> &'a [f32] {
         &self.values[at as usize - self.first..][..len]
@@ -105,10 +105,10 @@ impl<'a> Memory<'a> {
     /// # Safety
     ///
     /// Nothing may write these elements while the result lives.
-    pub unsafe fn source(&self, location: Location, range: Range<usize>) -> Source<'a> {
+    pub unsafe fn source(&self, location: Location, range: Range<usize>) -> Elements<'a> {
         // SAFETY: `start` has checked that the range lies in a borrowed buffer.
         let values = unsafe { std::slice::from_raw_parts(self.start(location, &range), range.len()) };
-        Source { values, first: range.start }
+        Elements { values, first: range.start }
     }
 
     /// # Safety

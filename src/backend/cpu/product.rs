@@ -8,8 +8,8 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::TASK;
-use super::matrix::{Matrix, Table, Target, offset_of};
-use super::places::{Aligned, LINE, Source};
+use super::matrix::{Destination, Matrix, Offsets, offset_of};
+use super::places::{Aligned, Elements, LINE};
 use super::tile::{Panel, Unit};
 use crate::program::{Contraction, Instr, Size};
 
@@ -58,7 +58,7 @@ pub(super) struct Product {
 
 /// A part of a product. Along n it counts panels.
 #[derive(Clone)]
-pub(super) struct Part {
+pub(super) struct Portion {
     pub g: Range<usize>,
     pub m: Range<usize>,
     pub n: Range<usize>,
@@ -69,8 +69,8 @@ pub(super) struct Part {
 #[derive(Default)]
 pub(super) struct Buffers {
     blocks: [Aligned; 3],
-    packing: [Table; 4],
-    tables: [Table; 7],
+    packing: [Offsets; 4],
+    tables: [Offsets; 7],
 }
 
 impl Product {
@@ -142,9 +142,9 @@ impl Product {
         (g * (k * (multiplying + n * packing) + m * n * storing + 200.0)) as usize
     }
 
-    pub fn whole(&self, rows: usize) -> Part {
+    pub fn whole(&self, rows: usize) -> Portion {
         let [g, m, n, k] = [&self.g, &self.m, &self.n, &self.k].map(|side| side.size.for_rows(rows));
-        Part { g: 0..g, m: 0..m, n: 0..n.div_ceil(self.panel), k: 0..k }
+        Portion { g: 0..g, m: 0..m, n: 0..n.div_ceil(self.panel), k: 0..k }
     }
 
     /// Whether B serves as it lies: its rows are whole vectors, and near each other or used only a few times.
@@ -161,7 +161,7 @@ impl Product {
 
     /// The elements of all of B's panels.
     pub fn packed_len(&self, rows: usize) -> usize {
-        let Part { g, n, k, .. } = self.whole(rows);
+        let Portion { g, n, k, .. } = self.whole(rows);
         g.len() * n.len() * self.panel * k.len()
     }
 
@@ -177,11 +177,11 @@ impl Product {
     /// Copies these terms of one of B's panels.
     fn pack(
         &self,
-        b: Source,
+        b: Elements,
         (g, panel, k): (usize, usize, Range<usize>),
         rows: usize,
         to: &mut [f32],
-        [from_k, from_n, to_k, to_n]: &mut [Table; 4],
+        [from_k, from_n, to_k, to_n]: &mut [Offsets; 4],
     ) {
         let (own, span) = self.columns(panel, rows);
         let to = &mut to[..k.len() * span.len()];
@@ -192,25 +192,25 @@ impl Product {
         let offset = (own.start - span.start) as isize;
         let from = [from_k.fill(&self.k.runs[B], k), from_n.fill(&self.n.runs[B], own)];
         let from = Matrix::new(b, self.offsets[B] + offset_of(&self.g.runs[B], g), from, 1);
-        Target::new(to, 0).matrix(offset, dense, 1).take(from, false);
+        Destination::new(to, 0).matrix(offset, dense, 1).take(from, false);
     }
 
     /// Copies all of B, for parts that share it.
-    pub fn pack_all(&self, b: Source, rows: usize, to: &mut [f32]) {
+    pub fn pack_all(&self, b: Elements, rows: usize, to: &mut [f32]) {
         if self.reads_b_in_place() {
             return;
         }
-        let Part { n, k, .. } = self.whole(rows);
+        let Portion { n, k, .. } = self.whole(rows);
         let len = self.panel * k.len();
         let panels =
             to[..self.packed_len(rows)].par_chunks_mut(len).enumerate().with_min_len(TASK.div_ceil(len));
-        panels.for_each_init(<[Table; 4]>::default, |tables, (number, to)| {
+        panels.for_each_init(<[Offsets; 4]>::default, |tables, (number, to)| {
             self.pack(b, (number / n.len(), number % n.len(), k.clone()), rows, to, tables);
         });
     }
 
     /// Cuts the results into a few parts for each thread, as near to square as they come.
-    pub fn parts(&self, rows: usize, wanted: usize) -> Vec<Part> {
+    pub fn parts(&self, rows: usize, wanted: usize) -> Vec<Portion> {
         let whole = self.whole(rows);
         // Stacks that lie side by side in memory stay together.
         let stacks = if self.g.axes.first() < self.m.axes.first() || whole.m.len() < wanted * ROWS {
@@ -230,7 +230,7 @@ impl Product {
         let mut parts = Vec::new();
         for g in pieces(whole.g.clone(), stacks, 1) {
             for m in pieces(whole.m.clone(), wanted / across, 24) {
-                parts.extend(pieces(whole.n.clone(), across, 1).map(|n| Part {
+                parts.extend(pieces(whole.n.clone(), across, 1).map(|n| Portion {
                     g: g.clone(),
                     m: m.clone(),
                     n,
@@ -244,9 +244,9 @@ impl Product {
     /// Writes a part of C, or adds to it. `packed` is what [`Product::pack_all`] has made.
     pub fn run(
         &self,
-        (sources, packed): (&[Source], Option<&[f32]>),
-        (c, add): (&mut Target, bool),
-        part: &Part,
+        (sources, packed): (&[Elements], Option<&[f32]>),
+        (c, add): (&mut Destination, bool),
+        part: &Portion,
         rows: usize,
         buffers: &mut Buffers,
     ) {
@@ -279,7 +279,7 @@ impl Product {
                         }
                         None => Panel { values: &b_block[(panel - n.start) * len..], width, pitch: width },
                     };
-                    let block = Part { g: g..g + 1, m: part.m.clone(), n: n.clone(), k: k.clone() };
+                    let block = Portion { g: g..g + 1, m: part.m.clone(), n: n.clone(), k: k.clone() };
                     let c = (&mut *c, add || k.start > part.k.start);
                     self.multiply((a, &panel_of), c, &block, rows, ([a_block, c_block], &mut buffers.tables));
                 }
@@ -290,11 +290,11 @@ impl Product {
     /// Takes all rows of a part through one block of B.
     fn multiply<'b>(
         &self,
-        (a, panel_of): (Source, &dyn Fn(usize, usize) -> Panel<'b>),
-        (c, add): (&mut Target, bool),
-        Part { g, m, n, k }: &Part,
+        (a, panel_of): (Elements, &dyn Fn(usize, usize) -> Panel<'b>),
+        (c, add): (&mut Destination, bool),
+        Portion { g, m, n, k }: &Portion,
         rows: usize,
-        ([a_block, c_block], tables): ([&mut Aligned; 2], &mut [Table; 7]),
+        ([a_block, c_block], tables): ([&mut Aligned; 2], &mut [Offsets; 7]),
     ) {
         let [a_m, a_k, c_m, c_n, dense_m, dense_n, one] = tables;
         let [a_offset, c_offset] = [A, C].map(|of| offset_of(&self.g.runs[of], g.start));
@@ -313,10 +313,12 @@ impl Product {
 
                 let copy = a_block.room(k.len() * pitch);
                 let dense = [dense_m.evenly(m.len(), 1), dense_n.evenly(k.len(), pitch)];
-                Target::new(copy, 0).matrix(0, dense, 1).take(Matrix::new(a, a_offset, [a_m, a_k], 1), false);
+                Destination::new(copy, 0)
+                    .matrix(0, dense, 1)
+                    .take(Matrix::new(a, a_offset, [a_m, a_k], 1), false);
                 std::mem::swap(a_m, dense_m);
                 std::mem::swap(a_k, dense_n);
-                (a, a_offset) = (Source { values: copy, first: 0 }, 0);
+                (a, a_offset) = (Elements { values: copy, first: 0 }, 0);
             }
 
             for panel in n.clone() {
@@ -333,9 +335,14 @@ impl Product {
                 }
                 let tile = c_block.room(m.len() * span.len());
                 let dense = [dense_m.evenly(m.len(), span.len()), dense_n.evenly(own.len(), 1)];
-                self.unit.multiply(Target::new(tile, 0).matrix(0, [dense[0], one], span.len()), a, b, false);
+                self.unit.multiply(
+                    Destination::new(tile, 0).matrix(0, [dense[0], one], span.len()),
+                    a,
+                    b,
+                    false,
+                );
                 let tile = Matrix::new(
-                    Source { values: tile, first: 0 },
+                    Elements { values: tile, first: 0 },
                     (own.start - span.start) as isize,
                     dense,
                     1,

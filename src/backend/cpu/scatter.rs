@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::TASK;
 use super::formula::BLOCK;
-use super::places::Source;
+use super::places::Elements;
 use super::walk::Walk;
 use crate::program::{Fold, Instr, Size};
 
@@ -27,7 +27,7 @@ impl Scatter {
         Some(Self { walks, steps: instr.extent(axes), stride, fold: instr.fold })
     }
 
-    pub fn run(&self, sources: &[Source], rows: usize, out: &mut [f32]) {
+    pub fn run(&self, sources: &[Elements], rows: usize, out: &mut [f32]) {
         let (steps, last) = (self.steps.for_rows(rows), out.len().saturating_sub(1));
         let threads = ((steps + out.len()) / TASK).clamp(1, rayon::current_num_threads());
         let share = out.len().div_ceil(threads).max(1).next_multiple_of(PAGE);

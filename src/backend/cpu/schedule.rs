@@ -3,30 +3,28 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use rayon::prelude::*;
-
 use super::TASK;
-use super::group::{CACHED, CORES, Group, Member, Runner, WORKER, join_parts};
+use super::group::{CACHED, CORES, Group, Member, Runner};
+use super::job::{Job, JobKind};
 use super::loops::Loop;
-use super::matrix::Target;
-use super::places::{Memory, Place, Source};
+use super::places::Home;
 use super::prepare::{overlap, prepare};
-use super::product::{Part, Product, ROWS, pieces};
+use super::product::{Product, ROWS};
 use super::scatter::Scatter;
 use crate::backend::memory::Slabs;
 use crate::program::lifetimes::last_uses;
 use crate::program::lines::{Cut, common_lines};
-use crate::program::{Fold, Instr, Location, Program, Rows, Size, Tensor, TensorId};
+use crate::program::{Fold, Instr, Location, Program, Size, Tensor, TensorId};
 
 /// A job of fewer cycles may leave cores idle, and so shares a wave.
 const SMALL: usize = 1 << 20;
 /// The elements that a group may keep alive for work that waits for its end, and may hold packed.
 const HELD: usize = 1 << 20;
 
-pub(super) struct Schedule {
+pub(super) struct Agenda {
     pub phases: Vec<Vec<Wave>>,
     /// For each tensor. The arena is the buffer after the slots.
-    pub places: Vec<Place>,
+    pub places: Vec<Home>,
     pub arena: usize,
     scratch: usize,
 }
@@ -38,23 +36,7 @@ pub(super) struct Wave {
     pub cycles: usize,
 }
 
-pub(super) struct Job {
-    work: Work,
-    /// The tensors in memory that it reads, and those that it writes.
-    reads: Vec<TensorId>,
-    writes: Vec<TensorId>,
-    workspace: TensorId,
-    cycles: usize,
-}
-
-enum Work {
-    Group(Group),
-    /// A product alone, with its sum cut into so many chunks.
-    Product(Instr, Arc<Product>, usize),
-    Scatter(Instr, Scatter),
-}
-
-impl Schedule {
+impl Agenda {
     pub fn new(program: &Program, capacity: usize) -> Self {
         let (tensors, phases) = prepare(program);
         let mut readers = vec![0; tensors.len()];
@@ -92,14 +74,14 @@ impl Schedule {
                 .into_iter()
                 .for_each(|tensor| taken[tensor].iter().for_each(|&place| slabs.release(place, len(tensor))));
         }
-        let place = |(tensor, taken): (&Tensor, Option<(usize, usize)>)| Place {
+        let place = |(tensor, taken): (&Tensor, Option<(usize, usize)>)| Home {
             location: tensor
                 .location
                 .unwrap_or(Location { slot: program.slots.len(), offset: taken.unwrap_or_default().1 }),
             size: tensor.size,
         };
         let scratch = phases.iter().flatten().flat_map(|wave| &wave.jobs).map(|job| match &job.work {
-            Work::Group(group) => group.scratch * group.runs.min(rayon::current_num_threads()),
+            JobKind::Group(group) => group.scratch * group.runs.min(rayon::current_num_threads()),
             _ => 0,
         });
         let (scratch, arena) =
@@ -110,68 +92,6 @@ impl Schedule {
     /// The memory that it takes besides the slots.
     pub fn elements(&self) -> usize {
         self.arena.saturating_add(self.scratch)
-    }
-}
-
-impl Job {
-    /// # Safety
-    ///
-    /// Nothing else may write the tensors that it reads, or touch its workspace and the tensors that it writes.
-    pub unsafe fn run(&self, memory: &Memory, places: &[Place], rows: Rows) {
-        let all = |tensor: TensorId| 0..places[tensor].size.for_rows(rows.here);
-        // SAFETY: by the caller's promise. Each is taken once, and no instruction reads the place that it writes.
-        let target = |tensor: TensorId| unsafe { memory.target(places[tensor].location, all(tensor)) };
-        // SAFETY: by the caller's promise.
-        let source = |tensor: TensorId| unsafe { memory.source(places[tensor].location, all(tensor)) };
-        let sources = |instr: &Instr| {
-            Vec::from_iter(instr.reads.iter().map(|read| read.tensor.map(source).unwrap_or_default()))
-        };
-        match &self.work {
-            // SAFETY: by the caller's promise.
-            Work::Group(group) => unsafe { group.run(memory, places, rows, target(self.workspace)) },
-            Work::Scatter(instr, scatter) => scatter.run(&sources(instr), rows.here, target(instr.out)),
-            Work::Product(instr, product, chunks) => {
-                multiply(
-                    product,
-                    *chunks,
-                    &sources(instr),
-                    rows.here,
-                    [instr.out, self.workspace].map(target),
-                );
-            }
-        }
-    }
-}
-
-/// Runs a product on all threads.
-fn multiply(
-    product: &Product,
-    chunks: usize,
-    sources: &[Source],
-    rows: usize,
-    [out, partial]: [&mut [f32]; 2],
-) {
-    let chunks = Vec::from_iter(pieces(product.whole(rows).k, chunks, 1));
-    let threads = rayon::current_num_threads();
-    let wanted = match product.cycles(rows) / TASK {
-        few if few < 64 * threads => few.clamp(1, threads),
-        _ => 2 * threads,
-    };
-    let (parts, len) = (product.parts(rows, wanted.div_ceil(chunks.len().max(1))), out.len());
-    let results = if chunks.len() == 1 { &mut *out } else { &mut *partial };
-    results.par_chunks_mut(len.max(1)).zip(&chunks).for_each(|(result, k)| {
-        let result = Target::new(result, 0);
-        parts.par_iter().for_each(|part| {
-            // SAFETY: the parts differ in g, m or n, and each element of the result has its own values of those.
-            let mut result = unsafe { result.share() };
-            let part = Part { k: k.clone(), ..part.clone() };
-            WORKER.with_borrow_mut(|worker| {
-                product.run((sources, None), (&mut result, false), &part, rows, &mut worker.buffers)
-            });
-        });
-    });
-    if chunks.len() != 1 {
-        join_parts(Fold::Sum, out, (0..chunks.len()).map(|chunk| &partial[chunk * len..]));
     }
 }
 
@@ -376,7 +296,7 @@ impl Scheduler {
         let writes = open.members.iter().map(|member| member.instr.out).filter(in_memory).collect();
         let reads = all_reads.into_iter().filter(|tensor| !open.made.contains(tensor)).collect();
         let group = Group::new(open.members, lines, &by_lines, &self.tensors, self.capacity);
-        self.add(group.workspace(), Work::Group(group), (reads, writes), open.cycles);
+        self.add(group.workspace(), JobKind::Group(group), (reads, writes), open.cycles);
         self.gather(open.after);
     }
 
@@ -384,7 +304,7 @@ impl Scheduler {
         let (tensors, len) = ((instr.tensors_read().collect(), vec![instr.out]), self.len(instr.out));
         if let Some(scatter) = Scatter::of(&instr, self.capacity) {
             let cycles = 4 * instr.extent(0..instr.dims.len()).for_rows(self.capacity) + len / 8;
-            return self.add(0, Work::Scatter(instr, scatter), tensors, cycles);
+            return self.add(0, JobKind::Scatter(instr, scatter), tensors, cycles);
         }
         let Runner::Product { product, .. } = self.runner(&instr) else {
             unreachable!("a loop can always start a group")
@@ -394,7 +314,7 @@ impl Scheduler {
         let (chunks, cycles) = (1 << chunks.ilog2(), product.cycles(self.capacity));
         self.add(
             if chunks > 1 { chunks * len } else { 0 },
-            Work::Product(instr, product, chunks),
+            JobKind::Product(instr, product, chunks),
             tensors,
             cycles,
         );
@@ -403,7 +323,7 @@ impl Scheduler {
     fn add(
         &mut self,
         workspace: usize,
-        work: Work,
+        work: JobKind,
         (reads, writes): (Vec<TensorId>, Vec<TensorId>),
         cycles: usize,
     ) {

@@ -1,6 +1,6 @@
 //! Finds the values that a read gives along a stretch of its loop.
 
-use super::places::{Source, copy};
+use super::places::{Elements, copy};
 use crate::program::{Linear, Read, steps_inside};
 
 /// A read with its loop's axes in the order in which they are walked. It has two at least.
@@ -37,7 +37,7 @@ impl Walk {
 
     /// The values of a stretch, if they lie in memory as they are.
     #[inline(always)]
-    pub fn borrow<'a>(&self, source: Source<'a>, start: usize, len: usize) -> Option<&'a [f32]> {
+    pub fn borrow<'a>(&self, source: Elements<'a>, start: usize, len: usize) -> Option<&'a [f32]> {
         let Linear { offset, strides } = &self.read.at;
         let plain =
             self.read.tensor.is_some() && self.read.guards.is_empty() && strides[strides.len() - 1] == 1;
@@ -71,7 +71,7 @@ impl Walk {
 
     /// Fills `out` with the values from step `start` on, a rectangle of the last two axes at a time.
     #[inline(always)]
-    pub fn fetch(&self, source: Source, mut start: usize, mut out: &mut [f32]) {
+    pub fn fetch(&self, source: Elements, mut start: usize, mut out: &mut [f32]) {
         let (run, height) = (self.run(), self.dims[self.dims.len() - 2]);
         let [down, along] = last_two(&self.read.at);
         while !out.is_empty() {

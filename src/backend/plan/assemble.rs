@@ -7,7 +7,7 @@ use super::fuse::BINDINGS;
 use super::kernel::Kernel;
 use super::method::Method;
 use super::wgsl::{self, Buffer, Printed, Storage};
-use super::{Binding, Dispatch, Module, Plan, Step, Work};
+use super::{Binding, Dispatch, KernelGroup, Module, Plan, Work};
 use crate::backend::memory::ALIGNMENT;
 use crate::program::{Contraction, Instr, Location, Tensor, TensorId};
 
@@ -17,11 +17,11 @@ pub(super) struct Assembler<'a> {
     places: &'a [Location],
     printed: Vec<Printed>,
     known_kernels: HashMap<(&'a Kernel, Method), usize>,
-    known_modules: HashMap<(Vec<Part>, Vec<Buffer>), usize>,
+    known_modules: HashMap<(Vec<BoundKernel>, Vec<Buffer>), usize>,
 }
 
 /// A printed kernel in a module: its number, how many layers it serves, and the binding of each of its tensors.
-type Part = (usize, usize, Vec<usize>);
+type BoundKernel = (usize, usize, Vec<usize>);
 
 /// The bindings and the offsets of a dispatch.
 #[derive(Clone, Default)]
@@ -84,7 +84,7 @@ impl<'a> Assembler<'a> {
         Some(dispatches)
     }
 
-    fn print(&mut self, step: &'a Step) -> usize {
+    fn print(&mut self, step: &'a KernelGroup) -> usize {
         *self.known_kernels.entry((&step.kernel, step.method)).or_insert_with(|| {
             self.printed.push(Printed::new(&step.kernel, &step.method));
             self.printed.len() - 1
@@ -117,7 +117,7 @@ impl<'a> Assembler<'a> {
     fn bind_layers(
         &self,
         before: Bound,
-        step: &Step,
+        step: &KernelGroup,
         number: usize,
         layers: &[Vec<TensorId>],
     ) -> Option<(Bound, Vec<usize>)> {
@@ -136,7 +136,11 @@ impl<'a> Assembler<'a> {
         })
     }
 
-    fn kernels(&mut self, parts: Vec<(&Step, &[Vec<TensorId>], Part)>, bound: Bound) -> Dispatch {
+    fn kernels(
+        &mut self,
+        parts: Vec<(&KernelGroup, &[Vec<TensorId>], BoundKernel)>,
+        bound: Bound,
+    ) -> Dispatch {
         let key = (Vec::from_iter(parts.iter().map(|(_, _, part)| part.clone())), bound.buffers());
         let module = *self.known_modules.entry(key).or_insert_with_key(|(own, buffers)| {
             let kernels =
@@ -144,7 +148,7 @@ impl<'a> Assembler<'a> {
             let name = if let [(step, ..)] = parts[..] { step.method.name() } else { "bundle" };
             self.plan.add_module(name, wgsl::module(&Vec::from_iter(kernels), buffers), buffers)
         });
-        let label = |(step, layers, _): &(&Step, &[Vec<TensorId>], Part)| {
+        let label = |(step, layers, _): &(&KernelGroup, &[Vec<TensorId>], BoundKernel)| {
             let others =
                 if layers.len() > 1 { format!(" and {} more", layers.len() - 1) } else { String::new() };
             let passes = step.kernel.passes.len();

@@ -1,6 +1,6 @@
 //! Moves a bias's gradient into the product that forms its weight's, which loads the same X* anyway.
 
-use super::fuse::Budget;
+use super::fuse::Room;
 use super::kernel::{Draft, SideSums};
 use super::method::{product_shape, product_sizes};
 use super::wgsl::runs;
@@ -8,15 +8,15 @@ use crate::program::formula::Step;
 use crate::program::{Fold, Instr};
 
 /// A bias's kernel comes right after its weight's.
-pub(super) fn join(drafts: Vec<Draft>, budget: Budget, capacity: usize) -> Vec<Draft> {
+pub(super) fn join(drafts: Vec<Draft>, room: Room, capacity: usize) -> Vec<Draft> {
     let mut joined: Vec<Draft> = Vec::new();
     for draft in drafts {
         if let (Some(last), [sum]) = (joined.last_mut(), &draft.instrs[..])
             && last.side_sums.is_none()
-            && !budget.tensors[sum.out].size.batched
+            && !room.tensors[sum.out].size.batched
             && product_sizes(&last.instrs[0], capacity).is_some()
             && let Some(of_a) = summed_operand(&last.instrs[0], sum)
-            && budget.allows(last.loads().chain(last.stored.iter().copied()).chain([sum.out]), 0)
+            && room.allows(last.loads().chain(last.stored.iter().copied()).chain([sum.out]), 0)
         {
             last.side_sums = Some(SideSums { out: sum.out, of_a });
             last.stored.push(sum.out);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::method::Method;
 use super::tiles::Sharing;
-use super::{Step, Work};
+use super::{KernelGroup, Work};
 use crate::program::TensorId;
 
 /// How many dispatches back a kernel may go. Its result then lives that much longer.
@@ -15,7 +15,7 @@ const MOST_CODE: usize = 32;
 /// The offsets of a dispatch fit in any device's uniform buffer.
 pub(super) const MOST_WORDS: usize = 4096;
 
-impl Step {
+impl KernelGroup {
     fn code(&self) -> usize {
         self.kernel.instrs.len() / 4 + if let Method::Product(_) = self.method { 8 } else { 1 }
     }

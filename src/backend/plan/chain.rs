@@ -65,7 +65,7 @@ struct Link {
 }
 
 /// The widest of a narrow layer's sides, or the width of a plain loop over narrow rows.
-fn narrow_width(head: &Instr, tensors: &[Tensor]) -> Option<usize> {
+pub(super) fn narrow_width(head: &Instr, tensors: &[Tensor]) -> Option<usize> {
     let size = tensors[head.out].size;
     let depth = if head.folds() { head.dims[Contraction::of_rows(head)?.k[0]] } else { 0 };
     Some(size.len.max(depth)).filter(|&width| size.batched && width <= WIDTH)

@@ -18,13 +18,13 @@ pub(super) const MOST_TENSORS: usize = 16;
 
 /// Tells whether a kernel can bind some tensors.
 #[derive(Clone, Copy)]
-pub(super) struct Budget<'a> {
+pub(super) struct Room<'a> {
     pub tensors: &'a [Tensor],
     /// Whether the tensors of a slot count as one binding, and all temporaries as two.
     pub shares_bindings: bool,
 }
 
-impl Budget<'_> {
+impl Room<'_> {
     /// `more` are tensors that are not known yet.
     pub fn allows(self, tensors: impl Iterator<Item = TensorId>, more: usize) -> bool {
         let tensors = BTreeSet::from_iter(tensors);
@@ -54,11 +54,11 @@ impl Tree {
 }
 
 /// The kernels of each phase, in an order that can run.
-pub(super) fn fuse(program: &Program, budget: Budget, enabled: bool) -> Vec<Vec<Draft>> {
+pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draft>> {
     let numbered = program.phases.iter().enumerate();
     let (phases, instrs): (Vec<usize>, Vec<&Instr>) =
         numbered.flat_map(|(phase, all)| all.iter().map(move |instr| (phase, instr))).unzip();
-    let trees = inline(program, &instrs, &phases, budget, enabled);
+    let trees = inline(program, &instrs, &phases, room, enabled);
 
     // How many trees read each tensor from memory. A tree whose result none reads was inlined everywhere.
     let mut readers = vec![0_usize; program.tensors.len()];
@@ -89,7 +89,7 @@ pub(super) fn fuse(program: &Program, budget: Budget, enabled: bool) -> Vec<Vec<
                 && program.tensors[instrs[members[0]].out].size == program.tensors[instr.out].size
                 && tree.leaves.iter().all(|&(tensor, in_order)| in_order || !made_here(tensor))
                 && members.iter().map(|&member| trees[member].instrs.len()).sum::<usize>() <= INSTRS
-                && budget.allows(loads.chain(stored(&members)), 0)
+                && room.allows(loads.chain(stored(&members)), 0)
         };
         let producer = tree.leaves.iter().filter_map(|leaf| kernel_of[leaf.0]).max();
         // Failing that, the last kernel will do if it is a plain loop of the same size.
@@ -117,13 +117,7 @@ pub(super) fn fuse(program: &Program, budget: Budget, enabled: bool) -> Vec<Vec<
     drafts
 }
 
-fn inline(
-    program: &Program,
-    instrs: &[&Instr],
-    phases: &[usize],
-    budget: Budget,
-    enabled: bool,
-) -> Vec<Tree> {
+fn inline(program: &Program, instrs: &[&Instr], phases: &[usize], room: Room, enabled: bool) -> Vec<Tree> {
     let mut writer: Vec<Option<usize>> = vec![None; program.tensors.len()];
     let mut uses = vec![0_usize; program.tensors.len()];
     let mut is_choice = vec![false; program.tensors.len()];
@@ -154,7 +148,7 @@ fn inline(
                     && !multiplies
                     && !instrs[source].folds()
                     && program.tensors[tensor].location.is_none()
-                    && budget.allows(
+                    && room.allows(
                         tree.leaves.iter().chain(&trees[source].leaves).map(|leaf| leaf.0),
                         still_to_read + 2,
                     )

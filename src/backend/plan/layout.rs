@@ -3,6 +3,7 @@
 
 use super::method::{product_shape, product_sizes};
 use super::wgsl::loads_quads;
+use super::{Target, chain};
 use crate::base::shape::contiguous_strides;
 use crate::program::formula::Formula;
 use crate::program::{Instr, Linear, Program, Read, Size, Tensor};
@@ -11,12 +12,16 @@ use crate::program::{Instr, Linear, Program, Read, Size, Tensor};
 const REUSE_OF_WEIGHTS: usize = 128;
 const REUSE_OF_ROWS: usize = 384;
 
-pub(super) fn add_copies(program: &mut Program, capacity: usize, binding_limit: usize) {
+pub(super) fn add_copies(program: &mut Program, target: &Target) {
+    let Target { capacity, binding_limit, .. } = *target;
     for phase in &mut program.phases {
         let mut instrs = Vec::new();
         for mut instr in std::mem::take(phase) {
-            if let (Some(shape), Some([_, m, n, _])) =
-                (product_shape(&instr), product_sizes(&instr, capacity))
+            // A copy would break a chain, which fetches a weight only once for all its rows.
+            let is_chained = target.chains() && chain::narrow_width(&instr, &program.tensors).is_some();
+            if !is_chained
+                && let (Some(shape), Some([_, m, n, _])) =
+                    (product_shape(&instr), product_sizes(&instr, capacity))
             {
                 for (read, own, reuse) in [(shape.a, &shape.m, n), (shape.b, &shape.n, m)] {
                     let sides = [&shape.g[..], &shape.k, own];

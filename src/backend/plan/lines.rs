@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use super::Target;
-use super::fuse::Budget;
+use super::fuse::Room;
 use super::kernel::Draft;
 use super::method::choose_fold;
 use crate::program::lines::Cut;
@@ -15,11 +15,11 @@ const MOST_PASSES: usize = 4;
 const MOST_INSTRS: usize = 24;
 
 /// `readers` counts the reads of each tensor from memory, and is kept up to date.
-pub(super) fn join(drafts: Vec<Draft>, budget: Budget, readers: &mut [usize], target: &Target) -> Vec<Draft> {
+pub(super) fn join(drafts: Vec<Draft>, room: Room, readers: &mut [usize], target: &Target) -> Vec<Draft> {
     let (mut joined, mut open) = (Vec::new(), None::<Draft>);
     for draft in drafts {
         if let Some(known) = &mut open {
-            if let Some(both) = together(known, &draft, budget, readers) {
+            if let Some(both) = together(known, &draft, room, readers) {
                 known.loads().chain(draft.loads()).for_each(|tensor| readers[tensor] -= 1);
                 both.loads().for_each(|tensor| readers[tensor] += 1);
                 *known = both;
@@ -28,8 +28,8 @@ pub(super) fn join(drafts: Vec<Draft>, budget: Budget, readers: &mut [usize], ta
             // A parameter's gradient that lies in between can go first.
             let is_free = draft.loads().all(|tensor| !known.stored.contains(&tensor));
             if is_free
-                && known.stored.iter().all(|&out| budget.tensors[out].size.batched)
-                && !budget.tensors[draft.instrs[0].out].size.batched
+                && known.stored.iter().all(|&out| room.tensors[out].size.batched)
+                && !room.tensors[draft.instrs[0].out].size.batched
             {
                 joined.push(draft);
                 continue;
@@ -60,8 +60,8 @@ fn sides(head: &Instr) -> (Size, Size) {
     (head.extent(head.side(Cut::Results)), head.extent(head.side(Cut::Terms)))
 }
 
-fn together(known: &Draft, next: &Draft, budget: Budget, readers: &[usize]) -> Option<Draft> {
-    let (tensors, head, (lines, width)) = (budget.tensors, &next.instrs[0], sides(&known.instrs[0]));
+fn together(known: &Draft, next: &Draft, room: Room, readers: &[usize]) -> Option<Draft> {
+    let (tensors, head, (lines, width)) = (room.tensors, &next.instrs[0], sides(&known.instrs[0]));
     let shape_fits = match head.folds() {
         true => is_plain_fold(head) && sides(head) == (lines, width),
         false => [lines, Size { len: lines.len * width.len, ..lines }].contains(&sides(head).0),
@@ -92,6 +92,6 @@ fn together(known: &Draft, next: &Draft, budget: Budget, readers: &[usize]) -> O
     let in_place =
         both.loads().filter_map(slot).any(|read| both.stored.iter().any(|&out| slot(out) == Some(read)));
     let is_small = both.passes.len() <= MOST_PASSES && both.instrs.len() <= MOST_INSTRS;
-    let fits = budget.allows(both.loads().chain(both.stored.iter().copied()), 0);
+    let fits = room.allows(both.loads().chain(both.stored.iter().copied()), 0);
     (is_small && fits && !in_place).then_some(both)
 }

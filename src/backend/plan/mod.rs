@@ -20,7 +20,7 @@ use crate::backend::memory::{ALIGNMENT, Slabs};
 use crate::program::{Cycle, Fold, Location, Program, Tensor, TensorId};
 use assemble::Assembler;
 pub(crate) use choices::Choices;
-use fuse::Budget;
+use fuse::Room;
 use kernel::{Draft, Kernel};
 pub use method::AdapterClass;
 use method::{Grid, Method};
@@ -128,7 +128,7 @@ pub(crate) struct Plan {
 }
 
 /// Equal kernels that can run together, with each one's bound tensors.
-struct Step {
+struct KernelGroup {
     kernel: Kernel,
     method: Method,
     instances: Vec<Vec<TensorId>>,
@@ -137,7 +137,7 @@ struct Step {
 
 /// What becomes a dispatch.
 enum Work {
-    Kernels(Vec<Step>),
+    Kernels(Vec<KernelGroup>),
     Chain(chain::Chain),
 }
 
@@ -147,7 +147,7 @@ impl Work {
         let mut uses = Vec::new();
         match self {
             Self::Kernels(steps) => {
-                for Step { kernel, instances, .. } in steps {
+                for KernelGroup { kernel, instances, .. } in steps {
                     let stored = Vec::from_iter(kernel.bound().map(|local| kernel.tensors[local].stored));
                     uses.extend(
                         instances.iter().flat_map(|own| own.iter().copied().zip(stored.iter().copied())),
@@ -218,17 +218,17 @@ fn arrange(
 ) -> (Vec<Tensor>, Vec<Vec<Work>>) {
     let mut program = Program { contents: Vec::new(), ..program.clone() };
     pitch::pad(&mut program, target.capacity, target.binding_limit);
-    layout::add_copies(&mut program, target.capacity, target.binding_limit);
-    let budget = Budget { tensors: &program.tensors, shares_bindings };
-    let mut phases = fuse::fuse(&program, budget, target.fusion);
+    layout::add_copies(&mut program, target);
+    let room = Room { tensors: &program.tensors, shares_bindings };
+    let mut phases = fuse::fuse(&program, room, target.fusion);
     if target.fusion {
-        phases = phases.into_iter().map(|drafts| bias::join(drafts, budget, target.capacity)).collect();
+        phases = phases.into_iter().map(|drafts| bias::join(drafts, room, target.capacity)).collect();
     }
     let (mut tensors, mut readers) = (program.tensors.clone(), vec![0; program.tensors.len()]);
     phases.iter().flatten().flat_map(Draft::loads).for_each(|tensor| readers[tensor] += 1);
     let arrange_phase = |drafts: Vec<Draft>| {
         let mut groups = match target.fusion {
-            true => merge::merge(lines::join(drafts, budget, &mut readers, target), &tensors, target),
+            true => merge::merge(lines::join(drafts, room, &mut readers, target), &tensors, target),
             false => drafts.into_iter().map(|draft| vec![draft]).collect(),
         };
         groups.reverse();
@@ -281,7 +281,7 @@ fn add_steps(
         };
         let (kernel, instances) =
             (group[0].kernel(tensors).0, group.iter().map(|draft| draft.kernel(tensors).1).collect());
-        works.push(Work::Kernels(vec![Step {
+        works.push(Work::Kernels(vec![KernelGroup {
             kernel,
             method,
             instances,

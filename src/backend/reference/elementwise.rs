@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::walk::Walk;
+use super::walk::PlainWalk;
 use super::{Real, Rows};
 use crate::program::formula::{Primitive, Step};
 use crate::program::primitives::apply;
@@ -23,12 +23,16 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
         instr.folds() && instr.kept > 0 && runs_along(instr.kept - 1) > runs_along(dims.len() - 1);
     let axes: Vec<usize> =
         if downwards { folded.chain(kept).collect() } else { kept.chain(folded).collect() };
-    let walks: Vec<_> =
-        instr.reads.iter().zip(sources).map(|(read, source)| Walk::new(source, read, &dims, &axes)).collect();
+    let walks: Vec<_> = instr
+        .reads
+        .iter()
+        .zip(sources)
+        .map(|(read, source)| PlainWalk::new(source, read, &dims, &axes))
+        .collect();
     if let Fold::Scatter { stride, .. } = instr.fold {
         return scatter(&walks, depth, stride, instr.fold, out);
     }
-    let job = Job {
+    let job = Folding {
         steps: &instr.formula.steps,
         walks,
         batch_rows: rows.batch,
@@ -63,7 +67,7 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
 }
 
 /// One thread joins all, so the order is fixed.
-fn scatter<T: Real>(walks: &[Walk<T>], steps: usize, stride: usize, fold: Fold, out: &mut [T]) {
+fn scatter<T: Real>(walks: &[PlainWalk<T>], steps: usize, stride: usize, fold: Fold, out: &mut [T]) {
     let mut sums = vec![fold.identity(); out.len()];
     let mut blocks = [[T::ZERO; BLOCK]; 2];
     for start in (0..steps).step_by(BLOCK) {
@@ -87,9 +91,9 @@ fn in_parts<T: Real>(out: &mut [T], len: usize, work: impl Fn(usize, &mut [T]) +
     }
 }
 
-struct Job<'a, T> {
+struct Folding<'a, T> {
     steps: &'a [Step],
-    walks: Vec<Walk<'a, T>>,
+    walks: Vec<PlainWalk<'a, T>>,
     batch_rows: usize,
     fold: Fold,
     /// The number of results, and of elements folded into each.
@@ -98,7 +102,7 @@ struct Job<'a, T> {
     downwards: bool,
 }
 
-impl<T: Real> Job<'_, T> {
+impl<T: Real> Folding<'_, T> {
     /// Folds the steps `along` the folded axes, for some results. Sums are kept in `f64`.
     fn fold(&self, results: std::ops::Range<usize>, along: std::ops::Range<usize>) -> Vec<f64> {
         let mut sums = vec![self.fold.identity(); results.len()];

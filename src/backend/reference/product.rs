@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::Real;
 use super::dense::{MatrixStrides, PARALLEL_WORK, multiply};
-use super::walk::Walk;
+use super::walk::PlainWalk;
 use crate::base::shape::contiguous_strides;
 use crate::program::{Contraction, Instr, Read};
 
@@ -69,8 +69,9 @@ pub(super) fn run<T: Real>(instr: &Instr, shape: &Contraction, rows: usize, sour
     }
 
     // Otherwise, as in a convolution, blocks of both operands are copied into plain matrices.
-    let panel =
-        |read: &Read, source, own: &[usize]| Panel::new(source, read, &dims, [&shape.g, own, &shape.k]);
+    let panel = |read: &Read, source, own: &[usize]| {
+        CopiedOperand::new(source, read, &dims, [&shape.g, own, &shape.k])
+    };
     let (a, b) = (panel(a, sources[shape.a], &shape.m), panel(b, sources[shape.b], &shape.n));
     let blocks =
         |len: usize, side: usize| (0..len).step_by(side).map(move |start| start..len.min(start + side));
@@ -106,13 +107,13 @@ pub(super) fn run<T: Real>(instr: &Instr, shape: &Contraction, rows: usize, sour
 }
 
 /// One operand, walked along whichever of its two sides gives the longer runs.
-struct Panel<'a, T> {
-    walk: Walk<'a, T>,
+struct CopiedOperand<'a, T> {
+    walk: PlainWalk<'a, T>,
     along_depth: bool,
     sides: [usize; 2],
 }
 
-impl<'a, T: Real> Panel<'a, T> {
+impl<'a, T: Real> CopiedOperand<'a, T> {
     fn new(source: &'a [T], read: &Read, dims: &[usize], [g, own, k]: [&[usize]; 3]) -> Self {
         let run = |axes: &[usize]| {
             let joins = |pair: &[usize]| {
@@ -125,7 +126,7 @@ impl<'a, T: Real> Panel<'a, T> {
         let along_depth = run(k) > run(own);
         let [major, minor] = if along_depth { [own, k] } else { [k, own] };
         let sides = [major, minor].map(|axes| axes.iter().map(|&axis| dims[axis]).product());
-        Self { walk: Walk::new(source, read, dims, &[g, major, minor].concat()), along_depth, sides }
+        Self { walk: PlainWalk::new(source, read, dims, &[g, major, minor].concat()), along_depth, sides }
     }
 
     /// Copies a block into `to`, and returns its layout as an `own` × `depth` matrix.

@@ -4,14 +4,14 @@ use super::Real;
 use crate::program::{Read, steps_inside};
 
 /// A read with its loop's axes in the order in which they are walked.
-pub(super) struct Walk<'a, T> {
+pub(super) struct PlainWalk<'a, T> {
     source: &'a [T],
     read: Read,
     dims: Vec<usize>,
     in_order: bool,
 }
 
-impl<'a, T: Real> Walk<'a, T> {
+impl<'a, T: Real> PlainWalk<'a, T> {
     /// Walks `axes` of a loop with `dims`, the last fastest.
     pub fn new(source: &'a [T], read: &Read, dims: &[usize], axes: &[usize]) -> Self {
         let mut read = read.clone();

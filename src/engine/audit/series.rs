@@ -139,7 +139,8 @@ impl Series {
     ) -> Result<Vec<Term>> {
         let sweep = |k: usize| {
             executable.write(self.first, &[f32::from(k == 0)])?;
-            let spent = k.saturating_sub(1) / self.levels;
+            // A stretch's last layers have their last term one turn before it is handed on, and zeros follow that.
+            let spent = k.saturating_sub(2) / self.levels;
             executable.run(self.start + 2 * spent..self.start + 2 * self.stretches, rows)?;
             Ok(Term {
                 layers: self.layers.read(executable)?,

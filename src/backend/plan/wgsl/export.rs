@@ -4,7 +4,7 @@ use super::access::Storage;
 use super::body::Needs;
 use super::template::with_prefix;
 use super::{MATH, Printer, width};
-use crate::backend::plan::fuse::{Budget, fuse};
+use crate::backend::plan::fuse::{Room, fuse};
 use crate::backend::plan::kernel::{Kernel, Operand};
 use crate::backend::plan::method::{FoldMethod, Split, choose_fold};
 use crate::backend::plan::{AdapterClass, Target};
@@ -27,7 +27,7 @@ pub(crate) fn export(
 ) -> Result<String> {
     let (mut needs, mut loops, mut turns) = (Needs::default(), String::new(), 0_usize);
     for draft in
-        fuse(program, Budget { tensors: &program.tensors, shares_bindings: true }, true).into_iter().flatten()
+        fuse(program, Room { tensors: &program.tensors, shares_bindings: true }, true).into_iter().flatten()
     {
         if let Fold::Scatter { .. } = draft.instrs[0].fold {
             let node = &program.tensors[draft.instrs[0].out].label;

@@ -320,7 +320,7 @@ pub(crate) struct Kink {
     pub scale: TensorId,
 }
 
-/// Phases that run several times over. Only the first of them may have temporaries.
+/// Phases that run several times over, by themselves or at the caller's word.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Cycle {
     pub phases: Range<usize>,

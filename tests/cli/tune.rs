@@ -15,7 +15,7 @@ fn the_cache_steers_later_runs_unless_it_is_damaged_or_stale() {
     };
     let untuned = dispatches();
     let report = folder.json(&format!("tune {MODEL}"));
-    assert_eq!((&report["tuning"]["candidates"], &report["tuning"]["rejected"]), (&json!(10), &json!(0)));
+    assert_eq!((&report["tuning"]["candidates"], &report["tuning"]["rejected"]), (&json!(15), &json!(0)));
 
     // Which candidates win is up to the clock, so the test puts a choice of its own in their place.
     let file = report["cache"].as_str().unwrap();

@@ -119,7 +119,7 @@ impl Group {
                 .chain([member.instr.out])
                 .filter_map(|tensor| number.get(&tensor).copied())
         });
-        let deaths = last_uses(inner.len(), std::iter::once(uses));
+        let deaths = last_uses(inner.len(), std::iter::once(uses), &Default::default());
         let (mut live, mut widest) = (0, 1);
         for (member, dying) in members.iter().zip(&deaths) {
             live += if is_inner(&member.instr.out) { width(member.instr.out) } else { 0 };
@@ -295,7 +295,7 @@ impl Group {
                     if *cut == Cut::Results && terms.is_some() {
                         out.fill(fold.identity() as f32);
                     }
-                    own.run((&sources, rows.batch), (first, out), terms.unwrap_or_default(), registers);
+                    own.run((&sources, rows.batch), (first, out), (*cut, terms.unwrap_or_default()), registers);
                 }
                 Runner::Product { product, shares_b } => {
                     let whole = product.whole(rows.here);

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::formula::{BLOCK, Compiled, Evaluator, Register};
 use super::places::{Elements, LINE};
+use crate::program::lines::Cut;
 use crate::program::{Fold, Instr};
 
 /// Blocks that are added in `f32` before their sums go on in `f64`.
@@ -35,12 +36,13 @@ impl Loop {
         Self { formula, fold: instr.folds().then_some(instr.fold), width, depth, downwards }
     }
 
-    /// Writes the results from number `first` on. A fold joins these `terms` of each to what `out` holds.
+    /// Writes the results from number `first` on. A fold joins these `terms` of each to what `out` holds. If it is
+    /// cut by its terms, `out` has all results.
     pub fn run(
         &self,
         (sources, batch_rows): (&[Elements], usize),
         (first, out): (usize, &mut [f32]),
-        terms: Range<usize>,
+        (cut, terms): (Cut, Range<usize>),
         registers: &mut Vec<Register>,
     ) {
         let mut evaluator = Evaluator::new(&self.formula, sources, batch_rows, registers);
@@ -51,9 +53,12 @@ impl Loop {
                 }
             }
             Some(fold) if self.downwards => {
+                // With few results, a block holds several terms of each. That changes the order of the sum, so it
+                // must not depend on how the threads have shared the results out.
+                let lines = if cut == Cut::Terms { (BLOCK / self.width).max(1) } else { 1 };
                 for block in self.blocks(first..first + out.len()) {
                     let out = &mut out[block.start - first..block.end - first];
-                    self.fold_downwards(fold, &mut evaluator, (block.start, out), terms.clone());
+                    self.fold_downwards(fold, &mut evaluator, (block.start, out), (terms.clone(), lines));
                 }
             }
             Some(fold) if terms.len() == self.depth && self.depth <= BLOCK => {
@@ -91,10 +96,8 @@ impl Loop {
         fold: Fold,
         evaluator: &mut Evaluator,
         (first, out): (usize, &mut [f32]),
-        terms: Range<usize>,
+        (terms, lines): (Range<usize>, usize),
     ) {
-        // With few results, a block holds several terms of each.
-        let lines = if out.len() == self.width { BLOCK / self.width } else { 1 };
         let mut fold_some = |some: Range<usize>, sums: &mut [f32]| {
             for term in some.clone().step_by(lines) {
                 let len = lines.min(some.end - term) * (sums.len() / lines);

@@ -63,6 +63,7 @@ impl Agenda {
         let deaths = last_uses(
             tensors.len(),
             phases.iter().map(|waves| waves.iter().map(|wave| touched(wave).into_iter())),
+            &program.cycle,
         );
         let (mut slabs, mut taken) = (Slabs::unlimited(), vec![None; tensors.len()]);
         let len = |tensor: TensorId| tensors[tensor].size.for_rows(capacity).max(1);

@@ -299,7 +299,7 @@ fn allocate(
 ) -> (Vec<usize>, Vec<Location>) {
     let touched = |work: &Work| work.uses().into_iter().map(|(tensor, _)| tensor);
     let uses = phases.iter().map(|works| works.iter().map(touched));
-    let deaths = crate::program::lifetimes::last_uses(tensors.len(), uses);
+    let deaths = crate::program::lifetimes::last_uses(tensors.len(), uses, &program.cycle);
     let len = |tensor: TensorId| tensors[tensor].words(target.capacity);
     let mut slabs = Slabs::new(target.binding_limit);
     let mut taken: Vec<Option<(usize, usize)>> = vec![None; tensors.len()];

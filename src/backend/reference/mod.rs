@@ -115,7 +115,7 @@ fn assign_buffers(program: &Program, capacity: usize) -> (Vec<usize>, Vec<Locati
         program.tensors.iter().map(|tensor| tensor.location.unwrap_or(Location::start(0))).collect();
     let uses =
         program.phases.iter().map(|phase| phase.iter().map(|instr| instr.tensors_read().chain([instr.out])));
-    let deaths = crate::program::lifetimes::last_uses(program.tensors.len(), uses);
+    let deaths = crate::program::lifetimes::last_uses(program.tensors.len(), uses, &program.cycle);
     let mut free: HashMap<usize, Vec<usize>> = HashMap::new();
     for (instr, dying) in program.phases.iter().flatten().zip(deaths) {
         if program.tensors[instr.out].location.is_none() {

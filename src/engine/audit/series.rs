@@ -12,7 +12,7 @@ use crate::backend::executable::Executable;
 use crate::base::Result;
 use crate::base::numbers::norm;
 use crate::graph::NodeId;
-use crate::program::{Location, Rows, Size, View, Writer};
+use crate::program::{Cycle, Location, Rows, Size, View, Writer};
 use crate::system::System;
 use crate::system::backward::Backward;
 use crate::system::forward::Forward;
@@ -126,6 +126,7 @@ impl Series {
             }
             later.write(w);
         }
+        w.program.cycle = Cycle { phases: start..start + 2 * stretches, times: 1 };
         Self { start, stretches, levels, first, layers, input, parameters }
     }
 

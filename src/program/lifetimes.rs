@@ -5,7 +5,11 @@ use super::Cycle;
 /// Given the tensors that each step of each phase touches, lists for each step those that no
 /// later step needs. A tensor from an earlier phase lasts to the end of the last phase that uses
 /// it, so that this phase can be run again. One from before the `cycle` lasts to the end of that.
-pub(crate) fn last_uses<Phase, Step>(tensors: usize, phases: impl Iterator<Item = Phase>, cycle: &Cycle) -> Vec<Vec<usize>>
+pub(crate) fn last_uses<Phase, Step>(
+    tensors: usize,
+    phases: impl Iterator<Item = Phase>,
+    cycle: &Cycle,
+) -> Vec<Vec<usize>>
 where
     Phase: ExactSizeIterator<Item = Step>,
     Step: Iterator<Item = usize>,
@@ -24,7 +28,10 @@ where
             }
         }
         if number + 1 == cycle.phases.end {
-            let entering = spans.iter_mut().flatten().filter(|(first, last)| *first < cycle_start && *last >= cycle_start);
+            let entering = spans
+                .iter_mut()
+                .flatten()
+                .filter(|(first, last)| *first < cycle_start && *last >= cycle_start);
             entering.for_each(|(_, last)| *last = end - 1);
         }
         start = end;

@@ -227,7 +227,7 @@ impl Group {
             });
         };
         if tasks.len() > 1 {
-            tasks.into_par_iter().for_each(run)
+            tasks.into_par_iter().with_max_len(1).for_each(run)
         } else {
             tasks.into_iter().for_each(run)
         }
@@ -295,7 +295,12 @@ impl Group {
                     if *cut == Cut::Results && terms.is_some() {
                         out.fill(fold.identity() as f32);
                     }
-                    own.run((&sources, rows.batch), (first, out), (*cut, terms.unwrap_or_default()), registers);
+                    own.run(
+                        (&sources, rows.batch),
+                        (first, out),
+                        (*cut, terms.unwrap_or_default()),
+                        registers,
+                    );
                 }
                 Runner::Product { product, shares_b } => {
                     let whole = product.whole(rows.here);

@@ -8,7 +8,7 @@ use super::TASK;
 use super::group::{Group, WORKER, join_parts};
 use super::matrix::Destination;
 use super::places::{Elements, Home, Memory};
-use super::product::{Portion, Product, pieces};
+use super::product::{Portion, Product, ROWS, pieces};
 use super::scatter::Scatter;
 use crate::program::{Fold, Instr, Rows, TensorId};
 
@@ -67,16 +67,16 @@ fn multiply(
     [out, partial]: [&mut [f32]; 2],
 ) {
     let chunks = Vec::from_iter(pieces(product.whole(rows).k, chunks, 1));
-    let threads = rayon::current_num_threads();
-    let wanted = match product.cycles(rows) / TASK {
-        few if few < 64 * threads => few.clamp(1, threads),
-        _ => 2 * threads,
-    };
+    let (threads, worth) = (rayon::current_num_threads(), product.cycles(rows) / TASK);
+    // More parts than threads let a fast thread take over from a slow one, but must not copy B much more often.
+    let whole = product.whole(rows);
+    let cheap = chunks.len() * whole.g.len() * whole.n.len() * whole.m.len().div_ceil(4 * ROWS);
+    let wanted = (threads * (cheap.min(worth / 2) / threads).clamp(1, 8)).min(worth.max(1));
     let (parts, len) = (product.parts(rows, wanted.div_ceil(chunks.len().max(1))), out.len());
     let results = if chunks.len() == 1 { &mut *out } else { &mut *partial };
-    results.par_chunks_mut(len.max(1)).zip(&chunks).for_each(|(result, k)| {
+    results.par_chunks_mut(len.max(1)).zip(&chunks).with_max_len(1).for_each(|(result, k)| {
         let result = Destination::new(result, 0);
-        parts.par_iter().for_each(|part| {
+        parts.par_iter().with_max_len(1).for_each(|part| {
             // SAFETY: the parts differ in g, m or n, and each element of the result has its own values of those.
             let mut result = unsafe { result.share() };
             let part = Portion { k: k.clone(), ..part.clone() };

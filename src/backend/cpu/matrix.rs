@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use wide::f32x4;
 
-use super::places::{Elements, LINE, copy};
+use super::places::{Elements, LINE, copy, prefetch};
 
 /// The offsets of some rows, or of some columns.
 #[derive(Default)]
@@ -188,7 +188,10 @@ impl Transfer<'_> {
         while column < to.columns.len() {
             let len = run_at(to.columns, column).min(run_at(from.columns, column));
             let (to_column, from_column) = (to.columns[column], from.columns[column]);
-            for (to_row, from_row) in to.rows.iter().zip(from.rows) {
+            for (row, (to_row, from_row)) in to.rows.iter().zip(from.rows).enumerate() {
+                if let Some(ahead) = from.rows.get(row + 8) {
+                    prefetch(from.start.wrapping_offset(ahead + from_column), len);
+                }
                 // SAFETY: the run lies in both.
                 unsafe { self.put(to_row + to_column, self.get(from_row + from_column, len)) };
             }

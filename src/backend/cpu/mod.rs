@@ -86,7 +86,7 @@ impl Cpu {
                 let run = |job: &job::Job| unsafe { job.run(&memory, &schedule.places, rows) };
                 match wave.cycles < 2 * TASK {
                     true => wave.jobs.iter().for_each(run),
-                    false => wave.jobs.par_iter().for_each(run),
+                    false => wave.jobs.par_iter().with_max_len(wave.jobs.len().div_ceil(64)).for_each(run),
                 }
             }
         });

@@ -49,6 +49,19 @@ impl DerefMut for Aligned {
     }
 }
 
+/// Asks for some elements to be brought into the first cache.
+#[inline(always)]
+pub(super) fn prefetch(start: *const f32, len: usize) {
+    for line in 0..len / LINE {
+        let _at = start.wrapping_add(line * LINE);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has the instruction, and it is only a hint, which any address may be given to.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_at.cast());
+        }
+    }
+}
+
 /// For short runs, where a call of `memcpy` would take longer than the copy.
 #[inline(always)]
 pub(super) fn copy(from: &[f32], to: &mut [f32]) {

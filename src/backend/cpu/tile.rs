@@ -3,7 +3,7 @@
 use pulp::{Arch, Simd, WithSimd};
 
 use super::matrix::{Matrix, MatrixMut};
-use super::places::LINE;
+use super::places::prefetch;
 
 /// What the processor's SIMD unit has.
 #[derive(Clone, Copy)]
@@ -57,19 +57,6 @@ impl Unit {
             (true, 3) => tiles!(3, 3, true),
             (true, 2) => tiles!(5, 2, true),
             (true, _) => tiles!(9, 1, true),
-        }
-    }
-}
-
-/// Asks for some elements to be brought into the first cache.
-#[inline(always)]
-fn prefetch(start: *const f32, len: usize) {
-    for line in 0..len / LINE {
-        let _at = start.wrapping_add(line * LINE);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 has the instruction, and it is only a hint, which any address may be given to.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_at.cast());
         }
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod executable;
 pub(crate) mod gpu;
 mod memory;
 mod names;
+mod pitch;
 pub(crate) mod plan;
 pub(crate) mod reference;
 pub(crate) mod sizing;

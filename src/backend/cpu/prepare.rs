@@ -3,17 +3,25 @@
 use std::collections::HashMap;
 
 use super::places::LINE;
+use super::tile::Unit;
+use crate::backend::pitch::{self, Pitch};
 use crate::base::shape::contiguous_strides;
 use crate::program::formula::Formula;
 use crate::program::{Contraction, Instr, Linear, Location, Program, Read, Size, Tensor, TensorId, View};
 
 /// The tensors and the phases of a program in which:
 ///
-/// - no product has a guard,
+/// - products write whole vectors, and have no guards,
 /// - no instruction reads what it overwrites,
 /// - a formula that only the next one reads, element for element, is a part of that,
 /// - and a kink's choice, which is cheaper to form than to store, comes right before its first use.
-pub(super) fn prepare(program: &Program) -> (Vec<Tensor>, Vec<Vec<Instr>>) {
+pub(super) fn prepare(program: &Program, capacity: usize) -> (Vec<Tensor>, Vec<Vec<Instr>>) {
+    let mut program = program.clone();
+    pitch::pad(
+        &mut program,
+        capacity,
+        Pitch { grain: Unit::here().lanes, slots_have_room: false, limit: usize::MAX },
+    );
     let mut tensors = program.tensors.clone();
     let mut can_wait = vec![false; tensors.len()];
     program.kinks.iter().for_each(|kink| can_wait[kink.choice] = tensors[kink.choice].location.is_none());

@@ -51,6 +51,8 @@ pub(super) struct Product {
     pub k: Side,
     /// Whether A runs along n as B does.
     lanewise: bool,
+    /// Whether B is a single matrix whose rows are padded to whole vectors.
+    b_has_room: bool,
     unit: Unit,
     /// The columns of a panel.
     panel: usize,
@@ -122,7 +124,20 @@ impl Product {
         let vectors = columns.div_ceil(unit.lanes);
         let even = vectors.div_ceil(vectors.div_ceil(unit.vectors()));
         let panel = unit.lanes * if lanewise { even.min(columns / unit.lanes) } else { even };
-        Self { reads, offsets: [A, B].map(|of| operands[of].at.offset), g, m, n, k, lanewise, unit, panel }
+        let is_padded = k.inner(B).1 == (vectors * unit.lanes) as isize && operands[B].at.offset == 0;
+        let b_has_room = is_padded && !lanewise && !n.size.batched && g.axes.is_empty() && k.size.batched;
+        Self {
+            b_has_room,
+            reads,
+            offsets: [A, B].map(|of| operands[of].at.offset),
+            g,
+            m,
+            n,
+            k,
+            lanewise,
+            unit,
+            panel,
+        }
     }
 
     /// An estimate, for a core that does two multiplications of 16 lanes in a cycle.
@@ -149,8 +164,10 @@ impl Product {
 
     /// Whether B serves as it lies: its rows are whole vectors, and near each other or used only a few times.
     fn reads_b_in_place(&self) -> bool {
-        let (whole, (_, pitch)) =
-            (!self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes), self.k.inner(B));
+        let (whole, (_, pitch)) = (
+            !self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes) || self.b_has_room,
+            self.k.inner(B),
+        );
         let is_brief = !self.m.size.batched && self.m.size.len <= 32;
         whole
             && self.n.contiguous(B) == self.n.size.len

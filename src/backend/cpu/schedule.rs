@@ -38,7 +38,7 @@ pub(super) struct Wave {
 
 impl Agenda {
     pub fn new(program: &Program, capacity: usize) -> Self {
-        let (tensors, phases) = prepare(program);
+        let (tensors, phases) = prepare(program, capacity);
         let mut readers = vec![0; tensors.len()];
         phases.iter().flatten().flat_map(Instr::tensors_read).for_each(|tensor| readers[tensor] += 1);
         let mut scheduler = Scheduler {

@@ -12,11 +12,11 @@ mod lines;
 mod merge;
 mod method;
 pub(crate) mod peaks;
-mod pitch;
 pub(crate) mod tiles;
 mod wgsl;
 
 use crate::backend::memory::{ALIGNMENT, Slabs};
+use crate::backend::pitch::{self, Pitch};
 use crate::program::{Cycle, Fold, Location, Program, Tensor, TensorId};
 use assemble::Assembler;
 pub(crate) use choices::Choices;
@@ -217,7 +217,11 @@ fn arrange(
     shares_bindings: bool,
 ) -> (Vec<Tensor>, Vec<Vec<Work>>) {
     let mut program = Program { contents: Vec::new(), ..program.clone() };
-    pitch::pad(&mut program, target.capacity, target.binding_limit);
+    pitch::pad(
+        &mut program,
+        target.capacity,
+        Pitch { grain: 4, slots_have_room: true, limit: target.binding_limit },
+    );
     layout::add_copies(&mut program, target);
     let room = Room { tensors: &program.tensors, shares_bindings };
     let mut phases = fuse::fuse(&program, room, target.fusion);

@@ -77,7 +77,7 @@ impl Printer<'_> {
             .count("STAGE", method.sharing.stage().unwrap_or(0))
             .text("SHUFFLED", method.sharing == Sharing::Shuffled)
             .count("OCTETS", tile_m.div_ceil(32))
-            .text("RAGGED", head.extent(shape.n.iter().copied()).len % (tile_n * lanes_n) != 0)
+            .text("RAGGED", !head.extent(shape.n.iter().copied()).len.is_multiple_of(tile_n * lanes_n))
             .text("MOVE_UP", move_up.join("\n"));
         let summed = sums.map_or(0, |sums| match (sums.of_a, method.sharing) {
             (true, Sharing::Shuffled) => tile_m.div_ceil(32),

@@ -109,6 +109,10 @@ pub fn for_each_tile(target: Target, mut visit: impl FnMut(&Sample, Plan)) {
             let labels = Vec::from_iter(plan.phases[0].iter().map(|dispatch| &dispatch.label[..])).join("\n");
             assert!(labels.contains(&format!(" {lanes_m}×{lanes_n} tiles of {tile_m}×{tile_n}")), "{labels}");
             assert!(sizes[3] <= 4096 || labels.contains("chunks"), "{labels}");
+            // A split adds a kernel for the product's chunks, and one for those of the sums. Copies are not counted.
+            let kernels = labels.split(['\n', ';']).filter(|label| !label.ends_with("map")).count();
+            let joins = if method.split.count > 1 { 1 + usize::from(sizes[0] == 1) } else { 0 };
+            assert_eq!(kernels, 1 + joins, "{labels}");
             visit(&sample, plan);
         }
     }

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use crate::backend::cpu::Cpu;
 use crate::backend::device::Device;
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::plan::Plan;
-use crate::backend::sizing::{Constraints, fit, plan};
+use crate::backend::sizing::{Constraints, agenda, plan};
 use crate::backend::store::{OnCpu, Store};
 use crate::base::Result;
 use crate::program::{Location, Program, Rows};
@@ -21,8 +20,7 @@ impl Executable {
     pub fn new(store: &Store, program: &Program, rows: usize, constraints: Constraints) -> Result<Self> {
         store.device.require(constraints.precision)?;
         let Some(gpu) = &store.device.gpu else {
-            let capacity = Self::capacity_for(&store.device, program, rows, constraints)?;
-            return Ok(Self::Cpu(Box::new(store.bind_on_cpu(program, capacity)?)));
+            return Ok(Self::Cpu(Box::new(store.bind_on_cpu(program, agenda(program, rows, constraints)?)?)));
         };
         Self::playing(store, gpu, program, plan(program, rows, constraints, gpu.target(), &gpu.choices)?)
     }
@@ -41,9 +39,7 @@ impl Executable {
     ) -> Result<usize> {
         match &device.gpu {
             Some(gpu) => Ok(plan(program, rows, constraints, gpu.target(), &gpu.choices)?.target.capacity),
-            None => fit(program, rows, constraints, |capacity| {
-                (Cpu::elements_needed(program, capacity), capacity)
-            }),
+            None => Ok(agenda(program, rows, constraints)?.capacity),
         }
     }
 

@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::program::lifetimes::last_uses;
+use crate::program::{Location, Program, Tensor, TensorId};
+
 /// Offsets are multiples of 256 bytes, which any device can bind.
 pub(crate) const ALIGNMENT: usize = 64;
 
@@ -27,6 +30,30 @@ impl Slabs {
     /// A single slab, as long as is needed.
     pub fn unlimited() -> Self {
         Self::new(usize::MAX / 2)
+    }
+
+    /// Finds each of `tensors` a place, given those that each step of each phase touches. The slabs are numbered
+    /// after the program's slots.
+    pub fn lay_out(
+        &mut self,
+        program: &Program,
+        tensors: &[Tensor],
+        phases: &[Vec<Vec<TensorId>>],
+        len: impl Fn(&Tensor) -> usize,
+    ) -> Vec<Location> {
+        let uses = phases.iter().map(|steps| steps.iter().map(|step| step.iter().copied()));
+        let mut taken = vec![None; tensors.len()];
+        for (step, dying) in phases.iter().flatten().zip(last_uses(tensors.len(), uses, &program.cycle)) {
+            for &tensor in step.iter().filter(|&&tensor| tensors[tensor].location.is_none()) {
+                taken[tensor].get_or_insert_with(|| self.take(len(&tensors[tensor])));
+            }
+            for (tensor, place) in dying.into_iter().filter_map(|tensor| Some((tensor, taken[tensor]?))) {
+                self.release(place, len(&tensors[tensor]));
+            }
+        }
+        let in_slab = |(slab, offset)| Location { slot: program.slots.len() + slab, offset };
+        let places = tensors.iter().zip(taken);
+        places.map(|(tensor, place)| tensor.location.unwrap_or(in_slab(place.unwrap_or_default()))).collect()
     }
 
     /// Takes the smallest gap that fits.

@@ -1,5 +1,6 @@
 //! How many rows of a program fit a device at once.
 
+use crate::backend::cpu::Agenda;
 use crate::backend::plan::{AdapterClass, Choices, Plan, Target};
 use crate::base::{Error, Result};
 use crate::program::Program;
@@ -73,8 +74,16 @@ pub(crate) fn plan(
     })
 }
 
+/// Likewise for the CPU path.
+pub(super) fn agenda(program: &Program, rows: usize, constraints: Constraints) -> Result<Agenda> {
+    fit(program, rows, constraints, |capacity| {
+        let (agenda, slots) = (Agenda::new(program, capacity), program.slots.iter());
+        (slots.map(|slot| slot.for_rows(capacity)).fold(agenda.elements(), usize::saturating_add), agenda)
+    })
+}
+
 /// Calls `make` with fewer and fewer rows, until the elements that it needs are within the limit.
-pub(super) fn fit<T>(
+fn fit<T>(
     program: &Program,
     mut rows: usize,
     constraints: Constraints,

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::backend::cpu::{Aligned, Cpu};
+use crate::backend::cpu::{Agenda, Aligned, Cpu};
 use crate::backend::device::Device;
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::plan::Plan;
@@ -65,13 +65,13 @@ impl Store {
         Ok(player)
     }
 
-    pub(super) fn bind_on_cpu(&self, program: &Program, capacity: usize) -> Result<OnCpu> {
+    pub(super) fn bind_on_cpu(&self, program: &Program, agenda: Agenda) -> Result<OnCpu> {
         let mut shelves = self.shelves();
         let held = shelves.held(program)?;
         let mut own = program.clone();
         held.keys().for_each(|&slot| own.slots[slot].len = 0);
         own.contents.retain(|(location, _)| !held.contains_key(&location.slot));
-        let mut cpu = Cpu::new(&own, capacity)?;
+        let (capacity, mut cpu) = (agenda.capacity, Cpu::new(&own, agenda)?);
         let bytes = cpu.bytes() + held.keys().map(|&slot| 4 * program.slots[slot].len).sum::<usize>();
         for (&slot, name) in program.shared.iter().filter(|(slot, _)| !held.contains_key(slot)) {
             shelves.lens.insert(name.clone(), program.slots[slot].len);

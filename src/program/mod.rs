@@ -6,23 +6,23 @@
 
 mod contraction;
 pub(crate) mod formula;
+mod instr;
 pub(crate) mod lifetimes;
 pub(crate) mod lines;
 pub(crate) mod precision;
 pub(crate) mod primitives;
+mod read;
 pub(crate) mod real;
 mod view;
 mod writer;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::Range;
 
 use crate::base::Array;
-use crate::base::shape::contiguous_strides;
-use crate::program::formula::{Formula, Primitive, Step};
-use crate::program::real::Real;
 pub(crate) use contraction::Contraction;
+pub(crate) use instr::{Fold, Instr};
+pub(crate) use read::{Linear, Read, steps_inside};
 pub(crate) use view::View;
 pub(crate) use writer::{Over, Writer, common_dims};
 
@@ -103,209 +103,6 @@ impl Tensor {
     /// The 32-bit words that it takes on a GPU.
     pub fn words(&self, rows: usize) -> usize {
         self.size.for_rows(rows).div_ceil(if self.half { 2 } else { 1 })
-    }
-}
-
-/// offset + Σ strideₐ · indexₐ, over the axes of a loop.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Linear {
-    pub offset: isize,
-    pub strides: Vec<isize>,
-}
-
-impl Linear {
-    /// The value at the loop's step of this number, in row-major order.
-    #[inline(always)]
-    pub fn at(&self, mut step: usize, dims: &[usize]) -> isize {
-        let mut value = self.offset;
-        for (&len, stride) in dims.iter().zip(&self.strides).rev() {
-            if step < len {
-                return value + step as isize * stride;
-            }
-            value += (step % len) as isize * stride;
-            step /= len;
-        }
-        value
-    }
-
-    /// The least and the greatest value over a loop.
-    pub fn bounds(&self, dims: &[usize]) -> (isize, isize) {
-        let reach = dims.iter().zip(&self.strides).map(|(&len, &stride)| (len as isize - 1) * stride);
-        reach.fold((self.offset, self.offset), |(low, high), far| (low + far.min(0), high + far.max(0)))
-    }
-}
-
-/// The steps i ≥ 0 at which 0 ≤ first + i · stride < len.
-#[inline(always)]
-pub(crate) fn steps_inside(first: isize, stride: isize, len: usize) -> Range<usize> {
-    let len = len as isize;
-    let (first, stride) = if stride < 0 { (len - 1 - first, -stride) } else { (first, stride) };
-    if stride == 0 {
-        return if (0..len).contains(&first) { 0..usize::MAX } else { 0..0 };
-    }
-    let steps_to = |value: isize| ((value - first).max(0) as usize).div_ceil(stride as usize);
-    steps_to(0)..steps_to(len)
-}
-
-/// How an instruction reads one operand.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Read {
-    /// With no tensor, the address itself is the value.
-    pub tensor: Option<TensorId>,
-    pub at: Linear,
-    /// The value is 0 unless each of these lies in `0..len`: this is padding.
-    pub guards: Vec<(Linear, usize)>,
-}
-
-/// Some axes of a loop as one. It has the strides of the innermost.
-#[derive(Clone, Copy)]
-pub(crate) struct JoinedAxes {
-    pub len: usize,
-    pub axis: usize,
-}
-
-impl Read {
-    pub fn plain(tensor: Option<TensorId>, strides: Vec<isize>) -> Self {
-        Self { tensor, at: Linear { offset: 0, strides }, guards: Vec::new() }
-    }
-
-    /// The address and the guards.
-    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
-        std::iter::once(&self.at).chain(self.guards.iter().map(|(guard, _)| guard))
-    }
-
-    pub fn linears_mut(&mut self) -> impl Iterator<Item = &mut Linear> {
-        std::iter::once(&mut self.at).chain(self.guards.iter_mut().map(|(guard, _)| guard))
-    }
-
-    pub fn varies_with(&self, axis: usize) -> bool {
-        self.linears().any(|linear| linear.strides[axis] != 0)
-    }
-
-    /// Joins those neighbours among some axes of a loop across which it runs evenly. It drops axes of length 1.
-    pub fn runs(&self, dims: &[usize], axes: impl IntoIterator<Item = usize>) -> Vec<JoinedAxes> {
-        let mut runs: Vec<JoinedAxes> = Vec::new();
-        for axis in axes.into_iter().filter(|&axis| dims[axis] != 1) {
-            let len = dims[axis];
-            let outer = runs.pop_if(|outer| {
-                self.linears().all(|l| l.strides[outer.axis] == l.strides[axis] * len as isize)
-            });
-            runs.push(JoinedAxes { len: len * outer.map_or(1, |outer| outer.len), axis });
-        }
-        runs
-    }
-
-    /// Whether the address is the loop's own row-major counter.
-    pub fn is_in_order(&self, dims: &[usize]) -> bool {
-        self.guards.is_empty() && self.at.offset == 0 && self.at.strides == contiguous_strides(dims)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Fold {
-    Sum,
-    Max,
-    /// Joins each step's first read into one element of the result: that at the third read's address, and as
-    /// many strides further as the second read says. All of the loop's axes count as folded.
-    Scatter {
-        stride: usize,
-        /// Whether it keeps the largest value, or −∞. Otherwise it adds values, which must lie within ±1:
-        /// a GPU adds them in fixed point, where the order does not matter.
-        max: bool,
-    },
-}
-
-impl Fold {
-    fn keeps_largest(self) -> bool {
-        matches!(self, Self::Max | Self::Scatter { max: true, .. })
-    }
-
-    /// The result of no terms.
-    pub fn identity(self) -> f64 {
-        if self.keeps_largest() { f64::NEG_INFINITY } else { 0.0 }
-    }
-
-    /// One step. A NaN on either side stays.
-    #[inline(always)]
-    pub fn join<T: Real>(self, a: T, b: T) -> T {
-        match self.keeps_largest() {
-            true if (b > a) | b.is_nan() => b,
-            true => a,
-            false => a + b,
-        }
-    }
-}
-
-/// `out[kept axes] = fold over the other axes of formula(reads)`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Instr {
-    pub out: TensorId,
-    /// The loop's axes, for one row.
-    pub dims: Vec<usize>,
-    /// How many leading axes index the result, in row-major order.
-    pub kept: usize,
-    /// The axis that grows with the number of rows: the first kept one or the first folded one.
-    pub rows_axis: Option<usize>,
-    pub fold: Fold,
-    pub formula: Formula,
-    pub reads: Vec<Read>,
-}
-
-impl Instr {
-    /// A formula at each step of a loop, whose first axis has the rows if `batched`.
-    pub fn map(out: TensorId, dims: Vec<usize>, batched: bool, formula: Formula, reads: Vec<Read>) -> Self {
-        Self { out, kept: dims.len(), dims, rows_axis: batched.then_some(0), fold: Fold::Sum, formula, reads }
-    }
-
-    pub fn copy(out: TensorId, size: Size, from: TensorId) -> Self {
-        Self::map(
-            out,
-            vec![size.len],
-            size.batched,
-            Formula::identity(),
-            vec![Read::plain(Some(from), vec![1])],
-        )
-    }
-
-    /// Where each step's result goes.
-    pub fn result(&self) -> Read {
-        let mut strides = contiguous_strides(&self.dims[..self.kept]);
-        strides.resize(self.dims.len(), 0);
-        Read::plain(None, strides)
-    }
-
-    /// Whether `read` is the table of a look-up.
-    pub fn looks_up(&self, read: &Read) -> bool {
-        let steps = &self.formula.steps;
-        let is_it =
-            |table: usize| matches!(steps[table], Step::Operand(number) if self.reads[number] == *read);
-        steps
-            .iter()
-            .any(|step| matches!(*step, Step::Apply(Primitive::Lookup(_), [table, ..]) if is_it(table)))
-    }
-
-    pub fn dims_for(&self, rows: usize) -> Vec<usize> {
-        let mut dims = self.dims.clone();
-        if let Some(axis) = self.rows_axis {
-            dims[axis] *= rows;
-        }
-        dims
-    }
-
-    pub fn folds(&self) -> bool {
-        self.kept < self.dims.len()
-    }
-
-    /// The number of steps along some axes together.
-    pub fn extent(&self, axes: impl IntoIterator<Item = usize>) -> Size {
-        axes.into_iter().fold(Size::fixed(1), |size, axis| Size {
-            len: size.len * self.dims[axis],
-            batched: size.batched || self.rows_axis == Some(axis),
-        })
-    }
-
-    pub fn tensors_read(&self) -> impl Iterator<Item = TensorId> {
-        self.reads.iter().filter_map(|read| read.tensor)
     }
 }
 
@@ -398,21 +195,5 @@ impl Program {
             * products
                 .map(|instr| 2.0 * instr.dims_for(rows).iter().map(|&len| len as f64).product::<f64>())
                 .sum::<f64>()
-    }
-}
-
-impl fmt::Display for Instr {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let axis = |axis: usize| match (self.rows_axis == Some(axis), self.dims[axis]) {
-            (true, 1) => "rows".to_owned(),
-            (true, len) => format!("{len}·rows"),
-            (false, len) => len.to_string(),
-        };
-        let axes = |range: Range<usize>| range.map(axis).collect::<Vec<_>>().join(" × ");
-        write!(f, "[{}]", axes(0..self.kept))?;
-        if self.folds() {
-            write!(f, " over {}", axes(self.kept..self.dims.len()))?;
-        }
-        Ok(())
     }
 }

@@ -24,7 +24,7 @@ impl View {
 
     /// Each element's index along `axis`, as its value.
     pub fn index(dims: &[usize], axis: usize) -> Self {
-        Self::of(None, dims, (0..dims.len()).map(|other| isize::from(other == axis)).collect())
+        Self::of(None, dims, Linear::index(axis, dims.len()).strides)
     }
 
     /// `first` at the first element, and `step` more at each next one in row-major order.

@@ -76,6 +76,14 @@ impl Writer {
         View::whole(self.tensor(size, Some(location)), dims)
     }
 
+    /// All of a slot, each part with its place. Unless it has rows, no part is longer than `span`.
+    pub fn load_parts(&mut self, slot: SlotId, span: usize) -> Vec<(Location, View)> {
+        let Size { len, batched } = self.program.slots[slot];
+        let span = if batched { len } else { span };
+        let places = (0..len).step_by(span).map(|offset| Location { slot, offset });
+        places.map(|at| (at, self.load(at, &[span.min(len - at.offset)]))).collect()
+    }
+
     /// Puts `view`'s values in a slot, by computing them there if that is possible.
     pub fn store(&mut self, view: &View, location: Location) -> View {
         let movable = |tensor: &TensorId| {
@@ -166,6 +174,18 @@ impl Writer {
         let axes: Vec<usize> = (0..dims.len()).collect();
         let sum = self.compute(Over::sum(&axes).and_rows(true), views, rule);
         self.reshape(&sum, &[])
+    }
+
+    /// The largest magnitude in some views, over the rows too. See [`Expr::magnitude`].
+    pub fn peak(&mut self, views: &[View]) -> View {
+        let mut peak: Option<View> = None;
+        for view in views {
+            let all = Vec::from_iter(0..view.dims.len());
+            let own = self.fold(Over::max(&all).and_rows(true), &[view], |v| v[0].magnitude());
+            let own = self.reshape(&own, &[]);
+            peak = Some(peak.map_or(own.clone(), |peak| self.map(&[&peak, &own], |v| v[0].max(v[1]))));
+        }
+        peak.expect("there is a view")
     }
 
     /// Like [`Writer::fold`], but always gives a tensor of its own.

@@ -4,7 +4,7 @@
 //! needs no warming up, and the loss's own size does not matter. Where gradients grow so much on their way back
 //! that they overflow, the solver or the trainer lowers the scale further.
 
-use crate::program::{Location, Over, SlotId, View, Writer};
+use crate::program::{Location, SlotId, View, Writer};
 
 /// Gradients can grow 256 times from here, and keep all their digits down to a two-millionth.
 const PEAK: f64 = 128.0;
@@ -28,15 +28,7 @@ impl LossScale {
 
     /// Scales the seeds, and returns the factor.
     pub(super) fn apply(&self, w: &mut Writer, seeds: &mut [View]) -> View {
-        let mut peak: Option<View> = None;
-        for seed in seeds.iter() {
-            let own = w.fold(Over::max(&Vec::from_iter(0..seed.dims.len())).and_rows(true), &[seed], |v| {
-                v[0].magnitude()
-            });
-            let own = w.reshape(&own, &[]);
-            peak = Some(peak.map_or(own.clone(), |peak| w.map(&[&peak, &own], |v| v[0].max(v[1]))));
-        }
-        let (peak, halvings) = (peak.expect("a system has a goal"), w.load(self.halvings, &[]));
+        let (peak, halvings) = (w.peak(seeds), w.load(self.halvings, &[]));
         let factor = w.map(&[&peak, &halvings], |v| {
             PEAK / v[0].max(1e-30).min(1e30).binade() * (-v[1]).floor().power_of_two()
         });
@@ -49,12 +41,9 @@ impl LossScale {
         w.next_phase();
         w.label = "loss scale".into();
         for slot in slots {
-            let size = w.program.slots[slot];
-            let span = if size.batched { size.len } else { SPAN };
-            for offset in (0..size.len).step_by(span) {
-                let scaled = w.load(Location { slot, offset }, &[span.min(size.len - offset)]);
+            for (location, scaled) in w.load_parts(slot, SPAN) {
                 let gradient = w.map(&[&scaled, factor], |v| v[0] / v[1]);
-                w.store(&gradient, Location { slot, offset });
+                w.store(&gradient, location);
             }
         }
     }

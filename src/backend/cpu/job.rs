@@ -66,10 +66,10 @@ fn multiply(
     rows: usize,
     [out, partial]: [&mut [f32]; 2],
 ) {
-    let chunks = Vec::from_iter(pieces(product.whole(rows).k, chunks, 1));
+    let whole = product.whole(rows);
+    let chunks = Vec::from_iter(pieces(whole.k.clone(), chunks, 1));
     let (threads, worth) = (rayon::current_num_threads(), product.cycles(rows) / TASK);
     // More parts than threads let a fast thread take over from a slow one, but must not copy B much more often.
-    let whole = product.whole(rows);
     let cheap = chunks.len() * whole.g.len() * whole.n.len() * whole.m.len().div_ceil(4 * ROWS);
     let wanted = (threads * (cheap.min(worth / 2) / threads).clamp(1, 8)).min(worth.max(1));
     let (parts, len) = (product.parts(rows, wanted.div_ceil(chunks.len().max(1))), out.len());

@@ -26,7 +26,7 @@ use crate::base::Result;
 use crate::program::{Cycle, Location, Program, Rows, SlotId};
 pub(super) use places::Aligned;
 use places::Memory;
-use schedule::Agenda;
+pub(crate) use schedule::Agenda;
 
 /// Work of fewer cycles than this is not worth handing to another thread.
 const TASK: usize = 1 << 15;
@@ -40,23 +40,16 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
-    pub fn new(program: &Program, capacity: usize) -> Result<Self> {
-        let schedule = Agenda::new(program, capacity);
+    pub fn new(program: &Program, schedule: Agenda) -> Result<Self> {
         let slots = program
             .slots
             .iter()
-            .map(|slot| Aligned::zeros(slot.for_rows(capacity)))
+            .map(|slot| Aligned::zeros(slot.for_rows(schedule.capacity)))
             .collect::<Result<_>>()?;
         let mut cpu =
             Self { slots, arena: Aligned::zeros(schedule.arena)?, schedule, cycle: program.cycle.clone() };
         program.contents.iter().for_each(|(location, values)| cpu.write(*location, values.values()));
         Ok(cpu)
-    }
-
-    /// The memory that `program` takes, in elements.
-    pub fn elements_needed(program: &Program, capacity: usize) -> usize {
-        let slots = program.slots.iter().map(|slot| slot.for_rows(capacity));
-        slots.fold(Agenda::new(program, capacity).elements(), usize::saturating_add)
     }
 
     pub fn bytes(&self) -> usize {

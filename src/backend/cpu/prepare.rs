@@ -16,13 +16,13 @@ use crate::program::{Contraction, Instr, Linear, Location, Program, Read, Size, 
 /// - a formula that only the next one reads, element for element, is a part of that,
 /// - and a kink's choice, which is cheaper to form than to store, comes right before its first use.
 pub(super) fn prepare(program: &Program, capacity: usize) -> (Vec<Tensor>, Vec<Vec<Instr>>) {
-    let mut program = program.clone();
+    let mut program = Program { contents: Vec::new(), ..program.clone() };
     pitch::pad(
         &mut program,
         capacity,
         Pitch { grain: Unit::here().lanes, slots_have_room: false, limit: usize::MAX },
     );
-    let mut tensors = program.tensors.clone();
+    let mut tensors = std::mem::take(&mut program.tensors);
     let mut can_wait = vec![false; tensors.len()];
     program.kinks.iter().for_each(|kink| can_wait[kink.choice] = tensors[kink.choice].location.is_none());
     let mut readers = vec![0; tensors.len()];
@@ -55,7 +55,7 @@ pub(super) fn prepare(program: &Program, capacity: usize) -> (Vec<Tensor>, Vec<V
             let in_place = instr.tensors_read().any(|read| overlap(&tensors[read], &tensors[instr.out]));
             let copy = in_place.then(|| {
                 let result = std::mem::replace(&mut instr.out, tensors.len());
-                tensors.push(Tensor { location: None, ..tensors[result].clone() });
+                tensors.push(tensors[result].helper(tensors[result].size));
                 Instr::copy(result, tensors[result].size, instr.out)
             });
             instrs.extend([instr].into_iter().chain(copy));
@@ -129,7 +129,7 @@ fn write_out_padding(instr: &mut Instr, number: usize, tensors: &mut Vec<Tensor>
         Some(Coordinate { index: index.clone(), first, len: (last - first) as usize + 1, steps })
     };
     // Windows and their taps meet in a guard, and become one axis. Any other axis stays as it is.
-    let alone = |axis: usize| Vec::from_iter((0..dims.len()).map(|other| isize::from(other == axis)));
+    let alone = |axis: usize| Linear::index(axis, dims.len()).strides;
     let indices = read.guards.iter().map(|(guard, _)| guard.strides.clone());
     let mut coordinates: Vec<Coordinate> = Vec::new();
     for index in indices.chain((0..dims.len()).filter(|&axis| read.varies_with(axis)).map(alone)) {
@@ -149,17 +149,11 @@ fn write_out_padding(instr: &mut Instr, number: usize, tensors: &mut Vec<Tensor>
     if let [_, .., last] = &mut lens[..]
         && last.is_multiple_of(256)
     {
-        let strides =
-            Vec::from_iter((1..=coordinates.len()).map(|place| isize::from(place == coordinates.len())));
-        from.guards.push((Linear { offset: 0, strides }, *last));
+        from.guards.push((Linear::index(coordinates.len() - 1, coordinates.len()), *last));
         *last += LINE;
     }
     let out = tensors.len();
-    tensors.push(Tensor {
-        size: Size { len: lens.iter().product(), batched },
-        location: None,
-        ..tensors[source].clone()
-    });
+    tensors.push(tensors[source].helper(Size { len: lens.iter().product(), batched }));
     let laid = || coordinates.iter().zip(contiguous_strides(&lens));
     let at = Linear {
         offset: laid().map(|(own, pitch)| -own.first * pitch).sum(),

@@ -12,7 +12,6 @@ use super::prepare::{overlap, prepare};
 use super::product::{Product, ROWS};
 use super::scatter::Scatter;
 use crate::backend::memory::Slabs;
-use crate::program::lifetimes::last_uses;
 use crate::program::lines::{Cut, common_lines};
 use crate::program::{Fold, Instr, Location, Program, Size, Tensor, TensorId};
 
@@ -21,11 +20,13 @@ const SMALL: usize = 1 << 20;
 /// The elements that a group may keep alive for work that waits for its end, and may hold packed.
 const HELD: usize = 1 << 20;
 
-pub(super) struct Agenda {
-    pub phases: Vec<Vec<Wave>>,
+/// What the CPU path runs, for up to `capacity` rows.
+pub(crate) struct Agenda {
+    pub capacity: usize,
+    pub(super) phases: Vec<Vec<Wave>>,
     /// For each tensor. The arena is the buffer after the slots.
-    pub places: Vec<Home>,
-    pub arena: usize,
+    pub(super) places: Vec<Home>,
+    pub(super) arena: usize,
     scratch: usize,
 }
 
@@ -60,34 +61,17 @@ impl Agenda {
                     .copied(),
             )
         };
-        let deaths = last_uses(
-            tensors.len(),
-            phases.iter().map(|waves| waves.iter().map(|wave| touched(wave).into_iter())),
-            &program.cycle,
-        );
-        let (mut slabs, mut taken) = (Slabs::unlimited(), vec![None; tensors.len()]);
-        let len = |tensor: TensorId| tensors[tensor].size.for_rows(capacity).max(1);
-        for (wave, dying) in phases.iter().flatten().zip(deaths) {
-            for tensor in touched(wave).into_iter().filter(|&tensor| tensors[tensor].location.is_none()) {
-                taken[tensor].get_or_insert_with(|| slabs.take(len(tensor)));
-            }
-            dying
-                .into_iter()
-                .for_each(|tensor| taken[tensor].iter().for_each(|&place| slabs.release(place, len(tensor))));
-        }
-        let place = |(tensor, taken): (&Tensor, Option<(usize, usize)>)| Home {
-            location: tensor
-                .location
-                .unwrap_or(Location { slot: program.slots.len(), offset: taken.unwrap_or_default().1 }),
-            size: tensor.size,
-        };
+        let uses = Vec::from_iter(phases.iter().map(|waves| waves.iter().map(touched).collect()));
+        let mut slabs = Slabs::unlimited();
+        let places = slabs.lay_out(program, &tensors, &uses, |tensor| tensor.size.for_rows(capacity).max(1));
+        let home = |(tensor, location): (&Tensor, Location)| Home { location, size: tensor.size };
         let scratch = phases.iter().flatten().flat_map(|wave| &wave.jobs).map(|job| match &job.work {
             JobKind::Group(group) => group.scratch * group.runs.min(rayon::current_num_threads()),
             _ => 0,
         });
         let (scratch, arena) =
             (scratch.max().unwrap_or(0), slabs.lens.into_iter().fold(0, usize::saturating_add));
-        Self { places: tensors.iter().zip(taken).map(place).collect(), phases, arena, scratch }
+        Self { places: tensors.iter().zip(places).map(home).collect(), phases, capacity, arena, scratch }
     }
 
     /// The memory that it takes besides the slots.

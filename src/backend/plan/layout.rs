@@ -61,8 +61,7 @@ fn copy(
         .for_each(|linear| linear.strides = axes.iter().map(|&axis| linear.strides[axis]).collect());
     if !instr.extent(inner.iter().copied()).len.is_multiple_of(4) {
         let last = dims.last_mut().filter(|_| inner.len() == 1 && axes.last() == inner.last())?;
-        let strides = Vec::from_iter((1..=axes.len()).map(|place| isize::from(place == axes.len())));
-        from.guards.push((Linear { offset: 0, strides }, *last));
+        from.guards.push((Linear::index(axes.len() - 1, axes.len()), *last));
         *last = last.next_multiple_of(4);
     }
     // Windows that overlap would be unfolded.

@@ -301,25 +301,10 @@ fn allocate(
     phases: &[Vec<Work>],
     target: &Target,
 ) -> (Vec<usize>, Vec<Location>) {
-    let touched = |work: &Work| work.uses().into_iter().map(|(tensor, _)| tensor);
-    let uses = phases.iter().map(|works| works.iter().map(touched));
-    let deaths = crate::program::lifetimes::last_uses(tensors.len(), uses, &program.cycle);
-    let len = |tensor: TensorId| tensors[tensor].words(target.capacity);
+    let touched = |work: &Work| work.uses().into_iter().map(|(tensor, _)| tensor).collect();
+    let uses = Vec::from_iter(phases.iter().map(|works| works.iter().map(touched).collect()));
     let mut slabs = Slabs::new(target.binding_limit);
-    let mut taken: Vec<Option<(usize, usize)>> = vec![None; tensors.len()];
-    for (work, dying) in phases.iter().flatten().zip(deaths) {
-        for tensor in touched(work).filter(|&tensor| tensors[tensor].location.is_none()) {
-            taken[tensor].get_or_insert_with(|| slabs.take(len(tensor)));
-        }
-        for (tensor, place) in dying.into_iter().filter_map(|tensor| Some((tensor, taken[tensor]?))) {
-            slabs.release(place, len(tensor));
-        }
-    }
-    let in_slab = |(slab, offset)| Location { slot: program.slots.len() + slab, offset };
-    let places = tensors
-        .iter()
-        .zip(taken)
-        .map(|(tensor, place)| tensor.location.unwrap_or(in_slab(place.unwrap_or_default())));
+    let places = slabs.lay_out(program, tensors, &uses, |tensor| tensor.words(target.capacity));
     let slots = program.slots.iter().map(|slot| slot.for_rows(target.capacity).next_multiple_of(4));
-    (slots.chain(slabs.lens).collect(), places.collect())
+    (slots.chain(slabs.lens).collect(), places)
 }

@@ -14,19 +14,10 @@ pub(super) struct PlainWalk<'a, T> {
 impl<'a, T: Real> PlainWalk<'a, T> {
     /// Walks `axes` of a loop with `dims`, the last fastest.
     pub fn new(source: &'a [T], read: &Read, dims: &[usize], axes: &[usize]) -> Self {
-        let mut read = read.clone();
-        let mut lens: Vec<usize> = Vec::new();
-        let mut kept: Vec<usize> = Vec::new();
-        for &axis in axes {
-            let len = dims[axis];
-            let continues =
-                |&outer: &usize| read.linears().all(|l| l.strides[outer] == l.strides[axis] * len as isize);
-            let joined = kept.pop_if(|outer| continues(outer)).and_then(|_| lens.pop());
-            lens.push(joined.unwrap_or(1) * len);
-            kept.push(axis);
-        }
+        let (runs, mut read) = (read.runs(dims, axes.iter().copied()), read.clone());
+        let mut lens = Vec::from_iter(runs.iter().map(|run| run.len));
         for linear in read.linears_mut() {
-            linear.strides = kept.iter().map(|&axis| linear.strides[axis]).collect();
+            linear.strides = runs.iter().map(|run| linear.strides[run.axis]).collect();
         }
         if lens.is_empty() {
             lens.push(1);

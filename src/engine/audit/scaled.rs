@@ -9,7 +9,7 @@ use std::f64::consts::LOG2_E;
 use crate::backend::executable::Executable;
 use crate::base::{Array, Result};
 use crate::program::formula::Expr;
-use crate::program::{Location, Over, Size, SlotId, View, Writer};
+use crate::program::{Location, Size, SlotId, View, Writer};
 
 /// The exponent of a tensor of zeros: below that of any other, so that it never decides a sum's.
 const NOTHING: f64 = -1e7;
@@ -37,9 +37,7 @@ impl Scaled {
     }
 
     fn normal(w: &mut Writer, values: &View, exponent: Option<&View>) -> Self {
-        let all: Vec<usize> = (0..values.dims.len()).collect();
-        let peak = w.fold(Over::max(&all).and_rows(true), &[values], |v| v[0].magnitude());
-        let peak = w.reshape(&peak, &[]);
+        let peak = w.peak(std::slice::from_ref(values));
         let shift = w.map(&[&peak], |v| (v[0].max(1e-37).log() * LOG2_E).floor().min(WIDEST));
         let factor = w.map(&[&shift], |v| power_of_two(-v[0]));
         let parts: Vec<&View> = [&peak, &shift].into_iter().chain(exponent).collect();

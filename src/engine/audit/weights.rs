@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use super::eigen::Symmetric;
-use crate::backend::cpu::Cpu;
+use crate::backend::cpu::{Agenda, Cpu};
 use crate::base::Result;
 use crate::graph::layer::{Layer, LayerKind};
 use crate::graph::{Graph, NodeId};
@@ -55,7 +55,8 @@ fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
             locations[operand] = Some((location, view.len()));
         }
     }
-    let mut cpu = Cpu::new(&w.program.pruned(&[]), 1)?;
+    let program = w.program.pruned(&[]);
+    let mut cpu = Cpu::new(&program, Agenda::new(&program, 1))?;
     cpu.run(0..1, Rows::all(1));
     Ok(locations
         .iter()

@@ -57,15 +57,6 @@ fn whole(w: &mut Writer, slot: SlotId) -> View {
     w.load(Location::start(slot), &[len])
 }
 
-/// A slot in parts of up to `span` elements.
-fn parts(w: &mut Writer, slot: SlotId, span: usize) -> Vec<View> {
-    let len = w.program.slots[slot].len;
-    (0..len)
-        .step_by(span)
-        .map(|offset| w.load(Location { slot, offset }, &[span.min(len - offset)]))
-        .collect()
-}
-
 /// Writes a phase that adds the loss and the gradients of a piece to those of the pieces before
 /// it. Returns the flag that marks a batch's first piece, and the slots of the sums.
 pub(super) fn write_accumulation(w: &mut Writer, pieces: &[SlotId], span: usize) -> (Location, Vec<SlotId>) {
@@ -73,9 +64,9 @@ pub(super) fn write_accumulation(w: &mut Writer, pieces: &[SlotId], span: usize)
     let first = w.load(flag, &[]);
     let sum = |&piece: &SlotId| {
         let slot = w.program.add_slot(w.program.slots[piece]);
-        for (number, (sum, more)) in parts(w, slot, span).iter().zip(parts(w, piece, span)).enumerate() {
+        for ((location, sum), (_, more)) in w.load_parts(slot, span).iter().zip(w.load_parts(piece, span)) {
             let sum = w.map(&[&first, sum, &more], |v| v[0].select(v[2], v[1] + v[2]));
-            w.store(&sum, Location { slot, offset: number * span });
+            w.store(&sum, *location);
         }
         slot
     };
@@ -96,7 +87,8 @@ impl Update {
         w.next_phase();
         w.label = "optimizer".into();
         let counters = w.program.add_shared_slot("counters".to_owned(), COUNTERS);
-        let banks: Vec<View> = gradients.iter().flat_map(|&slot| parts(w, slot, span)).collect();
+        let banks: Vec<View> =
+            gradients.iter().flat_map(|&slot| w.load_parts(slot, span)).map(|(_, part)| part).collect();
         let (decision, next) = decide(w, training, counters, loss, &banks);
 
         let halvings = system.scale.map(|scale| {
@@ -139,19 +131,16 @@ fn decide(
 ) -> (Decision, View) {
     let (old, loss) = (whole(w, counters), whole(w, loss));
     let counter = |which: Counter| old.along(0, which as isize, 1, 1);
-    let join = |w: &mut Writer, parts: Vec<View>, rule: for<'a> fn(&[Expr<'a>]) -> Expr<'a>| {
-        parts.into_iter().reduce(|a, b| w.map(&[&a, &b], rule)).expect("a trainer has a parameter")
-    };
-    let peaks = gradients.iter().map(|g| w.fold(Over::max(&[0]), &[g], |v| v[0].magnitude())).collect();
-    let peak = join(w, peaks, |v| v[0].max(v[1]));
+    let peak = w.peak(gradients);
     let clip = match training.clip_norm {
         // Measured in units of the largest element, since the squares themselves can overflow.
         Some(limit) => {
             let square = |g| {
                 w.fold(Over::sum(&[0]), &[g, &peak], |v| (v[0] / v[1].max(1e-30)) * (v[0] / v[1].max(1e-30)))
             };
-            let squares = gradients.iter().map(square).collect();
-            let squares = join(w, squares, |v| v[0] + v[1]);
+            let squares = Vec::from_iter(gradients.iter().map(square));
+            let squares = squares.into_iter().reduce(|a, b| w.map(&[&a, &b], |v| v[0] + v[1]));
+            let squares = squares.expect("a trainer has a parameter");
             w.map(&[&squares, &peak], |v| {
                 (limit / v[0].sqrt().max(1.0) / (v[1] + 1e-6 / v[0].sqrt().max(1.0))).min(1.0)
             })

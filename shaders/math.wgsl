@@ -24,6 +24,17 @@ fn binade(x: vec4f) -> vec4f {
     return bitcast<vec4f>(bitcast<vec4u>(x) & vec4u(0x7f800000u));
 }
 
+fn scramble(bits: vec4u) -> vec4u {
+    let once = (bits ^ (bits >> vec4u(16u))) * 0x7feb352du;
+    let twice = (once ^ (once >> vec4u(15u))) * 0x846ca68bu;
+    return twice ^ (twice >> vec4u(16u));
+}
+
+// 24 random bits from three whole numbers.
+fn mix_bits(x: vec4f, y: vec4f, z: vec4f) -> vec4f {
+    return vec4f(scramble(scramble(scramble(vec4u(x) + 1u) ^ vec4u(y)) ^ vec4u(z)) >> vec4u(8u));
+}
+
 // The nearest f16, or an infinity beyond them. A conversion may cut digits off, and may stop at the largest.
 fn to_half(x: vec4f) -> vec4f {
     let bits = bitcast<vec4u>(x);

@@ -74,8 +74,8 @@ impl Executable {
         Ok(())
     }
 
-    pub fn write_all(&mut self, slots: Vec<(Location, &[f32])>) -> Result<()> {
-        slots.into_iter().try_for_each(|(location, values)| self.write(location, values))
+    pub fn write_all(&mut self, slots: Vec<(Location, impl AsRef<[f32]>)>) -> Result<()> {
+        slots.into_iter().try_for_each(|(location, values)| self.write(location, values.as_ref()))
     }
 
     pub fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {

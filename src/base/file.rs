@@ -1,7 +1,8 @@
-//! Writing files so that a failure loses nothing.
+//! Writing files so that a failure loses nothing, and reading them within a limit.
 
-use std::io::Write;
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
 use std::sync::{PoisonError, RwLock};
 
 use crate::base::{Error, Result};
@@ -16,28 +17,105 @@ pub fn hold_writes() -> impl Sized {
     WRITING.write().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Replaces the file at `path` in one step: it holds either what it held before or all of `bytes`.
+/// Replaces the file at `path` in one step: it holds either what it held before or all of `bytes`. A link is
+/// followed. A pipe, a device or an open stream, such as standard output, gets them after what it has.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    let write = || {
-        // Write through a symbolic link, and into a device or pipe, instead of replacing it.
-        let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-        let existing = path.metadata().ok();
-        if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
-            return std::fs::write(path, bytes);
+    write_together(&[(path, bytes)])
+}
+
+/// The same for several files, of which none is replaced until all are on the disk.
+pub(crate) fn write_together(files: &[(impl AsRef<Path>, impl AsRef<[u8]>)]) -> Result<()> {
+    let mut ordinary = Vec::new();
+    for (path, bytes) in files.iter().map(|(path, bytes)| (path.as_ref(), bytes.as_ref())) {
+        match open_stream(path).map_err(Error::io(path))? {
+            Some(mut stream) => stream.write_all(bytes).map_err(Error::io(path))?,
+            None => ordinary.push((path, bytes)),
         }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let _writing = WRITING.read().unwrap_or_else(PoisonError::into_inner);
-        let mut file = tempfile::Builder::new()
-            .prefix(".nilgrad-")
-            .make_in(folder, |name| std::fs::File::create_new(name))?;
-        if let Some(metadata) = existing {
-            file.as_file().set_permissions(metadata.permissions())?;
+    }
+    let _writing = WRITING.read().unwrap_or_else(PoisonError::into_inner);
+    let draft = |path: &Path, bytes: &[u8]| {
+        let real = links(path).last().unwrap_or_default();
+        let folder = real.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let mut file =
+            tempfile::Builder::new().prefix(".nilgrad-").make_in(folder, |name| File::create_new(name))?;
+        if let Ok(old) = real.metadata() {
+            file.as_file().set_permissions(old.permissions())?;
         }
         file.as_file_mut().write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(path).map(drop).map_err(|error| error.error)
+        file.as_file().sync_all().map(|()| (file, real))
     };
-    write().map_err(Error::io(path))
+    let drafts = ordinary.iter().map(|&(path, bytes)| draft(path, bytes).map_err(Error::io(path)));
+    for (file, real) in drafts.collect::<Result<Vec<_>>>()? {
+        file.persist(&real).map_err(|error| Error::io(real)(error.error))?;
+    }
+    Ok(())
+}
+
+/// `path`, and each path that it leads to through links. The last need not exist.
+fn links(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let next = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), next).take(40)
+}
+
+/// Whether `path` is something to write into, and not a file to replace.
+pub(crate) fn is_stream(path: &Path) -> bool {
+    let is_descriptor = |link: PathBuf| {
+        let folder = link.parent().and_then(|folder| folder.canonicalize().ok());
+        folder.is_some_and(|folder| {
+            folder == Path::new("/dev/fd") || folder.starts_with("/proc") && folder.ends_with("fd")
+        })
+    };
+    path.metadata().is_ok_and(|metadata| !metadata.is_file())
+        || links(path).any(is_descriptor)
+        || own_stream(path).is_some()
+}
+
+/// Opens such a path, so that what is written follows what it has.
+pub(crate) fn open_stream(path: &Path) -> io::Result<Option<File>> {
+    let open = || own_stream(path).map_or_else(|| File::options().append(true).open(path), Ok);
+    is_stream(path).then(open).transpose()
+}
+
+/// Standard output or error, if it goes to `path`. A second handle would have a position of its own, and overwrite.
+#[cfg(unix)]
+fn own_stream(path: &Path) -> Option<File> {
+    use std::os::fd::AsFd;
+    use std::os::unix::fs::MetadataExt;
+
+    let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+    let wanted = path.metadata().map(identity).ok()?;
+    let streams = [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
+    streams
+        .into_iter()
+        .flatten()
+        .map(File::from)
+        .find(|stream| stream.metadata().map(identity).ok() == Some(wanted))
+}
+
+#[cfg(not(unix))]
+fn own_stream(_: &Path) -> Option<File> {
+    None
+}
+
+/// Reads a file, unless it is larger than the `limit` for one that starts as it does.
+pub(crate) fn read_at_most(path: &Path, limit: impl FnOnce(&[u8]) -> u64) -> Result<Vec<u8>> {
+    let (mut file, mut bytes) = (File::open(path).map_err(Error::io(path))?, Vec::new());
+    let stated = file.metadata().map_err(Error::io(path))?.len();
+    (&mut file).take(16).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    let limit = limit(&bytes);
+    if stated <= limit {
+        let room = bytes.try_reserve_exact(stated as usize);
+        room.map_err(|_| Error::Limit(format!("{}: not enough memory to read it", path.display())))?;
+        // A pipe states no length.
+        file.take(limit).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    }
+    match stated.max(bytes.len() as u64) > limit {
+        true => Err(Error::Limit(format!(
+            "{} is larger than the limit of {limit} bytes for its format",
+            path.display()
+        ))),
+        false => Ok(bytes),
+    }
 }
 
 #[cfg(test)]

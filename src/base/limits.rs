@@ -42,10 +42,12 @@ pub(crate) const MAX_RECIPE_WEIGHTS: usize = 1 << 29;
 pub(crate) const MAX_FILE_BYTES: u64 = 8 << 30;
 /// The most that a gzipped file or a member of an `.npz` may unpack to.
 pub(crate) const MAX_UNPACKED_BYTES: u64 = 4 << 30;
-/// The largest table. Text takes several times its size in memory.
+/// The largest table or image file. Text takes several times its size in memory.
 pub(crate) const MAX_TABLE_BYTES: usize = 1 << 30;
 /// The most columns in a table.
 pub(crate) const MAX_COLUMNS: usize = 1 << 20;
+/// The most categories that a column of text becomes.
+pub(crate) const MAX_CATEGORIES: usize = 256;
 /// The most elements in an array, over all its rows.
 pub(crate) const MAX_ARRAY_ELEMENTS: usize = 1 << 31;
 /// The most axes of an array.

@@ -6,6 +6,7 @@ pub(crate) mod error;
 pub(crate) mod file;
 pub(crate) mod limits;
 pub(crate) mod numbers;
+pub(crate) mod page;
 pub(crate) mod safetensors;
 pub(crate) mod shape;
 pub mod text;

@@ -1,6 +1,13 @@
-//! Lists the arrays of a safetensors file, for a model's weights and for data alike.
+//! Reads and writes safetensors files, for a model's weights and for data alike.
 
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::path::Path;
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors, View};
+
+use super::file::write_atomically;
+use super::{Array, Error};
 
 /// What an element's bytes mean.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,4 +54,42 @@ pub(crate) fn arrays(bytes: &[u8]) -> Result<Vec<NamedArray<'_>>, SafeTensorErro
     }));
     arrays.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(arrays)
+}
+
+/// Writes arrays in float32, each under its own name.
+pub(crate) fn write<'a>(
+    path: &Path,
+    arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,
+) -> Result<(), Error> {
+    let refuse = |why: String| Error::Data(format!("{}: {why}", path.display()));
+    // The format keeps this one name for itself.
+    let (mut names, mut tensors) = (HashSet::from(["__metadata__".to_owned()]), Vec::new());
+    for (name, array) in arrays {
+        let name = name.as_ref().to_owned();
+        if !names.insert(name.clone()) {
+            return Err(refuse(format!("the name {name:?} is already taken")));
+        }
+        tensors.push((name, ArrayAsF32(array)));
+    }
+    write_atomically(path, &safetensors::serialize(tensors, None).map_err(|cause| refuse(cause.to_string()))?)
+}
+
+struct ArrayAsF32<'a>(&'a Array);
+
+impl View for ArrayAsF32<'_> {
+    fn dtype(&self) -> Dtype {
+        Dtype::F32
+    }
+
+    fn shape(&self) -> &[usize] {
+        self.0.shape()
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        self.0.values().iter().flat_map(|value| value.to_le_bytes()).collect()
+    }
+
+    fn data_len(&self) -> usize {
+        size_of_val(self.0.values())
+    }
 }

@@ -21,8 +21,8 @@ pub struct DataFlags {
     /// The targets; for cross-entropy, class numbers (−100 is ignored), class names, or a share for each class
     #[arg(long, value_name = "Y", group = TARGET_GROUP)]
     target: Option<PathBuf>,
-    /// The column of the input table that holds the targets
-    #[arg(long, value_name = "NAME", group = TARGET_GROUP)]
+    /// The column that holds the targets: of the input table, or of the --target table
+    #[arg(long, value_name = "NAME")]
     target_column: Option<String>,
     /// A column of the input table to leave out, such as a name or an ID; can be repeated
     #[arg(long, value_name = "NAME")]
@@ -52,7 +52,7 @@ impl DataFlags {
 pub struct SeedFlags {
     /// ∂loss/∂output for a loss of your own, in place of a target and --loss. For several outputs, by their
     /// names as with --input; one that is left out gets no gradient
-    #[arg(long, value_name = "S", group = TARGET_GROUP, conflicts_with = "loss", help_heading = "Data")]
+    #[arg(long, value_name = "S", group = TARGET_GROUP, conflicts_with_all = ["loss", "target_column"], help_heading = "Data")]
     output_grad: Vec<PathBuf>,
 }
 

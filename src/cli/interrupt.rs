@@ -1,4 +1,4 @@
-//! Ctrl-C. It ends a command with a message and no stray file. A run that can save its place is asked to first.
+//! Ctrl-C, SIGTERM and SIGHUP. They end a command with a message and no stray file. A run that can save its place is asked to first.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -21,6 +21,37 @@ unsafe extern "C" {
     safe fn _exit(status: std::ffi::c_int) -> !;
 }
 
+pub fn exit_at_once() -> ! {
+    _exit(report::FAILURE.into())
+}
+
+/// Ends the process from any thread, with one message.
+pub fn fail(error: &anyhow::Error, json: bool) -> ! {
+    lock::release();
+    if ENDED.swap(true, Ordering::Relaxed) {
+        // Another thread is reporting, and will end the process.
+        std::thread::sleep(ECHO);
+    } else {
+        report::print_failure(error, json);
+    }
+    exit_at_once()
+}
+
+fn catch_signals(handler: impl FnMut() + Send + 'static) -> Result<(), ctrlc::Error> {
+    // Under `nohup`, SIGHUP is ignored, and must stay so.
+    #[cfg(unix)]
+    // SAFETY: ignoring a signal runs no code of ours.
+    let ignore_hangups = || unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) } == libc::SIG_IGN;
+    #[cfg(not(unix))]
+    let ignore_hangups = || false;
+    let were_ignored = ignore_hangups();
+    ctrlc::set_handler(handler)?;
+    if were_ignored {
+        ignore_hangups();
+    }
+    Ok(())
+}
+
 /// Runs a command, and returns its outcome unless Ctrl-C has ended the process.
 pub fn guard<T>(json: bool, command: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut first = None;
@@ -30,13 +61,9 @@ pub fn guard<T>(json: bool, command: impl FnOnce() -> Result<T>) -> Result<T> {
             return;
         }
         let _held = nilgrad::data::hold_writes();
-        lock::release();
-        if !ENDED.swap(true, Ordering::Relaxed) {
-            report::print_failure(&anyhow!("interrupted"), json);
-        }
-        _exit(report::FAILURE.into());
+        fail(&anyhow!("interrupted"), json);
     };
-    ctrlc::set_handler(handler).context("cannot catch Ctrl-C")?;
+    catch_signals(handler).context("cannot catch Ctrl-C")?;
     let outcome = command();
     while ENDED.swap(true, Ordering::Relaxed) {
         std::thread::park();

@@ -6,11 +6,15 @@ mod device;
 mod digits;
 mod interrupt;
 mod lock;
+mod memory;
 mod model;
+mod objective;
 mod optimizer;
 mod output;
 mod progress;
 mod report;
+mod results;
+mod scores;
 mod series;
 mod text;
 mod timing;
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
         Ok(arguments) => arguments,
         Err(error) => return report::print_usage(&error, std::env::args_os().any(|word| word == "--json")),
     };
+    memory::report_as_json(json);
     // Even a bug, here or in a driver's bindings, ends in one message and valid JSON.
     if std::env::var_os("RUST_BACKTRACE").is_none() {
         panic::set_hook(Box::new(|_| ()));

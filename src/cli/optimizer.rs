@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use nilgrad::Error::Usage;
-use nilgrad::{Optimizer, Training};
+use nilgrad::{Optimizer, ParameterGroup, Training};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum OptimizerName {
@@ -39,6 +39,37 @@ pub struct OptimizerFlags {
     /// Scale the gradient down where its norm over all parameters is greater than this
     #[arg(long, value_name = "NORM", value_parser = positive, allow_negative_numbers = true)]
     clip: Option<f64>,
+    /// Let the rate rise evenly over this many steps first
+    #[arg(long, value_name = "STEPS", default_value_t = 0)]
+    warmup: u64,
+    /// A rate or a weight decay for the parameters that match, as in 'fc.*:lr=0.01' or '*.bias:decay=0,lr=0.1'; can be
+    /// repeated, and the last that matches holds
+    #[arg(long, value_name = "GLOB:KEY=F", value_parser = parse_group)]
+    group: Vec<GroupFlag>,
+    /// Measure and save an exponential average of the weights with this decay, such as 0.999
+    #[arg(long, value_name = "DECAY", value_parser = share, allow_negative_numbers = true)]
+    ema: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
+struct GroupFlag {
+    pattern: String,
+    lr: Option<f64>,
+    decay: Option<f64>,
+}
+
+fn parse_group(text: &str) -> Result<GroupFlag, &'static str> {
+    const FORM: &str = "write GLOB:lr=F, GLOB:decay=F or GLOB:lr=F,decay=F";
+    let (pattern, settings) = text.rsplit_once(':').ok_or(FORM)?;
+    let mut group = GroupFlag { pattern: pattern.to_owned(), lr: None, decay: None };
+    for setting in settings.split(',') {
+        match setting.trim().split_once('=') {
+            Some(("lr", value)) if group.lr.is_none() => group.lr = Some(not_negative(value)?),
+            Some(("decay", value)) if group.decay.is_none() => group.decay = Some(not_negative(value)?),
+            _ => return Err(FORM),
+        }
+    }
+    Ok(group)
 }
 
 impl OptimizerFlags {
@@ -63,7 +94,12 @@ impl OptimizerFlags {
         let mut training = Training::new(optimizer, self.lr);
         training.momentum = self.momentum.unwrap_or(training.momentum);
         training.weight_decay = self.weight_decay.unwrap_or(training.weight_decay);
-        training.clip_norm = self.clip;
+        (training.clip_norm, training.warmup_steps, training.average) = (self.clip, self.warmup, self.ema);
+        for GroupFlag { pattern, lr, decay } in &self.group {
+            let mut group = ParameterGroup::new(pattern);
+            (group.rate_factor, group.weight_decay) = (lr.map_or(1.0, |lr| lr / self.lr), *decay);
+            training.groups.push(group);
+        }
         training
     }
 }
@@ -72,14 +108,14 @@ fn number(text: &str, range: std::ops::Range<f64>, rule: &'static str) -> Result
     text.parse().ok().filter(|value| range.contains(value)).ok_or(rule)
 }
 
-fn positive(text: &str) -> Result<f64, &'static str> {
+pub fn positive(text: &str) -> Result<f64, &'static str> {
     number(text, f64::MIN_POSITIVE..f64::INFINITY, "expected a number above 0")
 }
 
-fn not_negative(text: &str) -> Result<f64, &'static str> {
+pub fn not_negative(text: &str) -> Result<f64, &'static str> {
     number(text, 0.0..f64::INFINITY, "expected a number from 0 up")
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
+pub fn share(text: &str) -> Result<f64, &'static str> {
     number(text, 0.0..1.0, "expected a number from 0 to below 1")
 }

@@ -15,19 +15,17 @@ const SILENCE: Duration = Duration::from_secs(30);
 pub struct RunDisplay {
     bar: ProgressBar,
     epochs: usize,
-    /// Whether there is test data.
-    tested: bool,
     /// The step at which this process took over, and when.
     start: (u64, Instant),
     last_line: Instant,
 }
 
 impl RunDisplay {
-    pub fn new(epochs: usize, tested: bool, done: u64, steps: u64) -> Result<Self> {
+    pub fn new(epochs: usize, done: u64, steps: u64) -> Result<Self> {
         let style = ProgressStyle::with_template("{prefix} {wide_bar} {msg}")?;
         let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear);
         let now = Instant::now();
-        Ok(Self { bar: bar.with_position(done), epochs, tested, start: (done, now), last_line: now })
+        Ok(Self { bar: bar.with_position(done), epochs, start: (done, now), last_line: now })
     }
 
     pub fn show(&mut self, progress: &RunProgress) {
@@ -54,10 +52,14 @@ impl RunDisplay {
 
     fn finish_epoch(&mut self, epoch: &Epoch) {
         let mut parts = vec![self.place(epoch.epoch), format!("loss {}", loss_text(epoch.loss))];
-        if self.tested {
-            parts.push(format!("test loss {}", epoch.test_loss.map_or("not finite".to_owned(), loss_text)));
+        let sets = [
+            ("validation", epoch.validation_loss, epoch.validation_accuracy),
+            ("test", epoch.test_loss, epoch.test_accuracy),
+        ];
+        for (set, loss, accuracy) in sets {
+            parts.extend(loss.map(|loss| format!("{set} loss {}", loss_text(loss))));
+            parts.extend(accuracy.map(|share| format!("{set} accuracy {:.2}%", 100.0 * share)));
         }
-        parts.extend(epoch.test_accuracy.map(|share| format!("test accuracy {:.2}%", 100.0 * share)));
         parts.push(format!("rate {:.1e}", epoch.learning_rate));
         parts.extend((epoch.skipped_steps > 0).then(|| format!("skipped steps {}", epoch.skipped_steps)));
         parts.push(format!("{} s", figure(self.start.1.elapsed().as_secs_f64())));

@@ -29,7 +29,7 @@ pub struct Report {
 impl Report {
     /// Adds a line of text.
     pub fn line(&mut self, line: impl Display) {
-        self.text += &format!("{line}\n");
+        self.text += &escaped(&format!("{line}\n"));
     }
 
     /// Adds several lines of text.
@@ -155,13 +155,26 @@ pub fn progress(message: impl Display) {
 }
 
 fn json_text(object: &Value) -> String {
-    format!("{object:#}\n")
+    escaped(&format!("{object:#}\n"))
+}
+
+/// `text` with no character that would steer a terminal, such as a name in a file may hold. They are written as JSON has them.
+fn escaped(text: &str) -> String {
+    let steers = |c: char| {
+        c.is_control() && !matches!(c, '\n' | '\t')
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if steers(c) { safe += &format!("\\u{:04x}", u32::from(c)) } else { safe.push(c) }
+    }
+    safe
 }
 
 /// Prints a line on standard error.
 pub fn to_stderr(line: impl Display) {
     // A closed standard error is no reason to fail.
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = writeln!(io::stderr(), "{}", escaped(&line.to_string()));
 }
 
 fn finish(text: &str, status: u8) -> ExitCode {

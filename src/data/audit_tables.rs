@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::messages::typed;
 use super::write::{Cell, csv_text};
 use crate::base;
-use crate::base::file::write_atomically;
+use crate::base::file::write_together;
 use crate::engine::audit::page::AuditPage;
 use crate::engine::audit::{Audit, LayerAudit};
 
@@ -30,7 +30,7 @@ impl AuditPage<'_> {
         "inputs.csv",
     ];
 
-    /// Writes the figures as CSV tables into `folder`, which must exist.
+    /// Writes the figures as CSV tables into `folder`, which must exist. A failed write replaces none of them.
     pub fn write_tables(&self, folder: &Path) -> base::Result<()> {
         let audit = self.audit;
         let tables = [
@@ -46,13 +46,10 @@ impl AuditPage<'_> {
             blocks(audit),
             attributions(self),
         ];
-        for (name, table) in Self::TABLES.iter().zip(tables) {
-            write_atomically(
-                &folder.join(name),
-                format!("{BYTE_ORDER_MARK}{}", table.map_err(typed)?).as_bytes(),
-            )?;
-        }
-        Ok(())
+        let file = |(name, table): (&&str, Result<String>)| {
+            Ok((folder.join(name), format!("{BYTE_ORDER_MARK}{}", table?)))
+        };
+        write_together(&Self::TABLES.iter().zip(tables).map(file).collect::<Result<Vec<_>>>().map_err(typed)?)
     }
 }
 

@@ -1,13 +1,14 @@
 //! From a data file's path to its bytes.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::base::Error;
-use crate::base::limits::MAX_FILE_BYTES;
+use super::arrays::{archive, idx, npy};
+use crate::base::file::read_at_most;
+use crate::base::limits::{MAX_FILE_BYTES, MAX_TABLE_BYTES};
+
+pub(super) const GZIP: &[u8] = b"\x1f\x8b";
 
 /// The file that is opened for this path.
 pub(crate) fn file_of(path: &Path) -> PathBuf {
@@ -35,17 +36,12 @@ pub(super) fn split_name(path: &Path) -> (&Path, Option<&str>) {
 pub(super) fn load(path: &Path) -> Result<Vec<u8>> {
     let name = path.display();
     ensure!(!path.is_dir(), "{name}: it is a folder, and only --input and --test-input can be one");
-    let file = File::open(path).map_err(Error::io(path))?;
-    let size = file.metadata().map_err(Error::io(path))?.len();
-    read_at_most(file, size, MAX_FILE_BYTES).with_context(|| name.to_string())
-}
-
-/// Reads to the end. A pipe has no size to trust, so `known_size` may be too low.
-pub(super) fn read_at_most(reader: impl Read, known_size: u64, limit: u64) -> Result<Vec<u8>> {
-    ensure!(known_size <= limit, "its {known_size} bytes are over the limit of {limit}");
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(known_size.try_into()?).context("not enough memory to read it")?;
-    reader.take(limit + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= limit, "it is over the limit of {limit} bytes");
-    Ok(bytes)
+    let is_array = |start: &[u8]| {
+        start.starts_with(GZIP)
+            || start.starts_with(npy::MAGIC)
+            || idx::is_idx(start)
+            || archive::is_npz(start)
+            || archive::is_safetensors(start)
+    };
+    Ok(read_at_most(path, |start| if is_array(start) { MAX_FILE_BYTES } else { MAX_TABLE_BYTES as u64 })?)
 }

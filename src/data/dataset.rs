@@ -1,26 +1,28 @@
-//! Inputs with their targets. A table is read by the names of columns and classes that the model knows.
+//! Inputs with their targets.
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, ensure};
 
-use super::bytes::split_port;
 use super::files::Files;
-use super::inputs::{InputSource, Inputs, Opened};
-use super::messages::{Notices, listed, typed};
-use super::read::{Data, read};
+use super::images::splits::Split;
+use super::inputs::Inputs;
+use super::messages::{Notices, typed};
+use super::reader::DataReader;
 use super::schema::{Schema, class_count};
-use super::targets::{Targets, announce, classifies};
+use super::split::{HeldOut, classes_of};
 use crate::base::{self, Array, Arrays, Error, text};
 use crate::model::Model;
 use crate::system::loss::Loss;
 
 /// Inputs, and the targets that a loss compares the outputs with.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Dataset {
     pub(crate) input: Inputs,
     pub(crate) target: Array,
     /// The output that `target` is for, and the targets of any others.
-    output: String,
-    others: Arrays,
+    pub(super) output: String,
+    pub(super) others: Arrays,
+    /// A name for each input that a table's columns have become.
+    pub(super) input_names: Option<Vec<String>>,
     pub(crate) loss: Loss,
     /// Whether all of it is one example, such as a graph with its edges.
     pub(crate) is_indivisible: bool,
@@ -37,6 +39,7 @@ impl Dataset {
             target,
             output: String::new(),
             others: Arrays::new(),
+            input_names: None,
             loss,
             is_indivisible: false,
             schema,
@@ -47,7 +50,8 @@ impl Dataset {
     /// by the names that it remembers, and images get its size.
     pub fn read(files: &Files, loss: Loss, model: Option<&Model>, notices: &Notices) -> base::Result<Self> {
         let known = model.map_or(Ok(Schema::default()), Schema::of);
-        known.and_then(|known| Self::read_by(files, loss, &known, "--target", notices)).map_err(typed)
+        let files = files.part(Split::Training, notices).unwrap_or_else(|| files.clone());
+        known.and_then(|known| DataReader::new(&files, loss, notices).read(&known)).map_err(typed)
     }
 
     /// The number of examples.
@@ -60,9 +64,9 @@ impl Dataset {
         self.loss
     }
 
-    /// The names of the inputs, where those are a table's columns.
+    /// The names of the inputs, where those come from a table's columns. A category is called `column=name`.
     pub fn columns(&self) -> Option<&[String]> {
-        self.schema.columns.as_deref()
+        self.input_names.as_deref()
     }
 
     /// The name for each class number, where the classes have names.
@@ -103,7 +107,8 @@ impl Dataset {
 
     /// Reads test data by the names of columns and classes that this data was found to have.
     pub(crate) fn read_test(&self, files: &Files, notices: &Notices) -> Result<Self> {
-        let test = Self::read_by(files, self.loss, &self.schema, "--test-target", notices)?;
+        let test = DataReader { flag: "--test-target", ..DataReader::new(files, self.loss, notices) }
+            .read(&self.schema)?;
         ensure!(
             test.schema.classes == self.schema.classes,
             "{} names its classes, but the training targets only number them",
@@ -112,86 +117,35 @@ impl Dataset {
         Ok(test)
     }
 
-    /// Reads by the names that are `known`. Messages call the targets' file `flag`.
-    pub(crate) fn read_by(
-        files: &Files,
-        loss: Loss,
-        known: &Schema,
-        flag: &str,
-        notices: &Notices,
-    ) -> Result<Self> {
-        let (path, mut input) = (&files.input, Opened::new(files, known, notices)?);
-        let mut given = read_targets(files, loss, known, notices)?.into_iter();
-        let (output, first) = given.next().unzip();
-        let others = given.map(|(name, data)| Ok((name, data.into_array()?))).collect::<Result<_>>()?;
-        let output = output.unwrap_or_default();
-        ensure!(
-            known.outputs.len() < 2 || !output.is_empty(),
-            Error::Usage(format!(
-                "the model has the outputs {}; choose one with --output",
-                listed(&known.outputs)
-            ))
-        );
-        let targets = match (first, input.main(), &files.target_column) {
-            (Some(Data::Table(mut table)), InputSource::Images(folder), _) => {
-                let rows = folder.rows_in(&mut table)?;
-                let all = Targets::of_table(table, loss, known, notices)?;
-                let values = rows.map_or(Ok(all.values.clone()), |rows| all.values.select_rows(&rows))?;
-                Some(Targets { values, ..all })
-            }
-            (Some(Data::Table(table)), ..) => Some(Targets::of_table(table, loss, known, notices)?),
-            (Some(Data::Array(values)), input, _) => {
-                if let InputSource::Images(folder) = input {
-                    folder.tell_order();
-                }
-                Some(Targets { values, names: known.targets.clone(), classes: None })
-            }
-            (None, InputSource::File(Data::Table(table)), Some(name)) => {
-                Some(Targets::of_column(&table.take_column(name)?, loss, known, notices)?)
-            }
-            (None, InputSource::File(Data::Table(_)), None) => {
-                bail!(Error::Usage(format!("{flag} or --target-column is needed")))
-            }
-            (None, _, Some(_)) => {
-                bail!(
-                    "{} is no table, and so has no named columns; give its targets with {flag}",
-                    path.display()
-                )
-            }
-            (None, _, None) => None,
+    /// The rows to train on, and those that are held out.
+    pub(crate) fn split(&self, held_out: HeldOut) -> Result<[Self; 2]> {
+        ensure!(!self.is_indivisible, "no rows can be held out, since an input ties them all together");
+        let (inputs, targets) = (self.rows(), self.target.rows());
+        ensure!(inputs == targets, "the training data has {inputs} inputs, but {targets} targets");
+        let part = |rows: Vec<usize>| -> Result<Self> {
+            let (input, target) = (self.input.subset(&rows)?, self.target.select_rows(&rows)?);
+            Ok(Self { input, target, others: self.others.select_rows(&rows, |_| true)?, ..self.clone() })
         };
-        let text_column = match input.main() {
-            InputSource::File(Data::Table(table)) if known.columns.is_none() => {
-                table.first_text_column().map(str::to_owned)
-            }
-            _ => None,
-        };
-        let (input, columns) = input.inputs(files, known, notices).map_err(|error| match text_column {
-            Some(name) => {
-                anyhow!("{error:#}; to leave out a column of text, give --ignore-column {name:?}")
-            }
-            None => error,
-        })?;
-        let targets = match (targets, input.images()) {
-            (Some(targets), _) => targets,
-            (None, Some(images)) if classifies(loss) => {
-                let (values, classes) = images.labels(known, notices)?;
-                classes
-                    .iter()
-                    .filter(|_| known.classes.is_none())
-                    .try_for_each(|new| announce(new, loss, notices))?;
-                Targets { values, names: None, classes }
-            }
-            (None, _) => bail!(Error::Usage(format!("--loss {loss} on {} needs {flag}", path.display()))),
-        };
-        let mut schema =
-            Schema { loss: Some(loss.to_string()), columns, targets: targets.names, ..known.clone() };
-        schema.classes = targets.classes.or(schema.classes.filter(|_| classifies(loss)));
-        if let Some(images) = input.images() {
-            (schema.images, schema.input_shape) =
-                (Some(images.preparation.clone()), Some(images.row_shape().to_vec()));
+        let [training, rest] = held_out.rows(&self.target, self.loss)?;
+        Ok([part(training)?, part(rest)?])
+    }
+
+    /// For each class, the weight by which all classes count alike: the labels, over the classes times its own labels.
+    /// A class with no label gets 1.
+    pub fn balanced_weights(&self, model: &Model) -> base::Result<Vec<f64>> {
+        let labels = classes_of(&self.target, self.loss);
+        let labels = labels
+            .ok_or_else(|| Error::Options("balanced weights need one class for each row".to_owned()))?;
+        let mut counts = vec![0.0; class_count(model)];
+        for label in labels {
+            usize::try_from(label)
+                .ok()
+                .and_then(|label| counts.get_mut(label))
+                .into_iter()
+                .for_each(|count| *count += 1.0);
         }
-        Ok(Self { input, target: targets.values, output, others, loss, is_indivisible: false, schema })
+        let even = counts.iter().sum::<f64>() / counts.iter().filter(|&&count| count > 0.0).count() as f64;
+        Ok(counts.iter().map(|&count| if count > 0.0 { even / count } else { 1.0 }).collect())
     }
 
     /// Refuses class names that are not as many as the model's classes: a missing one would shift
@@ -206,23 +160,4 @@ impl Dataset {
         );
         Ok(())
     }
-}
-
-/// The files of targets, each under the name of its output, or under the empty one.
-fn read_targets(files: &Files, loss: Loss, known: &Schema, notices: &Notices) -> Result<Vec<(String, Data)>> {
-    let mut all: Vec<(String, Data)> = Vec::new();
-    for (name, path) in files.targets().map(|path| split_port(path)) {
-        // Beside the labels, a file may well hold another model's answers under the output's name.
-        let by_name = name.is_none() && (loss == Loss::OutputGradient || known.outputs.len() > 1);
-        for (own, data) in read(path, if by_name { &known.outputs } else { &[] }, notices)? {
-            let name = name.map_or(own, str::to_owned);
-            ensure!(
-                all.iter().all(|(other, _)| *other != name),
-                "{} is for an output that has a file already",
-                path.display()
-            );
-            all.push((name, data));
-        }
-    }
-    Ok(all)
 }

@@ -20,7 +20,7 @@ pub struct Files {
     pub target: Option<PathBuf>,
     /// Those of a model's other outputs.
     pub more_targets: Vec<PathBuf>,
-    /// The column of the input table that holds the targets.
+    /// The column that holds the targets: of the targets' table if there is one, and else of the inputs'.
     pub target_column: Option<String>,
     /// Columns of the input table to leave out.
     pub ignore_columns: Vec<String>,

@@ -9,7 +9,7 @@ use super::images::set::Images;
 use super::messages::{Notices, listed, typed};
 use super::read::{Data, read};
 use super::schema::Schema;
-use super::tables::table::Table;
+use super::tables::features::{self, Freedom};
 use crate::base::{self, Array, Arrays};
 use crate::model::Model;
 
@@ -26,7 +26,7 @@ pub(super) enum InputSource {
 pub(super) struct Opened(Vec<(String, InputSource)>);
 
 /// A model's inputs, with a row for each example. Images stay on disk until their rows are needed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Inputs {
     /// Each under its input's name.
     pub(crate) parts: Vec<(String, InputRows)>,
@@ -34,7 +34,7 @@ pub struct Inputs {
     shared: Vec<String>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum InputRows {
     Array(Array),
     Images(Images),
@@ -81,28 +81,46 @@ impl Opened {
         &mut self.0[0].1
     }
 
-    /// The inputs, and the names of the main one's columns. A table's columns are chosen by the names that
-    /// are `known`, or else all taken in the file's order.
+    /// Leaves out all but these of the `count` examples, which are in order.
+    pub(super) fn keep_rows(&mut self, rows: &[usize], count: usize) -> Result<()> {
+        for (number, (_, source)) in self.0.iter_mut().enumerate() {
+            match source {
+                InputSource::File(Data::Table(table)) if table.rows() == count => table.keep_rows(rows),
+                InputSource::File(Data::Array(array)) if array.rows() == count => {
+                    *array = array.select_rows(rows)?
+                }
+                InputSource::Images(folder) if folder.files.len() == count => {
+                    folder.files = rows.iter().map(|&row| folder.files[row].clone()).collect();
+                }
+                _ => ensure!(number > 0, "there are {count} targets, but not as many inputs"),
+            }
+        }
+        Ok(())
+    }
+
+    /// The inputs, read as `schema` says. What it leaves open of a table is learnt from the `training` rows, and
+    /// added to it.
     pub(super) fn inputs(
         self,
         files: &Files,
-        known: &Schema,
+        schema: &mut Schema,
+        (freedom, training): (Freedom, Option<&[usize]>),
         notices: &Notices,
-    ) -> Result<(Inputs, MaybeNames)> {
-        let (mut parts, mut columns) = (Vec::new(), known.columns.clone());
+    ) -> Result<Inputs> {
+        let mut parts = Vec::new();
         for (name, source) in self.0 {
             let rows = match source {
                 InputSource::Images(folder) if parts.is_empty() => {
-                    columns = None;
-                    InputRows::Images(files.images.prepare(folder, known, notices)?)
+                    (schema.columns, schema.features) = (None, None);
+                    InputRows::Images(files.images.prepare(folder, schema, notices)?)
                 }
                 InputSource::Images(_) => {
                     bail!("only the first input of floats can be images; give \"{name}\" as an array")
                 }
                 InputSource::File(Data::Table(table)) if parts.is_empty() => {
-                    let array;
-                    (array, columns) = columns_of(&table, &known.columns)?;
-                    InputRows::Array(array)
+                    let mut rows = training.map_or(Vec::from_iter(0..table.rows()), <[usize]>::to_vec);
+                    rows.retain(|&row| row < table.rows());
+                    InputRows::Array(features::encode(&table, schema, freedom, &rows)?)
                 }
                 InputSource::File(data) => InputRows::Array(data.into_array()?),
             };
@@ -112,15 +130,8 @@ impl Opened {
         if inputs.images().is_none() {
             files.images.require_unused()?;
         }
-        Ok((inputs, columns))
+        Ok(inputs)
     }
-}
-
-pub(super) fn columns_of(table: &Table, known: &MaybeNames) -> Result<(Array, MaybeNames)> {
-    Ok(match known {
-        Some(names) => (table.select(names)?, known.clone()),
-        None => (table.numbers()?, Some(table.names())),
-    })
 }
 
 impl From<Array> for Inputs {
@@ -141,8 +152,8 @@ impl Inputs {
     /// remembers. The files' targets play no part.
     pub fn read(files: &Files, model: &Model, notices: &Notices) -> base::Result<Self> {
         let read = || {
-            let known = Schema::of(model)?;
-            Ok(Opened::new(files, &known, notices)?.inputs(files, &known, notices)?.0)
+            let mut known = Schema::of(model)?;
+            Opened::new(files, &known, notices)?.inputs(files, &mut known, (Freedom::None, None), notices)
         };
         read().map_err(typed)
     }
@@ -187,6 +198,18 @@ impl Inputs {
 
     pub(crate) fn select(&self, rows: &[usize]) -> Result<Arrays> {
         self.select_by(rows, |name| !self.shared.iter().any(|own| own == name))
+    }
+
+    /// The examples with these numbers. Images stay on disk.
+    pub(crate) fn subset(&self, rows: &[usize]) -> Result<Self> {
+        let mut subset = self.clone();
+        for (_, part) in subset.parts.iter_mut().filter(|(name, _)| !self.shared.contains(name)) {
+            match part {
+                InputRows::Array(array) => *array = array.select_rows(rows)?,
+                InputRows::Images(images) => images.keep(rows),
+            }
+        }
+        Ok(subset)
     }
 
     pub(crate) fn all(&self) -> Result<Arrays> {

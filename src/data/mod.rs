@@ -18,8 +18,10 @@ pub(crate) mod messages;
 mod output;
 mod preparation;
 mod read;
+pub(crate) mod reader;
 pub(crate) mod schema;
-mod tables;
+pub(crate) mod split;
+pub(crate) mod tables;
 pub(crate) mod targets;
 #[cfg(test)]
 mod tests;

@@ -27,6 +27,9 @@ fn probe(path: &Path, inputs: &[PathBuf]) -> Result<()> {
             if inputs.iter().any(|input| input.canonicalize().is_ok_and(holds)) {
                 bail!("it is one of this run's inputs");
             }
+            if base::file::is_stream(path) {
+                return Ok(());
+            }
             File::options().write(true).open(&real)?;
             real
         }

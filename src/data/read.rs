@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::arrays::header::array_header;
 use super::arrays::{archive, unpack};
-use super::bytes::{load, split_name};
+use super::bytes::{GZIP, load, split_name};
 use super::messages::{DataFile, Notices, listed, typed};
 use super::tables::layout;
 use super::tables::table::Table;
@@ -74,7 +74,7 @@ pub(crate) fn parse(bytes: &[u8], name: Option<&str>, source: &DataFile) -> Resu
 }
 
 fn unpacked(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
-    Ok(if bytes.starts_with(b"\x1f\x8b") {
+    Ok(if bytes.starts_with(GZIP) {
         unpack::gzip(bytes).context("cannot unpack the gzip data")?.into()
     } else {
         bytes.into()

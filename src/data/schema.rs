@@ -6,12 +6,14 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::preparation::Preparation;
+use super::tables::features::Feature;
 use super::versioned;
 use crate::model::Model;
 use crate::system::loss::Loss;
 
-const KEY: &str = "nilgrad.data";
-const VERSION: u64 = 1;
+pub(crate) const KEY: &str = "nilgrad.data";
+/// An entry that needs nothing of version 2 is written as version 1.
+const VERSION: u64 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Schema {
@@ -29,6 +31,15 @@ pub(crate) struct Schema {
     /// Where the model has several outputs: the one that the loss, the targets and the classes belong to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<String>,
+    /// How each of the `columns` becomes inputs. Without this, each is a number that must be there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub features: Option<Vec<Feature>>,
+    /// Whether the names of the `classes` are the whole numbers that the labels had.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub numbered: bool,
+    /// For a model that is still to be built: the longest side that images should get.
+    #[serde(skip)]
+    pub longest_side: Option<usize>,
     /// What the graph says, where there is one already: the names of the inputs, the main one first, and of the
     /// outputs; the shape of the main input's row, unless that is open; and the number of classes.
     #[serde(skip)]
@@ -46,14 +57,18 @@ impl Schema {
     pub(crate) fn of(model: &Model) -> Result<Self> {
         let (summary, is_open) = (model.summary(), model.input_is_open());
         let read = |text| {
-            let mut schema: Self = versioned::read(text, VERSION)?;
+            let (mut schema, _): (Self, _) = versioned::read(text, VERSION)?;
             if schema.output.as_ref().is_some_and(|name| *name != summary.output.name) {
                 schema = schema.of_inputs();
             }
-            if let Some(columns) = schema.columns.as_ref().filter(|_| !is_open) {
+            if schema.columns.is_some() && !is_open {
                 let inputs: usize = model.input_shape().iter().product();
-                ensure!(columns.len() == inputs, "it names {} columns for {inputs} inputs", columns.len());
+                let named = schema.input_names().map_or(0, |names| names.len());
+                ensure!(named == inputs, "it names {named} columns for {inputs} inputs");
             }
+            let counts =
+                schema.features.as_ref().map(|all| [Some(all.len()), schema.columns.as_ref().map(Vec::len)]);
+            ensure!(counts.is_none_or(|[a, b]| a == b), "its features are not those of its columns");
             if let Some(classes) = &schema.classes {
                 let count = class_count(model);
                 ensure!(classes.len() == count, "it names {} classes, but there are {count}", classes.len());
@@ -75,13 +90,29 @@ impl Schema {
 
     /// What still holds once the last layer is replaced.
     pub(crate) fn of_inputs(self) -> Self {
-        Self { loss: None, targets: None, classes: None, class_count: None, ..self }
+        Self { loss: None, targets: None, classes: None, numbered: false, class_count: None, ..self }
     }
 
     pub(crate) fn store_in(&self, model: &mut Model) -> Result<()> {
         let output = model.has_several_outputs().then(|| model.summary().output.name);
-        model.set_metadata(KEY, versioned::write(&Self { output, ..self.clone() }, VERSION)?);
+        let version = if self.features.is_some() || self.numbered { VERSION } else { 1 };
+        model.set_metadata(KEY, versioned::write(&Self { output, ..self.clone() }, version)?);
         Ok(())
+    }
+
+    /// A name for each input that the columns become.
+    pub(crate) fn input_names(&self) -> Option<Vec<String>> {
+        let (columns, Some(features)) = (self.columns.as_ref()?, &self.features) else {
+            return self.columns.clone();
+        };
+        Some(
+            columns
+                .iter()
+                .zip(features)
+                .flat_map(|(column, feature)| feature.inputs(column))
+                .map(|(name, _)| name)
+                .collect(),
+        )
     }
 
     pub(crate) fn loss(&self) -> Option<Loss> {
@@ -132,9 +163,19 @@ mod tests {
     }
 
     #[test]
+    fn version_2_is_read_and_written() {
+        let entry = r#"{"version":2,"loss":"cross-entropy","columns":["mass","coat"],"targets":["kind"],"classes":["-1","1","7"],"features":[{"kind":"number","fill":2.5},{"kind":"category","names":["fur"],"fill":"fur"}],"numbered":true}"#;
+        let schema = Schema::of(&model_with(entry)).unwrap();
+        assert_eq!(schema.input_names().unwrap(), ["mass", "coat=fur"]);
+        let mut model = model_with("");
+        schema.store_in(&mut model).unwrap();
+        assert_eq!(model.metadata(KEY), Some(entry));
+    }
+
+    #[test]
     fn an_entry_that_is_newer_or_does_not_fit_the_model_is_refused() {
         for (old, new, cause) in [
-            (":1,", ":2,", "version 2"),
+            (":1,", ":3,", "version 3"),
             ("\"mass\",", "", "1 columns for 2 inputs"),
             ("\"bird\",", "", "2 classes, but there are 3"),
             ("]}", "", "damaged"),

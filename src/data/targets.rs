@@ -1,20 +1,30 @@
 //! Reads a table's cells as the targets that a loss needs: numbers, or the names of classes.
 
-use anyhow::{Result, ensure};
+use std::collections::{BTreeSet, HashMap};
 
-use super::inputs::{MaybeNames, columns_of};
+use anyhow::{Result, anyhow, ensure};
+
+use super::inputs::MaybeNames;
 use super::messages::Notices;
 use super::schema::Schema;
 use super::tables::column::{Column, Labels};
 use super::tables::table::Table;
 use crate::base::{Array, text};
-use crate::system::loss::Loss;
+use crate::system::loss::{IGNORED, Loss};
 
 pub(crate) struct Targets {
     pub values: Array,
     /// The columns that they come from.
     pub names: MaybeNames,
+    /// The classes, where the model did not know them, and whether they are called by whole numbers.
     pub classes: MaybeNames,
+    pub numbered: bool,
+}
+
+impl Targets {
+    pub(super) fn plain(values: Array, names: MaybeNames) -> Self {
+        Self { values, names, classes: None, numbered: false }
+    }
 }
 
 pub(crate) fn classifies(loss: Loss) -> bool {
@@ -34,36 +44,135 @@ pub(crate) fn announce(classes: &[String], loss: Loss, notices: &Notices) -> Res
     Ok(())
 }
 
-impl Targets {
-    pub(crate) fn of_table(mut table: Table, loss: Loss, known: &Schema, notices: &Notices) -> Result<Self> {
-        if let [only] = &table.names()[..] {
-            return Self::of_column(&table.take_column(only)?, loss, known, notices);
+/// What targets are read for.
+#[derive(Clone, Copy)]
+pub(crate) struct TargetReader<'a> {
+    pub loss: Loss,
+    pub known: &'a Schema,
+    pub notices: &'a Notices,
+    /// Whether the model's outputs will follow the labels, and whether it is to be trained.
+    pub sizes_model: bool,
+    pub trains: bool,
+}
+
+impl TargetReader<'_> {
+    /// Leaves out a table's rows that lack a target. If there are any, returns the others' numbers.
+    pub(super) fn drop_unlabelled(&self, table: &mut Table) -> Result<Option<Vec<usize>>> {
+        let mut has_target = vec![true; table.rows()];
+        let is_class = |cell: &str| self.known.classes.iter().flatten().any(|class| class == cell);
+        for column in table.columns().iter().filter(|_| self.loss != Loss::OutputGradient) {
+            for ((has, cell), present) in has_target.iter_mut().zip(column.cells()).zip(column.present()) {
+                *has &= present.is_some() || is_class(cell);
+            }
         }
-        let one_hot = loss == Loss::CrossEntropy;
-        let expected = match loss {
+        let rows = Vec::from_iter((0..table.rows()).filter(|&row| has_target[row]));
+        if rows.len() == table.rows() {
+            return Ok(None);
+        }
+        ensure!(!rows.is_empty(), "{}: no row has a target", table.source());
+        table.source().notice(format_args!(
+            "left out {} with no target",
+            text::counted(table.rows() - rows.len(), "row")
+        ));
+        table.keep_rows(&rows);
+        Ok(Some(rows))
+    }
+
+    pub(super) fn table(&self, table: &Table) -> Result<Targets> {
+        if let [only] = table.columns() {
+            return self.column(only);
+        }
+        let one_hot = self.loss == Loss::CrossEntropy;
+        let expected = match self.loss {
             Loss::OutputGradient => None,
-            _ if one_hot => known.classes.clone(),
-            _ => known.targets.clone().filter(|names| names.len() > 1),
+            _ if one_hot => self.known.classes.clone(),
+            _ => self.known.targets.clone().filter(|names| names.len() > 1),
         };
-        let (values, names) = columns_of(&table, &expected)?;
+        let values = expected.as_ref().map_or_else(|| table.numbers(), |names| table.select(names))?;
+        let names = expected.or_else(|| Some(table.names()));
         Ok(match one_hot {
-            true => Self { values, names: None, classes: names.filter(|_| table.has_header()) },
-            false => Self { values, names, classes: None },
+            true => Targets { classes: names.filter(|_| table.has_header()), ..Targets::plain(values, None) },
+            false => Targets::plain(values, names),
         })
     }
 
-    pub(crate) fn of_column(column: &Column, loss: Loss, known: &Schema, notices: &Notices) -> Result<Self> {
+    pub(super) fn array(&self, values: Array) -> Result<Targets> {
+        let labels =
+            Vec::from_iter(values.values().iter().map(|&value| f64::from(value)).take(values.rows()));
+        let is_list = labels.len() == values.values().len();
+        self.numbers(Targets::plain(values, self.known.targets.clone()), is_list.then_some(&labels), None)
+    }
+
+    fn column(&self, column: &Column) -> Result<Targets> {
+        let (Self { loss, known, notices, .. }, names) = (*self, Some(vec![column.name().to_owned()]));
         // Where a class is called 1, a cell that says 1 means that class, whatever its number.
-        let has_numeric_name = known.classes.iter().flatten().any(|class| class.parse::<u64>().is_ok());
-        let (values, classes) = match &known.classes {
-            _ if !classifies(loss) || column.is_numeric() && !has_numeric_name => (column.numbers()?, None),
-            Some(classes) => (column.labels_among(classes)?, None),
+        let has_numeric_name =
+            !known.numbered && known.classes.iter().flatten().any(|class| class.parse::<u64>().is_ok());
+        match &known.classes {
+            _ if !classifies(loss) || column.is_numeric() && !has_numeric_name => self.numbers(
+                Targets::plain(column.numbers()?, names),
+                Some(&column.values(None)?),
+                Some(column),
+            ),
+            Some(classes) => Ok(Targets::plain(column.labels_among(classes)?, names)),
             None => {
                 let Labels { classes, indices } = column.labels()?;
                 announce(&classes, loss, notices)?;
-                (indices, Some(classes))
+                Ok(Targets { classes: Some(classes), ..Targets::plain(indices, names) })
+            }
+        }
+    }
+
+    /// Reads `labels` as names of classes, if that is what they are. Otherwise the `plain` targets stand.
+    fn numbers(&self, plain: Targets, labels: Option<&Vec<f64>>, column: Option<&Column>) -> Result<Targets> {
+        let Some(labels) = labels.filter(|_| classifies(self.loss)) else { return Ok(plain) };
+        let is_ignored = |label: f64| self.loss == Loss::CrossEntropy && label == f64::from(IGNORED);
+        let distinct = BTreeSet::from_iter(
+            labels.iter().filter(|&&label| !is_ignored(label)).map(|&label| label as i64),
+        );
+        let (classes, is_new) = match &self.known.classes {
+            Some(classes) if self.known.numbered => (classes.clone(), false),
+            None if labels.iter().all(|label| label.fract() == 0.0)
+                && self.are_names(&distinct, column.is_some()) =>
+            {
+                (distinct.iter().map(i64::to_string).collect(), true)
+            }
+            _ => return Ok(plain),
+        };
+        if is_new {
+            announce(&classes, self.loss, self.notices)?;
+        }
+        let places = HashMap::<&str, usize>::from_iter(classes.iter().map(String::as_str).zip(0..));
+        let place = |(row, &label): (usize, &f64)| match places.get(&*(label + 0.0).to_string()) {
+            Some(&place) => Ok(place as f32),
+            None if is_ignored(label) => Ok(IGNORED),
+            None => {
+                let cause = format!("is none of the classes {}", text::names(&classes));
+                Err(column.map_or_else(
+                    || anyhow!("the target {label} in row {row} (counting from 0) {cause}"),
+                    |column| column.fault(row, &label.to_string(), &cause),
+                ))
             }
         };
-        Ok(Self { values, names: Some(vec![column.name().to_owned()]), classes })
+        let values = Array::new(
+            plain.values.shape(),
+            labels.iter().enumerate().map(place).collect::<Result<Vec<_>>>()?,
+        )?;
+        Ok(Targets { values, classes: is_new.then_some(classes), numbered: true, ..plain })
+    }
+
+    /// Whether these labels are names, and not the numbers of a model's outputs.
+    fn are_names(&self, labels: &BTreeSet<i64>, in_table: bool) -> bool {
+        let (Some(&least), Some(&most), count @ 2..) = (labels.first(), labels.last(), labels.len() as i64)
+        else {
+            return false;
+        };
+        let outputs = if self.loss == Loss::Bce { Some(2) } else { self.known.class_count };
+        match outputs.map(|outputs| outputs as i64) {
+            _ if !(in_table || self.trains) => false,
+            // With 0 among them, one out of range is more likely a slip.
+            Some(outputs) => (least < 0 || most >= outputs) && count == outputs && !labels.contains(&0),
+            None => self.sizes_model && (least < 0 || most >= 2 * count || in_table && least > 0),
+        }
     }
 }

@@ -1,13 +1,10 @@
 //! Writes `.npy`, `.npz`, CSV and safetensors files. A failure leaves an existing file as it was.
 
-use std::borrow::Cow;
-use std::collections::HashSet;
 use std::path::Path;
 use std::{fmt, io};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use npyz::WriterBuilder;
-use safetensors::{Dtype, View};
 
 use super::messages::typed;
 use crate::base::file::write_atomically;
@@ -29,6 +26,8 @@ pub enum Cell {
     Double(f64),
     /// A whole number, such as a class's.
     Count(usize),
+    /// One that may be negative, such as a label.
+    Integer(i64),
 }
 
 impl fmt::Display for Cell {
@@ -39,6 +38,7 @@ impl fmt::Display for Cell {
             Self::Single(value) => write!(f, "{value:?}"),
             Self::Double(value) => write!(f, "{value:?}"),
             Self::Count(count) => write!(f, "{count}"),
+            Self::Integer(value) => write!(f, "{value}"),
         }
     }
 }
@@ -55,17 +55,7 @@ pub(crate) fn without_guard(cell: &str) -> &str {
     cell.strip_prefix('\'').filter(|text| text.starts_with(FORMULA_SIGNS)).unwrap_or(cell)
 }
 
-/// Writes a header, and rows that are as wide as it.
-pub(crate) fn write_csv(
-    path: &Path,
-    header: &[impl AsRef<str>],
-    rows: impl IntoIterator<Item = impl IntoIterator<Item = Cell>>,
-) -> Result<()> {
-    let text = csv_text(header, rows).with_context(|| path.display().to_string())?;
-    Ok(write_atomically(path, text.as_bytes())?)
-}
-
-/// The text that [`write_csv`] writes.
+/// A header, and rows that are as wide as it.
 pub(crate) fn csv_text(
     header: &[impl AsRef<str>],
     rows: impl IntoIterator<Item = impl IntoIterator<Item = Cell>>,
@@ -114,38 +104,5 @@ pub fn write_safetensors<'a>(
     path: &Path,
     arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,
 ) -> base::Result<()> {
-    let bytes = safetensors_bytes(arrays).with_context(|| path.display().to_string());
-    write_atomically(path, &bytes.map_err(typed)?)
-}
-
-fn safetensors_bytes<'a>(arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>) -> Result<Vec<u8>> {
-    // The format keeps this one name for itself.
-    let mut names = HashSet::from(["__metadata__".to_owned()]);
-    let mut tensors = Vec::new();
-    for (name, array) in arrays {
-        let name = name.as_ref().to_owned();
-        ensure!(names.insert(name.clone()), "the name {name:?} is already taken");
-        tensors.push((name, ArrayAsF32(array)));
-    }
-    Ok(safetensors::serialize(tensors, None)?)
-}
-
-struct ArrayAsF32<'a>(&'a Array);
-
-impl View for ArrayAsF32<'_> {
-    fn dtype(&self) -> Dtype {
-        Dtype::F32
-    }
-
-    fn shape(&self) -> &[usize] {
-        self.0.shape()
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        self.0.values().iter().flat_map(|value| value.to_le_bytes()).collect()
-    }
-
-    fn data_len(&self) -> usize {
-        size_of_val(self.0.values())
-    }
+    base::safetensors::write(path, arrays)
 }

@@ -38,8 +38,11 @@ impl Inspection {
     /// Schedules and plans.
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
         let target = Target::plain(AdapterClass::Discrete);
-        let StepProgram { system, program } =
-            StepProgram::new(options, &Key::usual(model, options)?, target.binding_limit)?;
+        let StepProgram { system, program } = StepProgram::new(
+            options,
+            &Key::usual(&model.in_mode(options.mode)?, options)?,
+            target.binding_limit,
+        )?;
         let program = program.pruned(&[]);
         let rows = system.graph.rows_for(options.batch);
         let plan = sizing::plan(&program, rows, options.constraints(), target, &Default::default())?;

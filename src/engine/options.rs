@@ -4,11 +4,12 @@ use wildmatch::WildMatch;
 
 use crate::backend::plan::AdapterClass;
 use crate::backend::sizing::Constraints;
-use crate::base::{Error, Result};
+use crate::base::{Array, Error, Result};
 use crate::engine::variants::Key;
-use crate::graph::{Graph, NodeId};
+use crate::graph::{Graph, Mode, NodeId};
 use crate::program::Writer;
 use crate::program::precision::Precision;
+use crate::system::criterion::Criterion;
 use crate::system::loss::Loss;
 use crate::system::sweeps::Schedule;
 use crate::system::{Request, System};
@@ -43,6 +44,16 @@ pub struct Options {
     pub precision: Precision,
     /// The most bytes to hold on the device. By default, the weights and 2 GiB more.
     pub memory_limit: Option<usize>,
+    /// `Eval` by default. Predictions and evaluations always use that.
+    pub mode: Mode,
+    /// Seeds dropout's masks.
+    pub seed: u64,
+    /// For cross-entropy and bce: the share of each label that is spread evenly over the classes.
+    pub label_smoothing: f64,
+    /// Likewise, a weight for each class, of which bce has two. With none, all count alike.
+    pub class_weights: Vec<f64>,
+    /// See [`Criterion::units`].
+    pub(crate) units: Option<Array>,
 }
 
 impl Options {
@@ -60,6 +71,11 @@ impl Options {
             fusion: true,
             precision: Precision::F32,
             memory_limit: None,
+            mode: Mode::Eval,
+            seed: 0,
+            label_smoothing: 0.0,
+            class_weights: Vec::new(),
+            units: None,
         }
     }
 
@@ -85,12 +101,15 @@ impl Options {
     /// Sets up the system that these options ask for, on a device that binds up to `limit` elements at a time.
     pub(crate) fn system(&self, w: &mut Writer, Key { graph, goals }: &Key, limit: usize) -> Result<System> {
         self.validate()?;
-        let (&Self { loss, schedule, terms, input_gradient, precision, .. }, goals) = (self, goals.clone());
+        let (&Self { loss, schedule, terms, input_gradient, precision, seed, .. }, goals) =
+            (self, goals.clone());
+        let (weights, units) = (self.class_weights.clone(), self.units.clone());
         System::new(
             w,
             graph.cut_to(limit)?,
             &Request {
-                loss,
+                criterion: Criterion { loss, smoothing: self.label_smoothing, weights, units },
+                seed,
                 goals,
                 schedule,
                 terms,

@@ -18,7 +18,7 @@ pub(crate) fn first_non_finite<'a>(
     let bad = |&value: &f32| !(value.is_finite() || masks && value == f32::NEG_INFINITY);
     let mut first: Option<TensorId> = None;
     for piece in pieces(rows, capacity) {
-        feed(&piece).into_iter().for_each(|(location, values)| cpu.write(location, values));
+        feed(&piece).into_iter().for_each(|(location, values)| cpu.write(location, &values));
         cpu.run_watched(0..program.phases.len(), piece.rows, |cpu, tensor| {
             if first.is_none_or(|first| tensor < first)
                 && cpu.tensor_mut(tensor, piece.rows.here).iter().any(bad)

@@ -11,7 +11,7 @@ use crate::engine::predictor::{Inference, Predictor};
 use crate::engine::solver::Solver;
 use crate::engine::train::Trainer;
 use crate::engine::variants::Variant;
-use crate::graph::{Graph, NodeId};
+use crate::graph::{Graph, NodeId, Op};
 use crate::system::System;
 use crate::system::ports::Port;
 use crate::system::weights::padded_len;
@@ -91,6 +91,11 @@ impl Solver {
         // The app's input replaces the one that `repeat` would find on the device.
         self.last = None;
         let Variant { code, executable, .. } = self.variants.switch_to_first()?;
+        if code.system.graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. })) {
+            return Err(refusal(
+                "a recorded Solver would repeat dropout's masks; record a Trainer, whose steps renew them",
+            ));
+        }
         Recorder::new(encoder, executable, Script::of(&code.system))
     }
 }
@@ -168,6 +173,12 @@ impl<'a> Recorder<'a> {
         executable: &'a mut Executable,
         script: Script<'a>,
     ) -> Result<Self> {
+        if script
+            .system
+            .is_some_and(|system| system.ports.scales.is_some() && !system.ports.criterion.weights.is_empty())
+        {
+            return Err(refusal("class weights need the labels on the host, and so cannot be recorded"));
+        }
         match executable {
             Executable::Gpu(player) => Ok(Self { encoder, player, script }),
             Executable::Cpu(_) => Err(refusal(NO_GPU)),

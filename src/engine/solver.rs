@@ -11,6 +11,7 @@ use crate::model::Model;
 use crate::program::{Location, Program, SlotId, Writer};
 use crate::system::System;
 use crate::system::batch::Batch;
+use crate::system::noise::RANGE;
 use crate::system::ports::{Piece, pieces};
 use crate::system::scaling::MOST_HALVINGS;
 
@@ -20,6 +21,8 @@ use crate::system::scaling::MOST_HALVINGS;
 pub struct Solver {
     pub(crate) variants: Variants<StepProgram>,
     pub(crate) last: Option<Batch>,
+    /// The batches whose gradients have been asked for. Each has had masks of its own from dropout.
+    batches: u64,
 }
 
 /// The program of one step.
@@ -82,7 +85,8 @@ impl Gradients {
 impl Solver {
     /// Plans and compiles. The solver takes its own copy of the weights.
     pub fn new(device: &Device, model: &Model, options: &Options) -> Result<Self> {
-        Self::for_key(device, Some(model.clone()), options, Key::usual(model, options)?)
+        let model = model.in_mode(options.mode)?;
+        Self::for_key(device, Some(model.clone()), options, Key::usual(&model, options)?)
     }
 
     /// Like [`Solver::new`], but compiles for data like this, and not for the model's own lengths and plain targets.
@@ -107,11 +111,13 @@ impl Solver {
         Ok(Self {
             variants: Variants::new(model, Store::new(device), options, key, StepProgram::compile)?,
             last: None,
+            batches: 0,
         })
     }
 
     /// The loss and the gradients for a batch. With [`Loss::OutputGradient`](crate::Loss), `target`
-    /// is ∂loss/∂output. The same batch gives the same bits.
+    /// is ∂loss/∂output. The same batch gives the same bits, but that dropout in
+    /// [`Mode::Train`](crate::Mode) draws new masks for each call. The stored statistics of batch norm stay as they are.
     pub fn gradients(&mut self, input: &Array, target: &Array) -> Result<Gradients> {
         self.gradients_named(&input.into(), &target.into())
     }
@@ -119,6 +125,7 @@ impl Solver {
     /// The same for several inputs or outputs. The loss is the sum over the outputs that have a target.
     pub fn gradients_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Gradients> {
         let batch = self.variants.batch(inputs, targets)?;
+        self.batches += 1;
         let sums = self.solve(&batch)?;
         let round = |(name, shape, values): (&str, Vec<usize>, Option<&[f64]>)| {
             (name.to_owned(), Array::from_fn(shape, |at| values.map_or(0.0, |values| values[at] as f32)))
@@ -161,11 +168,19 @@ impl Solver {
         Statistics::new(system, &program, executable.capacity(), dispatches, executable.bytes())
     }
 
+    /// The step of dropout for the last gradients, or else for the first.
+    pub(crate) fn noise_step(&self) -> f32 {
+        (self.batches.saturating_sub(1) % RANGE as u64) as f32
+    }
+
     pub(crate) fn solve(&mut self, batch: &Batch) -> Result<Sums> {
         batch.require_labels()?;
         self.last = None;
+        let step = self.noise_step();
         let Variant { code: StepProgram { system, program }, executable, .. } =
             self.variants.select(Key::of(batch), (&batch.inputs, batch.rows), StepProgram::compile)?;
+        system.require_statistics(batch.rows, executable.capacity())?;
+        system.ports.noise.iter().try_for_each(|noise| executable.write(noise.step, &[step]))?;
         let mut halvings = 0.0;
         let sums = loop {
             system.scale.iter().try_for_each(|scale| executable.write(scale.halvings, &[halvings]))?;

@@ -42,14 +42,14 @@ impl Key {
 }
 
 impl Model {
-    /// This model at the lengths of some data, and that data as a batch.
+    /// This model in the options' mode and at the lengths of some data, and that data as a batch.
     pub(crate) fn batch(
         &self,
         options: &Options,
         inputs: &Arrays,
         targets: &Arrays,
     ) -> Result<(Self, Batch)> {
-        let (model, inputs) = (self.bound_to(inputs)?, self.arrange(inputs)?);
+        let (model, inputs) = (self.in_mode(options.mode)?.bound_to(inputs)?, self.arrange(inputs)?);
         let graph = model.graph_for(&model.shapes_of(&inputs)?)?;
         Ok((model, Batch::new(graph, options.loss, inputs, targets)?))
     }

@@ -45,15 +45,26 @@ impl Dataset {
         Ends { input: End::plain(row(self.input.row_shape())), output: End::plain(output) }
     }
 
-    /// The same, with the scaling that standardises a table's columns, a regression's targets included.
-    pub(crate) fn standardised_ends(&self) -> Ends {
-        let (mut ends, Schema { columns, targets, .. }) = (self.ends(), &self.schema);
+    /// The same, with the scaling that standardises a table's quantities and a regression's targets.
+    pub(crate) fn standardised_ends(&self, scales_arrays: bool) -> Ends {
+        let (mut ends, Schema { columns, features, .. }) = (self.ends(), &self.schema);
         if let (Some(InputRows::Array(table)), Some(_)) = (self.input.main(), columns) {
-            ends.input.scaling = Some(Scaling::of(table));
+            let inputs = features.iter().flatten().flat_map(|feature| feature.inputs(""));
+            let quantities = inputs.map(|(_, is_quantity)| is_quantity).chain(std::iter::repeat(true));
+            ends.input.scaling =
+                Some(Scaling::of(table).only(&Vec::from_iter(quantities.take(ends.input.shape[0]))));
         }
-        ends.output.scaling =
-            (targets.is_some() && !classifies(self.loss)).then(|| Scaling::of(&self.target));
+        ends.output.scaling = self.target_scaling(scales_arrays);
         ends
+    }
+
+    /// A table's targets are scaled column by column. An array's may be pixels, and are scaled as one.
+    pub(crate) fn target_scaling(&self, scales_arrays: bool) -> Option<Scaling> {
+        match &self.schema.targets {
+            _ if classifies(self.loss) || self.target.values().is_empty() => None,
+            Some(_) => Some(Scaling::of(&self.target)),
+            None => Scaling::if_extreme(&self.target).filter(|_| scales_arrays),
+        }
     }
 
     /// The outputs that a new last layer needs, where they lie along this axis of an output row of this rank.

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use anyhow::Result;
 
-use super::record::{Fingerprint, Score};
+use super::record::Fingerprint;
 use crate::base::Arrays;
 use crate::data::dataset::Dataset;
 use crate::data::inputs::InputRows;
@@ -64,12 +64,14 @@ pub(crate) struct BatchCut {
     pub size: usize,
     /// Whether the model mixes the rows of a batch, and so takes no short one.
     pub exact: bool,
+    /// Otherwise, the fewest rows that it takes.
+    pub least: usize,
 }
 
 impl BatchCut {
     /// The batches in one pass over `rows` examples.
     pub(crate) fn count(self, rows: usize) -> usize {
-        if self.exact { rows / self.size } else { rows.div_ceil(self.size) }
+        rows / self.size + usize::from(!self.exact && rows % self.size >= self.least)
     }
 
     pub(crate) fn cut(self, rows: &[usize]) -> Vec<&[usize]> {
@@ -87,18 +89,17 @@ pub(crate) fn shuffled(count: usize, seed: u64, epoch: usize) -> Vec<usize> {
 }
 
 /// The loss and the accuracy over all the examples, with the trainer's present weights.
-pub(crate) fn score(trainer: &mut Trainer, examples: &dyn Examples, batching: BatchCut) -> Result<Score> {
-    let evaluation = match examples.whole().filter(|_| !batching.exact) {
-        Some((inputs, targets)) => trainer.evaluate_named(&inputs, &targets)?,
-        None => {
-            let part = |rows| {
-                examples
-                    .batch(rows)
-                    .and_then(|(inputs, targets)| Ok(trainer.evaluate_named(&inputs, &targets)?))
-            };
-            let all = Vec::from_iter(0..examples.count());
-            Evaluation::joined(&batching.cut(&all).into_iter().map(part).collect::<Result<Vec<_>>>()?)
-        }
+pub(crate) fn score(
+    trainer: &mut Trainer,
+    examples: &dyn Examples,
+    batching: BatchCut,
+) -> Result<Evaluation> {
+    if let Some((inputs, targets)) = examples.whole().filter(|_| !batching.exact) {
+        return Ok(trainer.evaluate_named(&inputs, &targets)?);
+    }
+    let part = |rows| {
+        examples.batch(rows).and_then(|(inputs, targets)| Ok(trainer.evaluate_named(&inputs, &targets)?))
     };
-    Ok(Score { loss: evaluation.loss, accuracy: evaluation.accuracy })
+    let (all, batching) = (Vec::from_iter(0..examples.count()), BatchCut { least: 1, ..batching });
+    Ok(Evaluation::joined(&batching.cut(&all).into_iter().map(part).collect::<Result<Vec<_>>>()?))
 }

@@ -5,18 +5,22 @@ use anyhow::Result;
 use crate::base::text;
 use crate::data::dataset::Dataset;
 use crate::data::messages::Notices;
-use crate::data::targets::classifies;
 use crate::model::Model;
 
-/// A new head's outputs start at about 1, and the default rate takes long to reach targets beyond this.
-const LARGE_TARGET: f32 = 20.0;
-
-pub(crate) fn replace(old: &Model, data: &Dataset, seed: u64, notices: &Notices) -> Result<Model> {
-    let mut new = old.clone();
+/// Also returns the names of the new parameters. If `is_scaled`, a regression's head works in standardised units.
+pub(crate) fn replace(
+    old: &Model,
+    data: &Dataset,
+    seed: u64,
+    is_scaled: bool,
+    notices: &Notices,
+) -> Result<(Model, Vec<String>)> {
+    let (mut new, mut names) = (old.clone(), Vec::new());
     new.replace_head(data.head_width(head_axis(old)?, old.output_shape().len()), seed)?;
 
     for (name, before) in old.parameters() {
         if let Some(after) = new.parameter(name).filter(|&after| after != before) {
+            names.push(name.to_owned());
             notices.tell(format_args!(
                 "{name} is new, with the shape {:?} in place of {:?}",
                 after.shape(),
@@ -30,13 +34,13 @@ pub(crate) fn replace(old: &Model, data: &Dataset, seed: u64, notices: &Notices)
     if !removed.is_empty() {
         notices.tell(format_args!("removed after the last layer: {}", text::names(&removed)));
     }
-    let largest = data.target.values().iter().fold(0.0, |largest, value| value.abs().max(largest));
-    if !classifies(data.loss) && largest > LARGE_TARGET {
-        notices.tell(format_args!(
-            "the targets reach {largest}, and a new head is not scaled to them; standardise them, or raise --lr"
-        ));
+    if let Some(scaling) = data
+        .target_scaling(true)
+        .filter(|own| is_scaled && (own.mean.values().len() == 1 || new.output_shape().len() == 1))
+    {
+        new.scale_output(&scaling.deviation, &scaling.mean)?;
     }
-    Ok(new)
+    Ok((new, names))
 }
 
 /// The axis of an output row that counts the head's outputs, found by trying a head of a telling size.

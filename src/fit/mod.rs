@@ -4,15 +4,19 @@
 //! in epochs that can be stopped and resumed. A [`Prediction`] reads the result's outputs as classes or numbers.
 //! As in [`data`](crate::data), nothing is printed, and messages call a setting by the command's flag.
 
+mod augment;
 mod ends;
 mod examples;
 mod head;
+mod log;
+mod page;
 mod picture;
 mod plan;
 mod prediction;
 mod random;
 mod recipe;
 mod record;
+mod resume;
 mod run;
 mod scaling;
 mod source;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
+use super::augment::Augmentation;
 use super::examples::{BatchCut, Examples};
 use super::record::{Fingerprint, Settings};
 use super::task::Task;
@@ -14,6 +15,8 @@ use crate::data::messages::Notices;
 use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
 use crate::engine::train::Training;
+use crate::graph::Mode;
+use crate::model::Model;
 
 /// The device counts steps exactly up to here.
 const MOST_STEPS: u64 = 1 << 24;
@@ -37,11 +40,35 @@ pub struct RunOptions {
     pub resume: bool,
     /// Discards the checkpoint; with `resume`, accepts a new rate, clipping norm or weight decay instead.
     pub force: bool,
+    /// Stops after this many epochs with no lower loss on the task's validation rows.
+    pub patience: Option<usize>,
+    /// Mirrors a random half of the training images, left to right.
+    pub flip: bool,
+    /// Crops each training image at random from itself with a black border of this many pixels.
+    pub crop: usize,
+    /// Gives the layers that the options choose [adapters](crate::Model::add_adapters) of this rank, and trains only
+    /// those and any new head.
+    pub lora_rank: Option<usize>,
+    /// Their alpha. By default it is the rank.
+    pub lora_alpha: Option<f64>,
 }
 
 impl Default for RunOptions {
     fn default() -> Self {
-        Self { epochs: 10, seed: 0, cosine: true, checkpoint: None, log: None, resume: false, force: false }
+        Self {
+            epochs: 10,
+            seed: 0,
+            cosine: true,
+            checkpoint: None,
+            log: None,
+            resume: false,
+            force: false,
+            patience: None,
+            flip: false,
+            crop: 0,
+            lora_rank: None,
+            lora_alpha: None,
+        }
     }
 }
 
@@ -50,6 +77,9 @@ impl Default for RunOptions {
 pub(super) struct RunPlan<'a> {
     pub examples: &'a dyn Examples,
     pub test: Option<&'a dyn Examples>,
+    pub validation: Option<&'a dyn Examples>,
+    pub patience: Option<usize>,
+    pub augmentation: Option<Augmentation>,
     pub epochs: usize,
     pub batches: BatchCut,
     pub seed: u64,
@@ -58,17 +88,33 @@ pub(super) struct RunPlan<'a> {
 }
 
 impl<'a> RunPlan<'a> {
-    pub(super) fn new(task: &'a Task, batch: usize, run: &RunOptions, notices: &Notices) -> Result<Self> {
+    pub(super) fn new(
+        task: &'a Task,
+        model: &Model,
+        batch: usize,
+        run: &RunOptions,
+        notices: &Notices,
+    ) -> Result<Self> {
         ensure!(run.epochs > 0, Error::Options("a run needs at least one epoch".to_owned()));
         ensure!(
             !run.resume || run.checkpoint.is_some(),
             Error::Options("there is no checkpoint to resume from; name its file".to_owned())
         );
+        ensure!(
+            run.patience.is_none_or(|epochs| epochs > 0 && task.validation.is_some()),
+            Error::Usage(
+                "--patience counts one or more epochs, and needs rows to judge them by: give --validation"
+                    .to_owned()
+            )
+        );
         let plan = Self {
+            validation: task.validation.as_ref().map(|rows| rows as _),
+            patience: run.patience,
+            augmentation: Augmentation::new(model, &task.data, run)?,
             examples: &task.data,
             test: task.test.as_ref().map(|test| test as _),
             epochs: run.epochs,
-            batches: batches(task, batch, notices)?,
+            batches: batches(task, model, batch, notices)?,
             seed: run.seed,
             checkpoint: run.checkpoint.clone(),
             log: run.log.clone(),
@@ -81,6 +127,11 @@ impl<'a> RunPlan<'a> {
         Ok(plan)
     }
 
+    /// Whether the trainer keeps the examples, so that a step needs only their numbers.
+    pub(super) fn is_loaded(&self) -> bool {
+        self.augmentation.is_none() && self.examples.whole().is_some()
+    }
+
     pub(super) fn steps_per_epoch(&self) -> usize {
         self.batches.count(self.examples.count())
     }
@@ -90,10 +141,16 @@ impl<'a> RunPlan<'a> {
     }
 
     /// What a resumed run must share with the one that it continues. The device is free to change.
-    pub(super) fn settings(&self, task: &Task, options: &Options, training: &Training) -> Result<Settings> {
+    pub(super) fn settings(
+        &self,
+        task: &Task,
+        options: &Options,
+        training: &Training,
+        run: &RunOptions,
+    ) -> Result<Settings> {
         let model = &task.model;
-        let graph = match &task.recipe {
-            Some(recipe) => recipe.clone(),
+        let graph = match task.recipe() {
+            Some(recipe) => recipe,
             None => Fingerprint::default().bytes(&model.to_onnx()?).finish(),
         };
         let weights =
@@ -102,6 +159,14 @@ impl<'a> RunPlan<'a> {
         // What the command cannot set is listed only where it differs, so that its checkpoints all match.
         let usual = Training::new(training.optimizer, training.learning_rate);
         let own_cosine = training.cosine_steps.filter(|&steps| steps != self.steps());
+        let groups = Vec::from_iter(training.groups.iter().map(|group| {
+            let decay = group.weight_decay.unwrap_or(training.weight_decay);
+            format!(
+                "{}:lr={},decay={decay}",
+                group.pattern,
+                (group.rate_factor * training.learning_rate) as f32
+            )
+        }));
         let all = [
             ("the model", Some(graph)),
             ("the initial weights", Some(weights.finish())),
@@ -123,25 +188,48 @@ impl<'a> RunPlan<'a> {
             ("--terms", options.terms.map(|terms| terms.to_string())),
             ("--params", Some(options.parameters.join(" ")).filter(|patterns| !patterns.is_empty())),
             ("--train-last", options.last_layers.map(|count| count.to_string())),
+            ("the validation data", self.validation.map(|rows| rows.fingerprint()).transpose()?),
+            ("--patience", self.patience.map(|epochs| epochs.to_string())),
+            ("--mode", (options.mode == Mode::Train).then(|| "train".to_owned())),
+            (
+                "the seed of dropout",
+                (options.mode == Mode::Train && options.seed != self.seed).then(|| options.seed.to_string()),
+            ),
+            (
+                "--label-smoothing",
+                (options.label_smoothing > 0.0).then(|| options.label_smoothing.to_string()),
+            ),
+            (
+                "--class-weights",
+                (!options.class_weights.is_empty()).then(|| format!("{:?}", options.class_weights)),
+            ),
+            ("--warmup", (training.warmup_steps > 0).then(|| training.warmup_steps.to_string())),
+            ("--group", (!groups.is_empty()).then(|| groups.join(" "))),
+            ("--ema", training.average.map(|decay| decay.to_string())),
+            ("--flip", run.flip.then(|| "given".to_owned())),
+            ("--crop", (run.crop > 0).then(|| run.crop.to_string())),
+            ("--lora", run.lora_rank.map(|rank| rank.to_string())),
+            ("--lora-alpha", run.lora_alpha.map(|alpha| alpha.to_string())),
         ];
         Ok(all.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect())
     }
 }
 
 /// Batches of `size` rows, or of all the rows if those are fewer and the model is free to take them.
-fn batches(task: &Task, mut size: usize, notices: &Notices) -> Result<BatchCut> {
-    let Task { model, data, test, .. } = task;
+fn batches(task: &Task, model: &Model, mut size: usize, notices: &Notices) -> Result<BatchCut> {
+    let Task { data, test, validation, .. } = task;
     if data.is_indivisible {
         notices.tell(
             "an input has no row for each example, and ties the rows together: each step takes all the data",
         );
-        return Ok(BatchCut { size: 1, exact: true });
+        return Ok(BatchCut { size: 1, exact: true, least: 1 });
     }
     if model.fixed_batch().is_none() {
         size = size.min(data.rows().max(1));
     }
     let exact = model.mixes_rows();
-    for (name, data) in std::iter::once(("training", data)).chain(test.iter().map(|test| ("test", test))) {
+    let sets = [("training", Some(data)), ("validation", validation.as_ref()), ("test", test.as_ref())];
+    for (name, data) in sets.into_iter().filter_map(|(name, data)| Some((name, data?))) {
         let (rows, targets) = (data.rows(), data.target.rows());
         ensure!(rows > 0, "the {name} data has no rows");
         ensure!(rows == targets, "the {name} data has {rows} inputs, but {targets} targets");
@@ -154,7 +242,13 @@ fn batches(task: &Task, mut size: usize, notices: &Notices) -> Result<BatchCut> 
             _ => {}
         }
     }
-    Ok(BatchCut { size, exact })
+    let needs_two =
+        !exact && size > 1 && model.graph(size)?.thinnest_norm().is_some_and(|(_, count)| count == 1);
+    if needs_two && data.rows() % size == 1 {
+        notices
+            .tell("batch norm has no statistics for a batch of one row: each epoch leaves out the last row");
+    }
+    Ok(BatchCut { size, exact, least: 1 + usize::from(needs_two) })
 }
 
 /// The steps between two looks at the loss, which are also where a run can stop. A look waits

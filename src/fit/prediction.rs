@@ -108,7 +108,13 @@ impl Prediction {
             OutputMeaning::TwoClasses => usize::from(row[0] > 0.0),
             OutputMeaning::Labels | OutputMeaning::Numbers => return None,
         };
-        Some(self.classes().map_or(Cell::Count(number), |names| Cell::Text(names[number].clone())))
+        let Some(name) = self.classes().map(|names| &names[number]) else { return Some(Cell::Count(number)) };
+        Some(
+            name.parse()
+                .ok()
+                .filter(|_| self.schema.numbered)
+                .map_or(Cell::Text(name.clone()), Cell::Integer),
+        )
     }
 
     /// The [`header`](Self::header) and the [`rows`](Self::rows) as CSV.

@@ -8,11 +8,15 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use super::ends::{End, Ends};
 use crate::base::Array;
 use crate::base::limits::{MAX_RECIPE_DEPTH, MAX_RECIPE_WEIGHTS};
+use crate::data::schema::Schema;
 use crate::model::Model;
 use crate::model::builder::{Builder, Value};
 
 /// However many blocks add to a sum, they start with about the variance of this many.
 const UNDAMPED_BLOCKS: usize = 16;
+/// The longest side that a convolutional network's last layer sees, and that its images get by default.
+const HEAD_SIDE: usize = 8;
+const IMAGE_SIDE: usize = 64;
 const KEYS: [&str; 4] = ["width", "depth", "inputs", "outputs"];
 
 /// A kind of network. A new one is a row of [`FAMILIES`] and a function.
@@ -25,14 +29,31 @@ struct Family {
     pairs: bool,
     /// Whether each block adds to a running sum, which grows with their number.
     sums: bool,
+    /// Whether it takes images, as `[channels, height, width]`, and not lists.
+    convolves: bool,
     /// Adds the layers, given the hidden widths and the number of outputs.
     layers: fn(&mut Builder, Value, &[usize], usize) -> Value,
 }
 
-static FAMILIES: [Family; 3] = [
-    Family { name: "mlp", takes_list: true, pairs: false, sums: false, layers: mlp },
-    Family { name: "residual", takes_list: false, pairs: false, sums: true, layers: residual },
-    Family { name: "orthogonal", takes_list: false, pairs: true, sums: false, layers: orthogonal },
+static FAMILIES: [Family; 4] = [
+    Family { name: "mlp", takes_list: true, pairs: false, sums: false, convolves: false, layers: mlp },
+    Family {
+        name: "residual",
+        takes_list: false,
+        pairs: false,
+        sums: true,
+        convolves: false,
+        layers: residual,
+    },
+    Family {
+        name: "orthogonal",
+        takes_list: false,
+        pairs: true,
+        sums: false,
+        convolves: false,
+        layers: orthogonal,
+    },
+    Family { name: "cnn", takes_list: true, pairs: false, sums: false, convolves: true, layers: cnn },
 ];
 
 /// Linear layers with ReLU between them, and none after the last.
@@ -63,6 +84,38 @@ fn orthogonal(b: &mut Builder, x: Value, hidden: &[usize], outputs: usize) -> Va
         x = b.max_min(x);
     }
     b.linear("head", x, outputs)
+}
+
+/// Stages of convolution, batch norm, ReLU and pooling, and then dropout and a linear layer.
+fn cnn(b: &mut Builder, mut x: Value, channels: &[usize], outputs: usize) -> Value {
+    let halved = |b: &mut Builder, pool: &str, x: Value| {
+        let window = [2, 3].map(|axis| b.shape(x).get(axis).map_or(1, |&side| side.min(2) as i64));
+        b.op(pool, &[x], &[("kernel_shape", window.into()), ("strides", window.into())])
+    };
+    for (number, &width) in (1..).zip(channels) {
+        x = b.convolution(&format!("conv{number}"), x, width, 1);
+        x = b.batch_norm(&format!("bn{number}"), x);
+        x = b.relu(x);
+        x = halved(b, "MaxPool", x);
+    }
+    while b.shape(x).iter().skip(2).any(|&side| side > HEAD_SIDE) {
+        x = halved(b, "AveragePool", x);
+    }
+    x = b.reshape(x, &[0, -1]);
+    x = b.dropout(x, 0.25);
+    b.linear("head", x, outputs)
+}
+
+/// Brings rows of this shape to `[channels, height, width]`.
+fn channels_first(b: &mut Builder, x: Value, row: &[usize]) -> Result<Value> {
+    Ok(match *row {
+        [height, width] => b.reshape(x, &[0, 1, height as i64, width as i64]),
+        [(5..), _, ..=4] => b.op("Transpose", &[x], &[("perm", [0, 3, 1, 2].into())]),
+        [_, _, _] => x,
+        _ => {
+            bail!("cnn takes images, with a height and a width, but a row of the data has the shape {row:?}")
+        }
+    })
 }
 
 #[derive(Clone, Debug)]
@@ -123,17 +176,30 @@ fn size(text: &str) -> Result<usize> {
 }
 
 impl Recipe {
+    pub(crate) fn convolves(&self) -> bool {
+        self.family.convolves
+    }
+
+    /// What is known of the model before its data is read.
+    pub(crate) fn schema(&self, has_images: bool) -> Schema {
+        let (longest_side, class_count) =
+            (self.convolves().then_some(IMAGE_SIDE), self.outputs.filter(|_| !has_images));
+        Schema { longest_side, class_count, ..Schema::default() }
+    }
+
     /// Builds the model. Its ends have the sizes that the keys give, or else the data's, or else
     /// the first and last hidden widths.
     pub(crate) fn build(&self, data: Option<Ends>, seed: u64) -> Result<Model> {
         let (first, last) = (self.hidden[0], self.hidden[self.hidden.len() - 1]);
-        let data = data.unwrap_or(Ends { input: End::plain(vec![first]), output: End::plain(vec![last]) });
+        let row = if self.convolves() { vec![3, IMAGE_SIDE, IMAGE_SIDE] } else { vec![first] };
+        let data = data.unwrap_or(Ends { input: End::plain(row), output: End::plain(vec![last]) });
         let End { shape: input, scaling: input_scaling } = data.input.sized(self.inputs);
         let End { shape: output, scaling: output_scaling } = data.output.sized(self.outputs);
         let [inputs, outputs] = [&input, &output].map(|row| row.iter().product::<usize>());
         ensure!(inputs > 0 && outputs > 0, "the data's rows are empty");
-        let widths = [&[inputs], &self.hidden[..], &[outputs]].concat();
-        let weights: f64 = widths.windows(2).map(|pair| pair[0] as f64 * pair[1] as f64).sum();
+        let (start, taps) = if self.convolves() { (3, 9.0) } else { (inputs, 1.0) };
+        let widths = [&[start], &self.hidden[..], &[outputs]].concat();
+        let weights: f64 = widths.windows(2).map(|pair| taps * pair[0] as f64 * pair[1] as f64).sum();
         ensure!(
             weights <= MAX_RECIPE_WEIGHTS as f64,
             "with {inputs} inputs and {outputs} outputs, the recipe is over the limit of {MAX_RECIPE_WEIGHTS} weights"
@@ -141,7 +207,9 @@ impl Recipe {
 
         let mut b = Builder::new(seed);
         let mut x = b.input("input", &input);
-        if input.len() > 1 {
+        if self.convolves() {
+            x = channels_first(&mut b, x, &input)?;
+        } else if input.len() > 1 {
             x = b.reshape(x, &[0, -1]);
         }
         x = input_scaling.map_or(x, |scaling| scaling.standardise(&mut b, x));

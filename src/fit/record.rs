@@ -1,16 +1,14 @@
 //! What a run has done so far, and with which settings. A checkpoint carries it as its notes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::base::Array;
 use crate::data::versioned;
-use crate::data::write::{Cell, write_csv};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 /// Opens a value that only says whether two things are the same.
 const FINGERPRINT: &str = "crc32:";
 
@@ -24,6 +22,9 @@ pub(crate) struct RunRecord {
     pub history: Vec<Epoch>,
     /// The epoch under way.
     pub current: Tally,
+    /// Whether the run began with notes of version 1, and so goes on by that version's rules for targets.
+    #[serde(skip)]
+    pub is_version_1: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,13 +39,6 @@ impl Tally {
     pub(crate) fn mean_loss(&self) -> f64 {
         self.loss / self.rows as f64
     }
-}
-
-/// A result on the test data.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Score {
-    pub loss: f64,
-    pub accuracy: Option<f64>,
 }
 
 /// One finished epoch. The counts of steps are from the start of the run.
@@ -65,15 +59,28 @@ pub struct Epoch {
     pub test_loss: Option<f64>,
     /// A classifier's share of right answers on the test data, from 0 to 1.
     pub test_accuracy: Option<f64>,
+    /// The same two for the rows that are held out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub validation_loss: Option<f64>,
+    /// See [`validation_loss`](Self::validation_loss).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub validation_accuracy: Option<f64>,
 }
 
 impl RunRecord {
     pub(crate) fn from_notes(notes: &str) -> Result<Self> {
-        versioned::read(notes, VERSION)
+        let (record, version) = versioned::read(notes, VERSION)?;
+        Ok(Self { is_version_1: version == 1, ..record })
     }
 
     pub(crate) fn to_notes(&self) -> Result<String> {
-        versioned::write(self, VERSION)
+        versioned::write(self, if self.is_version_1 { 1 } else { VERSION })
+    }
+
+    /// The first epoch with the least validation loss.
+    pub(crate) fn best(&self) -> Option<&Epoch> {
+        let losses = self.history.iter().filter_map(|epoch| Some((epoch, epoch.validation_loss?)));
+        losses.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(epoch, _)| epoch)
     }
 
     /// The name of each setting that is not as in `now`, and a phrase that says how.
@@ -89,25 +96,6 @@ impl RunRecord {
             (then != now).then_some((name.as_str(), phrase))
         };
         names.into_iter().filter_map(difference).collect()
-    }
-
-    /// Writes the whole log afresh, so that it has each finished epoch once, however the run was broken.
-    pub(crate) fn write_log(&self, path: &Path) -> Result<()> {
-        let header =
-            ["epoch", "steps", "skipped_steps", "learning_rate", "loss", "test_loss", "test_accuracy"];
-        let optional = |value: Option<f64>| value.map_or(Cell::Text(String::new()), Cell::Double);
-        let row = |epoch: &Epoch| {
-            [
-                Cell::Count(epoch.epoch),
-                Cell::Count(epoch.steps as usize),
-                Cell::Count(epoch.skipped_steps as usize),
-                Cell::Single(epoch.learning_rate as f32),
-                Cell::Double(epoch.loss),
-                optional(epoch.test_loss),
-                optional(epoch.test_accuracy),
-            ]
-        };
-        write_csv(path, &header, self.history.iter().map(row))
     }
 }
 

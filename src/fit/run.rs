@@ -5,22 +5,27 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::examples;
+use super::examples::{self, Examples};
+use super::log::Log;
 use super::plan::{RunOptions, RunPlan, stretch};
 use super::record::{Epoch, RunRecord, Settings};
+use super::scaling::Scaling;
 use super::task::Task;
 use crate::backend::device::Device;
 use crate::base::{self, Arrays, Error};
+use crate::data::dataset::Dataset;
 use crate::data::messages::{Notices, typed};
-use crate::data::schema::Schema;
+use crate::data::schema::{self, Schema};
+use crate::data::targets::classifies;
 use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
-use crate::engine::train::{Progress, Trainer, Training};
+use crate::engine::train::{Evaluation, Progress, Trainer, Training, checkpoint};
 use crate::engine::variants::Key;
 use crate::model::Model;
+use crate::system::loss::Loss;
 
-/// The settings that `--force` may change in the middle of a run.
-const ADJUSTABLE: [&str; 3] = ["--lr", "--clip", "--weight-decay"];
+/// A loss this many times that of an untrained model counts as diverging.
+const DIVERGING: f64 = 10.0;
 
 /// Where a [`Run`] stands, each time that it looks at the loss.
 #[derive(Clone, Debug)]
@@ -42,15 +47,18 @@ pub struct RunProgress {
 /// and on the same device ends with the same bits as an unbroken one.
 #[derive(Debug)]
 pub struct Run<'a> {
-    plan: RunPlan<'a>,
+    pub(super) plan: RunPlan<'a>,
     pub(super) trainer: Trainer,
     pub(super) record: RunRecord,
     /// What the trained model is to remember of its data.
-    schema: Schema,
+    pub(super) schema: Schema,
     /// The steps between two looks at the loss.
     stretch: usize,
-    /// The step of the checkpoint on disk.
-    saved: Option<u64>,
+    /// The step of the checkpoint on disk, and whether its loss is within the limit.
+    pub(super) saved: Option<(u64, bool)>,
+    /// Weights with a greater loss are diverging, and at an epoch's end do not replace the checkpoint.
+    pub(super) loss_limit: f64,
+    pub(super) log: Option<Log>,
 }
 
 impl<'a> Run<'a> {
@@ -71,22 +79,56 @@ impl<'a> Run<'a> {
                 data.loss, options.loss
             )));
         }
-        let start = || {
-            let plan = RunPlan::new(task, options.batch, run, notices)?;
-            let options = Options { batch: plan.batches.size, ..options.clone() };
-            let cosine_steps = if run.cosine { Some(plan.steps()) } else { training.cosine_steps };
-            let training = Training { cosine_steps, stop_on_bad_loss: true, ..training.clone() };
-            let settings = plan.settings(task, &options, &training)?;
-            let (inputs, targets) = plan.examples.batch(&Vec::from_iter(0..options.batch))?;
-            let (model, first) = task.model.batch(&options, &inputs, &targets)?;
-            let trainer = Trainer::for_key(device, &model, &options, &training, Key::of(&first))?;
-            let stretch = stretch(device.info(), &trainer.statistics(), options.batch);
-            let mut started = Self::with_trainer(plan, trainer, settings, stretch)?;
-            started.schema = task.data.schema.clone();
-            started.pick_up(run, notices)?;
-            Ok(started)
-        };
-        start().map_err(typed)
+        Self::start(device, task, options, training, run, notices).map_err(typed)
+    }
+
+    fn start(
+        device: &Device,
+        task: &'a Task,
+        options: &Options,
+        training: &Training,
+        run: &RunOptions,
+        notices: &Notices,
+    ) -> Result<Self> {
+        let notes = run.checkpoint.as_deref().filter(|_| run.resume).and_then(checkpoint::notes_of);
+        let is_version_1 =
+            notes.is_some_and(|notes| RunRecord::from_notes(&notes).is_ok_and(|saved| saved.is_version_1));
+        let task = if is_version_1 { task.as_in_version_1()? } else { task };
+        task.model.mode_notices(options.mode).iter().for_each(|notice| notices.tell(notice));
+        let mut model = task.model.in_mode(options.mode)?;
+        let plan = RunPlan::new(task, &model, options.batch, run, notices)?;
+        let mut options = Options { batch: plan.batches.size, ..options.clone() };
+        let cosine_steps = if run.cosine { Some(plan.steps()) } else { training.cosine_steps };
+        let training = Training { cosine_steps, stop_on_bad_loss: true, ..training.clone() };
+        let settings = plan.settings(task, &options, &training, run)?;
+
+        if let Some(rank) = run.lora_rank {
+            let graph = model.graph(options.batch)?;
+            let chosen = Vec::from_iter(
+                options.wanted(&graph)?.into_iter().map(|number| &graph.parameters[number].name),
+            );
+            let is_chosen =
+                |name: &str| chosen.iter().any(|own| *own == name) && task.head.iter().all(|own| own != name);
+            let size = (rank, run.lora_alpha.unwrap_or(rank as f64));
+            let adapters = model.adapt(is_chosen, !options.parameters.is_empty(), size, run.seed)?;
+            (options.parameters, options.last_layers) = ([adapters, task.head.clone()].concat(), None);
+        }
+        let (inputs, targets) = plan.examples.batch(&Vec::from_iter(0..options.batch))?;
+        let (model, first) = model.batch(&options, &inputs, &targets)?;
+        // A scaling in a model from elsewhere is a part of it, and is trained through as PyTorch would.
+        let is_ours = task.recipe().is_some()
+            || !task.head.is_empty()
+            || model.metadata(schema::KEY).is_some() && model.summary().producer.starts_with("nilgrad");
+        options.units =
+            Scaling::units_of(&first.graph).filter(|_| is_ours && !is_version_1 && !classifies(options.loss));
+        let trainer = Trainer::for_key(device, &model, &options, &training, Key::of(&first))?;
+        let stretch = stretch(device.info(), &trainer.statistics(), options.batch);
+        let mut started = Self::with_trainer(plan, trainer, settings, stretch)?;
+        (started.schema, started.record.is_version_1) = (task.data.schema.clone(), is_version_1);
+        started.loss_limit = DIVERGING
+            * started.trainer.evaluate_named(&inputs, &targets)?.loss.max(untrained_loss(&task.data));
+        started.pick_up(run, notices)?;
+        Ok(started)
     }
 
     pub(super) fn with_trainer(
@@ -95,14 +137,24 @@ impl<'a> Run<'a> {
         settings: Settings,
         stretch: usize,
     ) -> Result<Self> {
-        if let Some((inputs, targets)) = plan.examples.whole() {
+        if let Some((inputs, targets)) = plan.examples.whole().filter(|_| plan.is_loaded()) {
             trainer.load_named_data(&inputs, &targets)?;
         }
-        if let Some(test) = plan.test {
-            examples::score(&mut trainer, test, plan.batches).context("the test data")?;
+        for (name, data) in [("the validation data", plan.validation), ("the test data", plan.test)] {
+            data.map(|data| examples::score(&mut trainer, data, plan.batches)).transpose().context(name)?;
         }
+        let log = plan.log.clone().map(|path| Log::new(path, plan.validation.is_some()));
         let record = RunRecord { settings, ..RunRecord::default() };
-        Ok(Self { plan, trainer, record, schema: Schema::default(), stretch, saved: None })
+        Ok(Self {
+            plan,
+            trainer,
+            record,
+            schema: Schema::default(),
+            stretch,
+            saved: None,
+            loss_limit: f64::INFINITY,
+            log,
+        })
     }
 
     /// The rows in a step, which are no more than the data has.
@@ -125,9 +177,30 @@ impl<'a> Run<'a> {
         &self.record.history
     }
 
-    /// The model with its present weights. It remembers the loss and the data's names.
+    /// With rows for validation: the first epoch with the least loss on them so far.
+    pub fn best_epoch(&self) -> Option<&Epoch> {
+        self.record.best()
+    }
+
+    /// How a finished run's model does on its `validation` and `test` data, or else on its `training` data.
+    pub fn evaluations(&mut self) -> base::Result<Vec<(&'static str, Evaluation)>> {
+        let RunPlan { examples, validation, test, .. } = self.plan;
+        let training = Some(examples).filter(|_| validation.or(test).is_none());
+        let mut all = Vec::new();
+        for (name, data) in [("training", training), ("validation", validation), ("test", test)] {
+            all.extend(self.score(data).map_err(typed)?.map(|score| (name, score)));
+        }
+        Ok(all)
+    }
+
+    /// The name for each class number, where the classes have names.
+    pub fn classes(&self) -> Option<&[String]> {
+        self.schema.classes.as_deref()
+    }
+
+    /// The model of the [best epoch](Self::best_epoch), or else the present one. It remembers the loss and how its data is read.
     pub fn model(&mut self) -> base::Result<Model> {
-        let mut model = self.trainer.model()?;
+        let mut model = self.trainer.best_model()?;
         self.schema.store_in(&mut model).map_err(typed)?;
         Ok(model)
     }
@@ -137,56 +210,7 @@ impl<'a> Run<'a> {
         (self.record.history.len() * self.plan.steps_per_epoch() + self.record.current.steps) as u64
     }
 
-    /// Resumes from the checkpoint or discards it, as the options say.
-    fn pick_up(&mut self, run: &RunOptions, notices: &Notices) -> Result<()> {
-        let Some(path) = &run.checkpoint else { return Ok(()) };
-        let name = path.display();
-        match (path.exists(), run.resume) {
-            (true, true) => {
-                self.resume(path, run.force)?;
-                notices.tell(format_args!("resuming from {name}, after step {}", self.steps()));
-            }
-            (true, false) if run.force => {
-                std::fs::remove_file(path).with_context(|| format!("cannot remove {name}"))?;
-                notices.tell(format_args!("discarded {name}"));
-            }
-            (true, false) => bail!(
-                "{name} holds an unfinished run: add --resume to go on with it, or --force to discard it"
-            ),
-            (false, true) => {
-                notices.tell(format_args!("there is no {name}, so the run starts from the beginning"))
-            }
-            (false, false) => {}
-        }
-        Ok(())
-    }
-
-    /// Goes back to the checkpoint, which must have this run's settings.
-    pub(super) fn resume(&mut self, path: &Path, force: bool) -> Result<()> {
-        const ADVICE: &str = "repeat that run's command, or start afresh with --force and no --resume";
-        let notes = self.trainer.load_checkpoint(path).map_err(|error| anyhow!("{error}; {ADVICE}"))?;
-        let saved =
-            RunRecord::from_notes(&notes).with_context(|| format!("the notes in {}", path.display()))?;
-        let (names, phrases): (Vec<_>, Vec<_>) = saved.differences(&self.record.settings).into_iter().unzip();
-        let adjustable = names.iter().all(|name| ADJUSTABLE.contains(name));
-        ensure!(
-            names.is_empty() || force && adjustable,
-            "{} is from another run: {}; {}",
-            path.display(),
-            phrases.join("; "),
-            if adjustable { "add --force to go on with the new value" } else { ADVICE }
-        );
-        ensure!(
-            saved.history.len() <= self.plan.epochs && saved.current.steps < self.plan.steps_per_epoch(),
-            "{} is damaged: its place is beyond the end of the run",
-            path.display()
-        );
-        (self.record.history, self.record.current) = (saved.history, saved.current);
-        self.saved = Some(self.steps());
-        self.write_log()
-    }
-
-    /// Trains to the end of the last epoch. Every few steps it calls `report` and reads `stop`; if that is set,
+    /// Trains to the end of the last epoch, or until the patience runs out. Every few steps it calls `report` and reads `stop`; if that is set,
     /// it saves its place and returns [`Error::Interrupted`]. The checkpoint stays for the caller to remove, once
     /// the [`model`](Self::model) is safe.
     pub fn finish(&mut self, stop: &AtomicBool, mut report: impl FnMut(&RunProgress)) -> base::Result<()> {
@@ -194,8 +218,9 @@ impl<'a> Run<'a> {
     }
 
     fn train(&mut self, stop: &AtomicBool, report: &mut dyn FnMut(&RunProgress)) -> Result<()> {
-        let RunPlan { examples, epochs, batches, seed, .. } = self.plan;
-        for epoch in self.record.history.len() + 1..=epochs {
+        let RunPlan { examples, batches, seed, .. } = self.plan;
+        while !self.is_over() {
+            let epoch = self.record.history.len() + 1;
             let order = examples::shuffled(examples.count(), seed, epoch);
             let batches = batches.cut(&order);
             for part in batches[self.record.current.steps..].chunks(self.stretch) {
@@ -208,14 +233,17 @@ impl<'a> Run<'a> {
                 // Read once, so that a run never stops without having saved.
                 let stops = stop.load(Ordering::Relaxed) && steps < self.plan.steps();
                 if ends_epoch || stops {
-                    self.require_sound_weights(part[part.len() - 1])?;
+                    let is_sound = self.try_weights(part[part.len() - 1])?;
                     let finished = ends_epoch.then(|| self.close_epoch(&progress)).transpose()?;
-                    self.save()?;
+                    if is_sound || stops || self.is_over() {
+                        self.save(is_sound)?;
+                    }
+                    self.log.iter_mut().try_for_each(|log| log.update(&self.record.history, false))?;
                     if ends_epoch {
                         report(&RunProgress { finished, ..now });
                     }
                 }
-                if stops {
+                if stops && !self.is_over() {
                     let place = format!("interrupted after step {steps} of {}", self.plan.steps());
                     bail!(Error::Interrupted(match &self.plan.checkpoint {
                         Some(path) =>
@@ -225,24 +253,35 @@ impl<'a> Run<'a> {
                 }
             }
         }
-        Ok(())
+        Ok(self.trainer.return_to_best()?)
+    }
+
+    fn is_over(&self) -> bool {
+        let (done, best) = (self.record.history.len(), self.record.best().map_or(0, |best| best.epoch));
+        done >= self.plan.epochs || self.plan.patience.is_some_and(|patience| done - best >= patience)
+    }
+
+    /// A batch as the present epoch trains on it.
+    fn training_batch(&self, rows: &[usize]) -> Result<(Arrays, Arrays)> {
+        let (inputs, targets) = self.plan.examples.batch(rows)?;
+        let Some(augmentation) = &self.plan.augmentation else { return Ok((inputs, targets)) };
+        Ok((augmentation.apply(inputs, rows, self.plan.seed, self.record.history.len() + 1)?, targets))
     }
 
     /// Queues a step for each batch, and then waits for them all.
     fn take_steps(&mut self, batches: &[&[usize]]) -> Result<Progress> {
-        let examples = self.plan.examples;
         for rows in batches {
-            if examples.whole().is_some() {
+            if self.plan.is_loaded() {
                 self.trainer.step_on(rows)?;
             } else {
-                let (input, target) = examples.batch(rows)?;
+                let (input, target) = self.training_batch(rows)?;
                 self.trainer.step_named(&input, &target)?;
             }
         }
         let progress = self.trainer.progress()?;
         if let Some(step) = progress.bad_step {
             // The trainer has kept the weights as that step found them.
-            let (input, target) = examples.batch(batches[(step - self.steps() - 1) as usize])?;
+            let (input, target) = self.training_batch(batches[(step - self.steps() - 1) as usize])?;
             // This fails if an index out of range is the cause.
             self.trainer.evaluate_named(&input, &target).with_context(|| format!("step {step}"))?;
             return Err(self.diverged(&format!("at step {step}"), &input));
@@ -253,14 +292,19 @@ impl<'a> Run<'a> {
         Ok(progress)
     }
 
-    /// A step's loss is that of the weights before it. Those after the last step are tried here,
-    /// before they replace a good checkpoint.
-    fn require_sound_weights(&mut self, rows: &[usize]) -> Result<()> {
+    pub(super) fn loss_on(&mut self, rows: &[usize]) -> Result<f64> {
         let (input, target) = self.plan.examples.batch(rows)?;
-        if self.trainer.evaluate_named(&input, &target)?.loss.is_finite() {
-            return Ok(());
+        Ok(self.trainer.evaluate_named(&input, &target)?.loss)
+    }
+
+    /// A step's loss is that of the weights before it. Those after the last step are tried here, before they replace a
+    /// good checkpoint. Says whether a run could go on from them.
+    fn try_weights(&mut self, rows: &[usize]) -> Result<bool> {
+        let loss = self.loss_on(rows)?;
+        if loss.is_finite() {
+            return Ok(loss <= self.loss_limit);
         }
-        Err(self.diverged(&format!("after step {}", self.steps()), &input))
+        Err(self.diverged(&format!("after step {}", self.steps()), &self.plan.examples.batch(rows)?.0))
     }
 
     fn diverged(&mut self, when: &str, input: &Arrays) -> anyhow::Error {
@@ -269,15 +313,25 @@ impl<'a> Run<'a> {
             Ok(None) => "every layer's output is finite, so the loss itself overflows".to_owned(),
             Err(error) => format!("the first layer affected could not be found ({error})"),
         };
-        let remedy = match self.saved.zip(self.plan.checkpoint.as_ref()) {
-            Some((step, checkpoint)) => format!(
-                "{} keeps step {step}; go on from there with --resume --force and a lower --lr, or --clip",
-                checkpoint.display()
-            ),
+        let remedy = match self.saved.zip(self.plan.checkpoint.as_deref().map(Path::display)) {
+            Some(((step, true), checkpoint)) => {
+                format!(
+                    "{checkpoint} keeps step {step}; go on from there with --resume --force and a lower --lr, or --clip"
+                )
+            }
+            Some((_, checkpoint)) => {
+                format!(
+                    "{checkpoint} was diverging already; start afresh with --force alone and a lower --lr, or --clip"
+                )
+            }
             None => "Try a lower --lr, or --clip, and look for extreme values in the data".to_owned(),
         };
         let epoch = self.record.history.len() + 1;
         anyhow!("the loss is not finite {when} (epoch {epoch}): {origin}. No model is written. {remedy}")
+    }
+
+    fn score(&mut self, examples: Option<&dyn Examples>) -> Result<Option<Evaluation>> {
+        examples.map(|examples| examples::score(&mut self.trainer, examples, self.plan.batches)).transpose()
     }
 
     fn close_epoch(&mut self, progress: &Progress) -> Result<Epoch> {
@@ -288,30 +342,48 @@ impl<'a> Run<'a> {
             "no step of epoch {epoch} had a finite gradient, so nothing is learnt; \
              `nilgrad grad` names the parameters affected"
         );
-        let score = |test| examples::score(&mut self.trainer, test, self.plan.batches);
-        let score = self.plan.test.map(score).transpose()?;
+        let figures = |score: Option<Evaluation>| {
+            score.map_or((None, None), |score| {
+                (Some(score.loss).filter(|loss| loss.is_finite()), score.accuracy)
+            })
+        };
+        let (test_loss, test_accuracy) = figures(self.score(self.plan.test)?);
+        let (validation_loss, validation_accuracy) = figures(self.score(self.plan.validation)?);
         let finished = Epoch {
             epoch,
             steps: self.steps(),
             skipped_steps: progress.skipped_steps,
             learning_rate: progress.learning_rate,
             loss: std::mem::take(&mut self.record.current).mean_loss(),
-            test_loss: score.map(|score| score.loss).filter(|loss| loss.is_finite()),
-            test_accuracy: score.and_then(|score| score.accuracy),
+            test_loss,
+            test_accuracy,
+            validation_loss,
+            validation_accuracy,
         };
         self.record.history.push(finished.clone());
+        if self.record.best().is_some_and(|best| best.epoch == epoch) {
+            self.trainer.keep_as_best()?;
+        }
         Ok(finished)
     }
 
-    fn save(&mut self) -> Result<()> {
+    fn save(&mut self, is_sound: bool) -> Result<()> {
         if let Some(path) = &self.plan.checkpoint {
             self.trainer.save_checkpoint(path, &self.record.to_notes()?)?;
-            self.saved = Some(self.steps());
+            self.saved = Some((self.steps(), is_sound));
         }
-        self.write_log()
+        Ok(())
     }
+}
 
-    fn write_log(&self) -> Result<()> {
-        self.plan.log.as_ref().map_or(Ok(()), |path| self.record.write_log(path))
+/// About the loss of a model that has learnt nothing.
+fn untrained_loss(data: &Dataset) -> f64 {
+    let deviations = Scaling::of(&data.target).deviation;
+    let deviation = f64::from(deviations.values().iter().copied().fold(0.0, f32::max));
+    match data.loss {
+        Loss::Mse => deviation * deviation,
+        Loss::L1 | Loss::Huber => deviation,
+        Loss::CrossEntropy | Loss::Bce => 1.0,
+        Loss::OutputGradient => f64::INFINITY,
     }
 }

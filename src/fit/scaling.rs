@@ -1,14 +1,15 @@
 //! Standardising a table's columns inside a model, so that the saved file takes the raw numbers.
 
 use crate::base::Array;
+use crate::graph::{Graph, Op};
 use crate::model::builder::{Builder, Value};
 
 /// The mean and the standard deviation of each column.
 #[derive(Clone, Debug)]
 pub(crate) struct Scaling {
-    mean: Array,
+    pub mean: Array,
     /// 1 for a column that does not vary.
-    deviation: Array,
+    pub deviation: Array,
 }
 
 impl Scaling {
@@ -29,6 +30,41 @@ impl Scaling {
             mean: Array::from_fn([width], |at| mean[at] as f32),
             deviation: Array::from_fn([width], |at| deviation(at).unwrap_or(1.0)),
         }
+    }
+
+    /// The same, but that the columns which are not `chosen` stay as they are.
+    pub(crate) fn only(&self, chosen: &[bool]) -> Self {
+        let or = |all: &Array, plain| {
+            Array::from_fn(all.shape(), |at| if chosen[at] { all.values()[at] } else { plain })
+        };
+        Self { mean: or(&self.mean, 0.0), deviation: or(&self.deviation, 1.0) }
+    }
+
+    /// One for all the values, unless they are of about the size that a new layer gives.
+    pub(crate) fn if_extreme(values: &Array) -> Option<Self> {
+        let all = Self::of(&values.reshape([values.values().len()]).ok()?);
+        let (mean, deviation) = (all.mean.values()[0], all.deviation.values()[0]);
+        (!(0.1..10.0).contains(&deviation) || mean.abs() > 10.0).then_some(all)
+    }
+
+    /// The deviation, in a graph that ends as [`Scaling::restore`] does.
+    pub(crate) fn units_of(graph: &Graph) -> Option<Array> {
+        let with_constant =
+            |node: usize, name: &str| match (&graph.nodes[node].op, &graph.nodes[node].operands[..]) {
+                (Op::Elementwise(function, _), &[x, constant]) if function.name == name => {
+                    match &graph.nodes[constant].op {
+                        Op::Constant(values) => Some((x, values.clone())),
+                        _ => None,
+                    }
+                }
+                _ => None,
+            };
+        let last = &graph.nodes[graph.output()];
+        let is_reshaped = matches!(last.op, Op::Reshape(_));
+        let (spread, _) = with_constant(if is_reshaped { last.operands[0] } else { graph.output() }, "Add")?;
+        let (_, units) = with_constant(spread, "Mul")?;
+        let fits = graph.outputs.len() == 1 && (!is_reshaped || units.values().len() == 1);
+        (fits && units.values().iter().all(|&unit| unit > 0.0)).then_some(units)
     }
 
     /// (x − mean) / deviation.

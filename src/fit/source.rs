@@ -4,20 +4,21 @@ use std::ffi::OsStr;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::head;
 use super::recipe::Recipe;
 use super::workload::{DENSE, WORKLOADS, Workload};
 use crate::base::{self, Error};
 use crate::data::dataset::Dataset;
-use crate::data::files::Files;
 use crate::data::messages::{Notices, typed};
+use crate::data::reader::DataReader;
 use crate::data::schema::Schema;
+use crate::data::tables::features::Freedom;
 use crate::data::targets::classifies;
+use crate::graph::Mode;
 use crate::model::Model;
 use crate::model::onnx::read::side_files;
-use crate::system::loss::Loss;
 
 /// The batch where neither the caller nor the model gives one.
 const DEFAULT_BATCH: usize = 128;
@@ -31,7 +32,8 @@ pub struct ModelSource {
     pub weights: Option<PathBuf>,
     /// Seeds the weights of a recipe, a workload or a new head.
     pub seed: u64,
-    /// Whether a recipe that is built for a table standardises its columns, a regression's targets included.
+    /// Whether the model is to be trained. A recipe then standardises a table's columns, a recipe or a new head
+    /// a regression's targets, and missing numbers are filled in.
     pub standardise: bool,
     /// Whether a file's last weight layer is replaced with one sized for the data.
     pub new_head: bool,
@@ -117,46 +119,75 @@ impl ModelSource {
         })
     }
 
-    /// A file's names of columns and classes guide the reading, and a recipe is built to suit what is read.
-    pub(super) fn load_with_data(
-        &self,
-        files: &Files,
-        loss: Loss,
-        notices: &Notices,
-    ) -> Result<(Model, Dataset)> {
-        let read = |known: &Schema| Dataset::read_by(files, loss, known, "--target", notices);
+    /// The mode that it is meant to be trained in: `Train` for a recipe with batch norm, and else `Eval`.
+    pub fn default_mode(&self) -> Mode {
+        if matches!(&self.name, ModelName::Recipe(_, recipe) if recipe.convolves()) {
+            Mode::Train
+        } else {
+            Mode::Eval
+        }
+    }
+
+    /// Reads the data, guided by a file's names of columns and classes. Also returns that file's model.
+    pub(super) fn read(&self, reader: DataReader) -> Result<(Option<Model>, Dataset)> {
+        let reader = DataReader { trains: self.standardise, sizes_model: self.new_head, ..reader };
         match &self.name {
             ModelName::File(_) => {
                 let mut model = self.load()?;
-                let known = Schema::of(&model)?;
-                let mut data = read(&if self.new_head { known.of_inputs() } else { known })?;
+                let (known, freedom) =
+                    (Schema::of(&model)?, if reader.trains { Freedom::Fills } else { Freedom::None });
+                let mut data = DataReader { freedom, ..reader }.read(&if self.new_head {
+                    known.of_inputs()
+                } else {
+                    known
+                })?;
                 data.input.fit(&mut model)?;
                 data.follow(&model);
-                if self.new_head {
-                    model = head::replace(&model, &data, self.seed, notices)?;
-                }
-                data.require_classes_of(&model)?;
-                if classifies(loss) && model.summary().gives_probabilities {
-                    notices.tell(format_args!(
-                        "the model ends in a softmax or a sigmoid, but {loss} takes logits; export it without that, or train with --new-head"
-                    ));
-                }
-                Ok((model, data))
+                Ok((Some(model), data))
             }
             _ if self.new_head => bail!(Error::Usage(format!(
                 "--new-head needs a trained model's file, and all of {self} is new"
             ))),
             ModelName::Recipe(_, recipe) => {
-                let data = read(&Schema::default())?;
-                let ends = if self.standardise { data.standardised_ends() } else { data.ends() };
-                let model = self.adjusted(recipe.build(Some(ends), self.seed)?)?;
-                data.require_classes_of(&model)?;
-                Ok((model, data))
+                let reader = DataReader { freedom: Freedom::All, sizes_model: true, ..reader };
+                Ok((None, reader.read(&recipe.schema(reader.files.input.is_dir()))?))
             }
             ModelName::Workload(_) => bail!(Error::Usage(format!(
                 "{self} is a workload, which only bench, tune and inspect take; for a file, write ./{self}"
             ))),
         }
+    }
+
+    /// Builds the recipe for the training data, or gives the `file`'s model any new head, whose parameters are named.
+    /// Version 1 of a run's notes scaled only a recipe's targets from a table.
+    pub(super) fn shaped(
+        &self,
+        file: Option<&Model>,
+        data: &Dataset,
+        is_version_1: bool,
+        notices: &Notices,
+    ) -> Result<(Model, Vec<String>)> {
+        let scales = self.standardise && !is_version_1;
+        let (model, head) = match (&self.name, file) {
+            (ModelName::Recipe(_, recipe), _) => {
+                let ends = if self.standardise {
+                    data.standardised_ends(scales && self.weights.is_none())
+                } else {
+                    data.ends()
+                };
+                (self.adjusted(recipe.build(Some(ends), self.seed)?)?, Vec::new())
+            }
+            (_, Some(model)) if self.new_head => head::replace(model, data, self.seed, scales, notices)?,
+            (_, model) => (model.context("no model has been read")?.clone(), Vec::new()),
+        };
+        data.require_classes_of(&model)?;
+        if classifies(data.loss) && model.summary().gives_probabilities {
+            notices.tell(format_args!(
+                "the model ends in a softmax or a sigmoid, but {} takes logits; export it without that, or train with --new-head",
+                data.loss
+            ));
+        }
+        Ok((model, head))
     }
 
     fn adjusted(&self, mut model: Model) -> base::Result<Model> {

@@ -34,6 +34,9 @@ impl Graph {
             Op::Input(_)
             | Op::Parameter(_)
             | Op::Constant(_)
+            | Op::Statistic(_)
+            | Op::BatchNorm { .. }
+            | Op::Dropout { .. }
             | Op::Elementwise(..)
             | Op::Attention(_)
             | Op::Resample(_)

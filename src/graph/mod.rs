@@ -1,9 +1,10 @@
 //! The network as an acyclic graph of operations.
 //!
 //! Shapes are those of a batch of one row. A *batched* value exists once for each row, and no operation
-//! mixes rows. So the batch size appears nowhere here. A model that does mix its rows becomes a graph
-//! whose single row is the whole batch.
+//! mixes rows but batch norm in training. So the batch size appears nowhere here. A model that mixes its rows in
+//! another way becomes a graph whose single row is the whole batch.
 
+pub(crate) mod adapters;
 pub(crate) mod attention;
 mod cut;
 pub(crate) mod function;
@@ -29,6 +30,8 @@ pub(crate) enum Op {
     /// An index into [`Graph::parameters`].
     Parameter(usize),
     Constant(Array),
+    /// A batch norm's running mean or variance, which training changes. It gets no gradient.
+    Statistic(Array),
     /// A function of each element, with its settings. Operands broadcast as in NumPy.
     Elementwise(&'static Function, [f64; 2]),
     /// a · b for operands of rank 2 or more, whose leading axes broadcast. An optional third
@@ -87,6 +90,33 @@ pub(crate) enum Op {
         first_axis: usize,
         epsilon: f64,
     },
+    /// The same for each channel on axis 1. Training takes the mean and the variance over the batch. Inference
+    /// takes the second and third operands, which are [`Op::Statistic`]s.
+    BatchNorm {
+        epsilon: f64,
+        /// The share of a statistic that a step keeps.
+        momentum: f64,
+    },
+    /// Training zeroes a random share of the elements, and scales the rest up. Inference passes them on.
+    Dropout {
+        ratio: f64,
+        /// Tells its random numbers from those of the graph's other dropouts.
+        stream: usize,
+        /// Whether each row gets a mask of its own, even if all share the operand.
+        per_row: bool,
+    },
+}
+
+/// How dropout and batch norm act, as in PyTorch's `eval()` and `train()`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Dropout keeps everything, and batch norm uses its stored statistics.
+    #[default]
+    Eval,
+    /// Dropout draws a mask, and batch norm uses the batch's statistics. A [`Trainer`](crate::Trainer) also
+    /// updates the stored ones.
+    Train,
 }
 
 /// The whole numbers from `least` to `most`.
@@ -179,7 +209,8 @@ impl Graph {
             .map_err(|why| crate::base::Error::Model(format!("node \"{name}\": {why}")))?;
         let (is_input, is_parameter) = (matches!(op, Op::Input(_)), matches!(op, Op::Parameter(_)));
         let any = |holds: fn(&Node) -> bool| operands.iter().any(|&operand| holds(&self.nodes[operand]));
-        let (batched, varies) = (any(|node| node.batched), is_input || any(|node| node.varies));
+        let batched = matches!(op, Op::Dropout { per_row: true, .. }) || any(|node| node.batched);
+        let varies = is_input || batched || any(|node| node.varies);
         let learns = is_parameter || any(|node| node.learns);
         let (name, operands) = (name.to_owned(), operands.to_vec());
         self.nodes.push(Node { name, op, operands, shape, batched, varies, learns });
@@ -241,6 +272,21 @@ impl Graph {
             })
     }
 
+    /// The nodes of the batch norms' statistics, in the order of their names.
+    pub fn statistics(&self) -> Vec<NodeId> {
+        let is_statistic = |&id: &NodeId| matches!(self.nodes[id].op, Op::Statistic(_));
+        let mut nodes = Vec::from_iter((0..self.nodes.len()).filter(is_statistic));
+        nodes.sort_by_key(|&id| &self.nodes[id].name);
+        nodes
+    }
+
+    /// The batch norm that has the fewest values of a channel in one row, and that count.
+    pub fn thinnest_norm(&self) -> Option<(&Node, usize)> {
+        let norms = self.nodes.iter().filter(|node| matches!(node.op, Op::BatchNorm { .. }) && node.batched);
+        let counted = norms.map(|node| (node, node.shape.iter().product::<usize>() / node.shape[1]));
+        counted.min_by_key(|&(_, count)| count)
+    }
+
     /// The first output.
     pub fn output(&self) -> NodeId {
         self.outputs[0].node
@@ -296,7 +342,7 @@ impl Graph {
         operands.iter().copied().enumerate().filter(move |&(number, _)| match op {
             Op::Elementwise(function, _) => function.pulls[number].is_some(),
             Op::Attention(attention) => attention.is_differentiable(number),
-            Op::Resample(_) | Op::Gather(_) | Op::Scatter { .. } => number == 0,
+            Op::Resample(_) | Op::Gather(_) | Op::Scatter { .. } | Op::BatchNorm { .. } => number == 0,
             Op::Guard(_) => false,
             _ => true,
         })

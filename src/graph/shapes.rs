@@ -69,7 +69,7 @@ pub(crate) fn indexed(x: &[usize], indices: &[usize], axis: usize, len: usize) -
 pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<usize>, String> {
     let shapes: Vec<&[usize]> = operands.iter().map(|&operand| &graph.nodes[operand].shape[..]).collect();
     let arity = match op {
-        Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => 0..=0,
+        Op::Input(_) | Op::Parameter(_) | Op::Constant(_) | Op::Statistic(_) => 0..=0,
         Op::Elementwise(function, _) => function.arity()..=function.arity(),
         Op::MatMul | Op::Conv { .. } => 2..=3,
         Op::Gather(_) | Op::Scatter { .. } => 2..=2,
@@ -78,7 +78,7 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
             let count = OWN_OPERANDS + attention.extras().count();
             count..=count
         }
-        Op::HashGrid(_) => 3..=3,
+        Op::HashGrid(_) | Op::BatchNorm { .. } => 3..=3,
         Op::Concat(_) => 1..=usize::MAX,
         _ => 1..=1,
     };
@@ -89,7 +89,7 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
     let shape = match op {
         Op::Input(shape) => shape.clone(),
         Op::Parameter(index) => graph.parameters[*index].values.shape().to_vec(),
-        Op::Constant(values) => values.shape().to_vec(),
+        Op::Constant(values) | Op::Statistic(values) => values.shape().to_vec(),
         Op::Elementwise(..) => shapes.iter().try_fold(Vec::new(), |shape, other| broadcast(&shape, other))?,
         Op::MatMul | Op::Conv { .. } => {
             let shape = match op {
@@ -124,7 +124,14 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
             shape[*axis] = *len;
             shape
         }
-        Op::Guard(_) => x.to_vec(),
+        Op::Guard(_) | Op::Dropout { .. } => x.to_vec(),
+        Op::BatchNorm { .. } => {
+            require_axis(1)?;
+            require(shapes[1..].iter().all(|&own| own == [x[1]]), || {
+                format!("it has {} channels, but statistics of shapes {:?}", x[1], &shapes[1..])
+            })?;
+            x.to_vec()
+        }
         Op::SumPool(windows) | Op::MaxPool(windows) => windowed(x, windows, false)?,
         Op::HashGrid(_) => {
             require(!graph.nodes[operands[1]].varies, || "its table depends on the input".to_owned())?;

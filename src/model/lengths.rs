@@ -104,6 +104,7 @@ impl Model {
     fn import(&self, selection: &Selection) -> Result<Import<'_>> {
         let mut import = Import::keeping(&self.proto, &selection.outputs)?;
         import.parameters = &self.graph.parameters;
+        (import.mode, import.adapters) = (selection.mode, selection.adapters.clone());
         Ok(import)
     }
 

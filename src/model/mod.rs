@@ -1,10 +1,13 @@
 //! A network with its weights: loaded from ONNX or built, and saved as ONNX.
 
+mod adapters;
 pub(crate) mod builder;
 mod initial;
 mod lengths;
+mod modes;
 pub(crate) mod onnx;
 mod ports;
+mod state;
 mod transfer;
 
 use std::collections::HashMap;
@@ -16,14 +19,15 @@ use prost::bytes::Bytes;
 
 use crate::base::file::write_atomically;
 use crate::base::{Array, Error, Result};
-use crate::graph::{Graph, Parameter};
+use crate::graph::adapters::Adapter;
+use crate::graph::{Graph, Mode};
 use crate::model::onnx::import::{Import, Imported};
 use crate::model::onnx::initializers::{hoist_weights, separate_copies};
 use crate::model::onnx::lowering::ConstantUse;
 use crate::model::onnx::proto::{Entry, ModelProto};
 use crate::model::onnx::signature::{Lengths, Signature};
 use crate::model::onnx::summary::Summary;
-use crate::model::onnx::{export, read, weights};
+use crate::model::onnx::{export, read};
 
 /// A network, and the values of its parameters.
 ///
@@ -64,6 +68,9 @@ struct Selection {
     lengths: Lengths,
     /// The outputs to keep; none stands for all.
     outputs: Vec<String>,
+    /// In `Train`, the graph has the forms of dropout and batch norm that can do both.
+    mode: Mode,
+    adapters: Vec<Adapter>,
 }
 
 impl Model {
@@ -86,7 +93,8 @@ impl Model {
         hoist_weights(proto.graph.get_or_insert_default());
         let copies = separate_copies(proto.graph.get_or_insert_default())?;
         let proto = Arc::new(proto);
-        let import = Import::new(&proto)?;
+        let mut import = Import::new(&proto)?;
+        (import.mode, import.adapters) = (selection.mode, selection.adapters.clone());
         let is_open = import.signature.symbols().any(|name| !selection.lengths.contains_key(name));
         let (lowered, unbound) = match import.lower_trial(&selection.lengths) {
             Err(Error::Model(why)) if is_open => (Imported::default(), Some(why)),
@@ -101,6 +109,17 @@ impl Model {
             model.keep_outputs(&kept)?;
         }
         Ok(model)
+    }
+
+    /// Imports a changed file, and gives it the present values of the parameters that it still has.
+    fn reimported(&self, proto: ModelProto, selection: Selection) -> Result<Self> {
+        let mut changed = Self::with_selection(proto, selection)?;
+        for parameter in &self.graph.parameters {
+            if changed.parameter(&parameter.name).is_some() {
+                changed.set_parameter(&parameter.name, parameter.values.clone())?;
+            }
+        }
+        Ok(changed)
     }
 
     fn assemble(
@@ -122,9 +141,9 @@ impl Model {
     }
 
     /// The model as one self-contained ONNX file, with the parameters' current values in the element
-    /// types that they were loaded from.
+    /// types that they were loaded from. Adapters are merged into their weights.
     pub fn to_onnx(&self) -> Result<Vec<u8>> {
-        export::encode(&self.proto, &self.graph.parameters, &self.facts.constant_uses)
+        export::encode(&self.proto, &self.merged_parameters(), &self.facts.constant_uses)
     }
 
     /// Writes [`to_onnx`](Self::to_onnx) to a file. A failure leaves an existing file as it was.
@@ -155,42 +174,6 @@ impl Model {
         }
         values.require_finite(&what)?;
         Arc::make_mut(&mut self.graph).parameters[number].values = values;
-        Ok(())
-    }
-
-    /// Replaces parameters by the tensors of the same names in a safetensors file; the others stay.
-    ///
-    /// A PyTorch `state_dict` works: its buffers, such as batch-norm statistics, replace the constants of
-    /// their names, and `num_batches_tracked` is ignored. Unknown names and wrong shapes are listed in
-    /// the error. After any error the model is unchanged.
-    pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let tensors = weights::read(path)?;
-        let mut proto = ModelProto::clone(&self.proto);
-        let mut stored = weights::stored_tensors(proto.graph.get_or_insert_default());
-        weights::require_match(path, &tensors, &stored)?;
-        let (parameters, constants): (Vec<_>, Vec<_>) =
-            tensors.iter().partition(|tensor| self.facts.numbers.contains_key(&tensor.name));
-        for tensor in &constants {
-            let values = tensor.elements(|value| value)?;
-            if values.iter().any(|value| value.is_nan()) {
-                return Err(Error::Data(format!("{}: \"{}\" holds NaN", path.display(), tensor.name)));
-            }
-            stored.get_mut(&tensor.name).map(|old| old.store(values.into_iter())).transpose()?;
-        }
-
-        // Constants are folded into the graph, so new ones need a new import.
-        let mut changed = self.clone();
-        if !constants.is_empty() {
-            changed = Self::with_selection(proto, self.facts.selection.clone())?;
-            for Parameter { name, values } in &self.graph.parameters {
-                changed.set_parameter(name, values.clone())?;
-            }
-        }
-        for tensor in parameters {
-            changed.set_parameter(&tensor.name, tensor.to_array()?)?;
-        }
-        *self = changed;
         Ok(())
     }
 

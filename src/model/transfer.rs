@@ -1,6 +1,6 @@
 //! Fits a trained model to other data.
 
-use super::Model;
+use super::{Model, Selection};
 use crate::base::text::quoted;
 use crate::base::{Array, Error, Result};
 use crate::model::initial::uniform;
@@ -22,6 +22,10 @@ impl Model {
         }
         if self.has_several_outputs() {
             return Err(Error::Model("the model has several outputs, and so no one head".to_owned()));
+        }
+        if !self.facts.selection.adapters.is_empty() {
+            let mut merged = self.edited(self.current_proto()?, "the adapters cannot be merged")?;
+            return merged.replace_head(outputs, seed).map(|()| *self = merged);
         }
         let head = Head::of(&self.graph)?;
         let mut proto = self.current_proto()?;
@@ -78,16 +82,25 @@ impl Model {
         Ok(())
     }
 
+    /// Lets the model end in y · deviation + mean.
+    #[cfg(feature = "fit")]
+    pub(crate) fn scale_output(&mut self, deviation: &Array, mean: &Array) -> Result<()> {
+        let mut proto = self.current_proto()?;
+        edit::append(proto.graph.get_or_insert_default(), [("Mul", deviation), ("Add", mean)])?;
+        *self = self.edited(proto, "the output cannot be scaled")?;
+        Ok(())
+    }
+
     fn current_proto(&self) -> Result<ModelProto> {
-        export::updated(&self.proto, &self.graph.parameters, &self.facts.constant_uses)
+        export::updated(&self.proto, &self.merged_parameters(), &self.facts.constant_uses)
     }
 
     /// Imports an edited file, and corrects the shapes that it declares.
     fn edited(&self, mut proto: ModelProto, context: &str) -> Result<Self> {
         proto.graph.get_or_insert_default().value_info.clear();
         let refuse = |why: &dyn std::fmt::Display| Error::Model(format!("{context}: {why}"));
-        let mut edited =
-            Self::with_selection(proto, self.facts.selection.clone()).map_err(|error| refuse(&error))?;
+        let selection = Selection { adapters: Vec::new(), ..self.facts.selection.clone() };
+        let mut edited = Self::with_selection(proto, selection).map_err(|error| refuse(&error))?;
         let [before, after] = [self, &edited].map(|model| &model.facts);
         // A reshape to a stored shape would move the new elements into the batch.
         if let (None, Some(why)) =

@@ -40,6 +40,8 @@ pub(crate) enum Primitive {
     PowerOfTwo,
     /// The low 24 bits of the spatial hash of three whole numbers.
     Hash,
+    /// 24 random bits from three whole numbers, each of which changes them all.
+    Mix,
     /// The element that lies some strides of this length after the one that the first operand reads.
     /// The second operand counts them.
     Lookup(usize),
@@ -47,6 +49,9 @@ pub(crate) enum Primitive {
 
 /// The factors of [`Primitive::Hash`], from Müller et al. 2022.
 pub(crate) const HASH_FACTORS: [u32; 3] = [1, 2_654_435_761, 805_459_861];
+
+/// The two multipliers of [`Primitive::Mix`], whose rounds are Wellons's `lowbias32`. `shaders/math.wgsl` has them too.
+pub(crate) const MIX_FACTORS: [u32; 2] = [0x7feb_352d, 0x846c_a68b];
 
 /// Stands for a magnitude that is not finite.
 pub(crate) const OVERFLOW: f64 = f32::MAX as f64;
@@ -206,6 +211,10 @@ impl<'a> Expr<'a> {
 
     pub fn hash(self, second: impl IntoExpr<'a>, third: impl IntoExpr<'a>) -> Self {
         self.apply(Primitive::Hash, second, third)
+    }
+
+    pub fn mix(self, second: impl IntoExpr<'a>, third: impl IntoExpr<'a>) -> Self {
+        self.apply(Primitive::Mix, second, third)
     }
 
     /// `self` must be an operand that reads a tensor, with no guards. Past its end, the last element is read.

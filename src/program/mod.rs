@@ -165,6 +165,12 @@ impl Program {
         slot
     }
 
+    pub fn add_constant(&mut self, values: &Array) -> Location {
+        let location = Location::start(self.add_slot(Size::fixed(values.values().len())));
+        self.contents.push((location, values.clone()));
+        location
+    }
+
     /// What a slot that is not batched holds at first.
     pub fn first_contents(&self, slot: SlotId) -> Vec<f32> {
         let mut values = vec![0.0; self.slots[slot].len];

@@ -1,6 +1,6 @@
 //! What each primitive computes on the host. `shaders/` has the same in WGSL.
 
-use super::formula::{Formula, HASH_FACTORS, Primitive, Step};
+use super::formula::{Formula, HASH_FACTORS, MIX_FACTORS, Primitive, Step};
 use super::real::Real;
 
 #[inline(always)]
@@ -47,8 +47,21 @@ pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], out: &m
             let term = |value: T, axis: usize| (value.into() as u32).wrapping_mul(HASH_FACTORS[axis]);
             T::from(((term(x, 0) ^ term(y, 1) ^ term(z, 2)) & 0xff_ffff) as f32)
         }),
+        Primitive::Mix => each!(|x, y, z| {
+            let whole = |value: T| value.into() as u32;
+            T::from(
+                (scramble(scramble(scramble(whole(x).wrapping_add(1)) ^ whole(y)) ^ whole(z)) >> 8) as f32,
+            )
+        }),
         Primitive::Lookup(_) => unreachable!("a look-up needs its table"),
     }
+}
+
+#[inline(always)]
+fn scramble(bits: u32) -> u32 {
+    let bits = (bits ^ bits >> 16).wrapping_mul(MIX_FACTORS[0]);
+    let bits = (bits ^ bits >> 15).wrapping_mul(MIX_FACTORS[1]);
+    bits ^ bits >> 16
 }
 
 impl Formula {

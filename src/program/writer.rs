@@ -109,6 +109,13 @@ impl Writer {
         self.store(view, Location::start(slot))
     }
 
+    /// Each row's number within a run, from 0.
+    pub fn row_numbers(&mut self) -> View {
+        let out = self.tensor(Size::per_row(1), None);
+        self.add(Instr::map(out, vec![1], true, Formula::identity(), vec![Read::plain(None, vec![1])]));
+        View::whole(out, &[])
+    }
+
     /// Fills a whole slot with one value.
     pub fn fill(&mut self, slot: SlotId, value: f64) {
         let (size, formula) = (self.program.slots[slot], Formula::record(1, |v| v[0].constant(value)).0);

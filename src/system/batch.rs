@@ -20,8 +20,6 @@ pub(crate) struct Batch {
     pub goals: Vec<Goal>,
     /// For each goal.
     pub targets: Vec<Array>,
-    /// For each goal, what turns the mean over all labels into that over the labels that are not ignored.
-    pub scales: Vec<f32>,
     /// In rows of the graph.
     pub rows: usize,
 }
@@ -29,7 +27,7 @@ pub(crate) struct Batch {
 impl Batch {
     pub fn new(graph: Arc<Graph>, loss: Loss, inputs: Vec<Array>, given: &Arrays) -> Result<Self> {
         let rows = accept_inputs(&graph, &inputs)?;
-        let (mut goals, mut targets, mut scales) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut goals, mut targets) = (Vec::new(), Vec::new());
         for (output, target) in given.matched(&graph.output_names(), "output")?.into_iter().enumerate() {
             let Some(target) = target else { continue };
             let what = if loss == Loss::OutputGradient { "the output's gradient" } else { "the target" };
@@ -38,24 +36,18 @@ impl Batch {
             let rows = if node.batched { rows } else { 1 };
             let (form, target) =
                 TargetRule { what, node, rows, by_row: graph.fixed_batch.is_none() }.accept(loss, target)?;
-            let counted = form.counted(&target);
-            scales.push(if counted == 0 {
-                0.0
-            } else {
-                (form.terms(target.shape()) as f64 / counted as f64) as f32
-            });
             goals.push(Goal { output, form });
             targets.push(target);
         }
         if goals.is_empty() {
             return Err(Error::Data("no output has a target".to_owned()));
         }
-        Ok(Self { graph, inputs, goals, targets, scales, rows })
+        Ok(Self { graph, inputs, goals, targets, rows })
     }
 
     /// Refuses a batch whose mean has nothing to go over.
     pub fn require_labels(&self) -> Result<()> {
-        match self.scales.contains(&0.0) {
+        match self.goals.iter().zip(&self.targets).any(|(goal, target)| goal.form.counted(target) == 0) {
             true => Err(Error::Data(format!(
                 "every label is {IGNORED}, and so ignored: the loss is a mean of nothing"
             ))),

@@ -1,7 +1,9 @@
 //! Each operation's backward rule. A weight layer's rule for its input is its Wᵀ.
 
-use super::forward::{Forward, swap_pairs, trailing_axes};
+use super::forward::{Forward, swap_pairs};
 use super::indexing::{resample, scatter_sum};
+use super::noise::masked;
+use super::norms::Sample;
 use super::products::product_gradient;
 use super::windows::Sliding;
 use super::{attention, grid};
@@ -36,7 +38,9 @@ fn derivative(w: &mut Writer, graph: &Graph, forward: &Forward, id: NodeId, numb
     let (out, saved) = (&forward.values[id], &forward.saved[id]);
     let rows = node.batched && !target.batched;
     match &node.op {
-        Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves have no operands"),
+        Op::Input(_) | Op::Parameter(_) | Op::Constant(_) | Op::Statistic(_) => {
+            unreachable!("leaves have no operands")
+        }
         Op::Guard(_) => unreachable!("whole numbers take no gradient"),
         Op::Attention(_) => unreachable!("its operands get their gradients together"),
         Op::Elementwise(function, settings) => {
@@ -92,13 +96,11 @@ fn derivative(w: &mut Writer, graph: &Graph, forward: &Forward, id: NodeId, numb
             let sum = w.fold(Over::sum(&[*axis]), &[g], |v| v[0]);
             w.map(&[g, out, &sum], |v| v[0] - v[1].exp() * v[2])
         }
-        Op::Normalize { first_axis, .. } => {
-            // The gradient loses its parts along 1 and along the result, which cannot change.
-            let (axes, count) = trailing_axes(node, *first_axis);
-            let scale = &saved[0];
-            let sum = w.fold(Over::sum(&axes), &[g], |v| v[0]);
-            let dot = w.fold(Over::sum(&axes), &[g, out], |v| v[0] * v[1]);
-            w.map(&[g, out, &sum, &dot, scale], |v| v[4] * (v[0] - (v[2] + v[1] * v[3]) / count))
+        Op::BatchNorm { .. } if let [scale] = &saved[..] => w.map(&[g, scale], |v| v[0] * v[1]),
+        Op::Normalize { .. } | Op::BatchNorm { .. } => Sample::of(node).gradient(w, g, out, &saved[0]),
+        Op::Dropout { ratio, .. } => {
+            let kept = if saved.is_empty() { g.clone() } else { masked(w, g, saved, *ratio) };
+            sum_to(w, &target.shape, rows, &[&kept], |v| v[0])
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The forward pass: each operation's value, as instructions.
 
 use super::indexing::{self, resample, scatter_sum, ties};
+use super::noise::{Noise, masked};
+use super::norms::{Sample, by_statistics};
 use super::ports::Port;
 use super::products::product;
 use super::weights::Weights;
@@ -16,12 +18,23 @@ pub(crate) struct Forward {
     /// The graph's outputs, with NaN in each row that has failed a guard.
     pub outputs: Vec<View>,
     /// Such as a kink's piece, or a normalisation's 1 / deviation.
-    pub(super) saved: Vec<Vec<View>>,
+    pub saved: Vec<Vec<View>>,
 }
 
 impl Forward {
-    /// Writes the pass, on the inputs in their slots.
+    /// Writes the pass as inference has it, on the inputs in their slots.
     pub fn new(w: &mut Writer, graph: &Graph, weights: &Weights, inputs: &[Port]) -> Self {
+        Self::with(w, graph, weights, inputs, None)
+    }
+
+    /// With `training`, dropout and batch norm act as they do there.
+    pub(super) fn with(
+        w: &mut Writer,
+        graph: &Graph,
+        weights: &Weights,
+        inputs: &[Port],
+        training: Option<Noise>,
+    ) -> Self {
         let mut forward = Self { values: Vec::new(), outputs: Vec::new(), saved: Vec::new() };
         let mut locations = weights.locations.clone();
         graph
@@ -34,7 +47,7 @@ impl Forward {
             w.label = node.name.as_str().into();
             let (value, saved) = match location {
                 Some(location) => (w.load(location, &node.shape), Vec::new()),
-                None => evaluate(w, node, &forward.operands(node)),
+                None => evaluate(w, node, &forward.operands(node), training),
             };
             if let Op::Guard(bounds) = node.op {
                 let found = indexing::fault(w, &value, bounds);
@@ -84,10 +97,12 @@ fn peak_and_mass(w: &mut Writer, x: &View, axis: usize) -> (View, View) {
     (peak, mass)
 }
 
-fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Vec<View>) {
+fn evaluate(w: &mut Writer, node: &Node, operands: &[&View], training: Option<Noise>) -> (View, Vec<View>) {
     let x = operands[0];
     let value = match &node.op {
-        Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves are loaded"),
+        Op::Input(_) | Op::Parameter(_) | Op::Constant(_) | Op::Statistic(_) => {
+            unreachable!("leaves are loaded")
+        }
         Op::Elementwise(function, settings) => {
             let arity = function.arity();
             let kink = |w: &mut Writer, views: &[&View]| {
@@ -168,24 +183,21 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View]) -> (View, Vec<View>
             let log_mass = w.map(&[&mass], |v| v[0].log());
             w.map(&[x, &peak, &log_mass], |v| v[0] - v[1] - v[2])
         }
-        Op::Normalize { first_axis, epsilon } => {
-            // Two passes, since E[x²] − E[x]² cancels far from zero. The first is taken from the
-            // first element, for the same reason.
-            let (axes, count) = trailing_axes(node, *first_axis);
-            let first = axes.iter().fold(x.clone(), |view, &axis| view.along(axis, 0, 1, 1));
-            let sum = w.fold(Over::sum(&axes), &[x, &first], |v| v[0] - v[1]);
-            let centred = w.map(&[x, &first, &sum], |v| v[0] - v[1] - v[2] / count);
-            let squares = w.fold(Over::sum(&axes), &[&centred], |v| v[0] * v[0]);
-            let scale = w.map(&[&squares], |v| 1.0 / (v[0] / count + *epsilon).sqrt());
-            return (w.map(&[&centred, &scale], |v| v[0] * v[1]), vec![scale]);
+        Op::BatchNorm { epsilon, .. } if training.is_none() => {
+            let (value, scale) = by_statistics(w, operands, *epsilon);
+            return (value, vec![scale]);
+        }
+        Op::Normalize { epsilon, .. } | Op::BatchNorm { epsilon, .. } => {
+            let (value, saved) = Sample::of(node).normalise(w, x, *epsilon);
+            return (value, saved.into());
+        }
+        Op::Dropout { ratio, stream, .. } => {
+            let Some(noise) = training else { return (x.clone(), Vec::new()) };
+            let keys = noise.keys(w, *stream, node.batched);
+            return (masked(w, x, &keys, *ratio), keys);
         }
     };
     (value, Vec::new())
-}
-
-/// A node's axes from `first` on, and how many elements they span.
-pub(super) fn trailing_axes(node: &Node, first: usize) -> (Vec<usize>, f64) {
-    ((first..node.shape.len()).collect(), node.shape[first..].iter().product::<usize>() as f64)
 }
 
 /// Exchanges the two elements of each pair that is marked in `swapped`. It is its own transpose.

@@ -56,7 +56,7 @@ impl FromStr for Loss {
 }
 
 /// `sum`'s share of the mean over a batch with `count` terms a row.
-fn mean(sum: Expr<'_>, count: usize) -> Expr<'_> {
+pub(super) fn mean(sum: Expr<'_>, count: usize) -> Expr<'_> {
     sum * (1.0 / (sum.batch_rows() * count as f64))
 }
 
@@ -154,7 +154,6 @@ impl Loss {
         target: &View,
         scale: Option<&View>,
     ) -> (View, View) {
-        w.label = "loss".into();
         let (pair, count) = ([output, target], target.len());
         let mut plain = |value: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>,
                          slope: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
@@ -226,7 +225,7 @@ fn cross_entropy(
 }
 
 /// −Σ t · log p, whose gradient is p · Σ t − t.
-fn soft_cross_entropy(w: &mut Writer, logits: &View, shares: &View, axis: usize) -> (View, View) {
+pub(super) fn soft_cross_entropy(w: &mut Writer, logits: &View, shares: &View, axis: usize) -> (View, View) {
     let (count, along) = (Form::Shares { axis }.terms(&shares.dims), [axis]);
     let peak = w.fold(Over::max(&along), &[logits], |v| v[0]);
     let mass = w.fold(Over::sum(&along), &[logits, &peak], |v| (v[0] - v[1]).exp());

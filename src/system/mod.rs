@@ -11,11 +11,14 @@ mod attention;
 pub(crate) mod b;
 pub(crate) mod backward;
 pub(crate) mod batch;
+pub(crate) mod criterion;
 mod derivatives;
 pub(crate) mod forward;
 mod grid;
 mod indexing;
 pub(crate) mod loss;
+pub(crate) mod noise;
+pub(crate) mod norms;
 pub(crate) mod ports;
 mod products;
 pub(crate) mod scaling;
@@ -34,8 +37,10 @@ use crate::program::precision::Precision;
 use crate::program::{Location, Size, SlotId, View, Writer};
 use crate::system::b::B;
 use crate::system::backward::{Backward, Plain};
+use crate::system::criterion::Criterion;
 use crate::system::forward::Forward;
 use crate::system::loss::{Goal, Loss};
+use crate::system::noise::Noise;
 use crate::system::ports::{Port, Ports};
 use crate::system::scaling::LossScale;
 use crate::system::sweeps::{Schedule, Sweeps};
@@ -43,7 +48,7 @@ use crate::system::weights::{Trained, Weights, place_gradients};
 
 /// Which gradients of which loss are wanted, and by which schedule.
 pub(crate) struct Request {
-    pub loss: Loss,
+    pub criterion: Criterion,
     /// The outputs that the loss is taken of.
     pub goals: Vec<Goal>,
     /// `None` takes the series where it costs no more than substitution, or must be cut.
@@ -53,6 +58,8 @@ pub(crate) struct Request {
     pub parameters: Vec<usize>,
     pub input_gradient: bool,
     pub precision: Precision,
+    /// Of dropout's masks.
+    pub seed: u64,
 }
 
 /// A parameter whose gradient is wanted.
@@ -119,12 +126,15 @@ impl System {
         let gradient_of =
             |node: NodeId| Some(places.get(&node).filter(|_| reaches(&b, node))?.within(&gradients));
         let wanted = parameters.iter().map(|&node| Wanted { node, gradient: gradient_of(node) }).collect();
-        let ports = Ports::new(w, &graph, request.loss, &request.goals);
+        let trains =
+            graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. } | Op::BatchNorm { .. }));
+        let noise = trains.then(|| Noise::new(w, request.seed));
+        let ports = Ports::new(w, &graph, &request.criterion, &request.goals, noise)?;
         let input_gradients =
             inputs.into_iter().map(|node| (node, Port::of(w, &graph.nodes[node]))).collect();
         let loss = Location::start(w.program.add_slot(Size::fixed(1)));
-        let output =
-            (request.loss == Loss::OutputGradient).then(|| Port::of(w, &graph.nodes[graph.output()]));
+        let output = (request.criterion.loss == Loss::OutputGradient)
+            .then(|| Port::of(w, &graph.nodes[graph.output()]));
         Ok(Self {
             graph,
             b,
@@ -143,7 +153,7 @@ impl System {
 
     /// Writes the forward pass, on the inputs in their slots.
     pub fn forward(&self, w: &mut Writer) -> Forward {
-        Forward::new(w, &self.graph, &self.weights, &self.ports.inputs)
+        Forward::with(w, &self.graph, &self.weights, &self.ports.inputs, self.ports.noise)
     }
 
     /// Writes the loss to its slot, and returns ∂loss/∂output for each output.
@@ -156,7 +166,10 @@ impl System {
     /// Writes the loss, the sweeps and the gradients. Returns each layer's X*.
     pub fn backward(&self, w: &mut Writer, forward: &Forward) -> Vec<Option<View>> {
         let mut seeds = self.seeds(w, forward);
-        let factor = self.scale.map(|scale| scale.apply(w, &mut seeds));
+        let factor = self.scale.map(|scale| {
+            let units = self.ports.criterion.load_units(w);
+            scale.apply(w, &mut seeds, units)
+        });
         let mut backward = Backward::new(&self.graph, forward, Plain);
         let x_star = match self.sweeps.repeats {
             Some(times) => {
@@ -188,13 +201,28 @@ impl System {
     }
 
     /// Writes a whole step.
-    pub fn step(&self, w: &mut Writer) {
+    pub fn step(&self, w: &mut Writer) -> Forward {
         let forward = self.forward(w);
         if let Some(output) = &self.output {
             w.store(&forward.outputs[0], output.location());
             w.next_phase();
         }
         self.backward(w, &forward);
+        forward
+    }
+
+    /// Refuses a batch that batch norm cannot take its statistics of, with room for `capacity` rows.
+    pub fn require_statistics(&self, rows: usize, capacity: usize) -> Result<()> {
+        match self.graph.thinnest_norm() {
+            Some(_) if rows > capacity => {
+                Err(Error::TooManyRows { what: "batch norm in training mode", most: capacity })
+            }
+            Some((node, 1)) if rows == 1 => Err(Error::Data(format!(
+                "node \"{}\": batch norm in training mode needs more than one value of each channel, and so more than one row",
+                node.name
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// The phases of a step. An app's own loss goes after the first.

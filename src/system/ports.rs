@@ -1,10 +1,14 @@
 //! The slots through which a batch reaches a program, a piece at a time.
 
-use crate::base::Array;
+use std::borrow::Cow;
+
+use crate::base::{Array, Result};
 use crate::graph::{Graph, Node};
 use crate::program::{Location, Rows, Size, SlotId, View, Writer};
 use crate::system::batch::Batch;
-use crate::system::loss::{Form, Goal, Loss};
+use crate::system::criterion::Criterion;
+use crate::system::loss::{Form, Goal};
+use crate::system::noise::Noise;
 
 /// A slot that takes values from the host, or gives them.
 #[derive(Clone, Debug)]
@@ -67,10 +71,11 @@ pub(super) fn stacked(dims: &[usize], rows: usize) -> Vec<usize> {
 }
 
 /// What each slot is to hold for a piece.
-pub(crate) type Feed<'a> = Vec<(Location, &'a [f32])>;
+pub(crate) type Feed<'a> = Vec<(Location, Cow<'a, [f32]>)>;
 
 pub(crate) fn feed<'a>(ports: &[Port], arrays: &'a [Array], piece: &Piece) -> Feed<'a> {
-    ports.iter().zip(arrays).map(|(port, array)| port.part(array, piece)).collect()
+    let parts = ports.iter().zip(arrays).map(|(port, array)| port.part(array, piece));
+    parts.map(|(location, values)| (location, values.into())).collect()
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -92,28 +97,51 @@ pub(crate) struct Ports {
     /// For each output.
     pub targets: Vec<Port>,
     pub forms: Vec<Form>,
-    pub loss: Loss,
-    /// Where labels are ignored, the slot for [`Batch::scales`].
-    scales: Option<SlotId>,
+    pub criterion: Criterion,
+    /// Where labels are ignored or weighted: for each output, what turns the mean over all labels into the right one.
+    pub scales: Option<SlotId>,
+    /// Where the graph has dropout or batch norm in their forms for training.
+    pub noise: Option<Noise>,
 }
 
 impl Ports {
     /// `graph` has an output for each goal, and no other.
-    pub fn new(w: &mut Writer, graph: &Graph, loss: Loss, goals: &[Goal]) -> Self {
+    pub fn new(
+        w: &mut Writer,
+        graph: &Graph,
+        criterion: &Criterion,
+        goals: &[Goal],
+        noise: Option<Noise>,
+    ) -> Result<Self> {
         let (inputs, forms) =
             (Port::for_inputs(w, graph), Vec::from_iter(goals.iter().map(|goal| goal.form)));
         let outputs = graph.outputs.iter().map(|output| &graph.nodes[output.node]).zip(&forms);
+        outputs.clone().try_for_each(|(node, &form)| criterion.validate(form, &node.shape))?;
         let targets =
             outputs.map(|(node, form)| Port::new(w, &form.target_dims(&node.shape), node.batched)).collect();
-        let scales = forms.iter().any(Form::ignores).then(|| w.program.add_slot(Size::fixed(forms.len())));
-        Self { inputs, targets, forms, loss, scales }
+        let scales = forms
+            .iter()
+            .any(|&form| criterion.counts_labels(form))
+            .then(|| w.program.add_slot(Size::fixed(forms.len())));
+        Ok(Self { inputs, targets, forms, criterion: criterion.clone(), scales, noise })
     }
 
     pub fn feed<'a>(&self, batch: &'a Batch, piece: &Piece) -> Feed<'a> {
         let mut all = feed(&self.inputs, &batch.inputs, piece);
         all.extend(feed(&self.targets, &batch.targets, piece));
-        all.extend(self.scales.map(|slot| (Location::start(slot), &batch.scales[..])));
+        let scale = |(&form, target): (&Form, &Array)| match self.criterion.mass(form, target) {
+            0.0 => 0.0,
+            mass => (form.terms(target.shape()) as f64 / mass) as f32,
+        };
+        let scales = || self.forms.iter().zip(&batch.targets).map(scale).collect();
+        all.extend(self.scales.map(|slot| (Location::start(slot), scales())));
+        all.extend(self.place(piece));
         all
+    }
+
+    /// Tells dropout where a piece lies in its batch.
+    pub fn place(&self, piece: &Piece) -> Feed<'static> {
+        Vec::from_iter(self.noise.map(|noise| (noise.first_row, vec![piece.first as f32].into())))
     }
 
     /// Writes the sum of the outputs' losses, and each one's ∂loss/∂output.
@@ -124,9 +152,11 @@ impl Ports {
         {
             w.label = "target".into();
             let target = w.load(port.location(), &port.dims);
-            let scale =
-                self.scales.filter(|_| form.ignores()).map(|slot| w.load(Location { slot, offset }, &[]));
-            let (loss, seed) = self.loss.write(w, form, output, &target, scale.as_ref());
+            let scale = self
+                .scales
+                .filter(|_| self.criterion.counts_labels(form))
+                .map(|slot| w.load(Location { slot, offset }, &[]));
+            let (loss, seed) = self.criterion.write(w, form, [output, &target], scale.as_ref());
             losses.push(loss);
             seeds.push(seed);
         }

@@ -26,9 +26,12 @@ impl LossScale {
         }
     }
 
-    /// Scales the seeds, and returns the factor.
-    pub(super) fn apply(&self, w: &mut Writer, seeds: &mut [View]) -> View {
-        let (peak, halvings) = (w.peak(seeds), w.load(self.halvings, &[]));
+    /// Scales the seeds, and returns the factor. A model that has `units` multiplies them by those first.
+    pub(super) fn apply(&self, w: &mut Writer, seeds: &mut [View], units: Option<View>) -> View {
+        let inside =
+            |seed: &View| units.as_ref().map_or(seed.clone(), |units| w.map(&[seed, units], |v| v[0] * v[1]));
+        let inside = Vec::from_iter(seeds.iter().map(inside));
+        let (peak, halvings) = (w.peak(&inside), w.load(self.halvings, &[]));
         let factor = w.map(&[&peak, &halvings], |v| {
             PEAK / v[0].max(1e-30).min(1e30).binade() * (-v[1]).floor().power_of_two()
         });

@@ -41,7 +41,7 @@ fn pack<'a>(
 
 #[derive(Clone, Debug)]
 pub(crate) struct Weights {
-    /// For each node that is a parameter, a part of one, or a constant.
+    /// For each node that is a parameter, a part of one, a statistic or a constant.
     pub locations: Vec<Option<Location>>,
     /// The slots with the parameters of rank 1 or more, in the model's order.
     pub banks: Vec<SlotId>,
@@ -71,7 +71,19 @@ impl Weights {
         };
         let banks = place(Some("weights"), tensors);
         place(Some("scalars"), scalars);
+        let statistic = |id: NodeId| match &graph.nodes[id].op {
+            Op::Statistic(values) => Some((id, values)),
+            _ => None,
+        };
+        place(Some("statistics"), graph.statistics().into_iter().filter_map(statistic).collect());
         place(None, constants);
+        Self { locations, banks }.moved(graph, [])
+    }
+
+    /// The same, but for some nodes that lie elsewhere.
+    pub fn moved(&self, graph: &Graph, places: impl IntoIterator<Item = (NodeId, Location)>) -> Self {
+        let Self { mut locations, banks } = self.clone();
+        places.into_iter().for_each(|(node, location)| locations[node] = Some(location));
         for (&part, &offset) in &graph.parts {
             locations[part] = locations[graph.nodes[part].operands[0]].map(|whole| whole.plus(offset));
         }

@@ -132,7 +132,7 @@ impl Case {
         let mut cpu = Interpreter::new(program.clone(), batch.rows).unwrap();
         for (location, values) in system.ports.feed(&batch, &Piece { first: 0, rows: Rows::all(batch.rows) })
         {
-            cpu.write(location, values);
+            cpu.write(location, &values);
         }
         (system, program, batch, cpu)
     }

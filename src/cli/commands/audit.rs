@@ -12,6 +12,7 @@ use nilgrad::{Audit, AuditPage, Error};
 use crate::data::{DataFlags, SeedFlags};
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
+use crate::objective::ObjectiveFlags;
 use crate::output;
 use crate::report::{Report, notices, progress};
 use crate::text::{self, Align, counted};
@@ -27,7 +28,7 @@ const TABLE_LINES: usize = 14;
 
 #[derive(Debug, Args)]
 pub struct AuditFlags {
-    /// An ONNX file, or a recipe: mlp:256,128, or mlp:, residual: or orthogonal: with width=32,depth=64
+    /// An ONNX file, or a recipe: mlp:256,128, cnn:32,64, or mlp:, residual: or orthogonal: with width=32,depth=64
     #[arg(value_parser = source_parser())]
     model: ModelSource,
     /// Write a report with charts to this file, which needs no network
@@ -47,6 +48,8 @@ pub struct AuditFlags {
     #[command(flatten)]
     seeds: SeedFlags,
     #[command(flatten)]
+    objective: ObjectiveFlags,
+    #[command(flatten)]
     weights: ModelFlags,
     #[command(flatten)]
     device: DeviceFlags,
@@ -59,7 +62,8 @@ pub fn run(flags: &AuditFlags) -> Result<Report> {
     let (model, data) = (task.model(), task.data());
     let (input, target) = data.arrays(flags.batch.map(NonZeroUsize::get))?;
     let rows = flags.batch.map_or(data.rows(), |most| data.rows().min(most.get()));
-    let options = flags.device.plan.options(data.loss(), rows.max(1));
+    let mut options = flags.device.plan.options(data.loss(), rows.max(1));
+    flags.objective.apply(&mut options, &source, &task)?;
     let device = flags.device.open()?;
     progress(format_args!("Auditing {} on {} …", counted(rows, "row"), device.info()));
     let audit = Audit::new_named(&device, model, &options, &input, &target).map_err(|error| match error {

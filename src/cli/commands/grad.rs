@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use nilgrad::data::{require_writable, write_safetensors};
+use nilgrad::data::{require_writable, write_npz, write_safetensors};
 use nilgrad::fit::{ModelSource, Task};
 use nilgrad::{Gradients, Solver};
 use serde::Serialize;
@@ -12,6 +12,8 @@ use serde::Serialize;
 use crate::data::{DataFlags, SeedFlags};
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
+use crate::objective::ObjectiveFlags;
+use crate::output::has_extension;
 use crate::report::{Report, notice, notices};
 use crate::series::SeriesFlags;
 use crate::text::{self, Align, counted};
@@ -28,10 +30,10 @@ const TABLE_LINES: usize = 48;
 
 #[derive(Debug, Args)]
 pub struct GradFlags {
-    /// An ONNX file, or a recipe: mlp:256,128, or mlp:, residual: or orthogonal: with width=32,depth=64
+    /// An ONNX file, or a recipe: mlp:256,128, cnn:32,64, or mlp:, residual: or orthogonal: with width=32,depth=64
     #[arg(value_parser = source_parser())]
     model: ModelSource,
-    /// Write the gradients to this safetensors file, under the parameters' names
+    /// Write the gradients to this safetensors or .npz file, under the parameters' names
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     /// Compute the inputs' gradients too
@@ -44,6 +46,8 @@ pub struct GradFlags {
     data: DataFlags,
     #[command(flatten)]
     seeds: SeedFlags,
+    #[command(flatten)]
+    objective: ObjectiveFlags,
     #[command(flatten)]
     weights: ModelFlags,
     #[command(flatten)]
@@ -70,6 +74,7 @@ pub fn run(flags: &GradFlags) -> Result<Report> {
     // For an empty input, the solver's message about its shape is the clearer one.
     let mut options = flags.series.options(loss, rows.max(1), &flags.device.plan)?;
     options.input_gradient = flags.input_grad;
+    flags.objective.apply(&mut options, &source, &task)?;
     let device = flags.device.open()?;
     let mut solver = Solver::for_batch(&device, task.model(), &options, &input, &target)?;
     let gradients = solver.gradients_named(&input, &target)?;
@@ -105,7 +110,12 @@ pub fn run(flags: &GradFlags) -> Result<Report> {
     }
     match &flags.out {
         Some(out) if check.is_none_or(|check| check.passed) => {
-            write_safetensors(out, gradients.iter())?;
+            match has_extension(out, "npz") {
+                true => {
+                    write_npz(out, &gradients.iter().map(|(name, array)| (name, array.clone())).collect())?
+                }
+                false => write_safetensors(out, gradients.iter())?,
+            }
             report.line(format_args!("Wrote {}", out.display()));
             report.set("out", out.display().to_string())?;
         }

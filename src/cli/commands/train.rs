@@ -1,52 +1,60 @@
 //! `nilgrad train`: from a data file to a trained ONNX model.
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
-use nilgrad::Error::Usage;
-use nilgrad::data::{Files, require_writable};
-use nilgrad::fit::{Epoch, ModelSource, Run, RunOptions, Task};
+use nilgrad::Error::{Interrupted, Usage};
+use nilgrad::data::{Files, write_atomically};
+use nilgrad::fit::{ModelSource, Run, RunOptions, Task};
 
 use crate::data::DataFlags;
 use crate::device::DeviceFlags;
-use crate::lock::Lock;
 use crate::model::{ModelFlags, source_parser};
-use crate::optimizer::OptimizerFlags;
-use crate::progress::{RunDisplay, loss_text};
+use crate::objective::ObjectiveFlags;
+use crate::optimizer::{OptimizerFlags, positive};
+use crate::progress::RunDisplay;
 use crate::report::{Report, notice, notices, to_stderr};
+use crate::results::ResultFlags;
 use crate::series::SeriesFlags;
-use crate::text::{self, counted};
-use crate::{interrupt, output};
+use crate::text::counted;
+use crate::{interrupt, scores};
 
 pub const EXAMPLES: &[&str] = &[
     "train mlp:32 --input pets.csv --target-column kind --loss cross-entropy --out pets.onnx",
     "train mlp:64,64 --input x.npy --target y.npy --loss mse --out m.onnx --epochs 50 --resume",
     "train resnet.onnx --input photos --loss cross-entropy --new-head --train-last 3 --out tuned.onnx",
+    "train cnn:32,64 --input photos --loss cross-entropy --validation 0.1 --patience 5 --flip --out cnn.onnx",
+    "train bert.onnx --input x.npz --target y.npy --loss cross-entropy --lora 8 --params *query* --out tuned.onnx",
 ];
 
 /// With fewer steps than this, the default rate hardly moves the weights.
 const FEW_STEPS: u64 = 200;
+/// Where validation picks the best epoch, a small data set by default gets this many steps, in up to this many epochs.
+const AMPLE_STEPS: usize = 1000;
+const AMPLE_EPOCHS: usize = 200;
 
 #[derive(Debug, Args)]
 pub struct TrainFlags {
-    /// An ONNX file, or a recipe: mlp:256,128, or mlp:, residual: or orthogonal: with width=32,depth=64
+    /// An ONNX file, or a recipe: mlp:256,128, cnn:32,64, or mlp:, residual: or orthogonal: with width=32,depth=64
     #[arg(value_parser = source_parser())]
     model: ModelSource,
-    /// The ONNX file for the trained model. Until that is written, FILE.checkpoint holds the run
-    #[arg(long, value_name = "FILE")]
-    out: PathBuf,
-    /// The passes over the data [default: 10]
+    #[command(flatten)]
+    files: ResultFlags,
+    /// The passes over the data [default: 10; with --validation, up to 200 for a small data set]
     #[arg(long, value_name = "N")]
     epochs: Option<NonZeroUsize>,
     /// The rows in a step [default: 128, unless the model has a size of its own]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
-    /// Write each epoch's losses and accuracy to this CSV file
-    #[arg(long, value_name = "FILE")]
-    log: Option<PathBuf>,
+    /// Hold out this share of the rows, of each class alike, and keep the model of the epoch with the least loss on them
+    #[arg(long, value_name = "SHARE", value_parser = held_out, allow_negative_numbers = true)]
+    validation: Option<f64>,
+    /// Stop after N epochs with no lower validation loss
+    #[arg(long, value_name = "N")]
+    patience: Option<NonZeroUsize>,
     /// Go on from the checkpoint of the same command, if there is one
     #[arg(long)]
     resume: bool,
@@ -62,6 +70,14 @@ pub struct TrainFlags {
     #[arg(long, value_name = "Y", requires = "test_input", help_heading = "Data")]
     test_target: Option<PathBuf>,
     #[command(flatten)]
+    objective: ObjectiveFlags,
+    /// Mirror a random half of the training images, left to right
+    #[arg(long, help_heading = "Images")]
+    flip: bool,
+    /// Crop each training image at random from itself with a black border of N pixels
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Images")]
+    crop: usize,
+    #[command(flatten)]
     optimizer: OptimizerFlags,
     #[command(flatten)]
     weights: ModelFlags,
@@ -71,6 +87,12 @@ pub struct TrainFlags {
     /// Replace the last weight layer with one sized for the data's classes or targets
     #[arg(long, help_heading = "Model")]
     new_head: bool,
+    /// Add low-rank adapters to the layers that --params selects, train only those, and merge them into --out
+    #[arg(long, value_name = "RANK", help_heading = "Model")]
+    lora: Option<NonZeroUsize>,
+    /// An adapter counts for alpha / RANK of its product [default: RANK]
+    #[arg(long, value_name = "F", requires = "lora", value_parser = positive, help_heading = "Model")]
+    lora_alpha: Option<f64>,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -81,85 +103,86 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     let (mut source, files) = (flags.weights.source(&flags.model), flags.data.files());
     (source.standardise, source.new_head) = (true, flags.new_head);
     let test = flags.test_files(&files)?;
-    let checkpoint = flags.out.with_added_extension("checkpoint");
     let inputs = [files.paths(), test.iter().flat_map(Files::paths).collect(), source.paths()].concat();
-    let _lock = flags.claim_outputs(&checkpoint, &inputs)?;
+    let (_lock, checkpoint) = (flags.files.claim(&inputs)?, flags.files.checkpoint());
+    ensure!(
+        flags.resume || flags.force || !checkpoint.exists(),
+        "{} holds an unfinished run: add --resume to go on with it, or --force to discard it",
+        checkpoint.display()
+    );
 
-    let mut task = Task::load(&source, &files, flags.data.loss()?, &notices())?;
-    test.iter().try_for_each(|test| task.read_test(test, &notices()))?;
+    let (loss, notices) = (flags.data.loss()?, notices());
+    let mut task = match flags.validation {
+        Some(share) => Task::load_holding_out(&source, &files, loss, share, &notices)?,
+        None => Task::load(&source, &files, loss, &notices)?,
+    };
+    test.iter().try_for_each(|test| task.read_test(test, &notices))?;
     let batch = flags.batch.map_or_else(|| source.default_batch(task.model()), NonZeroUsize::get);
-    let options = flags.series.options(task.data().loss(), batch, &flags.device.plan)?;
-    let (device, plan) = (flags.device.open()?, flags.run_options(&checkpoint));
-    let mut run = Run::new(&device, &task, &options, &flags.optimizer.training(), &plan, &notices())?;
+    let mut options = flags.series.options(loss, batch, &flags.device.plan)?;
+    flags.objective.apply(&mut options, &source, &task)?;
+    let (device, plan) = (flags.device.open()?, flags.run_options(task.data().rows().div_ceil(batch)));
+    let mut run = Run::new(&device, &task, &options, &flags.optimizer.training(), &plan, &notices)?;
     let (first_step, steps, statistics) = (run.steps(), run.planned_steps(), run.statistics());
     let stop = interrupt::watch();
-    to_stderr(format_args!(
-        "Training {source} on {}: {}, {} of {}",
-        device.info(),
+    let held = task.validation().map(|held| format!(" and {} held out", held.rows())).unwrap_or_default();
+    let size = format!(
+        "{}{held}, {} of {}",
         counted(task.data().rows(), "row"),
         counted(plan.epochs, "epoch"),
-        counted(steps as usize / plan.epochs, "step"),
-    ));
-    let mut display = RunDisplay::new(plan.epochs, test.is_some(), first_step, steps)?;
-    run.finish(stop, move |progress| display.show(progress))?;
-
-    let unsaved =
-        || format!("the model is not saved, but --resume can do that from {}", checkpoint.display());
-    run.model()?.save(&flags.out).with_context(unsaved)?;
-    if let Err(error) = std::fs::remove_file(&checkpoint) {
-        notice(format_args!("cannot remove {}: {error}", checkpoint.display()));
+        counted(steps as usize / plan.epochs, "step")
+    );
+    to_stderr(format_args!("Training {source} on {}: {size}", device.info()));
+    let mut display = RunDisplay::new(plan.epochs, first_step, steps)?;
+    let outcome = run.finish(stop, move |progress| display.show(progress));
+    if matches!(outcome, Err(Interrupted(_))) {
+        flags.files.save_unfinished(&mut run);
     }
+    outcome?;
 
+    let mut report = Report::default();
+    let written = flags.files.save(&run.model()?, first_step > 0)?;
     if flags.epochs.is_none() && steps < FEW_STEPS {
         notice(format_args!(
             "{steps} steps are few to learn from; a small data set needs more --epochs, or a smaller --batch"
         ));
     }
-
-    let mut report = Report::default();
     report.set_device(device.info())?;
     report.set("batch", run.batch())?;
     report.set_all(&statistics)?;
-    if let Some(classes) = task.data().classes() {
+    if let Some(classes) = run.classes() {
         report.set("classes", classes)?;
     }
     report.set("first_step", first_step)?;
-    summarise(&mut report, run.history(), started.elapsed().as_secs_f64())?;
-    report.line(format_args!("Wrote {}", flags.out.display()));
-    report.set("out", flags.out.display().to_string())?;
+    scores::summarise(&mut report, &run, started.elapsed().as_secs_f64())?;
+    let evaluations = run.evaluations()?;
+    for (number, evaluation) in (1..).zip(&evaluations) {
+        scores::add(&mut report, &run, evaluation, number == evaluations.len())?;
+    }
+    if let Some(path) = &flags.files.html {
+        let page = run.html(&source.to_string(), &[device.info().to_string(), size], &evaluations);
+        write_atomically(path, page.as_bytes())?;
+    }
+    for (key, path) in written.into_iter().chain(flags.files.html.as_deref().map(|path| ("html", path))) {
+        report.line(format_args!("Wrote {}", path.display()));
+        report.set(key, path.display().to_string())?;
+    }
     Ok(report)
 }
 
-impl TrainFlags {
-    fn claim_outputs(&self, checkpoint: &Path, inputs: &[PathBuf]) -> Result<Lock> {
-        require_writable(&self.out, inputs)?;
-        ensure!(
-            self.out.is_file() || !self.out.exists(),
-            "--out must be an ordinary file, since the checkpoint is kept beside it"
-        );
-        require_writable(checkpoint, inputs)?;
-        if let Some(log) = &self.log {
-            require_writable(log, inputs)?;
-            ensure!(
-                !output::is_same(log, &self.out) && !output::is_same(log, checkpoint),
-                Usage(format!("--log {} is also the model's file or its checkpoint", log.display()))
-            );
-        }
-        let lock = Lock::take(&self.out)?;
-        ensure!(
-            self.resume || self.force || !checkpoint.exists(),
-            "{} holds an unfinished run: add --resume to go on with it, or --force to discard it",
-            checkpoint.display()
-        );
-        Ok(lock)
-    }
+fn held_out(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&share| share > 0.0 && share < 1.0)
+        .ok_or("expected a share between 0 and 1, such as 0.2")
+}
 
+impl TrainFlags {
     /// The test data has the same target column as the training data, and its images are prepared alike.
     fn test_files(&self, training: &Files) -> Result<Option<Files>> {
         let Some((input, more)) = self.test_input.split_first() else { return Ok(None) };
         ensure!(
             self.test_target.is_some()
-                || training.target_column.is_some()
+                || training.target_column.is_some() && training.target.is_none()
                 || input.is_dir()
                 || !more.is_empty(),
             Usage("--test-input needs --test-target, unless it is a folder of classes".to_owned())
@@ -168,39 +191,23 @@ impl TrainFlags {
         (test.input, test.target, test.ignore_columns) =
             (input.clone(), self.test_target.clone(), Vec::new());
         test.more_inputs = more.to_vec();
+        if training.target.is_some() != test.target.is_some() {
+            test.target_column = None;
+        }
         Ok(Some(test))
     }
 
-    fn run_options(&self, checkpoint: &Path) -> RunOptions {
+    fn run_options(&self, steps_per_epoch: usize) -> RunOptions {
         let mut run = RunOptions::default();
+        if self.validation.is_some() {
+            run.epochs = AMPLE_STEPS.div_ceil(steps_per_epoch.max(1)).clamp(run.epochs, AMPLE_EPOCHS);
+        }
+        (run.patience, run.flip, run.crop) = (self.patience.map(NonZeroUsize::get), self.flip, self.crop);
+        (run.lora_rank, run.lora_alpha) = (self.lora.map(NonZeroUsize::get), self.lora_alpha);
         run.epochs = self.epochs.map_or(run.epochs, NonZeroUsize::get);
         (run.seed, run.cosine) = (self.weights.seed, self.optimizer.has_cosine());
-        (run.checkpoint, run.log) = (Some(checkpoint.to_owned()), self.log.clone());
+        (run.checkpoint, run.log) = (Some(self.files.checkpoint()), self.files.log.clone());
         (run.resume, run.force) = (self.resume, self.force);
         run
     }
-}
-
-fn summarise(report: &mut Report, history: &[Epoch], seconds: f64) -> Result<()> {
-    let last = history.last().context("no epoch was run")?;
-    report.set("epochs", last.epoch)?;
-    report.set("steps", last.steps)?;
-    report.set("skipped_steps", last.skipped_steps)?;
-    report.set("seconds", seconds)?;
-    report.set("loss", last.loss)?;
-    let (epochs, steps) = (counted(last.epoch, "epoch"), counted(last.steps as usize, "step"));
-    report.line(format_args!("Trained for {epochs} ({steps}) in {} s", text::figure(seconds)));
-    if last.skipped_steps > 0 {
-        report.line(format_args!("Steps skipped for a gradient that was not finite: {}", last.skipped_steps));
-    }
-    report.line(format_args!("Loss: {}", loss_text(last.loss)));
-    if let Some(loss) = last.test_loss {
-        report.line(format_args!("Test loss: {}", loss_text(loss)));
-        report.set("test_loss", loss)?;
-    }
-    if let Some(share) = last.test_accuracy {
-        report.line(format_args!("Test accuracy: {:.2}%", 100.0 * share));
-        report.set("test_accuracy", share)?;
-    }
-    report.set("history", history)
 }

@@ -3,6 +3,6 @@
 pub(crate) mod archive;
 pub(crate) mod elements;
 pub(crate) mod header;
-mod idx;
+pub(crate) mod idx;
 pub(crate) mod npy;
 pub(crate) mod unpack;

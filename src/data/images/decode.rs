@@ -5,6 +5,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
+use zune_jpeg::JpegDecoder;
+use zune_jpeg::errors::DecodeErrors;
+use zune_jpeg::zune_core::colorspace::ColorSpace;
+use zune_jpeg::zune_core::options::DecoderOptions;
 
 use crate::base::limits::MAX_PIXELS;
 use crate::data::bytes::load;
@@ -34,6 +38,7 @@ pub(crate) fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
         "it claims {width}×{height} pixels, which its {} bytes cannot hold",
         bytes.len()
     );
+    ensure!(format != ImageFormat::Jpeg || !jpeg_runs_out(bytes), "the image is cut off");
     let orientation = decoder.orientation().map_err(damaged)?;
     let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
     image.apply_orientation(orientation);
@@ -43,6 +48,16 @@ pub(crate) fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
 /// The decoder's errors repeat their causes, so only the outermost is kept.
 fn damaged(error: image::ImageError) -> anyhow::Error {
     anyhow::anyhow!("the image is damaged: {}", error.to_string().trim_end())
+}
+
+/// Whether the data ends before the pixels do, as in a file that was cut short and then given an end marker.
+fn jpeg_runs_out(bytes: &[u8]) -> bool {
+    let options = DecoderOptions::default().set_strict_mode(true).jpeg_set_out_colorspace(ColorSpace::Luma);
+    let options = options.set_max_width(usize::MAX).set_max_height(usize::MAX);
+    matches!(
+        JpegDecoder::new_with_options(Cursor::new(bytes), options).decode(),
+        Err(DecodeErrors::ExhaustedData)
+    )
 }
 
 /// Whether an end marker follows the start of the pixels. The decoder would fill a missing part with grey.

@@ -1,6 +1,6 @@
 //! Lists the images in a folder, each with the subfolder that gives its class.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use walkdir::WalkDir;
 
 use crate::data::messages::{DataFile, Notices, listed, quoted};
+use crate::data::tables::column::Column;
 use crate::data::tables::table::Table;
 
 const EXTENSIONS: [&str; 5] = ["png", "jpg", "jpeg", "jpe", "jfif"];
@@ -16,7 +17,7 @@ const EXTENSIONS: [&str; 5] = ["png", "jpg", "jpeg", "jpe", "jfif"];
 const OTHER_IMAGES: [&str; 9] = ["avif", "bmp", "gif", "heic", "heif", "jxl", "tif", "tiff", "webp"];
 
 /// The images of a folder in the order of their paths, or a single image.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Folder {
     pub root: PathBuf,
     pub files: Vec<PathBuf>,
@@ -51,23 +52,37 @@ impl Folder {
     }
 
     /// Where a column of a table of targets names image files: takes it, and gives each image's row. A name
-    /// can be any end of the image's path.
+    /// can be any end of the image's path, with or without its extension.
     pub(crate) fn rows_in(&self, table: &mut Table) -> Result<Option<Vec<usize>>> {
-        let Some(column) = table.take_column_of(|cell| EXTENSIONS.contains(&&*extension(cell.as_ref())))
+        let stems = HashSet::<_>::from_iter(self.files.iter().filter_map(|file| file.file_stem()));
+        let is_file = |cell: &str| EXTENSIONS.contains(&&*extension(cell.as_ref()));
+        // Labels can be numbers too, but they recur.
+        let has_stems = |column: &&Column| {
+            let found = column.cells().filter_map(|cell| stems.get(as_path(cell).file_name()?));
+            let is_distinct = HashSet::<_>::from_iter(column.cells()).len() == table.rows();
+            table.columns().len() > 1 && is_distinct && 2 * HashSet::<_>::from_iter(found).len() > stems.len()
+        };
+        let with_extensions =
+            table.columns().iter().find(|column| column.cells().next().is_some_and(is_file));
+        let Some(name) = with_extensions
+            .or_else(|| table.columns().iter().find(has_stems))
+            .map(|own| own.name().to_owned())
         else {
             self.tell_order();
             return Ok(None);
         };
-        let mut rows = HashMap::new();
+        let (column, mut rows) = (table.take_column(&name)?, HashMap::new());
         for (row, name) in column.texts()?.into_iter().enumerate() {
-            let path = PathBuf::from_iter(name.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")));
-            ensure!(rows.insert(path, row).is_none(), "the targets name {} twice", quoted(name));
+            ensure!(rows.insert(as_path(name), row).is_none(), "the targets name {} twice", quoted(name));
         }
         let mut owners = HashMap::new();
         let row = |file| {
             let parts =
                 Vec::from_iter(Path::iter(file).filter(|part| *part != std::path::MAIN_SEPARATOR_STR));
-            let row = (0..parts.len()).find_map(|first| rows.get(&PathBuf::from_iter(&parts[first..])));
+            let row = (0..parts.len()).find_map(|first| {
+                let end = PathBuf::from_iter(&parts[first..]);
+                rows.get(&end).or_else(|| rows.get(&end.with_extension("")))
+            });
             let row = *row.with_context(|| format!("the targets have no row for {}", file.display()))?;
             match owners.insert(row, file) {
                 Some(other) => {
@@ -99,6 +114,28 @@ impl Folder {
     }
 }
 
+/// Whether a file or a folder is one that a system keeps for itself, such as its thumbnails.
+pub(super) fn is_hidden(name: &str) -> bool {
+    const OWN: [&str; 11] = [
+        "__MACOSX",
+        "__pycache__",
+        "@eaDir",
+        "@Recycle",
+        "@Recently-Snapshot",
+        "@__thumb",
+        "#recycle",
+        "#snapshot",
+        "$RECYCLE.BIN",
+        "System Volume Information",
+        "lost+found",
+    ];
+    name.starts_with('.') || OWN.iter().any(|own| own.eq_ignore_ascii_case(name))
+}
+
+fn as_path(name: &str) -> PathBuf {
+    name.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect()
+}
+
 fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
@@ -112,7 +149,6 @@ pub(crate) fn is_image(path: &Path) -> bool {
 }
 
 fn list(root: &Path, source: &DataFile) -> Result<Vec<PathBuf>> {
-    let is_hidden = |name: &str| name.starts_with('.') || name == "__MACOSX";
     let entries = WalkDir::new(root).min_depth(1).follow_links(true).sort_by_file_name().into_iter();
     let (mut files, mut folders, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
     for entry in entries.filter_entry(|entry| !is_hidden(&entry.file_name().to_string_lossy())) {

@@ -2,5 +2,6 @@
 
 pub(crate) mod decode;
 pub(crate) mod folder;
-mod pixels;
+pub(crate) mod pixels;
 pub(crate) mod set;
+pub(crate) mod splits;

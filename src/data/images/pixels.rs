@@ -43,14 +43,16 @@ impl PixelAxes {
         self.shape.iter().product::<usize>() / self.size().iter().product::<usize>()
     }
 
+    /// How far apart in a row the pixels lie, and the channels.
+    pub(crate) fn steps(&self) -> [usize; 2] {
+        if self.height_axis == 0 { [self.channels(), 1] } else { [1, self.size().iter().product()] }
+    }
+
     /// Writes `image` to `row`, which has these axes.
     pub(crate) fn fill(&self, row: &mut [f32], image: DynamicImage, preparation: &Preparation) {
         let image = fitted(on_white(image), self.size().map(|len| len as u32), preparation.fit).into_rgb32f();
         let channels = self.channels();
-        let [pixel_step, channel_step] = match self.height_axis {
-            0 => [channels, 1],
-            _ => [1, row.len() / channels],
-        };
+        let [pixel_step, channel_step] = self.steps();
         let of_channel = |values: &[f32], channel: usize| values[channel % values.len()];
         for (at, Rgb(colour)) in image.pixels().enumerate() {
             for channel in 0..channels {

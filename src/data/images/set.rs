@@ -38,9 +38,13 @@ impl ImageOptions {
             (None, Some([width, height])) => PixelAxes::of(&[3, height, width])?,
             (None, None) => {
                 let first = decode(&folder.files[0])?;
-                let (width, height) = (first.width() as usize, first.height() as usize);
+                let sides = [first.width(), first.height()].map(|side| side as usize);
+                let longest = sides[0].max(sides[1]);
+                let most = known.longest_side.map_or(longest, |most| most.min(longest));
+                let [width, height] = sides.map(|side| (side * most / longest).max(1));
                 notices.tell(format_args!(
-                    "images get the first one's size, {width}x{height}; see --image-size"
+                    "images get the first one's {}, {width}x{height}; see --image-size",
+                    if most < longest { "proportions" } else { "size" }
                 ));
                 PixelAxes::of(&[3, height, width])?
             }
@@ -75,7 +79,7 @@ impl ImageOptions {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Images {
     folder: Folder,
     axes: PixelAxes,
@@ -85,6 +89,10 @@ pub(crate) struct Images {
 impl Images {
     pub(crate) fn files(&self) -> &[PathBuf] {
         &self.folder.files
+    }
+
+    pub(crate) fn keep(&mut self, rows: &[usize]) {
+        self.folder.files = rows.iter().map(|&row| self.folder.files[row].clone()).collect();
     }
 
     pub(crate) fn row_shape(&self) -> &[usize] {

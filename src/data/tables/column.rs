@@ -31,6 +31,8 @@ pub(crate) struct Cells {
     style: Style,
     numbers: usize,
     words: usize,
+    /// Those of the words that are true or false.
+    truths: usize,
 }
 
 impl Cells {
@@ -41,8 +43,9 @@ impl Cells {
         if let Some(Number::Certain(_, style)) = number {
             self.style = self.style.with(style);
         }
-        self.numbers += usize::from(number.is_some());
+        self.numbers += usize::from(number.is_some() && !number::is_missing(cell));
         self.words += usize::from(number.is_none() && !number::is_missing(cell));
+        self.truths += usize::from(number.is_none() && number::truth(cell).is_some());
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &str> {
@@ -82,8 +85,31 @@ impl Column {
         &self.name
     }
 
-    pub(super) fn first(&self) -> Option<&str> {
-        self.cells.iter().next()
+    pub(crate) fn cells(&self) -> impl Iterator<Item = &str> {
+        self.cells.iter()
+    }
+
+    /// For each row, its text, unless that says that it is missing. Among words, a dash can be one of them.
+    pub(crate) fn present(&self) -> impl Iterator<Item = Option<&str>> {
+        let dash_is_word = !self.is_numeric() && !self.is_truth();
+        self.cells()
+            .map(move |cell| (!number::is_missing(cell) || dash_is_word && cell == "-").then_some(cell))
+    }
+
+    /// Leaves out all rows but these, which are in order.
+    pub(crate) fn keep_rows(&mut self, rows: &[usize], origin: &Rc<ColumnOrigin>) {
+        let (all, mut cells) = (Vec::from_iter(self.cells()), Cells::default());
+        rows.iter().for_each(|&row| cells.push(all[row]));
+        (self.cells, self.origin) = (cells, origin.clone());
+    }
+
+    pub(crate) fn notice(&self, message: impl Display) {
+        self.origin.source.notice(format_args!("column {}: {message}", quoted(&self.name)));
+    }
+
+    /// Whether most of its cells say true or false. They are then read as 1 and 0.
+    pub(crate) fn is_truth(&self) -> bool {
+        2 * self.cells.truths > self.cells.words + self.cells.numbers
     }
 
     /// Whether the column is meant to hold numbers: it has at least as many numbers as words.
@@ -94,14 +120,22 @@ impl Column {
 
     /// The numbers, with shape `[rows]`.
     pub(crate) fn numbers(&self) -> Result<Array> {
+        let values = self.values(None)?;
+        Ok(Array::from_fn([values.len()], |at| values[at] as f32))
+    }
+
+    /// The numbers. One that is missing is `fill`, or else an error.
+    pub(crate) fn values(&self, fill: Option<f64>) -> Result<Vec<f64>> {
         let mut values = Vec::with_capacity(self.origin.rows.len());
         let mut rounded = false;
         for (at, cell) in self.cells.iter().enumerate() {
-            let value = self.number(cell).map_err(|cause| self.fault(at, cell, cause))?;
+            let filled = fill.filter(|_| number::is_missing(cell));
+            let value =
+                filled.map_or_else(|| self.number(cell), Ok).map_err(|cause| self.fault(at, cell, cause))?;
             if !rounded && value.abs() > EXACT_INTEGERS && f64::from(value as f32) != value {
                 rounded = cell.parse::<i128>().is_ok();
             }
-            values.push(value as f32);
+            values.push(value);
         }
         if rounded {
             let message = "are rounded to float32";
@@ -110,7 +144,7 @@ impl Column {
                 .source
                 .notice(format_args!("whole numbers beyond {EXACT_INTEGERS} in {name} {message}"));
         }
-        Ok(Array::new([values.len()], values)?)
+        Ok(values)
     }
 
     /// The classes that the column names, and each row's class.
@@ -125,8 +159,6 @@ impl Column {
             // Classes such as a and A can be meant, so near twins are told of, and not merged.
             if let Some(other) = spellings.insert(folded(class.trim_end_matches('.')), class) {
                 self.origin.source.notice(format_args!("{} count as two classes", listed([other, class])));
-            } else if number::is_missing(class) {
-                self.origin.source.notice(format_args!("{} counts as a class", quoted(class)));
             }
         }
         Ok(Labels { indices: self.labels_among(&classes)?, classes })
@@ -161,7 +193,7 @@ impl Column {
         let decimal = if own.decimal == Marks::NONE { self.origin.decimal } else { own.decimal };
         let value = match number::parse(cell) {
             None if cell.is_empty() => return Err("is empty"),
-            None => return Err("is no number"),
+            None => number::truth(cell).filter(|_| self.is_truth()).ok_or("is no number")?,
             Some(Number::Certain(value, _)) => value,
             Some(Number::Ambiguous { mark, as_thousands, .. }) if own.thousands == mark => as_thousands,
             Some(Number::Ambiguous { mark, as_decimal, .. }) if decimal == mark => as_decimal,
@@ -177,7 +209,7 @@ impl Column {
         }
     }
 
-    fn fault(&self, at: usize, cell: &str, cause: impl Display) -> Error {
+    pub(crate) fn fault(&self, at: usize, cell: &str, cause: impl Display) -> Error {
         let ColumnOrigin { source, rows, .. } = &*self.origin;
         let position = self.position.to_string();
         let name = if self.name == position { String::new() } else { format!(" ({})", quoted(&self.name)) };
@@ -208,7 +240,7 @@ impl<'a> NameIndex<'a> {
     }
 }
 
-fn folded(name: &str) -> String {
+pub(super) fn folded(name: &str) -> String {
     let words: Vec<String> = name.split_whitespace().map(|word| word.nfkc().collect()).collect();
     // Upper case, because it makes ß and SS equal.
     words.join(" ").to_uppercase()

@@ -96,3 +96,8 @@ fn is_first_group(digits: &[u8]) -> bool {
 pub(crate) fn is_missing(cell: &str) -> bool {
     ["", "-", "?", "na", "n/a", "#n/a", "nan", "null"].iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
+
+/// 1 or 0, for a cell that says true or false.
+pub(crate) fn truth(cell: &str) -> Option<f64> {
+    ["false", "true"].iter().position(|word| cell.eq_ignore_ascii_case(word)).map(|value| value as f64)
+}

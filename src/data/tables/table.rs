@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::column::{Column, ColumnOrigin, NameIndex};
 use crate::base::Array;
-use crate::data::arrays::elements::{to_row_major, with_room};
-use crate::data::messages::{listed, quoted};
+use crate::base::limits::MAX_ARRAY_ELEMENTS;
+use crate::data::arrays::elements::to_row_major;
+use crate::data::messages::{DataFile, listed, quoted};
 
 /// Named columns of equal length, with at least one row.
 #[derive(Debug)]
@@ -32,9 +33,32 @@ impl Table {
         self.columns.iter().map(|column| column.name().to_owned()).collect()
     }
 
-    /// The first column that holds words and not numbers.
-    pub(crate) fn first_text_column(&self) -> Option<&str> {
-        self.columns.iter().find(|column| !column.is_numeric()).map(Column::name)
+    pub(crate) fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.origin.rows.len()
+    }
+
+    pub(crate) fn source(&self) -> &DataFile {
+        &self.origin.source
+    }
+
+    /// Leaves out all rows but these, which are in order.
+    pub(crate) fn keep_rows(&mut self, rows: &[usize]) {
+        let (old, source) = (&self.origin, self.origin.source.clone());
+        self.origin = Rc::new(ColumnOrigin {
+            source,
+            rows: rows.iter().map(|&row| old.rows[row]).collect(),
+            decimal: old.decimal,
+        });
+        self.columns.iter_mut().for_each(|column| column.keep_rows(rows, &self.origin));
+    }
+
+    /// Like [`Table::take_column`], as a table of its own.
+    pub(crate) fn split_off(&mut self, name: &str) -> Result<Self> {
+        Ok(Self::new(vec![self.take_column(name)?], self.origin.clone(), self.has_header))
     }
 
     /// Removes a column and returns it. Letter case and stray spaces in the name do not matter.
@@ -43,26 +67,25 @@ impl Table {
         Ok(self.columns.remove(found))
     }
 
-    /// Removes and returns the first column whose first cell passes the test.
-    pub(crate) fn take_column_of(&mut self, test: impl Fn(&str) -> bool) -> Option<Column> {
-        let found = self.columns.iter().position(|column| column.first().is_some_and(&test))?;
-        Some(self.columns.remove(found))
-    }
-
     /// The columns that have not been taken, with shape `[rows, columns]`.
     pub(crate) fn numbers(&self) -> Result<Array> {
-        self.gather(&Vec::from_iter(0..self.columns.len()))
+        self.joined(self.columns.iter().map(Column::numbers))
     }
 
-    /// These columns in this order, with shape `[rows, names]`. The others are told in a notice.
-    /// A table with no header and just as many columns is taken in its own order.
+    /// The numbers of the [`chosen`](Self::chosen) columns, with shape `[rows, names]`.
     pub(crate) fn select(&self, names: &[String]) -> Result<Array> {
+        self.joined(self.chosen(names)?.into_iter().map(Column::numbers))
+    }
+
+    /// These columns in this order. The others are told in a notice.
+    /// A table with no header and just as many columns is taken in its own order.
+    pub(super) fn chosen(&self, names: &[String]) -> Result<Vec<&Column>> {
         let source = &self.origin.source;
         if !self.has_header && names.len() == self.columns.len() {
             if names != self.names() {
                 source.notice(format_args!("with no header, the columns are read as {}", listed(names)));
             }
-            return self.numbers();
+            return Ok(self.columns.iter().collect());
         }
         let lookup = self.lookup();
         let missing: Vec<_> =
@@ -81,7 +104,7 @@ impl Table {
                 listed(unused.iter().flatten())
             ));
         }
-        self.gather(&chosen)
+        Ok(chosen.into_iter().map(|at| &self.columns[at]).collect())
     }
 
     fn lookup(&self) -> NameIndex<'_> {
@@ -94,13 +117,20 @@ impl Table {
         format!("{source}: the table has no column {}; {present} {}", listed(names), listed(self.names()))
     }
 
-    fn gather(&self, chosen: &[usize]) -> Result<Array> {
-        ensure!(!chosen.is_empty(), "{}: the table has no column left to read", self.origin.source);
-        let shape = [self.origin.rows.len(), chosen.len()];
-        let mut values = with_room(shape[0] * shape[1])?;
-        for &at in chosen {
-            values.extend_from_slice(self.columns[at].numbers()?.values());
+    /// Joins lists that have a number for each row into an array of `[rows, lists]`.
+    pub(super) fn joined(&self, lists: impl IntoIterator<Item = Result<Array>>) -> Result<Array> {
+        let mut values = Vec::new();
+        for list in lists {
+            let list = list?;
+            ensure!(
+                values.len() + list.values().len() <= MAX_ARRAY_ELEMENTS,
+                "{}: its inputs are over the limit of {MAX_ARRAY_ELEMENTS} numbers",
+                self.source()
+            );
+            values.extend_from_slice(list.values());
         }
+        ensure!(!values.is_empty(), "{}: the table has no column left to read", self.source());
+        let shape = [self.rows(), values.len() / self.rows()];
         Ok(Array::new(shape, to_row_major(&values, &shape)?)?)
     }
 }

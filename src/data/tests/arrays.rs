@@ -79,8 +79,9 @@ fn headers_that_claim_too_much_are_refused() {
 
 #[test]
 fn reading_stops_at_the_limit() {
-    assert_refused(read_at_most(std::io::repeat(0), 0, 1000), "over the limit of 1000");
-    assert_refused(read_at_most(std::io::empty(), u64::MAX, 1000), "over the limit of 1000");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(3 << 29).unwrap();
+    assert_refused(crate::data::bytes::load(file.path()), "limit of 1073741824 bytes");
 }
 
 #[test]

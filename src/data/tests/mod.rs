@@ -2,6 +2,7 @@
 
 mod arrays;
 mod compressed;
+mod features;
 mod mutation;
 mod tables;
 mod writers;
@@ -13,13 +14,12 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::arrays::npy;
-use super::bytes::read_at_most;
 use super::images::decode as image;
 use super::messages::{DataFile, Notices};
 use super::read::{self, Data};
 use super::tables::column::Column;
 use super::tables::table::Table;
-use super::write::{Cell, write_csv, write_npy, write_safetensors};
+use super::write::{Cell, csv_text, write_npy, write_safetensors};
 use crate::base::Array;
 use crate::tests::allocations::allocated;
 

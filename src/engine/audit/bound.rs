@@ -63,7 +63,9 @@ impl Gains<'_> {
         let Some(&x) = node.operands.first() else { return Some(1.0) };
         let largest = || Some(self.fixed.singular[id]?[1] * (1.0 + MARGIN));
         let factor = match &node.op {
-            Op::Input(_) | Op::Parameter(_) | Op::Constant(_) => unreachable!("leaves have no operands"),
+            Op::Input(_) | Op::Parameter(_) | Op::Constant(_) | Op::Statistic(_) => {
+                unreachable!("leaves have no operands")
+            }
             Op::Elementwise(function, settings) => return self.elementwise(id, function, *settings),
             Op::MatMul => {
                 let x = node.operands[self.graph.crossing(id).unwrap_or(0)];
@@ -95,6 +97,12 @@ impl Gains<'_> {
             Op::MaxPool(windows) => overlap(windows).sqrt(),
             Op::HashGrid(_) => self.grid(id),
             Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::MaxMin | Op::Max(_) | Op::Guard(_) => 1.0,
+            // The bound is that of inference.
+            Op::Dropout { .. } => 1.0,
+            Op::BatchNorm { epsilon, .. } => {
+                let least = self.fixed.values[node.operands[2]].iter().copied().fold(f32::MAX, f32::min);
+                (f64::from(least) + epsilon).sqrt().recip()
+            }
             Op::Expand(_) => (self.len(id) / self.len(x)).sqrt(),
             Op::Sum(_) => (self.len(x) / self.len(id)).sqrt(),
             Op::Concat(_) => return Some(norm(node.operands.iter().map(|&part| self.gains[part]))),

@@ -1,6 +1,7 @@
 //! The audit: where a network's gradient goes, and which layers matter.
 //!
-//! One program holds the forward pass and, as further phases, everything that is measured on it.
+//! One program holds the forward pass and, as further phases, all that is measured of its gradient.
+//! A second one varies the input.
 
 mod bound;
 mod eigen;
@@ -31,7 +32,7 @@ use crate::system::batch::Batch;
 use crate::system::forward::Forward;
 use crate::system::ports::Piece;
 use crate::system::sweeps::Schedule;
-use inputs::InputProbe;
+use inputs::{InputProbe, can_vary};
 pub use report::{Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit};
 use series::{Series, Term};
 use solution::Solution;
@@ -130,6 +131,7 @@ impl Audit {
         if executable.capacity() < batch.rows {
             return Err(Error::TooManyRows { what: "an audit", most: executable.capacity() });
         }
+        system.require_statistics(batch.rows, executable.capacity())?;
         let rows = Rows::all(batch.rows);
         executable.write_all(system.ports.feed(batch, &Piece { first: 0, rows }))?;
         executable.run(0..1, rows)?;
@@ -152,7 +154,7 @@ impl Audit {
         audit.term_norms = terms.iter().map(|term| norm(term.layers.iter().copied())).collect();
         audit.path_norms = terms.iter().map(|term| term.input).collect();
         if let Some(details) = &details {
-            details.complete(&mut audit, &mut executable, &system, &options, batch, &terms)?;
+            details.complete(&mut audit, (executable, &store), &system, &options, batch, &terms)?;
         }
         Ok(audit)
     }
@@ -162,18 +164,15 @@ impl Audit {
 struct Details {
     units: Units,
     solution: Solution,
-    probe: Option<InputProbe>,
 }
 
 impl Details {
     /// To be called in phase 0, after the forward pass.
     fn write(w: &mut Writer, system: &System, forward: &Forward, seeds: &[View]) -> Self {
         let graph = &system.graph;
-        let output = InputProbe::keep_output(w, graph, forward);
         Self {
             units: Units::write(w, graph, &system.b.layers, forward),
             solution: Solution::write(w, system, forward, seeds),
-            probe: output.map(|output| InputProbe::write(w, system, forward, output)),
         }
     }
 
@@ -189,7 +188,7 @@ impl Details {
     fn complete(
         &self,
         audit: &mut Audit,
-        executable: &mut Executable,
+        (mut executable, store): (Executable, &Store),
         system: &System,
         options: &Options,
         batch: &Batch,
@@ -199,10 +198,10 @@ impl Details {
         let full: Vec<f64> = audit.parameters.iter().map(|parameter| parameter.gradient_norm).collect();
         audit.truncation_errors = series::truncation_errors(terms, &full);
 
-        let (fixed, units) = (Fixed::of(graph)?, self.units.read(executable, batch.rows)?);
-        let gradients = self.solution.gradients.read(executable)?;
-        let outputs = self.solution.outputs.read(executable)?;
-        let mismatches = self.solution.mismatches.read(executable)?;
+        let (fixed, units) = (Fixed::of(graph)?, self.units.read(&mut executable, batch.rows)?);
+        let gradients = self.solution.gradients.read(&mut executable)?;
+        let outputs = self.solution.outputs.read(&mut executable)?;
+        let mismatches = self.solution.mismatches.read(&mut executable)?;
         for (at, (&layer, blocks)) in layers.iter().zip(structure::blocks(graph, layers)).enumerate() {
             let (sources, singular) = (structure::sources(graph, layer), fixed.singular[layer]);
             let own = system
@@ -236,15 +235,16 @@ impl Details {
             let sensitivity = |at: usize| audit.layers[at].sensitivity;
             audit.critical_layers.sort_by(|&a, &b| sensitivity(b).total_cmp(&sensitivity(a)));
             audit.findings = findings::all(audit, system, &fixed, &units);
-            if let Some(probe) = &self.probe {
-                let input = &batch.inputs[graph.main_input()];
-                audit.attributions = Some(probe.attributions(executable, input)?);
-                largest_found = Some(probe.largest_gain(executable, input)?);
+            drop(executable);
+            let (first, constraints) = (graph.keeping(&[0]), options.constraints());
+            if let Some(mut probe) = InputProbe::new(&first, store, batch, constraints, audit.device_bytes)? {
+                audit.attributions = Some(probe.attributions()?);
+                largest_found = can_vary(graph).then(|| probe.largest_gain()).transpose()?;
             }
         } else {
             audit.findings = vec![findings::not_finite(audit, options, batch)?];
         }
-        let bound = self.probe.as_ref().map(|_| bound::lipschitz(graph, &fixed));
+        let bound = can_vary(graph).then(|| bound::lipschitz(graph, &fixed));
         audit.amplification = bound.map(|bound| Amplification {
             bound: bound.clone().ok(),
             obstacle: bound.err(),

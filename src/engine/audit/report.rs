@@ -94,7 +94,7 @@ pub struct Amplification {
 }
 
 /// What each input contributes to its row's largest output. Each list has a mean over the rows for each
-/// element of a row, in row-major order.
+/// element of a row, in row-major order. For a token, that is the sum over its embedding.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Attributions {
@@ -113,6 +113,15 @@ pub struct Attributions {
     pub gap: f64,
     /// The steps of the integral, which are raised up to 729 until the gap is 1% or less.
     pub steps: usize,
+    #[serde(skip)]
+    pub(super) examples: Vec<Example>,
+}
+
+/// One of the first rows: its input, and the integrated gradient for each element of that.
+#[derive(Clone, Debug)]
+pub(super) struct Example {
+    pub input: Vec<f32>,
+    pub integrated: Vec<f64>,
 }
 
 /// Something that is wrong with a network's gradient.

@@ -73,7 +73,8 @@ impl Measure<'_> {
 
 impl Solver {
     /// Runs a batch as [`Solver::gradients`] does, and compares the loss and every gradient with
-    /// a reference in `f64` on the CPU, which uses none of the planner's work.
+    /// a reference in `f64` on the CPU, which uses none of the planner's work. Dropout has the masks of the
+    /// last gradients.
     pub fn check(&mut self, input: &Array, target: &Array) -> Result<Check> {
         self.check_named(&input.into(), &target.into())
     }
@@ -82,8 +83,10 @@ impl Solver {
     pub fn check_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Check> {
         let batch = self.variants.batch(inputs, targets)?;
         let got = self.solve(&batch)?;
-        let (system, mut reference) =
-            (&self.variants.current().code.system, Reference::new(&self.variants, &batch, got.halvings)?);
+        let (system, mut reference) = (
+            &self.variants.current().code.system,
+            Reference::new(&self.variants, &batch, [got.halvings, self.noise_step()])?,
+        );
         let is_mixed = system.scale.is_some();
         let tolerance = if is_mixed { MIXED_TOLERANCE } else { TOLERANCE };
         let mut want = reference.run(false)?;
@@ -98,11 +101,11 @@ impl Solver {
         let rounded = reference.run(true)?;
         let all = measures(system, &batch, [&got, &want.sums, &rounded.sums]);
         let largest = all[1..].iter().map(|gradient| gradient.size).fold(0.0, f64::max);
-        let fits_perfectly = fits_perfectly(system.ports.loss, &batch, all[0].size);
+        let fits_perfectly = fits_perfectly(system.ports.criterion.loss, &batch, all[0].size);
         let check = verdict(&all, tolerance, |number, measure @ &Measure { size, error, noise, .. }| {
             let is_negligible = match number {
                 // The loss of a caller's own is only a by-product, and a sum of either sign.
-                0 => system.ports.loss == Loss::OutputGradient,
+                0 => system.ports.criterion.loss == Loss::OutputGradient,
                 _ => size <= ABOUT_ZERO * largest && error <= tolerance * largest,
             };
             measure.is_rounding()

@@ -40,13 +40,18 @@ struct BranchProbe {
 }
 
 impl<'a> Reference<'a> {
-    pub fn new(variants: &'a Variants<StepProgram>, batch: &'a Batch, halvings: f32) -> Result<Self> {
+    pub fn new(
+        variants: &'a Variants<StepProgram>,
+        batch: &'a Batch,
+        [halvings, step]: [f32; 2],
+    ) -> Result<Self> {
         let Variant { code: StepProgram { program, system }, executable, .. } = variants.current();
         let kinks = program.clone().pruned(&[]).kinks;
         let distances: Vec<TensorId> = kinks.iter().map(|kink| kink.distance).collect();
         let mut cpu =
             Interpreter::new(program.clone().pruned(&distances), executable.capacity().min(batch.rows))?;
         system.scale.iter().for_each(|scale| cpu.write(scale.halvings, &[halvings]));
+        system.ports.noise.iter().for_each(|noise| cpu.write(noise.step, &[step]));
         Ok(Self { variants, batch, kinks, cpu, probe: None })
     }
 
@@ -97,8 +102,8 @@ impl<'a> Reference<'a> {
             let rows = piece.rows.here;
             let mut theirs: HashMap<TensorId, Vec<f32>> = HashMap::new();
             for (location, values) in system.ports.feed(self.batch, &piece) {
-                self.cpu.write(location, values);
-                probe.iter_mut().try_for_each(|probe| probe.executable.write(location, values))?;
+                self.cpu.write(location, &values);
+                probe.iter_mut().try_for_each(|probe| probe.executable.write(location, &values))?;
             }
             if let Some(BranchProbe { executable, locations }) = probe {
                 executable.run(system.phases(), piece.rows)?;

@@ -1,8 +1,7 @@
 //! Checkpoints: all that a trainer needs to go on with the same bits.
 //!
-//! Version 1 is a safetensors file of `f32` tensors. `weights/NAME` is each trained parameter, and
-//! `moment1/NAME` and `moment2/NAME` are its running averages, as far as the optimizer has them.
-//! The metadata's entry `nilgrad.checkpoint` is [`Header`] as JSON.
+//! It is a safetensors file of `f32` tensors, which `docs/training.md` lists. The metadata's entry
+//! `nilgrad.checkpoint` is [`Header`] as JSON. One that needs nothing of version 2 is written as version 1.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hasher;
@@ -13,13 +12,17 @@ use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use super::program::State;
 use super::update::{COUNTERS, Counter};
 use super::{Optimizer, Trainer};
-use crate::base::{Error, Result};
+use crate::base::file::read_at_most;
+use crate::base::limits::MAX_FILE_BYTES;
+use crate::base::{Array, Error, Result};
 use crate::engine::variants::Variant;
+use crate::graph::NodeId;
 use crate::program::Location;
 use crate::system::scaling::MOST_HALVINGS;
 
 const KEY: &str = "nilgrad.checkpoint";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
+const BEST: &str = "best";
 
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Header {
@@ -56,15 +59,21 @@ impl Trainer {
     fn stored_kinds(&self) -> Vec<(String, State)> {
         let moments =
             (0..self.training.moments()).map(|order| (format!("moment{}", order + 1), State::Moment(order)));
-        std::iter::once(("weights".to_owned(), State::Weights)).chain(moments).collect()
+        let average = self.training.average.map(|_| ("average".to_owned(), State::Average));
+        std::iter::once(("weights".to_owned(), State::Weights)).chain(moments).chain(average).collect()
     }
 
     /// Saves the trained weights, the optimizer's state and the step count, with `notes` of the
     /// caller's own, such as its place in the data. A failure leaves an existing file as it was.
     pub fn save_checkpoint(&mut self, path: impl AsRef<Path>, notes: &str) -> Result<()> {
         let mut tensors: Vec<(String, Vec<usize>, Vec<u8>)> = Vec::new();
-        for (kind, state) in self.stored_kinds() {
-            for (name, values) in self.read_state(state)? {
+        for (kind, state) in self
+            .stored_kinds()
+            .into_iter()
+            .map(|(kind, state)| (kind, Some(state)))
+            .chain([(BEST.to_owned(), None)])
+        {
+            for (name, values) in state.map_or(Ok(self.best.clone()), |state| self.read_state(state))? {
                 values.require_finite(&format!("\"{name}\" ({kind})"))?;
                 let bytes = values.values().iter().flat_map(|value| value.to_le_bytes()).collect();
                 tensors.push((format!("{kind}/{name}"), values.shape().to_vec(), bytes));
@@ -75,8 +84,10 @@ impl Trainer {
         let [steps, updates, skipped] =
             [Counter::Steps, Counter::Updates, Counter::Skipped].map(|which| counters[which as usize] as u32);
         let halvings = code.system.scale.map(|scale| executable.read(scale.halvings, 1)).transpose()?;
+        let is_plain =
+            tensors.len() == (1 + self.training.moments()) * code.system.trained.len() && halvings.is_none();
         let mut header = Header {
-            version: VERSION,
+            version: if is_plain { 1 } else { VERSION },
             optimizer: self.training.optimizer,
             steps,
             updates,
@@ -106,7 +117,7 @@ impl Trainer {
     /// notes. It may come from another device. After an error the trainer is unchanged.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<String> {
         let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(Error::io(path))?;
+        let bytes = read_at_most(path, |_| MAX_FILE_BYTES)?;
         let (header, file) =
             parse(&bytes).map_err(|why| Error::Format(format!("{}: {why}", path.display())))?;
         let misfit = |why: String| Error::Options(format!("{} is from another run: {why}", path.display()));
@@ -118,34 +129,43 @@ impl Trainer {
         }
         let mut writes: Vec<(Location, Vec<f32>)> = Vec::new();
         let (kinds, Variant { code, executable, .. }) = (self.stored_kinds(), self.variants.current_mut());
+        let tensor = |kind: &str, node: NodeId| {
+            let node = &code.system.graph.nodes[node];
+            let name = format!("{kind}/{}", node.name);
+            let tensor = file.tensor(&name).map_err(|_| misfit(format!("it lacks \"{name}\"")))?;
+            if tensor.shape() != node.shape || tensor.dtype() != Dtype::F32 {
+                let (dtype, shape) = (tensor.dtype(), tensor.shape());
+                return Err(misfit(format!("\"{name}\" is {dtype} {shape:?}, not F32 {:?}", node.shape)));
+            }
+            let elements = tensor.data().as_chunks().0;
+            Ok((node.name.clone(), Array::from_fn(&node.shape[..], |at| f32::from_le_bytes(elements[at]))))
+        };
         for (kind, state) in kinds {
-            for (node, stretch) in &code.system.trained {
-                let node = &code.system.graph.nodes[*node];
-                let name = format!("{kind}/{}", node.name);
-                let tensor = file.tensor(&name).map_err(|_| misfit(format!("it lacks \"{name}\"")))?;
-                if tensor.shape() != node.shape || tensor.dtype() != Dtype::F32 {
-                    return Err(misfit(format!(
-                        "\"{name}\" is {} {:?}, not F32 {:?}",
-                        tensor.dtype(),
-                        tensor.shape(),
-                        node.shape
-                    )));
-                }
-                let values =
-                    tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
-                writes.push((code.location(state, stretch), values));
+            for (node, location) in code.places(state) {
+                writes.push((location, tensor(&kind, node)?.1.values().to_vec()));
             }
         }
-        if file.len() != writes.len() {
+        let has_best = file.names().iter().any(|name| name.starts_with(BEST));
+        let best = code.places(State::Weights).into_iter().filter(|_| has_best);
+        let best = best.map(|(node, _)| tensor(BEST, node)).collect::<Result<Vec<_>>>()?;
+        if file.len() != writes.len() + best.len() {
             return Err(misfit(format!("it has {} tensors, but this run has {}", file.len(), writes.len())));
         }
         let counters = [header.steps, header.updates, header.skipped, 0, 0, 0].map(|count| count as f32);
         writes.push((code.counter(Counter::Steps), counters.to_vec()));
         let halvings = (header.halvings.unwrap_or(0) as f32 / 1024.0).min(MOST_HALVINGS);
         writes.extend(code.system.scale.map(|scale| (scale.halvings, vec![halvings])));
+        writes.extend(code.system.ports.noise.map(|noise| (noise.step, vec![header.steps as f32])));
         writes.iter().try_for_each(|(location, values)| executable.write(*location, values))?;
+        self.best = best;
         Ok(header.notes)
     }
+}
+
+/// A checkpoint's notes, before there is a trainer to load it.
+#[cfg(feature = "fit")]
+pub(crate) fn notes_of(path: &Path) -> Option<String> {
+    Some(parse(&read_at_most(path, |_| MAX_FILE_BYTES).ok()?).ok()?.0.notes)
 }
 
 fn parse(bytes: &[u8]) -> Result<(Header, SafeTensors<'_>), String> {
@@ -157,9 +177,9 @@ fn parse(bytes: &[u8]) -> Result<(Header, SafeTensors<'_>), String> {
         .and_then(|entries| entries.get(KEY))
         .ok_or("it is no nilgrad checkpoint")?;
     let json: serde_json::Value = serde_json::from_str(text).map_err(|cause| damaged(&cause))?;
-    if json["version"] != VERSION {
+    if !json["version"].as_u64().is_some_and(|version| (1..=VERSION).contains(&version)) {
         return Err(format!(
-            "its format is version {}, and this nilgrad reads version {VERSION}",
+            "its format is version {}, and this nilgrad reads versions 1 to {VERSION}",
             json["version"]
         ));
     }

@@ -49,8 +49,7 @@ impl Trainer {
             let all =
                 ports.inputs.iter().chain(&ports.targets).zip(batch.inputs.iter().chain(&batch.targets));
             // The device gathers rows, and does not count labels.
-            let is_plain =
-                all.clone().all(|(port, _)| port.batched) && !ports.forms.iter().any(|form| form.ignores());
+            let is_plain = all.clone().all(|(port, _)| port.batched) && ports.scales.is_none();
             if let (Executable::Gpu(player), true) = (executable, is_plain && key.graph.fixed_batch.is_none())
             {
                 let tables = Vec::from_iter(all.map(|(port, array)| (port.slot, port.len(), array.values())));
@@ -79,9 +78,12 @@ impl Trainer {
                 &data.targets.select_rows(rows, |_| true)?,
             );
         }
-        self.step_in_pieces(rows.len(), |executable, _, piece| match executable {
-            Executable::Gpu(player) => player.gather(&rows[piece.first..][..piece.rows.here]),
-            Executable::Cpu(_) => unreachable!("only a GPU holds data"),
+        self.step_in_pieces(rows.len(), |executable, code, piece| {
+            executable.write_all(code.system.ports.place(piece))?;
+            match executable {
+                Executable::Gpu(player) => player.gather(&rows[piece.first..][..piece.rows.here]),
+                Executable::Cpu(_) => unreachable!("only a GPU holds data"),
+            }
         })
     }
 }

@@ -2,15 +2,15 @@
 
 use super::Trainer;
 use super::program::State;
-use crate::base::numbers::argmax;
+use super::scores::{ClassScore, Comparison};
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::overflow;
 use crate::engine::variants::{Key, Variant};
 use crate::graph::Graph;
 use crate::program::Writer;
-use crate::system::batch::{ByClass, accept_inputs};
+use crate::system::batch::accept_inputs;
 use crate::system::forward::Forward;
-use crate::system::loss::{Form, Loss};
+use crate::system::loss::Loss;
 use crate::system::ports::{Port, feed, pieces};
 use crate::system::weights::Weights;
 
@@ -23,19 +23,34 @@ pub struct Evaluation {
     /// The share of right answers: the largest logit for cross-entropy, and each logit's sign for
     /// bce. Other losses have none.
     pub accuracy: Option<f64>,
-    /// The number of terms in the mean.
+    /// A regression's coefficient of determination: the mean over the columns whose targets vary.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub r_squared: Option<f64>,
+    /// What the mean has been divided by.
     #[serde(skip)]
-    answers: usize,
+    mass: f64,
+    #[serde(skip)]
+    pub(crate) comparison: Comparison,
 }
 
 impl Evaluation {
+    fn new(loss: f64, mass: f64, classifies: bool, comparison: Comparison) -> Self {
+        let accuracy = classifies.then(|| comparison.accuracy());
+        Self { loss, accuracy, r_squared: comparison.r_squared(), mass, comparison }
+    }
+
+    /// A classifier's precision and recall, for each class among the labels or the answers. bce has the classes
+    /// 0 and 1, over all its logits.
+    pub fn classes(&self) -> Vec<ClassScore> {
+        self.comparison.classes()
+    }
+
     /// That of all the parts together.
     pub(crate) fn joined(parts: &[Self]) -> Self {
-        let answers: usize = parts.iter().map(|part| part.answers).sum();
-        let loss = parts.iter().map(|part| part.loss * part.answers as f64).sum::<f64>() / answers as f64;
-        let right: Option<f64> =
-            parts.iter().map(|part| Some((part.accuracy? * part.answers as f64).round())).sum();
-        Self { loss, accuracy: right.map(|right| right / answers as f64), answers }
+        let (mass, mut comparison) = (parts.iter().map(|part| part.mass).sum(), Comparison::default());
+        parts.iter().for_each(|part| comparison.join(&part.comparison));
+        let loss = parts.iter().map(|part| part.loss * part.mass).sum::<f64>() / mass;
+        Self::new(loss, mass, parts.iter().all(|part| part.accuracy.is_some()), comparison)
     }
 }
 
@@ -76,24 +91,26 @@ impl Trainer {
         let batch = self.variants.batch(inputs, targets)?;
         let Variant { code, executable, .. } = self.select(Key::of(&batch), &batch.inputs, batch.rows)?;
         let (ports, inference) = (&code.system.ports, &code.inference);
-        let (mut loss, mut right) = (0.0, 0);
-        let classifies = matches!(ports.loss, Loss::CrossEntropy | Loss::Bce);
+        let (kind, mut loss, mut comparison) = (ports.criterion.loss, 0.0, Comparison::default());
         for piece in pieces(batch.rows, executable.capacity()) {
             executable.write_all(ports.feed(&batch, &piece))?;
             executable.run(inference.phases.start..inference.phases.end + 1, piece.rows)?;
             loss += f64::from(executable.read(code.evaluated, 1)?[0]);
-            for (number, output) in inference.outputs.iter().enumerate().filter(|_| classifies) {
-                let logits = executable.read(output.location(), output.len_for(piece.rows.here))?;
+            for (number, output) in
+                inference.outputs.iter().enumerate().filter(|_| kind != Loss::OutputGradient)
+            {
+                let values = executable.read(output.location(), output.len_for(piece.rows.here))?;
                 let (_, target) = ports.targets[number].part(&batch.targets[number], &piece);
-                right += count_right(ports.forms[number], &output.dims, &logits, target);
+                comparison.add((kind, ports.forms[number]), (number, &output.dims), &values, target);
             }
         }
-        let answers: usize =
-            ports.forms.iter().zip(&batch.targets).map(|(form, target)| form.counted(target)).sum();
+        let mass =
+            ports.forms.iter().zip(&batch.targets).map(|(&form, target)| ports.criterion.mass(form, target));
+        let mass = mass.sum();
         if loss.is_nan() {
             self.variants.blame_indices(&batch.inputs, batch.rows)?;
         }
-        Ok(Evaluation { loss, accuracy: classifies.then(|| right as f64 / answers.max(1) as f64), answers })
+        Ok(Evaluation::new(loss, mass, matches!(kind, Loss::CrossEntropy | Loss::Bce), comparison))
     }
 
     /// The first layer whose output for `input` is NaN or infinite with the present weights, as the
@@ -125,20 +142,4 @@ impl Trainer {
             overflow::first_non_finite(&program, rows, capacity, |piece| feed(&ports, &inputs, piece))?;
         Ok(first.map(|tensor| program.tensors[tensor].label.to_string()))
     }
-}
-
-fn count_right(form: Form, dims: &[usize], logits: &[f32], targets: &[f32]) -> usize {
-    let Some(axis) = form.axis() else {
-        return logits
-            .iter()
-            .zip(targets)
-            .filter(|&(&logit, &target)| (logit > 0.0) == (target > 0.5))
-            .count();
-    };
-    let logits = ByClass::new(logits, dims, axis);
-    let class = |at: usize| match form {
-        Form::Shares { .. } => argmax(ByClass::new(targets, dims, axis).at(at)) as f32,
-        _ => targets[at],
-    };
-    (0..logits.count()).filter(|&at| argmax(logits.at(at)) as f32 == class(at)).count()
 }

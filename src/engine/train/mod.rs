@@ -1,9 +1,11 @@
 //! Training: the sweeps and an optimizer in one program, with the weights kept on the device.
 
-mod checkpoint;
+pub(crate) mod checkpoint;
 mod data;
 mod evaluation;
 mod program;
+mod running;
+mod scores;
 mod settings;
 mod update;
 
@@ -22,11 +24,11 @@ use crate::model::Model;
 use crate::program::{Location, Rows};
 use crate::system::batch::accept_inputs;
 use crate::system::ports::{Piece, pieces};
-use crate::system::weights::Trained;
 use data::Loaded;
 pub use evaluation::Evaluation;
 use program::{State, TrainingProgram};
-pub use settings::{Optimizer, Training};
+pub use scores::ClassScore;
+pub use settings::{Optimizer, ParameterGroup, Training};
 use update::{COUNTERS, Counter};
 
 /// A model being trained on a device. A step reads nothing back.
@@ -52,6 +54,8 @@ pub struct Trainer {
     training: Training,
     pub(crate) variants: Variants<TrainingProgram>,
     data: Option<Loaded>,
+    /// The results that [`Trainer::keep_as_best`] has set aside. A checkpoint has them too.
+    best: Vec<(String, Array)>,
 }
 
 /// How far a [`Trainer`] has come.
@@ -75,6 +79,7 @@ pub struct Progress {
 impl Trainer {
     /// Plans and compiles. `options.batch` is the most rows in a step.
     pub fn new(device: &Device, model: &Model, options: &Options, training: &Training) -> Result<Self> {
+        let model = &model.in_mode(options.mode)?;
         Self::for_key(device, model, options, training, Key::usual(model, options)?)
     }
 
@@ -88,7 +93,8 @@ impl Trainer {
         training.validate()?;
         let compile = TrainingProgram::compiler(model, training);
         let variants = Variants::new(Some(model.clone()), Store::new(device), options, key, compile)?;
-        let mut trainer = Self { model: model.clone(), training: training.clone(), variants, data: None };
+        let mut trainer =
+            Self { model: model.clone(), training: training.clone(), variants, data: None, best: Vec::new() };
         trainer.set_learning_rate(training.learning_rate)?;
         Ok(trainer)
     }
@@ -118,6 +124,7 @@ impl Trainer {
     ) -> Result<()> {
         let Variant { code, executable, .. } = self.variants.current_mut();
         let capacity = executable.capacity();
+        code.system.require_statistics(rows, capacity)?;
         if rows > capacity && code.first_piece.is_none() {
             return Err(Error::Options(format!(
                 "the step has {rows} rows, but the trainer was made for a batch of {capacity}"
@@ -175,7 +182,8 @@ impl Trainer {
         Ok(output)
     }
 
-    /// A predictor for batches of another size. It reads the weights that this trainer updates, with no copy.
+    /// A predictor for batches of another size. It reads the weights that this trainer updates, with no copy,
+    /// and so not their [average](Training::average).
     pub fn predictor(&self, batch: usize) -> Result<Predictor> {
         Predictor::bound_to(
             &self.variants.store,
@@ -184,13 +192,16 @@ impl Trainer {
         )
     }
 
-    /// The model with the present weights.
+    /// The model with the present weights and statistics, or with their [average](Training::average). Its file
+    /// is for inference, even if the one that it came from was exported for training.
     pub fn model(&mut self) -> Result<Model> {
-        let mut model = self.model.clone();
-        for (name, values) in self.read_state(State::Weights)? {
-            model.set_parameter(&name, values)?;
-        }
-        Ok(model)
+        let results = self.read_state(self.results())?;
+        self.model.trained(results)
+    }
+
+    /// The state that inference reads.
+    fn results(&self) -> State {
+        if self.training.average.is_some() { State::Average } else { State::Weights }
     }
 
     /// The size of a step's work, the optimizer's included.
@@ -204,9 +215,8 @@ impl Trainer {
     fn read_state(&mut self, state: State) -> Result<Vec<(String, Array)>> {
         let (Variant { code: layout, executable, .. }, mut banks) =
             (self.variants.current_mut(), HashMap::new());
-        let read = |(node, stretch): &(NodeId, Trained)| {
-            let (node, Location { slot, offset }) =
-                (&layout.system.graph.nodes[*node], layout.location(state, stretch));
+        let read = |(node, Location { slot, offset }): (NodeId, Location)| {
+            let node = &layout.system.graph.nodes[node];
             let bank = match banks.entry(slot) {
                 hash_map::Entry::Occupied(known) => known.into_mut(),
                 hash_map::Entry::Vacant(new) => {
@@ -215,7 +225,27 @@ impl Trainer {
             };
             Ok((node.name.clone(), Array::from_fn(&node.shape[..], |at| bank[offset + at])))
         };
-        layout.system.trained.iter().map(read).collect()
+        layout.places(state).into_iter().map(read).collect()
+    }
+}
+
+#[cfg_attr(not(feature = "fit"), allow(dead_code))]
+impl Trainer {
+    pub(crate) fn keep_as_best(&mut self) -> Result<()> {
+        self.best = self.read_state(self.results())?;
+        Ok(())
+    }
+
+    /// The model that was kept as the best, or else the present one.
+    pub(crate) fn best_model(&mut self) -> Result<Model> {
+        if self.best.is_empty() { self.model() } else { self.model.trained(self.best.clone()) }
+    }
+
+    /// Lets inference go back to that model.
+    pub(crate) fn return_to_best(&mut self) -> Result<()> {
+        let (state, Variant { code, executable, .. }) = (self.results(), self.variants.current_mut());
+        let mut kept = code.places(state).into_iter().zip(&self.best);
+        kept.try_for_each(|((_, location), (_, values))| executable.write(location, values.values()))
     }
 }
 

@@ -3,9 +3,13 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use wildmatch::WildMatch;
+
 use super::Training;
+use super::running::Observed;
 use super::update::{self, Counter, Update};
 use crate::backend::executable::Executable;
+use crate::base::text::quoted;
 use crate::base::{Error, Result};
 use crate::engine::predictor::Inference;
 use crate::engine::variants::{Key, Variants};
@@ -13,7 +17,6 @@ use crate::graph::NodeId;
 use crate::model::Model;
 use crate::program::{Location, Program, Size, Writer};
 use crate::system::System;
-use crate::system::weights::Trained;
 
 /// A training program, and where its parts are.
 pub(crate) struct TrainingProgram {
@@ -33,9 +36,11 @@ pub(crate) struct TrainingProgram {
 /// What training keeps for each trained parameter.
 #[derive(Clone, Copy)]
 pub(super) enum State {
+    /// With batch norm's statistics, as the average is too.
     Weights,
     /// The optimizer's running average of this number.
     Moment(usize),
+    Average,
 }
 
 impl TrainingProgram {
@@ -54,7 +59,10 @@ impl TrainingProgram {
                 ));
             }
             let rows = key.graph.rows_for(options.batch);
-            if Executable::capacity_for(&store.device, &code.program, rows, options.constraints())? < rows {
+            let capacity =
+                Executable::capacity_for(&store.device, &code.program, rows, options.constraints())?;
+            if capacity < rows {
+                code.system.require_statistics(rows, capacity)?;
                 code = Self::new(model, variants, key, training, true)?;
             }
             let executable = Executable::new(store, &code.program, rows, options.constraints())?;
@@ -76,8 +84,19 @@ impl TrainingProgram {
                 "there is nothing to train: no chosen parameter gets a gradient".to_owned(),
             ));
         }
-        system.step(&mut w);
+        let names = Vec::from_iter(system.trained.iter().map(|(node, _)| &*system.graph.nodes[*node].name));
+        for group in &training.groups {
+            if !names.iter().any(|name| WildMatch::new(&group.pattern).matches(name)) {
+                return Err(Error::Options(format!(
+                    "no trained parameter matches the group \"{}\"; they are {}",
+                    group.pattern,
+                    quoted(names)
+                )));
+            }
+        }
+        let forward = system.step(&mut w);
         let piece = 0..w.next_phase() + 1;
+        let observed = Observed::keep(&mut w, &system, &forward);
         let mut results = [&[system.loss.slot], &system.gradients[..]].concat();
         // Half a binding leaves room for its alignment.
         let (mut first_piece, span) = (None, limit / 8 * 4);
@@ -90,9 +109,18 @@ impl TrainingProgram {
             system.wanted.iter().filter(|wanted| wanted.gradient.is_some()).map(|wanted| wanted.node);
         let orthogonal: Vec<NodeId> =
             trained.filter(|&node| constrained.contains(&system.graph.nodes[node].name)).collect();
-        let update = Update::write(&mut w, &system, training, results[0], &results[1..], &orthogonal, span);
+        let update = Update::write(
+            &mut w,
+            &system,
+            training,
+            (results[0], &results[1..]),
+            &observed,
+            &orthogonal,
+            span,
+        );
         let finish = piece.end..w.program.phases.len();
-        let inference = Inference::write(&mut w, &system.graph, &system.weights, system.ports.inputs.clone());
+        let weights = system.weights.moved(&system.graph, update.averages.iter().copied());
+        let inference = Inference::write(&mut w, &system.graph, &weights, system.ports.inputs.clone());
 
         w.next_phase();
         let outputs =
@@ -116,10 +144,19 @@ impl TrainingProgram {
         self.system.trained.iter().map(|(node, _)| &self.system.graph.nodes[*node].name)
     }
 
-    pub(super) fn location(&self, state: State, stretch: &Trained) -> Location {
+    /// The node and the place of each tensor of one kind.
+    pub(super) fn places(&self, state: State) -> Vec<(NodeId, Location)> {
+        let (System { graph, weights, trained, .. }, Update { moments, averages, .. }) =
+            (&self.system, &self.update);
         match state {
-            State::Weights => stretch.weights,
-            State::Moment(order) => stretch.within(&self.update.moments[order]),
+            State::Weights => {
+                let nodes = trained.iter().map(|(node, _)| *node).chain(graph.statistics());
+                nodes.filter_map(|node| Some((node, weights.locations[node]?))).collect()
+            }
+            State::Moment(order) => {
+                trained.iter().map(|(node, own)| (*node, own.within(&moments[order]))).collect()
+            }
+            State::Average => averages.clone(),
         }
     }
 

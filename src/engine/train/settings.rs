@@ -1,5 +1,7 @@
 //! How gradients become updates.
 
+use wildmatch::WildMatch;
+
 use crate::base::{Error, Result};
 
 /// The rule of an update. Each is PyTorch's of that name.
@@ -38,6 +40,32 @@ pub struct Training {
     /// Makes a loss that is not finite freeze the weights, so that the step can be examined. By
     /// default that step alone is skipped.
     pub stop_on_bad_loss: bool,
+    /// The rate rises evenly over this many steps first. They count among the `cosine_steps`.
+    pub warmup_steps: u64,
+    /// Parameters with a rate or a decay of their own. Where several groups match, the last one holds.
+    pub groups: Vec<ParameterGroup>,
+    /// Keeps an exponential average of the weights with this decay, such as 0.999. The trainer then evaluates,
+    /// predicts and gives its model with that.
+    pub average: Option<f64>,
+}
+
+/// Settings for some of the parameters.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ParameterGroup {
+    /// Matches their names, with `*` and `?`.
+    pub pattern: String,
+    /// Their rate, as a multiple of the present one; 1 by default.
+    pub rate_factor: f64,
+    /// In place of [`Training::weight_decay`].
+    pub weight_decay: Option<f64>,
+}
+
+impl ParameterGroup {
+    /// A group that is trained like the rest, until its fields are set.
+    pub fn new(pattern: impl Into<String>) -> Self {
+        Self { pattern: pattern.into(), rate_factor: 1.0, weight_decay: None }
+    }
 }
 
 /// The device counts steps in `f32`, which is exact up to here.
@@ -56,6 +84,9 @@ impl Training {
             weight_decay: if optimizer == Optimizer::AdamW { 0.01 } else { 0.0 },
             clip_norm: None,
             stop_on_bad_loss: false,
+            warmup_steps: 0,
+            groups: Vec::new(),
+            average: None,
         }
     }
 
@@ -72,13 +103,33 @@ impl Training {
             ("the weight decay", Some(self.weight_decay), &any),
             ("the clipping norm", self.clip_norm, &positive),
             ("the cosine's count of steps", self.cosine_steps.map(|steps| steps as f64), &counted),
+            (
+                "the warm-up's count of steps",
+                (self.warmup_steps > 0).then_some(self.warmup_steps as f64),
+                &counted,
+            ),
+            ("the average's decay", self.average, &share),
         ];
-        for (name, value, (range, rule)) in settings {
+        if let Some(steps) = self.cosine_steps.filter(|&steps| steps <= self.warmup_steps && steps > 0) {
+            return Err(Error::Options(format!(
+                "a warm-up of {} steps leaves none of the {steps} for the cosine",
+                self.warmup_steps
+            )));
+        }
+        let of_groups = self.groups.iter().flat_map(|group| {
+            [("a group's rate", Some(group.rate_factor), &any), ("a group's decay", group.weight_decay, &any)]
+        });
+        for (name, value, (range, rule)) in settings.into_iter().chain(of_groups) {
             if let Some(value) = value.filter(|value| !range.contains(value)) {
                 return Err(Error::Options(format!("{name} is {value}, but must be {rule}")));
             }
         }
         Ok(())
+    }
+
+    /// The number of the group that a parameter belongs to.
+    pub(super) fn group_of(&self, name: &str) -> Option<usize> {
+        self.groups.iter().rposition(|group| WildMatch::new(&group.pattern).matches(name))
     }
 
     /// The running averages kept for each weight.

@@ -1,12 +1,15 @@
 //! The optimizer as instructions, so that it runs on either device with nothing read back.
 
+use std::collections::BTreeMap;
 use std::f64::consts::FRAC_PI_2;
 
-use super::{Optimizer, Training};
+use super::running::{Observed, write_averages};
+use super::{Optimizer, ParameterGroup, Training};
 use crate::graph::NodeId;
 use crate::program::formula::{Expr, OVERFLOW};
 use crate::program::{Location, Over, Size, SlotId, View, Writer};
 use crate::system::System;
+use crate::system::noise::RANGE;
 use crate::system::scaling::MOST_HALVINGS;
 use crate::system::weights::{Trained, runs};
 
@@ -38,10 +41,14 @@ pub(super) struct Update {
     pub counters: SlotId,
     /// For each running average, its slots, which are laid out as the banks of gradients are.
     pub moments: Vec<Vec<SlotId>>,
+    /// Where the average of each trained parameter and each statistic lies, if those are kept.
+    pub averages: Vec<(NodeId, Location)>,
 }
 
 /// What a step's scalars decide for every weight.
 struct Decision {
+    /// Whether the step counts, and whether it changes the weights.
+    active: View,
     apply: View,
     /// The largest magnitude in the gradient.
     peak: View,
@@ -50,6 +57,8 @@ struct Decision {
     rate: View,
     /// Adam's corrections, 1 − βᵗ.
     corrections: [View; 2],
+    /// The new weights' share in their average.
+    share: Option<View>,
 }
 
 fn whole(w: &mut Writer, slot: SlotId) -> View {
@@ -79,8 +88,8 @@ impl Update {
         w: &mut Writer,
         system: &System,
         training: &Training,
-        loss: SlotId,
-        gradients: &[SlotId],
+        (loss, gradients): (SlotId, &[SlotId]),
+        observed: &Observed,
         orthogonal: &[NodeId],
         span: usize,
     ) -> Self {
@@ -103,6 +112,13 @@ impl Update {
         w.next_phase();
         w.store(&next, Location::start(counters));
         halvings.iter().for_each(|(next, location)| _ = w.store(next, *location));
+        if let Some(noise) = system.ports.noise {
+            let old = w.load(noise.step, &[1]);
+            let next =
+                w.map(&[&old, &decision.active], |v| (v[0] + v[1]).below(RANGE).select(v[0] + v[1], 0.0));
+            w.store(&next, noise.step);
+        }
+        observed.update(w, system, &decision.apply);
         let moment = |order: usize| {
             let slot = |(bank, gradient): (usize, &SlotId)| {
                 w.program
@@ -113,11 +129,19 @@ impl Update {
         let moments: Vec<Vec<SlotId>> = (0..training.moments()).map(moment).collect();
         // As in PyTorch, a parameter that this loss does not reach neither decays nor follows its momentum.
         let reached = system.trained.iter().filter(|(node, _)| system.b.crossings[*node].is_some());
-        for run in runs(reached.map(|&(_, stretch)| stretch), span) {
-            descend(w, training, &decision, run, gradients, &moments);
+        let mut groups = BTreeMap::<Option<usize>, Vec<Trained>>::new();
+        for &(node, stretch) in reached {
+            groups.entry(training.group_of(&system.graph.nodes[node].name)).or_default().push(stretch);
+        }
+        for (group, stretches) in groups {
+            let group = group.map(|number| &training.groups[number]);
+            for run in runs(stretches.into_iter(), span) {
+                descend(w, (training, group), &decision, run, gradients, &moments);
+            }
         }
         restore_orthogonality(w, system, orthogonal, &decision.apply);
-        Self { counters, moments }
+        let averages = decision.share.map_or(Vec::new(), |share| write_averages(w, system, &share, span));
+        Self { counters, moments, averages }
     }
 }
 
@@ -153,16 +177,23 @@ fn decide(
     // An app may hand over no rows at all. Momentum must not move the weights then.
     let active = w.map(&[&frozen], |v| v[0].select(0.0, v[0].batch_rows().above(0.0)));
     let apply = w.map(&[&active, &loss, &peak], |v| v[0] * v[1].finite() * v[2].below(OVERFLOW));
-    let rate = w.map(&[&counter(Counter::BaseRate), &steps], |v| match training.cosine_steps {
-        // ½(1 + cos πx) = sin²(π(1 − x)/2), which does not cancel near the end.
-        Some(total) => {
-            let root = ((total as f64 - v[1]).max(0.0) * (FRAC_PI_2 / total as f64)).sin();
+    let rate = w.map(&[&counter(Counter::BaseRate), &steps], |v| {
+        let warmup = training.warmup_steps as f64;
+        let later = training.cosine_steps.map_or(v[0], |total| {
+            // ½(1 + cos πx) = sin²(π(1 − x)/2), which does not cancel near the end.
+            let root = ((total as f64 - v[1]).max(0.0) * (FRAC_PI_2 / (total as f64 - warmup))).sin();
             v[0] * root * root
-        }
-        None => v[0],
+        });
+        if warmup > 0.0 { v[1].below(warmup).select(v[0] * (v[1] + 1.0) / warmup, later) } else { later }
     });
-    let corrections = training.betas.map(|beta| {
-        w.map(&[&counter(Counter::Updates)], |v| -((v[0] + 1.0) * beta.ln().max(-100.0)).exp_m1())
+    let correction = |w: &mut Writer, decay: f64| {
+        w.map(&[&counter(Counter::Updates)], |v| -((v[0] + 1.0) * decay.ln().max(-100.0)).exp_m1())
+    };
+    let corrections = training.betas.map(|beta| correction(w, beta));
+    // Corrected as Adam's means are, so that the weights before the first step have no part in it.
+    let share = training.average.map(|decay| {
+        let correction = correction(w, decay);
+        w.map(&[&apply, &correction], |v| v[0] * (1.0 - decay) / v[1])
     });
 
     let place = View::index(&[COUNTERS], 0);
@@ -184,13 +215,13 @@ fn decide(
             .fold(old, |rest, (which, value)| place.equals(f64::from(which as u8)).select(value, rest));
         active.select(next, old)
     });
-    (Decision { apply, peak, clip, rate, corrections }, next)
+    (Decision { active, apply, peak, clip, rate, corrections, share }, next)
 }
 
 /// Updates one run of weights, and its running averages.
 fn descend(
     w: &mut Writer,
-    training: &Training,
+    (training, group): (&Training, Option<&ParameterGroup>),
     decision: &Decision,
     run: Trained,
     gradients: &[SlotId],
@@ -198,6 +229,7 @@ fn descend(
 ) {
     let Decision { apply, clip, rate, corrections, .. } = decision;
     let &Training { optimizer, momentum, betas, epsilon, weight_decay, .. } = training;
+    let weight_decay = group.and_then(|group| group.weight_decay).unwrap_or(weight_decay);
     let moments: Vec<Location> = moments.iter().map(|slots| run.within(slots)).collect();
     let [weights, gradient] =
         [run.weights, run.within(gradients)].map(|location| w.load(location, &[run.len]));
@@ -228,7 +260,8 @@ fn descend(
         }
     };
     let new = w.map(&[apply, &weights, rate, &direction], |v| {
-        v[0].select(v[1] * (1.0 - v[2] * decoupled) - v[2] * v[3], v[1])
+        let rate = group.map_or(v[2], |group| v[2] * group.rate_factor);
+        v[0].select(v[1] * (1.0 - rate * decoupled) - rate * v[3], v[1])
     });
     w.store(&new, run.weights);
 }

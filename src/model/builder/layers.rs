@@ -26,7 +26,7 @@ impl Builder {
     /// A padded 3 × 3 convolution, with parameters as those of [`Builder::linear`].
     #[cfg(feature = "fit")]
     pub(crate) fn convolution(&mut self, name: &str, x: Value, channels: usize, stride: i64) -> Value {
-        let inputs = self.shape(x)[1];
+        let inputs = self.shape(x).get(1).copied().unwrap_or(1);
         let uniform =
             |random: &mut fastrand::Rng, count| uniform(random, count, (9.0 * inputs as f32).sqrt().recip());
         let weight = self.layer_parameter(&format!("{name}.weight"), &[channels, inputs, 3, 3], uniform);
@@ -43,6 +43,23 @@ impl Builder {
         let scale = self.layer_parameter(&format!("{name}.weight"), &shape, |_, count| vec![1.0; count]);
         let shift = self.layer_parameter(&format!("{name}.bias"), &shape, |_, count| vec![0.0; count]);
         self.node(name, "LayerNormalization", &[x, scale, shift], Vec::new())
+    }
+
+    /// Normalises each channel on axis 1, then applies the parameters `name.weight` and `name.bias`. It has
+    /// PyTorch's defaults, and learns its statistics only in [`Mode::Train`](crate::Mode).
+    pub fn batch_norm(&mut self, name: &str, x: Value) -> Value {
+        let shape = [self.shape(x).get(1).copied().unwrap_or(1)];
+        let parts = [("weight", 1.0), ("bias", 0.0), ("running_mean", 0.0), ("running_var", 1.0)];
+        let parts = parts.map(|(part, first)| {
+            self.layer_parameter(&format!("{name}.{part}"), &shape, |_, count| vec![first; count])
+        });
+        self.node(name, "BatchNormalization", &[&[x], &parts[..]].concat(), Vec::new())
+    }
+
+    /// In [`Mode::Train`](crate::Mode), zeroes this share of the elements and scales the rest up.
+    pub fn dropout(&mut self, x: Value, ratio: f32) -> Value {
+        let ratio = self.constant(Array::from_fn([], |_| ratio));
+        self.op("Dropout", &[x, ratio], &[])
     }
 
     /// x + tanh(linear(x)), a block whose skip gives the gradient a path around it.

@@ -161,3 +161,32 @@ pub(crate) fn declare_row(info: &mut ValueInfo, row: &[usize], keep_open: bool) 
             .extend(row.iter().enumerate().map(|(axis, &len)| open(axis).unwrap_or(Dimension::fixed(len))));
     }
 }
+
+/// Applies operators to the graph's first output, each with a constant.
+#[cfg(feature = "fit")]
+pub(crate) fn append(graph: &mut GraphProto, steps: [(&str, &Array); 2]) -> Result<()> {
+    use super::proto::AttributeProto;
+
+    let output = graph.output[0].name.clone();
+    let declared = graph.output[0].r#type.as_ref().and_then(|r#type| r#type.tensor_type.as_ref());
+    for (op_type, values) in steps {
+        let [before, constant] = ["input", "constant"].map(|part| format!("{output}.{op_type}.{part}"));
+        let names = graph.node.iter_mut().flat_map(|node| node.input.iter_mut().chain(&mut node.output));
+        names.filter(|name| **name == output).for_each(|name| name.clone_from(&before));
+        let mut tensor = TensorProto::from_array("", values);
+        tensor.data_type = declared.map_or(tensor.data_type, |declared| declared.elem_type);
+        tensor.store(values.values().iter().map(|&value| value.into()))?;
+        let (name, t) = ("value".to_owned(), Some(Box::new(tensor)));
+        let value = AttributeProto { name, r#type: AttributeProto::TENSOR, t, ..Default::default() };
+        let node = |op_type: &str, input, output: &String, attribute| NodeProto {
+            op_type: op_type.to_owned(),
+            input,
+            output: vec![output.clone()],
+            attribute,
+            ..NodeProto::default()
+        };
+        graph.node.push(node("Constant", Vec::new(), &constant, vec![value]));
+        graph.node.push(node(op_type, vec![before, constant], &output, Vec::new()));
+    }
+    Ok(())
+}

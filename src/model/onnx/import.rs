@@ -9,11 +9,13 @@ use super::operators::own;
 use super::proto::{GraphProto, ModelProto, NodeProto, TensorProto, is_standard};
 use super::rows::BatchMode;
 use super::signature::{Lengths, Signature};
+use super::tidy::tidy;
 use super::{operators, order};
 use crate::base::limits::OPSETS;
 use crate::base::text::quoted;
 use crate::base::{Error, Result};
-use crate::graph::{Graph, Parameter};
+use crate::graph::adapters::Adapter;
+use crate::graph::{Graph, Mode, Parameter};
 
 /// The batch sizes tried at load on a model that mixes rows and names no size. Its shapes may suit only some.
 const TRIAL_BATCHES: [usize; 3] = [2, 1, 240];
@@ -40,6 +42,8 @@ pub(crate) struct Import<'a> {
     pub outputs: Vec<&'a str>,
     /// Values to take in place of the file's.
     pub parameters: &'a [Parameter],
+    pub mode: Mode,
+    pub adapters: Vec<Adapter>,
 }
 
 impl<'a> Import<'a> {
@@ -64,7 +68,17 @@ impl<'a> Import<'a> {
         let nodes = inline(&graph.node, &model.functions)?;
         let order = order::needed(&nodes, &given, &outputs)?;
         require_supported(order.iter().map(|&number| &*nodes[number]))?;
-        Ok(Self { opset, graph, nodes, order, signature, outputs, parameters: &[] })
+        Ok(Self {
+            opset,
+            graph,
+            nodes,
+            order,
+            signature,
+            outputs,
+            parameters: &[],
+            mode: Mode::Eval,
+            adapters: Vec::new(),
+        })
     }
 
     /// The nodes that the outputs need, in the order in which they run.
@@ -81,6 +95,7 @@ impl<'a> Import<'a> {
 
     fn lower(&self, batch: BatchMode, shapes: &[Vec<usize>], with_rows: &[bool]) -> Result<Imported> {
         let mut lowering = Lowering::new(batch, self.opset);
+        lowering.mode = self.mode;
         lowering.parameters = self.parameters.iter().map(|p| (p.name.clone(), p.values.clone())).collect();
         let stored = self.needed_initializers().filter_map(|tensor| tensor.element_type().ok());
         let mut types = self.signature.inputs.iter().map(|input| input.element_type).chain(stored);
@@ -91,7 +106,12 @@ impl<'a> Import<'a> {
         }
         self.needed_initializers().try_for_each(|tensor| lowering.initializer(tensor))?;
         self.order.iter().try_for_each(|&number| lowering.node(Some(number), &self.nodes[number]))?;
-        let (graph, constant_uses) = lowering.finish(&self.outputs)?;
+        let (mut graph, constant_uses) = lowering.finish(&self.outputs)?;
+        if !self.adapters.is_empty() {
+            let known =
+                |name: &str| Some(self.parameters.iter().find(|own| own.name == name)?.values.clone());
+            graph = tidy(&graph.adapted(&self.adapters, known)?, &[])?;
+        }
         Ok(Imported { graph, constant_uses, obstacle: None, lengths: self.signature.lengths_in(shapes) })
     }
 

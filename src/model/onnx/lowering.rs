@@ -12,7 +12,7 @@ use super::tidy::tidy;
 use super::value::{Element, Fault, Lowered, OnnxValue, Place, Source, require};
 use crate::base::limits::{MAX_EVALUATED, MAX_EXPANSION_BYTES, MAX_FOLDED, MAX_FOLDED_IN_ALL, MAX_NODES};
 use crate::base::{Array, Error, Result};
-use crate::graph::{Graph, Input, NodeId, Op, Output};
+use crate::graph::{Graph, Input, Mode, NodeId, Op, Output};
 
 /// A use of a float initializer as a constant.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +27,10 @@ pub(crate) struct ConstantUse {
 
 pub(crate) struct Lowering {
     pub batch: BatchMode,
+    pub mode: Mode,
+    /// The dropouts so far, and the statistics by their names.
+    pub dropouts: usize,
+    statistics: HashMap<String, NodeId>,
     opset: i64,
     graph: Graph,
     /// The named values of the model's graph, and then of each subgraph that is open.
@@ -50,6 +54,9 @@ impl Lowering {
     pub fn new(batch: BatchMode, opset: i64) -> Self {
         Self {
             batch,
+            mode: Mode::Eval,
+            dropouts: 0,
+            statistics: HashMap::new(),
             opset,
             graph: Graph::default(),
             scopes: vec![HashMap::new()],
@@ -265,6 +272,18 @@ impl Lowering {
             None => drop(self.frozen.insert((initializer, self.label.clone()))),
         }
         Ok(OnnxValue::constant(element_type, shape, elements))
+    }
+
+    /// The stored tensor `name`, with these known values, as a statistic that training changes.
+    pub fn statistic(&mut self, name: &str, value: &OnnxValue) -> Lowered {
+        let elements = value.known().unwrap_or_default();
+        let values = Array::from_fn(&*value.shape, |at| elements[at].value as f32);
+        let node = match self.statistics.get(name) {
+            Some(&node) => node,
+            None => self.graph.add(name, Op::Statistic(values), &[])?,
+        };
+        self.statistics.insert(name.to_owned(), node);
+        Ok(OnnxValue { source: Source::Node(node), ..value.clone() })
     }
 
     /// Computes what was left to the graph, in `f32` as a runtime does.

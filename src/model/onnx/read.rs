@@ -1,13 +1,13 @@
 //! Turns a file, with any side files of weights, into a self-contained `ModelProto`.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use prost::Message;
 use prost::bytes::Bytes;
 
 use super::proto::{ModelProto, NodeProto, TensorProto};
+use crate::base::file::read_at_most;
 use crate::base::limits::MAX_BYTES;
 use crate::base::{Error, Result};
 
@@ -16,17 +16,7 @@ const EXTERNAL: i32 = 1;
 
 /// The whole of a file that is within the limit.
 pub(crate) fn read_file(path: &Path) -> Result<Bytes> {
-    let file = std::fs::File::open(path).map_err(Error::io(path))?;
-    let stated = file.metadata().map_err(Error::io(path))?.len();
-    if stated <= MAX_BYTES as u64 {
-        // A pipe states no length.
-        let mut bytes = Vec::with_capacity(stated as usize);
-        file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
-        if bytes.len() <= MAX_BYTES {
-            return Ok(bytes.into());
-        }
-    }
-    Err(Error::Limit(format!("{} is larger than the limit of {MAX_BYTES} bytes", path.display())))
+    Ok(read_at_most(path, |_| MAX_BYTES as u64)?.into())
 }
 
 /// Decodes a model. Side files are looked for beside `path`.

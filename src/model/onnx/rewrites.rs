@@ -9,7 +9,7 @@ use crate::base::text::quoted;
 use crate::graph::Graph;
 
 /// Whether a name is of the kind that PyTorch's exporters give to tensors they have computed.
-fn is_made_up(name: &str) -> bool {
+pub(crate) fn is_made_up(name: &str) -> bool {
     let numbered = name.rsplit_once('_').filter(|(_, number)| number.parse::<u32>().is_ok());
     let stem = numbered.map_or(name, |(stem, _)| stem);
     name.starts_with("onnx::")
@@ -19,7 +19,7 @@ fn is_made_up(name: &str) -> bool {
 
 /// The dynamo exporter may record the rewrite in the node. If it does not, the layer still has the name of batch
 /// norm's result, which is an item of a tuple. The older exporter gives the Conv a made-up bias.
-fn has_folded_batch_norm(node: &NodeProto) -> bool {
+pub(crate) fn has_folded_batch_norm(node: &NodeProto) -> bool {
     let recorded = |entry: &Entry| entry.key.ends_with("rule_name") && entry.value.contains("FuseBatchNorm");
     let made_up = |bias: &String| bias.starts_with("onnx::Conv") || bias.ends_with("weight_bias");
     let is_layer = ["Conv", "ConvTranspose", "Gemm"].iter().any(|layer| node.is(layer));

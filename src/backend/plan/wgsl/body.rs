@@ -301,6 +301,7 @@ impl<'a> Body<'a> {
             Primitive::IsNan => call("is_nan", &[a]),
             Primitive::Binade => call("binade", &[a]),
             Primitive::PowerOfTwo => call("power_of_two", &[a]),
+            Primitive::Mix => call("mix_bits", &[a, b, c]),
             Primitive::Hash => {
                 let whole = if wide { "vec4u" } else { "u32" };
                 let terms: Vec<String> = [a, b, c]

@@ -1,11 +1,12 @@
-//! An audit as one HTML file. The figures go in as JSON, and the page's script draws them. It sets
-//! names only as text, so nothing in a model or a table can become markup.
+//! An audit as one HTML file.
 
+mod examples;
 mod summary;
 
 use serde_json::json;
 
 use super::report::Audit;
+use crate::base::page;
 use crate::model::Model;
 
 /// How many inputs the chart of attributions has room for.
@@ -38,6 +39,8 @@ impl<'a> AuditPage<'a> {
             })
         });
         let data = json!({
+            "kind": "Gradient audit",
+            "examples": self.examples(),
             "model": title,
             "run": run,
             "facts": self.facts(),
@@ -49,11 +52,7 @@ impl<'a> AuditPage<'a> {
             "truncation_errors": audit.truncation_errors,
             "inputs": Vec::from_iter(leading),
         });
-        // Within a script element, only a "<" can end the element or change how it is read.
-        include_str!("page.html")
-            .replace("/* style */", include_str!("page.css"))
-            .replace("/* script */", concat!(include_str!("charts.js"), "\n", include_str!("page.js")))
-            .replace("/* data */", &data.to_string().replace('<', "\\u003c"))
+        page::html(include_str!("page.html"), include_str!("page.js"), &data)
     }
 
     /// What the element at this place in an input row is called.

@@ -1,20 +1,11 @@
-// Fills the page from the audit's figures. Names reach it through `textContent` alone.
+// Fills the page from the audit's figures.
 
-const byId = (id) => document.getElementById(id);
-const audit = JSON.parse(byId("data").textContent);
+const audit = report;
 const { layers } = audit;
 const names = layers.map((layer) => layer.name);
 const termCount = audit.term_norms.length;
 const layerTitle = (at) => `${names[at]} (layer ${at})`;
-const marginFor = (labels) => Math.min(130, 30 + 7 * Math.max(4, ...labels.map((label) => label.length)));
 const layerMargin = layers.length <= 16 ? marginFor(names) : 52;
-
-function element(parent, tag, text, className) {
-  const node = parent.appendChild(document.createElement(tag));
-  if (text !== undefined) node.textContent = text;
-  if (className) node.className = className;
-  return node;
-}
 
 function parameterNorm({ parameters }) {
   const norms = parameters.map((parameter) => parameter.gradient_norm);
@@ -100,6 +91,41 @@ function showInputs(figure) {
   ]);
 }
 
+// The colour and the strength for a share from −1 to 1.
+const heat = (share) => [...(share > 0 ? [235, 110, 0] : [20, 100, 230]), Math.min(1, Math.abs(share))];
+
+function showImage(figure, { values, heats }, [height, width]) {
+  for (const heated of [false, true]) {
+    const canvas = Object.assign(element(figure, "canvas"), { width, height }), context = canvas.getContext("2d");
+    const image = context.createImageData(width, height);
+    heats.forEach((share, at) => {
+      const colour = [0, 1, 2].map((channel) => values[channel % values.length][at]), hot = heat(share / 100);
+      const grey = 64 + (colour[0] + colour[1] + colour[2]) / 6;
+      image.data.set([...colour.map((own, c) => (heated ? grey + hot[3] * (hot[c] - grey) : own)), 255], 4 * at);
+    });
+    context.putImageData(image, 0, 0);
+  }
+}
+
+function showTokens(figure, { tokens, heats }) {
+  figure.className = "tokens";
+  tokens.forEach((token, at) => {
+    const chip = element(figure, "span", token), [red, green, blue, strength] = heat(heats[at] / 100);
+    chip.style.background = `rgb(${red} ${green} ${blue} / ${0.8 * strength})`;
+    chip.title = `position ${at}: ${heats[at]}% of the row’s largest`;
+  });
+}
+
+function showExamples(section) {
+  section.hidden = !audit.examples.length;
+  audit.examples.forEach((example, row) => {
+    const figure = element(section.querySelector("div"), "figure");
+    element(figure, "figcaption", `row ${row}`);
+    if (example.tokens) showTokens(figure, example);
+    else showImage(figure, example, example.size);
+  });
+}
+
 function showTable(table) {
   const percent = (share) => (share === null ? "–" : `${Math.round(100 * share)}%`);
   const columns = [
@@ -124,14 +150,7 @@ function showTable(table) {
   });
 }
 
-document.title = `Gradient audit of ${audit.model}`;
-byId("model").textContent = audit.model;
-byId("run").textContent = audit.run.join(" · ");
 showFindings();
-for (const [heading, fact] of audit.facts) {
-  element(byId("facts"), "dt", heading);
-  element(byId("facts"), "dd", fact);
-}
 for (const [id, show] of Object.entries({ blocks: showBlocks, paths: showPaths, depth: showDepth })) {
   if (layers.length) show(byId(id));
   else element(byId(id), "p", "The model has no weight layer.");
@@ -140,4 +159,5 @@ showTruncation(byId("truncation"));
 showTerms(byId("terms"));
 if (audit.inputs.length) showInputs(byId("inputs"));
 else element(byId("inputs"), "p", "Not measured, since the network’s values are not finite.");
+showExamples(byId("examples"));
 showTable(document.querySelector("table"));

@@ -1,6 +1,7 @@
 //! The operators that rearrange, join or repeat tensors.
 
 use crate::base::shape::element_count;
+use crate::graph::{Mode, Op};
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
 use crate::model::onnx::rows::USES_BATCH_SIZE;
@@ -11,12 +12,34 @@ pub(super) fn identity(_: &mut Lowering, call: &Call) -> Lowered {
     call.input(0).cloned()
 }
 
-/// As in `eval()` mode, everything is kept.
+/// The mode is the user's choice, whichever the file was exported in.
 pub(super) fn dropout(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
     let x = call.input(0)?;
-    let kind = if call.opset < 10 { x.element_type } else { Type::Bool };
-    let mask = call.gives(1).then(|| lowering.like(x, 1.0)).transpose()?;
-    Ok([x.clone()].into_iter().chain(mask.map(|mask| mask.of_type(kind))).collect())
+    let ratio = match call.optional(1) {
+        _ if lowering.mode == Mode::Eval => Some(0.0),
+        None => Some(0.5),
+        Some(_) => lowering.setting(call, 1)?.known().and_then(|all| Some(all.first()?.value)),
+    };
+    let ratio = ratio.filter(|ratio| (0.0..=1.0).contains(ratio));
+    let ratio = ratio.ok_or_else(|| "its ratio must be a constant from 0 to 1".to_owned())?;
+    let mut results = vec![x.clone()];
+    results.extend(call.gives(1).then(|| lowering.like(x, 1.0)).transpose()?);
+    if ratio > 0.0 {
+        let op = Op::Dropout {
+            ratio,
+            stream: lowering.dropouts,
+            per_row: !x.places.is_empty() || lowering.is_batched(x),
+        };
+        lowering.dropouts += 1;
+        for result in &mut results {
+            *result = lowering.apply(op.clone(), std::slice::from_ref(result), x.places.clone())?;
+        }
+    }
+    if let Some(mask) = results.get_mut(1) {
+        let kind = if call.opset < 10 { x.element_type } else { Type::Bool };
+        *mask = lowering.with("Greater", mask, 0.0)?.of_type(kind);
+    }
+    Ok(results)
 }
 
 pub(super) fn reshape(lowering: &mut Lowering, call: &Call) -> Lowered {

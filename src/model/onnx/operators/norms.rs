@@ -3,10 +3,11 @@
 use super::products::combine;
 use super::ranking::first_largest;
 use super::reductions::norm;
-use crate::graph::Op;
+use crate::graph::{Mode, Op};
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
 use crate::model::onnx::proto::AttributeProto;
+use crate::model::onnx::rows::across;
 use crate::model::onnx::value::{Element, Lowered, OnnxValue, require};
 
 /// LogSoftmax and Hardmax too. Before opset 13, they work on all axes from theirs on.
@@ -68,12 +69,8 @@ pub(super) fn rms_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
 }
 
 /// (x − mean) · scale / √(variance + ε) + shift. Folding the mean into the shift would cancel digits.
+/// The mode is the user's choice, whichever the file was exported in.
 pub(super) fn batch_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
-    // Before opset 14, only the further outputs tell of training.
-    let has_statistics = call.node.output.iter().skip(1).any(|name| !name.is_empty());
-    require(!call.flag("training_mode", false)? && !has_statistics, || {
-        "batch norm in training mode is not supported; export the model in eval() mode".to_owned()
-    })?;
     require(call.flag("spatial", true)?, || "its statistics must be those of whole channels".to_owned())?;
     let (x, epsilon) = (call.input(0)?, epsilon(call)?);
 
@@ -86,14 +83,26 @@ pub(super) fn batch_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
         }
     }
 
-    let mut per_channel = |value: &OnnxValue| per_channel(lowering, x, value);
-    let (scale, shift) = (per_channel(call.input(1)?)?, per_channel(call.input(2)?)?);
-    let (mean, variance) = (per_channel(&mean)?, per_channel(&variance)?);
-    let padded = lowering.map("Add", [&variance, &OnnxValue::scalar(x.element_type, epsilon)])?;
-    let deviation = lowering.map("Sqrt", [&padded])?;
-    let inverse = lowering.map("Reciprocal", [&deviation])?;
-    let centred = lowering.map("Sub", [x, &mean])?;
-    let normal = lowering.map("Mul", [&centred, &inverse])?;
+    let (scale, shift) =
+        (per_channel(lowering, x, call.input(1)?)?, per_channel(lowering, x, call.input(2)?)?);
+    let normal = if lowering.mode == Mode::Train {
+        require(call.number.is_some(), || {
+            "batch norm inside a branch or a loop has no training mode".to_owned()
+        })?;
+        let momentum = call.float("momentum", 0.9)?;
+        require((0.0..=1.0).contains(&momentum), || format!("its momentum, {momentum}, is not from 0 to 1"))?;
+        let (x, names) = (across(x, &[x.axis(1)?])?, &call.node.input);
+        let operands =
+            [x.clone(), lowering.statistic(&names[3], &mean)?, lowering.statistic(&names[4], &variance)?];
+        lowering.apply(Op::BatchNorm { epsilon, momentum }, &operands, x.places)?
+    } else {
+        let (mean, variance) = (per_channel(lowering, x, &mean)?, per_channel(lowering, x, &variance)?);
+        let padded = lowering.map("Add", [&variance, &OnnxValue::scalar(x.element_type, epsilon)])?;
+        let deviation = lowering.map("Sqrt", [&padded])?;
+        let inverse = lowering.map("Reciprocal", [&deviation])?;
+        let centred = lowering.map("Sub", [x, &mean])?;
+        lowering.map("Mul", [&centred, &inverse])?
+    };
     let scaled = lowering.map("Mul", [&normal, &scale])?;
     lowering.map("Add", [&scaled, &shift])
 }

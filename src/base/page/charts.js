@@ -1,7 +1,7 @@
-// Charts as SVG: grids of cells, lines on a logarithmic axis, and bars. Each shows values on hover.
+// Charts as SVG: grids of cells, lines and bars. Each shows values on hover.
 
 const WIDTH = 440, HEIGHT = 310;
-const COLOURS = ["var(--first)", "var(--second)"];
+const COLOURS = ["var(--first)", "var(--second)", "var(--third)"];
 
 // JSON has null for what is missing or not finite.
 function number(value) {
@@ -141,6 +141,25 @@ class Plot {
     });
     this.hover(1, count, (_, k) => [heading(k), ...series.map(([name, values]) => `${name}: ${number(values[k])}`)]);
     return (value) => (power(value) >= low && power(value) <= high ? placeOf(value) : null);
+  }
+
+  // Draws lines of [name, values] on a linear axis, labelled by `text(value)`.
+  curves(series, heading, text) {
+    const all = series.flatMap(([, values]) => values).filter((value) => value !== null), count = series[0][1].length;
+    const high = Math.max(...all), low = Math.min(...all), span = high - low || 1;
+    for (const share of [0, 0.25, 0.5, 0.75, 1]) {
+      this.rule(0.03 + 0.94 * share);
+      this.yLabel(0.03 + 0.94 * share, text(high - share * span));
+    }
+    for (const at of ticks(1, count, 8)) this.xLabel((at - 0.5) / count, at);
+    series.forEach(([name, values], at) => {
+      const place = (value, k) => [this.x((k + 0.5) / count), this.y(0.03 + (0.94 * (high - value)) / span)];
+      const points = values.flatMap((value, k) => (value === null ? [] : [place(value, k)]));
+      this.add("polyline", { points: points.join(" "), fill: "none", stroke: COLOURS[at], "stroke-width": 2 });
+      if (count <= 40) for (const [cx, cy] of points) this.add("circle", { cx, cy, r: 2.5, fill: COLOURS[at] });
+      this.legend(COLOURS[at], name);
+    });
+    this.hover(1, count, (_, k) => [heading(k), ...series.map(([name, values]) => `${name}: ${text(values[k])}`)]);
   }
 
   // Draws a row of bars for each name, one bar from each of `series`.

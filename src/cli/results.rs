@@ -1,0 +1,120 @@
+//! The files that a run writes.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use nilgrad::Error::Usage;
+use nilgrad::Model;
+use nilgrad::data::require_writable;
+use nilgrad::fit::Run;
+
+use crate::lock::Lock;
+use crate::output::{has_extension, is_same};
+use crate::report::notice;
+
+/// Endings that promise a format which nilgrad does not write a model in.
+const FOREIGN: [&str; 8] = ["pt", "pth", "ckpt", "h5", "keras", "npz", "npy", "csv"];
+
+#[derive(Debug, Args)]
+pub struct ResultFlags {
+    /// The trained model as ONNX or, for FILE.safetensors, its weights as a state_dict. Until that is written,
+    /// FILE.checkpoint holds the run
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// With --lora, write the adapters apart to this safetensors file too, for --weights to load
+    #[arg(long, value_name = "FILE", requires = "lora")]
+    adapters: Option<PathBuf>,
+    /// Add each epoch's losses and accuracy to this CSV file
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
+    /// Write a report with the curves and the confusion matrix to this file, which needs no network
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+}
+
+impl ResultFlags {
+    pub fn checkpoint(&self) -> PathBuf {
+        self.out.with_added_extension("checkpoint")
+    }
+
+    /// Where an interrupted run leaves its model, so that a finished one at `out` stays.
+    fn unfinished(&self) -> PathBuf {
+        let path = self.out.with_extension("partial");
+        self.out.extension().map_or(path.clone(), |own| path.with_added_extension(own))
+    }
+
+    /// Checks that all can be written, and keeps other runs from them.
+    pub fn claim(&self, inputs: &[PathBuf]) -> Result<Lock> {
+        require_writable(&self.out, inputs)?;
+        ensure!(
+            self.out.is_file() || !self.out.exists(),
+            "--out must be an ordinary file, since the checkpoint is kept beside it"
+        );
+        let mut taken = vec![self.out.clone(), self.checkpoint()];
+        require_writable(&taken[1], inputs)?;
+        for (flag, path) in [("--log", &self.log), ("--html", &self.html), ("--adapters", &self.adapters)] {
+            let Some(path) = path else { continue };
+            require_writable(path, inputs)?;
+            ensure!(
+                !taken.iter().any(|other| is_same(path, other)),
+                Usage(format!(
+                    "{flag} {} is also the model's file, its checkpoint or another output",
+                    path.display()
+                ))
+            );
+            taken.push(path.clone());
+        }
+        if FOREIGN.iter().any(|ending| has_extension(&self.out, ending)) {
+            notice(format_args!(
+                "{} will hold ONNX, whatever its name; weights alone go to a .safetensors file",
+                self.out.display()
+            ));
+        }
+        Lock::take(&self.out)
+    }
+
+    fn write(&self, model: &Model, path: &Path) -> nilgrad::Result<()> {
+        if !has_extension(&self.out, "safetensors") {
+            return model.save(path);
+        }
+        let summary = model.summary();
+        summary.notices.iter().for_each(notice);
+        if summary.producer.starts_with("nilgrad") {
+            notice(
+                "the weights alone lack the model's scaling and how it reads its data, which an ONNX file keeps",
+            );
+        }
+        model.save_weights(path)
+    }
+
+    /// The checkpoint is safe by now, so a failure here only gets a notice.
+    pub fn save_unfinished(&self, run: &mut Run) {
+        let path = self.unfinished();
+        match run.model().and_then(|model| self.write(&model, &path)) {
+            Ok(()) => notice(format_args!("{} has the model so far", path.display())),
+            Err(error) => notice(format_args!("the model so far is not saved: {error}")),
+        }
+    }
+
+    /// Writes the model, and then removes what stood in for it. Returns each file with its key in the report.
+    pub fn save(&self, model: &Model, was_resumed: bool) -> Result<Vec<(&'static str, &Path)>> {
+        let checkpoint = self.checkpoint();
+        let unsaved =
+            || format!("the model is not saved, but --resume can do that from {}", checkpoint.display());
+        self.write(model, &self.out).with_context(unsaved)?;
+        self.adapters.iter().try_for_each(|path| model.save_adapters(path)).with_context(unsaved)?;
+        for path in [checkpoint].into_iter().chain(was_resumed.then(|| self.unfinished())) {
+            if let Some(error) =
+                std::fs::remove_file(&path).err().filter(|error| error.kind() != ErrorKind::NotFound)
+            {
+                notice(format_args!("cannot remove {}: {error}", path.display()));
+            }
+        }
+        Ok([("out", &*self.out)]
+            .into_iter()
+            .chain(self.adapters.as_deref().map(|path| ("adapters", path)))
+            .collect())
+    }
+}

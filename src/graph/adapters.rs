@@ -1,0 +1,192 @@
+//! Low-rank adapters (Hu et al., arXiv 2106.09685): a weight W acts as W + scale · B A, and only A and B learn.
+//!
+//! A product or a convolution gets two thin layers beside it, so that neither that sum nor its gradient is ever
+//! formed. Any other use of W, such as a slice of it, reads the sum.
+
+use std::collections::HashMap;
+
+use super::function::Function;
+use super::layer::{Layer, LayerKind};
+use super::{Graph, Input, NodeId, Op, Output, Window};
+use crate::base::{Array, Result};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Adapter {
+    /// The name of W.
+    pub weight: String,
+    pub rank: usize,
+    pub scale: f64,
+    /// Whether W lies as [inputs, outputs], and so takes the transpose of B A.
+    pub transposed: bool,
+}
+
+impl Adapter {
+    /// The names of A and B.
+    pub fn names(weight: &str) -> [String; 2] {
+        ["A", "B"]
+            .map(|part| format!("{}.lora_{part}.weight", weight.strip_suffix(".weight").unwrap_or(weight)))
+    }
+
+    /// The shapes of A and B. Filters keep their taps in A.
+    pub fn shapes(&self, weight: &[usize]) -> [Vec<usize>; 2] {
+        let mut weight = weight.to_vec();
+        weight.swap(0, usize::from(self.transposed));
+        [
+            [&[self.rank], &weight[1..]].concat(),
+            [vec![weight[0], self.rank], vec![1; weight.len() - 2]].concat(),
+        ]
+    }
+
+    /// W + scale · B A.
+    pub fn merged(&self, weight: &Array, [a, b]: [&Array; 2]) -> Array {
+        let (inputs, outputs) = (a.values().len() / self.rank, b.rows());
+        Array::from_fn(weight.shape(), |at| {
+            let (output, input) =
+                if self.transposed { (at % outputs, at / outputs) } else { (at / inputs, at % inputs) };
+            let term =
+                |k| f64::from(b.values()[output * self.rank + k]) * f64::from(a.values()[k * inputs + input]);
+            (f64::from(weight.values()[at]) + self.scale * (0..self.rank).map(term).sum::<f64>()) as f32
+        })
+    }
+}
+
+impl Graph {
+    /// The parameter that a layer's weight is, and whether its inputs lie along the first axis. `None` if the
+    /// weight is computed from it in any way but a transpose.
+    pub fn plain_weight(&self, layer: Layer) -> Option<(NodeId, bool)> {
+        let mut weight = layer.weight;
+        let mut transposed = match layer.kind {
+            LayerKind::Matrix if self.nodes[weight].shape.len() == 2 => layer.input == 0,
+            LayerKind::Filters { groups: 1, transposed: false } if layer.input == 0 => false,
+            LayerKind::Matrix | LayerKind::Filters { .. } | LayerKind::Grid | LayerKind::Embedding => {
+                return None;
+            }
+        };
+        while matches!(&self.nodes[weight].op, Op::Transpose(order) if order[..] == [1, 0]) {
+            (weight, transposed) = (self.nodes[weight].operands[0], !transposed);
+        }
+        matches!(self.nodes[weight].op, Op::Parameter(_)).then_some((weight, transposed))
+    }
+
+    /// The graph with these adapters, as further parameters. `values` gives those that are known; the rest are 0.
+    /// It has nodes that nothing reads.
+    pub fn adapted(&self, adapters: &[Adapter], values: impl Fn(&str) -> Option<Array>) -> Result<Self> {
+        let mut new =
+            Self { fixed_batch: self.fixed_batch, parameters: self.parameters.clone(), ..Self::default() };
+        let (mut images, mut pairs) = (Vec::<NodeId>::new(), HashMap::new());
+        for (id, node) in self.nodes.iter().enumerate() {
+            let (name, operands) = (&node.name, Vec::from_iter(node.operands.iter().map(|&old| images[old])));
+            let pair =
+                self.layer(id).filter(|layer| layer.input == 0).and_then(|layer| self.plain_weight(layer));
+            let pair = pair.and_then(|(weight, transposed)| Some((pairs.get(&weight)?, transposed)));
+            let mut image = match (&node.op, pair) {
+                (Op::Input(_), _) => {
+                    new.nodes.push(node.clone());
+                    new.nodes.len() - 1
+                }
+                (op, Some((pair, transposed))) => {
+                    Pair::beside(pair, &mut new, name, op, operands, transposed)?
+                }
+                (op, None) => new.add(name, op.clone(), &operands)?,
+            };
+            let is_own = |adapter: &&Adapter| matches!(node.op, Op::Parameter(_)) && adapter.weight == *name;
+            if let Some(adapter) = adapters.iter().find(is_own) {
+                let mut factors = [0; 2];
+                for ((factor, name), shape) in
+                    factors.iter_mut().zip(Adapter::names(name)).zip(adapter.shapes(&node.shape))
+                {
+                    *factor = new.add_parameter(
+                        &name,
+                        values(&name).unwrap_or_else(|| Array::from_fn(shape, |_| 0.0)),
+                    )?;
+                }
+                let pair = Pair::new(&mut new, adapter, image, factors)?;
+                image = pair.sum(&mut new)?;
+                pairs.insert(id, pair);
+            }
+            images.push(image);
+        }
+        new.inputs = self.inputs.iter().map(|old| Input { node: images[old.node], ..old.clone() }).collect();
+        new.outputs =
+            self.outputs.iter().map(|old| Output { node: images[old.node], ..old.clone() }).collect();
+        Ok(new)
+    }
+}
+
+fn function(name: &str) -> Op {
+    Op::Elementwise(Function::named(name).expect("the table has it"), [0.0; 2])
+}
+
+/// The nodes of W, of A and of scale · B.
+struct Pair {
+    weight: NodeId,
+    factors: [NodeId; 2],
+    transposed: bool,
+}
+
+impl Pair {
+    fn new(graph: &mut Graph, adapter: &Adapter, weight: NodeId, [a, mut b]: [NodeId; 2]) -> Result<Self> {
+        if adapter.scale != 1.0 {
+            let scale = graph.add(
+                &adapter.weight,
+                Op::Constant(Array::from_fn([], |_| adapter.scale as f32)),
+                &[],
+            )?;
+            b = graph.add(&adapter.weight, function("Mul"), &[b, scale])?;
+        }
+        Ok(Self { weight, factors: [a, b], transposed: adapter.transposed })
+    }
+
+    fn sum(&self, graph: &mut Graph) -> Result<NodeId> {
+        let (name, shape) = (graph.nodes[self.weight].name.clone(), graph.nodes[self.weight].shape.clone());
+        let mut matrices = Vec::new();
+        for factor in self.factors.into_iter().rev() {
+            let own = &graph.nodes[factor].shape;
+            matrices.push(graph.add(
+                &name,
+                Op::Reshape(vec![own[0], own[1..].iter().product()]),
+                &[factor],
+            )?);
+        }
+        let product = graph.add(&name, Op::MatMul, &matrices)?;
+        let change = if self.transposed { Op::Transpose(vec![1, 0]) } else { Op::Reshape(shape) };
+        let change = graph.add(&name, change, &[product])?;
+        graph.add(&name, function("Add"), &[self.weight, change])
+    }
+
+    /// Adds a layer with W alone, and the two thin ones. `transposed` is how this layer takes W.
+    fn beside(
+        &self,
+        graph: &mut Graph,
+        name: &str,
+        op: &Op,
+        mut operands: Vec<NodeId>,
+        transposed: bool,
+    ) -> Result<NodeId> {
+        let (mut weight, mut factors, mut second) = (self.weight, self.factors, op.clone());
+        let mut flip = |node: NodeId| graph.add(name, Op::Transpose(vec![1, 0]), &[node]);
+        match &mut second {
+            Op::Conv { windows, .. } => windows.iter_mut().for_each(|window| {
+                *window = Window {
+                    taps: 1,
+                    stride: 1,
+                    dilation: 1,
+                    padding: 0,
+                    count: window.count,
+                    len: window.count,
+                }
+            }),
+            _ => {
+                weight = if transposed { weight } else { flip(weight)? };
+                // A tied weight can be used both ways round.
+                let [a, b] = factors;
+                factors = if transposed == self.transposed { [flip(a)?, flip(b)?] } else { [b, a] };
+            }
+        }
+        operands[1] = weight;
+        let plain = graph.add(name, op.clone(), &operands)?;
+        let thin = graph.add(&format!("{name}.lora_A"), op.clone(), &[operands[0], factors[0]])?;
+        let change = graph.add(&format!("{name}.lora_B"), second, &[thin, factors[1]])?;
+        graph.add(name, function("Add"), &[plain, change])
+    }
+}

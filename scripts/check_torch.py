@@ -18,6 +18,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -181,17 +182,18 @@ def transfer(nilgrad: Command) -> None:
         expect(last[key] <= 0.6 * full[key], f"{key} is {last[key]:.0f}, and {full[key]:.0f} for all layers")
 
 
-def main() -> None:
-    checks = {check.__name__: check for check in (norms, resnets, transfer, text)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def run_checks(description: str | None, all_checks: list[Callable[[Command], None]]) -> None:
+    checks = {check.__name__: check for check in all_checks}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("nilgrad")
     parser.add_argument("checks", nargs="*", choices=[[], *checks], help="default: all")
     parser.add_argument("--device", default="gpu")
     args = parser.parse_intermixed_args()
     for name in args.checks or checks:
+        torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as scratch:
             checks[name](Command(args.nilgrad, args.device, Path(scratch)))
 
 
 if __name__ == "__main__":
-    main()
+    run_checks(__doc__, [norms, resnets, transfer, text])

@@ -34,13 +34,15 @@ def export(
     example: torch.Tensor | Tensors,
     path: str | os.PathLike[str],
     lengths: Mapping[str, int] | None = None,
+    training: bool = False,
 ) -> None:
     """Writes `module`, in eval() mode and with a dynamic batch, to one ONNX file.
 
     `example` is a batch of its one input, or of each input under the name of its argument. A
     result that is a dict gives the outputs their names. `lengths` leaves axes open: {"length": 1}
     names axis 1 of each input that is as long there as the first, and {"length:ids": 1} that of
-    the input `ids` and those like it.
+    the input `ids` and those like it. `training` keeps the dropout that train() mode has, for
+    nilgrad's `--mode train`; the file still runs as in eval() mode.
 
     The file's parameters have the names and shapes of `named_parameters()`; its buffers are
     constants. A parameter that no output needs is left out, with a warning. Raises ValueError, and
@@ -55,16 +57,22 @@ def export(
     call = _Call(module, None if isinstance(example, torch.Tensor) else list(inputs))
     flags = [(part, part.training) for part in module.modules()]
     try:
-        call.eval()
+        # Batch norm has one form for both modes, and tracing it in train() would change its statistics.
+        for part in call.modules():
+            part.training = training and not hasattr(part, "running_mean")
         model = _trace(call, inputs, axes)
+        call.eval()
+        for node in model.graph.node:
+            if node.op_type == "Dropout":
+                del node.input[2:]
         _bypass_identities(model.graph)
         _sort_out_initializers(model.graph, module)
         _name_layers(model.graph)
         data = model.SerializeToString()
         _check(data, call, inputs, axes)
     finally:
-        for part, training in flags:
-            part.training = training
+        for part, flag in flags:
+            part.training = flag
 
     path = Path(path)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::harness::{Folder, TRAIN, assert_has, number};
 
 /// Starts a run, and calls `stop` once it has reported an epoch. Gives its status and what it said after that.
-fn broken(folder: &Folder, words: &str, stop: fn(&mut Child)) -> (Option<i32>, String) {
+fn broken(folder: &Folder, words: &str, stop: impl Fn(&mut Child)) -> (Option<i32>, String) {
     let mut child = folder.command(words).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert!(lines.any(|line| line.starts_with("epoch")), "{words}");
@@ -39,23 +39,53 @@ fn a_killed_run_resumes_to_the_same_model_and_log() {
     }
 }
 
+#[test]
+fn a_killed_run_resumes_to_the_same_bits_with_dropout_augmentation_an_average_and_early_stopping() {
+    let folder = Folder::with_stripes();
+    let flags = "--flip --crop 1 --ema 0.9 --validation 0.25 --patience 8 --batch 2 --lr 0.03 --label-smoothing 0.1 --epochs 200";
+    for device in ["cpu", "gpu"] {
+        let words =
+            format!("train cnn:4 --input photos --loss cross-entropy --out m.onnx {flags} --device {device}");
+        let (unbroken, model) = (folder.json(&words), folder.read("m.onnx"));
+        assert!(number(&unbroken["epochs"]) < 200.0);
+        broken(&folder, &words, kill);
+        let resumed = folder.json(&format!("{words} --resume"));
+        assert!(number(&resumed["first_step"]) > 0.0 && resumed["history"] == unbroken["history"]);
+        assert!(folder.read("m.onnx") == model, "{device}");
+    }
+}
+
 #[cfg(unix)]
 #[test]
-fn ctrl_c_saves_the_step_that_it_stops_at() {
-    let interrupt = |child: &mut Child| {
-        let words = format!("kill -INT {}", child.id());
-        assert!(std::process::Command::new("sh").args(["-c", &words]).status().unwrap().success());
-    };
+fn a_signal_saves_the_step_that_it_stops_at_and_the_model_so_far() {
     let (folder, words) = (Folder::with_pets(), format!("{TRAIN} --batch 1 --epochs 300 --device cpu"));
-    let (status, said) = broken(&folder, &words, interrupt);
-    assert_eq!(status, Some(1), "{said}");
-    assert!(!folder.path("m.onnx").exists());
-    let resumed = folder.json(&format!("{words} --resume"));
-    assert_has(&said, &[&format!("interrupted after step {} of 18000", resumed["first_step"]), "--resume"]);
+    let (unbroken, model) = (folder.json(&words), folder.read("m.onnx"));
+    for signal in ["INT", "TERM", "HUP"] {
+        std::fs::remove_file(folder.path("m.onnx")).unwrap();
+        let (status, said) = broken(&folder, &words, |child| {
+            let words = format!("kill -{signal} {}", child.id());
+            assert!(std::process::Command::new("sh").args(["-c", &words]).status().unwrap().success());
+        });
+        assert_eq!(status, Some(1), "{said}");
+        assert!(!folder.path("m.onnx").exists());
+        assert_eq!(folder.json("predict m.partial.onnx --input pets.csv")["shape"], json!([60, 3]));
+        let resumed = folder.json(&format!("{words} --resume"));
+        assert_has(
+            &said,
+            &[&format!("interrupted after step {} of 18000", resumed["first_step"]), "--resume"],
+        );
+        assert_eq!(unbroken["history"], resumed["history"]);
+        assert!(folder.read("m.onnx") == model && !folder.path("m.partial.onnx").exists());
+    }
+}
 
-    let model = folder.read("m.onnx");
-    assert_eq!(folder.json(&words)["history"], resumed["history"]);
-    assert!(folder.read("m.onnx") == model);
+#[test]
+fn weights_that_are_diverging_do_not_replace_the_checkpoint() {
+    let folder = Folder::with_pets();
+    let words = "train mlp:8,8 --input pets.csv --target-column mass --loss mse --out m.onnx --optimizer sgd --device cpu";
+    folder.assert_fails(&format!("{words} --lr 100"), 1, &["not finite", "a lower --lr"]);
+    let report = folder.json(&format!("{words} --lr 0.05 --resume --force"));
+    assert!(number(&report["training_r_squared"]) > 0.3, "{report}");
 }
 
 #[test]

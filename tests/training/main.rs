@@ -1,9 +1,11 @@
 //! Training through the library's public interface, on the CPU path and on the GPU.
 
+mod adapters;
 mod bad_steps;
 mod batches;
 mod checkpoints;
 mod harness;
 mod models;
+mod modes;
 mod pytorch;
 mod truncation;

@@ -1,8 +1,8 @@
-"""Loads the audit's HTML report in headless Chromium, hovers over each chart, and fails on a console message.
+"""Loads the HTML reports of `audit` and `train` in headless Chromium, hovers over each chart, and fails on a console message.
 
     python scripts/check_report.py target/debug/nilgrad
 
-Needs `chromium`, `chromium-browser` or `google-chrome` on the path. Without one, it fails.
+Needs numpy, and `chromium`, `chromium-browser` or `google-chrome` on the path. Without one, it fails.
 """
 
 import html
@@ -16,6 +16,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 BROWSERS = ["chromium", "chromium-browser", "google-chrome"]
 CHARTS = ["blocks", "paths", "depth", "truncation", "terms", "inputs"]
 MARKUP = "</script><img src=x onerror=console.error(1)><!--"
@@ -27,9 +29,11 @@ const seen = {{ tips: {{}}, text: document.body.innerText, images: document.imag
 for (const frame of document.querySelectorAll(".frame")) {{
   const {{ left, top }} = frame.getBoundingClientRect();
   frame.dispatchEvent(new PointerEvent("pointermove", {{ clientX: left + 1, clientY: top + 1 }}));
-  seen.tips[frame.closest("figure").id] = document.getElementById("tip").textContent;
+  seen.tips[frame.closest("figure").id || "confusion"] = document.getElementById("tip").textContent;
 }}
 seen.rows = document.querySelectorAll("tbody tr").length;
+seen.canvases = document.querySelectorAll("canvas").length;
+seen.tokens = document.querySelectorAll(".tokens span").length;
 const charts = [...document.querySelectorAll("svg")];
 seen.broken = charts.some((svg) => /NaN|Infinity|undefined/.test(svg.outerHTML));
 document.title = JSON.stringify(seen);
@@ -89,13 +93,44 @@ def check(nilgrad: str, folder: Path, model: str, scale: float, charts: list[str
     print(f"{model}: {len(charts)} charts, {seen['rows']} layers, no console message")
 
 
+def check_training(nilgrad: str, folder: Path) -> None:
+    table, page = folder / "table.csv", folder / "report.html"
+    table.write_text("a,y\n" + "".join(f"{row % 2},{[MARKUP, 'b'][row % 2]}\n" for row in range(16)))
+    flags = "--target-column y --loss cross-entropy --validation 0.25 --epochs 5 --out m.onnx --device cpu"
+    command = [nilgrad, "train", "mlp:4", "--input", str(table), "--html", str(page), *flags.split()]
+    subprocess.run(command, cwd=folder, capture_output=True, check=True)
+    seen = load(page)
+    expect(list(seen["tips"]) == ["loss", "accuracy", "rate", "confusion"], f"train has {list(seen['tips'])}")
+    expect(all(seen["tips"].values()) and not seen["broken"], "train: a chart is broken")
+    expect(MARKUP in seen["text"] and seen["images"] == 0, "train: a class's name became markup")
+    print("train: 4 charts, no console message")
+
+
+def check_examples(nilgrad: str, folder: Path, model: str, data: list[str], key: str, count: int) -> None:
+    page = folder / "report.html"
+    command = [nilgrad, "audit", model, *data, "--html", str(page), "--device", "cpu"]
+    subprocess.run(command, cwd=folder, capture_output=True, check=True)
+    seen = load(page)
+    expect(seen[key] == count, f"the page has {seen[key]} {key}, not {count}")
+    print(f"attributions: {count} {key}")
+
+
 def main() -> None:
-    nilgrad = sys.argv[1]
+    nilgrad = str(Path(sys.argv[1]).resolve())
     with tempfile.TemporaryDirectory() as scratch:
         check(nilgrad, Path(scratch), "mlp:8,8", 1.0, CHARTS)
         check(nilgrad, Path(scratch), "residual:width=4,depth=198", 1.0, CHARTS)
         # The loss overflows, so most figures are missing.
         check(nilgrad, Path(scratch), "mlp:8", 3e38, CHARTS[:-1])
+        check_training(nilgrad, Path(scratch))
+        random = np.random.default_rng(0)
+        np.save(Path(scratch, "x.npy"), random.normal(size=(3, 6, 6)))
+        np.save(Path(scratch, "y.npy"), np.arange(3))
+        data = ["--input", "x.npy", "--target", "y.npy", "--loss", "cross-entropy"]
+        check_examples(nilgrad, Path(scratch), "cnn:4", data, "canvases", 6)
+        bert = Path(__file__).resolve().parent.parent / "tests/fixtures/models/bert"
+        data = ["--input", f"{bert}/inputs.safetensors", "--output-grad", f"{bert}/output-grads.safetensors"]
+        check_examples(nilgrad, Path(scratch), f"{bert}/model.onnx", data, "tokens", 5 * 11)
 
 
 if __name__ == "__main__":

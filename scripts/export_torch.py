@@ -58,11 +58,14 @@ def export(
     flags = [(part, part.training) for part in module.modules()]
     try:
         # Batch norm has one form for both modes, and tracing it in train() would change its statistics.
-        for part in call.modules():
-            part.training = training and not hasattr(part, "running_mean")
+        for part in call.train(training).modules():
+            if hasattr(part, "running_mean"):
+                part.eval()
         model = _trace(call, inputs, axes)
         call.eval()
         for node in model.graph.node:
+            if node.op_type.startswith(("Random", "Bernoulli")):
+                raise ValueError("the module draws random numbers other than Dropout's, as Dropout2d does")
             if node.op_type == "Dropout":
                 del node.input[2:]
         _bypass_identities(model.graph)

@@ -46,7 +46,7 @@ pub struct OptimizerFlags {
     /// repeated, and the last that matches holds
     #[arg(long, value_name = "GLOB:KEY=F", value_parser = parse_group)]
     group: Vec<GroupFlag>,
-    /// Measure and save an exponential average of the weights with this decay, such as 0.999
+    /// Measure and save an exponential average of the weights with this decay, such as 0.999; the first weights have no part in it
     #[arg(long, value_name = "DECAY", value_parser = share, allow_negative_numbers = true)]
     ema: Option<f64>,
 }

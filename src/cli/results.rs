@@ -24,9 +24,9 @@ pub struct ResultFlags {
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     /// With --lora, write the adapters apart to this safetensors file too, for --weights to load
-    #[arg(long, value_name = "FILE", requires = "lora")]
+    #[arg(long, value_name = "FILE", requires = "lora", conflicts_with = "new_head")]
     adapters: Option<PathBuf>,
-    /// Add each epoch's losses and accuracy to this CSV file
+    /// Write a CSV row for each epoch, with its losses and accuracy: to a new file, or after what a stream has
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
     /// Write a report with the curves and the confusion matrix to this file, which needs no network
@@ -81,6 +81,12 @@ impl ResultFlags {
         }
         let summary = model.summary();
         summary.notices.iter().for_each(notice);
+        if let Some(tied) = summary.parameters.iter().find(|own| own.uses > 1) {
+            notice(format_args!(
+                "{} is used more than once; if the module has it under several names, load with strict=False",
+                tied.name
+            ));
+        }
         if summary.producer.starts_with("nilgrad") {
             notice(
                 "the weights alone lack the model's scaling and how it reads its data, which an ONNX file keeps",

@@ -172,7 +172,7 @@ impl TargetReader<'_> {
             _ if !(in_table || self.trains) => false,
             // With 0 among them, one out of range is more likely a slip.
             Some(outputs) => (least < 0 || most >= outputs) && count == outputs && !labels.contains(&0),
-            None => self.sizes_model && (least < 0 || most >= 2 * count || in_table && least > 0),
+            None => self.sizes_model && (least < 0 || most >= (2 * count).max(100) || in_table && least > 0),
         }
     }
 }

@@ -59,6 +59,7 @@ pub struct Run<'a> {
     /// Weights with a greater loss are diverging, and at an epoch's end do not replace the checkpoint.
     pub(super) loss_limit: f64,
     pub(super) log: Option<Log>,
+    notices: Notices,
 }
 
 impl<'a> Run<'a> {
@@ -127,6 +128,7 @@ impl<'a> Run<'a> {
         (started.schema, started.record.is_version_1) = (task.data.schema.clone(), is_version_1);
         started.loss_limit = DIVERGING
             * started.trainer.evaluate_named(&inputs, &targets)?.loss.max(untrained_loss(&task.data));
+        started.notices = notices.clone();
         started.pick_up(run, notices)?;
         Ok(started)
     }
@@ -154,6 +156,7 @@ impl<'a> Run<'a> {
             saved: None,
             loss_limit: f64::INFINITY,
             log,
+            notices: Notices::new(|_| ()),
         })
     }
 
@@ -235,6 +238,9 @@ impl<'a> Run<'a> {
                 if ends_epoch || stops {
                     let is_sound = self.try_weights(part[part.len() - 1])?;
                     let finished = ends_epoch.then(|| self.close_epoch(&progress)).transpose()?;
+                    if !is_sound && self.is_over() {
+                        self.notices.tell("the last weights have a far greater loss than the first; try a lower --lr, or --clip");
+                    }
                     if is_sound || stops || self.is_over() {
                         self.save(is_sound)?;
                     }

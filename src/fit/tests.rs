@@ -146,6 +146,34 @@ fn version_1_of_the_notes_is_read_and_written() {
     assert!(newer.to_string().contains("version 3"), "{newer}");
 }
 
+#[test]
+fn version_2_of_the_notes_is_read_and_written() {
+    let notes = r#"{"version":2,"settings":{"--mode":"train"},"history":[{"epoch":1,"steps":6,"skipped_steps":0,"learning_rate":0.0005,"loss":1.25,"test_loss":null,"test_accuracy":null,"validation_loss":1.5,"validation_accuracy":0.5}],"current":{"steps":0,"loss":0.0,"rows":0}}"#;
+    let record = RunRecord::from_notes(notes).unwrap();
+    assert_eq!((record.best().unwrap().validation_accuracy, record.is_version_1), (Some(0.5), false));
+    assert_eq!(record.to_notes().unwrap(), notes);
+}
+
+#[test]
+fn flips_and_crops_move_whole_images_and_differ_by_row_and_epoch() {
+    let images = Array::from_fn([200, 2, 3, 3], |at| 1.0 + (at % 18) as f32);
+    let data = Dataset::new(images.clone(), Array::from_fn([200], |_| 0.0), Loss::Mse);
+    let run = RunOptions { flip: true, crop: 1, ..RunOptions::default() };
+    let augmentation = augment::Augmentation::new(task().model(), &data, &run).unwrap().unwrap();
+    let changed = |epoch| augmentation.apply((&images).into(), &Vec::from_iter(0..200), 0, epoch).unwrap();
+    assert!(changed(1) == changed(1) && changed(1) != changed(2));
+    let batch = changed(1);
+    let rows = batch
+        .get("")
+        .unwrap()
+        .values()
+        .chunks(18)
+        .map(|row| Vec::from_iter(row.iter().map(|&value| value as u8)));
+    let rows = std::collections::BTreeSet::from_iter(rows);
+    assert_eq!(rows.len(), 2 * 3 * 3);
+    assert!(rows.contains(&vec![0, 0, 0, 2, 1, 0, 5, 4, 0, 0, 0, 0, 11, 10, 0, 14, 13, 0]));
+}
+
 fn task() -> Task {
     Task::new(ModelSource::parse("mlp:4,inputs=2,outputs=3").unwrap().load().unwrap(), data(), None).unwrap()
 }

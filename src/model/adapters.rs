@@ -76,7 +76,8 @@ impl Model {
         Ok(names)
     }
 
-    /// Writes the adapters alone as safetensors. B has its scale in it, so a weight changes by B A.
+    /// Writes the adapters as safetensors, with batch norm's statistics, which training mode changes too.
+    /// B has its scale in it, so a weight changes by B A.
     /// [`load_weights`](Self::load_weights) adds them to the model that they were made for.
     pub fn save_adapters(&self, path: impl AsRef<Path>) -> Result<()> {
         let adapters = &self.facts.selection.adapters;
@@ -86,7 +87,7 @@ impl Model {
         let named = |own: &Adapter| {
             Adapter::names(&own.weight).into_iter().zip(self.factors(&own.weight).into_iter().flatten())
         };
-        let all = Vec::from_iter(adapters.iter().flat_map(named));
+        let all = Vec::from_iter(adapters.iter().flat_map(named).chain(self.statistics()?));
         safetensors::write(path.as_ref(), all.iter().map(|(name, values)| (name, values)))
     }
 
@@ -165,8 +166,13 @@ impl Model {
         let (graph, adapters) = (&self.graph, &self.facts.selection.adapters);
         let mut found = Vec::from_iter(adapters.iter().map(|own| (own.weight.clone(), own.transposed)));
         let factors = Vec::from_iter(adapters.iter().flat_map(|own| Adapter::names(&own.weight)));
-        for layer in (0..graph.nodes.len()).filter_map(|node| graph.layer(node)) {
-            let is_table = matches!(layer.kind, LayerKind::Embedding | LayerKind::Grid);
+        let layers = (0..graph.nodes.len()).filter_map(|node| graph.layer(node));
+        let mut layers = Vec::from_iter(
+            layers.map(|own| (own, matches!(own.kind, LayerKind::Embedding | LayerKind::Grid))),
+        );
+        // A table that is tied to a product lies as that has it, whether or not tables are chosen.
+        layers.sort_by_key(|&(_, is_table)| is_table);
+        for (layer, is_table) in layers {
             let plain = graph.plain_weight(layer);
             for source in graph.ancestors(layer.weight).into_iter().map(|node| &graph.nodes[node]) {
                 let is_new =

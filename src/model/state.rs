@@ -66,17 +66,20 @@ impl Model {
         Ok(changed)
     }
 
+    /// Batch norm's statistics, under their names in a `state_dict`.
+    pub(super) fn statistics(&self) -> Result<BTreeMap<String, Array>> {
+        let mut proto = ModelProto::clone(&self.proto);
+        let names = statistic_names(&proto);
+        let stored = weights::stored_tensors(proto.graph.get_or_insert_default());
+        let found = names.into_iter().filter_map(|(name, own)| Some((own, stored.get(&name)?)));
+        found.map(|(name, tensor)| Ok((name, tensor.to_array()?))).collect()
+    }
+
     /// Writes the parameters and batch norm's statistics as safetensors, which PyTorch's `load_state_dict` takes if
     /// the export has kept the module's names. Adapters are merged. A failure leaves an existing file as it was.
     pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
-        let mut proto = ModelProto::clone(&self.proto);
-        let (names, mut all) = (statistic_names(&proto), BTreeMap::<String, Array>::new());
+        let (mut proto, mut all) = (ModelProto::clone(&self.proto), self.statistics()?);
         let stored = weights::stored_tensors(proto.graph.get_or_insert_default());
-        for (name, own) in names {
-            all.extend(
-                stored.get(&name).map(|tensor| tensor.to_array()).transpose()?.map(|values| (own, values)),
-            );
-        }
         for Parameter { name, values } in self.merged_parameters() {
             // Exporters store plain numbers as they do a module's scalars.
             let is_trained =

@@ -75,6 +75,9 @@ fn derivative(w: &mut Writer, graph: &Graph, forward: &Forward, id: NodeId, numb
         Op::SumPool(windows) | Op::MaxPool(windows) => {
             Sliding::by_channel(windows, g).unpool(w, g, saved.first())
         }
+        Op::MatMul | Op::Conv { .. } if forward.cancelled.get(id) == Some(&true) => {
+            w.map(&[operands[2]], |v| 0.0 * v[0])
+        }
         Op::MatMul | Op::Conv { .. } | Op::Expand(_) => sum_to(w, &target.shape, rows, &[g], |v| v[0]),
         Op::HashGrid(_) if number == 0 => grid::to_points(w, &operands, saved, g),
         Op::HashGrid(_) => grid::to_table(w, &operands, saved, g),

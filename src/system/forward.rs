@@ -2,7 +2,7 @@
 
 use super::indexing::{self, resample, scatter_sum, ties};
 use super::noise::{Noise, masked};
-use super::norms::{Sample, by_statistics};
+use super::norms::{Sample, by_statistics, cancelled_biases};
 use super::ports::Port;
 use super::products::product;
 use super::weights::Weights;
@@ -19,6 +19,8 @@ pub(crate) struct Forward {
     pub outputs: Vec<View>,
     /// Such as a kink's piece, or a normalisation's 1 / deviation.
     pub saved: Vec<Vec<View>>,
+    /// In training, the [`cancelled_biases`].
+    pub(super) cancelled: Vec<bool>,
 }
 
 impl Forward {
@@ -35,7 +37,8 @@ impl Forward {
         inputs: &[Port],
         training: Option<Noise>,
     ) -> Self {
-        let mut forward = Self { values: Vec::new(), outputs: Vec::new(), saved: Vec::new() };
+        let cancelled = training.map_or(Vec::new(), |_| cancelled_biases(graph));
+        let mut forward = Self { values: Vec::new(), outputs: Vec::new(), saved: Vec::new(), cancelled };
         let mut locations = weights.locations.clone();
         graph
             .inputs

@@ -1,6 +1,6 @@
 //! Normalisation, within a row or over the batch: y = (x − mean) / √(variance + ε).
 
-use crate::graph::{Node, Op};
+use crate::graph::{Graph, Node, Op};
 use crate::program::formula::Expr;
 use crate::program::{Over, View, Writer};
 
@@ -53,6 +53,25 @@ impl Sample {
         let dot = w.fold(self.sum(), &[g, y], |v| v[0] * v[1]);
         w.map(&[g, y, &sum, &dot, scale], |v| v[4] * (v[0] - (v[2] + v[1] * v[3]) / self.count(v[0])))
     }
+}
+
+/// For each node, whether it is a layer whose bias has no effect in training, as batch norm alone reads it and takes the
+/// mean off. That gradient is exactly 0, where a sum would leave its rounding.
+pub(super) fn cancelled_biases(graph: &Graph) -> Vec<bool> {
+    let has_bias_by_channel = |node: &Node| {
+        let bias = node.operands.get(2).map(|&bias| &graph.nodes[bias].shape);
+        let is_by_channel = |bias: &Vec<usize>| {
+            let axes = (0..node.shape.len()).rev().zip(bias.iter().rev());
+            axes.into_iter().all(|(axis, &len)| len == 1 || axis == 1)
+        };
+        matches!(node.op, Op::MatMul | Op::Conv { .. }) && bias.is_some_and(is_by_channel)
+    };
+    let mut cancelled = Vec::from_iter(graph.nodes.iter().map(has_bias_by_channel));
+    let others = graph.nodes.iter().filter(|node| !matches!(node.op, Op::BatchNorm { .. }));
+    let read =
+        others.flat_map(|node| node.operands.iter().copied()).chain(graph.outputs.iter().map(|own| own.node));
+    read.for_each(|node| cancelled[node] = false);
+    cancelled
 }
 
 /// Batch norm by its stored statistics. Returns y and 1 / √(variance + ε).

@@ -174,3 +174,31 @@ fn dim_sets_a_length_where_there_is_no_data() {
     assert_has(&folder.text("inspect model.onnx"), &["Input: input_ids, integer [", "Lengths: any"]);
     folder.assert_fails("inspect model.onnx --dim width=5", 1, &["no length \"width\"", name]);
 }
+
+#[test]
+fn an_audit_attributes_the_output_to_each_token() {
+    for name in ["bert", "text-cnn"] {
+        let folder = with_model(name);
+        let report = folder.json(&format!("audit {} --html a.html --device cpu", problem(&folder)));
+        let all = &report["attributions"];
+        let sum: f64 = all["integrated_gradients"].as_array().unwrap().iter().map(number).sum();
+        let sizes: f64 = all["integrated_gradients_size"].as_array().unwrap().iter().map(number).sum();
+        assert!(sizes > 0.0 && (sum - number(&all["output_change"])).abs() <= 0.02 * sizes, "{name}: {all}");
+        assert_has(&String::from_utf8(folder.read("a.html")).unwrap(), &["\"tokens\":[\""]);
+    }
+}
+
+#[test]
+fn adapters_apart_give_the_merged_model_also_with_a_tied_embedding() {
+    let folder = with_model("gpt2");
+    let shape = folder.json(&format!("predict {INPUT} --device cpu --out y.npy"))["shape"].clone();
+    let [rows, length] = [0, 1].map(|axis| number(&shape[axis]) as usize);
+    folder.write_tensor("labels", "y", &[rows, length], &vec![1.0; rows * length]);
+    let flags = "--target labels --loss cross-entropy --lora 2 --lr 0.05 --adapters apart --out m.onnx";
+    folder.json(&format!("train {INPUT} {flags} --device cpu"));
+    let [merged, apart] = ["m.onnx", "model.onnx --weights apart"].map(|model| {
+        let report = folder.json(&format!("predict {model} --input inputs.safetensors --device cpu"));
+        Vec::from_iter(report["outputs"][0].as_array().unwrap().iter().map(number))
+    });
+    assert!(norm(merged.iter().zip(&apart).map(|(a, b)| a - b)) <= 1e-4 * norm(merged.into_iter()));
+}

@@ -103,6 +103,26 @@ fn a_divided_folder_trains_the_convolutional_recipe_with_no_other_flag() {
 }
 
 #[test]
+fn images_with_numbers_for_names_are_matched_by_their_id_and_not_by_a_counter() {
+    let folder = Folder::with_stripes();
+    let (grad, mut rows) = ("grad mlp:4 --loss cross-entropy --device cpu", String::new());
+    let want = folder.json(&format!("{grad} --input photos/test"))["loss"].clone();
+    std::fs::create_dir(folder.path("flat")).unwrap();
+    for (row, id) in [7, 2, 5, 0, 3, 6, 1, 4].into_iter().enumerate() {
+        let class = ["across", "down"][id / 4];
+        folder.write(
+            &format!("flat/00{id}.png"),
+            folder.read(&format!("photos/test/{class}/{class}{}.png", id % 4)),
+        );
+        rows += &format!("{row},{id},{class}\n");
+    }
+    folder.write("t.csv", format!("row,image_id,label\n{rows}"));
+    assert_eq!(folder.json(&format!("{grad} --input flat --target t.csv"))["loss"], want);
+    folder.write("t.csv", format!("a,b,label\n{rows}"));
+    folder.assert_fails(&format!("{grad} --input flat --target t.csv"), 1, &["could name the images"]);
+}
+
+#[test]
 fn a_table_of_labels_can_have_more_columns_and_names_without_extensions() {
     let folder = Folder::with_stripes();
     let row = |at: usize| format!("lab {},{1}{2},{1}\n", at % 3, ["down", "across"][at % 2], at / 2);

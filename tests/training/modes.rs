@@ -118,6 +118,7 @@ fn gradients_in_training_mode_pass_the_check_and_the_audit_agrees() {
         let gradients = solver.gradients(&task.inputs, &task.targets).unwrap();
         let check = solver.check(&task.inputs, &task.targets).unwrap();
         assert!(check.passed, "{check:?}");
+        assert_eq!(gradients.get("fc1.bias").unwrap().norm(), 0.0);
         let audit = Audit::new(device, &model, &options, &task.inputs, &task.targets).unwrap();
         let own = audit.parameters.iter().find(|own| own.name == "fc1.weight").unwrap().gradient_norm;
         assert!((own / gradients.get("fc1.weight").unwrap().norm() - 1.0).abs() < 1e-4);
@@ -166,9 +167,6 @@ fn version_2_of_the_checkpoint_is_read_and_written() {
     let task = Task::new(network(true, 0.3), 43)
         .with(|task| (task.options.mode, task.training.average) = (Mode::Train, Some(0.9)));
     let (sample, mut trainer) = (fixture("formats/checkpoint-2.safetensors"), task.trainer(&Device::cpu()));
-    if !sample.exists() {
-        task.trained(&Device::cpu(), 2).save_checkpoint(&sample, "notes").unwrap();
-    }
     assert_eq!(trainer.load_checkpoint(&sample).unwrap(), "notes");
     assert!(state(&mut trainer) == tensors(&sample));
     assert!(tensors(&sample).contains_key("average/bn.running_var"));

@@ -54,26 +54,17 @@ impl Folder {
     /// Where a column of a table of targets names image files: takes it, and gives each image's row. A name
     /// can be any end of the image's path, with or without its extension.
     pub(crate) fn rows_in(&self, table: &mut Table) -> Result<Option<Vec<usize>>> {
-        let stems = HashSet::<_>::from_iter(self.files.iter().filter_map(|file| file.file_stem()));
-        let is_file = |cell: &str| EXTENSIONS.contains(&&*extension(cell.as_ref()));
-        // Labels can be numbers too, but they recur.
-        let has_stems = |column: &&Column| {
-            let found = column.cells().filter_map(|cell| stems.get(as_path(cell).file_name()?));
-            let is_distinct = HashSet::<_>::from_iter(column.cells()).len() == table.rows();
-            table.columns().len() > 1 && is_distinct && 2 * HashSet::<_>::from_iter(found).len() > stems.len()
-        };
-        let with_extensions =
-            table.columns().iter().find(|column| column.cells().next().is_some_and(is_file));
-        let Some(name) = with_extensions
-            .or_else(|| table.columns().iter().find(has_stems))
-            .map(|own| own.name().to_owned())
-        else {
+        let Some(name) = self.column_of_files(table)? else {
             self.tell_order();
             return Ok(None);
         };
         let (column, mut rows) = (table.take_column(&name)?, HashMap::new());
         for (row, name) in column.texts()?.into_iter().enumerate() {
-            ensure!(rows.insert(as_path(name), row).is_none(), "the targets name {} twice", quoted(name));
+            ensure!(
+                rows.insert(unpadded(as_path(name)), row).is_none(),
+                "the targets name {} twice",
+                quoted(name)
+            );
         }
         let mut owners = HashMap::new();
         let row = |file| {
@@ -81,7 +72,7 @@ impl Folder {
                 Vec::from_iter(Path::iter(file).filter(|part| *part != std::path::MAIN_SEPARATOR_STR));
             let row = (0..parts.len()).find_map(|first| {
                 let end = PathBuf::from_iter(&parts[first..]);
-                rows.get(&end).or_else(|| rows.get(&end.with_extension("")))
+                rows.get(&end).or_else(|| rows.get(&unpadded(end.with_extension(""))))
             });
             let row = *row.with_context(|| format!("the targets have no row for {}", file.display()))?;
             match owners.insert(row, file) {
@@ -97,6 +88,42 @@ impl Folder {
             self.source.notice(format_args!("no image is here for {rest} of the targets"));
         }
         Ok(Some(found))
+    }
+
+    fn column_of_files(&self, table: &Table) -> Result<Option<String>> {
+        const USUAL: [&str; 6] = ["file", "image", "img", "id", "name", "path"];
+        let is_file = |cell: &str| EXTENSIONS.contains(&&*extension(cell.as_ref()));
+        if let Some(column) = table.columns().iter().find(|column| column.cells().next().is_some_and(is_file))
+        {
+            return Ok(Some(column.name().to_owned()));
+        }
+        let stems = HashSet::<_>::from_iter(
+            self.files.iter().filter_map(|file| Some(unpadded(file.file_stem()?.into()))),
+        );
+        // Labels can be numbers too, but they recur.
+        let has_stems = |column: &&Column| {
+            let found =
+                column.cells().filter_map(|cell| stems.get(&unpadded(as_path(cell).file_name()?.into())));
+            let is_distinct = HashSet::<_>::from_iter(column.cells()).len() == table.rows();
+            table.columns().len() > 1 && is_distinct && 2 * HashSet::<_>::from_iter(found).len() > stems.len()
+        };
+        let fitting = Vec::from_iter(table.columns().iter().filter(has_stems).map(Column::name));
+        let is_usual = |name: &&str| {
+            name.to_lowercase().split(['_', ' ', '.']).any(|word| {
+                USUAL.contains(&word.strip_suffix("name").filter(|rest| !rest.is_empty()).unwrap_or(word))
+            })
+        };
+        let name = match (&fitting[..], &Vec::from_iter(fitting.iter().copied().filter(is_usual))[..]) {
+            ([], _) => return Ok(None),
+            ([name], _) | (_, [name]) => *name,
+            _ => bail!(
+                "{}: each of {} could name the images; remove the others",
+                table.source(),
+                listed(fitting)
+            ),
+        };
+        table.source().notice(format_args!("the column {} names the images", quoted(name)));
+        Ok(Some(name.to_owned()))
     }
 
     /// For targets that go with the images by their order alone.
@@ -134,6 +161,12 @@ pub(super) fn is_hidden(name: &str) -> bool {
 
 fn as_path(name: &str) -> PathBuf {
     name.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect()
+}
+
+/// A spreadsheet saves the name 007 as 7.
+fn unpadded(path: PathBuf) -> PathBuf {
+    let number = path.file_name().and_then(|name| name.to_str()?.parse::<u128>().ok());
+    number.map_or(path.clone(), |number| path.with_file_name(number.to_string()))
 }
 
 fn extension(path: &Path) -> String {

@@ -242,9 +242,13 @@ fn holds_numbers(column: &Column) -> bool {
         return true;
     }
     let (count, rows) = (words.values().sum::<usize>(), column.present().flatten().count());
-    if HashSet::<_>::from_iter(column.present().flatten()).len() <= FEW {
+    let distinct = HashSet::<_>::from_iter(column.present().flatten()).len();
+    if distinct <= FEW {
         // Such as 2, 4 and "more".
-        return column.is_numeric() && words.values().any(|&times| times < 3 || 50 * times < rows);
+        let is_stray = |(word, &times): (&&str, &usize)| {
+            times < 3 || 10 * times < rows && !word.contains(|c: char| c.is_ascii_digit())
+        };
+        return column.is_numeric() && words.iter().any(is_stray);
     }
     let has_unit = |word: &str| {
         let bare = word.trim_start_matches(['$', '€', '£', '¥', '<', '>', '~', ' ']);
@@ -252,6 +256,7 @@ fn holds_numbers(column: &Column) -> bool {
     };
     // Codes, such as tickets, are numbers on some rows only.
     2 * words.keys().filter(|word| has_unit(word)).count() > words.len()
+        || words.len() <= FEW && distinct > words.len() + FEW
         || column.is_numeric() && (words.len() <= FEW || 10 * count < rows)
 }
 
@@ -273,12 +278,11 @@ fn warn_of_id(column: &Column, values: &[Option<f64>]) {
         || name
             .split(|c: char| !c.is_alphabetic())
             .any(|word| ["id", "index", "no", "nr", "number", "rownames", "key"].contains(&word));
-    if whole.len() == values.len()
-        && whole.len() >= 8
-        && (is_named || ascends || whole[whole.len() - 1].abs_diff(whole[0]) < 2 * whole.len() as u64)
-    {
+    let counts = whole.len() == values.len()
+        && (ascends || whole.len() as u64 > whole[whole.len() - 1].abs_diff(whole[0]) / 2);
+    if whole.len() >= 8 && (counts || is_named && 2 * whole.len() > values.len()) {
         column.notice(format_args!(
-            "it has another whole number on each row, as an ID does, and is learnt from; to leave it out, give --ignore-column {:?}",
+            "its whole numbers differ from row to row, as IDs do, and it is learnt from; to leave it out, give --ignore-column {:?}",
             column.name()
         ));
     }

@@ -138,7 +138,7 @@ fn has_numbers_as_names(first: &TableRow, below: &[TableRow]) -> bool {
     let is_unlike = !below.iter().any(|row| is_whole(row) && rises(row));
     has_years(first)
         && !below.iter().any(has_years)
-        && (names.len() > 1 && steps.len() == 1 || words.iter().any(stands_out))
+        && (first.width() > 2 && steps.len() == 1 || words.iter().any(stands_out))
         || names.len() > 2
             && is_unlike
             && words.iter().any(|at| stands_out(at) && (steps.len() == 1 || !has_numbers(below, *at)))

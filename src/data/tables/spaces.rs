@@ -38,13 +38,15 @@ pub(super) fn with_tabs(text: &str, delimiter: u8) -> Option<String> {
     }
     let others = Vec::from_iter(records(text, delimiter).take(SAMPLE_ROWS).map_while(Result::ok));
     let (other_width, other_even) = commonest(others.iter().map(|record| record.len()));
-    let is_crowded = |cell: &str| !is_number(cell) && numbers(cell) > 1;
+    let is_crowded = |cell: &str| !is_number(cell) && numbers(cell) > 1 && cells(cell).all(is_number);
     let crowded = others.iter().filter(|record| record.cells().any(is_crowded)).count();
     let has_runs_of_tabs =
         delimiter == b'\t' && even == lines.len() && other_even < even && other_width == width;
     let has_commas_in_numbers = delimiter == b',' && most(&|line| numbers(line) == width);
     if other_width > 1
-        && !(has_runs_of_tabs || has_commas_in_numbers || delimiter == b'\t' && 2 * crowded > others.len())
+        && !(has_runs_of_tabs
+            || has_commas_in_numbers
+            || delimiter == b'\t' && 2 * crowded > others.len() && even == lines.len())
     {
         return None;
     }

@@ -60,6 +60,10 @@ fn a_stray_word_or_a_unit_among_numbers_stays_an_error_but_a_choice_is_a_categor
         column(|row| if row % 5 == 4 { "unknown".into() } else { row.to_string() }),
         "row 6, column 2",
     );
+    assert_refused(
+        column(|row| if row % 2 == 0 || row == 1 { "missing".into() } else { row.to_string() }),
+        "is no number",
+    );
     assert_refused(column(|row| format!("{row} kg")), "\"0 kg\" is no number");
     let (schema, _) = column(|row| ["2", "4", "more"][row % 3].into()).unwrap();
     assert_eq!(schema.input_names().unwrap(), ["a", "b=2", "b=4", "b=more"]);
@@ -107,6 +111,7 @@ fn runs_of_spaces_part_columns_but_not_names_or_thousands() {
     }
     assert_eq!(array("1\t2\t3\n4\t\t5\t6\n7\t8\t9\n").unwrap().shape(), [3, 3]);
     assert_eq!(table("18.0   8   307.0\t\"a b\"\n15.0   6   350.5\t\"c d\"\n").names().len(), 4);
+    assert_eq!(table("a\tage\n1\t0 to 9\n2\t10 to 19\n3\t0 to 9\n").names(), ["a", "age"]);
     assert_eq!(table("label\nclass 1\nclass 2\n").names(), ["label"]);
     assert_eq!(table("a,b\nflat 1 2,3\nflat 4 5,6\n").names(), ["a", "b"]);
     assert_eq!(array("1 234\n5 678\n").unwrap().values(), [1234.0, 5678.0]);

@@ -45,7 +45,7 @@ pub(super) fn notices(
         |name: &str| graph.parameters.iter().any(|p| p.name == name && uniform(p.values.values()));
     let shared =
         parameters.iter().filter(|p| (p.uses > 1 && is_uniform(&p.name)) || copied.contains(&*p.name));
-    let shared = shared.map(|p| &*p.name);
+    let shared = shared.map(|p| &*p.name).filter(|name| !name.contains(".lora_"));
     let merged = merged.into_iter().chain(shared).collect();
     [
         ("batch norm seems to have been folded into the weights of", folded),

@@ -28,7 +28,7 @@ fn checked(place: *mut u8, bytes: usize) -> *mut u8 {
         interrupt::exit_at_once();
     }
     let error = anyhow!(
-        "not enough memory on the host for {bytes} more bytes; use a smaller model, less data, or a lower --batch or --memory-limit"
+        "the host is out of memory: not enough memory for {bytes} more bytes; use a smaller model, less data, or a lower --batch or --memory-limit"
     );
     interrupt::fail(&error, JSON.load(Ordering::Relaxed))
 }

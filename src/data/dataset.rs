@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::files::Files;
-use super::images::splits::Split;
+use super::images::splits::Subset;
 use super::inputs::Inputs;
 use super::messages::{Notices, typed};
 use super::reader::DataReader;
@@ -50,7 +50,7 @@ impl Dataset {
     /// by the names that it remembers, and images get its size.
     pub fn read(files: &Files, loss: Loss, model: Option<&Model>, notices: &Notices) -> base::Result<Self> {
         let known = model.map_or(Ok(Schema::default()), Schema::of);
-        let files = files.part(Split::Training, notices).unwrap_or_else(|| files.clone());
+        let files = files.part(Subset::Training, notices).unwrap_or_else(|| files.clone());
         known.and_then(|known| DataReader::new(&files, loss, notices).read(&known)).map_err(typed)
     }
 

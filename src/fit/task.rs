@@ -6,7 +6,7 @@ use super::source::ModelSource;
 use crate::base::{Array, Result};
 use crate::data::dataset::Dataset;
 use crate::data::files::Files;
-use crate::data::images::splits::Split;
+use crate::data::images::splits::Subset;
 use crate::data::messages::{Notices, typed};
 use crate::data::reader::DataReader;
 use crate::data::split::HeldOut;
@@ -64,19 +64,19 @@ impl Task {
 
     fn read(source: &ModelSource, reader: DataReader) -> anyhow::Result<Self> {
         let DataReader { files, notices, held_out, .. } = reader;
-        let training = files.part(Split::Training, notices);
+        let training = files.part(Subset::Training, notices);
         let (file, all) = source.read(DataReader { files: training.as_ref().unwrap_or(files), ..reader })?;
         let (data, validation) = match held_out.map(|held_out| all.split(held_out)).transpose()? {
             Some([data, validation]) => (data, Some(validation)),
             None => (all, None),
         };
         let (model, head) = source.shaped(file.as_ref(), &data, false, notices)?;
-        let part = |split: Split| {
+        let part = |split: Subset| {
             let files = source.standardise.then(|| files.part(split, notices)).flatten();
             files.map(|files| data.read_test(&files, notices)).transpose()
         };
-        let validation = validation.map_or_else(|| part(Split::Validation), |own| Ok(Some(own)))?;
-        let (test, origin) = (part(Split::Test)?, Some((source.clone(), file)));
+        let validation = validation.map_or_else(|| part(Subset::Validation), |own| Ok(Some(own)))?;
+        let (test, origin) = (part(Subset::Test)?, Some((source.clone(), file)));
         Ok(Self { model, data, test, validation, head, origin, earlier: OnceLock::new() })
     }
 
@@ -90,7 +90,7 @@ impl Task {
 
     /// Reads the test data, by the names of the training data's columns and classes.
     pub fn read_test(&mut self, files: &Files, notices: &Notices) -> Result<()> {
-        let files = files.part(Split::Test, notices).unwrap_or_else(|| files.clone());
+        let files = files.part(Subset::Test, notices).unwrap_or_else(|| files.clone());
         self.test.insert(self.data.read_test(&files, notices).map_err(typed)?).follow(&self.model);
         Ok(())
     }

@@ -61,7 +61,7 @@ fn a_regression_fits_alike_in_any_units() {
     for flags in ["--loss mse", "--loss mse --optimizer sgd", "--loss huber", "--loss l1 --optimizer sgd"] {
         let misses = [2.0, 2e-6, 5e4].map(|factor| {
             let folder = with_table("a,y", |at| format!("{},{:e}", at % 20, factor * (at % 20) as f64));
-            1.0 - number(&folder.json(&format!("{TRAIN} {flags}"))["training_r_squared"])
+            1.0 - number(&folder.json(&format!("{TRAIN} {flags} --batch 8"))["training_r_squared"])
         });
         assert!(
             misses.iter().all(|miss| *miss < 0.01 && (miss - misses[0]).abs() < 1e-3),

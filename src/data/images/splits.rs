@@ -7,13 +7,13 @@ use crate::data::files::Files;
 use crate::data::messages::Notices;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Split {
+pub(crate) enum Subset {
     Training,
     Validation,
     Test,
 }
 
-impl Split {
+impl Subset {
     fn of(folder: &Path) -> Option<Self> {
         match &*folder.file_name()?.to_str()?.to_lowercase() {
             "train" | "training" => Some(Self::Training),
@@ -34,14 +34,14 @@ fn subfolders(folder: &Path) -> Vec<PathBuf> {
 
 impl Files {
     /// These files with one part of such a folder as the input. Beside `bus/`, `train/` is a class.
-    pub(crate) fn part(&self, split: Split, notices: &Notices) -> Option<Self> {
+    pub(crate) fn part(&self, split: Subset, notices: &Notices) -> Option<Self> {
         let folders = subfolders(&self.input);
-        let find = |split: Split| folders.iter().find(|folder| Split::of(folder) == Some(split));
+        let find = |split: Subset| folders.iter().find(|folder| Subset::of(folder) == Some(split));
         let has_classes = |folder: &PathBuf| !subfolders(folder).is_empty();
-        let has_rest = find(Split::Test).or(find(Split::Validation)).is_some();
-        find(Split::Training).filter(|&training| has_rest || folders.len() == 1 && has_classes(training))?;
+        let has_rest = find(Subset::Test).or(find(Subset::Validation)).is_some();
+        find(Subset::Training).filter(|&training| has_rest || folders.len() == 1 && has_classes(training))?;
         let input = find(split)?;
-        if split != Split::Training && (!has_classes(input) || self.target.is_some()) {
+        if split != Subset::Training && (!has_classes(input) || self.target.is_some()) {
             notices
                 .tell(format_args!("{} is not used, since no subfolders give its classes", input.display()));
             return None;
@@ -49,9 +49,9 @@ impl Files {
         let name = ["training", "validation", "test"][split as usize];
         notices.tell(format_args!("the {name} images are those in {}", input.display()));
         let others = Vec::from_iter(
-            folders.iter().filter(|folder| Split::of(folder).is_none()).map(|own| own.display().to_string()),
+            folders.iter().filter(|folder| Subset::of(folder).is_none()).map(|own| own.display().to_string()),
         );
-        if split == Split::Training && !others.is_empty() {
+        if split == Subset::Training && !others.is_empty() {
             notices
                 .tell(format_args!("skipped the folders beside it: {}", crate::base::text::names(&others)));
         }

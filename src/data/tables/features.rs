@@ -110,7 +110,7 @@ impl Feature {
             let cells = Vec::from_iter(column.present());
             let (count, distinct) =
                 (cells.iter().flatten().count(), HashSet::<_>::from_iter(cells.iter().flatten()).len());
-            if distinct == count && count > 2 || distinct > FEW && 2 * distinct > count {
+            if distinct == count && count > 1 || distinct > FEW && 2 * distinct > count {
                 column.notice(format_args!(
                     "left out, since it has {distinct} different texts in {count} rows, as names or IDs do"
                 ));

@@ -1,4 +1,4 @@
-"""Loads the HTML reports of `audit` and `train` in headless Chromium, hovers over each chart, and fails on a console message.
+"""Hovers over each chart of `audit` and `train` in headless Chromium, and fails on a console message.
 
     python scripts/check_report.py target/debug/nilgrad
 

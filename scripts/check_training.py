@@ -2,8 +2,8 @@
 
     python scripts/check_training.py target/release/nilgrad [--device gpu] [modes] [lora] [fashion]
 
-modes    Five steps of SGD with batch norm, from each exporter's file: the weights, the running statistics, and
-         the saved model in ONNX Runtime.
+modes    Five steps of SGD with batch norm, from each exporter's file: the weights, the running statistics,
+         and the saved model in ONNX Runtime.
 lora     Twenty steps of LoRA on a pretrained DistilBERT classifier: the losses, and the device's memory.
 fashion  A convolutional network with batch norm and dropout, from scratch on Fashion-MNIST.
 

@@ -4,7 +4,8 @@
     export(module, torch.randn(2, 784), "model.onnx")
     export(bert, {"input_ids": ids, "attention_mask": mask}, "bert.onnx", lengths={"length": 1})
 
-Needs torch, onnx, onnxscript and onnxruntime.
+Needs torch, onnx, onnxscript and onnxruntime. Prefer `nilgrad.torch.export`, which also keeps what detach(),
+requires_grad=False and the like mean for the gradient. This script loses that with no message.
 """
 
 import os

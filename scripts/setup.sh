@@ -60,3 +60,11 @@ set_up() {
     has_driver || set -- "$@" mesa-vulkan-drivers
     [ $# -eq 0 ] || install_packages "$@"
 }
+
+# Makes the virtual environment $venv.
+set_up_python() {
+    venv=target/venv
+    export PIP_DISABLE_PIP_VERSION_CHECK=1
+    python3 -c 'import ensurepip' 2>/dev/null || ! is_debian || install_packages python3 python3-venv
+    [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+}

@@ -57,6 +57,7 @@ pub use engine::profile::{KernelTime, Profile};
 pub use engine::recorder::{Part, Recorder};
 pub use engine::solver::{Gradients, Solver};
 pub use engine::statistics::Statistics;
+pub use engine::tape::Tape;
 pub use engine::train::{ClassScore, Evaluation, Optimizer, ParameterGroup, Progress, Trainer, Training};
 pub use engine::tuning::Tuning;
 pub use engine::wgsl::Wgsl;

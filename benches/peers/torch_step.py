@@ -87,7 +87,7 @@ def prepare(workload: str, device: str) -> Callable[[], None]:
     return step
 
 
-def median_ms(step: Callable[[], None], seconds: float, least: int) -> float:
+def median_ms(step: Callable[[], object], seconds: float, least: int) -> float:
     end = time.perf_counter() + seconds
     times: list[float] = []
     while len(times) < least or time.perf_counter() < end:

@@ -1,14 +1,17 @@
 //! One interface to a program on either device, sized to fit that device.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+
+use rayon::prelude::*;
 
 use crate::backend::device::Device;
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::plan::Plan;
 use crate::backend::sizing::{Constraints, agenda, plan};
 use crate::backend::store::{OnCpu, Store};
-use crate::base::Result;
-use crate::program::{Location, Program, Rows};
+use crate::base::{Array, Result};
+use crate::program::{Location, Program, Rows, SlotId};
 
 pub(crate) enum Executable {
     Cpu(Box<OnCpu>),
@@ -83,6 +86,33 @@ impl Executable {
             Self::Cpu(cpu) => Ok(cpu.with(|cpu| cpu.read(location, len).to_vec())),
             Self::Gpu(player) => player.read(location, len),
         }
+    }
+
+    /// Reads arrays of these shapes. Each read waits for a GPU, so there a slot is read just once.
+    pub fn read_arrays(&mut self, places: &[(Location, Vec<usize>)]) -> Result<Vec<Array>> {
+        let len = |shape: &[usize]| shape.iter().product::<usize>();
+        let player = match self {
+            Self::Gpu(player) => player,
+            Self::Cpu(cpu) => {
+                return cpu.with(|cpu| {
+                    let copy = |(at, shape): &(Location, Vec<usize>)| {
+                        Array::new(&shape[..], cpu.read(*at, len(shape)))
+                    };
+                    places.par_iter().map(copy).collect()
+                });
+            }
+        };
+        let (mut ends, mut slots) = (BTreeMap::<SlotId, usize>::new(), BTreeMap::new());
+        for (Location { slot, offset }, shape) in places {
+            ends.insert(*slot, ends.get(slot).copied().unwrap_or(0).max(offset + len(shape)));
+        }
+        for (slot, end) in ends {
+            slots.insert(slot, player.read(Location::start(slot), end)?);
+        }
+        places
+            .iter()
+            .map(|(at, shape)| Array::new(&shape[..], &slots[&at.slot][at.offset..][..len(shape)]))
+            .collect()
     }
 
     /// Starts the work queued so far.

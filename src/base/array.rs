@@ -41,6 +41,11 @@ impl Array {
         &self.values
     }
 
+    /// The same, with no copy unless a clone shares them.
+    pub fn into_values(self) -> Vec<f32> {
+        Arc::unwrap_or_clone(self.values)
+    }
+
     /// The length of the first axis; 1 for a scalar.
     pub fn rows(&self) -> usize {
         self.shape.first().copied().unwrap_or(1)

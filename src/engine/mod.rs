@@ -13,6 +13,7 @@ pub(crate) mod profile;
 pub(crate) mod recorder;
 pub(crate) mod solver;
 pub(crate) mod statistics;
+pub(crate) mod tape;
 pub(crate) mod train;
 pub(crate) mod tuning;
 pub(crate) mod variants;

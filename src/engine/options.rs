@@ -29,7 +29,7 @@ pub struct Options {
     /// Keeps only the paths that cross fewer weight layers than this. Implies `Neumann`.
     pub terms: Option<usize>,
     /// Patterns with `*` and `?` for the parameters that get gradients. With none, all of rank 1
-    /// or more do.
+    /// or more do, unless the file says which its module trains.
     pub parameters: Vec<String>,
     /// Limits the parameters to those of the last so many weight layers, in the model's order, and
     /// of whatever follows the first of them.
@@ -138,7 +138,12 @@ impl Options {
         let in_reach = self.last_layers.map(|count| used_by_last_layers(graph, count)).transpose()?;
         let mut wanted = Vec::new();
         for (number, (parameter, node)) in graph.parameters.iter().zip(graph.parameter_nodes()).enumerate() {
-            let by_default = patterns.is_empty() && !parameter.values.shape().is_empty();
+            let by_default = patterns.is_empty()
+                && graph
+                    .defaults
+                    .get(&parameter.name)
+                    .copied()
+                    .unwrap_or(!parameter.values.shape().is_empty());
             let named = patterns.iter().any(|pattern| pattern.matches(&parameter.name));
             if (by_default || named) && in_reach.as_ref().is_none_or(|in_reach| in_reach[node]) {
                 wanted.push(number);

@@ -89,7 +89,7 @@ impl Solver {
     /// Records gradients into `encoder`.
     pub fn record<'a>(&'a mut self, encoder: &'a mut CommandEncoder) -> Result<Recorder<'a>> {
         // The app's input replaces the one that `repeat` would find on the device.
-        self.last = None;
+        (self.last, self.live) = (None, None);
         let Variant { code, executable, .. } = self.variants.switch_to_first()?;
         if code.system.graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. })) {
             return Err(refusal(
@@ -157,7 +157,7 @@ impl<'a> Script<'a> {
 
     /// The phases that give the output, and its place.
     fn forward(&self) -> Result<(Range<usize>, &'a Port)> {
-        match (self.system.and_then(|system| system.output.as_ref()), self.inference) {
+        match (self.system.and_then(|system| system.outputs.first()), self.inference) {
             (Some(output), _) => Ok((0..1, output)),
             (_, Some(inference)) => Ok((inference.phases.clone(), &inference.outputs[0])),
             _ => Err(refusal(
@@ -250,7 +250,7 @@ impl<'a> Recorder<'a> {
     /// Computes the output. With [`Loss::OutputGradient`](crate::Loss), the gradients go on from here.
     pub fn forward(&mut self) -> Result<&mut Self> {
         let ((phases, _), rows) = (self.script.forward()?, self.complete_rows()?);
-        let keeps_activations = self.script.system.is_some_and(|system| system.output.is_some());
+        let keeps_activations = self.script.system.is_some_and(|system| !system.outputs.is_empty());
         self.player.record(self.encoder, phases, rows);
         let recorded = &mut self.player.recorded_for_app;
         (recorded.output, recorded.fresh_activations) = (true, keeps_activations);
@@ -320,7 +320,7 @@ impl<'a> Recorder<'a> {
                 rows,
             );
             (recorded.gradients, recorded.fresh_gradients) = (true, true);
-            recorded.output |= system.output.is_some();
+            recorded.output |= !system.outputs.is_empty();
         }
         if let Some(update) = update {
             self.player.record(self.encoder, update, rows);

@@ -22,7 +22,9 @@ pub struct Solver {
     pub(crate) variants: Variants<StepProgram>,
     pub(crate) last: Option<Batch>,
     /// The batches whose gradients have been asked for. Each has had masks of its own from dropout.
-    batches: u64,
+    pub(super) batches: u64,
+    /// The number of the batch whose forward pass alone has just run, so that its activations are on the device.
+    pub(super) live: Option<u64>,
 }
 
 /// The program of one step.
@@ -40,7 +42,7 @@ impl StepProgram {
         Ok(Self { system, program: w.program })
     }
 
-    fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
+    pub(super) fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
         let Variants { store, options, .. } = variants;
         let mut step = Self::new(options, key, store.device.binding_limit())?;
         // The parameters come first, and may have been replaced since the graph was made.
@@ -61,8 +63,8 @@ impl StepProgram {
 /// A loss and its gradients.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gradients {
-    loss: f32,
-    tensors: Vec<(String, Array)>,
+    pub(super) loss: f32,
+    pub(super) tensors: Vec<(String, Array)>,
 }
 
 impl Gradients {
@@ -79,6 +81,15 @@ impl Gradients {
     /// Each gradient with its name, in the model's order; the inputs' come last.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Array)> {
         self.tensors.iter().map(|(name, gradient)| (&name[..], gradient))
+    }
+}
+
+impl IntoIterator for Gradients {
+    type Item = (String, Array);
+    type IntoIter = std::vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.tensors.into_iter()
     }
 }
 
@@ -112,6 +123,7 @@ impl Solver {
             variants: Variants::new(model, Store::new(device), options, key, StepProgram::compile)?,
             last: None,
             batches: 0,
+            live: None,
         })
     }
 
@@ -126,7 +138,11 @@ impl Solver {
     pub fn gradients_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Gradients> {
         let batch = self.variants.batch(inputs, targets)?;
         self.batches += 1;
-        let sums = self.solve(&batch)?;
+        self.solve_rounded(&batch)
+    }
+
+    pub(super) fn solve_rounded(&mut self, batch: &Batch) -> Result<Gradients> {
+        let sums = self.solve(batch)?;
         let round = |(name, shape, values): (&str, Vec<usize>, Option<&[f64]>)| {
             (name.to_owned(), Array::from_fn(shape, |at| values.map_or(0.0, |values| values[at] as f32)))
         };
@@ -156,6 +172,7 @@ impl Solver {
     /// Gives a parameter new values, with no new compilation.
     pub fn set_parameter(&mut self, name: &str, values: Array) -> Result<()> {
         let location = self.variants.current().code.system.parameter_location(name, &values)?;
+        self.live = None;
         let contents = self.variants.iter_mut().flat_map(|variant| &mut variant.code.program.contents);
         contents.filter(|(place, _)| *place == location).for_each(|(_, old)| *old = values.clone());
         self.variants.current_mut().executable.write(location, values.values())
@@ -175,7 +192,7 @@ impl Solver {
 
     pub(crate) fn solve(&mut self, batch: &Batch) -> Result<Sums> {
         batch.require_labels()?;
-        self.last = None;
+        (self.last, self.live) = (None, None);
         let step = self.noise_step();
         let Variant { code: StepProgram { system, program }, executable, .. } =
             self.variants.select(Key::of(batch), (&batch.inputs, batch.rows), StepProgram::compile)?;

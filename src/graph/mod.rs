@@ -200,6 +200,8 @@ pub(crate) struct Graph {
     pub fixed_batch: Option<usize>,
     /// The slices that [`Graph::cut_to`] has made of parameters, each with its offset there.
     pub parts: BTreeMap<NodeId, usize>,
+    /// Whether parameters get gradients unasked, where the file says so. Otherwise those of rank 1 or more do.
+    pub defaults: BTreeMap<String, bool>,
 }
 
 impl Graph {

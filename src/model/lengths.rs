@@ -66,7 +66,7 @@ impl Model {
     }
 
     /// The same model, with the lengths that these inputs have.
-    pub(crate) fn bound_to(&self, inputs: &Arrays) -> Result<Self> {
+    pub fn bound_to(&self, inputs: &Arrays) -> Result<Self> {
         let shapes = self.shapes_of(&self.arrange(inputs)?)?;
         let lengths = self.facts.signature.lengths_in(&shapes);
         if self.facts.unbound.is_none() && lengths == self.facts.summary.lengths {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::Model;
-use crate::base::{Array, Error, Result, safetensors};
+use crate::base::{Array, Arrays, Error, Result, safetensors};
 use crate::graph::Parameter;
 use crate::model::onnx::modes::{separate_statistics, statistic_names};
 use crate::model::onnx::proto::{ModelProto, TensorProto};
@@ -78,16 +78,25 @@ impl Model {
     /// Writes the parameters and batch norm's statistics as safetensors, which PyTorch's `load_state_dict` takes if
     /// the export has kept the module's names. Adapters are merged. A failure leaves an existing file as it was.
     pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
+        safetensors::write(path.as_ref(), self.state_dict()?.iter())
+    }
+
+    /// The tensors that [`save_weights`](Self::save_weights) writes.
+    pub fn state_dict(&self) -> Result<Arrays> {
         let (mut proto, mut all) = (ModelProto::clone(&self.proto), self.statistics()?);
         let stored = weights::stored_tensors(proto.graph.get_or_insert_default());
         for Parameter { name, values } in self.merged_parameters() {
             // Exporters store plain numbers as they do a module's scalars.
             let is_trained =
                 || stored.get(&name).and_then(|old| old.to_array().ok()).is_some_and(|old| old != values);
-            if !values.shape().is_empty() || name.contains('.') && !is_made_up(&name) || is_trained() {
+            if !values.shape().is_empty()
+                || name.contains('.') && !is_made_up(&name)
+                || self.graph.defaults.contains_key(&name)
+                || is_trained()
+            {
                 all.insert(name, values);
             }
         }
-        safetensors::write(path.as_ref(), &all)
+        Ok(all.into_iter().collect())
     }
 }

@@ -86,8 +86,8 @@ pub(crate) struct System {
     /// For each input of floats, if their gradients are wanted.
     pub input_gradients: Vec<(NodeId, Port)>,
     pub loss: Location,
-    /// Where the forward pass leaves its first output, for a loss of the caller's own.
-    pub output: Option<Port>,
+    /// Where the forward pass leaves its outputs, for a loss of the caller's own. Otherwise none.
+    pub outputs: Vec<Port>,
     /// In mixed precision.
     pub scale: Option<LossScale>,
 }
@@ -133,8 +133,8 @@ impl System {
         let input_gradients =
             inputs.into_iter().map(|node| (node, Port::of(w, &graph.nodes[node]))).collect();
         let loss = Location::start(w.program.add_slot(Size::fixed(1)));
-        let output = (request.criterion.loss == Loss::OutputGradient)
-            .then(|| Port::of(w, &graph.nodes[graph.output()]));
+        let kept = graph.outputs.iter().filter(|_| request.criterion.loss == Loss::OutputGradient);
+        let outputs = kept.map(|output| Port::of(w, &graph.nodes[output.node])).collect();
         Ok(Self {
             graph,
             b,
@@ -146,7 +146,7 @@ impl System {
             gradients,
             input_gradients,
             loss,
-            output,
+            outputs,
             scale: (request.precision == Precision::Mixed).then(|| LossScale::new(w)),
         })
     }
@@ -203,8 +203,11 @@ impl System {
     /// Writes a whole step.
     pub fn step(&self, w: &mut Writer) -> Forward {
         let forward = self.forward(w);
-        if let Some(output) = &self.output {
-            w.store(&forward.outputs[0], output.location());
+        if !self.outputs.is_empty() {
+            self.outputs
+                .iter()
+                .zip(&forward.outputs)
+                .for_each(|(port, values)| _ = w.store(values, port.location()));
             w.next_phase();
         }
         self.backward(w, &forward);
@@ -227,7 +230,7 @@ impl System {
 
     /// The phases of a step. An app's own loss goes after the first.
     pub fn phases(&self) -> Range<usize> {
-        0..1 + usize::from(self.output.is_some())
+        0..1 + usize::from(!self.outputs.is_empty())
             + usize::from(self.scale.is_some())
             + self.sweeps.repeats.map_or(0, |_| series::PHASES)
     }

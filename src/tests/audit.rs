@@ -79,7 +79,8 @@ fn the_gpu_matches_the_cut_series_too() {
 /// The outputs of a case's graph in f64, for any input.
 fn function(case: &Case) -> impl FnMut(&[f32]) -> Vec<f64> {
     let (system, program) = case.with(|options| options.loss = Loss::OutputGradient).program();
-    let (output, rows) = (system.output.unwrap(), case.input.values().len() / system.ports.inputs[0].len());
+    let (output, rows) =
+        (system.outputs[0].clone(), case.input.values().len() / system.ports.inputs[0].len());
     let mut cpu = Interpreter::<f64>::new(program, rows).unwrap();
     move |input| {
         cpu.write(system.ports.inputs[0].location(), input);

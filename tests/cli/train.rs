@@ -62,13 +62,13 @@ fn the_optimizer_flags_give_the_steps_worked_out_by_hand() {
 }
 
 #[test]
-fn a_column_of_text_can_be_left_out() {
+fn a_column_can_be_left_out() {
     let folder = Folder::new();
-    folder.write("pets.csv", "coat,mass,kind\nfur,20,dog\nfur,4,cat\n");
-    for (flag, inputs) in [("", 2), ("--ignore-column coat", 1)] {
-        folder.json(&format!("{TRAIN} --device cpu {flag}"));
-        assert_eq!(folder.json("inspect m.onnx")["input"]["shape"], json!([inputs]));
-    }
+    folder.write("pets.csv", "id,mass,name,kind\n7,4,Tom,cat\n8,30,Rex,dog\n");
+    assert_has(&folder.run(TRAIN).stderr, &["column \"name\": left out"]);
+    folder.assert_fails(&format!("{TRAIN} --ignore-column age"), 1, &["no column \"age\""]);
+    folder.json(&format!("{TRAIN} --ignore-column name --ignore-column id --test-input pets.csv"));
+    assert!(model(&folder, "m.onnx").metadata("nilgrad.data").unwrap().contains(r#""columns":["mass"]"#));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use nilgrad::{Array, Builder, Model, Predictor};
+use nilgrad::{Array, Builder, Loss, Model, Options, Predictor, Solver};
 
 use crate::harness::{Task, assert_refused, changed, devices, fixture, uniform};
 
@@ -107,6 +107,21 @@ fn a_model_with_version_1_of_our_operators_runs_and_trains() {
         assert!(got.values().iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-5), "{got:?}");
     }
     assert_training_keeps_orthogonality(&model, &nilgrad::Device::cpu());
+}
+
+#[test]
+fn a_model_with_version_2_of_our_operators_keeps_its_modules_gradient() {
+    let model = Model::load(fixture("formats/operators-2.onnx")).unwrap();
+    let [x, ones] = [[1.0, 2.0], [1.0, 1.0]].map(|row| Array::new([1, 2], row).unwrap());
+    for device in devices() {
+        let mut solver = Solver::new(&device, &model, &Options::new(Loss::OutputGradient, 1)).unwrap();
+        let gradients = solver.gradients(&x, &ones).unwrap();
+        // Σ x · h · frozen, with a scale of 2 and (3, 4) frozen. Without Detach it would be twice that.
+        assert_eq!(
+            Vec::from_iter(gradients.iter().map(|(name, own)| (name, own.values()))),
+            [("scale", &[38.0][..])]
+        );
+    }
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Training mode: batch norm by the batch's statistics, dropout, and the adjustments of the loss and the rate.
 
 use nilgrad::{
-    Array, Audit, Builder, Device, Loss, Mode, Model, Optimizer, Options, ParameterGroup, Solver, Trainer,
-    Training,
+    Array, Arrays, Audit, Builder, Device, Loss, Mode, Model, Optimizer, Options, ParameterGroup, Solver,
+    Trainer, Training,
 };
 use serde_json::Value;
 
@@ -170,4 +170,28 @@ fn version_2_of_the_checkpoint_is_read_and_written() {
     assert_eq!(trainer.load_checkpoint(&sample).unwrap(), "notes");
     assert!(state(&mut trainer) == tensors(&sample));
     assert!(tensors(&sample).contains_key("average/bn.running_var"));
+}
+
+#[test]
+fn a_tape_gives_the_gradients_of_its_pass_whether_or_not_another_came_between() {
+    let (model, options) = (network(false, 0.5), in_training(Loss::OutputGradient, 6));
+    let [a, b] = [1, 2].map(|seed| Arrays::new().with("input", uniform(seed, &[6, 5])));
+    let seed = uniform(3, &[6, 3]);
+    let dot = |a: &Array, b: &Array| a.values().iter().zip(b.values()).map(|(a, b)| a * b).sum::<f32>();
+    for device in devices() {
+        let mut solver = Solver::for_inputs(&device, &model, &options, &a).unwrap();
+        let passes = [&a, &b].map(|inputs| solver.forward(inputs).unwrap());
+        for (outputs, tape) in passes.iter().rev() {
+            let (name, output) = outputs.iter().next().unwrap();
+            let gradients = solver.backward(tape, &Arrays::new().with(name, seed.clone())).unwrap();
+            // The output is linear in the last layer's parameters, so this holds with the same mask alone.
+            let sum = ["fc2.weight", "fc2.bias"]
+                .map(|own| dot(gradients.get(own).unwrap(), model.parameter(own).unwrap()));
+            assert!(
+                (sum[0] + sum[1] - dot(output, &seed)).abs() < 1e-5,
+                "{sum:?} and {}",
+                dot(output, &seed)
+            );
+        }
+    }
 }

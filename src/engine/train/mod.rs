@@ -9,8 +9,6 @@ mod scores;
 mod settings;
 mod update;
 
-use std::collections::{HashMap, hash_map};
-
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
 use crate::backend::store::Store;
@@ -19,7 +17,6 @@ use crate::engine::options::Options;
 use crate::engine::predictor::Predictor;
 use crate::engine::statistics::Statistics;
 use crate::engine::variants::{Key, Variant, Variants};
-use crate::graph::NodeId;
 use crate::model::Model;
 use crate::program::{Location, Rows};
 use crate::system::batch::accept_inputs;
@@ -211,21 +208,14 @@ impl Trainer {
         Statistics::new(&code.system, &code.program, executable.capacity(), dispatches, executable.bytes())
     }
 
-    /// Reads one kind of state, by parameter. Each bank is read once.
+    /// Reads one kind of state, by parameter.
     fn read_state(&mut self, state: State) -> Result<Vec<(String, Array)>> {
-        let (Variant { code: layout, executable, .. }, mut banks) =
-            (self.variants.current_mut(), HashMap::new());
-        let read = |(node, Location { slot, offset }): (NodeId, Location)| {
-            let node = &layout.system.graph.nodes[node];
-            let bank = match banks.entry(slot) {
-                hash_map::Entry::Occupied(known) => known.into_mut(),
-                hash_map::Entry::Vacant(new) => {
-                    new.insert(executable.read(Location::start(slot), layout.program.slots[slot].len)?)
-                }
-            };
-            Ok((node.name.clone(), Array::from_fn(&node.shape[..], |at| bank[offset + at])))
-        };
-        layout.places(state).into_iter().map(read).collect()
+        let Variant { code, executable, .. } = self.variants.current_mut();
+        let places =
+            code.places(state).into_iter().map(|(node, location)| (&code.system.graph.nodes[node], location));
+        let (names, places): (Vec<_>, Vec<_>) =
+            places.map(|(node, at)| (node.name.clone(), (at, node.shape.clone()))).unzip();
+        Ok(names.into_iter().zip(executable.read_arrays(&places)?).collect())
     }
 }
 

@@ -44,6 +44,7 @@ pub(crate) struct Import<'a> {
     pub parameters: &'a [Parameter],
     pub mode: Mode,
     pub adapters: Vec<Adapter>,
+    defaults: BTreeMap<String, bool>,
 }
 
 impl<'a> Import<'a> {
@@ -78,6 +79,7 @@ impl<'a> Import<'a> {
             parameters: &[],
             mode: Mode::Eval,
             adapters: Vec::new(),
+            defaults: defaults(model)?,
         })
     }
 
@@ -112,6 +114,7 @@ impl<'a> Import<'a> {
                 |name: &str| Some(self.parameters.iter().find(|own| own.name == name)?.values.clone());
             graph = tidy(&graph.adapted(&self.adapters, known)?, &[])?;
         }
+        graph.defaults.clone_from(&self.defaults);
         Ok(Imported { graph, constant_uses, obstacle: None, lengths: self.signature.lengths_in(shapes) })
     }
 
@@ -157,12 +160,34 @@ impl<'a> Import<'a> {
     }
 }
 
+/// Reads the metadata entry that says which parameters an exported module trains.
+fn defaults(model: &ModelProto) -> Result<BTreeMap<String, bool>> {
+    const KEY: &str = "nilgrad.parameters";
+    #[derive(serde::Deserialize)]
+    struct Listed {
+        version: u64,
+        requires_grad: BTreeMap<String, bool>,
+    }
+    let Some(entry) = model.metadata_props.iter().find(|entry| entry.key == KEY) else {
+        return Ok(BTreeMap::new());
+    };
+    match serde_json::from_str(&entry.value) {
+        Ok(Listed { version: 1, requires_grad }) => Ok(requires_grad),
+        Ok(Listed { version, .. }) => Err(Error::Model(format!(
+            "the model's entry {KEY} is version {version}, and this nilgrad reads version 1"
+        ))),
+        Err(cause) => Err(Error::Model(format!("the model's entry {KEY} is damaged: {cause}"))),
+    }
+}
+
 fn opset(model: &ModelProto) -> Result<i64> {
-    if let Some(set) =
-        model.opset_import.iter().find(|set| set.domain == own::DOMAIN && set.version != own::VERSION)
+    if let Some(set) = model
+        .opset_import
+        .iter()
+        .find(|set| set.domain == own::DOMAIN && !(1..=own::VERSION).contains(&set.version))
     {
         return Err(Error::Model(format!(
-            "the model has version {} of nilgrad's own operators, and this nilgrad reads version {}",
+            "the model has version {} of nilgrad's own operators, and this nilgrad reads versions 1 to {}",
             set.version,
             own::VERSION
         )));

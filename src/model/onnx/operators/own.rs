@@ -10,9 +10,15 @@ use crate::model::onnx::tensor::Type;
 use crate::model::onnx::value::{Element, Lowered, OnnxValue, require};
 
 pub(crate) const DOMAIN: &str = "nilgrad";
-pub(crate) const VERSION: i64 = 1;
+/// Version 2 adds `Detach`. The builder has no use for that, and writes version 1.
+pub(crate) const VERSION: i64 = 2;
 /// The metadata entry that lists, as JSON, the weights which training keeps orthogonal.
 pub(crate) const ORTHOGONAL_KEY: &str = "nilgrad.orthogonal";
+
+/// Passes its input on, and no gradient back.
+pub(super) fn detach(lowering: &mut Lowering, call: &Call) -> Lowered {
+    lowering.map("Detach", [call.input(0)?])
+}
 
 pub(super) fn max_min(lowering: &mut Lowering, call: &Call) -> Lowered {
     let x = call.input(0)?;
@@ -46,7 +52,7 @@ pub(crate) fn declare(nodes: &[NodeProto], opsets: &mut Vec<OperatorSetId>) -> V
     let standard = opsets.clone();
     let own = || nodes.iter().filter(|node| node.domain == DOMAIN);
     if own().next().is_some() {
-        opsets.push(OperatorSetId { domain: DOMAIN.to_owned(), version: VERSION });
+        opsets.push(OperatorSetId { domain: DOMAIN.to_owned(), version: 1 });
     }
     let used = definitions::all(&standard).into_iter();
     used.filter(|function| own().any(|node| node.op_type == function.name)).collect()

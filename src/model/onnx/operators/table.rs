@@ -156,6 +156,7 @@ pub(crate) static OPERATORS: &[(&str, &[Row])] = &[
 /// The operators of other domains, each with its domain. skl2onnx uses `ai.onnx.ml`.
 pub(crate) static OTHERS: &[(&str, Row)] = &[
     ("ai.onnx.ml", ("Scaler", 1, &["offset", "scale"], One(norms::scaler))),
+    (own::DOMAIN, ("Detach", 1, &[], One(own::detach))),
     (own::DOMAIN, ("MaxMin", 1, &[], One(own::max_min))),
     (own::DOMAIN, ("HashGrid", 2, &["resolutions", "table_size"], One(own::hash_grid))),
 ];

@@ -1,0 +1,39 @@
+"""The library's reports. Their fields are the command's JSON keys."""
+
+import html
+import json
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ._values import FilePath
+
+
+class Report(SimpleNamespace):
+    """Fields as attributes; `vars(report)` gives them as a dict."""
+
+
+def parsed(text: str) -> Any:
+    return json.loads(text, object_hook=lambda fields: Report(**fields))
+
+
+class Audit(Report):
+    """Where a gradient goes. As the last value of a notebook's cell, it shows its charts."""
+
+    __slots__ = ("_page",)
+
+    def __init__(self, report: str, page: str) -> None:
+        super().__init__(**vars(parsed(report)))
+        self._page = page
+
+    def save_html(self, path: FilePath) -> None:
+        Path(path).write_text(self._page, "utf-8")
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self._page)
+        style = "width:100%;height:900px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+    def __repr__(self) -> str:
+        findings = [finding.message for finding in self.findings]
+        return f"Audit(loss={self.loss}, nilpotency_index={self.nilpotency_index}, findings={findings})"

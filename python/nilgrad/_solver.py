@@ -1,0 +1,91 @@
+"""Gradients, predictions and the audit.
+
+Their further keyword arguments are the library's `Options`: schedule, terms, parameters, last_layers,
+input_gradient, precision, memory_limit, mode, seed, label_smoothing and class_weights.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from . import _native
+from ._model import Device, Model, require_model
+from ._reports import Audit, Report, parsed
+from ._values import Array, Data, named, rows_of, settings
+
+
+class Gradients(dict[str, Array]):
+    """Each gradient under the name of its parameter or input, and the `loss`."""
+
+    def __init__(self, loss: float, gradients: Mapping[str, Array]) -> None:
+        super().__init__(gradients)
+        self.loss = loss
+
+
+class Solver:
+    """A model compiled for gradients, of up to `batch` rows at once.
+
+    `loss` is "mse", "l1", "huber", "cross-entropy" or "bce". With None, a target is ∂loss/∂output.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        loss: str | None,
+        batch: int = 128,
+        device: str | int | Device = "auto",
+        **options: Any,
+    ) -> None:
+        self.device = Device(device)
+        given = settings({"loss": loss, "batch": batch, **options})
+        self._native = _native.Solver(self.device._native, require_model(model), given, None)
+
+    def gradients(self, x: Data, y: Data) -> Gradients:
+        """`x` and `y` are arrays, or dicts of them by the names of the inputs and outputs."""
+        return Gradients(*self._native.gradients(named(x), named(y)))
+
+    def check(self, x: Data, y: Data) -> Report:
+        """Compares the results with the CPU's in float64; see `passed` and `relative_error`."""
+        check: Report = parsed(self._native.check(named(x), named(y)))
+        return check
+
+    def set_parameters(self, parameters: Mapping[str, ArrayLike]) -> int:
+        """Sends those that have changed, and returns how many those were."""
+        return self._native.set_parameters(named(parameters))
+
+    def repeat(self) -> float:
+        """Runs the last batch again and reads the loss alone, as a benchmark does."""
+        return self._native.repeat()
+
+    def statistics(self) -> Report:
+        """The size of the work."""
+        statistics: Report = parsed(self._native.statistics())
+        return statistics
+
+
+class Predictor:
+    """A model compiled for inference."""
+
+    def __init__(
+        self, model: Model, batch: int = 128, device: str | int | Device = "auto", **options: Any
+    ) -> None:
+        self.device = Device(device)
+        given = settings({"loss": "mse", "batch": batch, **options})
+        self._native = _native.Predictor(self.device._native, require_model(model), given)
+
+    def predict(self, x: Data) -> Array:
+        """The first output."""
+        return next(iter(self.predict_named(x).values()))
+
+    def predict_named(self, x: Data) -> dict[str, Array]:
+        return self._native.predict(named(x))
+
+
+def audit(
+    model: Model, x: Data, y: Data, loss: str | None, device: str | int | Device = "auto", **options: Any
+) -> Audit:
+    """Measures where the gradient of one batch goes."""
+    inputs = named(x)
+    given = settings({"loss": loss, "batch": rows_of(inputs), **options})
+    return Audit(*_native.audit(Device(device)._native, require_model(model), given, inputs, named(y)))

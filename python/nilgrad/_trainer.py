@@ -1,0 +1,134 @@
+"""Training with the weights and the optimizer on the device."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._model import Device, Model, require_model
+from ._reports import Report, parsed
+from ._solver import Predictor
+from ._values import Array, Data, FilePath, named, rows_of, settings
+
+_TRAINING = (
+    "momentum",
+    "betas",
+    "epsilon",
+    "weight_decay",
+    "clip_norm",
+    "cosine_steps",
+    "warmup_steps",
+    "average",
+    "groups",
+)
+
+
+class Trainer:
+    """Trains a Model, or a PyTorch module with an `example` of its inputs, which is left as it is.
+
+    Further keyword arguments are a Solver's, or the library's `Training`: momentum, betas, epsilon,
+    weight_decay, clip_norm, cosine_steps, warmup_steps, average and groups. A module's default `mode`
+    is its own.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss: str | None,
+        batch: int = 128,
+        device: str | int | Device = "auto",
+        *,
+        optimizer: str = "adam",
+        lr: float = 0.001,
+        example: Any = None,
+        **options: Any,
+    ) -> None:
+        self._module = model if hasattr(model, "named_parameters") else None
+        if self._module is not None:
+            from .torch import to_model
+
+            if example is None:
+                raise TypeError(
+                    "a module needs an example of its inputs, as in Trainer(module, …, example=(x,))"
+                )
+            mode = options.setdefault("mode", "train" if model.training else "eval")
+            # The library's training mode has one switch for all batch norms.
+            held = [
+                name
+                for name, part in model.named_modules()
+                if hasattr(part, "running_mean") and not part.training
+            ]
+            if mode == "train" and model.training and held:
+                raise ValueError(
+                    f"the batch norm {held[0]!r} is in eval() mode and the module is not; give all one mode"
+                )
+            model = to_model(model, example, training=mode == "train")
+        self.device, self._batch, self._epochs = Device(device), batch, 0
+        self._seed = options.get("seed", 0)
+        training = {"optimizer": optimizer.lower(), "lr": lr} | {
+            key: options.pop(key) for key in _TRAINING if key in options
+        }
+        given = settings({"loss": loss, "batch": batch, **options})
+        self._native = _native.Trainer(self.device._native, require_model(model), given, settings(training))
+
+    def step(self, x: Data, y: Data) -> None:
+        """Queues a step on one batch."""
+        self._native.step(named(x), named(y))
+
+    def load_data(self, x: Data, y: Data) -> None:
+        """Keeps a data set for `step_on`: on the device, if it fits."""
+        self._native.load_data(named(x), named(y))
+
+    def step_on(self, rows: Iterable[int]) -> None:
+        self._native.step_on([int(row) for row in rows])
+
+    def fit(self, x: Data, y: Data, epochs: int = 1) -> list[Report]:
+        """Takes shuffled batches of all rows, but for a last batch of one. Returns each epoch's progress."""
+        self.load_data(x, y)
+        rows, history = rows_of(named(y)), []
+        for _ in range(epochs):
+            self._epochs += 1
+            order = np.random.default_rng([self._seed, self._epochs]).permutation(rows)
+            for first in range(0, max(rows - (self._batch > 1), 1), self._batch):
+                self.step_on(order[first : first + self._batch])
+            history.append(self.progress())
+            if history[-1].loss is None:
+                raise FloatingPointError(f"no step of epoch {self._epochs} had a finite loss; try a lower lr")
+        return history
+
+    def progress(self) -> Report:
+        """Waits for the queued steps. Its `loss` is the mean since the last call."""
+        progress: Report = parsed(self._native.progress())
+        return progress
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._native.set_learning_rate(lr)
+
+    def evaluate(self, x: Data, y: Data) -> Report:
+        """The `loss`, and a classifier's `accuracy` and `classes` or a regression's `r_squared`."""
+        evaluation, classes = self._native.evaluate(named(x), named(y))
+        return Report(**{"r_squared": None, "classes": parsed(classes), **vars(parsed(evaluation))})
+
+    def predict(self, x: Data) -> Array:
+        return Predictor(self.model(), self._batch, self.device).predict(x)
+
+    def model(self) -> Model:
+        """The model with the present weights."""
+        return Model(self._native.model())
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """For a module, what its `load_state_dict` takes. For a Model, NumPy arrays."""
+        state = self.model().state_dict()
+        if self._module is None:
+            return state
+        from .torch import state_dict
+
+        return state_dict(self._module, state)
+
+    def save_checkpoint(self, path: FilePath, notes: str = "") -> None:
+        self._native.save_checkpoint(path, notes)
+
+    def load_checkpoint(self, path: FilePath) -> str:
+        """Returns its notes."""
+        return self._native.load_checkpoint(path)

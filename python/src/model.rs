@@ -1,0 +1,94 @@
+//! Devices and models. Neither changes: a method that would gives a new one.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyDict;
+
+use crate::arrays::{Named, all_taken, given, owned};
+use crate::work::{json, work};
+
+#[pyclass(frozen)]
+pub struct Device(pub nilgrad::Device);
+
+#[pymethods]
+impl Device {
+    #[new]
+    fn new(py: Python, name: String) -> PyResult<Self> {
+        work(py, move || Ok(Self(nilgrad::Device::select(&name)?.with_cache())))
+    }
+
+    #[staticmethod]
+    fn adapters(py: Python) -> PyResult<String> {
+        work(py, || Ok(json(&nilgrad::Device::adapters())))
+    }
+
+    fn info(&self) -> String {
+        json(self.0.info())
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Model(pub nilgrad::Model);
+
+impl Model {
+    fn work<T: Send + 'static>(
+        &self,
+        py: Python,
+        task: impl FnOnce(nilgrad::Model) -> nilgrad::Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        let model = self.0.clone();
+        work(py, move || task(model))
+    }
+}
+
+#[pymethods]
+impl Model {
+    #[staticmethod]
+    fn load(py: Python, path: PathBuf) -> PyResult<Self> {
+        work(py, move || nilgrad::Model::load(path).map(Self))
+    }
+
+    #[staticmethod]
+    fn from_onnx(py: Python, bytes: PyBackedBytes) -> PyResult<Self> {
+        work(py, move || nilgrad::Model::from_onnx(&bytes).map(Self))
+    }
+
+    fn to_onnx(&self, py: Python) -> PyResult<Vec<u8>> {
+        self.work(py, |model| model.to_onnx())
+    }
+
+    fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        self.work(py, |model| model.save(path))
+    }
+
+    fn save_weights(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        self.work(py, |model| model.save_weights(path))
+    }
+
+    fn with_weights(&self, py: Python, path: PathBuf) -> PyResult<Self> {
+        self.work(py, |mut model| model.load_weights(path).map(|()| Self(model)))
+    }
+
+    fn with_parameters(&self, py: Python, parameters: Named) -> PyResult<Self> {
+        let parameters = owned(all_taken(parameters)?);
+        self.work(py, |mut model| {
+            parameters.into_iter().try_for_each(|(name, values)| model.set_parameter(&name, values))?;
+            Ok(Self(model))
+        })
+    }
+
+    fn state_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        given(py, owned(self.work(py, |model| model.state_dict())?))
+    }
+
+    fn has_parameter(&self, name: &str) -> bool {
+        self.0.parameter(name).is_some()
+    }
+
+    /// As JSON, and as text.
+    fn summary(&self) -> (String, String) {
+        (json(&self.0.summary()), self.0.summary().to_string())
+    }
+}

@@ -1,0 +1,66 @@
+//! Training on the device.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+use crate::arrays::{Named, all_taken};
+use crate::model::{Device, Model};
+use crate::settings;
+use crate::work::{Shared, json, work};
+
+#[pyclass(frozen)]
+pub struct Trainer(Shared<nilgrad::Trainer>);
+
+#[pymethods]
+impl Trainer {
+    #[new]
+    fn new(py: Python, device: &Device, model: &Model, options: String, training: String) -> PyResult<Self> {
+        let (device, model) = (device.0.clone(), model.0.clone());
+        work(py, move || {
+            let (options, training) = (settings::options(&options)?, settings::training(&training)?);
+            Ok(Self(Shared::new(nilgrad::Trainer::new(&device, &model, &options, &training)?)))
+        })
+    }
+
+    fn step(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
+        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
+        self.0.work(py, move |trainer| trainer.step_named(&inputs, &targets))
+    }
+
+    fn load_data(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
+        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
+        self.0.work(py, move |trainer| trainer.load_named_data(&inputs, &targets))
+    }
+
+    fn step_on(&self, py: Python, rows: Vec<usize>) -> PyResult<()> {
+        self.0.work(py, move |trainer| trainer.step_on(&rows))
+    }
+
+    fn progress(&self, py: Python) -> PyResult<String> {
+        self.0.work(py, |trainer| Ok(json(&trainer.progress()?)))
+    }
+
+    fn set_learning_rate(&self, py: Python, rate: f64) -> PyResult<()> {
+        self.0.work(py, move |trainer| trainer.set_learning_rate(rate))
+    }
+
+    /// The evaluation, and its classes.
+    fn evaluate(&self, py: Python, inputs: Named, targets: Named) -> PyResult<(String, String)> {
+        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
+        let evaluation = self.0.work(py, move |trainer| trainer.evaluate_named(&inputs, &targets))?;
+        Ok((json(&evaluation), json(&evaluation.classes())))
+    }
+
+    fn model(&self, py: Python) -> PyResult<Model> {
+        self.0.work(py, |trainer| trainer.model().map(Model))
+    }
+
+    fn save_checkpoint(&self, py: Python, path: PathBuf, notes: String) -> PyResult<()> {
+        self.0.work(py, move |trainer| trainer.save_checkpoint(path, &notes))
+    }
+
+    fn load_checkpoint(&self, py: Python, path: PathBuf) -> PyResult<String> {
+        self.0.work(py, |trainer| trainer.load_checkpoint(path))
+    }
+}

@@ -16,6 +16,7 @@ class Device:
     def __init__(self, name: "str | int | Device" = "auto") -> None:
         self._native: _native.Device = name._native if isinstance(name, Device) else _native.Device(str(name))
         self.info: Report = parsed(self._native.info())
+        self._name: str = name._name if isinstance(name, Device) else str(name)
 
     @staticmethod
     def adapters() -> list[Report]:
@@ -24,6 +25,9 @@ class Device:
 
     def __repr__(self) -> str:
         return f"Device({self.info.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self._name,)
 
 
 class Model:

@@ -52,17 +52,8 @@ class Trainer:
                 raise TypeError(
                     "a module needs an example of its inputs, as in Trainer(module, …, example=(x,))"
                 )
-            mode = options.setdefault("mode", "train" if model.training else "eval")
-            # The library's training mode has one switch for all batch norms.
-            held = [
-                name
-                for name, part in model.named_modules()
-                if hasattr(part, "running_mean") and not part.training
-            ]
-            if mode == "train" and model.training and held:
-                raise ValueError(
-                    f"the batch norm {held[0]!r} is in eval() mode and the module is not; give all one mode"
-                )
+            is_training = any(part.training for part in model.modules())
+            mode = options.setdefault("mode", "train" if is_training else "eval")
             model = to_model(model, example, training=mode == "train")
         self.device, self._batch, self._epochs = Device(device), batch, 0
         self._seed = options.get("seed", 0)

@@ -1,5 +1,6 @@
 """Keras 3 models on TensorFlow: `export`, and `load_weights` for the way back."""
 
+import warnings
 from typing import Any
 
 import keras
@@ -32,6 +33,8 @@ def _translated(model: Any) -> bytes:
         raise ValueError(f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow")
     if not getattr(model, "inputs", None):
         raise ValueError("the model's inputs are not known; build it from keras.Input")
+    if model.losses:
+        warnings.warn("the file leaves out the model's regularizers and added losses", stacklevel=3)
     variables = [*model.trainable_variables, *model.non_trainable_variables]
     paths, trained = [own.path for own in variables], len(model.trainable_variables)
     if len(set(paths)) < len(paths):

@@ -110,10 +110,15 @@ impl Solver {
         self.0.work(py, move |own| own.send(&changed).map(|()| changed.len()))
     }
 
-    fn forward<'py>(&self, py: Python<'py>, inputs: Named) -> PyResult<(Bound<'py, PyDict>, Tape)> {
+    fn forward<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Named,
+        step: u64,
+    ) -> PyResult<(Bound<'py, PyDict>, Tape)> {
         let inputs = all_taken(inputs)?;
         let ((outputs, tape), held) =
-            self.0.work(py, move |own| Ok((own.solver.forward(&inputs)?, own.on_device.clone())))?;
+            self.0.work(py, move |own| Ok((own.solver.forward_at(&inputs, step)?, own.on_device.clone())))?;
         Ok((given(py, owned(outputs))?, Tape(tape, held)))
     }
 

@@ -23,7 +23,7 @@ pub struct Solver {
     pub(crate) last: Option<Batch>,
     /// The batches whose gradients have been asked for. Each has had masks of its own from dropout.
     pub(super) batches: u64,
-    /// The number of the batch whose forward pass alone has just run, so that its activations are on the device.
+    /// The serial of the tape whose forward pass alone has just run, so that its activations are on the device.
     pub(super) live: Option<u64>,
 }
 

@@ -1,5 +1,7 @@
 //! A solver's two passes apart, for a caller that forms its loss in between.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use crate::backend::device::Device;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
@@ -17,6 +19,8 @@ pub struct Tape {
     inputs: Arrays,
     /// The batch's number, from which dropout's masks follow.
     number: u64,
+    /// No other forward pass has this one.
+    serial: u64,
 }
 
 fn every_output(graph: &Graph) -> Vec<Goal> {
@@ -43,10 +47,16 @@ impl Solver {
 
     /// Every output under its name, and the tape for their gradients. The loss must be [`Loss::OutputGradient`].
     pub fn forward(&mut self, inputs: &Arrays) -> Result<(Arrays, Tape)> {
+        self.forward_at(inputs, self.batches)
+    }
+
+    /// The same, with the masks of dropout that a solver draws after `step` batches.
+    pub fn forward_at(&mut self, inputs: &Arrays, step: u64) -> Result<(Arrays, Tape)> {
+        static PASSES: AtomicU64 = AtomicU64::new(0);
         require_own_loss(&self.variants.options)?;
         let (graph, arranged) = self.variants.graph_for(inputs)?;
         let rows = accept_inputs(&graph, &arranged)?;
-        (self.last, self.live, self.batches) = (None, None, self.batches + 1);
+        (self.last, self.live, self.batches) = (None, None, step.saturating_add(1));
         let (step, key) = (self.noise_step(), Key { goals: every_output(&graph), graph: graph.clone() });
         let Variant { code: StepProgram { system, .. }, executable, .. } =
             self.variants.select(key, (&arranged, rows), StepProgram::compile)?;
@@ -75,8 +85,9 @@ impl Solver {
         if has_nan {
             self.variants.blame_indices(&arranged, rows)?;
         }
-        self.live = is_whole.then_some(self.batches);
-        Ok((outputs, Tape { inputs: inputs.clone(), number: self.batches }))
+        let serial = PASSES.fetch_add(1, Ordering::Relaxed);
+        self.live = is_whole.then_some(serial);
+        Ok((outputs, Tape { inputs: inputs.clone(), number: self.batches, serial }))
     }
 
     /// The gradients for one of this solver's tapes, from ∂loss/∂output for each output that the loss depends on.
@@ -85,7 +96,7 @@ impl Solver {
     /// the same masks of dropout and the present weights.
     pub fn backward(&mut self, tape: &Tape, output_gradients: &Arrays) -> Result<Gradients> {
         let batch = self.variants.batch(&tape.inputs, output_gradients)?;
-        if self.live.take() == Some(tape.number) && batch.goals.len() == batch.graph.outputs.len() {
+        if self.live.take() == Some(tape.serial) && batch.goals.len() == batch.graph.outputs.len() {
             return self.go_on(&batch);
         }
         let batches = std::mem::replace(&mut self.batches, tape.number);

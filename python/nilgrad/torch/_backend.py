@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._rules import NothingToDo
 from ._wrap import wrap
 
 
@@ -36,11 +37,20 @@ def backend(
     )
     wrapped = wrap(bound, **(options or {}))
 
+    # Between two breaks, a graph may only test a weight or count in a buffer. PyTorch runs that.
+    is_idle = False
+
     def run(*arguments: Any) -> Any:
+        nonlocal is_idle
         # One graph can serve several modules of a class.
         for at, x in enumerate(arguments):
             if bound.is_state[at]:
                 (bound._buffers if is_buffer[at] else bound._parameters)[f"state{at}"] = x
-        return wrapped(*(x for x, own in zip(arguments, bound.is_state, strict=True) if not own))
+        if not is_idle:
+            try:
+                return wrapped(*(x for x, own in zip(arguments, bound.is_state, strict=True) if not own))
+            except NothingToDo:
+                is_idle = True
+        return graph(*arguments)
 
     return run

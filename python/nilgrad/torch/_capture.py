@@ -4,12 +4,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _pytree as pytree
 
-from ._rules import Unsupported
+from ._rules import NothingToDo, Unsupported
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -64,23 +67,60 @@ def _refuse_own_backward(outputs: list[Tensor]) -> None:
         waiting.extend(earlier for earlier, _ in node.next_functions)
 
 
-def refuse_hooks(module: nn.Module) -> None:
+def refuse_parts(module: nn.Module) -> None:
     for name, part in module.named_modules():
         if any(part._get_backward_hooks()) or part._get_backward_pre_hooks():
             raise Unsupported(
                 f"{name or type(part).__name__} has a backward hook, which cannot run on the device"
             )
+        if (
+            isinstance(part, _NormBase)
+            and part.training
+            and part.track_running_stats
+            and part.momentum is None
+        ):
+            raise Unsupported(f"{name or type(part).__name__} has momentum=None; give it a number")
+
+
+def _numbers_of(module: nn.Module) -> dict[str, Any]:
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, part in module.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, int | float) and value == value
+    }
+
+
+def _as_hinted(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """With no hint, a transformer would read its mask's values to see if it can skip the mask."""
+    return bool(is_causal)
 
 
 class _Call(nn.Module):
-    def __init__(self, module: nn.Module, arguments: Frame, note: Callable[[Any], list[Tensor]]) -> None:
+    def __init__(self, module: nn.Module, arguments: Frame, note: Callable[..., list[Tensor]]) -> None:
         super().__init__()
         self.module, self.arguments, self.note = module, arguments, note
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        args, kwargs = self.arguments.filled([x.clone() for x in inputs])
+        copies = [x.clone() for x in inputs]
+        versions, (args, kwargs) = [x._version for x in copies], self.arguments.filled(copies)
+        buffers = [(part._buffers, *own) for part in self.module.modules() for own in part._buffers.items()]
+        numbers = _numbers_of(self.module)
         with _Watch():
-            return self.note(self.module(*args, **kwargs))
+            result = self.module(*args, **kwargs)
+        if stale := [
+            name for name, value in _numbers_of(self.module).items() if numbers.get(name, value) != value
+        ]:
+            warnings.warn(
+                f"{stale[0]} changes as the module runs, but not on the device; use a buffer", stacklevel=2
+            )
+        # A buffer that got a new tensor gets that tensor's values instead.
+        for owner, name, old in buffers:
+            if (new := owner[name]) is not old:
+                if old is None or new is None or old.shape != new.shape:
+                    raise Unsupported(f"the module gives its buffer {name} a new shape as it runs")
+                owner[name] = old.copy_(new.detach())
+        return self.note(result, {at: x for at, x in enumerate(copies) if x._version != versions[at]})
 
 
 class Capture:
@@ -99,17 +139,24 @@ class Capture:
         fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with torch.enable_grad():
+            with (
+                torch.enable_grad(),
+                patch("torch.nn.modules.transformer._detect_is_causal_mask", _as_hinted),
+            ):
                 self.program = torch.export.export(
                     _Call(module, arguments, self._note), (examples,), dynamic_shapes=(shapes,), strict=False
                 )
+        except GuardOnDataDependentSymNode as error:
+            raise Unsupported("a branch or a shape in the module depends on a tensor's values") from error
         finally:
             torch.backends.mha.set_fastpath_enabled(fast_path)
 
-    def _note(self, result: Any) -> list[Tensor]:
+    def _note(self, result: Any, overwritten: dict[int, Tensor]) -> list[Tensor]:
+        """The inputs that the module has changed in place follow its outputs."""
         frame, outputs = Frame.split(result)
+        self.overwritten, outputs = list(overwritten), [*outputs, *overwritten.values()]
         if not outputs:
-            raise Unsupported(
+            raise NothingToDo(
                 f"the module returns {type(result).__name__}, with no tensor that can be found in it"
             )
         _refuse_own_backward(outputs)

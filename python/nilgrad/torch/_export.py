@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _pytree as pytree
 
 from .. import _onnx
 from .._model import Model
 from .._solver import Predictor
 from .._values import Array, FilePath
-from ._capture import Capture, Frame, refuse_hooks
+from ._capture import Capture, Frame, refuse_parts
 from ._rules import Unsupported
 from ._translate import Translation, state_of
-from ._wrap import as_arguments
+from ._wrap import Wrapped, as_arguments
 
 
 def _names(tree: Any, stem: str) -> list[str]:
@@ -44,8 +45,22 @@ def _open_axes(inputs: Mapping[str, Tensor], lengths: Mapping[str, int]) -> list
     return list(axes.values())
 
 
+def _set_modes(module: nn.Module, training: bool) -> None:
+    """A module that is in training already keeps the mode of each part."""
+    is_own = training and any(part.training for part in module.modules())
+    if not is_own:
+        module.train(training)
+    refuse_parts(module)
+    for name, part in module.named_modules():
+        if isinstance(part, _NormBase):
+            # The library has one form of batch norm for both modes, and one switch for all.
+            if training and not part.training:
+                raise Unsupported(f"{name} is in eval() mode and other parts are not; give all one mode")
+            part.training = False
+
+
 def _translated(module: nn.Module, example: Any, lengths: Mapping[str, int], training: bool) -> bytes:
-    refuse_hooks(module)
+    module = module._module if isinstance(module, Wrapped) else module
     for name, parameter in module.named_parameters():
         if parameter._backward_hooks:
             raise Unsupported(f"{name} has a backward hook, which a file cannot hold")
@@ -61,14 +76,14 @@ def _translated(module: nn.Module, example: Any, lengths: Mapping[str, int], tra
     inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     flags = [(part, part.training) for part in module.modules()]
     try:
-        # Batch norm has one form for both modes.
-        for part in module.train(training).modules():
-            if hasattr(part, "running_mean"):
-                part.eval()
+        _set_modes(module, training)
         capture = Capture(module, arguments, inputs, [sorted(own) for own in axes])
-        outputs = _names(capture.results.filled([torch.empty(0)] * len(capture.dtypes)), "output")
+        count = len(capture.dtypes) - len(capture.overwritten)
+        outputs = _names(capture.results.filled([torch.empty(0)] * count), "output")
+        ports = [*outputs, *(f"new {names[at]}" for at in capture.overwritten)]
         requires_grad = {name: x.requires_grad for name, x in module.named_parameters()}
-        proto, _ = Translation(module, capture, open_norms=False).to_onnx(names, outputs, axes, requires_grad)
+        proto, _ = Translation(module, capture, open_norms=False).to_onnx(names, ports, axes, requires_grad)
+        del proto.graph.output[count:]
         for node in proto.graph.node:
             if node.op_type == "Dropout":
                 del node.input[2:]

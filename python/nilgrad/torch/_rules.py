@@ -29,6 +29,10 @@ class Unsupported(ValueError):
     """The module does something whose gradient nilgrad cannot give."""
 
 
+class NothingToDo(Unsupported):
+    """A call takes no tensor, or gives none."""
+
+
 def _slope_at_bound(bound: Any) -> float:
     x = torch.zeros((), requires_grad=True, device="cpu")
     return float(torch.autograd.grad(x.clamp(min=bound), x)[0])

@@ -156,7 +156,7 @@ fn version_2_of_the_notes_is_read_and_written() {
 
 #[test]
 fn flips_and_crops_move_whole_images_and_differ_by_row_and_epoch() {
-    let images = Array::from_fn([200, 2, 3, 3], |at| 1.0 + (at % 18) as f32);
+    let images = Array::from_fn([200, 3, 2, 3], |at| 1.0 + (at % 18) as f32);
     let data = Dataset::new(images.clone(), Array::from_fn([200], |_| 0.0), Loss::Mse);
     let run = RunOptions { flip: true, crop: 1, ..RunOptions::default() };
     let augmentation = augment::Augmentation::new(task().model(), &data, &run).unwrap().unwrap();
@@ -171,7 +171,8 @@ fn flips_and_crops_move_whole_images_and_differ_by_row_and_epoch() {
         .map(|row| Vec::from_iter(row.iter().map(|&value| value as u8)));
     let rows = std::collections::BTreeSet::from_iter(rows);
     assert_eq!(rows.len(), 2 * 3 * 3);
-    assert!(rows.contains(&vec![0, 0, 0, 2, 1, 0, 5, 4, 0, 0, 0, 0, 11, 10, 0, 14, 13, 0]));
+    // Three channels of two lines, mirrored, then moved one to the right and one down.
+    assert!(rows.contains(&vec![0, 0, 0, 0, 3, 2, 0, 0, 0, 0, 9, 8, 0, 0, 0, 0, 15, 14]));
 }
 
 fn task() -> Task {

@@ -56,7 +56,7 @@ set_up() {
     is_debian || return 0
     set --
     has_linker || set -- "$@" gcc libc6-dev
-    /sbin/ldconfig -p | grep -q 'libvulkan\.so\.1 ' || set -- "$@" libvulkan1
+    /sbin/ldconfig -p | grep 'libvulkan\.so\.1 ' >/dev/null || set -- "$@" libvulkan1
     has_driver || set -- "$@" mesa-vulkan-drivers
     [ $# -eq 0 ] || install_packages "$@"
 }

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from .._model import Device
 from .._values import as_array
@@ -105,7 +106,8 @@ class Wrapped(nn.Module):
             for other in (other for other in self._graphs if other.kind[:2] == kind[:2]):
                 for own, x, shape, known in zip(axes, inputs, other.shapes, other.axes, strict=True):
                     own |= known | {axis for axis, length in enumerate(shape) if x.shape[axis] != length}
-            with torch.inference_mode(False):
+            # The trace is no part of the caller's pass, whose tensors a checkpoint counts.
+            with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, lambda x: x):
                 with suppress(RuntimeError, ValueError):
                     graph = Graph(self._module, kind, arguments, inputs, axes)
                 graph = graph or Graph(self._module, kind, arguments, inputs, [set() for _ in inputs])

@@ -154,7 +154,8 @@ class Capture:
     def _note(self, result: Any, overwritten: dict[int, Tensor]) -> list[Tensor]:
         """The inputs that the module has changed in place follow its outputs."""
         frame, outputs = Frame.split(result)
-        self.overwritten, outputs = list(overwritten), [*outputs, *overwritten.values()]
+        self.returned, self.overwritten = len(outputs), list(overwritten)
+        outputs += overwritten.values()
         if not outputs:
             raise NothingToDo(
                 f"the module returns {type(result).__name__}, with no tensor that can be found in it"

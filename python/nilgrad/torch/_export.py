@@ -78,12 +78,11 @@ def _translated(module: nn.Module, example: Any, lengths: Mapping[str, int], tra
     try:
         _set_modes(module, training)
         capture = Capture(module, arguments, inputs, [sorted(own) for own in axes])
-        count = len(capture.dtypes) - len(capture.overwritten)
-        outputs = _names(capture.results.filled([torch.empty(0)] * count), "output")
+        outputs = _names(capture.results.filled([torch.empty(0)] * capture.returned), "output")
         ports = [*outputs, *(f"new {names[at]}" for at in capture.overwritten)]
         requires_grad = {name: x.requires_grad for name, x in module.named_parameters()}
         proto, _ = Translation(module, capture, open_norms=False).to_onnx(names, ports, axes, requires_grad)
-        del proto.graph.output[count:]
+        del proto.graph.output[capture.returned :]
         for node in proto.graph.node:
             if node.op_type == "Dropout":
                 del node.input[2:]

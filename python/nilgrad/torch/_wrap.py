@@ -37,12 +37,11 @@ class _Sweeps(torch.autograd.Function):
     def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise Unsupported("create_graph=True needs second derivatives, which nilgrad does not have")
-        named = {name: np.zeros(shape, np.float32) for name, shape in ctx.shapes.items()}
-        named |= {
-            name: as_array(seed) for name, seed in zip(ctx.outputs, seeds, strict=True) if seed is not None
-        }
+        # The buffers' new values are outputs too, but no loss depends on them.
+        named = [(name, np.zeros(shape, np.float32)) for name, shape in ctx.shapes.items()]
+        named += [(name, as_array(seed)) for name, seed in zip(ctx.outputs, seeds, strict=True)]
         ctx.make_way()
-        gradients = ctx.solver.backward(ctx.tape, list(named.items()))
+        gradients = ctx.solver.backward(ctx.tape, named)
         wanted = zip(ctx.names, ctx.kinds, ctx.needs_input_grad[1:], strict=True)
         return None, *(
             torch.from_numpy(gradients[name]).to(*kind) if needed else None for name, kind, needed in wanted
@@ -140,10 +139,10 @@ class Wrapped(nn.Module):
             torch.from_numpy(results[name]).to(inputs[0].device, dtype) for name, dtype in kinds
         ]
         if learns:
-            shapes = {name: values.shape for name, values in results.items()}
+            shapes = {name: values.shape for name, values in results.items() if name not in graph.outputs}
             run = (solver, self._make_way, tape, [*graph.inputs, *graph.trained], graph, outputs, shapes)
             outputs = _Sweeps.apply(run, *inputs, *(state[name] for name in graph.trained))
-        count = len(outputs) - len(graph.capture.overwritten)
+        count = graph.capture.returned
         for at, values in zip(graph.capture.overwritten, outputs[count:], strict=True):
             inputs[at].copy_(values)
         return graph.capture.results.filled(outputs[:count])

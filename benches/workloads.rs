@@ -2,7 +2,10 @@
 
 use criterion::{Criterion, Throughput};
 use nilgrad::fit::ModelSource;
-use nilgrad::{Array, Builder, Device, Loss, Model, Options, Solver, Value};
+use nilgrad::{
+    Array, Builder, Device, HashGrid, Loss, Model, NormalLoss, Optimizer, Options, Solver, Trainer, Training,
+    Value,
+};
 
 /// A model's name, its batch, its input's width and its layers.
 type Case = (&'static str, usize, usize, fn(&mut Builder, Value) -> Value);
@@ -60,12 +63,45 @@ fn measure(
     Ok(())
 }
 
+/// A training step of a hash grid with 2¹⁹ entries a level, with the dense update, the sparse one, and that with the eikonal loss.
+fn measure_updates(criterion: &mut Criterion, devices: &[Device]) -> anyhow::Result<()> {
+    const ROWS: usize = 4096;
+    let (mut b, mut grid) = (Builder::new(0), HashGrid::new(2048));
+    grid.table_size = 1 << 19;
+    let point = b.input("point", &[3]);
+    let mut h = b.hash_grid("grid", point, &grid);
+    for name in ["fc1", "fc2"] {
+        h = b.linear(name, h, 64);
+        h = b.relu(h);
+    }
+    let colour = b.linear("fc3", h, 3);
+    let (model, mut random) = (b.finish(colour)?, fastrand::Rng::with_seed(0));
+    let [x, y] = [0; 2].map(|_| Array::from_fn([ROWS, 3], |_| random.f32()));
+    let mut group = criterion.benchmark_group("update");
+    group.sample_size(10);
+    for device in devices {
+        for (name, sparse, eikonal) in
+            [("dense", false, None), ("sparse", true, None), ("eikonal", true, Some(0.1))]
+        {
+            let (mut options, mut adam) =
+                (Options::new(Loss::Mse, ROWS), Training::new(Optimizer::Adam, 0.01));
+            (options.normal_loss, adam.sparse) = (eikonal.map(NormalLoss::Eikonal), sparse);
+            let mut trainer = Trainer::new(device, &model, &options, &adam)?;
+            group.bench_function(format!("{name}/{}", device.info().backend), |b| {
+                b.iter(|| trainer.step(&x, &y).and_then(|()| trainer.progress()).expect("a step"))
+            });
+        }
+    }
+    Ok(())
+}
+
 fn main() -> anyhow::Result<()> {
     let devices = [Device::gpu()?, Device::cpu()];
     println!("adapter: {}", devices[0].info());
     let mut criterion = Criterion::default().configure_from_args();
     measure(&mut criterion, "kernel", KERNELS.map(kernel), &devices)?;
     measure(&mut criterion, "step", ModelSource::workloads().into_iter().map(workload), &devices)?;
+    measure_updates(&mut criterion, &devices)?;
     criterion.final_summary();
     Ok(())
 }

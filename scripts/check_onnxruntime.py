@@ -2,7 +2,7 @@
 
     python scripts/check_onnxruntime.py target/debug/nilgrad
 
-Trains each recipe briefly on the table data/digits.csv.gz, and runs the sample model with hash grids.
+Trains each recipe briefly on the table data/digits.csv.gz, and runs the sample models with hash grids.
 Needs numpy and onnxruntime.
 """
 
@@ -20,7 +20,7 @@ import numpy as np
 import onnxruntime
 
 DIGITS = Path(__file__).parent.parent / "data" / "digits.csv.gz"
-HASH_GRIDS = Path(__file__).parent.parent / "tests" / "fixtures" / "formats" / "hash-grid-1.onnx"
+FORMATS = Path(__file__).parent.parent / "tests" / "fixtures" / "formats"
 NAMES = "zero one two three four five six seven eight nine".split()
 RECIPES = ["mlp:32", "residual:width=16,depth=4", "orthogonal:width=16,depth=4"]
 # Of ‖ONNX Runtime − nilgrad‖ / ‖nilgrad‖.
@@ -69,18 +69,18 @@ def check(nilgrad: Path, folder: Path, recipe: str, device: str, test: list[dict
     require(accuracy > 0.5, "the model has not learnt the digits")
 
 
-def check_hash_grids(nilgrad: Path, folder: Path, device: str) -> None:
+def check_hash_grids(nilgrad: Path, folder: Path, sample: Path, device: str) -> None:
     # Some of the points lie outside the unit square and cube.
     points = np.random.default_rng(0).uniform(-0.1, 1.1, (2000, 5)).astype(np.float32)
     np.save(folder / "points.npy", points)
-    shutil.copy(HASH_GRIDS, folder / "grids.onnx")
+    shutil.copy(sample, folder / "grids.onnx")
     run(nilgrad, folder, f"predict grids.onnx --input points.npy --out y.npy --device {device}")
 
-    session = onnxruntime.InferenceSession(HASH_GRIDS, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(sample, providers=["CPUExecutionProvider"])
     (encoded,) = session.run(None, {"input": points})
     own = np.load(folder / "y.npy")
     error = float(np.linalg.norm(encoded - own) / np.linalg.norm(own))
-    print(f"hash grids on {device}: relative error {error:.1e}")
+    print(f"{sample.name} on {device}: relative error {error:.1e}")
     require(encoded.shape == own.shape and error <= TOLERANCE, "the outputs differ")
 
 
@@ -96,8 +96,9 @@ def main() -> None:
         for recipe in RECIPES:
             for device in ["gpu", "cpu"]:
                 check(Path(sys.argv[1]).resolve(), folder, recipe, device, test)
-        for device in ["gpu", "cpu"]:
-            check_hash_grids(Path(sys.argv[1]).resolve(), folder, device)
+        for sample in sorted(FORMATS.glob("hash-grid-*.onnx")):
+            for device in ["gpu", "cpu"]:
+                check_hash_grids(Path(sys.argv[1]).resolve(), folder, sample, device)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ pub use backend::plan::AdapterClass;
 pub use base::{Array, Arrays, Error, Result, text};
 pub use engine::audit::page::AuditPage;
 pub use engine::audit::{
-    Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit,
+    Amplification, Attributions, Audit, Curvature, Finding, FindingKind, LayerAudit, ParameterAudit,
 };
 pub use engine::check::Check;
 pub use engine::inspection::Inspection;
@@ -60,14 +60,16 @@ pub use engine::statistics::Statistics;
 pub use engine::tape::Tape;
 pub use engine::train::{ClassScore, Evaluation, Optimizer, ParameterGroup, Progress, Trainer, Training};
 pub use engine::tuning::Tuning;
-pub use engine::wgsl::Wgsl;
+pub use engine::wgsl::{Wgsl, WgslOptions};
 pub use graph::Mode;
+pub use graph::grid::Interpolation;
 pub use model::Model;
-pub use model::builder::{Builder, HashGrid, Value};
+pub use model::builder::{Builder, GridKind, HashGrid, Value};
 pub use model::onnx::attribute::Attribute;
 pub use model::onnx::summary::{InputSummary, ParameterSummary, Summary, TensorSummary};
 pub use program::precision::Precision;
 pub use system::loss::Loss;
+pub use system::normals::NormalLoss;
 pub use system::sweeps::Schedule;
 pub use wgpu;
 

@@ -1,7 +1,9 @@
 """Gradients, predictions and the audit.
 
 Their further keyword arguments are the library's `Options`: schedule, terms, parameters, last_layers,
-input_gradient, precision, memory_limit, mode, seed, label_smoothing and class_weights.
+input_gradient, precision, memory_limit, mode, seed, label_smoothing, class_weights, row_weights, normals and
+parameter_gradients; and eikonal, the weight of that loss. With row_weights=True, the targets are a dict that has
+the weights under "row weights".
 """
 
 from collections.abc import Mapping
@@ -26,7 +28,8 @@ class Gradients(dict[str, Array]):
 class Solver:
     """A model compiled for gradients, of up to `batch` rows at once.
 
-    `loss` is "mse", "l1", "huber", "cross-entropy" or "bce". With None, a target is ∂loss/∂output.
+    `loss` is "mse", "l1", "huber", "cross-entropy", "bce", "relative-l1", "relative-l2",
+    "relative-l2-luminance", "mape" or "smape". With None, a target is ∂loss/∂output.
     """
 
     def __init__(
@@ -45,9 +48,21 @@ class Solver:
         """`x` and `y` are arrays, or dicts of them by the names of the inputs and outputs."""
         return Gradients(*self._native.gradients(named(x), named(y)))
 
-    def check(self, x: Data, y: Data) -> Report:
-        """Compares the results with the CPU's in float64; see `passed` and `relative_error`."""
-        check: Report = parsed(self._native.check(named(x), named(y)))
+    def jacobian_product(self, x: Data, direction: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """How fast each output changes while parameters and inputs do, at the rates under their names."""
+        return self._native.jacobian_product(named(x), named(direction))
+
+    def hessian_product(self, x: Data, y: Data, direction: Mapping[str, ArrayLike]) -> Gradients:
+        """Likewise how fast the gradients change."""
+        return Gradients(*self._native.hessian_product(named(x), named(y), named(direction)))
+
+    def check(self, x: Data, y: Data, direction: Mapping[str, ArrayLike] | None = None) -> Report:
+        """Compares the gradients, or both products along a `direction`, with the CPU's in float64.
+
+        See `passed` and `relative_error`.
+        """
+        along = None if direction is None else named(direction)
+        check: Report = parsed(self._native.check(named(x), named(y), along))
         return check
 
     def set_parameters(self, parameters: Mapping[str, ArrayLike]) -> int:
@@ -80,6 +95,10 @@ class Predictor:
 
     def predict_named(self, x: Data) -> dict[str, Array]:
         return self._native.predict(named(x))
+
+    def normals(self, x: Data) -> Array:
+        """For each row, the gradient of its first output value. It needs normals=True."""
+        return self._native.normals(named(x))["normals"]
 
 
 def audit(

@@ -21,6 +21,7 @@ _TRAINING = (
     "warmup_steps",
     "average",
     "groups",
+    "sparse",
 )
 
 
@@ -28,7 +29,7 @@ class Trainer:
     """Trains a Model, or a PyTorch module with an `example` of its inputs, which is left as it is.
 
     Further keyword arguments are a Solver's, or the library's `Training`: momentum, betas, epsilon,
-    weight_decay, clip_norm, cosine_steps, warmup_steps, average and groups. A module's default `mode`
+    weight_decay, clip_norm, cosine_steps, warmup_steps, average, groups and sparse. A module's default `mode`
     is its own.
     """
 

@@ -1,6 +1,8 @@
 //! Options and a trainer's settings, from the JSON of their keyword arguments. An unknown key is an error.
 
-use nilgrad::{Error, Loss, Mode, Optimizer, Options, ParameterGroup, Result, Schedule, Training};
+use nilgrad::{
+    Error, Loss, Mode, NormalLoss, Optimizer, Options, ParameterGroup, Result, Schedule, Training,
+};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -19,6 +21,10 @@ struct GivenOptions {
     seed: Option<u64>,
     label_smoothing: Option<f64>,
     class_weights: Option<Vec<f64>>,
+    row_weights: Option<bool>,
+    eikonal: Option<f64>,
+    normals: Option<bool>,
+    parameter_gradients: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -35,6 +41,7 @@ struct GivenTraining {
     warmup_steps: Option<u64>,
     average: Option<f64>,
     groups: Option<Vec<GivenGroup>>,
+    sparse: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -84,6 +91,10 @@ pub fn options(json: &str) -> Result<Options> {
     options.seed = given.seed.unwrap_or_default();
     options.label_smoothing = given.label_smoothing.unwrap_or_default();
     options.class_weights = given.class_weights.unwrap_or_default();
+    options.row_weights = given.row_weights.unwrap_or_default();
+    options.normal_loss = given.eikonal.map(NormalLoss::Eikonal);
+    options.normals = given.normals.unwrap_or_default();
+    options.parameter_gradients = given.parameter_gradients.unwrap_or(true);
     Ok(options)
 }
 
@@ -97,6 +108,7 @@ pub fn training(json: &str) -> Result<Training> {
     training.warmup_steps = given.warmup_steps.unwrap_or_default();
     (training.clip_norm, training.cosine_steps, training.average) =
         (given.clip_norm, given.cosine_steps, given.average);
+    training.sparse = given.sparse.unwrap_or_default();
     for GivenGroup { pattern, rate_factor, weight_decay } in given.groups.unwrap_or_default() {
         let mut group = ParameterGroup::new(pattern);
         (group.rate_factor, group.weight_decay) = (rate_factor.unwrap_or(1.0), weight_decay);

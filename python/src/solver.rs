@@ -76,9 +76,38 @@ impl Solver {
         Ok((gradients.loss(), given(py, gradients)?))
     }
 
-    fn check(&self, py: Python, inputs: Named, targets: Named) -> PyResult<String> {
-        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
-        self.0.work(py, move |own| Ok(json(&own.solver.check_named(&inputs, &targets)?)))
+    fn jacobian_product<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Named,
+        direction: Named,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let (inputs, direction) = (all_taken(inputs)?, all_taken(direction)?);
+        given(py, owned(self.0.work(py, move |own| own.solver.jacobian_product(&inputs, &direction))?))
+    }
+
+    fn hessian_product<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Named,
+        targets: Named,
+        direction: Named,
+    ) -> PyResult<(f32, Bound<'py, PyDict>)> {
+        let (inputs, targets, direction) = (all_taken(inputs)?, all_taken(targets)?, all_taken(direction)?);
+        let product =
+            self.0.work(py, move |own| own.solver.hessian_product(&inputs, &targets, &direction))?;
+        Ok((product.loss(), given(py, product)?))
+    }
+
+    fn check(&self, py: Python, inputs: Named, targets: Named, direction: Option<Named>) -> PyResult<String> {
+        let (inputs, targets, direction) =
+            (all_taken(inputs)?, all_taken(targets)?, direction.map(all_taken).transpose()?);
+        self.0.work(py, move |own| {
+            Ok(json(&match direction {
+                Some(direction) => own.solver.check_products(&inputs, &targets, &direction)?,
+                None => own.solver.check_named(&inputs, &targets)?,
+            }))
+        })
     }
 
     fn repeat(&self, py: Python) -> PyResult<f32> {
@@ -130,6 +159,22 @@ impl Solver {
         });
         given(py, gradients?)
     }
+
+    fn backward_along<'py>(
+        &self,
+        py: Python<'py>,
+        tape: &Tape,
+        seeds: Named,
+        directions: Vec<Named>,
+    ) -> PyResult<(Bound<'py, PyDict>, Bound<'py, PyDict>)> {
+        let (tape, parameters, seeds) = (tape.0.clone(), tape.1.clone(), all_taken(seeds)?);
+        let directions = directions.into_iter().map(all_taken).collect::<PyResult<Vec<_>>>()?;
+        let (tangents, gradients) = self.0.work(py, move |own| {
+            own.send(&parameters)?;
+            own.solver.backward_along(&tape, &seeds, &directions)
+        })?;
+        Ok((given(py, owned(tangents))?, given(py, gradients)?))
+    }
 }
 
 #[pyclass(frozen)]
@@ -152,6 +197,11 @@ impl Predictor {
     fn predict<'py>(&self, py: Python<'py>, inputs: Named) -> PyResult<Bound<'py, PyDict>> {
         let inputs = all_taken(inputs)?;
         given(py, owned(self.0.work(py, move |predictor| predictor.predict_named(&inputs))?))
+    }
+
+    fn normals<'py>(&self, py: Python<'py>, inputs: Named) -> PyResult<Bound<'py, PyDict>> {
+        let inputs = all_taken(inputs)?;
+        given(py, [("normals".to_owned(), self.0.work(py, move |predictor| predictor.normals(inputs))?)])
     }
 }
 

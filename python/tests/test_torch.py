@@ -193,7 +193,7 @@ def test_the_back_end_of_torch_compile(device):
                 {str(name).removeprefix("_orig_mod."): y for name, y in got.items()},
                 {str(name): y for name, y in own.items()},
             )
-    assert "_Sweeps" in type(fast(x).grad_fn).__name__
+    assert "Sweeps" in type(fast(x).grad_fn).__name__
 
 
 def test_a_trainer_takes_a_module_and_gives_its_state_dict(device):

@@ -111,6 +111,11 @@ impl Device {
         self.gpu.as_ref().map_or(usize::MAX, |gpu| gpu.target().binding_limit)
     }
 
+    /// The most elements for one loop over a part of a slot. Half a binding leaves room for its alignment.
+    pub(crate) fn span(&self) -> usize {
+        self.binding_limit() / 8 * 4
+    }
+
     fn open(adapter: &wgpu::Adapter) -> Result<Self> {
         pollster::block_on(Gpu::open(adapter)).map(Self::on)
     }

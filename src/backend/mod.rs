@@ -9,5 +9,6 @@ mod names;
 mod pitch;
 pub(crate) mod plan;
 pub(crate) mod reference;
+pub(crate) mod selection;
 pub(crate) mod sizing;
 pub(crate) mod store;

@@ -27,7 +27,7 @@ pub struct DataFlags {
     /// A column of the input table to leave out, such as a name or an ID; can be repeated
     #[arg(long, value_name = "NAME")]
     ignore_column: Vec<String>,
-    /// mse, l1, huber, cross-entropy or bce; the last two take logits
+    /// mse, l1 or huber; cross-entropy or bce, on logits; relative-l1, relative-l2, relative-l2-luminance, mape or smape
     #[arg(long, value_name = "NAME", required = true)]
     loss: Option<Loss>,
     #[command(flatten)]

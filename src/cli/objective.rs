@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use nilgrad::fit::{ModelSource, Task};
-use nilgrad::{Mode, Options};
+use nilgrad::{Mode, NormalLoss, Options};
 
 use crate::optimizer::{not_negative, share};
 use crate::report::notice;
@@ -32,6 +32,20 @@ pub struct ObjectiveFlags {
     /// A weight for each class in their order, or balanced, which makes rare classes count as much as common ones
     #[arg(long, value_name = "F,F,…", value_parser = parse_weights)]
     class_weights: Option<ClassWeights>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Loss")]
+pub struct EikonalFlags {
+    /// Add this weight times the mean of (‖∂y/∂x‖ − 1)², for each row's input x and first output value y
+    #[arg(long, value_name = "WEIGHT", value_parser = not_negative, allow_negative_numbers = true)]
+    eikonal: Option<f64>,
+}
+
+impl EikonalFlags {
+    pub fn loss(&self) -> Option<NormalLoss> {
+        self.eikonal.map(NormalLoss::Eikonal)
+    }
 }
 
 fn parse_weights(text: &str) -> Result<ClassWeights, &'static str> {

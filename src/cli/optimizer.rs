@@ -49,6 +49,9 @@ pub struct OptimizerFlags {
     /// Measure and save an exponential average of the weights with this decay, such as 0.999; the first weights have no part in it
     #[arg(long, value_name = "DECAY", value_parser = share, allow_negative_numbers = true)]
     ema: Option<f64>,
+    /// In embeddings and hash grids, update only the entries that a batch has reached
+    #[arg(long)]
+    sparse: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -95,6 +98,7 @@ impl OptimizerFlags {
         training.momentum = self.momentum.unwrap_or(training.momentum);
         training.weight_decay = self.weight_decay.unwrap_or(training.weight_decay);
         (training.clip_norm, training.warmup_steps, training.average) = (self.clip, self.warmup, self.ema);
+        training.sparse = self.sparse;
         for GroupFlag { pattern, lr, decay } in &self.group {
             let mut group = ParameterGroup::new(pattern);
             (group.rate_factor, group.weight_decay) = (lr.map_or(1.0, |lr| lr / self.lr), *decay);

@@ -90,6 +90,8 @@ fn summary(audit: &Audit) -> Result<String> {
             ("amplification_largest_found", &|_| number(gain.and_then(|gain| gain.largest_found))),
             ("attributions_output_change", &|_| number(attributions.map(|all| all.output_change))),
             ("attributions_gap", &|_| number(attributions.map(|all| all.gap))),
+            ("largest_eigenvalue", &|a| number(a.curvature.as_ref().map(|own| own.largest_eigenvalue))),
+            ("stable_rate", &|a| number(a.curvature.as_ref().and_then(|own| own.stable_rate))),
         ],
     )
 }

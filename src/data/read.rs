@@ -11,7 +11,7 @@ use super::bytes::{GZIP, load, split_name};
 use super::messages::{DataFile, Notices, listed, typed};
 use super::tables::layout;
 use super::tables::table::Table;
-use crate::base::{self, Array};
+use crate::base::{self, Array, Arrays};
 
 /// What a data file holds.
 #[derive(Debug)]
@@ -35,6 +35,21 @@ impl Data {
 pub fn parse_array(bytes: &[u8], name: &str, notices: &Notices) -> base::Result<Array> {
     let data = parse(bytes, None, &DataFile::new(name, notices)).context(name.to_owned());
     data.and_then(Data::into_array).map_err(typed)
+}
+
+/// Every array of an `.npz` or safetensors file, under its name.
+pub fn read_arrays(path: &Path, notices: &Notices) -> base::Result<Arrays> {
+    let (source, bytes) = (DataFile::new(path.display(), notices), load(path).map_err(typed)?);
+    let read = || {
+        let bytes = unpacked(&bytes)?;
+        let names = archive::names(&bytes);
+        ensure!(!names.is_empty(), "it has no named arrays, as .npz and safetensors files do");
+        names
+            .into_iter()
+            .map(|name| Ok((name.clone(), parse_unpacked(&bytes, Some(&name), &source)?.into_array()?)))
+            .collect::<Result<Arrays>>()
+    };
+    read().with_context(|| source.to_string()).map_err(typed)
 }
 
 /// Reads a data file. `FILE:NAME` chooses one array of an `.npz` or safetensors file.

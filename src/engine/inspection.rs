@@ -38,7 +38,7 @@ impl Inspection {
     /// Schedules and plans.
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
         let target = Target::plain(AdapterClass::Discrete);
-        let StepProgram { system, program } = StepProgram::new(
+        let StepProgram { system, program, .. } = StepProgram::new(
             options,
             &Key::usual(&model.in_mode(options.mode)?, options)?,
             target.binding_limit,

@@ -1,16 +1,20 @@
 //! What to differentiate, and how.
 
+use std::sync::Arc;
+
 use wildmatch::WildMatch;
 
 use crate::backend::plan::AdapterClass;
 use crate::backend::sizing::Constraints;
-use crate::base::{Array, Error, Result};
+use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::variants::Key;
 use crate::graph::{Graph, Mode, NodeId};
 use crate::program::Writer;
 use crate::program::precision::Precision;
+use crate::system::batch::Batch;
 use crate::system::criterion::Criterion;
 use crate::system::loss::Loss;
+use crate::system::normals::{self, NormalLoss};
 use crate::system::sweeps::Schedule;
 use crate::system::{Request, System};
 
@@ -52,11 +56,25 @@ pub struct Options {
     pub label_smoothing: f64,
     /// Likewise, a weight for each class, of which bce has two. With none, all count alike.
     pub class_weights: Vec<f64>,
+    /// Whether each row's loss is multiplied by a weight before the mean is taken. The targets then hold those under
+    /// [`Options::ROW_WEIGHTS`].
+    pub row_weights: bool,
+    /// Adds a loss on the normals. The rows' weights do not apply to it, and an evaluation leaves it out.
+    pub normal_loss: Option<NormalLoss>,
+    /// Whether a [`Predictor`](crate::Predictor) computes the normals too.
+    pub normals: bool,
+    /// On by default. Without them, a solver gives the inputs' gradients alone, for about half the work of the sweeps.
+    pub parameter_gradients: bool,
     /// See [`Criterion::units`].
     pub(crate) units: Option<Array>,
 }
 
 impl Options {
+    /// Among the targets, the name of the [rows' weights](Self::row_weights). Without them, each is 1.
+    pub const ROW_WEIGHTS: &str = "row weights";
+    /// Likewise that of ∂loss/∂normals, for [`NormalLoss::Gradient`].
+    pub const NORMAL_GRADIENT: &str = "normal gradient";
+
     /// All parameters' gradients of `loss`, for batches of up to `batch` rows.
     pub fn new(loss: Loss, batch: usize) -> Self {
         Self {
@@ -75,6 +93,10 @@ impl Options {
             seed: 0,
             label_smoothing: 0.0,
             class_weights: Vec::new(),
+            row_weights: false,
+            normal_loss: None,
+            normals: false,
+            parameter_gradients: true,
             units: None,
         }
     }
@@ -87,9 +109,56 @@ impl Options {
             Self { terms: Some(_), schedule: Some(Schedule::Substitution), .. } => {
                 "only the neumann schedule has terms to cut; substitution always gives the full gradient"
             }
+            Self { normal_loss: Some(NormalLoss::Eikonal(weight)), .. } if !(0.0..1e30).contains(weight) => {
+                "the weight of the eikonal loss must be 0 or more"
+            }
+            Self { normal_loss: Some(_), .. } | Self { normals: true, .. } => return self.allow_tangents(),
             _ => return Ok(()),
         };
         Err(Error::Options(objection.to_owned()))
+    }
+
+    pub(crate) fn allow_tangents(&self) -> Result<()> {
+        let objection = match self {
+            Self { terms: Some(_), .. } => "need the whole series, so its terms cannot be cut",
+            Self { precision: Precision::Mixed, .. } => "need the precision f32",
+            _ => return Ok(()),
+        };
+        Err(Error::Options(format!("normals and second derivatives {objection}")))
+    }
+
+    /// Checks the targets, and whatever else these options expect among them.
+    pub(crate) fn accept(&self, graph: Arc<Graph>, inputs: Vec<Array>, given: &Arrays) -> Result<Batch> {
+        let has_gradient = self.normal_loss == Some(NormalLoss::Gradient);
+        let is_other = |name: &str| {
+            self.row_weights && name == Self::ROW_WEIGHTS || has_gradient && name == Self::NORMAL_GRADIENT
+        };
+        let targets =
+            given.iter().filter(|(name, _)| !is_other(name)).map(|(name, array)| (name, array.clone()));
+        let mut batch = Batch::new(graph.clone(), self.loss, inputs, &targets.collect())?;
+        if self.row_weights {
+            let rows = graph.fixed_batch.unwrap_or(1);
+            let ones = Array::from_fn([rows * batch.rows], |_| 1.0);
+            batch.add("the rows' weights", given.get(Self::ROW_WEIGHTS).unwrap_or(&ones), (&[rows], true))?;
+        }
+        if has_gradient {
+            let missing = || {
+                Error::Data(format!(
+                    "the targets lack \"{}\", which is ∂loss/∂normals",
+                    Self::NORMAL_GRADIENT
+                ))
+            };
+            let (gradient, input) =
+                (given.get(Self::NORMAL_GRADIENT).ok_or_else(missing)?, normals::source(&graph)?);
+            batch.add("the normals' gradient", gradient, (&graph.nodes[input].shape, true))?;
+        }
+        Ok(batch)
+    }
+
+    /// Those that compute the outputs as these do, and no gradient.
+    pub(crate) fn for_outputs(&self) -> Self {
+        let &Self { mode, seed, .. } = self;
+        Self { mode, seed, parameter_gradients: false, ..Self::new(Loss::OutputGradient, self.batch) }
     }
 
     /// The part that concerns the device.
@@ -99,23 +168,33 @@ impl Options {
     }
 
     /// Sets up the system that these options ask for, on a device that binds up to `limit` elements at a time.
-    pub(crate) fn system(&self, w: &mut Writer, Key { graph, goals }: &Key, limit: usize) -> Result<System> {
+    pub(crate) fn system(
+        &self,
+        w: &mut Writer,
+        Key { graph, goals, along }: &Key,
+        limit: usize,
+    ) -> Result<System> {
         self.validate()?;
-        let (&Self { loss, schedule, terms, input_gradient, precision, seed, .. }, goals) =
-            (self, goals.clone());
-        let (weights, units) = (self.class_weights.clone(), self.units.clone());
+        let own = &if along.outputs_only { self.for_outputs() } else { self.clone() };
+        let &Self {
+            loss, schedule, terms, input_gradient, precision, seed, row_weights, normal_loss, ..
+        } = own;
+        let (weights, units) = (own.class_weights.clone(), own.units.clone());
         System::new(
             w,
             graph.cut_to(limit)?,
             &Request {
-                criterion: Criterion { loss, smoothing: self.label_smoothing, weights, units },
+                criterion: Criterion { loss, smoothing: own.label_smoothing, weights, units },
                 seed,
-                goals,
+                goals: goals.clone(),
                 schedule,
                 terms,
-                parameters: self.wanted(graph)?,
+                parameters: own.wanted(graph)?,
                 input_gradient,
                 precision,
+                row_weights,
+                normal_loss,
+                directions: along.directions.clone(),
             },
         )
     }
@@ -145,7 +224,10 @@ impl Options {
                     .copied()
                     .unwrap_or(!parameter.values.shape().is_empty());
             let named = patterns.iter().any(|pattern| pattern.matches(&parameter.name));
-            if (by_default || named) && in_reach.as_ref().is_none_or(|in_reach| in_reach[node]) {
+            if self.parameter_gradients
+                && (by_default || named)
+                && in_reach.as_ref().is_none_or(|in_reach| in_reach[node])
+            {
                 wanted.push(number);
             }
         }

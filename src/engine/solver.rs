@@ -6,14 +6,16 @@ use crate::backend::store::Store;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
+use crate::engine::sums::Sums;
 use crate::engine::variants::{Key, Variant, Variants};
 use crate::model::Model;
-use crate::program::{Location, Program, SlotId, Writer};
+use crate::program::{Location, Program, Writer};
 use crate::system::System;
 use crate::system::batch::Batch;
 use crate::system::noise::RANGE;
-use crate::system::ports::{Piece, pieces};
+use crate::system::ports::pieces;
 use crate::system::scaling::MOST_HALVINGS;
+use crate::system::totals::Totals;
 
 /// A model compiled for a device: it solves (I − B) X* = G for any batch, and gives the gradients.
 ///
@@ -25,6 +27,8 @@ pub struct Solver {
     pub(super) batches: u64,
     /// The serial of the tape whose forward pass alone has just run, so that its activations are on the device.
     pub(super) live: Option<u64>,
+    /// Whether an app has had a recorder, through which it can write weights that the host has not seen.
+    pub(super) has_recorded: bool,
 }
 
 /// The program of one step.
@@ -32,6 +36,8 @@ pub(crate) struct StepProgram {
     pub system: System,
     /// Before pruning, since the check needs instructions that a step does not.
     pub program: Program,
+    /// Where an app records a batch in pieces. The host adds its own pieces up in `f64`.
+    pub totals: Option<Totals>,
 }
 
 impl StepProgram {
@@ -39,7 +45,7 @@ impl StepProgram {
         let mut w = Writer::new();
         let system = options.system(&mut w, key, binding_limit)?;
         system.step(&mut w);
-        Ok(Self { system, program: w.program })
+        Ok(Self { system, program: w.program, totals: None })
     }
 
     pub(super) fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
@@ -54,8 +60,14 @@ impl StepProgram {
             own.clone_from(present);
         }
         let rows = key.graph.rows_for(options.batch);
-        let executable =
-            Executable::new(store, &step.program.clone().pruned(&[]), rows, options.constraints())?;
+        let (mut program, constraints) = (step.program.clone().pruned(&[]), options.constraints());
+        let can_record = variants.first().is_none() && store.device.gpu.as_ref().is_some_and(|gpu| gpu.lent);
+        if can_record && Executable::capacity_for(&store.device, &program, rows, constraints)? < rows {
+            let mut w = Writer::after(program);
+            step.totals = Some(Totals::write(&mut w, &step.system, store.device.span(), false));
+            program = w.program;
+        }
+        let executable = Executable::new(store, &program, rows, constraints)?;
         Ok((step, executable))
     }
 }
@@ -124,6 +136,7 @@ impl Solver {
             last: None,
             batches: 0,
             live: None,
+            has_recorded: false,
         })
     }
 
@@ -138,18 +151,21 @@ impl Solver {
     pub fn gradients_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Gradients> {
         let batch = self.variants.batch(inputs, targets)?;
         self.batches += 1;
-        self.solve_rounded(&batch)
+        Ok(self.solve_rounded(&batch)?.1)
     }
 
-    pub(super) fn solve_rounded(&mut self, batch: &Batch) -> Result<Gradients> {
+    /// The outputs' tangents, if the batch has a direction, and the gradients.
+    pub(crate) fn solve_rounded(&mut self, batch: &Batch) -> Result<(Arrays, Gradients)> {
         let sums = self.solve(batch)?;
         let round = |(name, shape, values): (&str, Vec<usize>, Option<&[f64]>)| {
             (name.to_owned(), Array::from_fn(shape, |at| values.map_or(0.0, |values| values[at] as f32)))
         };
-        Ok(Gradients {
-            loss: sums.loss as f32,
-            tensors: sums.tensors(&self.variants.current().code.system, batch.rows).map(round).collect(),
-        })
+        let system = &self.variants.current().code.system;
+        let tensors = sums.tensors(system, batch.rows).map(round).collect();
+        Ok((
+            sums.outputs(system, batch.rows).map(round).collect(),
+            Gradients { loss: sums.loss as f32, tensors },
+        ))
     }
 
     /// Runs the last batch again, and reads back the loss alone. This is the step that
@@ -171,16 +187,35 @@ impl Solver {
 
     /// Gives a parameter new values, with no new compilation.
     pub fn set_parameter(&mut self, name: &str, values: Array) -> Result<()> {
-        let location = self.variants.current().code.system.parameter_location(name, &values)?;
+        let System { graph, weights, .. } = &self.variants.current().code.system;
+        let (_, location) = weights.replaceable(graph, name, &values)?;
         self.live = None;
+        self.remember(location, &values);
+        self.variants.current_mut().executable.write(location, values.values())
+    }
+
+    /// Keeps a parameter's values on the host, for the check.
+    fn remember(&mut self, location: Location, values: &Array) {
         let contents = self.variants.iter_mut().flat_map(|variant| &mut variant.code.program.contents);
         contents.filter(|(place, _)| *place == location).for_each(|(_, old)| *old = values.clone());
-        self.variants.current_mut().executable.write(location, values.values())
+    }
+
+    pub(super) fn fetch_written_weights(&mut self) -> Result<()> {
+        let Variant { code: StepProgram { program, .. }, executable, .. } = self.variants.current_mut();
+        let stored = program
+            .contents
+            .iter()
+            .filter(|(at, _)| self.has_recorded && program.shared.contains_key(&at.slot));
+        let places = Vec::from_iter(stored.map(|(at, values)| (*at, values.shape().to_vec())));
+        for ((location, _), values) in places.iter().zip(executable.read_arrays(&places)?) {
+            self.remember(*location, &values);
+        }
+        Ok(())
     }
 
     /// The size of the work, at the lengths of the last batch.
     pub fn statistics(&self) -> Statistics {
-        let Variant { code: StepProgram { system, program }, executable, .. } = self.variants.current();
+        let Variant { code: StepProgram { system, program, .. }, executable, .. } = self.variants.current();
         let (program, dispatches) = (program.clone().pruned(&[]), executable.dispatches(system.phases()));
         Statistics::new(system, &program, executable.capacity(), dispatches, executable.bytes())
     }
@@ -194,7 +229,7 @@ impl Solver {
         batch.require_labels()?;
         (self.last, self.live) = (None, None);
         let step = self.noise_step();
-        let Variant { code: StepProgram { system, program }, executable, .. } =
+        let Variant { code: StepProgram { system, program, .. }, executable, .. } =
             self.variants.select(Key::of(batch), (&batch.inputs, batch.rows), StepProgram::compile)?;
         system.require_statistics(batch.rows, executable.capacity())?;
         system.ports.noise.iter().try_for_each(|noise| executable.write(noise.step, &[step]))?;
@@ -208,7 +243,8 @@ impl Solver {
                 sums.add(system, program, &piece, |location, len| executable.read(location, len))?;
             }
             if system.scale.is_none() || halvings >= MOST_HALVINGS || !sums.overflows() {
-                break Sums { halvings, ..sums };
+                sums.halvings = halvings;
+                break sums;
             }
             halvings += 4.0;
         };
@@ -217,72 +253,6 @@ impl Solver {
         }
         self.last = Some(batch.clone());
         Ok(sums)
-    }
-}
-
-/// A step's results, added up over the pieces of a batch.
-#[derive(Default)]
-pub(crate) struct Sums {
-    pub loss: f64,
-    /// Those of the loss scale that they were found with.
-    pub halvings: f32,
-    banks: Vec<Vec<f64>>,
-    inputs: Vec<Vec<f64>>,
-}
-
-impl Sums {
-    /// Whether a gradient is not finite, though the loss is.
-    fn overflows(&self) -> bool {
-        self.loss.is_finite()
-            && !self.banks.iter().chain(&self.inputs).flatten().all(|value| value.is_finite())
-    }
-
-    pub fn add<T: Into<f64>>(
-        &mut self,
-        system: &System,
-        program: &Program,
-        piece: &Piece,
-        mut read: impl FnMut(Location, usize) -> Result<Vec<T>>,
-    ) -> Result<()> {
-        self.loss += read(system.loss, 1)?.into_iter().map(T::into).sum::<f64>();
-        self.banks.resize(system.gradients.len(), Vec::new());
-        self.inputs.resize(system.input_gradients.len(), Vec::new());
-        // A piece's rows follow those before it, and what the rows share is summed.
-        let mut add = |sums: &mut Vec<f64>, slot: SlotId| -> Result<()> {
-            let (size, len) = (program.slots[slot], program.slots[slot].for_rows(piece.rows.here));
-            let first = if size.batched { piece.first * size.len } else { 0 };
-            sums.resize(first + len, 0.0);
-            sums[first..]
-                .iter_mut()
-                .zip(read(Location::start(slot), len)?)
-                .for_each(|(sum, value)| *sum += value.into());
-            Ok(())
-        };
-        self.banks.iter_mut().zip(&system.gradients).try_for_each(|(sums, &slot)| add(sums, slot))?;
-        self.inputs
-            .iter_mut()
-            .zip(&system.input_gradients)
-            .try_for_each(|(sums, (_, port))| add(sums, port.slot))
-    }
-
-    /// Each wanted gradient's name, shape and values. One that no kept path reaches has none: it is zero.
-    pub fn tensors<'a>(
-        &'a self,
-        system: &'a System,
-        rows: usize,
-    ) -> impl Iterator<Item = (&'a str, Vec<usize>, Option<&'a [f64]>)> {
-        let parameters = system.wanted.iter().map(move |wanted| {
-            let node = &system.graph.nodes[wanted.node];
-            let values = wanted.gradient.and_then(|location| {
-                let bank = &self.banks[system.gradients.iter().position(|&slot| slot == location.slot)?];
-                Some(&bank[location.offset..][..node.shape.iter().product()])
-            });
-            (&node.name[..], node.shape.clone(), values)
-        });
-        let inputs = system.input_gradients.iter().zip(&self.inputs);
-        parameters.chain(inputs.map(move |((node, port), values)| {
-            (&system.graph.nodes[*node].name[..], port.shape(rows), Some(&values[..]))
-        }))
     }
 }
 

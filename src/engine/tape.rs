@@ -23,7 +23,7 @@ pub struct Tape {
     serial: u64,
 }
 
-fn every_output(graph: &Graph) -> Vec<Goal> {
+pub(super) fn every_output(graph: &Graph) -> Vec<Goal> {
     (0..graph.outputs.len()).map(|output| Goal { output, form: Form::Values }).collect()
 }
 
@@ -42,7 +42,7 @@ impl Solver {
         require_own_loss(options)?;
         let model = model.in_mode(options.mode)?.bound_to(inputs)?;
         let graph = model.graph_for(&model.shapes_of(&model.arrange(inputs)?)?)?;
-        Self::for_key(device, Some(model), options, Key { goals: every_output(&graph), graph })
+        Self::for_key(device, Some(model), options, Key::new(graph.clone(), every_output(&graph)))
     }
 
     /// Every output under its name, and the tape for their gradients. The loss must be [`Loss::OutputGradient`].
@@ -57,7 +57,7 @@ impl Solver {
         let (graph, arranged) = self.variants.graph_for(inputs)?;
         let rows = accept_inputs(&graph, &arranged)?;
         (self.last, self.live, self.batches) = (None, None, step.saturating_add(1));
-        let (step, key) = (self.noise_step(), Key { goals: every_output(&graph), graph: graph.clone() });
+        let (step, key) = (self.noise_step(), Key::new(graph.clone(), every_output(&graph)));
         let Variant { code: StepProgram { system, .. }, executable, .. } =
             self.variants.select(key, (&arranged, rows), StepProgram::compile)?;
         system.require_statistics(rows, executable.capacity())?;
@@ -99,10 +99,27 @@ impl Solver {
         if self.live.take() == Some(tape.serial) && batch.goals.len() == batch.graph.outputs.len() {
             return self.go_on(&batch);
         }
+        Ok(self.replay(tape, &batch)?.1)
+    }
+
+    /// The derivatives of a tape's outputs, and of what [`backward`](Self::backward) gives, along each of up to
+    /// three `directions` in turn. With one, those are the [Jacobian's](Self::jacobian_product) and the
+    /// [Hessian's](Self::hessian_product) products. The outputs are those that have a gradient here.
+    pub fn backward_along(
+        &mut self,
+        tape: &Tape,
+        output_gradients: &Arrays,
+        directions: &[Arrays],
+    ) -> Result<(Arrays, Gradients)> {
+        let batch = self.moved(self.variants.batch(&tape.inputs, output_gradients)?, directions)?;
+        self.replay(tape, &batch)
+    }
+
+    fn replay(&mut self, tape: &Tape, batch: &Batch) -> Result<(Arrays, Gradients)> {
         let batches = std::mem::replace(&mut self.batches, tape.number);
-        let gradients = self.solve_rounded(&batch);
+        let results = self.solve_rounded(batch);
         self.batches = batches;
-        gradients
+        results
     }
 
     /// Runs the phases after the forward pass.

@@ -66,7 +66,7 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn plan(&self, target: Target, choices: &Choices) -> Result<Plan> {
-        let (StepProgram { system, program }, options) =
+        let (StepProgram { system, program, .. }, options) =
             (&self.solver.variants.current().code, &self.solver.variants.options);
         sizing::plan(
             &program.clone().pruned(&[]),

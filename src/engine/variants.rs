@@ -12,6 +12,7 @@ use crate::engine::options::Options;
 use crate::graph::Graph;
 use crate::model::Model;
 use crate::system::batch::Batch;
+use crate::system::directions::Along;
 use crate::system::loss::Goal;
 
 /// Without a memory limit, the bytes that variants which are not in use may keep, the first one apart.
@@ -22,22 +23,27 @@ const SPARE_ROOM: usize = 2 << 30;
 pub(crate) struct Key {
     pub graph: Arc<Graph>,
     pub goals: Vec<Goal>,
+    pub along: Along,
 }
 
 impl Key {
+    pub fn new(graph: Arc<Graph>, goals: Vec<Goal>) -> Self {
+        Self { graph, goals, along: Along::default() }
+    }
+
     /// For a model at its own lengths, before any data has been seen.
     pub fn usual(model: &Model, options: &Options) -> Result<Self> {
         options.validate()?;
         let graph = model.graph(options.batch)?;
-        Ok(Self { goals: options.loss.usual_goals(&graph)?, graph })
+        Ok(Self::new(graph.clone(), options.loss.usual_goals(&graph)?))
     }
 
     pub fn of(batch: &Batch) -> Self {
-        Self { graph: batch.graph.clone(), goals: batch.goals.clone() }
+        Self { graph: batch.graph.clone(), goals: batch.goals.clone(), along: batch.along.clone() }
     }
 
     fn matches(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.graph, &other.graph) && self.goals == other.goals
+        Arc::ptr_eq(&self.graph, &other.graph) && self.goals == other.goals && self.along == other.along
     }
 }
 
@@ -51,7 +57,7 @@ impl Model {
     ) -> Result<(Self, Batch)> {
         let (model, inputs) = (self.in_mode(options.mode)?.bound_to(inputs)?, self.arrange(inputs)?);
         let graph = model.graph_for(&model.shapes_of(&inputs)?)?;
-        Ok((model, Batch::new(graph, options.loss, inputs, targets)?))
+        Ok((model, options.accept(graph, inputs, targets)?))
     }
 }
 
@@ -115,7 +121,7 @@ impl<T> Variants<T> {
 
     pub fn batch(&self, inputs: &Arrays, targets: &Arrays) -> Result<Batch> {
         let (graph, inputs) = self.graph_for(inputs)?;
-        Batch::new(graph, self.options.loss, inputs, targets)
+        self.options.accept(graph, inputs, targets)
     }
 
     /// Makes the variant with this key the current one, if there is one.

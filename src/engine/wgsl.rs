@@ -1,13 +1,13 @@
 //! A model as a WGSL function, for an app's own shader.
 
-use crate::backend::plan;
+use half::f16;
+
+use crate::backend::plan::{self, Export};
 use crate::base::{Error, Result};
-use crate::engine::options::Options;
 use crate::engine::predictor::Inference;
 use crate::graph::{Graph, NodeId};
 use crate::model::Model;
 use crate::program::Writer;
-use crate::system::loss::Loss;
 use crate::system::ports::Port;
 use crate::system::weights::{Weights, padded_len};
 
@@ -20,24 +20,40 @@ pub struct Wgsl {
     /// What the storage buffer must hold: the parameters in the model's order, each padded to a
     /// multiple of four numbers.
     pub weights: Vec<f32>,
+    half: bool,
+}
+
+impl Wgsl {
+    /// The storage buffer's bytes: the weights as they are, or with [`WgslOptions::half`] as f16.
+    pub fn bytes(&self) -> Vec<u8> {
+        match self.half {
+            true => self.weights.iter().flat_map(|&weight| f16::from_f32(weight).to_le_bytes()).collect(),
+            false => self.weights.iter().flat_map(|weight| weight.to_le_bytes()).collect(),
+        }
+    }
+}
+
+/// What [`Model::to_wgsl_with`] adds. Start from the default, which is nothing.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct WgslOptions {
+    /// A second function, `normal`: the gradient of the first output value with respect to the input.
+    pub normals: bool,
+    /// The weights are rounded to f16, and the buffer holds [`Wgsl::bytes`]. The device needs no feature for that.
+    pub half: bool,
 }
 
 /// The parameters in the buffer of an exported function, each with its offset; and the buffer's length.
-pub(crate) fn layout(graph: &Graph) -> Result<(Vec<(NodeId, usize)>, usize)> {
+pub(crate) fn layout(graph: &Graph) -> (Vec<(NodeId, usize)>, usize) {
     let mut end = 0;
     let place = |node: NodeId| {
         let start = end;
         end += padded_len(&graph.nodes[node].shape);
         (node, start)
     };
-    let nodes = graph.parameter_nodes();
-    let places = Options::new(Loss::Mse, 1)
-        .wanted(graph)?
-        .into_iter()
-        .map(|number| nodes[number])
-        .map(place)
-        .collect();
-    Ok((places, end.max(4)))
+    let nodes = graph.parameter_nodes().into_iter().filter(|&node| !graph.nodes[node].shape.is_empty());
+    let places = nodes.map(place).collect();
+    (places, end.max(4))
 }
 
 impl Model {
@@ -57,6 +73,11 @@ impl Model {
     /// # Ok::<(), nilgrad::Error>(())
     /// ```
     pub fn to_wgsl(&self, prefix: &str, group: u32, binding: u32) -> Result<Wgsl> {
+        self.to_wgsl_with(prefix, group, binding, WgslOptions::default())
+    }
+
+    /// The same with normals, or with the weights in f16.
+    pub fn to_wgsl_with(&self, prefix: &str, group: u32, binding: u32, options: WgslOptions) -> Result<Wgsl> {
         let is_name = prefix.starts_with(|c: char| c.is_ascii_alphabetic())
             && prefix.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         if !is_name {
@@ -70,7 +91,7 @@ impl Model {
                 "an exported function has one input and one output, and the model has more".to_owned(),
             ));
         }
-        let (_, len) = layout(&graph)?;
+        let (_, len) = layout(&graph);
         let mut w = Writer::new();
         let stored = Weights::new(&mut w.program, &graph);
         if stored.banks.len() > 1 {
@@ -79,12 +100,32 @@ impl Model {
                 4 * len
             )));
         }
-        let inputs = Port::for_inputs(&mut w, &graph);
-        let inference = Inference::write(&mut w, &graph, &stored, inputs);
-        let (program, bank) = (w.program.pruned(&[]), stored.banks.first().copied());
-        let ports = [inference.inputs[0].slot, inference.outputs[0].slot];
-        let source = plan::export(&program, ports, bank, prefix, (group, binding))?;
-        let weights = bank.map_or(vec![0.0; len], |bank| program.first_contents(bank));
-        Ok(Wgsl { source, weights })
+        let (inputs, bank, half) =
+            (Port::for_inputs(&mut w, &graph), stored.banks.first().copied(), options.half);
+        let mut functions = Vec::new();
+        for (name, has_normals) in
+            [("forward", false)].into_iter().chain(options.normals.then_some(("normal", true)))
+        {
+            let Inference { outputs, phases, .. } =
+                Inference::write(&mut w, &graph, stored.clone(), inputs.clone(), has_normals)?;
+            functions.push((name, phases.start, outputs[outputs.len() - 1].slot));
+        }
+        let program = w.program.pruned(&[]);
+        let mut weights = bank.map_or(vec![0.0; len], |bank| program.first_contents(bank));
+        if half {
+            let is_too_large = |value: &f32| f16::from_f32(*value).is_infinite();
+            if let Some(own) =
+                graph.parameters.iter().find(|own| own.values.values().iter().any(is_too_large))
+            {
+                return Err(Error::Limit(format!(
+                    "\"{}\" has values beyond 65,504, the largest in f16",
+                    own.name
+                )));
+            }
+            weights.iter_mut().for_each(|weight| *weight = f16::from_f32(*weight).into());
+        }
+        let export =
+            Export { input: inputs[0].slot, functions, weights: bank, half, binding: (group, binding) };
+        Ok(Wgsl { source: plan::export(&program, &export, prefix)?, weights, half })
     }
 }

@@ -82,14 +82,15 @@ impl Picture {
         let colour = mlp(&mut b, grid, &[64, 64], self.channels());
         let mut adam = Training::new(Optimizer::Adam, 0.01);
         (adam.cosine_steps, adam.betas, adam.epsilon) = (Some(steps as u64), [0.9, 0.99], 1e-15);
+        adam.sparse = true;
         let mut trainer =
             Trainer::new(device, &b.finish(colour)?, &Options { loss: Loss::Mse, ..options.clone() }, &adam)?;
 
         let stretch = stretch(device.info(), &trainer.statistics(), options.batch);
+        trainer.load_data(&self.places(self.pixels()), &self.colours())?;
         let mut random = fastrand::Rng::with_seed(seed).fork();
         for step in 1..=steps {
-            let pixels = Vec::from_iter((0..options.batch).map(|_| random.usize(self.pixels())));
-            trainer.step(&self.places(&pixels), &self.colours(&pixels))?;
+            trainer.step_on_sample(options.batch, random.u64(..))?;
             let ends_tenth = 10 * step / steps > 10 * (step - 1) / steps;
             if ends_tenth || step % stretch == 0 {
                 let diverged = || Error::Data(format!("the loss is not finite at step {step}"));
@@ -132,27 +133,24 @@ impl Picture {
     }
 
     /// The centres of these pixels, within the unit square.
-    fn places(&self, pixels: &[usize]) -> Array {
+    fn places(&self, pixels: Range<usize>) -> Array {
         Array::from_fn([pixels.len(), 2], |at| match at % 2 {
-            0 => ((pixels[at / 2] % self.width) as f32 + 0.5) / self.width as f32,
-            _ => ((pixels[at / 2] / self.width) as f32 + 0.5) / self.height as f32,
+            0 => (((pixels.start + at / 2) % self.width) as f32 + 0.5) / self.width as f32,
+            _ => (((pixels.start + at / 2) / self.width) as f32 + 0.5) / self.height as f32,
         })
     }
 
-    /// The samples of these pixels, from 0 to 1.
-    fn colours(&self, pixels: &[usize]) -> Array {
-        let (channels, white) = (self.channels(), self.white());
-        Array::from_fn([pixels.len(), channels], |at| {
-            f32::from(self.samples[pixels[at / channels] * channels + at % channels]) / white
-        })
+    /// The samples of all pixels, from 0 to 1.
+    fn colours(&self) -> Array {
+        let white = self.white();
+        Array::from_fn([self.pixels().len(), self.channels()], |at| f32::from(self.samples[at]) / white)
     }
 
     /// The network's colour for every pixel, rounded as this picture is.
     fn as_learnt_by(&self, trainer: &mut Trainer) -> Result<Self> {
         let (mut samples, white) = (Vec::with_capacity(self.samples.len()), self.white());
         for first in self.pixels().step_by(STRIP) {
-            let strip = Vec::from_iter(self.pixels().skip(first).take(STRIP));
-            let colours = trainer.predict(&self.places(&strip))?;
+            let colours = trainer.predict(&self.places(first..self.pixels().end.min(first + STRIP)))?;
             ensure!(colours.values().iter().all(|value| value.is_finite()), "a learnt colour is not finite");
             samples
                 .extend(colours.values().iter().map(|value| (value.clamp(0.0, 1.0) * white).round() as u16));

@@ -206,6 +206,8 @@ impl<'a> RunPlan<'a> {
             ("--warmup", (training.warmup_steps > 0).then(|| training.warmup_steps.to_string())),
             ("--group", (!groups.is_empty()).then(|| groups.join(" "))),
             ("--ema", training.average.map(|decay| decay.to_string())),
+            ("--sparse", training.sparse.then(|| "given".to_owned())),
+            ("--eikonal", options.normal_loss.map(|loss| format!("{loss:?}"))),
             ("--flip", run.flip.then(|| "given".to_owned())),
             ("--crop", (run.crop > 0).then(|| run.crop.to_string())),
             ("--lora", run.lora_rank.map(|rank| rank.to_string())),

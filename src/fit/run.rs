@@ -120,8 +120,9 @@ impl<'a> Run<'a> {
         let is_ours = task.recipe().is_some()
             || !task.head.is_empty()
             || model.metadata(schema::KEY).is_some() && model.summary().producer.starts_with("nilgrad");
-        options.units =
-            Scaling::units_of(&first.graph).filter(|_| is_ours && !is_version_1 && !classifies(options.loss));
+        options.units = Scaling::units_of(&first.graph).filter(|_| {
+            is_ours && !is_version_1 && !classifies(options.loss) && options.normal_loss.is_none()
+        });
         let trainer = Trainer::for_key(device, &model, &options, &training, Key::of(&first))?;
         let stretch = stretch(device.info(), &trainer.statistics(), options.batch);
         let mut started = Self::with_trainer(plan, trainer, settings, stretch)?;
@@ -390,6 +391,6 @@ fn untrained_loss(data: &Dataset) -> f64 {
         Loss::Mse => deviation * deviation,
         Loss::L1 | Loss::Huber => deviation,
         Loss::CrossEntropy | Loss::Bce => 1.0,
-        Loss::OutputGradient => f64::INFINITY,
+        _ => f64::INFINITY,
     }
 }

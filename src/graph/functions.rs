@@ -16,7 +16,7 @@ pub(crate) static FUNCTIONS: &[Function] = &[
         .gain(Gain::Product).peak(Peak::Product),
     row("Div", |p| p.x / p.y, &[Some(|p| p.g / p.y), Some(|p| -p.g * (p.x / p.y / p.y))]).gain(Gain::Quotient),
     row("Pow", |p| p.x.pow(p.y), &[
-        Some(|p| (p.y.equals(0.0) + p.g.equals(0.0)).select(0.0, p.g * p.y * p.x.pow(p.y - 1.0))),
+        Some(|p| p.y.select(p.g.select(p.g * p.y * p.x.pow(p.y - 1.0), 0.0), 0.0)),
         Some(|p| (p.x.equals(0.0) * p.y.at_least(0.0)).select(0.0, p.g * p.out * p.x.log())),
     ]),
     row("Neg", |p| -p.x, &[Some(|p| -p.g)]).slope(|_| 1.0).peak(Peak::Operand),

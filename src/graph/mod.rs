@@ -66,9 +66,9 @@ pub(crate) enum Op {
     SumPool(Vec<Window>),
     /// The largest of each window. Padding does not count, and a tie's gradient goes to the first.
     MaxPool(Vec<Window>),
-    /// Looks points of the unit square or cube up in a [`grid`] with tables of this size. The
+    /// Looks points of the unit square or cube up in a [`grid`]. The
     /// operands are the points, the tables, and each level's resolution and first entry.
-    HashGrid(usize),
+    HashGrid(grid::Lattice),
     Reshape(Vec<usize>),
     /// Axis `i` of the result is axis `order[i]` of the operand.
     Transpose(Vec<usize>),

@@ -136,7 +136,9 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
         Op::HashGrid(_) => {
             require(!graph.nodes[operands[1]].varies, || "its table depends on the input".to_owned())?;
             match shapes[..] {
-                [[points @ .., 2 | 3], [_, features], [levels, 2]] => [points, &[levels * features]].concat(),
+                [[points @ .., 1..=super::grid::MOST_COORDINATES], [_, features], [levels, 2]] => {
+                    [points, &[levels * features]].concat()
+                }
                 _ => {
                     return Err(format!(
                         "a hash grid cannot look up {x:?} in a table of shape {:?}",

@@ -38,8 +38,8 @@ pub(crate) enum Primitive {
     Binade,
     /// 2 to a whole power from −126 to 127, exactly.
     PowerOfTwo,
-    /// The low 24 bits of the spatial hash of three whole numbers.
-    Hash,
+    /// The low 24 bits of a spatial hash: that so far, and two more whole coordinates from the one of this number on.
+    Hash(usize),
     /// 24 random bits from three whole numbers, each of which changes them all.
     Mix,
     /// The element that lies some strides of this length after the one that the first operand reads.
@@ -47,8 +47,13 @@ pub(crate) enum Primitive {
     Lookup(usize),
 }
 
-/// The factors of [`Primitive::Hash`], from Müller et al. 2022.
-pub(crate) const HASH_FACTORS: [u32; 3] = [1, 2_654_435_761, 805_459_861];
+/// Each coordinate's factor in [`Primitive::Hash`], from Müller et al. 2022 and tiny-cuda-nn.
+pub(crate) const HASH_FACTORS: [u32; 4] = [1, 2_654_435_761, 805_459_861, 3_674_653_429];
+
+/// Those of the three operands of `Primitive::Hash(first)`.
+pub(crate) fn hash_factors(first: usize) -> [u32; 3] {
+    [1, HASH_FACTORS[first], HASH_FACTORS.get(first + 1).copied().unwrap_or(0)]
+}
 
 /// The two multipliers of [`Primitive::Mix`], whose rounds are Wellons's `lowbias32`. `shaders/math.wgsl` has them too.
 pub(crate) const MIX_FACTORS: [u32; 2] = [0x7feb_352d, 0x846c_a68b];
@@ -108,6 +113,10 @@ impl Formula {
 
     /// This formula on other operands, as a part of the one that `beside` is in.
     pub fn replay<'a>(&self, beside: Expr<'a>, operands: &[Expr<'a>]) -> Expr<'a> {
+        self.replay_steps(beside, operands)[self.steps.len() - 1]
+    }
+
+    pub(super) fn replay_steps<'a>(&self, beside: Expr<'a>, operands: &[Expr<'a>]) -> Vec<Expr<'a>> {
         let mut values: Vec<Expr> = Vec::new();
         for &step in &self.steps {
             values.push(match step {
@@ -118,7 +127,7 @@ impl Formula {
                 other => beside.push(other),
             });
         }
-        values[values.len() - 1]
+        values
     }
 
     /// Operand 0 as it is.
@@ -209,8 +218,12 @@ impl<'a> Expr<'a> {
         self.apply(Primitive::Pow, exponent, self)
     }
 
-    pub fn hash(self, second: impl IntoExpr<'a>, third: impl IntoExpr<'a>) -> Self {
-        self.apply(Primitive::Hash, second, third)
+    /// Of a vertex whose first coordinate is `self`.
+    pub fn hash(self, others: &[Self]) -> Self {
+        let pairs = (1..).step_by(2).zip(others.chunks(2));
+        pairs.fold(self, |hash, (first, pair)| {
+            hash.apply(Primitive::Hash(first), pair[0], pair.get(1).copied().unwrap_or(self.constant(0.0)))
+        })
     }
 
     pub fn mix(self, second: impl IntoExpr<'a>, third: impl IntoExpr<'a>) -> Self {

@@ -16,15 +16,29 @@ pub(crate) enum Fold {
     /// many strides further as the second read says. All of the loop's axes count as folded.
     Scatter {
         stride: usize,
-        /// Whether it keeps the largest value, or −∞. Otherwise it adds values, which must lie within ±1:
-        /// a GPU adds them in fixed point, where the order does not matter.
-        max: bool,
+        join: Join,
     },
+}
+
+/// What a scatter makes of the values for one element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Join {
+    /// They must lie within ±1: a GPU adds them in fixed point, where the order does not matter.
+    Sum,
+    /// The largest, or −∞.
+    Max,
+    /// Any one of them. The result lies in a slot, and an element that gets none stays as it is. A step with a
+    /// negative index puts nothing.
+    Put,
 }
 
 impl Fold {
     fn keeps_largest(self) -> bool {
-        matches!(self, Self::Max | Self::Scatter { max: true, .. })
+        matches!(self, Self::Max | Self::Scatter { join: Join::Max, .. })
+    }
+
+    pub fn puts(self) -> bool {
+        matches!(self, Self::Scatter { join: Join::Put, .. })
     }
 
     /// The result of no terms.

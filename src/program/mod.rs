@@ -2,7 +2,7 @@
 //! fuses it into kernels for the GPU.
 //!
 //! Each tensor is written by at most one instruction. Phases run in order. Within one, stored
-//! data that an instruction overwrites is read by that instruction alone, element for element.
+//! data that an instruction overwrites is read only on the way to that result, element for element.
 
 mod contraction;
 pub(crate) mod formula;
@@ -13,6 +13,9 @@ pub(crate) mod precision;
 pub(crate) mod primitives;
 mod read;
 pub(crate) mod real;
+mod scattered;
+mod slopes;
+mod tangents;
 mod view;
 mod writer;
 
@@ -21,8 +24,9 @@ use std::ops::Range;
 
 use crate::base::Array;
 pub(crate) use contraction::Contraction;
-pub(crate) use instr::{Fold, Instr};
+pub(crate) use instr::{Fold, Instr, Join};
 pub(crate) use read::{Linear, Read, steps_inside};
+pub(crate) use scattered::Scattered;
 pub(crate) use view::View;
 pub(crate) use writer::{Over, Writer, common_dims};
 

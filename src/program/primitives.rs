@@ -1,6 +1,6 @@
 //! What each primitive computes on the host. `shaders/` has the same in WGSL.
 
-use super::formula::{Formula, HASH_FACTORS, MIX_FACTORS, Primitive, Step};
+use super::formula::{Formula, MIX_FACTORS, Primitive, Step, hash_factors};
 use super::real::Real;
 
 #[inline(always)]
@@ -43,8 +43,8 @@ pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], out: &m
         Primitive::IsNan => each!(|x, _, _| truth(x.is_nan())),
         Primitive::Binade => each!(|x, _, _| x.through(|x| f64::from_bits(x.to_bits() & 0x7ff << 52))),
         Primitive::PowerOfTwo => each!(|x, _, _| x.through(|x| f64::from_bits(((x + 1023.0) as u64) << 52))),
-        Primitive::Hash => each!(|x, y, z| {
-            let term = |value: T, axis: usize| (value.into() as u32).wrapping_mul(HASH_FACTORS[axis]);
+        Primitive::Hash(first) => each!(|x, y, z| {
+            let term = |value: T, axis: usize| (value.into() as u32).wrapping_mul(hash_factors(first)[axis]);
             T::from(((term(x, 0) ^ term(y, 1) ^ term(z, 2)) & 0xff_ffff) as f32)
         }),
         Primitive::Mix => each!(|x, y, z| {
@@ -58,7 +58,7 @@ pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], out: &m
 }
 
 #[inline(always)]
-fn scramble(bits: u32) -> u32 {
+pub(crate) fn scramble(bits: u32) -> u32 {
     let bits = (bits ^ bits >> 16).wrapping_mul(MIX_FACTORS[0]);
     let bits = (bits ^ bits >> 15).wrapping_mul(MIX_FACTORS[1]);
     bits ^ bits >> 16

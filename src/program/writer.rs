@@ -3,9 +3,13 @@
 //! A result lies in memory as its largest operand does. So a layout that a product has chosen, such as an
 //! image's channels side by side, lasts through the operations after it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Fold, Instr, Kink, Location, Program, Read, Size, SlotId, Tensor, TensorId, View};
+use super::tangents::TangentRule;
+use super::{
+    Fold, Instr, Join, Kink, Location, Program, Read, Scattered, Size, SlotId, Tensor, TensorId, View,
+};
 use crate::base::shape::broadcast;
 use crate::program::formula::{Expr, Formula};
 
@@ -43,15 +47,19 @@ pub(crate) struct Writer {
     pub label: Arc<str>,
     /// The first tensor of the present phase.
     phase_start: TensorId,
+    /// Some results, each with the rule for its tangent, or with the terms that it sums.
+    pub(super) rules: HashMap<TensorId, (View, TangentRule)>,
+    pub(super) scattered: HashMap<TensorId, (View, Scattered)>,
 }
 
 impl Writer {
     pub fn new() -> Self {
-        Self {
-            program: Program { phases: vec![Vec::new()], ..Program::default() },
-            label: "".into(),
-            phase_start: 0,
-        }
+        Self::after(Program { phases: vec![Vec::new()], ..Program::default() })
+    }
+
+    /// Goes on with a program, from its next phase.
+    pub fn after(program: Program) -> Self {
+        Self { program, label: "".into(), phase_start: 0, rules: HashMap::new(), scattered: HashMap::new() }
     }
 
     /// Starts the next phase, and returns its number.
@@ -61,7 +69,7 @@ impl Writer {
         self.program.phases.len() - 1
     }
 
-    fn tensor(&mut self, size: Size, location: Option<Location>) -> TensorId {
+    pub(super) fn tensor(&mut self, size: Size, location: Option<Location>) -> TensorId {
         self.program.tensors.push(Tensor { size, location, label: self.label.clone(), half: false });
         self.program.tensors.len() - 1
     }
@@ -123,7 +131,7 @@ impl Writer {
         self.add(Instr::map(out, vec![size.len], size.batched, formula, Vec::new()));
     }
 
-    fn add(&mut self, instr: Instr) {
+    pub(super) fn add(&mut self, instr: Instr) {
         self.program.phases.last_mut().expect("a program has a phase").push(instr);
     }
 
@@ -136,6 +144,19 @@ impl Writer {
     /// The same values in a tensor of their own, unless they are contiguous already.
     pub fn contiguous(&mut self, view: &View) -> View {
         if view.is_contiguous() { view.clone() } else { View::whole(self.copy(view), &view.dims) }
+    }
+
+    /// The same values in a tensor like the one that `whole` covers: in its order, and with rows if that has them.
+    pub fn laid_like(&mut self, view: &View, whole: &View) -> View {
+        let (view, len) = (view.broadcast(&whole.dims).transposed(&whole.order()), whole.len());
+        let fits = |&tensor: &TensorId| view.is_contiguous() && self.program.tensors[tensor].size.len == len;
+        let mut tensor = view.read.tensor.filter(fits).unwrap_or_else(|| self.copy(&view));
+        if self.is_batched(whole) && !self.is_batched(&view) {
+            let each_row = Read::plain(Some(tensor), vec![0, 1]);
+            tensor = self.tensor(Size::per_row(len), None);
+            self.add(Instr::map(tensor, vec![1, len], true, Formula::identity(), vec![each_row]));
+        }
+        View::laid_out(tensor, &whole.dims, &whole.order())
     }
 
     /// The same values with their padding written out.
@@ -233,10 +254,25 @@ impl Writer {
     /// The transpose of [`Writer::gather`]: folds `values` into a result with `dims`, at `index` along
     /// `over`'s one axis. See [`Fold::Scatter`].
     pub fn scatter(&mut self, dims: &[usize], over: Over, values: &View, index: &View) -> View {
+        self.join(dims, over, if over.fold == Fold::Max { Join::Max } else { Join::Sum }, values, index)
+    }
+
+    /// Replaces the elements at `index` along an axis of the array with `dims` in a slot. See [`Join::Put`].
+    pub fn put(
+        &mut self,
+        (location, dims): (Location, &[usize]),
+        axis: usize,
+        values: &View,
+        index: &View,
+    ) -> View {
+        let result = self.join(dims, Over::sum(&[axis]).and_rows(true), Join::Put, values, index);
+        self.store(&result, location)
+    }
+
+    fn join(&mut self, dims: &[usize], over: Over, join: Join, values: &View, index: &View) -> View {
         let (axis, len) = (over.axes[0], dims.iter().product());
         let places = View::counting(dims, 0, 1);
-        let fold =
-            Fold::Scatter { stride: places.read.at.strides[axis] as usize, max: over.fold == Fold::Max };
+        let fold = Fold::Scatter { stride: places.read.at.strides[axis] as usize, join };
         let views = [values, index, &places.along(axis, 0, 1, 1)];
         let size = Size { len, batched: !over.rows && views.iter().any(|view| self.is_batched(view)) };
         let space = common_dims(&views);

@@ -6,6 +6,7 @@ use crate::base::arrays::titled;
 use crate::base::shape::place_of;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::graph::{Graph, Input, Node};
+use crate::system::directions::Along;
 use crate::system::loss::{Form, Goal, IGNORED, Loss};
 use crate::system::ports::stacked;
 
@@ -18,8 +19,9 @@ pub(crate) struct Batch {
     /// In the graph's order.
     pub inputs: Vec<Array>,
     pub goals: Vec<Goal>,
-    /// For each goal.
+    /// For each goal. Then, where there are any: the rows' weights, ∂loss/∂normals, and the directions' arrays.
     pub targets: Vec<Array>,
+    pub along: Along,
     /// In rows of the graph.
     pub rows: usize,
 }
@@ -42,7 +44,18 @@ impl Batch {
         if goals.is_empty() {
             return Err(Error::Data("no output has a target".to_owned()));
         }
-        Ok(Self { graph, inputs, goals, targets, rows })
+        Ok(Self { graph, inputs, goals, targets, along: Along::default(), rows })
+    }
+
+    /// Adds an array to the targets, if it is finite and has `dims` for each row, or once where not `batched`.
+    pub fn add(&mut self, what: &str, array: &Array, (dims, batched): (&[usize], bool)) -> Result<()> {
+        let expected = stacked(dims, if batched { self.rows } else { 1 });
+        if !alike(array.shape(), &expected) {
+            return Err(Error::Shape { what: what.to_owned(), expected, found: array.shape().to_vec() });
+        }
+        array.require_finite(what)?;
+        self.targets.push(array.clone());
+        Ok(())
     }
 
     /// Refuses a batch whose mean has nothing to go over.

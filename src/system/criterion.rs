@@ -73,14 +73,16 @@ impl Criterion {
             }
             None if self.is_tempered() => self.two_classes(w, [output, target]),
             _ => {
-                let (loss, seed) = self.loss.write(w, form, output, target, scale);
-                let Some(units) = self.load_units(w) else { return (loss, seed) };
+                let (terms, seed) = self.loss.write(w, form, output, target, scale);
+                let Some(units) = self.load_units(w).filter(|_| !self.loss.is_relative()) else {
+                    return (terms, seed);
+                };
                 let seed = w.map(&[&seed, &units, output, target], |v| match self.loss {
                     Loss::Mse => v[0] / v[1] / v[1],
                     Loss::Huber => mean(((v[2] - v[3]) / v[1]).max(-1.0).min(1.0), target.len()) / v[1],
                     _ => v[0] / v[1],
                 });
-                (loss, seed)
+                (terms, seed)
             }
         }
     }
@@ -110,7 +112,7 @@ impl Criterion {
         let smoothed = w.map(&[target], |v| v[0] * (1.0 - self.smoothing) + self.smoothing / 2.0);
         let (pair, count) = ([output, &smoothed], target.len());
         (
-            w.total(&pair, |v| {
+            w.map(&pair, |v| {
                 mean(yes * v[1] * (-v[0]).softplus() + no * (1.0 - v[1]) * v[0].softplus(), count)
             }),
             w.map(&pair, |v| {

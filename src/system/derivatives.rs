@@ -79,8 +79,8 @@ fn derivative(w: &mut Writer, graph: &Graph, forward: &Forward, id: NodeId, numb
             w.map(&[operands[2]], |v| 0.0 * v[0])
         }
         Op::MatMul | Op::Conv { .. } | Op::Expand(_) => sum_to(w, &target.shape, rows, &[g], |v| v[0]),
-        Op::HashGrid(_) if number == 0 => grid::to_points(w, &operands, saved, g),
-        Op::HashGrid(_) => grid::to_table(w, &operands, saved, g),
+        Op::HashGrid(lattice) if number == 0 => grid::to_points(w, &operands, *lattice, saved, g),
+        Op::HashGrid(lattice) => grid::to_table(w, &operands, *lattice, saved, g),
         Op::Reshape(_) => w.reshape(g, &target.shape),
         Op::Transpose(order) => g.untransposed(order),
         Op::Slice(ranges) => ranges

@@ -1,6 +1,6 @@
 //! The forward pass: each operation's value, as instructions.
 
-use super::indexing::{self, resample, scatter_sum, ties};
+use super::indexing::{self, largest, resample, scatter_largest, scatter_sum};
 use super::noise::{Noise, masked};
 use super::norms::{Sample, by_statistics, cancelled_biases};
 use super::ports::Port;
@@ -8,7 +8,7 @@ use super::products::product;
 use super::weights::Weights;
 use super::windows::Sliding;
 use super::{attention, grid};
-use crate::graph::function::Point;
+use crate::graph::function::{Function, Point, Rule};
 use crate::graph::{Graph, Node, Op};
 use crate::program::{Over, View, Writer, common_dims};
 
@@ -106,26 +106,7 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View], training: Option<No
         Op::Input(_) | Op::Parameter(_) | Op::Constant(_) | Op::Statistic(_) => {
             unreachable!("leaves are loaded")
         }
-        Op::Elementwise(function, settings) => {
-            let arity = function.arity();
-            let kink = |w: &mut Writer, views: &[&View]| {
-                let kink = function.kink.as_ref()?;
-                let piece = w.kink(
-                    views,
-                    |v| (kink.piece)(Point::new(v, arity, *settings)),
-                    |v| (kink.distance)(Point::new(v, arity, *settings)),
-                );
-                Some(piece)
-            };
-            if function.passes_no_gradient()
-                && let Some(truth) = kink(w, operands)
-            {
-                return (truth, Vec::new());
-            }
-            let value = w.map(operands, |v| (function.value)(Point::new(v, arity, *settings)));
-            let piece = kink(w, &[operands, &[&value]].concat());
-            return (value, Vec::from_iter(piece));
-        }
+        Op::Elementwise(function, settings) => return elementwise(w, function, *settings, operands),
         Op::MatMul | Op::Conv { .. } => {
             let product = match &node.op {
                 Op::Conv { windows, groups, transposed } => {
@@ -149,17 +130,11 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View], training: Option<No
             scatter_sum(w, &node.shape, (*axis, false), x, &index)
         }
         Op::Scatter { axis, max: true, .. } => {
-            let peaks = w.scatter(&node.shape, Over::max(&[*axis]), x, operands[1]);
-            let own = w.gather(&peaks, *axis, operands[1]);
-            return (peaks, vec![ties(w, x, &own)]);
+            return scatter_largest(w, &node.shape, *axis, [x, operands[1]]);
         }
         Op::Guard(_) => x.clone(),
-        Op::Max(axes) => {
-            let peak = w.fold(Over::max(axes), &[x], |v| v[0]);
-            let ties = ties(w, x, &peak);
-            return (peak, vec![ties]);
-        }
-        Op::HashGrid(table_size) => return grid::forward(w, operands, *table_size, &node.shape),
+        Op::Max(axes) => return largest(w, x, axes),
+        Op::HashGrid(lattice) => return grid::forward(w, operands, *lattice, &node.shape),
         Op::SumPool(windows) => Sliding::by_channel(windows, x).sums(w, x),
         Op::MaxPool(windows) => return Sliding::by_channel(windows, x).peaks(w, x),
         Op::Reshape(shape) => w.reshape(x, shape),
@@ -201,6 +176,47 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View], training: Option<No
         }
     };
     (value, Vec::new())
+}
+
+/// A function's value, and its piece if it has a kink.
+fn elementwise(
+    w: &mut Writer,
+    function: &'static Function,
+    settings: [f64; 2],
+    operands: &[&View],
+) -> (View, Vec<View>) {
+    let arity = function.arity();
+    let kink = |w: &mut Writer, views: &[&View]| {
+        let kink = function.kink.as_ref()?;
+        let piece = w.kink(
+            views,
+            |v| (kink.piece)(Point::new(v, arity, settings)),
+            |v| (kink.distance)(Point::new(v, arity, settings)),
+        );
+        Some(piece)
+    };
+    if function.passes_no_gradient()
+        && let Some(truth) = kink(w, operands)
+    {
+        w.set_tangent(&truth, |_, _| None);
+        return (truth, Vec::new());
+    }
+    let value = w.compute(Over::sum(&[]), operands, |v| (function.value)(Point::new(v, arity, settings)));
+    let piece = kink(w, &[operands, &[&value]].concat());
+    // Its Jacobians are diagonal, so the rules that pull a gradient back also push a tangent on.
+    let point = [operands, &[&value, piece.as_ref().unwrap_or(&value)]].concat();
+    let point = Vec::from_iter(point.into_iter().cloned());
+    w.set_tangent(&value, move |w, tangents| {
+        let push = |(pull, operand): (&Option<Rule>, &View)| {
+            let (pull, rate) = pull.zip(tangents.of(operand))?;
+            Some(
+                w.map(&Vec::from_iter(point.iter().chain([&rate])), |v| pull(Point::new(v, arity, settings))),
+            )
+        };
+        let terms = Vec::from_iter(function.pulls.iter().zip(&point).filter_map(push));
+        terms.into_iter().reduce(|a, b| w.map(&[&a, &b], |v| v[0] + v[1]))
+    });
+    (value, Vec::from_iter(piece))
 }
 
 /// Exchanges the two elements of each pair that is marked in `swapped`. It is its own transpose.

@@ -1,8 +1,9 @@
 //! The hash grid as instructions: a weighted sum of the entries at a cell's corners, and its two
-//! derivatives. The loops run over [point, level, one axis of length 2 for each coordinate, feature].
+//! derivatives. The loops run over [point, level, an axis of corners for each coordinate, feature].
 
-use crate::program::formula::{Expr, OVERFLOW};
-use crate::program::{Over, View, Writer};
+use crate::graph::grid::{Interpolation, Lattice, MOST_COORDINATES};
+use crate::program::formula::Expr;
+use crate::program::{Over, Scattered, View, Writer};
 
 /// The axis of a loop at which the corners' axes start.
 const CORNERS: usize = 2;
@@ -19,10 +20,11 @@ struct Space {
 }
 
 impl Space {
-    fn new(w: &mut Writer, operands: &[&View]) -> Self {
+    fn new(w: &mut Writer, operands: &[&View], lattice: Lattice) -> Self {
         let &[x, table, levels] = operands else { unreachable!("the graph checked the operands") };
         let (coordinates, features) = (x.dims[x.dims.len() - 1], table.dims[1]);
-        let dims = [&[x.len() / coordinates, levels.dims[0]], &[2; 3][..coordinates], &[features]].concat();
+        let corners = [if lattice.interpolation == Interpolation::Nearest { 1 } else { 2 }; MOST_COORDINATES];
+        let dims = [&[x.len() / coordinates, levels.dims[0]], &corners[..coordinates], &[features]].concat();
         let [resolution, first_entry] =
             [0, 1].map(|column| lay(&levels.along(1, column, 1, 1), &dims, &[1, 0]));
         let table = lay(&w.contiguous(table).along(0, 0, 1, 1), &dims, &[0, dims.len() - 1]);
@@ -54,43 +56,74 @@ fn index(space: &[usize], axis: usize) -> View {
     lay(&View::index(&[space[axis]], 0), space, &[axis])
 }
 
-/// A corner's share along one coordinate.
-fn share<'a>(within: Expr<'a>, corner: Expr<'a>) -> Expr<'a> {
-    corner.select(within, 1.0 - within)
+/// A corner's share along one coordinate, and its slope.
+fn share<'a>(interpolation: Interpolation, t: Expr<'a>, corner: Expr<'a>) -> [Expr<'a>; 2] {
+    let (far, slope) = match interpolation {
+        Interpolation::Linear => (t, 2.0 * corner - 1.0),
+        Interpolation::Smoothstep => (t * t * (3.0 - 2.0 * t), (12.0 * corner - 6.0) * t * (1.0 - t)),
+        Interpolation::Nearest => return [t.constant(1.0), t.constant(0.0)],
+    };
+    [corner.select(far, 1.0 - far), slope]
+}
+
+/// A vertex's entry within its level, which has `side` vertices along each axis.
+fn entry<'a>(Lattice { table_size, tile, .. }: Lattice, vertex: &[Expr<'a>], side: Expr<'a>) -> Expr<'a> {
+    let counted = |vertex: &[Expr<'a>], side: Expr<'a>| {
+        vertex
+            .iter()
+            .rev()
+            .copied()
+            .reduce(|outer, own| outer * side + own)
+            .expect("a point has a coordinate")
+    };
+    let folded = match tile.map(|tile| tile as f64) {
+        // Adding a half keeps an inexact quotient off the whole numbers.
+        Some(tile) => {
+            let wrapped = vertex.iter().map(|&own| own - ((own + 0.5) * (1.0 / tile)).floor() * tile);
+            counted(&Vec::from_iter(wrapped), side.constant(tile))
+        }
+        None => {
+            let (hash, size) = (vertex[0].hash(&vertex[1..]), table_size as f64);
+            hash - (hash * (1.0 / size)).floor() * size
+        }
+    };
+    let vertices = vertex[1..].iter().fold(side, |all, _| all * side);
+    vertices.above(table_size as f64).select(folded, counted(vertex, side))
 }
 
 /// Also returns each corner's entry and weight, and each point's place within its cell.
 pub(super) fn forward(
     w: &mut Writer,
     operands: &[&View],
-    table_size: usize,
+    lattice: Lattice,
     shape: &[usize],
 ) -> (View, Vec<View>) {
-    let space = Space::new(w, operands);
-    let (count, size) = (space.coordinates, table_size as f64);
+    let space = Space::new(w, operands, lattice);
+    let (count, interpolation) = (space.coordinates, lattice.interpolation);
     let x = w.reshape(operands[0], &[space.dims[0], 1, count]);
     let resolution = operands[2].along(1, 0, 1, 1);
     let position = w.map(&[&x, &resolution], |v| v[0] * v[1]);
-    // A point on the far face belongs to the last cell.
-    let cell = w.map(&[&position, &resolution], |v| v[0].floor().min(v[1] - 1.0));
-    let beyond_cell = w.map(&[&position, &cell], |v| (v[0] - v[1] - 0.5).abs() - 0.5);
+    // A point on the far face belongs to the last cell. The cells of nearest vertices lie around those.
+    let is_nearest = interpolation == Interpolation::Nearest;
+    let cell = w.map(&[&position, &resolution], |v| match is_nearest {
+        true => (v[0] + 0.5).floor(),
+        false => v[0].floor().min(v[1] - 1.0),
+    });
+    let beyond_cell =
+        w.map(&[&position, &cell], |v| (v[0] - v[1] - if is_nearest { 0.0 } else { 0.5 }).abs() - 0.5);
     w.mark_kink(&cell, &beyond_cell, &position);
     let within = w.map(&[&position, &cell], |v| v[0] - v[1]);
 
     let cells = space.by_coordinate(&cell);
     let views: Vec<&View> = cells.iter().chain([&space.resolution, &space.first_entry]).collect();
     let entry = w.map(&views, |v| {
-        let vertex = |axis: usize| if axis < count { v[axis] + v[count + axis] } else { v[0].constant(0.0) };
-        let side = v[2 * count] + 1.0;
-        let (dense, vertices) = (0..count - 1)
-            .rev()
-            .fold((vertex(count - 1), side), |(dense, all), axis| (dense * side + vertex(axis), all * side));
-        let hash = vertex(0).hash(vertex(1), vertex(2));
-        v[2 * count + 1] + vertices.above(size).select(hash - (hash * (1.0 / size)).floor() * size, dense)
+        let vertex = Vec::from_iter((0..count).map(|axis| v[axis] + v[count + axis]));
+        v[2 * count + 1] + entry(lattice, &vertex, v[2 * count] + 1.0)
     });
     let shares = space.by_coordinate(&within);
     let weight = w.map(&Vec::from_iter(&shares), |v| {
-        (1..count).fold(share(v[0], v[count]), |weight, axis| weight * share(v[axis], v[count + axis]))
+        let share = |axis: usize| share(interpolation, v[axis], v[count + axis])[0];
+        (1..count).fold(share(0), |weight, axis| weight * share(axis))
     });
     let corners: Vec<usize> = (CORNERS..CORNERS + count).collect();
     let value = w.fold(Over::sum(&corners), &[&weight, &space.table, &entry], |v| {
@@ -101,25 +134,31 @@ pub(super) fn forward(
 
 /// The table's gradient. It is summed in units of the largest element of `g`, so that the fixed
 /// point follows the gradient's size.
-pub(super) fn to_table(w: &mut Writer, operands: &[&View], saved: &[View], g: &View) -> View {
-    let space = Space::new(w, operands);
+pub(super) fn to_table(
+    w: &mut Writer,
+    operands: &[&View],
+    lattice: Lattice,
+    saved: &[View],
+    g: &View,
+) -> View {
+    let space = Space::new(w, operands, lattice);
     let g = space.gradient(w, g);
-    let all: Vec<usize> = (0..g.dims.len()).collect();
-    let peak = w.fold(Over::max(&all).and_rows(true), &[&g], |v| v[0].magnitude());
-    let peak = w.reshape(&peak, &[]);
-    let unit = w.map(&[&peak], |v| v[0].max(1e-37).min(1e37));
-    let values = w.map(&[&g, &unit, &saved[1]], |v| v[0] / v[1] * v[2]);
+    let (peak, values) = (w.peak(std::slice::from_ref(&g)), w.map(&[&g, &saved[1]], |v| v[0] * v[1]));
     let mut table = space.table.dims.clone();
     table[0] = operands[1].dims[0];
-    let sums = w.scatter(&table, Over::sum(&[0]).and_rows(true), &values, &saved[0]);
-    let sums = w.reshape(&sums, &operands[1].dims);
-    // Fixed point has no infinity, so a gradient beyond its range is made one here.
-    w.map(&[&sums, &unit], |v| v[0] * v[1] + v[1].below(1e37).select(0.0, v[1] * OVERFLOW))
+    let sums = Scattered { peak: Some(peak), ..Scattered::new(&table, (0, true), &values, &saved[0]) }.sum(w);
+    w.reshape(&sums, &operands[1].dims)
 }
 
 /// The points' gradient: the grid's Wᵀ.
-pub(super) fn to_points(w: &mut Writer, operands: &[&View], saved: &[View], g: &View) -> View {
-    let space = Space::new(w, operands);
+pub(super) fn to_points(
+    w: &mut Writer,
+    operands: &[&View],
+    lattice: Lattice,
+    saved: &[View],
+    g: &View,
+) -> View {
+    let space = Space::new(w, operands, lattice);
     let (count, last) = (space.coordinates, space.dims.len() - 1);
     let g = space.gradient(w, g);
     let pull = w.fold(Over::sum(&[last]), &[&g, &space.table, &saved[0]], |v| {
@@ -131,8 +170,8 @@ pub(super) fn to_points(w: &mut Writer, operands: &[&View], saved: &[View], g: &
     let views: Vec<&View> = shares.iter().chain([&coordinate, &pull, &space.resolution]).collect();
     let gradient = w.fold(Over::sum(&Vec::from_iter(1..last)), &views, |v| {
         (0..count).fold(v[2 * count + 1] * v[2 * count + 2], |slope, axis| {
-            let corner = v[count + axis];
-            slope * v[2 * count].equals(axis as f64).select(2.0 * corner - 1.0, share(v[axis], corner))
+            let [share, own] = share(lattice.interpolation, v[axis], v[count + axis]);
+            slope * v[2 * count].equals(axis as f64).select(own, share)
         })
     });
     w.reshape(&gradient, &operands[0].dims)

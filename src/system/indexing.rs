@@ -1,38 +1,54 @@
 //! Look-ups and scatters as instructions. Each is the other's derivative.
 
 use crate::graph::Bounds;
-use crate::program::{Over, View, Writer};
+use crate::program::{Over, Scattered, View, Writer};
 
-/// A scatter's unit lies between these, so that its reciprocal is a normal number too.
-const UNITS: [f64; 2] = [1e-37, 1e37];
-
-/// Adds `values` into a result with `dims`, at `index` along an axis, and over the rows if `rows`.
-///
-/// A GPU adds in fixed point. So the values that one index brings together are summed in a unit of their
-/// own, a power of two just above the largest.
+/// See [`Scattered`].
 pub(super) fn scatter_sum(
     w: &mut Writer,
     dims: &[usize],
-    (axis, rows): (usize, bool),
+    over: (usize, bool),
     values: &View,
     index: &View,
 ) -> View {
-    let shares_unit = |other: &usize| *other != axis && index.dims[*other] == 1;
-    let together: Vec<usize> = (0..dims.len()).filter(shares_unit).collect();
-    let units: Vec<usize> =
-        (0..dims.len()).map(|own| if shares_unit(&own) { 1 } else { dims[own] }).collect();
-    let sizes = w.fold(Over::max(&together), &[values], |v| v[0].magnitude());
-    let peak = w.scatter(&units, Over::max(&[axis]).and_rows(rows), &sizes, index);
-    // Fixed point has no infinity and no NaN, so a sum beyond its range is made a NaN by its unit.
-    let unit = w.map(&[&peak], |v| v[0].below(UNITS[1]).select(2.0 * v[0].max(UNITS[0]).binade(), f64::NAN));
-    let (first, stride) = w.table(&unit, axis);
-    let scaled = w.map(&[values, &first, index], |v| v[0] / v[1].lookup(stride, v[2]));
-    let sums = w.scatter(dims, Over::sum(&[axis]).and_rows(rows), &scaled, index);
-    w.map(&[&sums, &unit], |v| v[0] * v[1])
+    Scattered::new(dims, over, values, index).sum(w)
+}
+
+/// The largest of `x` along some axes, and the elements that equal it. Those share its gradient and its tangent.
+pub(super) fn largest(w: &mut Writer, x: &View, axes: &[usize]) -> (View, Vec<View>) {
+    let peak = w.compute(Over::max(axes), &[x], |v| v[0]);
+    let (ties, x, axes) = (ties(w, x, &peak), x.clone(), axes.to_vec());
+    let saved = vec![ties.clone()];
+    w.set_tangent(&peak, move |w, tangents| {
+        let sum = w.fold(Over::sum(&axes), &[&ties, &tangents.of(&x)?], |v| v[0].select(v[1], 0.0));
+        let count = w.fold(Over::sum(&axes), &[&ties], |v| v[0]);
+        Some(w.map(&[&sum, &count], |v| v[0] / v[1]))
+    });
+    (peak, saved)
+}
+
+/// Likewise for the elements that `index` brings together along an axis of a result with `dims`.
+pub(super) fn scatter_largest(
+    w: &mut Writer,
+    dims: &[usize],
+    axis: usize,
+    [x, index]: [&View; 2],
+) -> (View, Vec<View>) {
+    let peaks = w.scatter(dims, Over::max(&[axis]), x, index);
+    let own = w.gather(&peaks, axis, index);
+    let (ties, x, index, dims) = (ties(w, x, &own), x.clone(), index.clone(), dims.to_vec());
+    let saved = vec![ties.clone()];
+    w.set_tangent(&peaks, move |w, tangents| {
+        let shares = w.map(&[&ties, &tangents.of(&x)?], |v| v[0].select(v[1], 0.0));
+        let [sum, count] =
+            [&shares, &ties].map(|values| scatter_sum(w, &dims, (axis, false), values, &index));
+        Some(w.map(&[&sum, &count], |v| v[0] / v[1].max(1.0)))
+    });
+    (peaks, saved)
 }
 
 /// Marks the elements of `x` that equal `peak`.
-pub(super) fn ties(w: &mut Writer, x: &View, peak: &View) -> View {
+fn ties(w: &mut Writer, x: &View, peak: &View) -> View {
     w.kink(&[x, peak], |v| v[0].equals(v[1]), |v| v[0] - v[1])
 }
 

@@ -8,7 +8,8 @@ use crate::graph::Graph;
 use crate::program::formula::Expr;
 use crate::program::{Over, View, Writer};
 
-/// What is differentiated. The definitions are PyTorch's, with its mean over all elements.
+/// What is differentiated. The definitions are PyTorch's, with its mean over all elements. The relative ones are
+/// tiny-cuda-nn's: their divisor counts as a constant, so that noisy targets bias no gradient.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Loss {
@@ -26,14 +27,34 @@ pub enum Loss {
     /// A loss of the caller's own, who gives ∂loss/∂output in place of the target. The value
     /// reported is the sum of that times the output, which has the same gradient.
     OutputGradient,
+    /// |y − t| / (|y| + 0.01), for the output y and the target t.
+    RelativeL1,
+    /// (y − t)² / (y² + 0.01).
+    RelativeL2,
+    /// The same with the luminance of y in the divisor. The last axis holds red, green and blue.
+    RelativeL2Luminance,
+    /// |y − t| / (|t| + 0.01).
+    Mape,
+    /// |y − t| / ((|y| + |t|) / 2 + 0.01).
+    Smape,
 }
 
-const NAMES: [(Loss, &str); 5] = [
+/// Keeps the divisor of a relative loss from 0.
+const FLOOR: f64 = 0.01;
+/// The parts of red, green and blue in the luminance, by ITU-R BT.601.
+const LUMA: [f64; 3] = [0.299, 0.587, 0.114];
+
+const NAMES: [(Loss, &str); 10] = [
     (Loss::Mse, "mse"),
     (Loss::L1, "l1"),
     (Loss::Huber, "huber"),
     (Loss::CrossEntropy, "cross-entropy"),
     (Loss::Bce, "bce"),
+    (Loss::RelativeL1, "relative-l1"),
+    (Loss::RelativeL2, "relative-l2"),
+    (Loss::RelativeL2Luminance, "relative-l2-luminance"),
+    (Loss::Mape, "mape"),
+    (Loss::Smape, "smape"),
 ];
 
 impl fmt::Display for Loss {
@@ -121,6 +142,12 @@ impl Form {
 impl Loss {
     /// The plain forms that a target can have for an output with these axes. The first is the usual one.
     pub(crate) fn forms(self, output: &[usize]) -> Result<Vec<Form>> {
+        if self == Self::RelativeL2Luminance && (output.len() < 2 || output.last() != Some(&3)) {
+            return Err(Error::Options(format!(
+                "{self} needs red, green and blue on the last axis, but a row of the output has shape {:?}",
+                output.get(1..).unwrap_or_default()
+            )));
+        }
         if self != Self::CrossEntropy {
             return Ok(vec![Form::Values]);
         }
@@ -145,7 +172,7 @@ impl Loss {
         (1..graph.outputs.len()).fold(goal(0), |found, next| found.or_else(|first| goal(next).or(Err(first))))
     }
 
-    /// Writes the loss and ∂loss/∂output. `scale` multiplies both, where labels are ignored.
+    /// Writes the loss's terms and ∂loss/∂output. `scale` multiplies both, where labels are ignored.
     pub(crate) fn write(
         self,
         w: &mut Writer,
@@ -158,7 +185,7 @@ impl Loss {
         let mut plain = |value: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>,
                          slope: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
             (
-                w.total(&pair, |v| mean(value(v[0], v[1]), count)),
+                w.map(&pair, |v| mean(value(v[0], v[1]), count)),
                 w.map(&pair, |v| mean(slope(v[0], v[1]), count)),
             )
         };
@@ -178,14 +205,47 @@ impl Loss {
             ),
             Self::L1 => {
                 let sign = w.kink(&pair, |v| (v[0] - v[1]).sign(), |v| v[0] - v[1]);
-                (w.total(&pair, |v| mean((v[0] - v[1]).abs(), count)), w.map(&[&sign], |v| mean(v[0], count)))
+                (w.map(&pair, |v| mean((v[0] - v[1]).abs(), count)), w.map(&[&sign], |v| mean(v[0], count)))
             }
             Self::CrossEntropy => match form {
                 Form::Shares { axis } => soft_cross_entropy(w, output, target, axis),
                 _ => cross_entropy(w, output, target, form.axis().unwrap_or(1), scale),
             },
-            Self::OutputGradient => (w.total(&pair, |v| v[0] * v[1]), target.clone()),
+            Self::OutputGradient => (w.map(&pair, |v| v[0] * v[1]), target.clone()),
+            Self::RelativeL1 => Self::L1.relative(w, pair, &pair, |v| v[0].abs()),
+            Self::Mape => Self::L1.relative(w, pair, &pair, |v| v[1].abs()),
+            Self::Smape => Self::L1.relative(w, pair, &pair, |v| 0.5 * (v[0].abs() + v[1].abs())),
+            Self::RelativeL2 => Self::Mse.relative(w, pair, &pair, |v| v[0] * v[0]),
+            Self::RelativeL2Luminance => {
+                let colours = [0, 1, 2].map(|colour| output.along(output.dims.len() - 1, colour, 1, 1));
+                Self::Mse.relative(w, pair, &colours.each_ref(), |v| {
+                    let luminance = LUMA[0] * v[0] + LUMA[1] * v[1] + LUMA[2] * v[2];
+                    luminance * luminance
+                })
+            }
         }
+    }
+
+    /// This loss over a `size` of some views.
+    fn relative(
+        self,
+        w: &mut Writer,
+        [output, target]: [&View; 2],
+        views: &[&View],
+        size: for<'a> fn(&[Expr<'a>]) -> Expr<'a>,
+    ) -> (View, View) {
+        let ((terms, seed), divisor) =
+            (self.write(w, Form::Values, output, target, None), w.map(views, |v| size(v) + FLOOR));
+        let divisor = w.detached(&divisor);
+        [terms, seed].map(|view| w.map(&[&view, &divisor], |v| v[0] / v[1])).into()
+    }
+
+    /// Whether it is the same in any unit of the targets, but for the floor of its divisor.
+    pub(crate) fn is_relative(self) -> bool {
+        matches!(
+            self,
+            Self::RelativeL1 | Self::RelativeL2 | Self::RelativeL2Luminance | Self::Mape | Self::Smape
+        )
     }
 }
 
@@ -215,7 +275,7 @@ fn cross_entropy(
     let views = [logits, &peak, &index, class];
     let own = w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(v[0] - v[1], 0.0));
     let others = w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(0.0, (v[0] - v[1]).exp()));
-    let loss = w.total(&[&[&own, &others], &rest[..]].concat(), |v| {
+    let loss = w.map(&[&[&own, &others], &rest[..]].concat(), |v| {
         weighted(v[0].equals(0.0).select(v[1].log_1p(), (v[0].exp() + v[1]).log() - v[0]), count, &v[2..])
     });
     let seed = w.map(&[&views[..], &[&own, &others], &rest[..]].concat(), |v| {
@@ -232,6 +292,6 @@ pub(super) fn soft_cross_entropy(w: &mut Writer, logits: &View, shares: &View, a
     let whole = w.fold(Over::sum(&along), &[shares], |v| v[0]);
     let views = [logits, &peak, &mass, shares, &whole];
     // A class with no share may be masked by −∞.
-    let loss = w.total(&views, |v| mean(v[3] * v[2].log() - v[3].select(v[3] * (v[0] - v[1]), 0.0), count));
+    let loss = w.map(&views, |v| mean(v[3] * v[2].log() - v[3].select(v[3] * (v[0] - v[1]), 0.0), count));
     (loss, w.map(&views, |v| mean((v[0] - v[1]).exp() / v[2] * v[4] - v[3], count)))
 }

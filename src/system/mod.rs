@@ -6,6 +6,7 @@
 //! | G | Sweep 0 forms it from ∂loss/∂output, which [`loss`] gives. |
 //! | The sweeps | [`sweeps`] orders them, and [`backward`] writes them as instructions. |
 //! | X* | [`Backward::solve`] returns it. |
+//! | Ẋ* | The forward-mode pass over all of that, along [`directions`] or for a loss on [`normals`]. |
 
 mod attention;
 pub(crate) mod b;
@@ -13,17 +14,20 @@ pub(crate) mod backward;
 pub(crate) mod batch;
 pub(crate) mod criterion;
 mod derivatives;
+pub(crate) mod directions;
 pub(crate) mod forward;
 mod grid;
 mod indexing;
 pub(crate) mod loss;
 pub(crate) mod noise;
+pub(crate) mod normals;
 pub(crate) mod norms;
 pub(crate) mod ports;
 mod products;
 pub(crate) mod scaling;
 mod series;
 pub(crate) mod sweeps;
+pub(crate) mod totals;
 pub(crate) mod weights;
 mod windows;
 
@@ -31,16 +35,18 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::base::{Array, Error, Result};
-use crate::graph::{Graph, Node, NodeId, Op};
+use crate::base::{Error, Result};
+use crate::graph::{Graph, NodeId, Op};
 use crate::program::precision::Precision;
 use crate::program::{Location, Size, SlotId, View, Writer};
 use crate::system::b::B;
 use crate::system::backward::{Backward, Plain};
 use crate::system::criterion::Criterion;
+use crate::system::directions::Direction;
 use crate::system::forward::Forward;
 use crate::system::loss::{Goal, Loss};
 use crate::system::noise::Noise;
+use crate::system::normals::NormalLoss;
 use crate::system::ports::{Port, Ports};
 use crate::system::scaling::LossScale;
 use crate::system::sweeps::{Schedule, Sweeps};
@@ -60,7 +66,24 @@ pub(crate) struct Request {
     pub precision: Precision,
     /// Of dropout's masks.
     pub seed: u64,
+    pub row_weights: bool,
+    pub normal_loss: Option<NormalLoss>,
+    /// See [`directions::Along`].
+    pub directions: Vec<Vec<String>>,
 }
+
+/// A loss on the normals.
+pub(crate) struct Normals {
+    loss: NormalLoss,
+    input: NodeId,
+    /// Where the normals go.
+    pub port: Port,
+    /// The number of the target that is ∂loss/∂normals, if the caller gives that.
+    pub given: Option<usize>,
+}
+
+/// What the sweeps leave at the parameters and the inputs.
+type Leaves = HashMap<NodeId, View>;
 
 /// A parameter whose gradient is wanted.
 #[derive(Clone, Debug)]
@@ -90,6 +113,10 @@ pub(crate) struct System {
     pub outputs: Vec<Port>,
     /// In mixed precision.
     pub scale: Option<LossScale>,
+    pub normals: Option<Normals>,
+    /// With these, the gradients' places get their derivatives along each in turn, and so do `output_tangents`.
+    pub directions: Vec<Direction>,
+    pub output_tangents: Vec<Port>,
 }
 
 impl System {
@@ -112,8 +139,13 @@ impl System {
         let series = request.terms.is_some() || b.is_single_path();
         let schedule =
             request.schedule.unwrap_or(if series { Schedule::Neumann } else { Schedule::Substitution });
-        let leaves = [&parameters[..], &inputs].concat();
-        let sweeps = Sweeps::new(&graph, &b, &leaves, schedule, request.terms);
+        let source = request.normal_loss.map(|_| normals::source(&graph)).transpose()?;
+        let leaves = [&parameters[..], &inputs, source.as_slice()].concat();
+        let mut sweeps = Sweeps::new(&graph, &b, &leaves, schedule, request.terms);
+        // The forward-mode pass cannot follow a repeated sweep through its slots. Substitution has the same result.
+        if sweeps.repeats.is_some() && (source.is_some() || !request.directions.is_empty()) {
+            sweeps = Sweeps::new(&graph, &b, &leaves, Schedule::Substitution, None);
+        }
 
         let weights = Weights::new(&mut w.program, &graph);
         let (gradients, trained) = place_gradients(
@@ -129,12 +161,26 @@ impl System {
         let trains =
             graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. } | Op::BatchNorm { .. }));
         let noise = trains.then(|| Noise::new(w, request.seed));
-        let ports = Ports::new(w, &graph, &request.criterion, &request.goals, noise)?;
+        let mut ports = Ports::new(w, &graph, &request.criterion, &request.goals, noise)?;
+        if request.row_weights {
+            ports.add_row_weights(w, &graph)?;
+        }
+        let normals = request.normal_loss.zip(source).map(|(loss, input)| {
+            let given = (loss == NormalLoss::Gradient).then(|| ports.add(Port::of(w, &graph.nodes[input])));
+            Normals { loss, input, port: Port::of(w, &graph.nodes[input]), given }
+        });
+        let directions = request.directions.iter().map(|names| Direction::new(w, &graph, &mut ports, names));
+        let directions = directions.collect::<Result<Vec<_>>>()?;
         let input_gradients =
             inputs.into_iter().map(|node| (node, Port::of(w, &graph.nodes[node]))).collect();
         let loss = Location::start(w.program.add_slot(Size::fixed(1)));
-        let kept = graph.outputs.iter().filter(|_| request.criterion.loss == Loss::OutputGradient);
-        let outputs = kept.map(|output| Port::of(w, &graph.nodes[output.node])).collect();
+        let is_own = request.criterion.loss == Loss::OutputGradient
+            || request.normal_loss == Some(NormalLoss::Gradient);
+        let [outputs, output_tangents] =
+            [is_own && directions.is_empty(), !directions.is_empty()].map(|are_kept| {
+                let kept = graph.outputs.iter().filter(|_| are_kept);
+                kept.map(|output| Port::of(w, &graph.nodes[output.node])).collect()
+            });
         Ok(Self {
             graph,
             b,
@@ -147,6 +193,9 @@ impl System {
             input_gradients,
             loss,
             outputs,
+            normals,
+            directions,
+            output_tangents,
             scale: (request.precision == Precision::Mixed).then(|| LossScale::new(w)),
         })
     }
@@ -170,6 +219,18 @@ impl System {
             let units = self.ports.criterion.load_units(w);
             scale.apply(w, &mut seeds, units)
         });
+        let (x_star, leaves) = self.solve(w, forward, seeds);
+        self.store(w, forward, leaves);
+        if let Some(factor) = factor {
+            let inputs = self.input_gradients.iter().map(|(_, port)| port.slot);
+            LossScale::undo(w, &factor, self.gradients.iter().copied().chain(inputs));
+            w.program.store_in_halves(self.phases());
+        }
+        x_star
+    }
+
+    /// Writes the sweeps from a seed for each output. Returns each layer's X*, and the gradients.
+    fn solve(&self, w: &mut Writer, forward: &Forward, seeds: Vec<View>) -> (Vec<Option<View>>, Leaves) {
         let mut backward = Backward::new(&self.graph, forward, Plain);
         let x_star = match self.sweeps.repeats {
             Some(times) => {
@@ -180,29 +241,54 @@ impl System {
                 backward.solve(w, &self.sweeps)
             }
         };
-        let parameters = self.wanted.iter().filter_map(|wanted| Some((wanted.node, wanted.gradient?)));
+        let nodes =
+            self.destinations().map(|(node, _)| node).chain(self.normals.as_ref().map(|own| own.input));
+        (x_star, nodes.filter_map(|node| Some((node, backward.take(w, node)?))).collect())
+    }
+
+    /// Each node whose gradient is stored, and where.
+    fn destinations(&self) -> impl Iterator<Item = (NodeId, Location)> {
+        let parameters = || self.wanted.iter().filter_map(|wanted| Some((wanted.node, wanted.gradient?)));
         let inputs = self.input_gradients.iter().map(|(node, port)| (*node, port.location()));
-        let parts = self.graph.parts.iter().filter_map(|(&part, &offset)| {
-            let (_, whole) =
-                parameters.clone().find(|&(node, _)| node == self.graph.nodes[part].operands[0])?;
+        let parts = self.graph.parts.iter().filter_map(move |(&part, &offset)| {
+            let (_, whole) = parameters().find(|&(node, _)| node == self.graph.nodes[part].operands[0])?;
             Some((part, whole.plus(offset)))
         });
-        for (node, location) in parameters.clone().chain(parts).chain(inputs) {
-            if let Some(gradient) = backward.take(w, node) {
-                w.store(&gradient, location);
-            }
+        parameters().chain(parts).chain(inputs)
+    }
+
+    /// Stores the gradients, or their derivatives along the directions. What is left out stays 0.
+    fn store(&self, w: &mut Writer, forward: &Forward, leaves: Leaves) {
+        let gradients = self.destinations().filter_map(|(node, at)| Some((leaves.get(&node)?.clone(), at)));
+        let outputs = forward.outputs.iter().cloned().zip(self.output_tangents.iter().map(Port::location));
+        let mut results = Vec::from_iter(gradients.chain(outputs));
+        for direction in &self.directions {
+            let moving = direction.load(w, &self.graph, &self.ports, forward);
+            let tangents = w.tangents(&moving);
+            results = results.iter().filter_map(|(view, at)| Some((tangents.of(view)?, *at))).collect();
         }
-        if let Some(factor) = factor {
-            let inputs = self.input_gradients.iter().map(|(_, port)| port.slot);
-            LossScale::undo(w, &factor, self.gradients.iter().copied().chain(inputs));
-            w.program.store_in_halves(self.phases());
+        for (view, location) in results {
+            w.label =
+                view.read.tensor.map_or(w.label.clone(), |tensor| w.program.tensors[tensor].label.clone());
+            w.store(&view, location);
         }
-        x_star
     }
 
     /// Writes a whole step.
     pub fn step(&self, w: &mut Writer) -> Forward {
         let forward = self.forward(w);
+        match &self.normals {
+            Some(normals) => self.step_with(w, &forward, normals),
+            None => {
+                self.hand_over(w, &forward);
+                self.backward(w, &forward);
+            }
+        }
+        forward
+    }
+
+    /// For a loss of the caller's own: stores the outputs, and ends the phase.
+    fn hand_over(&self, w: &mut Writer, forward: &Forward) {
         if !self.outputs.is_empty() {
             self.outputs
                 .iter()
@@ -210,8 +296,31 @@ impl System {
                 .for_each(|(port, values)| _ = w.store(values, port.location()));
             w.next_phase();
         }
-        self.backward(w, &forward);
-        forward
+    }
+
+    /// The rest of a step with a loss on the [`normals`].
+    fn step_with(&self, w: &mut Writer, forward: &Forward, Normals { loss, input, port, given }: &Normals) {
+        let (probes, x) = (normals::probes(w, forward), &forward.values[*input]);
+        let (_, leaves) = self.solve(w, forward, probes.clone());
+        let normals = normals::or_zeros(w, leaves.get(input), x);
+        let normals = w.store(&normals, port.location());
+        self.hand_over(w, forward);
+
+        let (mut total, seeds) = self.ports.write_loss(w, &forward.outputs);
+        let mut moving = Vec::from_iter(probes.into_iter().zip(seeds));
+        moving.extend(given.map(|number| (x.clone(), self.ports.load(w, number))));
+        if let NormalLoss::Eikonal(weight) = *loss {
+            let (more, rate) = normals::eikonal(w, &normals, weight);
+            total = w.map(&[&total, &more], |v| v[0] + v[1]);
+            moving.push((x.clone(), rate));
+        }
+        w.store(&total, self.loss);
+        let tangents = w.tangents(&moving);
+        self.store(
+            w,
+            forward,
+            leaves.iter().filter_map(|(&node, view)| Some((node, tangents.of(view)?))).collect(),
+        );
     }
 
     /// Refuses a batch that batch norm cannot take its statistics of, with room for `capacity` rows.
@@ -241,28 +350,5 @@ impl System {
             .iter()
             .find(|(node, _)| self.graph.nodes[*node].name == name)
             .map(|(_, port)| port)
-    }
-
-    /// The node of the parameter `name`, and where it is stored.
-    pub fn parameter(&self, name: &str) -> Result<(NodeId, Location)> {
-        let named = |node: &Node| node.name == name && matches!(node.op, Op::Parameter(_));
-        let node = self.graph.nodes.iter().position(named);
-        node.and_then(|node| Some((node, self.weights.locations[node]?)))
-            .ok_or_else(|| Error::Options(format!("the model has no parameter \"{name}\"")))
-    }
-
-    /// Where the parameter `name` is stored, if `values` can replace it.
-    pub fn parameter_location(&self, name: &str, values: &Array) -> Result<Location> {
-        let (node, location) = self.parameter(name)?;
-        let node = &self.graph.nodes[node];
-        if node.shape != values.shape() {
-            return Err(Error::Shape {
-                what: format!("\"{name}\""),
-                expected: node.shape.clone(),
-                found: values.shape().to_vec(),
-            });
-        }
-        values.require_finite(name)?;
-        Ok(location)
     }
 }

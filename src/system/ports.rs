@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::base::{Array, Result};
+use crate::base::{Array, Error, Result};
 use crate::graph::{Graph, Node};
 use crate::program::{Location, Rows, Size, SlotId, View, Writer};
 use crate::system::batch::Batch;
@@ -94,8 +94,10 @@ pub(crate) fn pieces(batch: usize, capacity: usize) -> impl Iterator<Item = Piec
 #[derive(Clone, Debug)]
 pub(crate) struct Ports {
     pub inputs: Vec<Port>,
-    /// For each output.
+    /// For each output, and then for each of a batch's other [`Batch::targets`].
     pub targets: Vec<Port>,
+    /// The number among those of the rows' weights.
+    pub row_weights: Option<usize>,
     pub forms: Vec<Form>,
     pub criterion: Criterion,
     /// Where labels are ignored or weighted: for each output, what turns the mean over all labels into the right one.
@@ -123,7 +125,31 @@ impl Ports {
             .iter()
             .any(|&form| criterion.counts_labels(form))
             .then(|| w.program.add_slot(Size::fixed(forms.len())));
-        Ok(Self { inputs, targets, forms, criterion: criterion.clone(), scales, noise })
+        Ok(Self { inputs, targets, row_weights: None, forms, criterion: criterion.clone(), scales, noise })
+    }
+
+    /// Adds a port to the targets, and returns its number.
+    pub fn add(&mut self, port: Port) -> usize {
+        self.targets.push(port);
+        self.targets.len() - 1
+    }
+
+    pub fn add_row_weights(&mut self, w: &mut Writer, graph: &Graph) -> Result<()> {
+        let rows = graph.fixed_batch.unwrap_or(1);
+        let has_rows = |node: &Node| node.batched && (rows == 1 || node.shape.first() == Some(&rows));
+        if let Some(output) = graph.outputs.iter().find(|output| !has_rows(&graph.nodes[output.node])) {
+            return Err(Error::Options(format!(
+                "the output \"{}\" has no rows that weights could be for",
+                output.name
+            )));
+        }
+        self.row_weights = Some(self.add(Port::new(w, &[rows], true)));
+        Ok(())
+    }
+
+    /// What the target of this number holds.
+    pub fn load(&self, w: &mut Writer, number: usize) -> View {
+        w.load(self.targets[number].location(), &self.targets[number].dims)
     }
 
     pub fn feed<'a>(&self, batch: &'a Batch, piece: &Piece) -> Feed<'a> {
@@ -147,17 +173,21 @@ impl Ports {
     /// Writes the sum of the outputs' losses, and each one's ∂loss/∂output.
     pub fn write_loss(&self, w: &mut Writer, outputs: &[View]) -> (View, Vec<View>) {
         let (mut losses, mut seeds) = (Vec::new(), Vec::new());
-        for (offset, ((output, port), &form)) in
-            outputs.iter().zip(&self.targets).zip(&self.forms).enumerate()
-        {
+        for (offset, (output, &form)) in outputs.iter().zip(&self.forms).enumerate() {
             w.label = "target".into();
-            let target = w.load(port.location(), &port.dims);
+            let target = self.load(w, offset);
             let scale = self
                 .scales
                 .filter(|_| self.criterion.counts_labels(form))
                 .map(|slot| w.load(Location { slot, offset }, &[]));
-            let (loss, seed) = self.criterion.write(w, form, [output, &target], scale.as_ref());
-            losses.push(loss);
+            let mut parts: [View; 2] =
+                self.criterion.write(w, form, [output, &target], scale.as_ref()).into();
+            if let Some(weights) = self.row_weights.map(|number| self.load(w, number)) {
+                parts =
+                    parts.map(|part| w.map(&[&part, &weights.placed(&part.dims, |_| 0)], |v| v[0] * v[1]));
+            }
+            let [terms, seed] = parts;
+            losses.push(w.total(&[&terms], |v| v[0]));
             seeds.push(seed);
         }
         let sum = losses.into_iter().reduce(|a, b| w.map(&[&a, &b], |v| v[0] + v[1]));

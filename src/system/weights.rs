@@ -3,8 +3,8 @@
 //! The parameters' places follow from the model alone, and not from which of them are trained. So all
 //! programs of one model can share them.
 
-use crate::base::Array;
-use crate::graph::{Graph, NodeId, Op};
+use crate::base::{Array, Error, Result};
+use crate::graph::{Graph, Node, NodeId, Op};
 use crate::program::{Location, Program, Size, SlotId};
 
 /// Tensors share a slot up to this many elements (64 MiB), so that one loop can cover them all.
@@ -78,6 +78,28 @@ impl Weights {
         place(Some("statistics"), graph.statistics().into_iter().filter_map(statistic).collect());
         place(None, constants);
         Self { locations, banks }.moved(graph, [])
+    }
+
+    /// The node of the parameter `name`, and where it is stored.
+    pub fn parameter(&self, graph: &Graph, name: &str) -> Result<(NodeId, Location)> {
+        let named = |node: &Node| node.name == name && matches!(node.op, Op::Parameter(_));
+        let node = graph.nodes.iter().position(named);
+        node.and_then(|node| Some((node, self.locations[node]?)))
+            .ok_or_else(|| Error::Options(format!("the model has no parameter \"{name}\"")))
+    }
+
+    /// The same, if `values` can replace it.
+    pub fn replaceable(&self, graph: &Graph, name: &str, values: &Array) -> Result<(NodeId, Location)> {
+        let (node, location) = self.parameter(graph, name)?;
+        if graph.nodes[node].shape != values.shape() {
+            return Err(Error::Shape {
+                what: format!("\"{name}\""),
+                expected: graph.nodes[node].shape.clone(),
+                found: values.shape().to_vec(),
+            });
+        }
+        values.require_finite(name)?;
+        Ok((node, location))
     }
 
     /// The same, but for some nodes that lie elsewhere.

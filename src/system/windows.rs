@@ -136,6 +136,13 @@ impl<'a> Sliding<'a> {
             (v[1] * v[2].equals(v[4])).select(v[0] - v[3], -OVERFLOW)
         });
         w.mark_kink(&choice, &shortfall, &peak);
+        w.set_tangent(&peak, {
+            let (choice, taps) = (choice.clone(), taps.clone());
+            move |w, tangents| {
+                let views = [&tangents.of(&patches)?, &numbers, &choice];
+                Some(w.fold(Over::sum(&taps), &views, |v| v[1].equals(v[2]).select(v[0], 0.0)))
+            }
+        });
         (self.pooled(w, &peak), vec![self.pooled(w, &choice)])
     }
 

@@ -19,10 +19,14 @@ pub fn app() -> &'static App {
 }
 
 impl App {
-    pub fn new(required_limits: wgpu::Limits) -> Self {
+    pub fn new(limits: wgpu::Limits) -> Self {
+        Self::with(limits, wgpu::Features::empty())
+    }
+
+    pub fn with(required_limits: wgpu::Limits, required_features: wgpu::Features) -> Self {
         let adapters = crate::backend::gpu::adapters();
         let adapter = adapters.first().expect("the tests need a wgpu adapter");
-        let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+        let descriptor = wgpu::DeviceDescriptor { required_limits, required_features, ..Default::default() };
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).unwrap();
         Self { lent: Device::from_wgpu(&device, &queue).unwrap(), device, queue }
     }

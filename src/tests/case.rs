@@ -8,7 +8,7 @@ use crate::backend::plan::{Plan, Target};
 use crate::backend::reference::Interpreter;
 use crate::backend::store::Store;
 pub(crate) use crate::base::numbers::norm;
-use crate::engine::solver::Sums;
+use crate::engine::sums::Sums;
 use crate::engine::variants::Key;
 use crate::graph::Graph;
 use crate::program::Rows;
@@ -76,11 +76,11 @@ impl Case {
     }
 
     pub fn key(&self) -> Key {
-        Key { graph: self.graph.clone(), goals: self.options.loss.usual_goals(&self.graph).unwrap() }
+        Key::new(self.graph.clone(), self.options.loss.usual_goals(&self.graph).unwrap())
     }
 
     pub fn batch(&self) -> crate::Result<Batch> {
-        Batch::new(self.graph.clone(), self.options.loss, vec![self.input.clone()], &(&self.target).into())
+        self.options.accept(self.graph.clone(), vec![self.input.clone()], &(&self.target).into())
     }
 
     /// The system, and one step of it.

@@ -1,22 +1,42 @@
-//! The hash grid and the frequency encoding.
+//! The grids, and the encodings that have no parameters.
 
 use std::f64::consts::PI;
 
 use super::case::{Case, SINGLE, assert_close};
 use super::net::uniform;
 use super::{CLASSES, devices, gpu};
-use crate::{Array, Builder, Device, HashGrid, Loss, Model, Options, Predictor};
+use crate::{Array, Builder, Device, GridKind, HashGrid, Interpolation, Loss, Model, Options, Predictor};
 
 /// The first level fits its table, and the last is hashed.
 fn settings(features: usize) -> HashGrid {
-    HashGrid { levels: 3, coarsest: 2, finest: 18, features, table_size: 64 }
+    HashGrid { levels: 3, coarsest: 2, finest: 18, features, table_size: 64, ..HashGrid::new(18) }
 }
 
 /// A grid with entries of ordinary size, and after it what `rest` adds.
 fn model(row: &[usize], features: usize, rest: fn(&mut Builder, crate::Value) -> crate::Value) -> Model {
+    model_of(row, &settings(features), rest)
+}
+
+/// Each kind, each interpolation and each count of coordinates, in some of their combinations.
+fn variants() -> impl Iterator<Item = (usize, HashGrid)> {
+    let kinds = [GridKind::Hashed, GridKind::Tiled, GridKind::Dense];
+    let interpolations = [Interpolation::Linear, Interpolation::Smoothstep, Interpolation::Nearest];
+    (0..12).map(move |at| {
+        let (kind, interpolation) = (kinds[at / 4], interpolations[(at + at / 4) % 3]);
+        let (table_size, finest) =
+            (if at % 4 == 0 { 8 } else { 128 }, if kind == GridKind::Dense { 8 } else { 18 });
+        (1 + at % 4, HashGrid { kind, interpolation, table_size, finest, ..settings(2) })
+    })
+}
+
+fn model_of(
+    row: &[usize],
+    settings: &HashGrid,
+    rest: fn(&mut Builder, crate::Value) -> crate::Value,
+) -> Model {
     let mut b = Builder::new(0);
     let x = b.input("x", row);
-    let encoded = b.hash_grid("grid", x, &settings(features));
+    let encoded = b.hash_grid("grid", x, settings);
     let y = rest(&mut b, encoded);
     let mut model = b.finish(y).unwrap();
     let table =
@@ -37,7 +57,13 @@ fn case(model: &Model, loss: Loss, rows: usize) -> Case {
 pub fn cases() -> impl Iterator<Item = Case> {
     let shapes: [(&[usize], usize); 3] = [(&[2], 2), (&[3], 4), (&[5, 2], 3)];
     let layer = |b: &mut Builder, x| b.linear("fc", x, 3);
-    shapes.into_iter().map(move |(row, features)| case(&model(row, features, layer), Loss::Mse, 67))
+    let others = variants()
+        .skip(3)
+        .step_by(2)
+        .chain(variants().take(1))
+        .map(move |(dims, grid)| model_of(&[dims], &grid, layer));
+    let models = shapes.into_iter().map(move |(row, features)| model(row, features, layer)).chain(others);
+    models.map(|model| case(&model, Loss::Mse, 67))
 }
 
 /// A grid under layers, with points well inside their cells, so that rounding decides no branch.
@@ -52,8 +78,9 @@ pub fn tall_case(rows: usize) -> Case {
 
 #[test]
 fn a_grid_interpolates_the_entries_that_the_paper_names() {
-    for dims in [2, 3] {
-        let model = model(&[dims], 2, |_, x| x);
+    for (dims, grid) in variants().chain([(2, settings(2)), (3, settings(2))]) {
+        let (model, size) = (model_of(&[dims], &grid, |_, x| x), grid.table_size as u32);
+        let tile = (1_u32..).take_while(|side| side.pow(dims as u32) <= size).last().unwrap();
         let (table, mut input) =
             (model.parameter("grid.table").unwrap().values(), case(&model, Loss::Mse, 50).input);
         input = Array::from_fn(input.shape(), |at| {
@@ -62,26 +89,46 @@ fn a_grid_interpolates_the_entries_that_the_paper_names() {
         let mut want = Vec::new();
         for point in input.values().chunks(dims) {
             let mut first = 0;
-            for cells in [2_u32, 6, 18] {
+            for cells in [2_u32, (2 * grid.finest as u32).isqrt(), grid.finest as u32] {
                 let (mut sums, vertices) = ([0.0; 2], (cells + 1).pow(dims as u32));
+                let fits = vertices <= size || grid.kind == GridKind::Dense;
                 for corner in 0..1 << dims {
-                    let (mut weight, mut dense, mut hash) = (1.0, 0, 0);
+                    let (mut weight, mut dense, mut hash, mut tiled) = (1.0, 0, 0, 0);
                     for (axis, factor) in
-                        [1, 2_654_435_761_u32, 805_459_861].into_iter().enumerate().take(dims)
+                        [1, 2_654_435_761_u32, 805_459_861, 3_674_653_429].into_iter().enumerate().take(dims)
                     {
                         let position = f64::from(point[axis]).clamp(0.0, 1.0) * f64::from(cells);
                         let vertex = (position as u32).min(cells - 1) + (corner >> axis & 1);
-                        weight *= 1.0 - (position - f64::from(vertex)).abs();
+                        let near = 1.0 - (position - f64::from(vertex)).abs();
+                        weight *= match grid.interpolation {
+                            Interpolation::Linear => near,
+                            Interpolation::Smoothstep => near * near * (3.0 - 2.0 * near),
+                            Interpolation::Nearest => near.round(),
+                        };
+                        tiled += vertex % tile * tile.pow(axis as u32);
                         dense += vertex * (cells + 1).pow(axis as u32);
                         hash ^= vertex.wrapping_mul(factor);
                     }
-                    let entry = (first + if vertices <= 64 { dense } else { hash % 64 }) as usize;
+                    let entry = (first
+                        + if fits {
+                            dense
+                        } else if grid.kind == GridKind::Tiled {
+                            tiled
+                        } else {
+                            hash % size
+                        }) as usize;
                     sums.iter_mut()
                         .zip(&table[2 * entry..])
                         .for_each(|(sum, &value)| *sum += weight * f64::from(value));
                 }
                 want.extend(sums);
-                first += vertices.min(64);
+                first += if fits {
+                    vertices
+                } else if grid.kind == GridKind::Tiled {
+                    tile.pow(dims as u32)
+                } else {
+                    size
+                };
             }
         }
         for device in devices() {
@@ -160,6 +207,52 @@ fn frequencies_are_the_sines_and_cosines_of_each_octave() {
     }
 }
 
+/// An encoding's values for these rows, which are the same on both devices.
+fn encoded<const N: usize>(
+    rows: &[[f32; N]],
+    encode: impl Fn(&mut Builder, crate::Value) -> crate::Value,
+) -> Vec<f64> {
+    let mut b = Builder::new(0);
+    let x = b.input("x", &[N]);
+    let y = encode(&mut b, x);
+    let (model, input) = (b.finish(y).unwrap(), Array::new([rows.len(), N], rows.as_flattened()).unwrap());
+    let [on_cpu, on_gpu] = devices().map(|device| predict(&device, &model, &input));
+    assert_close(&on_gpu, &on_cpu, 1e-5, "the encoding");
+    on_cpu
+}
+
+#[test]
+fn triangle_waves_and_blobs_have_the_values_of_their_definitions() {
+    let waves = encoded(&[[0.0, 0.25]], |b, x| b.triangle_waves(x, 3));
+    assert_eq!(waves, [1.0, 0.0, -1.0, 0.5, -1.0, 1.0]);
+    // A quartic bump has 53/512 of its mass beyond half its radius.
+    let (blobs, tail) = (encoded(&[[0.375, 0.0]], |b, x| b.one_blob(x, 4)), 53.0 / 512.0);
+    assert_close(&blobs, &[tail, 1.0 - 2.0 * tail, tail, 0.0, 0.5, 0.0, 0.0, 0.5], 1e-6, "the blobs");
+}
+
+#[test]
+fn spherical_harmonics_are_orthonormal_and_start_as_the_tables_do() {
+    let [x, y, z] = [2.0, 3.0, 6.0].map(|own| own / 7.0);
+    let [first, second] = [(3.0 / (4.0 * PI)).sqrt(), (15.0 / (4.0 * PI)).sqrt()];
+    let band_1 = [0.5 / PI.sqrt(), -first * y, first * z, -first * x];
+    let band_2 = [x * y, -y * z, (3.0 * z * z - 1.0) / 12f64.sqrt(), -x * z, 0.5 * (x * x - y * y)]
+        .map(|own| second * own);
+    let got = encoded(&[[x, y, z].map(|own| own as f32)], |b, x| b.spherical_harmonics(x, 3));
+    assert_close(&got, &[&band_1[..], &band_2].concat(), 1e-6, "the first bands");
+
+    // Equal steps of height have equal areas.
+    let point = |at: usize| {
+        let (z, angle) =
+            (((at / 16) as f32 + 0.5) / 200.0 - 1.0, (at % 16) as f32 * std::f32::consts::PI / 8.0);
+        [(1.0 - z * z).sqrt() * angle.cos(), (1.0 - z * z).sqrt() * angle.sin(), z]
+    };
+    let all = encoded(&Vec::from_iter((0..6400).map(point)), |b, x| b.spherical_harmonics(x, 8));
+    let product =
+        |at: usize| all.chunks(64).map(|row| row[at / 64] * row[at % 64]).sum::<f64>() * 4.0 * PI / 6400.0;
+    let identity = Vec::from_iter((0..64 * 64).map(|at| f64::from(at / 64 == at % 64)));
+    assert_close(&Vec::from_iter((0..64 * 64).map(product)), &identity, 1e-3, "their products");
+}
+
 #[test]
 fn a_model_with_both_encodings_is_the_same_after_saving() {
     let both = |b: &mut Builder, x| b.frequencies(x, 2);
@@ -173,7 +266,12 @@ fn a_model_with_both_encodings_is_the_same_after_saving() {
 fn a_grid_that_cannot_be_is_refused_with_the_cause() {
     let plain = settings(2);
     for (dims, settings, cause) in [
-        (4, plain.clone(), "2 or 3 coordinates, not 4"),
+        (5, plain.clone(), "1 to 4 coordinates, not 5"),
+        (
+            3,
+            HashGrid { finest: 512, kind: GridKind::Dense, ..plain.clone() },
+            "a dense grid of resolution 512",
+        ),
         (2, HashGrid { table_size: 100, ..plain.clone() }, "power of two"),
         (2, HashGrid { levels: usize::MAX, ..plain.clone() }, "1 to 128 levels"),
         (2, HashGrid { coarsest: 0, ..plain.clone() }, "resolution must be"),

@@ -4,7 +4,9 @@ use super::app::app;
 use super::case::assert_close;
 use super::net::uniform;
 use super::recording::{batch, field};
-use crate::{Array, Builder, Device, Loss, Optimizer, Options, Part, Predictor, Trainer, Training};
+use crate::{
+    Array, Builder, Device, Loss, Optimizer, Options, Part, Predictor, Trainer, Training, WgslOptions,
+};
 
 const SIDE: u32 = 16;
 
@@ -104,7 +106,7 @@ fn a_fragment_shader_draws_what_predict_gives_while_training_goes_on() {
     let options = Options { last_layers: Some(1), ..Options::new(Loss::Mse, 64) };
     let mut partly = Trainer::new(&app().lent, &field(), &options, &training).unwrap();
     partly.step(&x, &y).unwrap();
-    assert!(partly.weight_buffer().unwrap_err().to_string().contains("Part::Weights"));
+    assert_same(render(&wgsl.source, partly.weight_buffer().unwrap()), &partly.predict(&centres).unwrap());
     app().frame(|encoder| partly.record(encoder)?.copy(Part::Weights, copy.slice(..)).map(drop)).unwrap();
     assert_same(render(&wgsl.source, &copy), &partly.predict(&centres).unwrap());
 }
@@ -148,6 +150,57 @@ fn two_models_with_arrays_folds_and_constants_share_a_compute_shader() {
         .unwrap();
     let predict = |x: Array, model| Predictor::new(&Device::cpu(), model, 9).unwrap().predict(&x).unwrap();
     assert_same(app().read(&buffers[3]).into_iter(), &[&first, &second].into_iter().fold(x, predict));
+}
+
+#[test]
+fn exported_normals_are_the_predictors_also_with_the_weights_in_f16() {
+    let (mut model, x) = (field(), batch(0, 9).0);
+    let table =
+        uniform(&mut fastrand::Rng::with_seed(1), model.parameter("grid.table").unwrap().shape(), 1.0);
+    model.set_parameter("grid.table", table).unwrap();
+    for half in [false, true] {
+        let wgsl = model.to_wgsl_with("net_", 0, 0, WgslOptions { normals: true, half }).unwrap();
+        assert_eq!(wgsl.bytes().len(), wgsl.weights.len() * if half { 2 } else { 4 });
+        let source = wgsl.source.clone()
+            + "@group(0) @binding(1) var<storage, read> x: array<vec2f>;
+               @group(0) @binding(2) var<storage, read_write> normals: array<vec2f>;
+               @group(0) @binding(3) var<storage, read_write> values: array<f32>;
+               @compute @workgroup_size(9) fn main(@builtin(local_invocation_index) i: u32) {
+                   normals[i] = net_normal(x[i]);
+                   values[i] = net_forward(x[i]).z;
+               }";
+        let buffers = [
+            app().buffer(&wgsl.bytes()),
+            app().buffer(x.values()),
+            app().buffer(x.values()),
+            app().buffer(&[0.0_f32; 9]),
+        ];
+        let run = |encoder: &mut wgpu::CommandEncoder| {
+            app().compute(encoder, &source, &buffers.each_ref(), 1);
+            Ok(())
+        };
+        app().frame(run).unwrap();
+        let mut rounded = model.clone();
+        for (name, values) in model.parameters().filter(|_| half) {
+            rounded
+                .set_parameter(
+                    name,
+                    Array::from_fn(values.shape(), |at| half::f16::from_f32(values.values()[at]).into()),
+                )
+                .unwrap();
+        }
+        let options = Options { normals: true, ..Options::new(Loss::Mse, 9) };
+        let mut predictor = Predictor::with_options(&Device::cpu(), &rounded, &options).unwrap();
+        assert_same(app().read(&buffers[2]).into_iter(), &predictor.normals(&x).unwrap());
+        let output = predictor.predict(&x).unwrap();
+        assert_same(
+            app().read(&buffers[3]).into_iter(),
+            &Array::from_fn([9], |row| output.values()[3 * row + 2]),
+        );
+    }
+    model.set_parameter("fc2.bias", Array::from_fn([3], |_| 7e4)).unwrap();
+    let refusal = model.to_wgsl_with("net_", 0, 0, WgslOptions { normals: false, half: true }).unwrap_err();
+    assert!(refusal.to_string().contains("\"fc2.bias\" has values beyond"));
 }
 
 #[test]

@@ -29,11 +29,11 @@ fn trainer(options: &Options) -> Trainer {
     Trainer::new(&app().lent, &field(), options, &training).unwrap()
 }
 
-fn weights(trainer: &mut Trainer) -> Vec<Array> {
+pub fn weights(trainer: &mut Trainer) -> Vec<Array> {
     trainer.model().unwrap().parameters().map(|(_, values)| values.clone()).collect()
 }
 
-fn first_rows(array: &Array, rows: usize) -> Array {
+pub fn first_rows(array: &Array, rows: usize) -> Array {
     array.select_rows(&Vec::from_iter(0..rows)).unwrap()
 }
 

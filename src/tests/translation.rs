@@ -80,7 +80,8 @@ fn kernels_in_mixed_precision_and_with_cooperative_matrices_translate_to_spirv()
 
 #[test]
 fn the_kernels_of_training_translate_too() {
-    translate(include_str!("../../shaders/gather.wgsl"), false).unwrap();
+    use crate::backend::gpu::pipelines::{GATHER, counts_source};
+    [GATHER, &counts_source()].into_iter().for_each(|source| translate(source, false).unwrap());
 
     let mut b = Builder::new(0);
     let x = b.input("input", &[6]);

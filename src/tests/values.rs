@@ -212,6 +212,23 @@ fn losses_have_pytorchs_values_and_its_slopes_at_kinks() {
 }
 
 #[test]
+fn a_relative_loss_divides_by_a_size_that_gets_no_gradient() {
+    let (output, target, gaps) = ([1.0, -2.0, 0.5], [3.0, -2.5, 0.0], [-2.0_f64, 0.5, 0.5]);
+    let luminance = 0.299 - 2.0 * 0.587 + 0.5 * 0.114;
+    for (loss, power, sizes) in [
+        (Loss::RelativeL1, 1, [1.0, 2.0, 0.5]),
+        (Loss::Mape, 1, [3.0, 2.5, 0.0]),
+        (Loss::Smape, 1, [2.0, 2.25, 0.25]),
+        (Loss::RelativeL2, 2, [1.0, 4.0, 0.25]),
+        (Loss::RelativeL2Luminance, 2, [luminance * luminance; 3]),
+    ] {
+        let terms = [0, 1, 2].map(|at| gaps[at].abs().powi(power) / (sizes[at] + 0.01) / 3.0);
+        let slopes = [0, 1, 2].map(|at| f64::from(power) * terms[at] / gaps[at]);
+        assert_loss(loss, &output, &target, terms.iter().sum(), &slopes);
+    }
+}
+
+#[test]
 fn losses_on_logits_are_right_at_extremes() {
     assert_loss(Loss::CrossEntropy, &[1e8, 1e8], &[0.0], LN_2, &[-0.5, 0.5]);
     assert_loss(Loss::CrossEntropy, &[-431.0, 279.0, 427.0], &[0.0], 858.0, &[-1.0, 0.0, 1.0]);

@@ -132,3 +132,22 @@ fn a_failed_check_exits_with_3_and_writes_nothing() {
     assert_has(&outcome.stderr, &["g is not written"]);
     assert_eq!(folder.read("g"), b"earlier");
 }
+
+#[test]
+fn second_derivatives_pass_the_check_and_a_wrong_direction_is_named() {
+    let folder = Folder::with_case("digits-mlp");
+    let plain = folder.json(&format!("{GRAD} --out g"));
+    let eikonal = folder.json(&format!("{GRAD} --eikonal 2 --check"));
+    assert!(eikonal["check"]["passed"] == true && number(&eikonal["loss"]) > number(&plain["loss"]));
+
+    // Cross-entropy does not change when all logits move alike.
+    folder.write_tensor("v", "4.bias", &[10], &[1.0; 10]);
+    let level = folder.json(&format!("{GRAD} --direction v --device cpu"));
+    let product = folder.json(&format!("{GRAD} --direction g --check"));
+    let norm = |report: &Value| number(&report["gradients"][0]["norm"]);
+    assert!(product["check"]["passed"] == true && norm(&level) < 1e-5 * norm(&product));
+
+    folder.write_tensor("v", "5.bias", &[10], &[1.0; 10]);
+    folder.assert_fails(&format!("{GRAD} --direction v"), 1, &["\"5.bias\", which is no parameter"]);
+    assert_eq!(folder.json(&format!("{GRAD} --input-grad-only"))["gradients"].as_array().unwrap().len(), 1);
+}

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._model import Device
 from .._values import as_array
+from ._autograd import Pass, Sweeps
 from ._capture import PLAIN, Frame, refuse_parts
 from ._graph import Graph, settings_of
 from ._rules import NothingToDo, Unsupported
@@ -19,33 +19,6 @@ from ._translate import state_of
 
 # The most graphs that one module keeps. Each has a copy of the weights on the device.
 _MOST_GRAPHS = 8
-
-
-class _Sweeps(torch.autograd.Function):
-    """Ties outputs that the device has formed to the inputs and parameters that they came from."""
-
-    @staticmethod
-    def forward(ctx: Any, run: Any, *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.solver, ctx.make_way, ctx.tape, ctx.names, graph, outputs, ctx.shapes = run
-        ctx.outputs, ctx.kinds = graph.outputs, [(x.device, x.dtype) for x in sources]
-        ctx.mark_non_differentiable(
-            *(y for y, own in zip(outputs, graph.capture.differentiable, strict=True) if not own)
-        )
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise Unsupported("create_graph=True needs second derivatives, which nilgrad does not have")
-        # The buffers' new values are outputs too, but no loss depends on them.
-        named = [(name, np.zeros(shape, np.float32)) for name, shape in ctx.shapes.items()]
-        named += [(name, as_array(seed)) for name, seed in zip(ctx.outputs, seeds, strict=True)]
-        ctx.make_way()
-        gradients = ctx.solver.backward(ctx.tape, named)
-        wanted = zip(ctx.names, ctx.kinds, ctx.needs_input_grad[1:], strict=True)
-        return None, *(
-            torch.from_numpy(gradients[name]).to(*kind) if needed else None for name, kind, needed in wanted
-        )
 
 
 class Wrapped(nn.Module):
@@ -139,9 +112,19 @@ class Wrapped(nn.Module):
             torch.from_numpy(results[name]).to(inputs[0].device, dtype) for name, dtype in kinds
         ]
         if learns:
-            shapes = {name: values.shape for name, values in results.items() if name not in graph.outputs}
-            run = (solver, self._make_way, tape, [*graph.inputs, *graph.trained], graph, outputs, shapes)
-            outputs = _Sweeps.apply(run, *inputs, *(state[name] for name in graph.trained))
+            given = [
+                *zip(graph.inputs, inputs, strict=True),
+                *((name, state[name]) for name in graph.trained),
+            ]
+            sources = {name: x for name, x in given if x.requires_grad}
+            source_kinds, output_kinds = (
+                {name: (x.device, x.dtype) for name, x in pairs}
+                for pairs in (sources.items(), zip(graph.outputs, outputs, strict=True))
+            )
+            shapes = {name: values.shape for name, values in results.items()}
+            run = Pass(solver, self._make_way, tape, source_kinds, output_kinds, shapes)
+            tied = Sweeps.apply((run, outputs, graph.capture.differentiable), *sources.values())
+            outputs = tied[len(sources) :]
         count = graph.capture.returned
         for at, values in zip(graph.capture.overwritten, outputs[count:], strict=True):
             inputs[at].copy_(values)

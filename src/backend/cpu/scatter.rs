@@ -40,6 +40,12 @@ impl Scatter {
                 self.walks[1].fetch(sources[1], start, &mut indices[..count]);
                 self.walks[2].each_place(start, &indices[..count], self.stride, |step, place| {
                     let place = place.min(last).wrapping_sub(number * share);
+                    if self.fold.puts() {
+                        if let Some(own) = own.get_mut(place).filter(|_| indices[step] >= 0.0) {
+                            *own = values[step];
+                        }
+                        return;
+                    }
                     let Some(page) = pages.get_mut(place / PAGE) else { return };
                     if page.is_empty() {
                         *page = vec![self.fold.identity(); PAGE];
@@ -47,7 +53,7 @@ impl Scatter {
                     page[place % PAGE] = self.fold.join(page[place % PAGE], values[step].into());
                 });
             }
-            for (out, page) in own.chunks_mut(PAGE).zip(pages) {
+            for (out, page) in own.chunks_mut(PAGE).zip(pages).filter(|_| !self.fold.puts()) {
                 out.fill(self.fold.identity() as f32);
                 out.iter_mut().zip(page).for_each(|(out, sum)| *out = sum as f32);
             }

@@ -126,7 +126,8 @@ impl Scheduler {
 
     fn phase(&mut self, instrs: Vec<Instr>) -> Vec<Wave> {
         let mut written: HashMap<usize, Vec<TensorId>> = HashMap::new();
-        for instr in &instrs {
+        // A put is a job of its own, and waits for the results of those who read what it replaces.
+        for instr in instrs.iter().filter(|instr| !instr.fold.puts()) {
             self.tensors[instr.out]
                 .location
                 .iter()

@@ -58,14 +58,21 @@ impl Walk {
         stride: usize,
         mut visit: impl FnMut(usize, usize),
     ) {
-        let (along, mut done) = (last_two(&self.read.at)[1], 0);
+        let ([down, along], mut done) = (last_two(&self.read.at), 0);
+        let (run, area) = (self.run(), self.run() * self.dims[self.dims.len() - 2]);
+        // A run may be as short as an entry's two features, so only each rectangle's address is worked out anew.
         while done < indices.len() {
-            let run = (indices.len() - done).min(self.run() - (start + done) % self.run());
-            let first = self.at(&self.read.at, start + done);
-            for (step, &index) in indices[done..][..run].iter().enumerate() {
-                visit(done + step, (first + step as isize * along) as usize + index as u32 as usize * stride);
+            let (mut at, mut column) = (self.at(&self.read.at, start + done), (start + done) % run);
+            let end = indices.len().min(done + area - (start + done) % area);
+            for (step, &index) in (done..).zip(&indices[done..end]) {
+                visit(step, at as usize + index as u32 as usize * stride);
+                (at, column) = if column + 1 < run {
+                    (at + along, column + 1)
+                } else {
+                    (at + down - column as isize * along, 0)
+                };
             }
-            done += run;
+            done = end;
         }
     }
 

@@ -1,6 +1,4 @@
-//! Records a plan into an app's encoder, with copies from and to the app's buffers.
-
-use std::ops::Range;
+//! Copies from and to an app's buffers, recorded into its encoder.
 
 use wgpu::{BufferSlice, BufferUsages as Usage, CommandEncoder};
 
@@ -13,9 +11,11 @@ use crate::program::Location;
 pub(crate) struct Recorded {
     /// The input's rows, as the graph counts them.
     pub rows: Option<usize>,
-    /// A bit for each further input that is still to be given.
+    /// Whether a count on the device says how many of them to use.
+    pub is_counted: bool,
+    /// A bit for each further input, and for each target, that is still to be given.
     pub missing_inputs: u64,
-    pub target: bool,
+    pub missing_targets: u64,
     /// The results that exist.
     pub output: bool,
     pub gradients: bool,
@@ -31,12 +31,18 @@ impl Recorded {
     }
 }
 
-/// Elements of a slot, and their offset within a result.
+/// Elements of a slot, and their offset within an app's range.
 #[derive(Clone, Copy)]
 pub(crate) struct Stretch {
     pub from: Location,
     pub to: usize,
     pub len: usize,
+}
+
+impl Stretch {
+    pub fn first(from: Location, len: usize) -> Self {
+        Self { from, to: 0, len }
+    }
 }
 
 /// Checks that `len` elements can be copied from or to an app's range.
@@ -55,54 +61,24 @@ pub(super) fn require_fit(range: &BufferSlice, what: &str, len: usize, usage: Us
 }
 
 impl Player {
-    /// Sets the shaders' row counts. They are copied from a table of numbers, since a write to the
-    /// queue would overtake the steps recorded before.
-    pub fn record_rows(&mut self, encoder: &mut CommandEncoder, rows: usize) -> Result<()> {
-        let numbers = match self.numbers.take() {
-            Some(numbers) => numbers,
-            None => {
-                let all: Vec<u32> = (0..=self.plan.target.capacity as u32).collect();
-                // `create_buffer_init` would panic on a device that is lost or full.
-                self.gpu.guarded(|| {
-                    let usage = Usage::COPY_SRC | Usage::COPY_DST;
-                    let numbers = self.gpu.buffer("nilgrad row counts", 4 * all.len(), usage);
-                    self.gpu.queue.write_buffer(&numbers, 0, bytemuck::cast_slice(&all));
-                    numbers
-                })?
-            }
-        };
-        for word in 0..4 {
-            encoder.copy_buffer_to_buffer(&numbers, 4 * rows as u64, &self.run, 4 * word, 4);
-        }
-        self.numbers = Some(numbers);
-        Ok(())
-    }
-
-    /// Replaces the count of rows. The one from [`Player::record_rows`] stays as its upper bound.
-    pub fn record_valid_rows(&self, encoder: &mut CommandEncoder, count: BufferSlice) -> Result<()> {
-        require_fit(&count, "the count of rows", 1, Usage::COPY_SRC)?;
-        (0..2).for_each(|word| {
-            encoder.copy_buffer_to_buffer(count.buffer(), count.offset(), &self.run, 4 * word, 4)
-        });
-        Ok(())
-    }
-
     pub fn record_copy_in(
         &self,
         encoder: &mut CommandEncoder,
         from: BufferSlice,
         what: &str,
-        to: Location,
-        len: usize,
+        stretches: &[Stretch],
     ) -> Result<()> {
-        require_fit(&from, what, len, Usage::COPY_SRC)?;
-        encoder.copy_buffer_to_buffer(
-            from.buffer(),
-            from.offset(),
-            &self.buffers[to.slot],
-            4 * to.offset as u64,
-            4 * len as u64,
-        );
+        require_fit(&from, what, reach(stretches), Usage::COPY_SRC)?;
+        for &Stretch { from: Location { slot, offset }, to, len } in stretches {
+            let source = from.offset() + 4 * to as u64;
+            encoder.copy_buffer_to_buffer(
+                from.buffer(),
+                source,
+                self.whole(slot),
+                4 * offset as u64,
+                4 * len as u64,
+            );
+        }
         Ok(())
     }
 
@@ -113,10 +89,9 @@ impl Player {
         what: &str,
         into: BufferSlice,
     ) -> Result<()> {
-        let len = stretches.iter().map(|stretch| stretch.to + stretch.len).max().unwrap_or(0);
-        require_fit(&into, what, len, Usage::COPY_DST)?;
+        require_fit(&into, what, reach(stretches), Usage::COPY_DST)?;
         for &Stretch { from, to, len } in stretches {
-            let (source, offset) = (&self.buffers[from.slot], into.offset() + 4 * to as u64);
+            let (source, offset) = (self.whole(from.slot), into.offset() + 4 * to as u64);
             encoder.copy_buffer_to_buffer(
                 source,
                 4 * from.offset as u64,
@@ -128,12 +103,12 @@ impl Player {
         Ok(())
     }
 
-    pub fn record(&self, encoder: &mut CommandEncoder, phases: Range<usize>, rows: usize) {
-        let descriptor = wgpu::ComputePassDescriptor { label: Some("nilgrad"), timestamp_writes: None };
-        let mut pass = encoder.begin_compute_pass(&descriptor);
-        self.plan
-            .cycle
-            .order(phases)
-            .for_each(|phase| self.dispatch(&mut pass, phase, 0..self.plan.phases[phase].len(), rows));
+    pub fn record_zeros(&self, encoder: &mut CommandEncoder, location: Location, len: usize) {
+        encoder.clear_buffer(&self.buffers[location.slot], 4 * location.offset as u64, Some(4 * len as u64));
     }
+}
+
+/// The elements of an app's range that some stretches need.
+fn reach(stretches: &[Stretch]) -> usize {
+    stretches.iter().map(|stretch| stretch.to + stretch.len).max().unwrap_or(0)
 }

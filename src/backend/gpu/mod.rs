@@ -1,9 +1,10 @@
 //! The GPU path: the only module that uses wgpu. It opens a device and plays plans on it.
 
 mod adapters;
+mod frame;
 mod lent;
 pub(crate) mod pipeline_cache;
-mod pipelines;
+pub(crate) mod pipelines;
 mod player;
 mod readback;
 mod reading;
@@ -17,6 +18,7 @@ use crate::backend::plan::{AdapterClass, Choices, Target};
 use crate::base::{Error, Result};
 pub use adapters::DeviceInfo;
 pub(crate) use adapters::{adapters, describe};
+pub(crate) use frame::{FrameWork, Timestamps};
 pub(crate) use lent::{Recorded, Stretch};
 pub(crate) use player::Player;
 pub use reading::Reading;
@@ -35,7 +37,7 @@ pub(crate) struct Gpu {
     pub choices: Arc<Choices>,
     pub compiled: Option<Arc<pipeline_cache::PipelineCache>>,
     /// Whether the device is an app's. Its loss is then told to the app, and not to `fault`.
-    lent: bool,
+    pub lent: bool,
     /// The first failure that wgpu reported outside a call of ours.
     fault: Arc<OnceLock<String>>,
 }

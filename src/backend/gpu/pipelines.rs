@@ -6,6 +6,14 @@ use std::ops::Range;
 use super::Gpu;
 use crate::backend::plan::{GRID_WIDTH, Module};
 
+/// The shaders that are no part of a plan.
+pub(crate) const GATHER: &str =
+    concat!(include_str!("../../../shaders/math.wgsl"), include_str!("../../../shaders/gather.wgsl"));
+
+pub(crate) fn counts_source() -> String {
+    format!("const GRID_WIDTH = {GRID_WIDTH}u;\n{}", include_str!("../../../shaders/counts.wgsl"))
+}
+
 pub(super) fn layout(gpu: &Gpu, writable: &[bool]) -> wgpu::BindGroupLayout {
     let storage = writable.iter().map(|&writable| wgpu::BufferBindingType::Storage { read_only: !writable });
     let entries: Vec<_> = (0..)
@@ -46,15 +54,33 @@ pub(super) fn bind_group<'a>(
     })
 }
 
+/// In a debug build wgpu embeds a shader's text in its SPIR-V, under a language number that Debian 12's
+/// validation layer rejects. A parsed module has no text. If parsing fails, wgpu is left to say why.
+fn parsed(source: &str) -> wgpu::ShaderSource<'_> {
+    match wgpu::naga::front::wgsl::parse_str(source) {
+        Ok(parsed) => wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(parsed)),
+        Err(_) => wgpu::ShaderSource::Wgsl(source.into()),
+    }
+}
+
+/// One of those that are no part of a plan, with wgpu's own checks and layout.
+pub(super) fn compile_plain(gpu: &Gpu, label: &str, source: &str) -> wgpu::ComputePipeline {
+    let label = Some(label);
+    gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label,
+        layout: None,
+        module: &gpu
+            .device
+            .create_shader_module(wgpu::ShaderModuleDescriptor { label, source: parsed(source) }),
+        entry_point: Some("main"),
+        compilation_options: Default::default(),
+        cache: None,
+    })
+}
+
 pub(super) fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
     let label = Some(&module.name[..]);
-    // In a debug build wgpu embeds a shader's text in its SPIR-V, under a language number that Debian 12's
-    // validation layer rejects. A parsed module has no text. If parsing fails, wgpu is left to say why.
-    let source = match wgpu::naga::front::wgsl::parse_str(&module.source) {
-        Ok(parsed) => wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(parsed)),
-        Err(_) => wgpu::ShaderSource::Wgsl(module.source.as_str().into()),
-    };
-    let descriptor = wgpu::ShaderModuleDescriptor { label, source };
+    let descriptor = wgpu::ShaderModuleDescriptor { label, source: parsed(&module.source) };
     let shader = if gpu.bounds_checks {
         gpu.device.create_shader_module(descriptor)
     } else {

@@ -6,11 +6,13 @@ use std::ops::Range;
 use rayon::prelude::*;
 use wgpu::BufferUsages as Usage;
 
+use super::frame::Frame;
 use super::pipelines::{bind_group, compile, launch, layout};
 use super::readback::Staging;
 use super::resident::Resident;
 use super::{Gpu, Recorded};
 use crate::backend::plan::Plan;
+use crate::backend::selection::ChosenRows;
 use crate::base::{Array, Error, Result};
 use crate::program::{Location, Rows, SlotId};
 
@@ -29,8 +31,8 @@ pub(crate) struct Player {
     /// The shaders' `Run`.
     pub(super) run: wgpu::Buffer,
     offsets: wgpu::Buffer,
-    pipelines: Vec<wgpu::ComputePipeline>,
-    bind_groups: Vec<Vec<wgpu::BindGroup>>,
+    pub(super) pipelines: Vec<wgpu::ComputePipeline>,
+    pub(super) bind_groups: Vec<Vec<wgpu::BindGroup>>,
     /// What `run` holds, where that is known.
     rows: Option<Rows>,
     /// Work that is recorded and not yet submitted, and how much.
@@ -40,8 +42,8 @@ pub(crate) struct Player {
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     staging: Staging,
     resident: Option<Resident>,
-    /// The numbers from 0 to the capacity, once an app has recorded: see [`Player::record_rows`].
-    pub(super) numbers: Option<wgpu::Buffer>,
+    /// Once an app has recorded.
+    pub(super) frame: Option<Frame>,
     pub recorded_for_app: Recorded,
 }
 
@@ -122,7 +124,7 @@ impl Player {
             recorded_flops: 0.0,
             in_flight: VecDeque::new(),
             resident: None,
-            numbers: None,
+            frame: None,
             recorded_for_app: Recorded::default(),
             staging,
         })
@@ -134,7 +136,7 @@ impl Player {
             .buffers
             .iter()
             .chain([&self.run, &self.offsets])
-            .chain(&self.numbers)
+            .chain(self.frame.iter().flat_map(Frame::buffers))
             .map(|buffer| buffer.size() as usize);
         buffers.chain(self.resident.as_ref().map(|resident| resident.bytes)).sum()
     }
@@ -158,7 +160,7 @@ impl Player {
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) -> Result<()> {
         self.recorded_for_app = Recorded::default();
         // An app's commands change the row count too, whenever it submits them.
-        if self.rows != Some(rows) || self.numbers.is_some() {
+        if self.rows != Some(rows) || self.frame.is_some() {
             // A write to the queue overtakes commands that are not yet submitted.
             self.submit()?;
             let words =
@@ -236,7 +238,7 @@ impl Player {
     }
 
     /// Fills the held tables' slots with these rows.
-    pub fn gather(&mut self, rows: &[usize]) -> Result<()> {
+    pub fn gather(&mut self, rows: ChosenRows) -> Result<()> {
         self.submit()?;
         self.recorded =
             self.resident.as_ref().map(|resident| resident.gather(&self.gpu, rows)).transpose()?;

@@ -143,7 +143,7 @@ impl Player {
     ) -> Result<()> {
         // A row count that changes from frame to frame must not make new buffers.
         let room = match stretches {
-            [only] => self.buffers[only.from.slot].size(),
+            [only] => self.whole(only.from.slot).size(),
             _ => 0,
         };
         reading.start(&self.gpu, encoder, shape, room, |encoder, buffer| {

@@ -3,12 +3,13 @@
 use wgpu::BufferUsages as Usage;
 
 use super::Gpu;
-use super::pipelines::{bind_group, launch};
+use super::pipelines::{GATHER, bind_group, compile_plain, launch};
+use crate::backend::selection::ChosenRows;
 use crate::base::Result;
 
 pub(super) struct Resident {
     pipeline: wgpu::ComputePipeline,
-    /// The count and the numbers of the rows to gather.
+    /// Which rows to gather.
     chosen: wgpu::Buffer,
     /// For each buffer of data, its bindings and the length of its rows.
     parts: Vec<(wgpu::BindGroup, usize)>,
@@ -19,16 +20,8 @@ impl Resident {
     /// Each table is the buffer that its batches go to, the length of a row, and all the rows.
     pub fn new(gpu: &Gpu, capacity: usize, tables: &[(&wgpu::Buffer, usize, &[f32])]) -> Result<Self> {
         let (pipeline, chosen) = gpu.guarded(|| {
-            let module = gpu.device.create_shader_module(wgpu::include_wgsl!("../../../shaders/gather.wgsl"));
-            let pipeline = gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                label: Some("nilgrad gather"),
-                layout: None,
-                module: &module,
-                entry_point: Some("main"),
-                compilation_options: Default::default(),
-                cache: None,
-            });
-            (pipeline, gpu.buffer("nilgrad rows", 4 * (capacity + 1), Usage::STORAGE | Usage::COPY_DST))
+            let chosen = gpu.buffer("nilgrad rows", 4 * (capacity + 4), Usage::STORAGE | Usage::COPY_DST);
+            (compile_plain(gpu, "nilgrad gather", GATHER), chosen)
         })?;
         let mut resident = Self { pipeline, chosen, parts: Vec::new(), bytes: 0 };
         for &(batch, row_len, values) in tables {
@@ -55,15 +48,15 @@ impl Resident {
         Ok(resident)
     }
 
-    /// Sends the rows' numbers, and records their gathering. Earlier work must have been submitted.
-    pub fn gather(&self, gpu: &Gpu, rows: &[usize]) -> Result<wgpu::CommandEncoder> {
-        let words: Vec<u32> = std::iter::once(&rows.len()).chain(rows).map(|&row| row as u32).collect();
+    /// Sends the selection, and records their gathering. Earlier work must have been submitted.
+    pub fn gather(&self, gpu: &Gpu, rows: ChosenRows) -> Result<wgpu::CommandEncoder> {
+        let words = rows.words();
         gpu.guarded(|| {
             gpu.queue.write_buffer(&self.chosen, 0, bytemuck::cast_slice(&words));
             let mut encoder = gpu.encoder();
             let mut pass = encoder.begin_compute_pass(&Default::default());
             for (group, row_len) in &self.parts {
-                launch(&mut pass, &self.pipeline, group, (rows.len() * row_len).div_ceil(256));
+                launch(&mut pass, &self.pipeline, group, (words[0] as usize * row_len).div_ceil(256));
             }
             drop(pass);
             encoder

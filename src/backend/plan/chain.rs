@@ -96,7 +96,10 @@ impl Chain {
         for (number, group) in groups.iter().rev().enumerate().take(MOST_STAGES) {
             let [draft] = &group[..] else { break };
             let head = &draft.instrs[0];
-            let Some(own) = narrow_width(head, tensors).filter(|_| draft.passes.is_empty()) else { break };
+            let Some(own) = narrow_width(head, tensors).filter(|_| draft.passes.is_empty() && !draft.puts())
+            else {
+                break;
+            };
             let (kernel, bound) = draft.kernel(tensors);
             if !kernels.contains(&kernel) {
                 kernels.push(kernel);

@@ -78,6 +78,10 @@ pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draf
         let outs = members.iter().map(|&member| instrs[member].out);
         outs.filter(|&out| program.tensors[out].location.is_some() || readers[out] > inside(out)).collect()
     };
+    let steps = |instr: &Instr| match instr.fold.puts() {
+        true => instr.extent(0..instr.kept),
+        false => program.tensors[instr.out].size,
+    };
     for &number in roots.iter().rev() {
         let (instr, tree) = (instrs[number], &trees[number]);
         let accepts = |&kernel: &usize| {
@@ -86,7 +90,8 @@ pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draf
             let loads =
                 members.iter().flat_map(|&m| &trees[m].leaves).map(|leaf| leaf.0).filter(|&t| !made_here(t));
             phases[members[0]] == phases[number]
-                && program.tensors[instrs[members[0]].out].size == program.tensors[instr.out].size
+                && steps(instrs[members[0]]) == steps(instr)
+                && !(instr.fold.puts() && instrs[members[0]].folds())
                 && tree.leaves.iter().all(|&(tensor, in_order)| in_order || !made_here(tensor))
                 && members.iter().map(|&member| trees[member].instrs.len()).sum::<usize>() <= INSTRS
                 && room.allows(loads.chain(stored(&members)), 0)

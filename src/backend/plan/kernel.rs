@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::program::formula::Formula;
-use crate::program::{Fold, Instr, Read, Size, Tensor, TensorId};
+use crate::program::{Fold, Instr, Join, Read, Size, Tensor, TensorId};
 
 /// A kernel as fusion makes it, still with the program's own tensors.
 #[derive(Clone, Debug, Default)]
@@ -80,6 +80,11 @@ impl Kernel {
 }
 
 impl Draft {
+    /// Whether it stores a result at indices. Only a plain loop can.
+    pub fn puts(&self) -> bool {
+        self.instrs.iter().any(|instr| instr.fold.puts())
+    }
+
     /// The tensor of each read from memory.
     pub fn loads(&self) -> impl Iterator<Item = TensorId> {
         let reads = self.instrs.iter().flat_map(Instr::tensors_read);
@@ -157,9 +162,9 @@ impl Draft {
     }
 
     /// Three plain loops for a scatter: they clear the sums, add to them, and do the rest with them.
-    pub fn scatter(&self, tensors: &mut Vec<Tensor>) -> [Self; 3] {
+    pub fn scatter(&self, tensors: &mut Vec<Tensor>) -> Vec<Self> {
         let (sums, result) = (tensors.len(), self.instrs[0].out);
-        let is_max = matches!(self.instrs[0].fold, Fold::Scatter { max: true, .. });
+        let is_max = matches!(self.instrs[0].fold, Fold::Scatter { join: Join::Max, .. });
         let (atomic, size) = (if is_max { Atomic::Peaks } else { Atomic::Sums }, tensors[result].size);
         let words = Size { len: atomic.words() * size.len, ..size };
         tensors.push(tensors[result].helper(words));
@@ -173,6 +178,6 @@ impl Draft {
         let mut add = Self { stored: vec![sums], ..rest.clone() };
         (add.instrs[0].out, add.instrs[0].kept) = (sums, add.instrs[0].dims.len());
         rest.instrs[0] = Instr::copy(result, size, sums);
-        [clear, add, rest]
+        vec![clear, add, rest]
     }
 }

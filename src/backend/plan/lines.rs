@@ -77,7 +77,7 @@ fn together(known: &Draft, next: &Draft, room: Room, readers: &[usize]) -> Optio
                 .is_some_and(|common| common.batched == lines.batched && common.len.is_multiple_of(lines.len))
         })
     };
-    if !(shape_fits && next.instrs.iter().all(keeps_to_its_line)) {
+    if next.puts() || !(shape_fits && next.instrs.iter().all(keeps_to_its_line)) {
         return None;
     }
     let is_needed = |&out: &TensorId| {

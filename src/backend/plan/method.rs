@@ -8,7 +8,7 @@ use super::kernel::Kernel;
 use super::tiles::{ProductMethod, Sharing, choose_product};
 use super::wgsl::{Stride, loads_quads, stride};
 use crate::base::{Error, Result};
-use crate::program::{Contraction, Fold, Instr, Size};
+use crate::program::{Contraction, Instr, Size};
 
 /// The class of adapter that kernels are shaped for. Each class's kernels run on any adapter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
@@ -132,8 +132,7 @@ impl Method {
                 }
                 _ => (THREADS, 1),
             };
-            let wide = size.len.is_multiple_of(4) && !matches!(head.fold, Fold::Scatter { .. });
-            return Self::Map { wide, threads, repeats };
+            return Self::Map { wide: size.len.is_multiple_of(4), threads, repeats };
         }
         match product_sizes(head, capacity) {
             Some([g, m, n, k]) => {

@@ -24,7 +24,7 @@ use fuse::Room;
 use kernel::{Draft, Kernel};
 pub use method::AdapterClass;
 use method::{Grid, Method};
-pub(crate) use wgsl::{GRID_WIDTH, export};
+pub(crate) use wgsl::{Export, GRID_WIDTH, export};
 
 /// What a plan is made for.
 #[derive(Clone, Copy, Debug)]
@@ -115,6 +115,16 @@ pub(crate) struct Dispatch {
 impl Dispatch {
     pub fn workgroups(&self, rows: usize) -> usize {
         self.grids.iter().map(|(grid, layers)| grid.workgroups(rows) * layers).sum()
+    }
+
+    /// The same as a sum of terms [factor, len, share], each factor · ⌈rows · len / share⌉, or with no share the factor.
+    pub fn workgroup_terms(&self) -> impl Iterator<Item = [usize; 3]> {
+        self.grids.iter().map(|(grid, layers)| {
+            grid.0.iter().fold([*layers, 0, 0], |[factor, len, share], (size, own)| match size.batched {
+                true => [factor, size.len, *own],
+                false => [factor * size.len.div_ceil(*own), len, share],
+            })
+        })
     }
 }
 
@@ -223,6 +233,13 @@ fn arrange(
         Pitch { grain: 4, slots_have_room: true, limit: target.binding_limit },
     );
     layout::add_copies(&mut program, target);
+    // To put is a plain loop here, which stores at other places than its own.
+    program
+        .phases
+        .iter_mut()
+        .flatten()
+        .filter(|instr| instr.fold.puts())
+        .for_each(|put| put.kept = put.dims.len());
     let room = Room { tensors: &program.tensors, shares_bindings };
     let mut phases = fuse::fuse(&program, room, target.fusion);
     if target.fusion {
@@ -272,7 +289,7 @@ fn add_steps(
     let scatters = matches!(head.fold, Fold::Scatter { .. }) && head.folds();
     let method = (!scatters).then(|| Method::choose(&group[0].kernel(tensors).0, target, group.len()));
     let cut_up = |draft: &Draft| match method.map(|method| method.splits()) {
-        None => draft.scatter(tensors).to_vec(),
+        None => draft.scatter(tensors),
         Some(1) => vec![draft.clone()],
         Some(count) => draft.split(count, target.capacity, tensors),
     };

@@ -68,7 +68,8 @@ pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mu
 
 /// One thread joins all, so the order is fixed.
 fn scatter<T: Real>(walks: &[PlainWalk<T>], steps: usize, stride: usize, fold: Fold, out: &mut [T]) {
-    let mut sums = vec![fold.identity(); out.len()];
+    let mut sums =
+        Vec::from_iter(out.iter().map(|&old| if fold.puts() { old.into() } else { fold.identity() }));
     let mut blocks = [[T::ZERO; BLOCK]; 2];
     for start in (0..steps).step_by(BLOCK) {
         let count = BLOCK.min(steps - start);
@@ -76,7 +77,11 @@ fn scatter<T: Real>(walks: &[PlainWalk<T>], steps: usize, stride: usize, fold: F
         let [values, indices] = &blocks;
         walks[2].each_place(start, &indices[..count], stride, |step, place| {
             let sum = &mut sums[place.min(out.len() - 1)];
-            *sum = fold.join(*sum, values[step].into());
+            match fold.puts() {
+                true if indices[step] < T::ZERO => {}
+                true => *sum = values[step].into(),
+                false => *sum = fold.join(*sum, values[step].into()),
+            }
         });
     }
     out.iter_mut().zip(sums).for_each(|(to, sum)| *to = T::round(sum));

@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::device::{self, DeviceFlags};
 use crate::model::{ModelFlags, source_parser};
+use crate::objective::EikonalFlags;
 use crate::report::{Report, notice, progress};
 use crate::series::SeriesFlags;
 use crate::text::Align::{Left, Right};
@@ -46,6 +47,8 @@ pub struct BenchFlags {
     /// List each GPU kernel's time and rates, beside the device's peaks
     #[arg(long)]
     profile: bool,
+    #[command(flatten)]
+    normals: EikonalFlags,
     #[command(flatten)]
     weights: ModelFlags,
     #[command(flatten)]
@@ -126,6 +129,7 @@ fn measure(
     choice: &str,
 ) -> Result<Measurement> {
     let mut options = flags.series.options(Loss::Mse, batch, &flags.device.plan)?;
+    options.normal_loss = flags.normals.loss();
     // Beside a GPU in mixed precision, the CPU path is timed in the only one that it has.
     if choice == "cpu" && flags.device.choice.is_none() {
         options.precision = nilgrad::Precision::F32;

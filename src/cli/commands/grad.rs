@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use nilgrad::data::{require_writable, write_npz, write_safetensors};
+use nilgrad::data::{read_arrays, require_writable, write_npz, write_safetensors};
 use nilgrad::fit::{ModelSource, Task};
 use nilgrad::{Gradients, Solver};
 use serde::Serialize;
@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::data::{DataFlags, SeedFlags};
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
-use crate::objective::ObjectiveFlags;
+use crate::objective::{EikonalFlags, ObjectiveFlags};
 use crate::output::has_extension;
 use crate::report::{Report, notice, notices};
 use crate::series::SeriesFlags;
@@ -22,6 +22,7 @@ pub const EXAMPLES: &[&str] = &[
     "grad model.onnx --input x.npy --target y.npy --loss mse --out g.safetensors --check",
     "grad mlp:32,16 --input iris.csv --target-column species --loss cross-entropy",
     "grad model.onnx --input x.npy --output-grad seed.npy --input-grad --terms 2",
+    "grad field.onnx --input x.npy --target y.npy --loss l1 --eikonal 0.1 --check",
     "grad bert.onnx --input batch.npz --target labels.npy --loss cross-entropy --output logits",
 ];
 
@@ -39,6 +40,13 @@ pub struct GradFlags {
     /// Compute the inputs' gradients too
     #[arg(long)]
     input_grad: bool,
+    /// Compute those alone, and no parameter's
+    #[arg(long, conflicts_with = "input_grad")]
+    input_grad_only: bool,
+    /// Give the Hessian's product with this direction in place of the gradients. It is a safetensors or .npz file with
+    /// arrays under the names of parameters or inputs, as --out writes
+    #[arg(long, value_name = "FILE")]
+    direction: Option<PathBuf>,
     /// Compare the results with the CPU's in f64; if they differ, write nothing and exit with 3
     #[arg(long)]
     check: bool,
@@ -48,6 +56,8 @@ pub struct GradFlags {
     seeds: SeedFlags,
     #[command(flatten)]
     objective: ObjectiveFlags,
+    #[command(flatten)]
+    normals: EikonalFlags,
     #[command(flatten)]
     weights: ModelFlags,
     #[command(flatten)]
@@ -66,18 +76,27 @@ struct GradientRow<'a> {
 pub fn run(flags: &GradFlags) -> Result<Report> {
     let (source, (files, loss)) = (flags.weights.source(&flags.model), flags.seeds.or_targets(&flags.data)?);
     if let Some(out) = &flags.out {
-        require_writable(out, &[files.paths(), source.paths()].concat())?;
+        require_writable(
+            out,
+            &[files.paths(), source.paths(), Vec::from_iter(flags.direction.clone())].concat(),
+        )?;
     }
     let task = Task::load(&source, &files, loss, &notices())?;
     let (data, rows) = (task.data(), task.data().rows());
     let (input, target) = data.arrays(None)?;
     // For an empty input, the solver's message about its shape is the clearer one.
     let mut options = flags.series.options(loss, rows.max(1), &flags.device.plan)?;
-    options.input_gradient = flags.input_grad;
+    (options.input_gradient, options.parameter_gradients) =
+        (flags.input_grad || flags.input_grad_only, !flags.input_grad_only);
+    options.normal_loss = flags.normals.loss();
+    let direction = flags.direction.as_deref().map(|path| read_arrays(path, &notices())).transpose()?;
     flags.objective.apply(&mut options, &source, &task)?;
     let device = flags.device.open()?;
     let mut solver = Solver::for_batch(&device, task.model(), &options, &input, &target)?;
-    let gradients = solver.gradients_named(&input, &target)?;
+    let gradients = match &direction {
+        Some(direction) => solver.hessian_product(&input, &target, direction)?,
+        None => solver.gradients_named(&input, &target)?,
+    };
     require_finite(&gradients)?;
 
     let statistics = solver.statistics();
@@ -99,9 +118,13 @@ pub fn run(flags: &GradFlags) -> Result<Report> {
             statistics.weight_depth
         ),
     ]);
-    list(&mut report, &gradients)?;
+    list(&mut report, if direction.is_some() { "H·v" } else { "gradient" }, &gradients)?;
 
-    let check = flags.check.then(|| solver.check_named(&input, &target)).transpose()?;
+    let check = flags.check.then(|| match &direction {
+        Some(direction) => solver.check_products(&input, &target, direction),
+        None => solver.check_named(&input, &target),
+    });
+    let check = check.transpose()?;
     if check.is_some() || flags.out.is_some() {
         report.line("");
     }
@@ -134,12 +157,12 @@ fn require_finite(gradients: &Gradients) -> Result<()> {
     Ok(())
 }
 
-fn list(report: &mut Report, gradients: &Gradients) -> Result<()> {
+fn list(report: &mut Report, heading: &str, gradients: &Gradients) -> Result<()> {
     let entries: Vec<GradientRow> = gradients
         .iter()
         .map(|(name, array)| GradientRow { name, shape: array.shape(), norm: array.norm() })
         .collect();
-    let columns = [("gradient", Align::Left), ("shape", Align::Left), ("norm", Align::Right)];
+    let columns = [(heading, Align::Left), ("shape", Align::Left), ("norm", Align::Right)];
     let row = |GradientRow { name, shape, norm }: &GradientRow| {
         vec![name.to_string(), format!("{shape:?}"), format!("{norm:.4e}")]
     };

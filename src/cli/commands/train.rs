@@ -13,7 +13,7 @@ use nilgrad::fit::{ModelSource, Run, RunOptions, Task};
 use crate::data::DataFlags;
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
-use crate::objective::ObjectiveFlags;
+use crate::objective::{EikonalFlags, ObjectiveFlags};
 use crate::optimizer::{OptimizerFlags, positive};
 use crate::progress::RunDisplay;
 use crate::report::{Report, notice, notices, to_stderr};
@@ -71,6 +71,8 @@ pub struct TrainFlags {
     test_target: Option<PathBuf>,
     #[command(flatten)]
     objective: ObjectiveFlags,
+    #[command(flatten)]
+    normals: EikonalFlags,
     /// Mirror a random half of the training images, left to right
     #[arg(long, help_heading = "Images")]
     flip: bool,
@@ -120,6 +122,7 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     let batch = flags.batch.map_or_else(|| source.default_batch(task.model()), NonZeroUsize::get);
     let mut options = flags.series.options(loss, batch, &flags.device.plan)?;
     flags.objective.apply(&mut options, &source, &task)?;
+    options.normal_loss = flags.normals.loss();
     let (device, plan) = (flags.device.open()?, flags.run_options(task.data().rows().div_ceil(batch)));
     let mut run = Run::new(&device, &task, &options, &flags.optimizer.training(), &plan, &notices)?;
     let (first_step, steps, statistics) = (run.steps(), run.planned_steps(), run.statistics());

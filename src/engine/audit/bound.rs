@@ -6,6 +6,7 @@ use super::structure::{function, gate};
 use super::weights::Fixed;
 use crate::base::numbers::norm;
 use crate::graph::function::{Function, Gain, Peak};
+use crate::graph::grid::Interpolation;
 use crate::graph::{Graph, NodeId, Op, Window};
 
 /// Singular values are raised by this share, which is far more than their rounding error.
@@ -95,7 +96,11 @@ impl Gains<'_> {
                 (overlap(windows) * windows.iter().map(|window| window.taps as f64).product::<f64>()).sqrt()
             }
             Op::MaxPool(windows) => overlap(windows).sqrt(),
-            Op::HashGrid(_) => self.grid(id),
+            Op::HashGrid(lattice) => match lattice.interpolation {
+                Interpolation::Linear => self.grid(id),
+                Interpolation::Smoothstep => 1.5 * self.grid(id),
+                Interpolation::Nearest => return None,
+            },
             Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::MaxMin | Op::Max(_) | Op::Guard(_) => 1.0,
             // The bound is that of inference.
             Op::Dropout { .. } => 1.0,

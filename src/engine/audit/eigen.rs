@@ -177,7 +177,7 @@ fn greatest(side: usize, map: impl Fn(&[f64]) -> Vec<f64>, accept: impl Fn(f64) 
 
 /// By bisection: all eigenvalues lie below x if the factorisation of T − x·I has only negative pivots. `beside`
 /// has the element before the diagonal in each row.
-fn greatest_of_tridiagonal(diagonal: &[f64], beside: &[f64]) -> f64 {
+pub(super) fn greatest_of_tridiagonal(diagonal: &[f64], beside: &[f64]) -> f64 {
     let peak = |values: &[f64]| values.iter().fold(0.0, |peak: f64, value| peak.max(value.abs()));
     let is_above = |x: f64| {
         let next = |pivot: f64, (own, beside): (&f64, &f64)| {
@@ -192,7 +192,7 @@ fn greatest_of_tridiagonal(diagonal: &[f64], beside: &[f64]) -> f64 {
     (0..HALVINGS).fold((0.0, peak(diagonal) + 2.0 * peak(beside)), halve).1
 }
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
     struct Dot<'a>(&'a [f64], &'a [f64]);
     impl WithSimd for Dot<'_> {
         type Output = f64;
@@ -211,7 +211,7 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 }
 
 /// Takes a multiple of `vector` off `from`.
-fn subtract(from: &mut [f64], factor: f64, vector: &[f64]) {
+pub(super) fn subtract(from: &mut [f64], factor: f64, vector: &[f64]) {
     from.iter_mut().zip(vector).for_each(|(from, value)| *from -= factor * value);
 }
 

@@ -1,9 +1,10 @@
 //! The audit: where a network's gradient goes, and which layers matter.
 //!
 //! One program holds the forward pass and, as further phases, all that is measured of its gradient.
-//! A second one varies the input.
+//! A second one varies the input, and a third the parameters.
 
 mod bound;
+mod curvature;
 mod eigen;
 mod findings;
 mod flow;
@@ -33,7 +34,9 @@ use crate::system::forward::Forward;
 use crate::system::ports::Piece;
 use crate::system::sweeps::Schedule;
 use inputs::{InputProbe, can_vary};
-pub use report::{Amplification, Attributions, Audit, Finding, FindingKind, LayerAudit, ParameterAudit};
+pub use report::{
+    Amplification, Attributions, Audit, Curvature, Finding, FindingKind, LayerAudit, ParameterAudit,
+};
 use series::{Series, Term};
 use solution::Solution;
 use units::Units;
@@ -108,6 +111,11 @@ impl Audit {
         scope: AuditScope,
     ) -> Result<Self> {
         batch.require_labels()?;
+        if options.normal_loss.is_some() {
+            return Err(Error::Options(
+                "an audit follows first derivatives, and so takes no loss on the normals".to_owned(),
+            ));
+        }
         let schedule = Some(Schedule::Substitution);
         let options = Options {
             schedule,
@@ -155,6 +163,10 @@ impl Audit {
         audit.path_norms = terms.iter().map(|term| term.input).collect();
         if let Some(details) = &details {
             details.complete(&mut audit, (executable, &store), &system, &options, batch, &terms)?;
+            drop(store);
+            if audit.terms_for_1_percent.is_some() {
+                audit.curvature = curvature::measure(device, &options, batch)?;
+            }
         }
         Ok(audit)
     }

@@ -37,6 +37,8 @@ pub struct Audit {
     pub amplification: Option<Amplification>,
     /// Which inputs the output depends on. `None` where the loss or a gradient is not finite.
     pub attributions: Option<Attributions>,
+    /// How sharply the loss bends. `None` where it or its second derivatives are not finite, or those don't fit the device.
+    pub curvature: Option<Curvature>,
     /// The memory that the audit held on the device.
     pub device_bytes: usize,
 }
@@ -91,6 +93,21 @@ pub struct Amplification {
     pub obstacle: Option<String>,
     /// The largest gain found for a small change of a row of the batch.
     pub largest_found: Option<f64>,
+}
+
+/// The top of the spectrum of the loss's Hessian, over the parameters that get gradients.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Curvature {
+    /// λ, approached from below. It is 0 where no eigenvalue is positive.
+    pub largest_eigenvalue: f64,
+    /// 2 / λ. At a higher rate, plain gradient descent overshoots more with each step. A momentum β raises the limit by
+    /// the factor 1 + β, and Adam's rate has other units.
+    pub stable_rate: Option<f64>,
+    /// The Hessian-vector products that it took, up to 40.
+    pub products: usize,
+    /// Whether the last three raised λ by less than a thousandth.
+    pub is_settled: bool,
 }
 
 /// What each input contributes to its row's largest output. Each list has a mean over the rows for each

@@ -8,7 +8,8 @@ mod reference;
 
 use crate::base::numbers::norm;
 use crate::base::{Array, Arrays, Result};
-use crate::engine::solver::{Solver, Sums};
+use crate::engine::solver::Solver;
+use crate::engine::sums::Sums;
 use crate::system::System;
 use crate::system::batch::Batch;
 use crate::system::loss::Loss;
@@ -81,8 +82,12 @@ impl Solver {
 
     /// The same for several inputs or outputs.
     pub fn check_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Check> {
-        let batch = self.variants.batch(inputs, targets)?;
+        self.check_batch(self.variants.batch(inputs, targets)?)
+    }
+
+    pub(super) fn check_batch(&mut self, batch: Batch) -> Result<Check> {
         let got = self.solve(&batch)?;
+        self.fetch_written_weights()?;
         let (system, mut reference) = (
             &self.variants.current().code.system,
             Reference::new(&self.variants, &batch, [got.halvings, self.noise_step()])?,
@@ -101,7 +106,8 @@ impl Solver {
         let rounded = reference.run(true)?;
         let all = measures(system, &batch, [&got, &want.sums, &rounded.sums]);
         let largest = all[1..].iter().map(|gradient| gradient.size).fold(0.0, f64::max);
-        let fits_perfectly = fits_perfectly(system.ports.criterion.loss, &batch, all[0].size);
+        let fits_perfectly =
+            system.directions.is_empty() && fits_perfectly(system.ports.criterion.loss, &batch, all[0].size);
         let check = verdict(&all, tolerance, |number, measure @ &Measure { size, error, noise, .. }| {
             let is_negligible = match number {
                 // The loss of a caller's own is only a by-product, and a sum of either sign.
@@ -127,8 +133,8 @@ impl Solver {
 /// The loss first, and then each gradient.
 fn measures<'a>(system: &'a System, batch: &Batch, sums: [&'a Sums; 3]) -> Vec<Measure<'a>> {
     let [got, want, rounded] = sums.map(|sums| {
-        let gradients =
-            sums.tensors(system, batch.rows).map(|(name, _, values)| (name, values.unwrap_or_default()));
+        let gradients = sums.tensors(system, batch.rows).chain(sums.outputs(system, batch.rows));
+        let gradients = gradients.map(|(name, _, values)| (name, values.unwrap_or_default()));
         std::iter::once(("loss", std::slice::from_ref(&sums.loss))).chain(gradients)
     });
     let all = got.zip(want).zip(rounded).map(|(((name, got), (_, want)), (_, rounded))| {
@@ -164,10 +170,14 @@ fn verdict(all: &[Measure], tolerance: f64, is_excused: impl Fn(usize, &Measure)
 
 /// Whether the outputs are the targets but for rounding, so that every gradient is about zero.
 fn fits_perfectly(loss: Loss, batch: &Batch, value: f64) -> bool {
-    let sizes = batch.targets.iter().map(|target| target.norm() / (target.values().len() as f64).sqrt());
+    let sizes = batch.targets[..batch.goals.len()]
+        .iter()
+        .map(|target| target.norm() / (target.values().len() as f64).sqrt());
     let residual = match loss {
         Loss::Mse | Loss::Huber => value.sqrt(),
         Loss::L1 => value,
+        Loss::RelativeL2 | Loss::RelativeL2Luminance => return value.sqrt() <= ABOUT_ZERO,
+        Loss::RelativeL1 | Loss::Mape | Loss::Smape => return value <= ABOUT_ZERO,
         Loss::CrossEntropy | Loss::Bce | Loss::OutputGradient => return false,
     };
     residual <= ABOUT_ZERO * sizes.fold(0.0, f64::max)

@@ -6,7 +6,8 @@ use crate::backend::executable::Executable;
 use crate::backend::reference::Interpreter;
 use crate::base::Result;
 use crate::base::numbers::norm;
-use crate::engine::solver::{StepProgram, Sums};
+use crate::engine::solver::StepProgram;
+use crate::engine::sums::Sums;
 use crate::engine::variants::{Variant, Variants};
 use crate::program::{Kink, Location, TensorId};
 use crate::system::batch::Batch;
@@ -45,7 +46,7 @@ impl<'a> Reference<'a> {
         batch: &'a Batch,
         [halvings, step]: [f32; 2],
     ) -> Result<Self> {
-        let Variant { code: StepProgram { program, system }, executable, .. } = variants.current();
+        let Variant { code: StepProgram { program, system, .. }, executable, .. } = variants.current();
         let kinks = program.clone().pruned(&[]).kinks;
         let distances: Vec<TensorId> = kinks.iter().map(|kink| kink.distance).collect();
         let mut cpu =
@@ -92,7 +93,7 @@ impl<'a> Reference<'a> {
     }
 
     pub fn run(&mut self, round: bool) -> Result<Outcome> {
-        let (Variant { code: StepProgram { system, program }, executable, .. }, probe) =
+        let (Variant { code: StepProgram { system, program, .. }, executable, .. }, probe) =
             (self.variants.current(), &mut self.probe);
         let by_distance: HashMap<TensorId, Kink> =
             self.kinks.iter().map(|kink| (kink.distance, *kink)).collect();

@@ -2,6 +2,7 @@
 
 use super::Trainer;
 use crate::backend::executable::Executable;
+use crate::backend::selection::ChosenRows;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::variants::{Key, Variant};
 
@@ -63,8 +64,20 @@ impl Trainer {
 
     /// Queues a step on the rows of the loaded data that have these numbers.
     pub fn step_on(&mut self, rows: &[usize]) -> Result<()> {
+        self.step_on_selection(rows.len(), |_| ChosenRows::Listed(rows))
+    }
+
+    /// Queues a step on `count` rows of the loaded data, drawn at random with replacement. The same `seed` draws the same
+    /// rows on any device, so give each step its own. Where the device holds the data, it also draws them.
+    pub fn step_on_sample(&mut self, count: usize, seed: u64) -> Result<()> {
+        self.step_on_selection(count, |rows| ChosenRows::drawn(seed, count, rows))
+    }
+
+    fn step_on_selection<'a>(&mut self, count: usize, among: impl Fn(usize) -> ChosenRows<'a>) -> Result<()> {
         let data = self.data.clone().ok_or_else(|| Error::Options("no data has been loaded".to_owned()))?;
-        let is_valid = !rows.is_empty() && rows.iter().all(|&row| row < data.rows);
+        let selection = among(data.rows);
+        let is_valid = count > 0
+            && !matches!(selection, ChosenRows::Listed(rows) if rows.iter().any(|&row| row >= data.rows));
         let found = data
             .holder
             .as_ref()
@@ -73,15 +86,16 @@ impl Trainer {
         if !found
             || !matches!(&self.variants.current().executable, Executable::Gpu(player) if player.holds_tables())
         {
+            let rows = &selection.rows();
             return self.step_named(
                 &self.model.select_rows(&data.inputs, rows)?,
                 &data.targets.select_rows(rows, |_| true)?,
             );
         }
-        self.step_in_pieces(rows.len(), |executable, code, piece| {
+        self.step_in_pieces(count, |executable, code, piece| {
             executable.write_all(code.system.ports.place(piece))?;
             match executable {
-                Executable::Gpu(player) => player.gather(&rows[piece.first..][..piece.rows.here]),
+                Executable::Gpu(player) => player.gather(selection.part(piece.first, piece.rows.here)),
                 Executable::Cpu(_) => unreachable!("only a GPU holds data"),
             }
         })

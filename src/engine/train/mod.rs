@@ -2,11 +2,13 @@
 
 pub(crate) mod checkpoint;
 mod data;
+mod descent;
 mod evaluation;
 mod program;
 mod running;
 mod scores;
 mod settings;
+mod sparse;
 mod update;
 
 use crate::backend::device::Device;
@@ -14,7 +16,7 @@ use crate::backend::executable::Executable;
 use crate::backend::store::Store;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
-use crate::engine::predictor::Predictor;
+use crate::engine::predictor::{Predictor, Shelved};
 use crate::engine::statistics::Statistics;
 use crate::engine::variants::{Key, Variant, Variants};
 use crate::model::Model;
@@ -23,7 +25,8 @@ use crate::system::batch::accept_inputs;
 use crate::system::ports::{Piece, pieces};
 use data::Loaded;
 pub use evaluation::Evaluation;
-use program::{State, TrainingProgram};
+use program::State;
+pub(crate) use program::TrainingProgram;
 pub use scores::ClassScore;
 pub use settings::{Optimizer, ParameterGroup, Training};
 use update::{COUNTERS, Counter};
@@ -122,7 +125,7 @@ impl Trainer {
         let Variant { code, executable, .. } = self.variants.current_mut();
         let capacity = executable.capacity();
         code.system.require_statistics(rows, capacity)?;
-        if rows > capacity && code.first_piece.is_none() {
+        if rows > capacity && code.totals.is_none() {
             return Err(Error::Options(format!(
                 "the step has {rows} rows, but the trainer was made for a batch of {capacity}"
             )));
@@ -130,9 +133,9 @@ impl Trainer {
         let mut last = Rows::all(rows);
         for piece in pieces(rows, capacity) {
             feed(executable, code, &piece)?;
-            if let Some(flag) = code.first_piece {
-                executable.write(flag, &[f32::from(piece.first == 0)])?;
-            }
+            code.totals
+                .iter()
+                .try_for_each(|totals| executable.write(totals.first_row, &[piece.first as f32]))?;
             executable.run(code.piece.clone(), piece.rows)?;
             last = piece.rows;
         }
@@ -171,7 +174,7 @@ impl Trainer {
         let (graph, inputs) = self.variants.graph_for(&input.into())?;
         let (rows, goals) =
             (accept_inputs(&graph, &inputs)?, self.variants.options.loss.usual_goals(&graph)?);
-        let Variant { code, executable, .. } = self.select(Key { graph, goals }, &inputs, rows)?;
+        let Variant { code, executable, .. } = self.select(Key::new(graph, goals), &inputs, rows)?;
         let output = code.inference.run(executable, &inputs, rows)?.swap_remove(0);
         if output.values().iter().any(|value| value.is_nan()) {
             self.variants.blame_indices(&inputs, rows)?;
@@ -179,14 +182,42 @@ impl Trainer {
         Ok(output)
     }
 
-    /// A predictor for batches of another size. It reads the weights that this trainer updates, with no copy,
-    /// and so not their [average](Training::average).
+    /// A predictor for batches of another size. It reads the weights that this trainer updates, with no copy.
     pub fn predictor(&self, batch: usize) -> Result<Predictor> {
-        Predictor::bound_to(
-            &self.variants.store,
-            &self.model,
-            &Options { batch, ..self.variants.options.clone() },
-        )
+        self.follower(batch, Vec::new())
+    }
+
+    /// Likewise, one that reads their [average](Training::average).
+    pub fn averaged_predictor(&self, batch: usize) -> Result<Predictor> {
+        if self.training.average.is_none() {
+            return Err(Error::Options("the trainer keeps no average; see Training::average".to_owned()));
+        }
+        let TrainingProgram { program, system, update, .. } = &self.variants.current().code;
+        let shelved = |&(node, Location { slot, offset }): &(usize, Location)| Shelved {
+            name: system.graph.nodes[node].name.clone(),
+            slot: (program.shared[&slot].clone(), program.slots[slot].len),
+            offset,
+        };
+        self.follower(batch, update.averages.iter().map(shelved).collect())
+    }
+
+    fn follower(&self, batch: usize, moved: Vec<Shelved>) -> Result<Predictor> {
+        let options = Options { batch, ..self.variants.options.clone() };
+        Predictor::bound_to(&self.variants.store, &self.model, &options, Some(moved))
+    }
+
+    /// Gives a trained parameter, and its average, new values.
+    pub fn set_parameter(&mut self, name: &str, values: Array) -> Result<()> {
+        let Variant { code, executable, .. } = self.variants.current_mut();
+        let (node, _) = code.system.weights.replaceable(&code.system.graph, name, &values)?;
+        code.writable(node)?.into_iter().try_for_each(|location| executable.write(location, values.values()))
+    }
+
+    /// Forgets the momentum, Adam's means and any gradients that have been added up. The weights' average starts
+    /// afresh with the next step. The count of steps, and so the rate's schedule, goes on.
+    pub fn reset_optimizer(&mut self) -> Result<()> {
+        let Variant { code, executable, .. } = self.variants.current_mut();
+        code.memory().into_iter().try_for_each(|(location, len)| executable.write(location, &vec![0.0; len]))
     }
 
     /// The model with the present weights and statistics, or with their [average](Training::average). Its file

@@ -7,7 +7,8 @@ use wildmatch::WildMatch;
 
 use super::Training;
 use super::running::Observed;
-use super::update::{self, Counter, Update};
+use super::sparse::{self, Touched};
+use super::update::{Counter, Findings, Update};
 use crate::backend::executable::Executable;
 use crate::base::text::quoted;
 use crate::base::{Error, Result};
@@ -17,13 +18,16 @@ use crate::graph::NodeId;
 use crate::model::Model;
 use crate::program::{Location, Program, Size, Writer};
 use crate::system::System;
+use crate::system::totals::Totals;
 
 /// A training program, and where its parts are.
 pub(crate) struct TrainingProgram {
     pub(super) program: Program,
     pub system: System,
-    /// Where a batch needs several pieces: the flag for its first.
-    pub first_piece: Option<Location>,
+    /// Where a batch needs several pieces, or gradients are added up over several batches.
+    pub totals: Option<Totals>,
+    /// The tables that have no gradient in a bank.
+    pub touched: Vec<NodeId>,
     /// The phases for each piece, and for the end of a batch.
     pub piece: Range<usize>,
     pub finish: Range<usize>,
@@ -95,32 +99,30 @@ impl TrainingProgram {
             }
         }
         let forward = system.step(&mut w);
-        let piece = 0..w.next_phase() + 1;
+        let (is_summed, span) = (in_pieces || training.accumulate, variants.store.device.span());
+        let tables = if training.sparse { sparse::tables(&system.graph) } else { Vec::new() };
+        // Sums and the loss scale work on whole banks.
+        let apart = if is_summed || system.scale.is_some() { &[] } else { &tables[..] };
+        let rows = key.graph.rows_for(variants.options.batch);
+        let for_norm = training.clip_norm.is_some();
+        let touched = Vec::from_iter(
+            apart.iter().filter_map(|&node| Touched::new(&mut w, &system, node, rows, for_norm)),
+        );
+        w.next_phase();
         let observed = Observed::keep(&mut w, &system, &forward);
-        let mut results = [&[system.loss.slot], &system.gradients[..]].concat();
-        // Half a binding leaves room for its alignment.
-        let (mut first_piece, span) = (None, limit / 8 * 4);
-        if in_pieces {
-            let (flag, sums) = update::write_accumulation(&mut w, &results, span);
-            (first_piece, results) = (Some(flag), sums);
-        }
+        let totals = is_summed.then(|| Totals::write(&mut w, &system, span, training.accumulate));
+        let piece = 0..w.program.phases.len();
         let constrained = BTreeSet::from_iter(model.orthogonal_weights()?);
         let trained =
             system.wanted.iter().filter(|wanted| wanted.gradient.is_some()).map(|wanted| wanted.node);
         let orthogonal: Vec<NodeId> =
             trained.filter(|&node| constrained.contains(&system.graph.nodes[node].name)).collect();
-        let update = Update::write(
-            &mut w,
-            &system,
-            training,
-            (results[0], &results[1..]),
-            &observed,
-            &orthogonal,
-            span,
-        );
+        let findings =
+            Findings { totals: totals.as_ref(), observed: &observed, tables: &tables, touched: &touched };
+        let update = Update::write(&mut w, &system, training, findings, &orthogonal, span);
         let finish = piece.end..w.program.phases.len();
         let weights = system.weights.moved(&system.graph, update.averages.iter().copied());
-        let inference = Inference::write(&mut w, &system.graph, &weights, system.ports.inputs.clone());
+        let inference = Inference::write(&mut w, &system.graph, weights, system.ports.inputs.clone(), false)?;
 
         w.next_phase();
         let outputs =
@@ -131,7 +133,8 @@ impl TrainingProgram {
         Ok(Self {
             program: w.program.pruned(&[]),
             system,
-            first_piece,
+            totals,
+            touched: touched.iter().map(|table| table.node).collect(),
             piece,
             finish,
             update,
@@ -158,6 +161,32 @@ impl TrainingProgram {
             }
             State::Average => averages.clone(),
         }
+    }
+
+    /// Where new values of a parameter go: among the weights, and into their average.
+    pub fn writable(&self, node: NodeId) -> Result<Vec<Location>> {
+        let places = self.places(State::Weights).into_iter().chain(self.places(State::Average));
+        let own = Vec::from_iter(places.filter(|(own, _)| *own == node).map(|(_, location)| location));
+        let frozen = || {
+            Error::Options(format!(
+                "\"{}\" is not trained, and so keeps its values",
+                self.system.graph.nodes[node].name
+            ))
+        };
+        if own.is_empty() { Err(frozen()) } else { Ok(own) }
+    }
+
+    /// The places and lengths of what the optimizer remembers, which is all 0 at first.
+    pub fn memory(&self) -> Vec<(Location, usize)> {
+        let slots = self
+            .update
+            .moments
+            .iter()
+            .flatten()
+            .copied()
+            .chain(self.totals.as_ref().and_then(|totals| totals.rows));
+        let slots = slots.map(|slot| (Location::start(slot), self.program.slots[slot].len));
+        slots.chain([(self.counter(Counter::Updates), 1)]).collect()
     }
 
     pub(super) fn counter(&self, which: Counter) -> Location {

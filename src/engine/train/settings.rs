@@ -47,6 +47,11 @@ pub struct Training {
     /// Keeps an exponential average of the weights with this decay, such as 0.999. The trainer then evaluates,
     /// predicts and gives its model with that.
     pub average: Option<f64>,
+    /// In the tables of hash grids and embeddings, updates only the values whose gradient is not 0. The others don't
+    /// decay or follow their momentum, and a step on a large table costs no more than on a small one.
+    pub sparse: bool,
+    /// Lets each [`Recorder::gradients`](crate::Recorder::gradients) add to those before it, until a step applies them.
+    pub accumulate: bool,
 }
 
 /// Settings for some of the parameters.
@@ -87,6 +92,8 @@ impl Training {
             warmup_steps: 0,
             groups: Vec::new(),
             average: None,
+            sparse: false,
+            accumulate: false,
         }
     }
 

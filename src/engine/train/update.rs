@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::f64::consts::FRAC_PI_2;
 
+use super::Training;
+use super::descent::Descent;
 use super::running::{Observed, write_averages};
-use super::{Optimizer, ParameterGroup, Training};
+use super::sparse::Touched;
 use crate::graph::NodeId;
-use crate::program::formula::{Expr, OVERFLOW};
-use crate::program::{Location, Over, Size, SlotId, View, Writer};
+use crate::program::formula::OVERFLOW;
+use crate::program::{Location, Over, SlotId, View, Writer};
 use crate::system::System;
 use crate::system::noise::RANGE;
 use crate::system::scaling::MOST_HALVINGS;
+use crate::system::totals::Totals;
 use crate::system::weights::{Trained, runs};
 
 /// The numbers that advance on the device, by their place in a slot.
@@ -31,8 +34,6 @@ pub(super) enum Counter {
 }
 
 pub(super) const COUNTERS: usize = Counter::Rate as usize + 1;
-/// Adam takes a gradient as no larger than this, so that its square is finite and the step bounded.
-const ADAM_LIMIT: f64 = 1e18;
 
 /// A step whose gradient overflows is skipped, and quarters the loss scale. Any other takes back this share of a halving.
 const RECOVERY: f64 = 1.0 / 1024.0;
@@ -46,17 +47,17 @@ pub(super) struct Update {
 }
 
 /// What a step's scalars decide for every weight.
-struct Decision {
+pub(super) struct Decision {
     /// Whether the step counts, and whether it changes the weights.
     active: View,
-    apply: View,
+    pub apply: View,
     /// The largest magnitude in the gradient.
     peak: View,
     /// The factor that clips the gradient.
-    clip: View,
-    rate: View,
+    pub clip: View,
+    pub rate: View,
     /// Adam's corrections, 1 − βᵗ.
-    corrections: [View; 2],
+    pub corrections: [View; 2],
     /// The new weights' share in their average.
     share: Option<View>,
 }
@@ -66,20 +67,27 @@ fn whole(w: &mut Writer, slot: SlotId) -> View {
     w.load(Location::start(slot), &[len])
 }
 
-/// Writes a phase that adds the loss and the gradients of a piece to those of the pieces before
-/// it. Returns the flag that marks a batch's first piece, and the slots of the sums.
-pub(super) fn write_accumulation(w: &mut Writer, pieces: &[SlotId], span: usize) -> (Location, Vec<SlotId>) {
-    let flag = Location::start(w.program.add_slot(Size::fixed(1)));
-    let first = w.load(flag, &[]);
-    let sum = |&piece: &SlotId| {
-        let slot = w.program.add_slot(w.program.slots[piece]);
-        for ((location, sum), (_, more)) in w.load_parts(slot, span).iter().zip(w.load_parts(piece, span)) {
-            let sum = w.map(&[&first, sum, &more], |v| v[0].select(v[2], v[1] + v[2]));
-            w.store(&sum, *location);
-        }
-        slot
-    };
-    (flag, pieces.iter().map(sum).collect())
+/// What an update goes by.
+pub(super) struct Findings<'a> {
+    /// The sums of a step's results, where it has any.
+    pub totals: Option<&'a Totals>,
+    pub observed: &'a Observed,
+    /// The parameters that are updated sparsely, and those of them that have no gradient in a bank.
+    pub tables: &'a [NodeId],
+    pub touched: &'a [Touched],
+}
+
+/// The banks of gradients in parts of up to `span`, without the touched tables.
+fn dense_parts(
+    w: &mut Writer,
+    system: &System,
+    banks: &[SlotId],
+    touched: &[Touched],
+    span: usize,
+) -> Vec<View> {
+    let dense = system.trained.iter().filter(|(node, _)| touched.iter().all(|table| table.node != *node));
+    let stretches = dense.map(|(_, own)| Trained { weights: own.within(banks), ..*own });
+    runs(stretches, span).iter().map(|run| w.load(run.weights, &[run.len])).collect()
 }
 
 impl Update {
@@ -88,17 +96,26 @@ impl Update {
         w: &mut Writer,
         system: &System,
         training: &Training,
-        (loss, gradients): (SlotId, &[SlotId]),
-        observed: &Observed,
+        Findings { totals, observed, tables, touched }: Findings,
         orthogonal: &[NodeId],
         span: usize,
     ) -> Self {
         w.next_phase();
         w.label = "optimizer".into();
         let counters = w.program.add_shared_slot("counters".to_owned(), COUNTERS);
-        let banks: Vec<View> =
-            gradients.iter().flat_map(|&slot| w.load_parts(slot, span)).map(|(_, part)| part).collect();
-        let (decision, next) = decide(w, training, counters, loss, &banks);
+        let summed = |slot: SlotId| totals.map_or(slot, |totals| totals.slot(slot));
+        let (loss, gradients) =
+            (summed(system.loss.slot), &Vec::from_iter(system.gradients.iter().copied().map(summed)));
+        let summed_rows = totals.and_then(|totals| totals.rows);
+        let rows = match summed_rows {
+            Some(slot) => whole(w, slot),
+            None => w.map(&[&View::counting(&[], 0, 0)], |v| v[0].batch_rows()),
+        };
+        // Each gradient comes with the terms that it is the sum of. Their products add up to its square.
+        let dense = dense_parts(w, system, gradients, touched, span);
+        let sparse = touched.iter().map(|table| table.gradient.each_ref());
+        let parts = Vec::from_iter(dense.iter().map(|part| [part, part]).chain(sparse));
+        let (decision, next) = decide(w, training, counters, (loss, &rows), &parts);
 
         let halvings = system.scale.map(|scale| {
             let (old, loss) = (w.load(scale.halvings, &[1]), whole(w, loss));
@@ -118,6 +135,7 @@ impl Update {
                 w.map(&[&old, &decision.active], |v| (v[0] + v[1]).below(RANGE).select(v[0] + v[1], 0.0));
             w.store(&next, noise.step);
         }
+        summed_rows.iter().for_each(|&slot| w.fill(slot, 0.0));
         observed.update(w, system, &decision.apply);
         let moment = |order: usize| {
             let slot = |(bank, gradient): (usize, &SlotId)| {
@@ -129,14 +147,31 @@ impl Update {
         let moments: Vec<Vec<SlotId>> = (0..training.moments()).map(moment).collect();
         // As in PyTorch, a parameter that this loss does not reach neither decays nor follows its momentum.
         let reached = system.trained.iter().filter(|(node, _)| system.b.crossings[*node].is_some());
-        let mut groups = BTreeMap::<Option<usize>, Vec<Trained>>::new();
+        let mut groups = BTreeMap::<(Option<usize>, bool), Vec<Trained>>::new();
+        let descent = |group: Option<usize>, is_sparse| Descent {
+            training,
+            group: group.map(|number| &training.groups[number]),
+            decision: &decision,
+            is_sparse,
+        };
+        let places = |run: Trained| {
+            Vec::from_iter([run.weights].into_iter().chain(moments.iter().map(|slots| run.within(slots))))
+        };
         for &(node, stretch) in reached {
-            groups.entry(training.group_of(&system.graph.nodes[node].name)).or_default().push(stretch);
+            let group = training.group_of(&system.graph.nodes[node].name);
+            let Some(table) = touched.iter().find(|table| table.node == node) else {
+                groups.entry((group, tables.contains(&node))).or_default().push(stretch);
+                continue;
+            };
+            table.update(w, &descent(group, true), &places(stretch));
         }
-        for (group, stretches) in groups {
-            let group = group.map(|number| &training.groups[number]);
+        for ((group, is_sparse), stretches) in groups {
             for run in runs(stretches.into_iter(), span) {
-                descend(w, (training, group), &decision, run, gradients, &moments);
+                let gradient = w.load(run.within(gradients), &[run.len]);
+                let old =
+                    Vec::from_iter(places(run).into_iter().map(|location| w.load(location, &[run.len])));
+                let new = descent(group, is_sparse).write(w, &gradient, &old);
+                new.iter().zip(places(run)).for_each(|(values, location)| _ = w.store(values, location));
             }
         }
         restore_orthogonality(w, system, orthogonal, &decision.apply);
@@ -150,23 +185,24 @@ fn decide(
     w: &mut Writer,
     training: &Training,
     counters: SlotId,
-    loss: SlotId,
-    gradients: &[View],
+    (loss, rows): (SlotId, &View),
+    gradients: &[[&View; 2]],
 ) -> (Decision, View) {
     let (old, loss) = (whole(w, counters), whole(w, loss));
     let counter = |which: Counter| old.along(0, which as isize, 1, 1);
-    let peak = w.peak(gradients);
+    let peak = w.peak(&Vec::from_iter(gradients.iter().map(|&[gradient, _]| gradient.clone())));
     let clip = match training.clip_norm {
         // Measured in units of the largest element, since the squares themselves can overflow.
         Some(limit) => {
-            let square = |g| {
-                w.fold(Over::sum(&[0]), &[g, &peak], |v| (v[0] / v[1].max(1e-30)) * (v[0] / v[1].max(1e-30)))
+            let square = |&[gradient, terms]: &[&View; 2]| {
+                w.total(&[gradient, terms, &peak], |v| (v[0] / v[2].max(1e-30)) * (v[1] / v[2].max(1e-30)))
             };
             let squares = Vec::from_iter(gradients.iter().map(square));
             let squares = squares.into_iter().reduce(|a, b| w.map(&[&a, &b], |v| v[0] + v[1]));
             let squares = squares.expect("a trainer has a parameter");
             w.map(&[&squares, &peak], |v| {
-                (limit / v[0].sqrt().max(1.0) / (v[1] + 1e-6 / v[0].sqrt().max(1.0))).min(1.0)
+                let length = v[0].max(1.0).sqrt();
+                (limit / length / (v[1] + 1e-6 / length)).min(1.0)
             })
         }
         None => w.map(&[&peak], |v| v[0].constant(1.0)),
@@ -175,9 +211,9 @@ fn decide(
     let (steps, bad_step) = (counter(Counter::Steps), counter(Counter::BadStep));
     let frozen = w.map(&[&bad_step], |v| v[0] * f64::from(u8::from(training.stop_on_bad_loss)));
     // An app may hand over no rows at all. Momentum must not move the weights then.
-    let active = w.map(&[&frozen], |v| v[0].select(0.0, v[0].batch_rows().above(0.0)));
+    let active = w.map(&[&frozen, rows], |v| v[0].select(0.0, v[1].above(0.0)));
     let apply = w.map(&[&active, &loss, &peak], |v| v[0] * v[1].finite() * v[2].below(OVERFLOW));
-    let rate = w.map(&[&counter(Counter::BaseRate), &steps], |v| {
+    let rate = w.compute(Over::sum(&[]), &[&counter(Counter::BaseRate), &steps], |v| {
         let warmup = training.warmup_steps as f64;
         let later = training.cosine_steps.map_or(v[0], |total| {
             // ½(1 + cos πx) = sin²(π(1 − x)/2), which does not cancel near the end.
@@ -197,17 +233,17 @@ fn decide(
     });
 
     let place = View::index(&[COUNTERS], 0);
-    let next = w.map(&[&old, &place, &active, &apply, &loss, &steps, &rate], |v| {
-        let &[old, place, active, apply, loss, steps, rate] = v else {
-            unreachable!("there are seven views")
+    let next = w.map(&[&old, &place, &active, &apply, &loss, &steps, &rate, rows], |v| {
+        let &[old, place, active, apply, loss, steps, rate, rows] = v else {
+            unreachable!("there are eight views")
         };
         let changes = [
             (Counter::Steps, old + 1.0),
             (Counter::Updates, old + apply),
             (Counter::Skipped, old + (1.0 - apply)),
             (Counter::BadStep, (old + loss.finite()).select(old, steps + 1.0)),
-            (Counter::LossSum, loss.finite().select(old + loss * loss.batch_rows(), old)),
-            (Counter::RowSum, old + loss.finite() * loss.batch_rows()),
+            (Counter::LossSum, loss.finite().select(old + loss * rows, old)),
+            (Counter::RowSum, old + loss.finite() * rows),
             (Counter::Rate, rate),
         ];
         let next = changes
@@ -216,54 +252,6 @@ fn decide(
         active.select(next, old)
     });
     (Decision { active, apply, peak, clip, rate, corrections, share }, next)
-}
-
-/// Updates one run of weights, and its running averages.
-fn descend(
-    w: &mut Writer,
-    (training, group): (&Training, Option<&ParameterGroup>),
-    decision: &Decision,
-    run: Trained,
-    gradients: &[SlotId],
-    moments: &[Vec<SlotId>],
-) {
-    let Decision { apply, clip, rate, corrections, .. } = decision;
-    let &Training { optimizer, momentum, betas, epsilon, weight_decay, .. } = training;
-    let weight_decay = group.and_then(|group| group.weight_decay).unwrap_or(weight_decay);
-    let moments: Vec<Location> = moments.iter().map(|slots| run.within(slots)).collect();
-    let [weights, gradient] =
-        [run.weights, run.within(gradients)].map(|location| w.load(location, &[run.len]));
-    let (coupled, decoupled) =
-        if optimizer == Optimizer::AdamW { (0.0, weight_decay) } else { (weight_decay, 0.0) };
-    // Each average forms this for itself, before the weights change, and so needs no memory for it.
-    let g = |w: &mut Writer| {
-        w.map(&[&gradient, clip, &weights], |v| {
-            let g = if coupled > 0.0 { v[0] * v[1] + coupled * v[2] } else { v[0] * v[1] };
-            if optimizer == Optimizer::Sgd { g } else { g.max(-ADAM_LIMIT).min(ADAM_LIMIT) }
-        })
-    };
-    let average =
-        |w: &mut Writer, location: Location, rule: &dyn for<'a> Fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
-            let (old, g) = (w.load(location, &[run.len]), g(w));
-            let new = w.map(&[apply, &old, &g], |v| v[0].select(rule(v[1], v[2]), v[1]));
-            w.store(&new, location)
-        };
-    let direction = match moments[..] {
-        [] => g(w),
-        [velocity] => average(w, velocity, &|old, g| momentum * old + g),
-        [mean, square, ..] => {
-            let mean = average(w, mean, &|old, g| old + (1.0 - betas[0]) * (g - old));
-            let square = average(w, square, &|old, g| betas[1] * old + (1.0 - betas[1]) * g * g);
-            w.map(&[&mean, &square, &corrections[0], &corrections[1]], |v| {
-                v[0] / v[2] / (v[1].sqrt() / v[3].sqrt() + epsilon)
-            })
-        }
-    };
-    let new = w.map(&[apply, &weights, rate, &direction], |v| {
-        let rate = group.map_or(v[2], |group| v[2] * group.rate_factor);
-        v[0].select(v[1] * (1.0 - rate * decoupled) - rate * v[3], v[1])
-    });
-    w.store(&new, run.weights);
 }
 
 /// One Newton–Schulz step, W ← (3W − WWᵀW) / 2, which squares the distance from orthogonal.

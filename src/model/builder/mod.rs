@@ -1,6 +1,7 @@
 //! Builds a model in code. It writes ONNX nodes, and lowers each at once so that shapes are known.
 
 mod encodings;
+mod harmonics;
 mod layers;
 
 use std::collections::{BTreeSet, HashMap};
@@ -18,7 +19,7 @@ use crate::model::onnx::proto::{
 use crate::model::onnx::rows::BatchMode;
 use crate::model::onnx::tensor::Type;
 
-pub use encodings::HashGrid;
+pub use encodings::{GridKind, HashGrid};
 
 const OPSET: i64 = 20;
 /// The version of the file format that came with that opset.

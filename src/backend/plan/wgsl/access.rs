@@ -27,6 +27,8 @@ pub(in crate::backend::plan) enum Storage {
     /// The same two in f16.
     Halves,
     HalfVectors,
+    /// Four f16 in two words, which any device can read.
+    Packed,
     /// A scatter's results. To put is to join.
     Atomic(Atomic),
 }
@@ -57,6 +59,7 @@ impl Storage {
             Self::Vectors => "vec4f",
             Self::Halves => "f16",
             Self::HalfVectors => "vec4h",
+            Self::Packed => "vec2u",
             Self::Atomic(_) => "atomic<u32>",
         }
     }
@@ -76,6 +79,10 @@ impl Storage {
                 values.text("T", t).text("ARRAY", array).text("BASE", base).text("JOINS", puts);
                 values.text("SUMS", atomic == Atomic::Sums);
                 return vec![values.expand(include_str!("../../../../shaders/scatter.wgsl"))];
+            }
+            Self::Packed => {
+                let quad = format!("unpacked({array}[({base} + i) >> 2u])");
+                (format!("{quad}[i & 3u]"), Some(quad))
             }
             Self::Scalars | Self::Halves => (format!("{array}[{base} + i]"), None),
             Self::Vectors | Self::HalfVectors => {

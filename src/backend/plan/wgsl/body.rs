@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::index::{LoopCounter, Stride, expression, stride};
-use crate::backend::plan::kernel::Kernel;
-use crate::program::formula::{HASH_FACTORS, Primitive, Step};
+use crate::backend::plan::kernel::{Atomic, Kernel};
+use crate::program::formula::{Primitive, Step, hash_factors};
 use crate::program::{Fold, Instr, Read, Size, TensorId};
 
 /// What the bodies printed so far need from the rest of the module.
@@ -99,10 +99,38 @@ impl<'a> Body<'a> {
     pub fn stores(&mut self, chosen: impl Fn(TensorId) -> bool, index: &str, wide: bool) -> Vec<String> {
         let kernel = self.kernel;
         let store = |tensor: TensorId| {
+            if let Some(instr @ Instr { fold: Fold::Scatter { stride, .. }, .. }) =
+                kernel.instrs.iter().find(|instr| instr.out == tensor)
+            {
+                return self.scatter(instr, *stride, wide);
+            }
             let value = self.element(tensor, "i", wide);
             self.store(tensor, index, wide, &value)
         };
         (0..kernel.tensors.len()).filter(|&t| kernel.tensors[t].stored && chosen(t)).map(store).collect()
+    }
+
+    /// The statements that join step `i` of a scatter, or four from there, into its result.
+    fn scatter(&mut self, instr: &Instr, stride: usize, wide: bool) -> String {
+        let (axes, out) = (Vec::from_iter(0..instr.dims.len()), &self.kernel.tensors[instr.out]);
+        let size = extent(Size { len: out.size.len / out.atomic.map_or(1, Atomic::words), ..out.size });
+        let counters = [LoopCounter { axes: &axes, value: "i" }];
+        let pair = [0, 1].map(|read| self.read(instr, &instr.reads[read], &counters, wide.then_some(0)));
+        let lane = |lane: usize| {
+            let [value, index] =
+                pair.each_ref().map(|all| if wide { format!("{all}[{lane}]") } else { all.clone() });
+            let step = self.step_on("i", lane, instr.extent(0..axes.len()));
+            let own =
+                expression(&instr.reads[2].at, &instr.dims, &[LoopCounter { axes: &axes, value: &step }]);
+            let store = self.store(
+                instr.out,
+                &format!("min({own} + u32({index}) * {stride}u, {size} - 1u)"),
+                false,
+                &value,
+            );
+            if instr.fold.puts() { format!("if {index} >= 0.0 {{ {store} }}") } else { store }
+        };
+        Vec::from_iter((0..super::width(wide)).map(lane)).join("\n")
     }
 
     /// A tensor in f16 is rounded where it is computed, so that all who read it see the same value.
@@ -186,24 +214,29 @@ impl<'a> Body<'a> {
         let value = match stride(read, &instr.dims, counters[along].axes) {
             Stride::Vector => return self.fetch(instr, read, counters, true),
             Stride::Same => self.fetch(instr, read, counters, false),
-            Stride::Scattered => self.each_lane(instr, counters, along, |body, counters, _| {
-                body.fetch(instr, read, counters, false)
-            }),
+            Stride::Scattered => {
+                // A grid's two features share their corner's weight and entry.
+                let is_shared = |&axis: &usize| instr.dims[axis].is_multiple_of(2) && !read.varies_with(axis);
+                let alike = if counters[along].axes.last().is_some_and(is_shared) { 2 } else { 1 };
+                self.each_lane(instr, counters, (along, alike), |body, counters, _| {
+                    body.fetch(instr, read, counters, false)
+                })
+            }
         };
         self.name(format!("vec4f({value})"))
     }
 
-    /// `value` at each of four steps of the counter `along`, as a list.
+    /// `value` at each of four steps of the counter `along`, as a list. So many in a row are `alike`.
     fn each_lane(
         &mut self,
         instr: &Instr,
         counters: &[LoopCounter],
-        along: usize,
+        (along, alike): (usize, usize),
         value: impl Fn(&mut Self, &[LoopCounter], usize) -> String,
     ) -> String {
         let size = instr.extent(counters[along].axes.iter().copied());
         let lanes = [0, 1, 2, 3].map(|lane| {
-            let step = self.step_on(counters[along].value, lane, size);
+            let step = self.step_on(counters[along].value, lane - lane % alike, size);
             let mut counters = counters.to_vec();
             counters[along].value = &step;
             value(self, &counters, lane)
@@ -263,7 +296,7 @@ impl<'a> Body<'a> {
             body.element(tensor, &place, false)
         };
         let Some(along) = along else { return element(self, counters, index) };
-        let lanes = self.each_lane(instr, counters, along, |body, counters, lane| {
+        let lanes = self.each_lane(instr, counters, (along, 1), |body, counters, lane| {
             element(body, counters, &format!("{index}[{lane}]"))
         });
         format!("vec4f({lanes})")
@@ -302,11 +335,11 @@ impl<'a> Body<'a> {
             Primitive::Binade => call("binade", &[a]),
             Primitive::PowerOfTwo => call("power_of_two", &[a]),
             Primitive::Mix => call("mix_bits", &[a, b, c]),
-            Primitive::Hash => {
+            Primitive::Hash(first) => {
                 let whole = if wide { "vec4u" } else { "u32" };
                 let terms: Vec<String> = [a, b, c]
                     .iter()
-                    .zip(HASH_FACTORS)
+                    .zip(hash_factors(first))
                     .map(|(x, factor)| format!("({whole}({x}) * {factor}u)"))
                     .collect();
                 format!("{kind}(({}) & {whole}(0xffffff))", terms.join(" ^ "))

@@ -1,11 +1,11 @@
-//! Prints a forward pass for one row as a plain WGSL function, which an app's own shader can call.
+//! Prints phases for one row as plain WGSL functions, which an app's own shader can call.
 
 use super::access::Storage;
 use super::body::Needs;
 use super::template::with_prefix;
 use super::{MATH, Printer, width};
 use crate::backend::plan::fuse::{Room, fuse};
-use crate::backend::plan::kernel::{Kernel, Operand};
+use crate::backend::plan::kernel::{Draft, Kernel, Operand};
 use crate::backend::plan::method::{FoldMethod, Split, choose_fold};
 use crate::backend::plan::{AdapterClass, Target};
 use crate::base::{Error, Result};
@@ -15,20 +15,25 @@ use crate::program::{Fold, Program, SlotId};
 const MOST_TURNS: usize = 1 << 15;
 /// Values that an invocation holds, and constants written into the source.
 const MOST_VALUES: usize = 1 << 13;
+const UNPACK: &str =
+    "fn unpacked(quad: vec2u) -> vec4f { return vec4f(unpack2x16float(quad.x), unpack2x16float(quad.y)); }";
 
-/// `program` computes slot `output` from slot `input`. The slot `weights` is read from a buffer at
-/// (group, binding), and other slots' contents become part of the source. Each name starts with `prefix`.
-pub(crate) fn export(
-    program: &Program,
-    [input, output]: [SlotId; 2],
-    weights: Option<SlotId>,
-    prefix: &str,
-    (group, binding): (u32, u32),
-) -> Result<String> {
-    let (mut needs, mut loops, mut turns) = (Needs::default(), String::new(), 0_usize);
-    for draft in
-        fuse(program, Room { tensors: &program.tensors, shares_bindings: true }, true).into_iter().flatten()
-    {
+/// The parts of a program that an app's shader gets.
+pub(crate) struct Export {
+    pub input: SlotId,
+    /// Each function's name, its phase, and the slot of its result.
+    pub functions: Vec<(&'static str, usize, SlotId)>,
+    /// The slot that is read from a buffer at (group, binding). Other slots' contents become part of the source.
+    pub weights: Option<SlotId>,
+    pub binding: (u32, u32),
+    /// Whether that buffer holds f16.
+    pub half: bool,
+}
+
+/// A phase's loops.
+fn print_phase(program: &Program, drafts: &[Draft], needs: &mut Needs) -> Result<String> {
+    let (mut loops, mut turns) = (String::new(), 0_usize);
+    for draft in drafts {
         if let Fold::Scatter { .. } = draft.instrs[0].fold {
             let node = &program.tensors[draft.instrs[0].out].label;
             return Err(Error::Model(format!(
@@ -43,49 +48,63 @@ pub(crate) fn export(
         };
         let kernel = Kernel {
             tensors: program.tensors.iter().enumerate().map(operand).collect(),
-            instrs: draft.instrs,
+            instrs: draft.instrs.clone(),
             side_sums: None,
             passes: Vec::new(),
         };
-        let (code, more) = print_loop(&kernel, &mut needs);
+        let (code, more) = print_loop(&kernel, needs);
         loops += &code;
         turns = turns.saturating_add(more);
         require_small(turns, MOST_TURNS, "turns of its loops")?;
     }
+    Ok(loops)
+}
 
-    let mut lines = vec!["const rows = 1u;".to_owned()];
-    lines.push(format!("@group({group}) @binding({binding}) var<storage, read> weights: array<vec4f>;"));
-    let mut held = 0;
-    for (slot, size) in program.slots.iter().enumerate().filter(|&(slot, _)| Some(slot) != weights) {
-        held += size.len;
+/// Each name starts with `prefix`.
+pub(crate) fn export(program: &Program, export: &Export, prefix: &str) -> Result<String> {
+    let &Export { input, weights, binding: (group, binding), half, .. } = export;
+    let phases = fuse(program, Room { tensors: &program.tensors, shares_bindings: true }, true);
+    let slots = || program.slots.iter().enumerate().filter(|&(slot, _)| Some(slot) != weights);
+    let (mut needs, mut functions) = (Needs::default(), Vec::new());
+    for &(name, phase, output) in &export.functions {
+        let loops = print_phase(program, &phases[phase], &mut needs)?;
+        let stored = phases[phase].iter().flat_map(|draft| &draft.stored).map(|&t| &program.tensors[t]);
+        let temporaries = stored.filter(|tensor| tensor.location.is_none()).map(|tensor| tensor.size.len);
+        let held = slots().map(|(_, size)| size.len).chain(temporaries).sum();
         require_small(held, MOST_VALUES, "values beside its weights")?;
-        lines.push(match size.batched {
-            true => format!("var<private> slot{slot}: array<f32, {}>;", size.len),
-            false => format!("const slot{slot} = array({});", constants(program, slot)),
-        });
+        functions.push(signature(program, name, [input, output], &loops));
     }
+
+    let stored_as = if half { Storage::Packed } else { Storage::Vectors };
+    let mut lines = vec!["const rows = 1u;".to_owned()];
+    lines.push(format!(
+        "@group({group}) @binding({binding}) var<storage, read> weights: array<{}>;",
+        stored_as.element()
+    ));
+    lines.extend(half.then(|| UNPACK.to_owned()));
+    lines.extend(slots().map(|(slot, size)| match size.batched {
+        true => format!("var<private> slot{slot}: array<f32, {}>;", size.len),
+        false => format!("const slot{slot} = array({});", constants(program, slot)),
+    }));
+    let is_stored = |t| phases.iter().flatten().any(|draft| draft.stored.contains(&t));
     for (t, tensor) in program.tensors.iter().enumerate() {
         let scalar = needs.scalars.contains(&t);
         let (storage, array) = match tensor.location {
-            Some(location) if Some(location.slot) == weights => (Storage::Vectors, "weights".to_owned()),
+            _ if !scalar && !needs.vectors.contains(&t) => continue,
+            Some(location) if Some(location.slot) == weights => (stored_as, "weights".to_owned()),
             Some(location) => (Storage::Scalars, format!("slot{}", location.slot)),
-            None if scalar || needs.vectors.contains(&t) => {
+            None => {
                 let storage = if scalar { Storage::Scalars } else { Storage::Vectors };
                 let len = tensor.size.len.div_ceil(width(!scalar));
                 lines.push(format!("var<private> t{t}: array<{}, {len}>;", storage.element()));
-                held += tensor.size.len;
                 (storage, format!("t{t}"))
             }
-            None => continue,
         };
         let base = format!("{}u", tensor.location.map_or(0, |location| location.offset));
-        let puts = tensor.location.is_none_or(|location| location.slot == output);
-        lines.extend(storage.accessors(t, &array, &base, puts, &needs));
+        lines.extend(storage.accessors(t, &array, &base, is_stored(t), &needs));
     }
-    require_small(held, MOST_VALUES, "values beside its weights")?;
     lines.extend(needs.math.then(|| MATH.to_owned()));
-    lines.push(signature(program, [input, output], &loops));
-    Ok(with_prefix(&lines.join("\n"), prefix))
+    Ok(with_prefix(&[lines, functions].concat().join("\n"), prefix))
 }
 
 fn require_small(count: usize, limit: usize, what: &str) -> Result<()> {
@@ -134,7 +153,7 @@ fn constants(program: &Program, slot: SlotId) -> String {
 }
 
 /// The function that the app calls. Up to four values are a scalar or a vector, and more an array.
-fn signature(program: &Program, [input, output]: [SlotId; 2], loops: &str) -> String {
+fn signature(program: &Program, name: &str, [input, output]: [SlotId; 2], loops: &str) -> String {
     let [inputs, outputs] = [input, output].map(|slot| program.slots[slot].len);
     let kind = |len: usize| match len {
         1 => "f32".to_owned(),
@@ -151,5 +170,5 @@ fn signature(program: &Program, [input, output]: [SlotId; 2], loops: &str) -> St
     let result = format!("slot{output}");
     let result = if outputs > 4 { result } else { format!("{}({})", kind(outputs), each(&result, outputs)) };
     let body = format!("slot{input} = {given};\n{loops}return {result};").replace('\n', "\n    ");
-    format!("\nfn forward(input: {}) -> {} {{\n    {body}\n}}\n", kind(inputs), kind(outputs))
+    format!("\nfn {name}(input: {}) -> {} {{\n    {body}\n}}\n", kind(inputs), kind(outputs))
 }

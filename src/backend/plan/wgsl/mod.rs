@@ -8,16 +8,16 @@ mod index;
 mod product;
 mod template;
 
-use super::kernel::{Atomic, Kernel};
+use super::kernel::Kernel;
 use super::method::{FoldMethod, Method, Split};
 
 use super::tiles::{ProductMethod, Sharing};
-use crate::program::{Fold, Instr, Size, TensorId};
+use crate::program::{Instr, TensorId};
 pub(super) use access::{Buffer, Storage};
 use body::{Body, Needs, extent, type_name};
 pub(super) use chain::chain;
-pub(crate) use export::export;
-use index::{LoopCounter, expression};
+pub(crate) use export::{Export, export};
+use index::LoopCounter;
 pub(super) use index::{Stride, loads_quads, runs, stride};
 pub(super) use template::Values;
 use template::with_prefix;
@@ -42,10 +42,7 @@ impl Printed {
         let mut printer = Printer::new(kernel, &mut needs);
         let template = match method {
             Method::Map { wide, threads, repeats } => {
-                match kernel.head().fold {
-                    Fold::Scatter { stride, .. } => printer.scatter(stride),
-                    _ => printer.finish(*wide, None, None),
-                }
+                printer.finish(*wide, None, None);
                 printer
                     .values
                     .count("THREADS", *threads)
@@ -148,20 +145,6 @@ struct Printer<'a> {
 impl<'a> Printer<'a> {
     fn new(kernel: &'a Kernel, needs: &'a mut Needs) -> Self {
         Self { kernel, head: kernel.head(), needs, values: Values::default() }
-    }
-
-    /// Joins step `i` of a scatter into its result.
-    fn scatter(&mut self, stride: usize) {
-        let (head, out) = (self.head, &self.kernel.tensors[self.head.out]);
-        let axes: Vec<usize> = (0..head.dims.len()).collect();
-        let counters = [LoopCounter { axes: &axes, value: "i" }];
-        let mut body = Body::new(self.kernel, self.needs);
-        let [value, index] = [0, 1].map(|read| body.read(head, &head.reads[read], &counters, None));
-        let own = expression(&head.reads[2].at, &head.dims, &counters);
-        let size = extent(Size { len: out.size.len / out.atomic.map_or(1, Atomic::words), ..out.size });
-        let place = format!("min({own} + u32({index}) * {stride}u, {size} - 1u)");
-        let add = body.store(head.out, &place, false, &value);
-        self.values.text("FINISH", body.end(add)).text("RESULTS", extent(head.extent(axes)));
     }
 
     /// Computes and stores the kernel's results at index `i`, given the head's `folded` value. The

@@ -38,6 +38,17 @@ impl AuditPage<'_> {
             let found = gain.largest_found.map(|found| format!("; {} found on the data", number(found)));
             facts.push(("Amplification", bound + &found.unwrap_or_default()));
         }
+        if let Some(curvature) = &audit.curvature {
+            let bound = if curvature.is_settled { "" } else { "at least " };
+            let eigenvalue = format!(
+                "the Hessian's largest eigenvalue is {bound}{}",
+                number(curvature.largest_eigenvalue)
+            );
+            let rate = curvature
+                .stable_rate
+                .map(|rate| format!(", so plain SGD needs a rate under {}", number(rate)));
+            facts.push(("Curvature", eigenvalue + &rate.unwrap_or_default()));
+        }
         let ranking = |entries: Vec<(String, f64)>| {
             Vec::from_iter(entries.iter().map(|(name, value)| format!("{name} ({})", number(*value))))
                 .join(", ")

@@ -1,7 +1,8 @@
 //! nilgrad's own operators. The domain's opset version is the version of their format.
 
 use super::definitions;
-use crate::graph::{Op, grid};
+use crate::graph::Op;
+use crate::graph::grid::{self, Interpolation, Lattice};
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
 use crate::model::onnx::proto::{FunctionProto, NodeProto, OperatorSetId};
@@ -10,8 +11,8 @@ use crate::model::onnx::tensor::Type;
 use crate::model::onnx::value::{Element, Lowered, OnnxValue, require};
 
 pub(crate) const DOMAIN: &str = "nilgrad";
-/// Version 2 adds `Detach`. The builder has no use for that, and writes version 1.
-pub(crate) const VERSION: i64 = 2;
+/// Version 2 adds `Detach`. Version 3 gives `HashGrid` points of 1 and 4 coordinates, `tile` and `interpolation`.
+pub(crate) const VERSION: i64 = 3;
 /// The metadata entry that lists, as JSON, the weights which training keeps orthogonal.
 pub(crate) const ORTHOGONAL_KEY: &str = "nilgrad.orthogonal";
 
@@ -34,7 +35,16 @@ pub(super) fn hash_grid(lowering: &mut Lowering, call: &Call) -> Lowered {
     let resolutions = call.ints("resolutions")?.unwrap_or_default().iter().map(|&value| count(value));
     let resolutions: Vec<usize> = resolutions.collect::<Result<_, _>>()?;
     let table_size = count(call.required_int("table_size")?)?;
-    let (levels, entries) = grid::layout(x.shape[last], &resolutions, table_size)?;
+    let tile = Some(count(call.int("tile")?.unwrap_or(0))?).filter(|&side| side > 0);
+    let (number, known) = (
+        call.int("interpolation")?.unwrap_or(0),
+        [Interpolation::Linear, Interpolation::Smoothstep, Interpolation::Nearest],
+    );
+    let interpolation = known.into_iter().find(|&own| own as i64 == number);
+    let interpolation =
+        interpolation.ok_or(format!("its interpolation is {number}, but must be 0, 1 or 2"))?;
+    let lattice = Lattice { table_size, tile, interpolation };
+    let (levels, entries) = grid::layout(x.shape[last], &resolutions, lattice)?;
     require(matches!(table.shape[..], [rows, _] if rows == entries), || {
         format!("its table has shape {:?}, but its levels have {entries} entries", table.shape)
     })?;
@@ -43,7 +53,7 @@ pub(super) fn hash_grid(lowering: &mut Lowering, call: &Call) -> Lowered {
     let [low, high] = [0.0, 1.0].map(|bound| OnnxValue::scalar(x.element_type, bound));
     let x = across(&lowering.map("Clip", [x, &low, &high])?, &[last])?;
     let places = x.places.clone();
-    lowering.apply(Op::HashGrid(table_size), &[x, table.clone(), levels], places)
+    lowering.apply(Op::HashGrid(lattice), &[x, table.clone(), levels], places)
 }
 
 /// Adds the domain to `opsets` if `nodes` use it. Returns definitions in standard operators, by
@@ -52,7 +62,8 @@ pub(crate) fn declare(nodes: &[NodeProto], opsets: &mut Vec<OperatorSetId>) -> V
     let standard = opsets.clone();
     let own = || nodes.iter().filter(|node| node.domain == DOMAIN);
     if own().next().is_some() {
-        opsets.push(OperatorSetId { domain: DOMAIN.to_owned(), version: 1 });
+        let version = if own().any(|node| node.op_type == "HashGrid") { VERSION } else { 1 };
+        opsets.push(OperatorSetId { domain: DOMAIN.to_owned(), version });
     }
     let used = definitions::all(&standard).into_iter();
     used.filter(|function| own().any(|node| node.op_type == function.name)).collect()

@@ -26,7 +26,7 @@ const LONGEST: f64 = (1 << 20) as f64;
 /// The elements that one result is made of, with their weights.
 type Taps = Vec<(usize, f64)>;
 
-struct Interpolation {
+struct Resampling {
     mode: &'static str,
     coordinates: &'static str,
     rounding: &'static str,
@@ -38,7 +38,7 @@ struct Interpolation {
 pub(super) fn resize(lowering: &mut Lowering, call: &Call) -> Lowered {
     let mut x = call.input(0)?.clone();
     let (axes, shape, method) =
-        (axes_of(&x, call.ints("axes")?)?, lowering.full_shape(&x), Interpolation::of(call)?);
+        (axes_of(&x, call.ints("axes")?)?, lowering.full_shape(&x), Resampling::of(call)?);
     let by_size = call.optional(3).is_some_and(|sizes| !sizes.shape.contains(&0));
     let given = lowering.setting(
         call,
@@ -79,7 +79,7 @@ pub(super) fn resize(lowering: &mut Lowering, call: &Call) -> Lowered {
     Ok(x)
 }
 
-impl Interpolation {
+impl Resampling {
     fn of(call: &Call) -> Lowered<Self> {
         let is_old = call.opset < 11 || call.node.is("Upsample");
         let modes = [

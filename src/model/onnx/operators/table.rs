@@ -158,7 +158,10 @@ pub(crate) static OTHERS: &[(&str, Row)] = &[
     ("ai.onnx.ml", ("Scaler", 1, &["offset", "scale"], One(norms::scaler))),
     (own::DOMAIN, ("Detach", 1, &[], One(own::detach))),
     (own::DOMAIN, ("MaxMin", 1, &[], One(own::max_min))),
-    (own::DOMAIN, ("HashGrid", 2, &["resolutions", "table_size"], One(own::hash_grid))),
+    (
+        own::DOMAIN,
+        ("HashGrid", 2, &["resolutions", "table_size", "tile", "interpolation"], One(own::hash_grid)),
+    ),
 ];
 
 pub(super) fn row(node: &NodeProto) -> Option<&'static Row> {

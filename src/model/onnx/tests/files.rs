@@ -164,7 +164,7 @@ fn a_saved_hash_grid_has_the_definition_that_is_checked_against_onnx_runtime() {
     let x = b.input("x", &[2]);
     let y = b.hash_grid("grid", x, &crate::HashGrid::new(2));
     let saved = b.finish(y).unwrap().to_onnx().unwrap();
-    let sample = include_bytes!("../../../../tests/fixtures/formats/hash-grid-1.onnx");
+    let sample = include_bytes!("../../../../tests/fixtures/formats/hash-grid-3.onnx");
     let [saved, sample] = [&saved[..], sample].map(|bytes| super::ModelProto::decode(bytes).unwrap());
     assert!(saved.functions == sample.functions && saved.opset_import == sample.opset_import);
 }

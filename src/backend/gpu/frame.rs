@@ -1,0 +1,236 @@
+//! Records a plan's work into an app's encoder: in pieces where the batch is too large, and for a count of rows that
+//! only the device may know.
+//!
+//! Counts are copied from a table of numbers, since a write to the queue would overtake the steps recorded before.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use wgpu::{Buffer, BufferSlice, BufferUsages as Usage, CommandEncoder};
+
+use super::lent::require_fit;
+use super::pipelines::{bind_group, compile_plain, counts_source, launch};
+use super::{Gpu, Player};
+use crate::backend::plan::Plan;
+use crate::base::{Error, Result};
+use crate::program::{Location, SlotId};
+
+/// The bytes before the workgroups in the `Counts` of `counts.wgsl`.
+const HEAD: u64 = 8;
+
+/// What recording needs on the device. It is made with the first batch.
+pub(super) struct Frame {
+    /// The numbers from 0 to `most_rows`, and then each piece's first row as an `f32`.
+    numbers: Buffer,
+    most_rows: usize,
+    /// Where those are more than fit at once: for each slot with rows, its length for one, and room for all.
+    whole: HashMap<SlotId, (usize, Buffer)>,
+    /// The shader's `Piece`, `terms` and `Counts`.
+    counting: [Buffer; 3],
+    counter: (wgpu::ComputePipeline, wgpu::BindGroup),
+}
+
+/// The work of one call.
+pub(crate) struct FrameWork<'a> {
+    /// The phases for each piece, and those after the last.
+    pub each: Range<usize>,
+    pub last: Range<usize>,
+    /// The slots that `each` takes rows from, and those in which it leaves rows.
+    pub given: Vec<SlotId>,
+    pub results: Vec<SlotId>,
+    /// The places that are to hold the number of a piece's first row.
+    pub first_rows: Vec<Location>,
+    pub timestamps: Option<Timestamps<'a>>,
+}
+
+/// Two queries of a set: for the start of some work, and for its end.
+#[derive(Clone, Copy)]
+pub(crate) struct Timestamps<'a>(&'a wgpu::QuerySet, [u32; 2]);
+
+impl<'a> Timestamps<'a> {
+    pub fn new(set: &'a wgpu::QuerySet, queries: [u32; 2]) -> Result<Self> {
+        if !matches!(set.ty(), wgpu::QueryType::Timestamp) {
+            return Err(Error::Options("the query set is not one of timestamps".to_owned()));
+        }
+        if queries[0] == queries[1] || queries.iter().any(|&query| query >= set.count()) {
+            return Err(Error::Options(format!(
+                "{queries:?} are not two of the set's {} queries",
+                set.count()
+            )));
+        }
+        Ok(Self(set, queries))
+    }
+
+    fn of_pass(self, is_first: bool, is_last: bool) -> Option<wgpu::ComputePassTimestampWrites<'a>> {
+        (is_first || is_last).then(|| wgpu::ComputePassTimestampWrites {
+            query_set: self.0,
+            beginning_of_pass_write_index: is_first.then_some(self.1[0]),
+            end_of_pass_write_index: is_last.then_some(self.1[1]),
+        })
+    }
+}
+
+impl Frame {
+    fn new(gpu: &Gpu, plan: &Plan, most_rows: usize, slots: &[(SlotId, usize)]) -> Result<Self> {
+        let firsts = (0..most_rows).step_by(plan.target.capacity).map(|first| (first as f32).to_bits());
+        let numbers = Vec::from_iter((0..=most_rows as u32).chain(firsts));
+        let dispatches = plan.phases.iter().flatten();
+        let count = dispatches.clone().count();
+        let mut terms = vec![count as u32 + 1; count + 1];
+        for (number, dispatch) in dispatches.enumerate() {
+            terms.extend(dispatch.workgroup_terms().flatten().map(|word| word as u32));
+            terms[number + 1] = terms.len() as u32;
+        }
+        let buffer =
+            |bytes, usage| gpu.buffer("nilgrad frame", bytes, usage | Usage::COPY_SRC | Usage::COPY_DST);
+        let (numbers, counting, whole) = gpu.guarded(|| {
+            // `create_buffer_init` would panic on a device that is lost or full.
+            let filled = |words: &[u32], usage| {
+                let buffer = buffer(4 * words.len(), usage);
+                gpu.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(words));
+                buffer
+            };
+            let counts = buffer(HEAD as usize + 12 * count.max(1), Usage::STORAGE | Usage::INDIRECT);
+            let staged = slots.iter().filter(|_| most_rows > plan.target.capacity);
+            let whole = staged.map(|&(slot, len)| (slot, (len, buffer(4 * len * most_rows, Usage::empty()))));
+            (
+                filled(&numbers, Usage::empty()),
+                [buffer(16, Usage::UNIFORM), filled(&terms, Usage::STORAGE), counts],
+                whole.collect(),
+            )
+        })?;
+        let counter = gpu.guarded(|| {
+            let pipeline = compile_plain(gpu, "nilgrad counts", &counts_source());
+            let ranges = counting.iter().map(|buffer| (buffer, 0..buffer.size() as usize));
+            let bindings = bind_group(gpu, &pipeline.get_bind_group_layout(0), ranges);
+            (pipeline, bindings)
+        })?;
+        Ok(Self { numbers, most_rows, whole, counting, counter })
+    }
+
+    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.whole.values().map(|(_, buffer)| buffer).chain(&self.counting).chain([&self.numbers])
+    }
+
+    /// Writes numbers into a buffer, from the word `first` on.
+    fn record_numbers(&self, encoder: &mut CommandEncoder, numbers: &[usize], into: &Buffer, first: usize) {
+        for (word, &number) in (first as u64..).zip(numbers) {
+            encoder.copy_buffer_to_buffer(&self.numbers, 4 * number as u64, into, 4 * word, 4);
+        }
+    }
+}
+
+impl Player {
+    /// Makes room for batches of up to `rows` in these slots, each with its length for one row. Returns the rows that
+    /// there is room for, which the size of a buffer may limit.
+    pub fn prepare_frames(&mut self, rows: usize, slots: &[(SlotId, usize)]) -> Result<usize> {
+        if self.frame.is_none() {
+            let widest = slots.iter().map(|&(_, len)| len).fold(2, usize::max);
+            let fitting = (self.gpu.device.limits().max_buffer_size / 4) as usize / widest;
+            self.frame = Some(Frame::new(
+                &self.gpu,
+                &self.plan,
+                rows.min(fitting).max(self.plan.target.capacity),
+                slots,
+            )?);
+        }
+        Ok(self.frame.as_ref().map_or(0, |frame| frame.most_rows))
+    }
+
+    /// The buffer that has a slot's values for the whole batch.
+    pub(super) fn whole(&self, slot: SlotId) -> &Buffer {
+        let staged = self.frame.as_ref().and_then(|frame| frame.whole.get(&slot));
+        staged.map_or(&self.buffers[slot], |(_, buffer)| buffer)
+    }
+
+    /// Lets a count on the device limit the batch's rows.
+    pub fn record_valid_rows(&mut self, encoder: &mut CommandEncoder, count: BufferSlice) -> Result<()> {
+        require_fit(&count, "the count of rows", 1, Usage::COPY_SRC)?;
+        let frame = self.frame.as_ref().expect("the batch has been started");
+        encoder.copy_buffer_to_buffer(count.buffer(), count.offset(), &frame.counting[0], 0, 4);
+        self.recorded_for_app.is_counted = true;
+        Ok(())
+    }
+
+    /// Records work on the batch that has been started.
+    pub fn record(&self, encoder: &mut CommandEncoder, work: &FrameWork, rows: usize) {
+        let (frame, capacity) =
+            (self.frame.as_ref().expect("the batch has been started"), self.plan.target.capacity);
+        let count = rows.div_ceil(capacity);
+        // With nothing to do for each piece, the last one stands for the batch.
+        let start = if work.each.is_empty() { count - 1 } else { 0 };
+        for number in start..count {
+            let (first, is_last) = (number * capacity, number + 1 == count);
+            let here = capacity.min(rows - first);
+            self.record_counts(encoder, frame, [first, here, rows]);
+            for location in &work.first_rows {
+                frame.record_numbers(
+                    encoder,
+                    &[frame.most_rows + 1 + number],
+                    &self.buffers[location.slot],
+                    location.offset,
+                );
+            }
+            let staged = |slot: &SlotId| {
+                let (len, whole) = frame.whole.get(slot).filter(|_| !work.each.is_empty())?;
+                Some((&self.buffers[*slot], whole, (4 * len * first) as u64, (4 * len * here) as u64))
+            };
+            for (own, whole, offset, bytes) in work.given.iter().filter_map(staged) {
+                encoder.copy_buffer_to_buffer(whole, offset, own, 0, bytes);
+            }
+            let timestamp_writes =
+                work.timestamps.and_then(|queries| queries.of_pass(number == start, is_last));
+            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor {
+                label: Some("nilgrad"),
+                timestamp_writes,
+            });
+            for phase in self.plan.cycle.order(work.each.clone()).chain(work.last.clone().filter(|_| is_last))
+            {
+                match self.recorded_for_app.is_counted {
+                    true => self.dispatch_counted(&mut pass, phase, &frame.counting[2]),
+                    false => self.dispatch(&mut pass, phase, 0..self.plan.phases[phase].len(), here),
+                }
+            }
+            drop(pass);
+            for (own, whole, offset, bytes) in work.results.iter().filter_map(staged) {
+                encoder.copy_buffer_to_buffer(own, 0, whole, offset, bytes);
+            }
+        }
+    }
+
+    /// Sets the shaders' `Run` for a piece.
+    fn record_counts(
+        &self,
+        encoder: &mut CommandEncoder,
+        frame: &Frame,
+        piece @ [_, here, rows]: [usize; 3],
+    ) {
+        frame.record_numbers(encoder, &[here, rows, here, rows], &self.run, 0);
+        if self.recorded_for_app.is_counted {
+            let ([settings, _, counts], (pipeline, bindings)) = (&frame.counting, &frame.counter);
+            frame.record_numbers(encoder, &piece, settings, 1);
+            let dispatches = self.plan.phases.iter().map(Vec::len).sum::<usize>();
+            launch(
+                &mut encoder.begin_compute_pass(&Default::default()),
+                pipeline,
+                bindings,
+                dispatches / 64 + 1,
+            );
+            encoder.copy_buffer_to_buffer(counts, 0, &self.run, 0, HEAD);
+        }
+    }
+
+    /// Records a phase with the workgroups that `counts` holds, for those dispatches that follow the rows.
+    fn dispatch_counted(&self, pass: &mut wgpu::ComputePass, phase: usize, counts: &Buffer) {
+        let before: usize = self.plan.phases[..phase].iter().map(Vec::len).sum();
+        for (number, dispatch) in self.plan.phases[phase].iter().enumerate() {
+            if dispatch.workgroup_terms().all(|[_, _, share]| share == 0) {
+                self.dispatch(pass, phase, number..number + 1, 0);
+                continue;
+            }
+            pass.set_pipeline(&self.pipelines[dispatch.module]);
+            pass.set_bind_group(0, &self.bind_groups[phase][number], &[]);
+            pass.dispatch_workgroups_indirect(counts, HEAD + 12 * (before + number) as u64);
+        }
+    }
+}

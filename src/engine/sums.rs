@@ -1,0 +1,89 @@
+//! A step's results on the host, added up over the pieces of a batch.
+
+use crate::base::Result;
+use crate::program::{Location, Program, SlotId};
+use crate::system::System;
+use crate::system::ports::Piece;
+
+#[derive(Default)]
+pub(crate) struct Sums {
+    pub loss: f64,
+    /// Those of the loss scale that they were found with.
+    pub halvings: f32,
+    banks: Vec<Vec<f64>>,
+    inputs: Vec<Vec<f64>>,
+    outputs: Vec<Vec<f64>>,
+}
+
+impl Sums {
+    /// Whether a gradient is not finite, though the loss is.
+    pub fn overflows(&self) -> bool {
+        self.loss.is_finite()
+            && !self.banks.iter().chain(&self.inputs).flatten().all(|value| value.is_finite())
+    }
+
+    pub fn add<T: Into<f64>>(
+        &mut self,
+        system: &System,
+        program: &Program,
+        piece: &Piece,
+        mut read: impl FnMut(Location, usize) -> Result<Vec<T>>,
+    ) -> Result<()> {
+        self.loss += read(system.loss, 1)?.into_iter().map(T::into).sum::<f64>();
+        self.banks.resize(system.gradients.len(), Vec::new());
+        self.inputs.resize(system.input_gradients.len(), Vec::new());
+        self.outputs.resize(system.output_tangents.len(), Vec::new());
+        // A piece's rows follow those before it, and what the rows share is summed.
+        let mut add = |sums: &mut Vec<f64>, slot: SlotId| -> Result<()> {
+            let (size, len) = (program.slots[slot], program.slots[slot].for_rows(piece.rows.here));
+            let first = if size.batched { piece.first * size.len } else { 0 };
+            sums.resize(first + len, 0.0);
+            sums[first..]
+                .iter_mut()
+                .zip(read(Location::start(slot), len)?)
+                .for_each(|(sum, value)| *sum += value.into());
+            Ok(())
+        };
+        self.banks.iter_mut().zip(&system.gradients).try_for_each(|(sums, &slot)| add(sums, slot))?;
+        let outputs = self.outputs.iter_mut().zip(&system.output_tangents);
+        outputs
+            .filter(|(_, port)| port.batched || piece.first == 0)
+            .try_for_each(|(sums, port)| add(sums, port.slot))?;
+        self.inputs
+            .iter_mut()
+            .zip(&system.input_gradients)
+            .try_for_each(|(sums, (_, port))| add(sums, port.slot))
+    }
+
+    /// Each wanted gradient's name, shape and values. One that no kept path reaches has none: it is zero.
+    pub fn tensors<'a>(
+        &'a self,
+        system: &'a System,
+        rows: usize,
+    ) -> impl Iterator<Item = (&'a str, Vec<usize>, Option<&'a [f64]>)> {
+        let parameters = system.wanted.iter().map(move |wanted| {
+            let node = &system.graph.nodes[wanted.node];
+            let values = wanted.gradient.and_then(|location| {
+                let bank = &self.banks[system.gradients.iter().position(|&slot| slot == location.slot)?];
+                Some(&bank[location.offset..][..node.shape.iter().product()])
+            });
+            (&node.name[..], node.shape.clone(), values)
+        });
+        let inputs = system.input_gradients.iter().zip(&self.inputs);
+        parameters.chain(inputs.map(move |((node, port), values)| {
+            (&system.graph.nodes[*node].name[..], port.shape(rows), Some(&values[..]))
+        }))
+    }
+
+    /// The same for the outputs' tangents.
+    pub fn outputs<'a>(
+        &'a self,
+        system: &'a System,
+        rows: usize,
+    ) -> impl Iterator<Item = (&'a str, Vec<usize>, Option<&'a [f64]>)> {
+        let ports = system.graph.output_names().into_iter().zip(&system.output_tangents);
+        ports
+            .zip(&self.outputs)
+            .map(move |((name, port), values)| (name, port.shape(rows), Some(&values[..])))
+    }
+}

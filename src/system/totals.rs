@@ -1,0 +1,70 @@
+//! Adds a step's loss and gradients up on the device: over the pieces of a batch, and over several batches.
+
+use super::System;
+use super::loss::Loss;
+use crate::program::{Location, Size, SlotId, View, Writer};
+
+pub(crate) struct Totals {
+    /// Holds the number of a piece's first row within its batch.
+    pub first_row: Location,
+    /// Where the sums outlast a batch: the slot with the count of their rows. A 0 there starts them afresh.
+    pub rows: Option<SlotId>,
+    /// The phase after its own.
+    pub end: usize,
+    /// Each slot of results, with that of its sums.
+    sums: Vec<(SlotId, SlotId)>,
+}
+
+impl Totals {
+    /// Writes its phases, in loops of up to `span` elements. If it is `lasting`, a mean becomes that over all
+    /// batches so far, and a loss of the caller's own is summed.
+    pub fn write(w: &mut Writer, system: &System, span: usize, lasting: bool) -> Self {
+        w.next_phase();
+        w.label = "sums".into();
+        let first_row = Location::start(w.program.add_slot(Size::fixed(1)));
+        let rows = lasting.then(|| w.program.add_shared_slot("summed rows".to_owned(), 1));
+        let is_later = w.load(first_row, &[]);
+        let [kept, share] = match rows {
+            Some(rows) => weigh(w, rows, &is_later, system.ports.criterion.loss != Loss::OutputGradient),
+            None => [w.map(&[&is_later], |v| v[0].above(0.0)), View::counting(&[], 1, 0)],
+        };
+        let shared_inputs = system.input_gradients.iter().filter(|(_, port)| !port.batched && !lasting);
+        let results = [system.loss.slot].into_iter().chain(system.gradients.iter().copied());
+        let sum = |(number, result): (usize, SlotId)| {
+            let size = w.program.slots[result];
+            let slot = match lasting {
+                true => w.program.add_shared_slot(format!("sum {number}"), size.len),
+                false => w.program.add_slot(size),
+            };
+            for ((location, sum), (_, more)) in
+                w.load_parts(slot, span).iter().zip(w.load_parts(result, span))
+            {
+                let sum = w.map(&[sum, &kept, &more, &share], |v| {
+                    v[1].select(v[0] * v[1], 0.0) + v[3].select(v[2] * v[3], 0.0)
+                });
+                w.store(&sum, *location);
+            }
+            (result, slot)
+        };
+        let sums = results.chain(shared_inputs.map(|(_, port)| port.slot)).enumerate().map(sum).collect();
+        Self { first_row, rows, end: w.program.phases.len(), sums }
+    }
+
+    /// The slot with the sums of this one's results, or else itself.
+    pub fn slot(&self, result: SlotId) -> SlotId {
+        self.sums.iter().find(|(own, _)| *own == result).map_or(result, |&(_, sum)| sum)
+    }
+}
+
+/// Counts a batch's rows at its first piece, and starts a phase. Returns the factors of the sums and of the piece.
+fn weigh(w: &mut Writer, rows: SlotId, is_later: &View, is_mean: bool) -> [View; 2] {
+    let before = w.load(Location::start(rows), &[]);
+    let all = w.map(&[&before, is_later], |v| v[1].select(v[0], v[0] + v[0].batch_rows()));
+    let kept = w.map(&[&before, &all], |v| if is_mean { v[0] / v[1].max(1.0) } else { v[0].above(0.0) });
+    let share = w.map(&[&all], |v| {
+        if is_mean { v[0].batch_rows() / v[0].max(1.0) } else { v[0].batch_rows().above(0.0) }
+    });
+    w.next_phase();
+    w.store(&all, Location::start(rows));
+    [kept, share]
+}

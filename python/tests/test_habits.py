@@ -141,3 +141,9 @@ def test_a_dropout_that_is_switched_off_stays_off_in_training():
 def test_what_would_go_stale_is_named(module, cause):
     with pytest.raises(Unsupported, match=cause):
         wrap(module, (torch.ones(3, 4),), "cpu")
+
+
+def test_log_sigmoid_and_logaddexp_do_not_overflow():
+    module = Does(lambda _, x: nn.functional.logsigmoid(x) + torch.logaddexp(x, -x[:, :1]))
+    x = torch.tensor([[-100.0, 100.0, 0.0, 1.5], [100.0, -100.0, 30.0, -0.5]])
+    assert_like_autograd(module, wrap(module, device="cpu"), x)

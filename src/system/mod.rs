@@ -337,6 +337,17 @@ impl System {
         }
     }
 
+    /// For joining the results of several batches: means count by their rows, and a caller's own gradients are summed.
+    pub fn require_one_kind_of_loss(&self) -> Result<()> {
+        let is_own = self.ports.criterion.loss == Loss::OutputGradient;
+        match self.normals.as_ref().is_some_and(|normals| normals.given.is_some() != is_own) {
+            true => Err(Error::Options(
+                "over several batches, the losses on the output and on the normals must both be built in, or both your own".to_owned(),
+            )),
+            false => Ok(()),
+        }
+    }
+
     /// The phases of a step. An app's own loss goes after the first.
     pub fn phases(&self) -> Range<usize> {
         0..1 + usize::from(!self.outputs.is_empty())

@@ -22,6 +22,13 @@ impl Noise {
         Self { seed, step, first_row: Location::start(w.program.add_slot(Size::fixed(1))) }
     }
 
+    /// Moves on by so many steps.
+    pub fn advance(&self, w: &mut Writer, steps: &View) {
+        let old = w.load(self.step, &[1]);
+        let next = w.map(&[&old, steps], |v| (v[0] + v[1]).below(RANGE).select(v[0] + v[1], 0.0));
+        w.store(&next, self.step);
+    }
+
     /// The two numbers from which a node's mask follows, for each row if `batched`.
     pub(super) fn keys(&self, w: &mut Writer, stream: usize, batched: bool) -> Vec<View> {
         let mut views = vec![w.load(self.step, &[])];

@@ -28,11 +28,11 @@ impl Totals {
             Some(rows) => weigh(w, rows, &is_later, system.ports.criterion.loss != Loss::OutputGradient),
             None => [w.map(&[&is_later], |v| v[0].above(0.0)), View::counting(&[], 1, 0)],
         };
-        let shared_inputs = system.input_gradients.iter().filter(|(_, port)| !port.batched && !lasting);
+        let shared_inputs = system.input_gradients.iter().filter(|(_, port)| !port.batched);
         let results = [system.loss.slot].into_iter().chain(system.gradients.iter().copied());
         let sum = |(number, result): (usize, SlotId)| {
             let size = w.program.slots[result];
-            let slot = match lasting {
+            let slot = match lasting && number <= system.gradients.len() {
                 true => w.program.add_shared_slot(format!("sum {number}"), size.len),
                 false => w.program.add_slot(size),
             };

@@ -170,11 +170,16 @@ fn gradients_added_up_over_frames_step_as_one_batch_of_all_their_rows() {
             (Training { accumulate: true, ..sgd() }, cramped(loss, AdapterClass::Software));
         let mut trainer = Trainer::new(&app().lent, &model, &options, &training).unwrap();
         let mut want = Trainer::new(&Device::cpu(), &model, &Options::new(loss, x.rows()), &sgd()).unwrap();
-        for _ in 0..2 {
+        for turn in 0..2 {
             for rows in [0..7, 7..ROWS + 7, ROWS + 7..ROWS + 30] {
                 app()
                     .frame(|encoder| give(&mut trainer.record(encoder)?, &part(rows))?.gradients().map(drop))
                     .unwrap();
+            }
+            // Neither call may lose the sums, or have the last batch added again.
+            match turn {
+                0 => trainer.set_learning_rate(0.5).unwrap(),
+                _ => drop(trainer.predict(&x).unwrap()),
             }
             app().frame(|encoder| trainer.record(encoder)?.step().map(drop)).unwrap();
             want.step(&x, &y).unwrap();
@@ -184,6 +189,32 @@ fn gradients_added_up_over_frames_step_as_one_batch_of_all_their_rows() {
         assert_eq!((got.steps, got.rows), (want.steps, want.rows));
         assert_same(&[got.loss.unwrap() as f32], &[want.loss.unwrap() as f32]);
     }
+}
+
+#[test]
+fn each_batch_that_is_added_up_has_its_own_masks_and_a_mean_is_not_added_to_a_sum() {
+    let mut b = Builder::new(0);
+    let x = b.input("x", &[2]);
+    let h = b.linear("fc", x, 3);
+    let y = b.dropout(h, 0.5);
+    let (model, data, training) =
+        (b.finish(y).unwrap(), batch(0, 20), Training { accumulate: true, ..sgd() });
+    let options = Options { mode: Mode::Train, ..Options::new(Loss::Mse, 20) };
+    let mut trainer = Trainer::new(&app().lent, &model, &options, &training).unwrap();
+    let mut loss = || {
+        app().frame(|encoder| {
+            Ok(copied(give(&mut trainer.record(encoder)?, &data)?.gradients()?, Part::Loss, 1))
+        })
+    };
+    let [first, both] = [loss(), loss()].map(|buffer| app().read(&buffer.unwrap())[0]);
+    assert!((both / first - 1.0).abs() > 1e-3);
+    let mixed = Options { normal_loss: Some(NormalLoss::Gradient), ..options };
+    assert!(
+        Trainer::new(&Device::cpu(), &model, &mixed, &training)
+            .unwrap_err()
+            .to_string()
+            .contains("both be built in")
+    );
 }
 
 #[test]

@@ -95,6 +95,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "max.dim": _picked(torch.argmax),
     "min.dim": _picked(torch.argmin),
     **{f"adaptive_max_pool{rank}d": _adaptive_max_pool for rank in (1, 2, 3)},
+    # The exporter's forms of these two overflow.
+    "log_sigmoid": lambda x: -torch.nn.functional.softplus(-x),
+    "logaddexp": lambda x, y: torch.stack(torch.broadcast_tensors(x, y), -1).logsumexp(-1),
     "dropout": _dropout,
     "feature_dropout": _feature_dropout,
     # As stochastic depth draws it.

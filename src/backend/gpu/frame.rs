@@ -137,6 +137,10 @@ impl Player {
         Ok(self.frame.as_ref().map_or(0, |frame| frame.most_rows))
     }
 
+    pub fn has_frames(&self) -> bool {
+        self.frame.is_some()
+    }
+
     /// The buffer that has a slot's values for the whole batch.
     pub(super) fn whole(&self, slot: SlotId) -> &Buffer {
         let staged = self.frame.as_ref().and_then(|frame| frame.whole.get(&slot));

@@ -22,10 +22,18 @@ pub(crate) struct Recorded {
     /// Whether the next phase can go on from the last: from the forward pass, and from the gradients.
     pub fresh_activations: bool,
     pub fresh_gradients: bool,
+    /// Whether the batch's gradients are among those that are being added up.
+    pub is_summed: bool,
 }
 
 impl Recorded {
-    /// For when weights or data change.
+    /// For when the data change, or a step has used them.
+    pub fn renew(&mut self) {
+        self.outdate();
+        self.is_summed = false;
+    }
+
+    /// For when the weights may have changed.
     pub fn outdate(&mut self) {
         (self.fresh_activations, self.fresh_gradients) = (false, false);
     }

@@ -97,7 +97,7 @@ impl<'a> Recorder<'a> {
         let (port, rows, what) = (&self.script.inputs[number], self.rows()?, format!("the input \"{name}\""));
         self.copy_in(values, &what, port, rows)?;
         self.player.recorded_for_app.missing_inputs &= !(1 << number);
-        self.player.recorded_for_app.outdate();
+        self.player.recorded_for_app.renew();
         Ok(self)
     }
 
@@ -110,7 +110,7 @@ impl<'a> Recorder<'a> {
             return Err(refusal("the model mixes its rows, so it cannot leave some out"));
         }
         self.player.record_valid_rows(self.encoder, count)?;
-        self.player.recorded_for_app.outdate();
+        self.player.recorded_for_app.renew();
         Ok(self)
     }
 
@@ -163,7 +163,13 @@ impl<'a> Recorder<'a> {
 
     /// Updates the weights, by the gradients just computed or else by new ones. Only a [`Trainer`](crate::Trainer) can.
     pub fn step(&mut self) -> Result<&mut Self> {
-        self.solve(self.script.trainer()?.finish.clone())
+        let update = self.script.trainer()?.finish.clone();
+        // A call on the host may have replaced the last batch, and has left the sums alone.
+        if self.script.accumulates() && self.rows().is_err() && self.player.has_frames() {
+            self.record(0..0, update, Vec::new(), 1);
+            return Ok(self);
+        }
+        self.solve(update)
     }
 
     /// Like [`Trainer::reset_optimizer`](crate::Trainer::reset_optimizer).
@@ -171,7 +177,7 @@ impl<'a> Recorder<'a> {
         for (location, len) in self.script.trainer()?.memory() {
             self.player.record_zeros(self.encoder, location, len);
         }
-        self.player.recorded_for_app.outdate();
+        self.player.recorded_for_app.renew();
         Ok(self)
     }
 
@@ -226,7 +232,7 @@ impl<'a> Recorder<'a> {
         self.copy_in(values, what, &self.script.system()?.ports.targets[number], self.rows()?)?;
         let recorded = &mut self.player.recorded_for_app;
         recorded.missing_targets &= !(1 << number);
-        recorded.fresh_gradients = false;
+        (recorded.fresh_gradients, recorded.is_summed) = (false, false);
         Ok(self)
     }
 
@@ -257,14 +263,19 @@ impl<'a> Recorder<'a> {
         if let Some(missing) = missing {
             return Err(Error::Options(format!("this input has {missing} first")));
         }
-        let start =
-            if recorded.fresh_gradients { self.script.piece_end } else { recorded.fresh_activations.into() };
-        self.record(start..self.script.piece_end, update.clone(), self.script.step_results().collect(), rows);
+        let (end, is_solved) = (self.script.piece_end, recorded.fresh_gradients || recorded.is_summed);
+        let batch_end = self.script.trainer.map_or(end, |trainer| trainer.finish.start);
+        let (each, last) = match is_solved {
+            true => (0..0, update.clone()),
+            false => (recorded.fresh_activations.into()..end, end..batch_end.max(update.end)),
+        };
+        self.record(each, last, self.script.step_results().collect(), rows);
         let recorded = &mut self.player.recorded_for_app;
-        (recorded.gradients, recorded.fresh_gradients) = (true, true);
+        (recorded.gradients, recorded.fresh_gradients, recorded.is_summed) =
+            (true, true, self.script.accumulates());
         recorded.output |= self.script.hands_over();
         if !update.is_empty() {
-            recorded.outdate();
+            recorded.renew();
         }
         Ok(self)
     }

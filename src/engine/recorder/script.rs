@@ -117,6 +117,10 @@ impl<'a> Script<'a> {
         self.trainer.ok_or_else(|| refusal("only a Trainer can update weights"))
     }
 
+    pub fn accumulates(&self) -> bool {
+        self.totals.is_some_and(|totals| totals.rows.is_some())
+    }
+
     /// Whether the first phase of a step leaves its outputs for a loss of the app's own.
     pub fn hands_over(&self) -> bool {
         self.system.is_some_and(|system| !system.outputs.is_empty())

@@ -16,7 +16,7 @@ use crate::engine::predictor::Inference;
 use crate::engine::variants::{Key, Variants};
 use crate::graph::NodeId;
 use crate::model::Model;
-use crate::program::{Location, Program, Size, Writer};
+use crate::program::{Location, Program, Size, View, Writer};
 use crate::system::System;
 use crate::system::totals::Totals;
 
@@ -98,6 +98,9 @@ impl TrainingProgram {
                 )));
             }
         }
+        if training.accumulate {
+            system.require_one_kind_of_loss()?;
+        }
         let forward = system.step(&mut w);
         let (is_summed, span) = (in_pieces || training.accumulate, variants.store.device.span());
         let tables = if training.sparse { sparse::tables(&system.graph) } else { Vec::new() };
@@ -112,6 +115,12 @@ impl TrainingProgram {
         let observed = Observed::keep(&mut w, &system, &forward);
         let totals = is_summed.then(|| Totals::write(&mut w, &system, span, training.accumulate));
         let piece = 0..w.program.phases.len();
+        // A phase between the two, which a recorder runs after each batch, gives the next one masks of its own.
+        if let Some(noise) = system.ports.noise.filter(|_| training.accumulate) {
+            w.next_phase();
+            noise.advance(&mut w, &View::counting(&[], 1, 0));
+        }
+        let first_of_update = w.program.phases.len();
         let constrained = BTreeSet::from_iter(model.orthogonal_weights()?);
         let trained =
             system.wanted.iter().filter(|wanted| wanted.gradient.is_some()).map(|wanted| wanted.node);
@@ -120,7 +129,7 @@ impl TrainingProgram {
         let findings =
             Findings { totals: totals.as_ref(), observed: &observed, tables: &tables, touched: &touched };
         let update = Update::write(&mut w, &system, training, findings, &orthogonal, span);
-        let finish = piece.end..w.program.phases.len();
+        let finish = first_of_update..w.program.phases.len();
         let weights = system.weights.moved(&system.graph, update.averages.iter().copied());
         let inference = Inference::write(&mut w, &system.graph, weights, system.ports.inputs.clone(), false)?;
 

@@ -11,7 +11,6 @@ use crate::graph::NodeId;
 use crate::program::formula::OVERFLOW;
 use crate::program::{Location, Over, SlotId, View, Writer};
 use crate::system::System;
-use crate::system::noise::RANGE;
 use crate::system::scaling::MOST_HALVINGS;
 use crate::system::totals::Totals;
 use crate::system::weights::{Trained, runs};
@@ -129,12 +128,7 @@ impl Update {
         w.next_phase();
         w.store(&next, Location::start(counters));
         halvings.iter().for_each(|(next, location)| _ = w.store(next, *location));
-        if let Some(noise) = system.ports.noise {
-            let old = w.load(noise.step, &[1]);
-            let next =
-                w.map(&[&old, &decision.active], |v| (v[0] + v[1]).below(RANGE).select(v[0] + v[1], 0.0));
-            w.store(&next, noise.step);
-        }
+        system.ports.noise.iter().for_each(|noise| noise.advance(w, &decision.active));
         summed_rows.iter().for_each(|&slot| w.fill(slot, 0.0));
         observed.update(w, system, &decision.apply);
         let moment = |order: usize| {

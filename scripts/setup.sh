@@ -68,3 +68,12 @@ set_up_python() {
     python3 -c 'import ensurepip' 2>/dev/null || ! is_debian || install_packages python3 python3-venv
     [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
 }
+
+# What the feature `mpi` needs to build and to run.
+set_up_mpi() {
+    is_debian || return 0
+    set --
+    command -v mpicc >/dev/null && command -v mpirun >/dev/null || set -- libopenmpi-dev openmpi-bin
+    any_exists /usr/lib/llvm-*/lib/libclang.so || set -- "$@" libclang-dev
+    [ $# -eq 0 ] || install_packages "$@"
+}

@@ -26,6 +26,7 @@
 //! | `fit` | The module `fit`: recipes, the resumable loop over epochs, and predictions as tables. Implies `data`. |
 //! | `cache` | `Device::with_cache`: the kernels that `nilgrad tune` has found. |
 //! | `cli` | The `nilgrad` command, and all the above. It is the default. |
+//! | `mpi` | The command's `train` on several processes. It needs an MPI library. |
 
 mod backend;
 mod base;
@@ -58,6 +59,7 @@ pub use engine::recorder::{Part, Recorder};
 pub use engine::solver::{Gradients, Solver};
 pub use engine::statistics::Statistics;
 pub use engine::tape::Tape;
+pub use engine::team::Team;
 pub use engine::train::{ClassScore, Evaluation, Optimizer, ParameterGroup, Progress, Trainer, Training};
 pub use engine::tuning::Tuning;
 pub use engine::wgsl::{Wgsl, WgslOptions};

@@ -2,13 +2,14 @@
 
 import copy
 
-import nilgrad
 import numpy as np
 import pytest
 import torch
-from compare import assert_close
 from torch import nn
 from torch.autograd import functional, grad
+
+import nilgrad
+from compare import assert_close
 
 
 def dense():

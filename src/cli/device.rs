@@ -1,18 +1,38 @@
 //! The flags that choose a device, and those that shape the plan for it.
 
 use clap::Args;
-use nilgrad::{AdapterClass, Device, Loss, Options, Precision};
+use nilgrad::{AdapterClass, Device, DeviceInfo, Loss, Options, Precision};
 use parse_size::ByteSuffix;
 
+use crate::processes;
 use crate::report::notice;
 
 /// Opens the device of this name, with what `tune` has found for it.
 pub fn open(name: &str) -> nilgrad::Result<Device> {
-    let device = Device::select(name)?.with_cache();
+    let mut device = Device::select(name)?;
+    if let Some(place) =
+        processes::place().filter(|_| device.info().class.is_some() && name.parse::<u8>().is_err())
+    {
+        let is_named = ["auto", "gpu", "hardware"].iter().all(|word| !name.eq_ignore_ascii_case(word));
+        let is_alike = |own: &DeviceInfo| {
+            let best = device.info();
+            (own.class, &own.backend) == (best.class, &best.backend) && (!is_named || own.name == best.name)
+        };
+        if let Some(number) = other_adapter(&Device::adapters(), is_alike, place.local_rank) {
+            device = Device::named(&number.to_string())?;
+        }
+    }
+    let device = device.with_cache();
     if name.eq_ignore_ascii_case("auto") && device.info().class.is_none() {
         notice("no hardware GPU, so the CPU path runs; --device gpu also takes a software adapter");
     }
     Ok(device)
+}
+
+/// The processes of a machine take the adapters that are like the best in turn. `None` stands for the best.
+fn other_adapter<T>(adapters: &[T], is_alike: impl Fn(&T) -> bool, local_rank: usize) -> Option<usize> {
+    let alike = Vec::from_iter((0..adapters.len()).filter(|&number| is_alike(&adapters[number])));
+    local_rank.checked_rem(alike.len()).filter(|&turn| turn > 0).map(|turn| alike[turn])
 }
 
 fn parse_name(text: &str) -> Result<String, &'static str> {
@@ -96,7 +116,14 @@ fn parse_bytes(text: &str) -> Result<usize, &'static str> {
 
 #[cfg(test)]
 mod tests {
-    use super::parse_bytes;
+    use super::{other_adapter, parse_bytes};
+
+    #[test]
+    fn a_machines_processes_take_its_like_adapters_in_turn() {
+        let taken = [0, 1, 2, 3]
+            .map(|rank| other_adapter(&["card", "chip", "card", "card"], |&own| own == "card", rank));
+        assert_eq!(taken, [None, Some(2), Some(3), None]);
+    }
 
     #[test]
     fn sizes_take_decimal_and_binary_units() {

@@ -8,9 +8,12 @@ mod interrupt;
 mod lock;
 mod memory;
 mod model;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod objective;
 mod optimizer;
 mod output;
+mod processes;
 mod progress;
 mod report;
 mod results;
@@ -21,6 +24,7 @@ mod timing;
 
 use std::panic;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::anyhow;
 use clap::Parser;
@@ -59,7 +63,16 @@ fn main() -> ExitCode {
             ))
         })
     };
-    match interrupt::guard(json, run) {
+    let trains = matches!(command, Command::Train(_));
+    match interrupt::guard(json, || if trains { processes::together(json, run) } else { run() }) {
+        // A launcher ends all processes once one has failed, so the first needs a moment to say why.
+        outcome if !processes::leads() => outcome.map_or_else(
+            |_| {
+                std::thread::sleep(Duration::from_secs(1));
+                report::FAILURE.into()
+            },
+            |_| ExitCode::SUCCESS,
+        ),
         Ok(report) => report.print(json),
         Err(error) => report::print_failure(&error, json),
     }

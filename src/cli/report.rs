@@ -12,6 +12,8 @@ use nilgrad::{Check, DeviceInfo, Error};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use crate::processes;
+
 pub const FAILURE: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const CHECK_FAILED: u8 = 3;
@@ -108,6 +110,15 @@ pub fn print_failure(error: &anyhow::Error, json: bool) -> ExitCode {
     if matches!(error.downcast_ref(), Some(Error::OutOfMemory(_))) {
         message += "; with a lower --memory-limit, the batch runs in smaller pieces";
     }
+    if let Some(place) = processes::place().filter(|_| !processes::leads()) {
+        // It is ending on its own, and the first process cannot speak for it.
+        let _ = writeln!(
+            io::stderr(),
+            "{}",
+            escaped(&format!("error: process {}: {message}", place.team.rank()))
+        );
+        return FAILURE.into();
+    }
     to_stderr(format_args!("error: {message}"));
     let status = if matches!(error.downcast_ref(), Some(Error::Usage(_))) { WRONG_USAGE } else { FAILURE };
     if json { finish(&json_text(&json!({ "error": message })), status) } else { status.into() }
@@ -173,8 +184,10 @@ fn escaped(text: &str) -> String {
 
 /// Prints a line on standard error.
 pub fn to_stderr(line: impl Display) {
-    // A closed standard error is no reason to fail.
-    let _ = writeln!(io::stderr(), "{}", escaped(&line.to_string()));
+    if processes::leads() {
+        // A closed standard error is no reason to fail.
+        let _ = writeln!(io::stderr(), "{}", escaped(&line.to_string()));
+    }
 }
 
 fn finish(text: &str, status: u8) -> ExitCode {

@@ -16,6 +16,7 @@ pub(crate) mod solver;
 pub(crate) mod statistics;
 pub(crate) mod sums;
 pub(crate) mod tape;
+pub(crate) mod team;
 pub(crate) mod train;
 pub(crate) mod tuning;
 pub(crate) mod variants;

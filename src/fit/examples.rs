@@ -8,6 +8,7 @@ use super::record::Fingerprint;
 use crate::base::Arrays;
 use crate::data::dataset::Dataset;
 use crate::data::inputs::InputRows;
+use crate::engine::team::Team;
 use crate::engine::train::{Evaluation, Trainer};
 
 /// Numbered examples. A source that is too large for memory makes each batch when it is asked for.
@@ -74,6 +75,19 @@ impl BatchCut {
         rows / self.size + usize::from(!self.exact && rows % self.size >= self.least)
     }
 
+    /// This process's rows of a batch. The shares differ by one row at most, and some are empty before any is too short.
+    pub(crate) fn share<'a>(self, rows: &'a [usize], team: Option<&dyn Team>) -> &'a [usize] {
+        let Some(team) = team else { return rows };
+        let parts = team.size().min(rows.len() / self.least).max(1);
+        let edge = |rank: usize| rank.min(parts) * rows.len() / parts;
+        &rows[edge(team.rank())..edge(team.rank() + 1)]
+    }
+
+    /// The most rows in such a share.
+    pub(crate) fn largest_share(self, processes: usize) -> usize {
+        self.size.div_ceil(processes).max(2 * self.least - 1).min(self.size)
+    }
+
     pub(crate) fn cut(self, rows: &[usize]) -> Vec<&[usize]> {
         rows.chunks(self.size).take(self.count(rows.len())).collect()
     }
@@ -94,12 +108,31 @@ pub(crate) fn score(
     examples: &dyn Examples,
     batching: BatchCut,
 ) -> Result<Evaluation> {
-    if let Some((inputs, targets)) = examples.whole().filter(|_| !batching.exact) {
-        return Ok(trainer.evaluate_named(&inputs, &targets)?);
+    match examples.whole().filter(|_| !batching.exact && trainer.membership.is_none()) {
+        Some((inputs, targets)) => Ok(trainer.evaluate_named(&inputs, &targets)?),
+        None => score_rows(trainer, examples, &Vec::from_iter(0..examples.count()), batching),
     }
+}
+
+/// The same over some of them. In a team each process takes its share, and all get the same result.
+pub(crate) fn score_rows(
+    trainer: &mut Trainer,
+    examples: &dyn Examples,
+    rows: &[usize],
+    batching: BatchCut,
+) -> Result<Evaluation> {
+    let (team, batching) =
+        (trainer.membership.as_ref().map(|own| own.team.clone()), BatchCut { least: 1, ..batching });
     let part = |rows| {
         examples.batch(rows).and_then(|(inputs, targets)| Ok(trainer.evaluate_named(&inputs, &targets)?))
     };
-    let (all, batching) = (Vec::from_iter(0..examples.count()), BatchCut { least: 1, ..batching });
-    Ok(Evaluation::joined(&batching.cut(&all).into_iter().map(part).collect::<Result<Vec<_>>>()?))
+    let mut parts = batching
+        .cut(batching.share(rows, team.as_deref()))
+        .into_iter()
+        .map(part)
+        .collect::<Result<Vec<_>>>()?;
+    if let Some(team) = team {
+        parts = Evaluation::gathered(&*team, &parts)?;
+    }
+    Ok(Evaluation::joined(&parts))
 }

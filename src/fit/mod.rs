@@ -4,6 +4,7 @@
 //! in epochs that can be stopped and resumed. A [`Prediction`] reads the result's outputs as classes or numbers.
 //! As in [`data`](crate::data), nothing is printed, and messages call a setting by the command's flag.
 
+mod agreement;
 mod augment;
 mod ends;
 mod examples;

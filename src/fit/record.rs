@@ -85,18 +85,26 @@ impl RunRecord {
 
     /// The name of each setting that is not as in `now`, and a phrase that says how.
     pub(crate) fn differences<'a>(&'a self, now: &'a Settings) -> Vec<(&'a str, String)> {
-        let names: BTreeSet<&String> = self.settings.keys().chain(now.keys()).collect();
-        let difference = |name: &'a String| {
-            let [then, now] =
-                [&self.settings, now].map(|all| all.get(name).map_or("not given", |value| value));
-            let phrase = match [then, now].iter().any(|value| value.starts_with(FINGERPRINT)) {
-                true => format!("{name} changed"),
-                false => format!("{name} was {then}, and is now {now}"),
-            };
-            (then != now).then_some((name.as_str(), phrase))
+        let phrase = |(name, values): (&'a str, Option<[&str; 2]>)| match values {
+            Some([then, now]) => (name, format!("{name} was {then}, and is now {now}")),
+            None => (name, format!("{name} changed")),
         };
-        names.into_iter().filter_map(difference).collect()
+        differences(&self.settings, now).into_iter().map(phrase).collect()
     }
+}
+
+/// The name of each setting that differs, with its two values unless those are fingerprints.
+pub(crate) fn differences<'a>(
+    first: &'a Settings,
+    second: &'a Settings,
+) -> Vec<(&'a str, Option<[&'a str; 2]>)> {
+    let names: BTreeSet<&String> = first.keys().chain(second.keys()).collect();
+    let difference = |name: &'a String| {
+        let values = [first, second].map(|all| all.get(name).map_or("not given", |value| value));
+        let shown = values.iter().all(|value| !value.starts_with(FINGERPRINT));
+        (values[0] != values[1]).then_some((name.as_str(), shown.then_some(values)))
+    };
+    names.into_iter().filter_map(difference).collect()
 }
 
 /// A checksum that stands for something large among the [`Settings`].

@@ -16,7 +16,9 @@ const ADJUSTABLE: [&str; 4] = ["--lr", "--clip", "--weight-decay", "--group"];
 impl Run<'_> {
     /// Resumes from the checkpoint or discards it, as the options say.
     pub(super) fn pick_up(&mut self, run: &RunOptions, notices: &Notices) -> Result<()> {
-        let Some(path) = &run.checkpoint else { return Ok(()) };
+        let Some(path) = run.checkpoint.as_ref().filter(|_| run.resume || self.leads()) else {
+            return Ok(());
+        };
         let name = path.display();
         match (path.exists(), run.resume) {
             (true, true) => {

@@ -1,10 +1,12 @@
 //! The training loop: epochs of shuffled batches, with a checkpoint after each and on a stop.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::agreement;
 use super::examples::{self, Examples};
 use super::log::Log;
 use super::plan::{RunOptions, RunPlan, stretch};
@@ -19,6 +21,7 @@ use crate::data::schema::{self, Schema};
 use crate::data::targets::classifies;
 use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
+use crate::engine::team::{Team, gather_json};
 use crate::engine::train::{Evaluation, Progress, Trainer, Training, checkpoint};
 use crate::engine::variants::Key;
 use crate::model::Model;
@@ -73,6 +76,20 @@ impl<'a> Run<'a> {
         run: &RunOptions,
         notices: &Notices,
     ) -> base::Result<Self> {
+        Self::in_team(device, task, options, training, run, notices, None)
+    }
+
+    /// The same as one of a [`Team`]'s processes, which all make the same calls. `options.batch` is the whole batch. The
+    /// first process writes the checkpoint and the log, and all read the checkpoint to resume.
+    pub fn in_team(
+        device: &Device,
+        task: &'a Task,
+        options: &Options,
+        training: &Training,
+        run: &RunOptions,
+        notices: &Notices,
+        team: Option<Arc<dyn Team>>,
+    ) -> base::Result<Self> {
         options.validate()?;
         if let Some(data) = task.test.iter().chain([&task.data]).find(|data| data.loss != options.loss) {
             return Err(Error::Options(format!(
@@ -80,7 +97,7 @@ impl<'a> Run<'a> {
                 data.loss, options.loss
             )));
         }
-        Self::start(device, task, options, training, run, notices).map_err(typed)
+        Self::start(device, task, options, training, run, notices, team).map_err(typed)
     }
 
     fn start(
@@ -90,10 +107,12 @@ impl<'a> Run<'a> {
         training: &Training,
         run: &RunOptions,
         notices: &Notices,
+        team: Option<Arc<dyn Team>>,
     ) -> Result<Self> {
         let notes = run.checkpoint.as_deref().filter(|_| run.resume).and_then(checkpoint::notes_of);
-        let is_version_1 =
-            notes.is_some_and(|notes| RunRecord::from_notes(&notes).is_ok_and(|saved| saved.is_version_1));
+        let is_version_1 = notes
+            .as_ref()
+            .is_some_and(|notes| RunRecord::from_notes(notes).is_ok_and(|saved| saved.is_version_1));
         let task = if is_version_1 { task.as_in_version_1()? } else { task };
         task.model.mode_notices(options.mode).iter().for_each(|notice| notices.tell(notice));
         let mut model = task.model.in_mode(options.mode)?;
@@ -102,6 +121,14 @@ impl<'a> Run<'a> {
         let cosine_steps = if run.cosine { Some(plan.steps()) } else { training.cosine_steps };
         let training = Training { cosine_steps, stop_on_bad_loss: true, ..training.clone() };
         let settings = plan.settings(task, &options, &training, run)?;
+        if let Some(team) = team.as_deref() {
+            agreement::require(team, settings.clone(), &options, notes.as_deref())?;
+            if model.graph(options.batch)?.thinnest_norm().is_some() {
+                notices.tell("batch norm uses the statistics of each process's own rows, so the result depends on their number");
+            }
+            options.batch =
+                if plan.batches.exact { options.batch } else { plan.batches.largest_share(team.size()) };
+        }
 
         if let Some(rank) = run.lora_rank {
             let graph = model.graph(options.batch)?;
@@ -123,12 +150,14 @@ impl<'a> Run<'a> {
         options.units = Scaling::units_of(&first.graph).filter(|_| {
             is_ours && !is_version_1 && !classifies(options.loss) && options.normal_loss.is_none()
         });
-        let trainer = Trainer::for_key(device, &model, &options, &training, Key::of(&first))?;
+        let trainer = Trainer::for_key(device, &model, &options, &training, Key::of(&first), team.clone())?;
         let stretch = stretch(device.info(), &trainer.statistics(), options.batch);
+        // All must look at the loss after the same steps, whatever their devices.
+        let stretch = team.map_or(Ok(stretch), |team| gather_json(&*team, &stretch).map(|all| all[0]))?;
         let mut started = Self::with_trainer(plan, trainer, settings, stretch)?;
         (started.schema, started.record.is_version_1) = (task.data.schema.clone(), is_version_1);
-        started.loss_limit = DIVERGING
-            * started.trainer.evaluate_named(&inputs, &targets)?.loss.max(untrained_loss(&task.data));
+        let first_loss = started.loss_on(&Vec::from_iter(0..started.batch()))?;
+        started.loss_limit = DIVERGING * first_loss.max(untrained_loss(&task.data));
         started.notices = notices.clone();
         started.pick_up(run, notices)?;
         Ok(started)
@@ -146,7 +175,8 @@ impl<'a> Run<'a> {
         for (name, data) in [("the validation data", plan.validation), ("the test data", plan.test)] {
             data.map(|data| examples::score(&mut trainer, data, plan.batches)).transpose().context(name)?;
         }
-        let log = plan.log.clone().map(|path| Log::new(path, plan.validation.is_some()));
+        let leads = trainer.membership.as_ref().is_none_or(|own| own.team.rank() == 0);
+        let log = plan.log.clone().filter(|_| leads).map(|path| Log::new(path, plan.validation.is_some()));
         let record = RunRecord { settings, ..RunRecord::default() };
         Ok(Self {
             plan,
@@ -159,6 +189,20 @@ impl<'a> Run<'a> {
             log,
             notices: Notices::new(|_| ()),
         })
+    }
+
+    fn team(&self) -> Option<&dyn Team> {
+        self.trainer.membership.as_ref().map(|own| &*own.team)
+    }
+
+    /// Whether this process writes the files.
+    pub(super) fn leads(&self) -> bool {
+        self.team().is_none_or(|team| team.rank() == 0)
+    }
+
+    /// In a team: the share of its steps' time that this process has waited for the others and for the sums.
+    pub fn waiting_share(&self) -> Option<f64> {
+        self.trainer.membership.as_ref()?.waiting_share()
     }
 
     /// The rows in a step, which are no more than the data has.
@@ -235,7 +279,9 @@ impl<'a> Run<'a> {
                 report(&now);
                 let ends_epoch = self.record.current.steps == batches.len();
                 // Read once, so that a run never stops without having saved.
-                let stops = stop.load(Ordering::Relaxed) && steps < self.plan.steps();
+                let mut asked = [f32::from(stop.load(Ordering::Relaxed))];
+                self.team().map_or(Ok(()), |team| team.sum(&mut asked))?;
+                let stops = asked[0] > 0.0 && steps < self.plan.steps();
                 if ends_epoch || stops {
                     let is_sound = self.try_weights(part[part.len() - 1])?;
                     let finished = ends_epoch.then(|| self.close_epoch(&progress)).transpose()?;
@@ -278,7 +324,10 @@ impl<'a> Run<'a> {
     /// Queues a step for each batch, and then waits for them all.
     fn take_steps(&mut self, batches: &[&[usize]]) -> Result<Progress> {
         for rows in batches {
-            if self.plan.is_loaded() {
+            let rows = self.plan.batches.share(rows, self.team());
+            if rows.is_empty() {
+                self.trainer.step_without_rows()?;
+            } else if self.plan.is_loaded() {
                 self.trainer.step_on(rows)?;
             } else {
                 let (input, target) = self.training_batch(rows)?;
@@ -300,8 +349,7 @@ impl<'a> Run<'a> {
     }
 
     pub(super) fn loss_on(&mut self, rows: &[usize]) -> Result<f64> {
-        let (input, target) = self.plan.examples.batch(rows)?;
-        Ok(self.trainer.evaluate_named(&input, &target)?.loss)
+        Ok(examples::score_rows(&mut self.trainer, self.plan.examples, rows, self.plan.batches)?.loss)
     }
 
     /// A step's loss is that of the weights before it. Those after the last step are tried here, before they replace a
@@ -376,7 +424,9 @@ impl<'a> Run<'a> {
 
     fn save(&mut self, is_sound: bool) -> Result<()> {
         if let Some(path) = &self.plan.checkpoint {
-            self.trainer.save_checkpoint(path, &self.record.to_notes()?)?;
+            if self.leads() {
+                self.trainer.save_checkpoint(path, &self.record.to_notes()?)?;
+            }
             self.saved = Some((self.steps(), is_sound));
         }
         Ok(())

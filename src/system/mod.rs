@@ -117,6 +117,8 @@ pub(crate) struct System {
     /// With these, the gradients' places get their derivatives along each in turn, and so do `output_tangents`.
     pub directions: Vec<Direction>,
     pub output_tangents: Vec<Port>,
+    /// How often the sweeps' phase has been cut since it was written.
+    pub cuts: usize,
 }
 
 impl System {
@@ -196,6 +198,7 @@ impl System {
             normals,
             directions,
             output_tangents,
+            cuts: 0,
             scale: (request.precision == Precision::Mixed).then(|| LossScale::new(w)),
         })
     }
@@ -350,7 +353,8 @@ impl System {
 
     /// The phases of a step. An app's own loss goes after the first.
     pub fn phases(&self) -> Range<usize> {
-        0..1 + usize::from(!self.outputs.is_empty())
+        0..1 + self.cuts
+            + usize::from(!self.outputs.is_empty())
             + usize::from(self.scale.is_some())
             + self.sweeps.repeats.map_or(0, |_| series::PHASES)
     }

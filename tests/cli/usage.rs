@@ -89,3 +89,15 @@ fn a_closed_pipe_is_no_failure() {
         assert_eq!((outcome.status, &*outcome.stderr), (Some(0), ""), "{words}");
     }
 }
+
+#[cfg(not(feature = "mpi"))]
+#[test]
+fn a_build_without_mpi_does_not_train_a_copy_in_each_of_a_launchers_processes() {
+    let folder = Folder::with_case("digits-mlp");
+    let train =
+        "train model.onnx --input input.npy --target target.npy --loss cross-entropy --out m.onnx --json";
+    let outcome = Outcome::of(folder.command(train).env("OMPI_COMM_WORLD_SIZE", "3"));
+    assert_has(outcome.json(1)["error"].as_str().unwrap(), &["3 processes", "--features mpi"]);
+    assert!(!folder.path("m.onnx").exists());
+    assert_eq!(Outcome::of(folder.command(train).env("OMPI_COMM_WORLD_SIZE", "1")).json(0)["processes"], 1);
+}

@@ -8,4 +8,5 @@ mod harness;
 mod models;
 mod modes;
 mod pytorch;
+mod team;
 mod truncation;

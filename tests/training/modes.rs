@@ -18,7 +18,7 @@ fn in_training(loss: Loss, batch: usize) -> Options {
     options
 }
 
-fn network(norm: bool, dropout: f32) -> Model {
+pub fn network(norm: bool, dropout: f32) -> Model {
     let mut b = Builder::new(0);
     let x = b.input("input", &[5]);
     let x = b.linear("fc1", x, 7);

@@ -20,7 +20,7 @@ use crate::report::{Report, notice, notices, to_stderr};
 use crate::results::ResultFlags;
 use crate::series::SeriesFlags;
 use crate::text::counted;
-use crate::{interrupt, scores};
+use crate::{interrupt, processes, scores};
 
 pub const EXAMPLES: &[&str] = &[
     "train mlp:32 --input pets.csv --target-column kind --loss cross-entropy --out pets.onnx",
@@ -106,9 +106,11 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     (source.standardise, source.new_head) = (true, flags.new_head);
     let test = flags.test_files(&files)?;
     let inputs = [files.paths(), test.iter().flat_map(Files::paths).collect(), source.paths()].concat();
-    let (_lock, checkpoint) = (flags.files.claim(&inputs)?, flags.files.checkpoint());
+    let (leads, team) = (processes::leads(), processes::place().map(|place| place.team.clone()));
+    let (_lock, checkpoint) =
+        (leads.then(|| flags.files.claim(&inputs)).transpose()?, flags.files.checkpoint());
     ensure!(
-        flags.resume || flags.force || !checkpoint.exists(),
+        !leads || flags.resume || flags.force || !checkpoint.exists(),
         "{} holds an unfinished run: add --resume to go on with it, or --force to discard it",
         checkpoint.display()
     );
@@ -124,9 +126,14 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     flags.objective.apply(&mut options, &source, &task)?;
     options.normal_loss = flags.normals.loss();
     let (device, plan) = (flags.device.open()?, flags.run_options(task.data().rows().div_ceil(batch)));
-    let mut run = Run::new(&device, &task, &options, &flags.optimizer.training(), &plan, &notices)?;
+    let count = team.as_ref().map_or(1, |team| team.size());
+    let mut run = Run::in_team(&device, &task, &options, &flags.optimizer.training(), &plan, &notices, team)?;
     let (first_step, steps, statistics) = (run.steps(), run.planned_steps(), run.statistics());
     let stop = interrupt::watch();
+    if !leads {
+        run.finish(stop, |_| ())?;
+        return Ok(run.evaluations().map(|_| Report::default())?);
+    }
     let held = task.validation().map(|held| format!(" and {} held out", held.rows())).unwrap_or_default();
     let size = format!(
         "{}{held}, {} of {}",
@@ -134,7 +141,8 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
         counted(plan.epochs, "epoch"),
         counted(steps as usize / plan.epochs, "step")
     );
-    to_stderr(format_args!("Training {source} on {}: {size}", device.info()));
+    let others = if count > 1 { format!(", as the first of {count} processes") } else { String::new() };
+    to_stderr(format_args!("Training {source} on {}{others}: {size}", device.info()));
     let mut display = RunDisplay::new(plan.epochs, first_step, steps)?;
     let outcome = run.finish(stop, move |progress| display.show(progress));
     if matches!(outcome, Err(Interrupted(_))) {
@@ -151,6 +159,14 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     }
     report.set_device(device.info())?;
     report.set("batch", run.batch())?;
+    report.set("processes", count)?;
+    if let Some(share) = run.waiting_share() {
+        report.set("waiting_share", share)?;
+        report.line(format_args!(
+            "{:.0}% of the steps' time went to waiting for the other processes",
+            100.0 * share
+        ));
+    }
     report.set_all(&statistics)?;
     if let Some(classes) = run.classes() {
         report.set("classes", classes)?;

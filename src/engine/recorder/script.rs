@@ -63,6 +63,9 @@ impl Solver {
 impl Trainer {
     /// Records training steps, gradients or inference into `encoder`.
     pub fn record<'a>(&'a mut self, encoder: &'a mut CommandEncoder) -> Result<Recorder<'a>> {
+        if self.membership.is_some() {
+            return Err(refusal("a team sums its gradients on the host, so its steps cannot be recorded"));
+        }
         let (batch, Variant { code, executable, .. }) =
             (self.variants.options.batch, self.variants.switch_to_first()?);
         let script = Script::of(&code.system, code.totals.as_ref(), batch);

@@ -92,7 +92,7 @@ impl Trainer {
                 &data.targets.select_rows(rows, |_| true)?,
             );
         }
-        self.step_in_pieces(count, |executable, code, piece| {
+        self.step_in_pieces(count, None, |executable, code, piece| {
             executable.write_all(code.system.ports.place(piece))?;
             match executable {
                 Executable::Gpu(player) => player.gather(selection.part(piece.first, piece.rows.here)),

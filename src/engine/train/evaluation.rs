@@ -45,8 +45,30 @@ impl Evaluation {
         self.comparison.classes()
     }
 
+    /// Each process's parts, in the order of the ranks.
+    #[cfg(feature = "fit")]
+    pub(crate) fn gathered(team: &dyn crate::engine::team::Team, parts: &[Self]) -> Result<Vec<Self>> {
+        let pack = |own: &Self| {
+            ([own.loss, own.mass].map(f64::to_bits), own.accuracy.is_some(), own.comparison.packed())
+        };
+        let all = crate::engine::team::gather_json(team, &Vec::from_iter(parts.iter().map(pack)))?
+            .into_iter()
+            .flatten();
+        Ok(Vec::from_iter(all.map(|([loss, mass], classifies, comparison)| {
+            Self::new(
+                f64::from_bits(loss),
+                f64::from_bits(mass),
+                classifies,
+                Comparison::unpacked(comparison),
+            )
+        })))
+    }
+
     /// That of all the parts together.
     pub(crate) fn joined(parts: &[Self]) -> Self {
+        if let [only] = parts {
+            return only.clone();
+        }
         let (mass, mut comparison) = (parts.iter().map(|part| part.mass).sum(), Comparison::default());
         parts.iter().for_each(|part| comparison.join(&part.comparison));
         let loss = parts.iter().map(|part| part.loss * part.mass).sum::<f64>() / mass;

@@ -1,5 +1,6 @@
 //! Training: the sweeps and an optimizer in one program, with the weights kept on the device.
 
+mod buckets;
 pub(crate) mod checkpoint;
 mod data;
 mod descent;
@@ -9,7 +10,10 @@ mod running;
 mod scores;
 mod settings;
 mod sparse;
+mod together;
 mod update;
+
+use std::sync::Arc;
 
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
@@ -18,17 +22,19 @@ use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::predictor::{Predictor, Shelved};
 use crate::engine::statistics::Statistics;
+use crate::engine::team::Team;
 use crate::engine::variants::{Key, Variant, Variants};
 use crate::model::Model;
-use crate::program::{Location, Rows};
-use crate::system::batch::accept_inputs;
-use crate::system::ports::{Piece, pieces};
+use crate::program::Location;
+use crate::system::batch::{Batch, accept_inputs};
+use crate::system::ports::Piece;
 use data::Loaded;
 pub use evaluation::Evaluation;
 use program::State;
 pub(crate) use program::TrainingProgram;
 pub use scores::ClassScore;
 pub use settings::{Optimizer, ParameterGroup, Training};
+use together::Membership;
 use update::{COUNTERS, Counter};
 
 /// A model being trained on a device. A step reads nothing back.
@@ -56,6 +62,7 @@ pub struct Trainer {
     data: Option<Loaded>,
     /// The results that [`Trainer::keep_as_best`] has set aside. A checkpoint has them too.
     best: Vec<(String, Array)>,
+    pub(crate) membership: Option<Membership>,
 }
 
 /// How far a [`Trainer`] has come.
@@ -80,7 +87,7 @@ impl Trainer {
     /// Plans and compiles. `options.batch` is the most rows in a step.
     pub fn new(device: &Device, model: &Model, options: &Options, training: &Training) -> Result<Self> {
         let model = &model.in_mode(options.mode)?;
-        Self::for_key(device, model, options, training, Key::usual(model, options)?)
+        Self::for_key(device, model, options, training, Key::usual(model, options)?, None)
     }
 
     pub(crate) fn for_key(
@@ -89,12 +96,19 @@ impl Trainer {
         options: &Options,
         training: &Training,
         key: Key,
+        team: Option<Arc<dyn Team>>,
     ) -> Result<Self> {
         training.validate()?;
-        let compile = TrainingProgram::compiler(model, training);
+        let compile = TrainingProgram::compiler(model, training, team.is_some());
         let variants = Variants::new(Some(model.clone()), Store::new(device), options, key, compile)?;
-        let mut trainer =
-            Self { model: model.clone(), training: training.clone(), variants, data: None, best: Vec::new() };
+        let mut trainer = Self {
+            model: model.clone(),
+            training: training.clone(),
+            variants,
+            data: None,
+            best: Vec::new(),
+            membership: team.map(Membership::new),
+        };
         trainer.set_learning_rate(training.learning_rate)?;
         Ok(trainer)
     }
@@ -106,39 +120,32 @@ impl Trainer {
 
     /// The same for several inputs or outputs. The loss is the sum over the outputs that have a target.
     pub fn step_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<()> {
-        let batch = self.variants.batch(inputs, targets)?;
+        let batch = self.as_share(self.variants.batch(inputs, targets)?);
         self.select(Key::of(&batch), &batch.inputs, batch.rows)?;
-        self.step_in_pieces(batch.rows, |executable, code, piece| {
+        self.step_in_pieces(batch.rows, Some(&batch), |executable, code, piece| {
             executable.write_all(code.system.ports.feed(&batch, piece))
         })
     }
 
     fn select(&mut self, key: Key, inputs: &[Array], rows: usize) -> Result<&mut Variant<TrainingProgram>> {
-        self.variants.select(key, (inputs, rows), TrainingProgram::compiler(&self.model, &self.training))
+        self.variants.select(
+            key,
+            (inputs, rows),
+            TrainingProgram::compiler(&self.model, &self.training, self.membership.is_some()),
+        )
     }
 
     fn step_in_pieces(
         &mut self,
         rows: usize,
+        batch: Option<&Batch>,
         feed: impl Fn(&mut Executable, &TrainingProgram, &Piece) -> Result<()>,
     ) -> Result<()> {
+        if self.membership.is_some() {
+            return self.step_together(rows, batch, feed);
+        }
         let Variant { code, executable, .. } = self.variants.current_mut();
-        let capacity = executable.capacity();
-        code.system.require_statistics(rows, capacity)?;
-        if rows > capacity && code.totals.is_none() {
-            return Err(Error::Options(format!(
-                "the step has {rows} rows, but the trainer was made for a batch of {capacity}"
-            )));
-        }
-        let mut last = Rows::all(rows);
-        for piece in pieces(rows, capacity) {
-            feed(executable, code, &piece)?;
-            code.totals
-                .iter()
-                .try_for_each(|totals| executable.write(totals.first_row, &[piece.first as f32]))?;
-            executable.run(code.piece.clone(), piece.rows)?;
-            last = piece.rows;
-        }
+        let last = code.run_pieces(executable, rows, code.piece.end, feed)?;
         executable.run(code.finish.clone(), last)?;
         executable.submit()
     }

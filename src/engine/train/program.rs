@@ -6,6 +6,7 @@ use std::ops::Range;
 use wildmatch::WildMatch;
 
 use super::Training;
+use super::buckets::{self, Bucket};
 use super::running::Observed;
 use super::sparse::{self, Touched};
 use super::update::{Counter, Findings, Update};
@@ -16,8 +17,9 @@ use crate::engine::predictor::Inference;
 use crate::engine::variants::{Key, Variants};
 use crate::graph::NodeId;
 use crate::model::Model;
-use crate::program::{Location, Program, Size, View, Writer};
+use crate::program::{Location, Program, Rows, Size, View, Writer};
 use crate::system::System;
+use crate::system::ports::{Piece, pieces};
 use crate::system::totals::Totals;
 
 /// A training program, and where its parts are.
@@ -28,6 +30,9 @@ pub(crate) struct TrainingProgram {
     pub totals: Option<Totals>,
     /// The tables that have no gradient in a bank.
     pub touched: Vec<NodeId>,
+    /// In a team: all that is summed, and the places among that of batch norm's statistics.
+    pub(super) buckets: Vec<Bucket>,
+    pub(super) observed: Vec<(Location, usize)>,
     /// The phases for each piece, and for the end of a batch.
     pub piece: Range<usize>,
     pub finish: Range<usize>,
@@ -52,10 +57,11 @@ impl TrainingProgram {
     pub(super) fn compiler(
         model: &Model,
         training: &Training,
+        in_team: bool,
     ) -> impl FnOnce(&Variants<Self>, &Key) -> Result<(Self, Executable)> {
-        |variants, key| {
+        move |variants, key| {
             let Variants { store, options, .. } = variants;
-            let mut code = Self::new(model, variants, key, training, false)?;
+            let mut code = Self::new(model, variants, key, training, [false, in_team])?;
             if variants.first().is_some_and(|first| first.code.trained_names().ne(code.trained_names())) {
                 return Err(Error::Model(
                     "which parameters get gradients depends on the lengths; choose those that always do"
@@ -67,7 +73,7 @@ impl TrainingProgram {
                 Executable::capacity_for(&store.device, &code.program, rows, options.constraints())?;
             if capacity < rows {
                 code.system.require_statistics(rows, capacity)?;
-                code = Self::new(model, variants, key, training, true)?;
+                code = Self::new(model, variants, key, training, [true, in_team])?;
             }
             let executable = Executable::new(store, &code.program, rows, options.constraints())?;
             Ok((code, executable))
@@ -79,10 +85,10 @@ impl TrainingProgram {
         variants: &Variants<Self>,
         key: &Key,
         training: &Training,
-        in_pieces: bool,
+        [in_pieces, in_team]: [bool; 2],
     ) -> Result<Self> {
         let (mut w, limit) = (Writer::new(), variants.store.device.binding_limit());
-        let system = variants.options.system(&mut w, key, limit)?;
+        let mut system = variants.options.system(&mut w, key, limit)?;
         if system.gradients.is_empty() {
             return Err(Error::Options(
                 "there is nothing to train: no chosen parameter gets a gradient".to_owned(),
@@ -103,9 +109,14 @@ impl TrainingProgram {
         }
         let forward = system.step(&mut w);
         let (is_summed, span) = (in_pieces || training.accumulate, variants.store.device.span());
+        let mut buckets = if in_team { team_buckets(&system, training)? } else { Vec::new() };
+        // Otherwise a later phase still changes the gradients, or the sweeps repeat.
+        if in_team && !is_summed && system.scale.is_none() && system.sweeps.repeats.is_none() {
+            system.cuts = buckets::cut_sweeps(&mut w.program, &mut buckets);
+        }
         let tables = if training.sparse { sparse::tables(&system.graph) } else { Vec::new() };
-        // Sums and the loss scale work on whole banks.
-        let apart = if is_summed || system.scale.is_some() { &[] } else { &tables[..] };
+        // Sums, a team and the loss scale work on whole banks.
+        let apart = if is_summed || in_team || system.scale.is_some() { &[] } else { &tables[..] };
         let rows = key.graph.rows_for(variants.options.batch);
         let for_norm = training.clip_norm.is_some();
         let touched = Vec::from_iter(
@@ -114,7 +125,14 @@ impl TrainingProgram {
         w.next_phase();
         let observed = Observed::keep(&mut w, &system, &forward);
         let totals = is_summed.then(|| Totals::write(&mut w, &system, span, training.accumulate));
-        let piece = 0..w.program.phases.len();
+        let (piece, statistics) = (0..w.program.phases.len(), observed.places(&w.program));
+        buckets
+            .last_mut()
+            .into_iter()
+            .for_each(|last| last.places.extend(statistics.iter().chain(&[(system.loss, 1)])));
+        for (location, _) in buckets.iter_mut().flat_map(|bucket| &mut bucket.places) {
+            location.slot = totals.as_ref().map_or(location.slot, |totals| totals.slot(location.slot));
+        }
         // A phase between the two, which a recorder runs after each batch, gives the next one masks of its own.
         if let Some(noise) = system.ports.noise.filter(|_| training.accumulate) {
             w.next_phase();
@@ -144,6 +162,8 @@ impl TrainingProgram {
             system,
             totals,
             touched: touched.iter().map(|table| table.node).collect(),
+            buckets,
+            observed: statistics,
             piece,
             finish,
             update,
@@ -152,7 +172,34 @@ impl TrainingProgram {
         })
     }
 
-    fn trained_names(&self) -> impl Iterator<Item = &String> {
+    /// Runs the phases before `end` on each piece of a batch. Returns the rows of the last.
+    pub(super) fn run_pieces(
+        &self,
+        executable: &mut Executable,
+        rows: usize,
+        end: usize,
+        feed: impl Fn(&mut Executable, &Self, &Piece) -> Result<()>,
+    ) -> Result<Rows> {
+        let capacity = executable.capacity();
+        self.system.require_statistics(rows, capacity)?;
+        if rows > capacity && self.totals.is_none() {
+            return Err(Error::Options(format!(
+                "the step has {rows} rows, but the trainer was made for a batch of {capacity}"
+            )));
+        }
+        let mut last = Rows::all(rows);
+        for piece in pieces(rows, capacity) {
+            feed(executable, self, &piece)?;
+            self.totals
+                .iter()
+                .try_for_each(|totals| executable.write(totals.first_row, &[piece.first as f32]))?;
+            executable.run(0..end, piece.rows)?;
+            last = piece.rows;
+        }
+        Ok(last)
+    }
+
+    pub(super) fn trained_names(&self) -> impl Iterator<Item = &String> {
         self.system.trained.iter().map(|(node, _)| &self.system.graph.nodes[*node].name)
     }
 
@@ -201,4 +248,18 @@ impl TrainingProgram {
     pub(super) fn counter(&self, which: Counter) -> Location {
         Location { slot: self.update.counters, offset: which as usize }
     }
+}
+
+fn team_buckets(system: &System, training: &Training) -> Result<Vec<Bucket>> {
+    let graph = &system.graph;
+    if graph.fixed_batch.is_some() || graph.outputs.iter().any(|output| !graph.nodes[output.node].batched) {
+        return Err(Error::Model(
+            "the model mixes the rows of a batch, so several processes cannot share one".to_owned(),
+        ));
+    }
+    if training.accumulate {
+        return Err(Error::Options("a team adds no gradients up over several batches".to_owned()));
+    }
+    system.require_one_kind_of_loss()?;
+    Ok(buckets::of(system))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::graph::{NodeId, Op};
-use crate::program::{Location, Over, View, Writer};
+use crate::program::{Location, Over, Program, View, Writer};
 use crate::system::System;
 use crate::system::forward::Forward;
 use crate::system::norms::Sample;
@@ -31,6 +31,12 @@ impl Observed {
             }
         }
         Self(all)
+    }
+
+    /// Where the values lie, and their lengths.
+    pub fn places(&self, program: &Program) -> Vec<(Location, usize)> {
+        let place = |value: &View| Some((program.tensors[value.read.tensor?].location?, value.len()));
+        self.0.iter().map(|(_, _, value)| place(value).expect("it has been kept")).collect()
     }
 
     /// Moves the stored statistics towards them. A layer that is applied twice takes two turns.

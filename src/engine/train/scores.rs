@@ -28,6 +28,9 @@ pub(crate) struct Comparison {
     columns: BTreeMap<(usize, usize), [f64; 4]>,
 }
 
+#[cfg(feature = "fit")]
+type PackedComparison = (Vec<((usize, usize), usize)>, Vec<((usize, usize), [u64; 4])>);
+
 impl Comparison {
     /// Adds some rows of the output of this number, which has `dims` for one.
     pub fn add(
@@ -73,6 +76,21 @@ impl Comparison {
             .columns
             .iter()
             .for_each(|(&column, &sums)| add_to(self.columns.entry(column).or_default(), sums));
+    }
+
+    /// As whole numbers, which JSON carries whatever the sums are.
+    #[cfg(feature = "fit")]
+    pub fn packed(&self) -> PackedComparison {
+        (
+            self.confusion.clone().into_iter().collect(),
+            self.columns.iter().map(|(&key, sums)| (key, sums.map(f64::to_bits))).collect(),
+        )
+    }
+
+    #[cfg(feature = "fit")]
+    pub fn unpacked((confusion, columns): PackedComparison) -> Self {
+        let columns = columns.into_iter().map(|(key, sums)| (key, sums.map(f64::from_bits))).collect();
+        Self { confusion: confusion.into_iter().collect(), columns }
     }
 
     pub fn accuracy(&self) -> f64 {

@@ -1,0 +1,124 @@
+//! Several trainers as a team, here on threads. `scripts/check-processes` does the same on MPI.
+
+use std::sync::{Arc, Barrier, Mutex};
+
+use nilgrad::{Array, Device, Mode, Model, Optimizer, Progress, Team, Trainer, Training};
+
+use crate::harness::*;
+use crate::modes::network;
+
+struct Thread {
+    rank: usize,
+    parts: Arc<(Mutex<Vec<Vec<f32>>>, Barrier)>,
+}
+
+impl Team for Thread {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.parts.0.lock().unwrap().len()
+    }
+
+    fn sum(&self, values: &mut [f32]) -> nilgrad::Result<()> {
+        let (parts, barrier) = &*self.parts;
+        parts.lock().unwrap()[self.rank] = values.to_vec();
+        barrier.wait();
+        let all = parts.lock().unwrap().clone();
+        barrier.wait();
+        assert!(all.iter().all(|part| part.len() == values.len()));
+        values.iter_mut().enumerate().for_each(|(at, value)| *value = all.iter().map(|part| part[at]).sum());
+        Ok(())
+    }
+}
+
+/// What each of so many threads makes of its place in a team.
+fn in_team<T: Send>(size: usize, work: impl Fn(Arc<Thread>) -> T + Sync) -> Vec<T> {
+    let (parts, work) = (Arc::new((Mutex::new(vec![Vec::new(); size]), Barrier::new(size))), &work);
+    std::thread::scope(|scope| {
+        let teams = (0..size).map(|rank| Arc::new(Thread { rank, parts: parts.clone() }));
+        let threads = Vec::from_iter(teams.map(|team| scope.spawn(move || work(team))));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// An epoch on three threads, of which the second takes the GPU. The shares are uneven, and some are empty.
+fn trained(task: &Task) -> Vec<(Model, Progress)> {
+    in_team(3, |team| {
+        let (rank, device) = (team.rank, devices()[team.rank % 2].clone());
+        let mut trainer =
+            Trainer::in_team(&device, &task.model, &task.options, &task.training, team).unwrap();
+        trainer.load_data(&task.inputs, &task.targets).unwrap();
+        for (step, rows) in task.batches(0).iter().enumerate() {
+            let edges = [0, [0, 2, 7][step], [5, 9, 7][step], rows.len()];
+            match &rows[edges[rank]..edges[rank + 1]] {
+                [] => trainer.step_without_rows().unwrap(),
+                share => trainer.step_on(share).unwrap(),
+            }
+        }
+        (trainer.model().unwrap(), trainer.progress().unwrap())
+    })
+}
+
+#[test]
+fn uneven_shares_on_different_devices_give_one_trainers_weights_and_progress() {
+    let sgd = |task: Task| task.with(|task| task.training = Training::new(Optimizer::Sgd, 0.1));
+    let plain = sgd(Task::small());
+    let tasks = [
+        (
+            "clipped and averaged",
+            plain.with(|task| (task.training.clip_norm, task.training.average) = (Some(0.1), Some(0.5))),
+        ),
+        ("dropout", plain.with(|task| (task.model, task.options.mode) = (network(false, 0.4), Mode::Train))),
+        ("class weights", plain.with(|task| task.options.class_weights = vec![0.5, 2.0, 1.0])),
+        (
+            "ignored labels",
+            plain.with(|task| {
+                task.targets = Array::from_fn([43], |at| if at % 9 == 0 { -100.0 } else { (at % 3) as f32 })
+            }),
+        ),
+        (
+            "pieces",
+            sgd(Task::new(mlp(0, &[5, 300, 3]), 43)).with(|task| task.options.memory_limit = Some(80_000)),
+        ),
+        ("three buckets", sgd(Task::new(mlp(0, &[5, 730, 730, 730, 3]), 43))),
+    ];
+    for (name, task) in tasks {
+        let mut alone = task.trained(&Device::cpu(), 1);
+        assert_eq!(alone.statistics().rows_at_once < 9, name == "pieces");
+        let (want, progress) = (alone.model().unwrap(), alone.progress().unwrap());
+        for (got, own) in trained(&task) {
+            assert_same_change(&task.model, &got, &want, name);
+            assert_eq!((own.steps, own.rows), (progress.steps, progress.rows));
+            assert!((own.loss.unwrap() / progress.loss.unwrap() - 1.0).abs() < 1e-5, "{name}");
+        }
+    }
+}
+
+#[test]
+fn all_skip_a_step_that_is_bad_in_one_and_all_keep_the_same_statistics() {
+    let mut task = Task::new(network(true, 0.0), 43).with(|task| task.options.mode = Mode::Train);
+    let spoilt = task.batches(0)[1][0];
+    task.inputs =
+        Array::from_fn([43, 5], |at| if at / 5 == spoilt { 3e38 } else { task.inputs.values()[at] });
+    let all = trained(&task);
+    assert!(all.iter().all(|(_, progress)| (progress.steps, progress.skipped_steps) == (3, 1)));
+    let [first, third] = [0, 2].map(|rank| all[rank].0.to_onnx().unwrap());
+    assert!(first == third && first != task.model.to_onnx().unwrap());
+}
+
+#[test]
+fn trainers_that_differ_do_not_start() {
+    let task = Task::small();
+    for (other, cause) in [
+        (task.with(|task| task.model = mlp(1, &[5, 7, 3])), "process 1 has other weights"),
+        (task.with(|task| task.training.learning_rate = 0.5), "process 1 has other settings"),
+    ] {
+        in_team(2, |team| {
+            let Task { model, options, training, .. } = [&task, &other][team.rank];
+            assert_refused(Trainer::in_team(&Device::cpu(), model, options, training, team), cause);
+        });
+    }
+    assert_refused(task.trainer(&Device::cpu()).step_without_rows(), "in a team");
+}

@@ -16,7 +16,7 @@ import onnx
 
 TOLERANCE = 1e-4
 MPIRUN = (
-    "mpirun --allow-run-as-root --oversubscribe -H localhost:4 --bind-to none --mca pml ob1 "
+    "mpirun --allow-run-as-root --oversubscribe -H localhost:4 --mca pml ob1 "
     "--mca btl self,vader,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
 ).split()
 DATA = "--input x.npy --target y.npy --loss cross-entropy"
@@ -32,7 +32,9 @@ def start(*each: str) -> "subprocess.Popen[str]":
     """A process for each list of arguments."""
     commands = [[NILGRAD, "train", *words.split(), "--json"] for words in each]
     launch = [word for command in commands for word in [":", "-n", "1", *command]][1:]
-    command = commands[0] if len(each) == 1 else MPIRUN + launch
+    # Two get a core each, as they do by default. More would be refused that on a small machine.
+    binding = ["--bind-to", "core" if len(each) == 2 else "none"]
+    command = commands[0] if len(each) == 1 else MPIRUN + binding + launch
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8")
 
 

@@ -88,6 +88,22 @@ impl Executable {
         }
     }
 
+    /// Adds the values, each times `factor`, to the end of `list`. The CPU path makes no other copy for it.
+    pub fn read_onto(
+        &mut self,
+        list: &mut Vec<f32>,
+        location: Location,
+        len: usize,
+        factor: f32,
+    ) -> Result<()> {
+        let mut take = |values: &[f32]| list.extend(values.iter().map(|value| value * factor));
+        match self {
+            Self::Cpu(cpu) => cpu.with(|cpu| take(cpu.read(location, len))),
+            Self::Gpu(player) => take(&player.read(location, len)?),
+        }
+        Ok(())
+    }
+
     /// Reads arrays of these shapes. Each read waits for a GPU, so there a slot is read just once.
     pub fn read_arrays(&mut self, places: &[(Location, Vec<usize>)]) -> Result<Vec<Array>> {
         let len = |shape: &[usize]| shape.iter().product::<usize>();

@@ -3,7 +3,7 @@
 //! Before each sum, the processes agree that none has failed. One that has takes part in that round with its message, so
 //! all end in order and the first reports it. One that is killed is left to the launcher, and after that to a time limit.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -27,6 +27,8 @@ struct World {
     json: bool,
     /// Once a round has told of it. No further call is made then.
     failure: OnceLock<String>,
+    /// A copy of what is being summed, since the bindings have no sum in place.
+    sent: Mutex<Vec<f32>>,
 }
 
 impl World {
@@ -79,7 +81,9 @@ impl Team for World {
         }
         // MPI counts in 32 bits.
         for part in values.chunks_mut(1 << 28) {
-            SimpleCommunicator::world().all_reduce_into(&Vec::from(&*part)[..], part, SystemOperation::sum());
+            let mut sent = self.sent.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+            part.clone_into(&mut sent);
+            SimpleCommunicator::world().all_reduce_into(&sent[..], part, SystemOperation::sum());
         }
         Ok(())
     }
@@ -97,7 +101,7 @@ pub fn run<T>(expected: usize, json: bool, command: impl FnOnce(Place) -> Result
     );
     let machine = universe.world().split_shared(rank);
     share_cores(machine.size() as usize)?;
-    let world = Arc::new(World { rank, size, json, failure: OnceLock::new() });
+    let world = Arc::new(World { rank, size, json, failure: OnceLock::new(), sent: Mutex::default() });
     let outcome = command(Place { team: world.clone(), local_rank: machine.rank() as usize });
     let was_told = world.failure.get().is_some();
     match (world.meet(outcome.as_ref().err().map(|error| format!("{error:#}"))), outcome) {

@@ -23,11 +23,13 @@ pub(crate) struct Membership {
     /// The time that its steps have taken, and the part of that spent waiting for the others.
     stepping: Duration,
     waiting: Duration,
+    /// The last step's sums, for their memory: fresh pages cost more than the sums do.
+    spare: Vec<Vec<f32>>,
 }
 
 impl Membership {
     pub(super) fn new(team: Arc<dyn Team>) -> Self {
-        Self { team, stepping: Duration::ZERO, waiting: Duration::ZERO }
+        Self { team, stepping: Duration::ZERO, waiting: Duration::ZERO, spare: Vec::new() }
     }
 
     #[cfg_attr(not(feature = "fit"), allow(dead_code))]
@@ -131,7 +133,7 @@ impl Trainer {
         batch: Option<&Batch>,
         feed: impl Fn(&mut Executable, &TrainingProgram, &Piece) -> Result<()>,
     ) -> Result<()> {
-        let Membership { team, stepping, waiting } =
+        let Membership { team, stepping, waiting, spare } =
             self.membership.as_mut().expect("the trainer is in a team");
         let (Variant { key, code, executable, .. }, started) = (self.variants.current_mut(), Instant::now());
         let census = Census::take(&**team, code, key.graph.outputs.len(), rows, batch)?;
@@ -153,16 +155,17 @@ impl Trainer {
             let summing = scope.spawn(move || filled.into_iter().map(sum).collect::<Result<Vec<_>>>());
             let mut done = code.buckets[0].ready.unwrap_or(code.piece.end);
             let piece = code.run_pieces(executable, rows, done, feed)?;
+            let mut lists = std::mem::take(spare).into_iter();
             for bucket in &code.buckets {
-                let mut values = Vec::with_capacity(bucket.len());
+                let mut values = lists.next().unwrap_or_default();
+                values.clear();
                 if rows > 0 {
                     let ready = bucket.ready.unwrap_or(code.piece.end);
                     executable.run(std::mem::replace(&mut done, ready)..ready, piece)?;
                     for &(location, len) in &bucket.places {
                         let factor =
                             if code.observed.contains(&(location, len)) { share } else { gradient_share };
-                        values
-                            .extend(executable.read(location, len)?.into_iter().map(|value| value * factor));
+                        executable.read_onto(&mut values, location, len, factor)?;
                     }
                 }
                 values.resize(bucket.len(), 0.0);
@@ -181,6 +184,7 @@ impl Trainer {
                 executable.write(location, rest.split_off(..len).expect("the bucket has them all"))?;
             }
         }
+        *spare = sums;
         executable.run(code.finish.clone(), Rows { here: 1, batch: census.rows })?;
         executable.submit()?;
         *stepping += started.elapsed();

@@ -46,26 +46,27 @@ def expect(holds: bool, message: str) -> None:
         sys.exit(f"check_report: {message}")
 
 
-def load(page: Path) -> dict[str, Any]:
-    """What the probe saw."""
-    browser = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if browser is None:
-        sys.exit(f"check_report: none of {', '.join(BROWSERS)} is installed")
-    page.write_text(page.read_text("utf-8").replace("</body>", f"{PROBE}</body>"), "utf-8")
-    flags = [
+def browser(folder: Path) -> list[str]:
+    """The command for a headless browser that reaches this machine alone, and keeps its files in `folder`."""
+    program = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if program is None:
+        sys.exit(f"none of {', '.join(BROWSERS)} is installed")
+    return [
+        program,
         "--headless",
         # The sandbox does not start as root, which CI often is.
         "--no-sandbox",
-        "--disable-gpu",
         "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={page.parent / 'profile'}",
-        "--enable-logging=stderr",
-        "--dump-dom",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        f"--user-data-dir={folder / 'profile'}",
     ]
-    done = subprocess.run(
-        [browser, *flags, page.as_uri()], capture_output=True, encoding="utf-8", timeout=300, check=False
-    )
+
+
+def load(page: Path) -> dict[str, Any]:
+    """What the probe saw."""
+    page.write_text(page.read_text("utf-8").replace("</body>", f"{PROBE}</body>"), "utf-8")
+    command = [*browser(page.parent), "--disable-gpu", "--enable-logging=stderr", "--dump-dom", page.as_uri()]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, check=False)
     console = [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
     expect(len(console) == 1 and LAST_WORDS in console[0], f"the console has {console or done.stderr}")
     seen: dict[str, Any] = json.loads(html.unescape(re.findall("<title>(.*?)</title>", done.stdout)[0]))

@@ -128,17 +128,21 @@ fn run_stage(lane: u32, kind: u32) {
 
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    workgroup_number = begin(group);
+    // These decide on barriers, and so cannot be the private variables.
+    let own = begin(group);
+    let rows = uniform_rows();
+    workgroup_number = own;
 #if GATHERS
     // A workgroup takes many blocks of rows, and adds to partial gradients of its own. With none, it clears those.
     let end = max(rows, $WORKGROUPS * $ROWS);
-    for (first = workgroup_number * $ROWS; first < end; first += $WORKGROUPS * $ROWS) {
+    for (var start = own * $ROWS; start < end; start += $WORKGROUPS * $ROWS) {
         workgroupBarrier();
         storageBarrier();
 #else
-    first = workgroup_number * $ROWS;
-    if first < rows {
+    let start = own * $ROWS;
+    if start < rows {
 #end
+        first = start;
         stage = 0u;
 #if LOADS_INPUT
         hold(lane, k0_load_input(first + lane / QUADS * 4u, lane % QUADS * 4u, k0_SHAPE.x));

@@ -137,8 +137,8 @@ fn turns(x: vec4f) -> vec4u {
     let word = first_bit >> vec4u(5u);
     let shift = first_bit & vec4u(31u);
     let middle = turn_word(word + 1u);
-    let high = (turn_word(word) << shift) | (middle >> vec4u(1u) >> (31u - shift));
-    let low = (middle << shift) | (turn_word(word + 2u) >> vec4u(1u) >> (31u - shift));
+    let high = (turn_word(word) << shift) | ((middle >> vec4u(1u)) >> (31u - shift));
+    let low = (middle << shift) | ((turn_word(word + 2u) >> vec4u(1u)) >> (31u - shift));
     let half_word = vec4u(16u);
     let mask = vec4u(0xffffu);
     let carried = (m >> half_word) * (low >> half_word) + (((m & mask) * (low >> half_word)) >> half_word)

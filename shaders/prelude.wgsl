@@ -20,10 +20,15 @@ var<private> rows: u32;
 
 $BINDINGS
 
+// The count may come from the app's own shader, so it is not trusted. WGSL takes a private variable to differ between
+// invocations, so whatever decides on a barrier calls this.
+fn uniform_rows() -> u32 {
+    return min(run.rows, run.capacity);
+}
+
 // Returns the workgroup's number. More of them than one axis allows continue on the second.
 fn begin(group: vec3u) -> u32 {
-    // The count may come from the app's own shader, so it is not trusted.
-    rows = min(run.rows, run.capacity);
+    rows = uniform_rows();
     return group.y * $GRID_WIDTH + group.x;
 }
 

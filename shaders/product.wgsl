@@ -52,6 +52,7 @@ fn store_sums(split: u32, first: u32, sums: vec4f) {
 #end
 $STAGING
 fn work(number: u32, lane: u32, subgroup_size: u32) {
+    let rows = uniform_rows();
     let groups_m = ceil_div($M, BLOCKS_M * 4u);
     let groups_n = ceil_div($N, BLOCKS_N * 4u);
     let groups = groups_m * groups_n;

@@ -25,14 +25,14 @@ fn put_$T(i: u32, value: f32) {
 #else
 #if SUMS
 fn get_$T(i: u32) -> f32 {
-    let low = atomicLoad(&$ARRAY[$BASE + 2u * i]);
-    let high = atomicLoad(&$ARRAY[$BASE + 2u * i + 1u]);
+    let low = $LOAD(&$ARRAY[$BASE + 2u * i]);
+    let high = $LOAD(&$ARRAY[$BASE + 2u * i + 1u]);
     // With the low word taken as signed, a small negative sum keeps its digits.
     return f32(bitcast<i32>(high + (low >> 31u))) + f32(bitcast<i32>(low)) * (1.0 / 4294967296.0);
 }
 #else
 fn get_$T(i: u32) -> f32 {
-    let ordered = max(atomicLoad(&$ARRAY[$BASE + i]), ~0xff800000u);
+    let ordered = max($LOAD(&$ARRAY[$BASE + i]), ~0xff800000u);
     return bitcast<f32>(select(~ordered, ordered & 0x7fffffffu, ordered >= 0x80000000u));
 }
 #end

@@ -10,15 +10,15 @@ use crate::report::notice;
 /// Opens the device of this name, with what `tune` has found for it.
 pub fn open(name: &str) -> nilgrad::Result<Device> {
     let mut device = Device::select(name)?;
-    if let Some(place) =
-        processes::place().filter(|_| device.info().class.is_some() && name.parse::<u8>().is_err())
+    if let Some(seat) =
+        processes::seat().filter(|_| device.info().class.is_some() && name.parse::<u8>().is_err())
     {
         let is_named = ["auto", "gpu", "hardware"].iter().all(|word| !name.eq_ignore_ascii_case(word));
         let is_alike = |own: &DeviceInfo| {
             let best = device.info();
             (own.class, &own.backend) == (best.class, &best.backend) && (!is_named || own.name == best.name)
         };
-        if let Some(number) = other_adapter(&Device::adapters(), is_alike, place.local_rank) {
+        if let Some(number) = other_adapter(&Device::adapters(), is_alike, seat.local_rank) {
             device = Device::named(&number.to_string())?;
         }
     }

@@ -14,7 +14,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 use nilgrad::{Error, Team};
 
 use crate::interrupt;
-use crate::processes::Place;
+use crate::processes::Seat;
 
 /// A process gives the others up after this long.
 const PATIENCE: Duration = Duration::from_secs(30 * 60);
@@ -90,7 +90,7 @@ impl Team for World {
 }
 
 /// Runs a command in each of the `expected` processes. If it fails in one, it fails in all.
-pub fn run<T>(expected: usize, json: bool, command: impl FnOnce(Place) -> Result<T>) -> Result<T> {
+pub fn run<T>(expected: usize, json: bool, command: impl FnOnce(Seat) -> Result<T>) -> Result<T> {
     let (universe, threading) =
         mpi::initialize_with_threading(Threading::Serialized).context("MPI was started twice")?;
     ensure!(threading >= Threading::Serialized, "this MPI library takes no calls from a second thread");
@@ -102,7 +102,7 @@ pub fn run<T>(expected: usize, json: bool, command: impl FnOnce(Place) -> Result
     let machine = universe.world().split_shared(rank);
     share_cores(machine.size() as usize)?;
     let world = Arc::new(World { rank, size, json, failure: OnceLock::new(), sent: Mutex::default() });
-    let outcome = command(Place { team: world.clone(), local_rank: machine.rank() as usize });
+    let outcome = command(Seat { team: world.clone(), local_rank: machine.rank() as usize });
     let was_told = world.failure.get().is_some();
     match (world.meet(outcome.as_ref().err().map(|error| format!("{error:#}"))), outcome) {
         (Some(_), Err(own)) if !was_told => Err(own),

@@ -8,22 +8,22 @@ use nilgrad::Team;
 /// Where Open MPI, MPICH and Slurm say how many processes they have started.
 const COUNTS: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 
-pub struct Place {
+pub struct Seat {
     pub team: Arc<dyn Team>,
     /// This process's number among those on its machine.
     pub local_rank: usize,
 }
 
-static PLACE: OnceLock<Place> = OnceLock::new();
+static SEAT: OnceLock<Seat> = OnceLock::new();
 
 /// `None` for a process that works alone.
-pub fn place() -> Option<&'static Place> {
-    PLACE.get()
+pub fn seat() -> Option<&'static Seat> {
+    SEAT.get()
 }
 
 /// Whether this process prints, and writes the files.
 pub fn leads() -> bool {
-    place().is_none_or(|place| place.team.rank() == 0)
+    seat().is_none_or(|seat| seat.team.rank() == 0)
 }
 
 /// Runs a command, together with the other processes if there are any.
@@ -36,8 +36,8 @@ pub fn together<T>(
     match count.filter(|&(_, count)| count > 1) {
         None => command(),
         #[cfg(feature = "mpi")]
-        Some((_, count)) => crate::mpi::run(count, json, |place| {
-            PLACE.get_or_init(|| place);
+        Some((_, count)) => crate::mpi::run(count, json, |seat| {
+            SEAT.get_or_init(|| seat);
             command()
         }),
         #[cfg(not(feature = "mpi"))]

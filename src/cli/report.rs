@@ -110,13 +110,10 @@ pub fn print_failure(error: &anyhow::Error, json: bool) -> ExitCode {
     if matches!(error.downcast_ref(), Some(Error::OutOfMemory(_))) {
         message += "; with a lower --memory-limit, the batch runs in smaller pieces";
     }
-    if let Some(place) = processes::place().filter(|_| !processes::leads()) {
+    if let Some(seat) = processes::seat().filter(|_| !processes::leads()) {
         // It is ending on its own, and the first process cannot speak for it.
-        let _ = writeln!(
-            io::stderr(),
-            "{}",
-            escaped(&format!("error: process {}: {message}", place.team.rank()))
-        );
+        let _ =
+            writeln!(io::stderr(), "{}", escaped(&format!("error: process {}: {message}", seat.team.rank())));
         return FAILURE.into();
     }
     to_stderr(format_args!("error: {message}"));

@@ -106,7 +106,7 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     (source.standardise, source.new_head) = (true, flags.new_head);
     let test = flags.test_files(&files)?;
     let inputs = [files.paths(), test.iter().flat_map(Files::paths).collect(), source.paths()].concat();
-    let (leads, team) = (processes::leads(), processes::place().map(|place| place.team.clone()));
+    let (leads, team) = (processes::leads(), processes::seat().map(|seat| seat.team.clone()));
     let (_lock, checkpoint) =
         (leads.then(|| flags.files.claim(&inputs)).transpose()?, flags.files.checkpoint());
     ensure!(

@@ -11,13 +11,6 @@ pub(in crate::backend::plan) struct Buffer {
     pub writable: bool,
 }
 
-impl Buffer {
-    pub(super) fn declaration(self, number: usize) -> String {
-        let (access, element) = (if self.writable { "read_write" } else { "read" }, self.storage.element());
-        format!("@group(0) @binding({}) var<storage, {access}> buffer{number}: array<{element}>;", number + 2)
-    }
-}
-
 /// The type of an array's elements.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::backend::plan) enum Storage {
@@ -63,6 +56,18 @@ impl Storage {
             Self::Atomic(_) => "atomic<u32>",
         }
     }
+}
+
+impl Buffer {
+    pub(super) fn declaration(self, number: usize) -> String {
+        let (access, element) = match (self.writable, self.storage) {
+            (true, storage) => ("read_write", storage.element()),
+            // WGSL has no atomics that are only read.
+            (false, Storage::Atomic(_)) => ("read", "u32"),
+            (false, storage) => ("read", storage.element()),
+        };
+        format!("@group(0) @binding({}) var<storage, {access}> buffer{number}: array<{element}>;", number + 2)
+    }
 
     /// The accessors that are needed for tensor `t`, which starts at element `base` of `array`.
     pub(super) fn accessors(
@@ -73,26 +78,29 @@ impl Storage {
         puts: bool,
         needs: &Needs,
     ) -> Vec<String> {
-        let (one, four) = match self {
-            Self::Atomic(atomic) => {
+        let (one, four) = match self.storage {
+            Storage::Atomic(atomic) => {
                 let mut values = Values::default();
                 values.text("T", t).text("ARRAY", array).text("BASE", base).text("JOINS", puts);
-                values.text("SUMS", atomic == Atomic::Sums);
+                values
+                    .text("SUMS", atomic == Atomic::Sums)
+                    .text("LOAD", if self.writable { "atomicLoad" } else { "*" });
                 return vec![values.expand(include_str!("../../../../shaders/scatter.wgsl"))];
             }
-            Self::Packed => {
+            Storage::Packed => {
                 let quad = format!("unpacked({array}[({base} + i) >> 2u])");
                 (format!("{quad}[i & 3u]"), Some(quad))
             }
-            Self::Scalars | Self::Halves => (format!("{array}[{base} + i]"), None),
-            Self::Vectors | Self::HalfVectors => {
+            Storage::Scalars | Storage::Halves => (format!("{array}[{base} + i]"), None),
+            Storage::Vectors | Storage::HalfVectors => {
                 (format!("{array}[({base} + i) >> 2u][i & 3u]"), Some(format!("{array}[({base} + i) >> 2u]")))
             }
         };
         // The mask changes nothing, but shows a compiler that it may join the four into one access.
         let lanes = [0, 1, 2, 3].map(|lane| format!("{array}[(({base} + i) & ~3u) + {lane}u]"));
-        let convert =
-            |to: &str, value: &str| if self.is_half() { format!("{to}({value})") } else { value.to_owned() };
+        let convert = |to: &str, value: &str| {
+            if self.storage.is_half() { format!("{to}({value})") } else { value.to_owned() }
+        };
         let (get4, put4) = match four {
             Some(place) => (convert("vec4f", &place), format!("{place} = {};", convert("vec4h", "value"))),
             None => (

@@ -26,7 +26,7 @@ impl Needs {
 
     pub fn constant(&mut self, value: f32) -> String {
         self.math |= !value.is_finite();
-        if value.is_finite() { format!("{value:e}f") } else { format!("from_bits({}u)", value.to_bits()) }
+        if value.is_finite() { literal(value) } else { format!("from_bits({}u)", value.to_bits()) }
     }
 
     /// One step of a fold.
@@ -44,6 +44,11 @@ pub(super) struct Body<'a> {
     names: HashMap<String, String>,
     /// Elements computed already, by tensor, index and width.
     known: HashMap<(TensorId, String, bool), String>,
+}
+
+/// A finite number. The shortest digits of the largest round up beyond it, which WGSL forbids.
+pub(super) fn literal(value: f32) -> String {
+    if value.abs() == f32::MAX { format!("{:e}f", f64::from(value)) } else { format!("{value:e}f") }
 }
 
 pub(super) fn type_name(wide: bool) -> &'static str {

@@ -36,7 +36,7 @@ pub(in crate::backend::plan) fn chain(
                 base += &format!(" + (workgroup_number - i / {len}u) * {len}u");
             }
             let array = format!("buffer{binding}");
-            lines.extend(buffers[binding].storage.accessors(t, &array, &base, operand.stored, &needs));
+            lines.extend(buffers[binding].accessors(t, &array, &base, operand.stored, &needs));
         }
         math |= needs.math;
         parts.push(with_prefix(&lines.join("\n"), &format!("k{number}_")));

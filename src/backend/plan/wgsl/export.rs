@@ -1,7 +1,7 @@
 //! Prints phases for one row as plain WGSL functions, which an app's own shader can call.
 
-use super::access::Storage;
-use super::body::Needs;
+use super::access::{Buffer, Storage};
+use super::body::{Needs, literal};
 use super::template::with_prefix;
 use super::{MATH, Printer, width};
 use crate::backend::plan::fuse::{Room, fuse};
@@ -101,7 +101,13 @@ pub(crate) fn export(program: &Program, export: &Export, prefix: &str) -> Result
             }
         };
         let base = format!("{}u", tensor.location.map_or(0, |location| location.offset));
-        lines.extend(storage.accessors(t, &array, &base, is_stored(t), &needs));
+        lines.extend(Buffer { storage, writable: is_stored(t) }.accessors(
+            t,
+            &array,
+            &base,
+            is_stored(t),
+            &needs,
+        ));
     }
     lines.extend(needs.math.then(|| MATH.to_owned()));
     Ok(with_prefix(&[lines, functions].concat().join("\n"), prefix))
@@ -147,8 +153,7 @@ fn print_loop(kernel: &Kernel, needs: &mut Needs) -> (String, usize) {
 fn constants(program: &Program, slot: SlotId) -> String {
     let values = program.first_contents(slot);
     // WGSL has no infinity, which a mask may hold.
-    let literals: Vec<String> =
-        values.iter().map(|value| format!("{:e}f", value.clamp(f32::MIN, f32::MAX))).collect();
+    let literals: Vec<String> = values.iter().map(|value| literal(value.clamp(f32::MIN, f32::MAX))).collect();
     literals.join(", ")
 }
 

@@ -58,7 +58,10 @@ impl Printed {
             .0
             .into_iter()
             .map(|(size, share)| format!("ceil_div({}, {share}u)", extent(size)));
-        let grid = format!("\nfn workgroups() -> u32 {{ return {}; }}", Vec::from_iter(shares).join(" * "));
+        let grid = format!(
+            "\nfn workgroups() -> u32 {{ let rows = uniform_rows(); return {}; }}",
+            Vec::from_iter(shares).join(" * ")
+        );
         let bound = kernel.bound().map(|t| (t, kernel.tensors[t].stored)).collect();
         Self { code: printer.values.expand(template) + &grid, needs, bound, method: *method }
     }
@@ -89,7 +92,7 @@ pub(super) fn module(kernels: &[(&Printed, usize, &[usize])], buffers: &[Buffer]
         let (mut lines, mut finding) = (vec![format!("const LAYERS = {layers}u;")], String::new());
         for (place, (&(t, stored), &binding)) in bound.iter().zip(bindings).enumerate() {
             lines.push(format!("var<private> base{t}: u32;"));
-            lines.extend(buffers[binding].storage.accessors(
+            lines.extend(buffers[binding].accessors(
                 t,
                 &format!("buffer{binding}"),
                 &format!("base{t}"),

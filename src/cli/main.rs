@@ -13,6 +13,7 @@ mod mpi;
 mod objective;
 mod optimizer;
 mod output;
+mod probes;
 mod processes;
 mod progress;
 mod report;

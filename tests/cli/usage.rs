@@ -63,6 +63,17 @@ fn each_listed_device_can_be_chosen() {
 }
 
 #[test]
+fn each_device_passes_for_each_kind_of_kernel() {
+    for device in Folder::new().json("devices --check")["devices"].as_array().unwrap() {
+        assert_eq!(
+            each(&device["checks"], "kind"),
+            json!(["map", "fold", "product", "convolution", "chain", "scatter"])
+        );
+        assert_eq!(each(&device["checks"], "fault"), json!([null, null, null, null, null, null]));
+    }
+}
+
+#[test]
 fn without_an_adapter_only_the_defaults_fall_to_the_cpu() {
     let folder = Folder::with_case("digits-mlp");
     let run =

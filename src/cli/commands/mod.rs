@@ -23,7 +23,7 @@ pub enum Command {
     Demo(demo::DemoFlags),
     /// List the devices that can run a model
     #[command(after_help = examples(devices::EXAMPLES))]
-    Devices,
+    Devices(devices::DevicesFlags),
     /// Show a model's parameters, sweeps and kernels, without opening a device
     #[command(after_help = examples(inspect::EXAMPLES))]
     Inspect(inspect::InspectFlags),
@@ -54,7 +54,7 @@ impl Command {
     pub fn run(&self) -> Result<Report> {
         match self {
             Self::Demo(flags) => demo::run(flags),
-            Self::Devices => devices::run(),
+            Self::Devices(flags) => devices::run(flags),
             Self::Inspect(flags) => inspect::run(flags),
             Self::Grad(flags) => grad::run(flags),
             Self::Audit(flags) => audit::run(flags),

@@ -16,11 +16,16 @@ var<private> subgroup_number: u32;
 #if SUBGROUPS
 fn main(
     @builtin(workgroup_id) group: vec3u,
+    @builtin(local_invocation_index) invocation: u32,
+    @builtin(num_subgroups) subgroups: u32,
     @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_size) subgroup_size: u32,
+    @builtin(subgroup_size) members: u32,
     @builtin(subgroup_invocation_id) member: u32,
 ) {
-    let lane = subgroup * subgroup_size + member;
+    // A driver may leave subgroups partly empty. A fold then joins all its parts through memory.
+    let full = subgroups * members == $THREADS;
+    let lane = select(invocation, subgroup * members + member, full);
+    let subgroup_size = select(1u, members, full);
 #if MATRICES
     subgroup_number = subgroup;
 #end

@@ -3,11 +3,12 @@
     python scripts/check_wgsl.py target/debug/nilgrad [MODEL.onnx …]
 
 It takes each kernel of the workloads, the test cases and any further models, for each class of adapter,
-and an exported function. Needs what check_report.py needs.
+those that the library's tests translate, and an exported function. Needs what check_report.py needs.
 """
 
 import http.server
 import json
+import os
 import queue
 import subprocess
 import sys
@@ -25,7 +26,8 @@ WRONG += " if i > 0 { workgroupBarrier(); } }"
 PAGE = b"""<script type="module">
 const faults = {};
 try {
-  const device = await (await navigator.gpu.requestAdapter()).requestDevice();
+  const adapter = await navigator.gpu.requestAdapter();
+  const device = await adapter.requestDevice({ requiredFeatures: ["subgroups"] });
   for (const [name, code] of Object.entries(await (await fetch("/shaders")).json())) {
     const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
     if (messages.length) faults[name] = messages.map((m) => `line ${m.lineNum}: ${m.message}`).join("; ");
@@ -47,6 +49,13 @@ def shaders(nilgrad: str, models: list[str], folder: Path) -> dict[str, str]:
             subprocess.run(command, check=True, capture_output=True)
             for path in sorted(own.iterdir()):
                 names.setdefault(path.read_text("utf-8"), f"{model}, {kind}, {path.name}")
+    command = ["cargo", "test", "--locked", "--quiet", "--lib", "tests::translation"]
+    subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"NILGRAD_KEEP_KERNELS": str(folder)})
+    tested = {path.read_text("utf-8"): f"the tests' {path.name}" for path in folder.glob("*.wgsl")}
+    if not any(code.startswith("enable subgroups;") for code in tested):
+        sys.exit("check_wgsl: the tests gave no kernel with subgroups")
+    # Chromium's software adapter has no f16.
+    names = {code: name for code, name in tested.items() if "enable f16;" not in code} | names
     picture, exported = ROOT / "docs/images/distance-field.png", folder / "exported.wgsl"
     command = [nilgrad, "fit-image", str(picture), "--steps", "1", "--device", "cpu", "--wgsl", str(exported)]
     subprocess.run([*command, "--out", str(folder / "out.png")], check=True, capture_output=True)

@@ -27,6 +27,13 @@
 //! | `cache` | `Device::with_cache`: the kernels that `nilgrad tune` has found. |
 //! | `cli` | The `nilgrad` command, and all the above. It is the default. |
 //! | `mpi` | The command's `train` on several processes. It needs an MPI library. |
+//!
+//! # In a browser
+//!
+//! The library builds for `wasm32-unknown-unknown` without the feature `cli`, and runs on WebGPU. A page cannot
+//! wait for its GPU, so the calls that read results have a second form, whose name ends in `_async`. There the
+//! blocking forms serve only the CPU path, and on a GPU return an error. Elsewhere the futures work too, and block
+//! while the device does.
 
 mod backend;
 mod base;

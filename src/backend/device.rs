@@ -2,6 +2,7 @@
 
 use crate::backend::gpu::{self, DeviceInfo, Gpu};
 use crate::backend::plan::AdapterClass;
+use crate::base::wait::blocking;
 use crate::base::{Error, Result};
 use crate::program::precision::Precision;
 
@@ -13,6 +14,9 @@ pub struct Device {
     info: DeviceInfo,
 }
 
+#[cfg(target_family = "wasm")]
+const NO_ADAPTER: &str = "this browser offers no WebGPU adapter";
+#[cfg(not(target_family = "wasm"))]
 const NO_ADAPTER: &str = "no Vulkan, Metal or DX12 adapter was found; install the GPU's driver or, \
                           on Linux without a GPU, Mesa's lavapipe (package mesa-vulkan-drivers)";
 
@@ -27,8 +31,7 @@ impl Device {
 
     /// The best hardware GPU.
     pub fn hardware() -> Result<Self> {
-        let adapters = gpu::adapters();
-        let best = adapters.first().ok_or_else(|| Error::NoDevice(NO_ADAPTER.to_owned()))?;
+        let best = &blocking(Self::best_adapter())?;
         match gpu::describe(&best.get_info()) {
             info if info.class == Some(AdapterClass::Software) => Err(Error::NoDevice(format!(
                 "there is no hardware GPU, only the software adapter {}",
@@ -40,12 +43,18 @@ impl Device {
 
     /// The best wgpu adapter, even a software one.
     pub fn gpu() -> Result<Self> {
-        Self::open(gpu::adapters().first().ok_or_else(|| Error::NoDevice(NO_ADAPTER.to_owned()))?)
+        blocking(Self::gpu_async())
+    }
+
+    /// [`Device::gpu`] as a future, for [a browser](crate#in-a-browser).
+    pub async fn gpu_async() -> Result<Self> {
+        Gpu::open(&Self::best_adapter().await?).await.map(Self::on)
     }
 
     /// The CPU path, with SIMD on all threads.
     pub fn cpu() -> Self {
-        let name = format!("CPU ({} threads)", rayon::current_num_threads());
+        let threads = rayon::current_num_threads();
+        let name = format!("CPU ({threads} thread{})", if threads == 1 { "" } else { "s" });
         Self {
             gpu: None,
             info: DeviceInfo { name, backend: "cpu".to_owned(), driver: String::new(), class: None },
@@ -116,8 +125,12 @@ impl Device {
         self.binding_limit() / 8 * 4
     }
 
+    async fn best_adapter() -> Result<wgpu::Adapter> {
+        gpu::find_adapters().await.into_iter().next().ok_or_else(|| Error::NoDevice(NO_ADAPTER.to_owned()))
+    }
+
     fn open(adapter: &wgpu::Adapter) -> Result<Self> {
-        pollster::block_on(Gpu::open(adapter)).map(Self::on)
+        blocking(Gpu::open(adapter)).map(Self::on)
     }
 
     fn on(gpu: Gpu) -> Self {

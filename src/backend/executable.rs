@@ -1,5 +1,6 @@
 //! One interface to a program on either device, sized to fit that device.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -81,31 +82,25 @@ impl Executable {
         slots.into_iter().try_for_each(|(location, values)| self.write(location, values.as_ref()))
     }
 
-    pub fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
-        match self {
-            Self::Cpu(cpu) => Ok(cpu.with(|cpu| cpu.read(location, len).to_vec())),
-            Self::Gpu(player) => player.read(location, len),
-        }
+    pub async fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
+        self.read_with(location, len, |values| values.into_owned()).await
     }
 
-    /// Adds the values, each times `factor`, to the end of `list`. The CPU path makes no other copy for it.
-    pub fn read_onto(
+    /// Hands the values to `take`. The CPU path lends them, and makes no copy.
+    pub async fn read_with<T>(
         &mut self,
-        list: &mut Vec<f32>,
         location: Location,
         len: usize,
-        factor: f32,
-    ) -> Result<()> {
-        let mut take = |values: &[f32]| list.extend(values.iter().map(|value| value * factor));
-        match self {
-            Self::Cpu(cpu) => cpu.with(|cpu| take(cpu.read(location, len))),
-            Self::Gpu(player) => take(&player.read(location, len)?),
-        }
-        Ok(())
+        take: impl FnOnce(Cow<[f32]>) -> T,
+    ) -> Result<T> {
+        Ok(match self {
+            Self::Cpu(cpu) => cpu.with(|cpu| take(cpu.read(location, len).into())),
+            Self::Gpu(player) => take(player.read(location, len).await?.into()),
+        })
     }
 
     /// Reads arrays of these shapes. Each read waits for a GPU, so there a slot is read just once.
-    pub fn read_arrays(&mut self, places: &[(Location, Vec<usize>)]) -> Result<Vec<Array>> {
+    pub async fn read_arrays(&mut self, places: &[(Location, Vec<usize>)]) -> Result<Vec<Array>> {
         let len = |shape: &[usize]| shape.iter().product::<usize>();
         let player = match self {
             Self::Gpu(player) => player,
@@ -123,7 +118,7 @@ impl Executable {
             ends.insert(*slot, ends.get(slot).copied().unwrap_or(0).max(offset + len(shape)));
         }
         for (slot, end) in ends {
-            slots.insert(slot, player.read(Location::start(slot), end)?);
+            slots.insert(slot, player.read(Location::start(slot), end).await?);
         }
         places
             .iter()

@@ -10,6 +10,7 @@ pub(crate) mod page;
 pub(crate) mod safetensors;
 pub(crate) mod shape;
 pub mod text;
+pub(crate) mod wait;
 
 pub use array::Array;
 pub use arrays::Arrays;

@@ -61,17 +61,23 @@ pub(crate) fn write<'a>(
     path: &Path,
     arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,
 ) -> Result<(), Error> {
-    let refuse = |why: String| Error::Data(format!("{}: {why}", path.display()));
+    write_atomically(path, &encode(arrays).map_err(|why| Error::Data(format!("{}: {why}", path.display())))?)
+}
+
+/// The bytes of that file, or why there are none.
+pub(crate) fn encode<'a>(
+    arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,
+) -> Result<Vec<u8>, String> {
     // The format keeps this one name for itself.
     let (mut names, mut tensors) = (HashSet::from(["__metadata__".to_owned()]), Vec::new());
     for (name, array) in arrays {
         let name = name.as_ref().to_owned();
         if !names.insert(name.clone()) {
-            return Err(refuse(format!("the name {name:?} is already taken")));
+            return Err(format!("the name {name:?} is already taken"));
         }
         tensors.push((name, ArrayAsF32(array)));
     }
-    write_atomically(path, &safetensors::serialize(tensors, None).map_err(|cause| refuse(cause.to_string()))?)
+    safetensors::serialize(tensors, None).map_err(|cause| cause.to_string())
 }
 
 struct ArrayAsF32<'a>(&'a Array);

@@ -14,6 +14,8 @@ struct Probe {
 /// Not a multiple of any tile, so the edges run too.
 const ROWS: usize = 75;
 
+const CHAIN: &str = "chain";
+
 /// Each needs the first two as well, for its loss and its sums over the rows.
 const PROBES: [Probe; 6] = [
     Probe {
@@ -42,7 +44,7 @@ const PROBES: [Probe; 6] = [
             b.op("Conv", &[x, filters], &[])
         },
     },
-    Probe { kind: "chain", row: &[16], layers: |b, x| dense(b, x, &[32, 32, 32, 4]) },
+    Probe { kind: CHAIN, row: &[16], layers: |b, x| dense(b, x, &[32, 32, 32, 4]) },
     Probe {
         kind: "scatter",
         row: &[2],
@@ -85,7 +87,7 @@ impl Probe {
     fn options(&self, class: Option<AdapterClass>) -> Options {
         let mut options = Options::new(Loss::Mse, ROWS);
         // A software adapter's own plans have no chains.
-        let borrows = self.kind == "chain" && class == Some(AdapterClass::Software);
+        let borrows = self.kind == CHAIN && class == Some(AdapterClass::Software);
         options.kernels_for = if borrows { Some(AdapterClass::Discrete) } else { class };
         options
     }
@@ -128,7 +130,7 @@ mod tests {
                     "map" => "fn sine(",
                     "fold" => "_spread(",
                     "product" | "convolution" => "_BLOCKS_M",
-                    "chain" => "fn run_stage(",
+                    CHAIN => "fn run_stage(",
                     _ => "atomicAdd(",
                 };
                 assert!(kernels.values().any(|source| source.contains(mark)), "{} on {class}", probe.kind);

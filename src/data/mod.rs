@@ -34,7 +34,7 @@ pub use inputs::Inputs;
 pub use messages::Notices;
 pub use output::require_writable;
 pub use preparation::{ImageFit, ImageOptions};
-pub use read::{parse_array, read_arrays};
-pub use write::{Cell, write_npy, write_npz, write_safetensors};
+pub use read::{parse_array, parse_arrays, read_arrays};
+pub use write::{Cell, to_safetensors, write_npy, write_npz, write_safetensors};
 
 pub use crate::base::file::{hold_writes, write_atomically};

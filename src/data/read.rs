@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::arrays::header::array_header;
 use super::arrays::{archive, unpack};
@@ -37,19 +37,31 @@ pub fn parse_array(bytes: &[u8], name: &str, notices: &Notices) -> base::Result<
     data.and_then(Data::into_array).map_err(typed)
 }
 
+/// The same for every array of an `.npz` or safetensors file, under its name. Any other file gives one, whose
+/// name is empty.
+pub fn parse_arrays(bytes: &[u8], name: &str, notices: &Notices) -> base::Result<Arrays> {
+    let source = DataFile::new(name, notices);
+    let read = || {
+        let bytes = unpacked(bytes)?;
+        let (names, array) = (archive::names(&bytes), |name: Option<&str>| {
+            parse_unpacked(&bytes, name, &source)?.into_array()
+        });
+        if names.is_empty() {
+            return Ok(array(None)?.into());
+        }
+        names.iter().map(|name| Ok((name, array(Some(name))?))).collect::<Result<Arrays>>()
+    };
+    read().context(name.to_owned()).map_err(typed)
+}
+
 /// Every array of an `.npz` or safetensors file, under its name.
 pub fn read_arrays(path: &Path, notices: &Notices) -> base::Result<Arrays> {
-    let (source, bytes) = (DataFile::new(path.display(), notices), load(path).map_err(typed)?);
-    let read = || {
-        let bytes = unpacked(&bytes)?;
-        let names = archive::names(&bytes);
-        ensure!(!names.is_empty(), "it has no named arrays, as .npz and safetensors files do");
-        names
-            .into_iter()
-            .map(|name| Ok((name.clone(), parse_unpacked(&bytes, Some(&name), &source)?.into_array()?)))
-            .collect::<Result<Arrays>>()
-    };
-    read().with_context(|| source.to_string()).map_err(typed)
+    let name = path.display().to_string();
+    let arrays = parse_arrays(&load(path).map_err(typed)?, &name, notices)?;
+    if arrays.iter().all(|(own, _)| own.is_empty()) {
+        return Err(typed(anyhow!("{name}: it has no named arrays, as .npz and safetensors files do")));
+    }
+    Ok(arrays)
 }
 
 /// Reads a data file. `FILE:NAME` chooses one array of an `.npz` or safetensors file.

@@ -106,3 +106,10 @@ pub fn write_safetensors<'a>(
 ) -> base::Result<()> {
     base::safetensors::write(path, arrays)
 }
+
+/// The bytes of that file.
+pub fn to_safetensors<'a>(
+    arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,
+) -> base::Result<Vec<u8>> {
+    base::safetensors::encode(arrays).map_err(base::Error::Data)
+}

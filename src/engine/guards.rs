@@ -84,8 +84,8 @@ impl Guards {
         Ok(Some(Self { graph: graph.clone(), guards, inference, executable }))
     }
 
-    pub fn check(&mut self, inputs: &[Array], rows: usize) -> Result<()> {
-        let seen = self.inference.run(&mut self.executable, inputs, rows)?;
+    pub async fn check(&mut self, inputs: &[Array], rows: usize) -> Result<()> {
+        let seen = self.inference.run(&mut self.executable, inputs, rows).await?;
         let fault = self.guards.iter().zip(&seen).enumerate().find_map(|(number, ((_, bounds), seen))| {
             // A NaN is no fault of the index.
             let is_outside = |&value: &f32| f64::from(value) < bounds.least || f64::from(value) > bounds.most;
@@ -111,7 +111,8 @@ impl Guards {
         // With each element's number in its place, the guard sees where its own came from.
         let mut counting = inputs.to_vec();
         counting[input] = Array::from_fn(inputs[input].shape(), |at| at as f32);
-        let at = self.inference.run(&mut self.executable, &counting, rows)?[number].values()[at] as usize;
+        let at =
+            self.inference.run(&mut self.executable, &counting, rows).await?[number].values()[at] as usize;
         let (name, place) = (graph.input_names()[input], place_of(at, inputs[input].shape()));
         Err(Error::Data(format!("the input \"{name}\" holds {value} at index {place:?}, but {rule}")))
     }

@@ -8,6 +8,7 @@ use crate::backend::device::Device;
 use crate::backend::executable::Executable;
 use crate::backend::sizing::Constraints;
 use crate::backend::store::Store;
+use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::variants::{Key, Variant, Variants};
@@ -65,12 +66,17 @@ impl Predictor {
 
     /// The model's output for each row of `input`; of several outputs, the first.
     pub fn predict(&mut self, input: &Array) -> Result<Array> {
-        Ok(self.outputs(&input.into())?.swap_remove(0))
+        Ok(blocking(self.outputs(&input.into()))?.swap_remove(0))
     }
 
     /// Every output under its name, for a model with any number of inputs.
     pub fn predict_named(&mut self, inputs: &Arrays) -> Result<Arrays> {
-        let outputs = self.outputs(inputs)?;
+        blocking(self.predict_async(inputs))
+    }
+
+    /// [`predict_named`](Self::predict_named) as a future, for [a browser](crate#in-a-browser).
+    pub async fn predict_async(&mut self, inputs: &Arrays) -> Result<Arrays> {
+        let outputs = self.outputs(inputs).await?;
         Ok(self.variants.current().key.graph.output_names().into_iter().zip(outputs).collect())
     }
 
@@ -80,10 +86,10 @@ impl Predictor {
         if !self.variants.options.normals {
             return Err(Error::Options("the normals need Options::normals".to_owned()));
         }
-        Ok(self.outputs(&inputs.into())?.pop().expect("they follow the outputs"))
+        Ok(blocking(self.outputs(&inputs.into()))?.pop().expect("they follow the outputs"))
     }
 
-    fn outputs(&mut self, inputs: &Arrays) -> Result<Vec<Array>> {
+    async fn outputs(&mut self, inputs: &Arrays) -> Result<Vec<Array>> {
         let (graph, inputs) = self.variants.graph_for(inputs)?;
         let rows = accept_inputs(&graph, &inputs)?;
         let Variant { code, executable, .. } = self.variants.select(
@@ -91,9 +97,9 @@ impl Predictor {
             (&inputs, rows),
             compiler(self.follows.as_deref()),
         )?;
-        let outputs = code.run(executable, &inputs, rows)?;
+        let outputs = code.run(executable, &inputs, rows).await?;
         if outputs.iter().flat_map(Array::values).any(|value| value.is_nan()) {
-            self.variants.blame_indices(&inputs, rows)?;
+            self.variants.blame_indices(&inputs, rows).await?;
         }
         Ok(outputs)
     }
@@ -188,7 +194,12 @@ impl Inference {
     }
 
     /// The outputs for inputs that have been accepted.
-    pub fn run(&self, executable: &mut Executable, inputs: &[Array], rows: usize) -> Result<Vec<Array>> {
+    pub async fn run(
+        &self,
+        executable: &mut Executable,
+        inputs: &[Array],
+        rows: usize,
+    ) -> Result<Vec<Array>> {
         let mut all = vec![Vec::new(); self.outputs.len()];
         for piece in pieces(rows, executable.capacity()) {
             executable.write_all(feed(&self.inputs, inputs, &piece))?;
@@ -196,7 +207,7 @@ impl Inference {
             for (values, port) in
                 all.iter_mut().zip(&self.outputs).filter(|(_, port)| port.batched || piece.first == 0)
             {
-                values.extend(executable.read(port.location(), port.len_for(piece.rows.here))?);
+                values.extend(executable.read(port.location(), port.len_for(piece.rows.here)).await?);
             }
         }
         self.outputs.iter().zip(all).map(|(port, values)| Array::new(port.shape(rows), values)).collect()

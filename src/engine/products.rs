@@ -1,5 +1,6 @@
 //! A solver's products of a Jacobian or a Hessian with a direction.
 
+use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::check::Check;
 use crate::engine::solver::{Gradients, Solver};
@@ -16,6 +17,11 @@ impl Solver {
     ///
     /// Dropout has the masks of the last gradients.
     pub fn jacobian_product(&mut self, inputs: &Arrays, direction: &Arrays) -> Result<Arrays> {
+        blocking(self.jacobian_product_async(inputs, direction))
+    }
+
+    /// [`jacobian_product`](Self::jacobian_product) as a future, for [a browser](crate#in-a-browser).
+    pub async fn jacobian_product_async(&mut self, inputs: &Arrays, direction: &Arrays) -> Result<Arrays> {
         let (graph, inputs) = self.variants.graph_for(inputs)?;
         let rows = accept_inputs(&graph, &inputs)?;
         let nodes = graph.outputs.iter().map(|output| &graph.nodes[output.node]);
@@ -25,7 +31,7 @@ impl Solver {
         let along = Along { outputs_only: true, ..Along::default() };
         let batch = Batch { goals: every_output(&graph), graph, inputs, targets, along, rows };
         let batch = self.moved(batch, std::slice::from_ref(direction))?;
-        Ok(self.solve_rounded(&batch)?.0)
+        Ok(self.solve_rounded(&batch).await?.0)
     }
 
     /// H·v: likewise how fast the gradients change. The loss is the batch's own.
@@ -50,13 +56,24 @@ impl Solver {
         targets: &Arrays,
         direction: &Arrays,
     ) -> Result<Gradients> {
+        blocking(self.hessian_product_async(inputs, targets, direction))
+    }
+
+    /// [`hessian_product`](Self::hessian_product) as a future, for [a browser](crate#in-a-browser).
+    pub async fn hessian_product_async(
+        &mut self,
+        inputs: &Arrays,
+        targets: &Arrays,
+        direction: &Arrays,
+    ) -> Result<Gradients> {
         let batch = self.moved(self.variants.batch(inputs, targets)?, std::slice::from_ref(direction))?;
-        Ok(self.solve_rounded(&batch)?.1)
+        Ok(self.solve_rounded(&batch).await?.1)
     }
 
     /// Like [`Solver::check`], for both products. The Jacobian's are those of the outputs that have a target.
     pub fn check_products(&mut self, inputs: &Arrays, targets: &Arrays, direction: &Arrays) -> Result<Check> {
-        self.check_batch(self.moved(self.variants.batch(inputs, targets)?, std::slice::from_ref(direction))?)
+        let batch = self.moved(self.variants.batch(inputs, targets)?, std::slice::from_ref(direction))?;
+        blocking(self.check_batch(batch))
     }
 
     /// The batch with these directions.

@@ -3,6 +3,7 @@
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
 use crate::backend::store::Store;
+use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
@@ -149,14 +150,19 @@ impl Solver {
 
     /// The same for several inputs or outputs. The loss is the sum over the outputs that have a target.
     pub fn gradients_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Gradients> {
+        blocking(self.gradients_async(inputs, targets))
+    }
+
+    /// [`gradients_named`](Self::gradients_named) as a future, for [a browser](crate#in-a-browser).
+    pub async fn gradients_async(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Gradients> {
         let batch = self.variants.batch(inputs, targets)?;
         self.batches += 1;
-        Ok(self.solve_rounded(&batch)?.1)
+        Ok(self.solve_rounded(&batch).await?.1)
     }
 
     /// The outputs' tangents, if the batch has a direction, and the gradients.
-    pub(crate) fn solve_rounded(&mut self, batch: &Batch) -> Result<(Arrays, Gradients)> {
-        let sums = self.solve(batch)?;
+    pub(crate) async fn solve_rounded(&mut self, batch: &Batch) -> Result<(Arrays, Gradients)> {
+        let sums = self.solve(batch).await?;
         let round = |(name, shape, values): (&str, Vec<usize>, Option<&[f64]>)| {
             (name.to_owned(), Array::from_fn(shape, |at| values.map_or(0.0, |values| values[at] as f32)))
         };
@@ -171,6 +177,11 @@ impl Solver {
     /// Runs the last batch again, and reads back the loss alone. This is the step that
     /// benchmarks time. A batch that fits the device is still there, and is not sent again.
     pub fn repeat(&mut self) -> Result<f32> {
+        blocking(self.repeat_async())
+    }
+
+    /// [`repeat`](Self::repeat) as a future, for [a browser](crate#in-a-browser).
+    pub async fn repeat_async(&mut self) -> Result<f32> {
         let batch =
             self.last.clone().ok_or_else(|| Error::Options("there is no batch to repeat yet".to_owned()))?;
         let Variant { code: StepProgram { system, .. }, executable, .. } = self.variants.current_mut();
@@ -180,7 +191,7 @@ impl Solver {
                 executable.write_all(system.ports.feed(&batch, &piece))?;
             }
             executable.run(system.phases(), piece.rows)?;
-            loss += executable.read(system.loss, 1)?[0];
+            loss += executable.read(system.loss, 1).await?[0];
         }
         Ok(loss)
     }
@@ -200,14 +211,14 @@ impl Solver {
         contents.filter(|(place, _)| *place == location).for_each(|(_, old)| *old = values.clone());
     }
 
-    pub(super) fn fetch_written_weights(&mut self) -> Result<()> {
+    pub(super) async fn fetch_written_weights(&mut self) -> Result<()> {
         let Variant { code: StepProgram { program, .. }, executable, .. } = self.variants.current_mut();
         let stored = program
             .contents
             .iter()
             .filter(|(at, _)| self.has_recorded && program.shared.contains_key(&at.slot));
         let places = Vec::from_iter(stored.map(|(at, values)| (*at, values.shape().to_vec())));
-        for ((location, _), values) in places.iter().zip(executable.read_arrays(&places)?) {
+        for ((location, _), values) in places.iter().zip(executable.read_arrays(&places).await?) {
             self.remember(*location, &values);
         }
         Ok(())
@@ -225,7 +236,7 @@ impl Solver {
         (self.batches.saturating_sub(1) % RANGE as u64) as f32
     }
 
-    pub(crate) fn solve(&mut self, batch: &Batch) -> Result<Sums> {
+    pub(crate) async fn solve(&mut self, batch: &Batch) -> Result<Sums> {
         batch.require_labels()?;
         (self.last, self.live) = (None, None);
         let step = self.noise_step();
@@ -240,7 +251,8 @@ impl Solver {
             for piece in pieces(batch.rows, executable.capacity()) {
                 executable.write_all(system.ports.feed(batch, &piece))?;
                 executable.run(system.phases(), piece.rows)?;
-                sums.add(system, program, &piece, |location, len| executable.read(location, len))?;
+                sums.add(system, program, &piece, async |location, len| executable.read(location, len).await)
+                    .await?;
             }
             if system.scale.is_none() || halvings >= MOST_HALVINGS || !sums.overflows() {
                 sums.halvings = halvings;
@@ -249,7 +261,7 @@ impl Solver {
             halvings += 4.0;
         };
         if sums.loss.is_nan() {
-            self.variants.blame_indices(&batch.inputs, batch.rows)?;
+            self.variants.blame_indices(&batch.inputs, batch.rows).await?;
         }
         self.last = Some(batch.clone());
         Ok(sums)

@@ -1,7 +1,7 @@
 //! A step's results on the host, added up over the pieces of a batch.
 
 use crate::base::Result;
-use crate::program::{Location, Program, SlotId};
+use crate::program::{Location, Program};
 use crate::system::System;
 use crate::system::ports::Piece;
 
@@ -22,37 +22,36 @@ impl Sums {
             && !self.banks.iter().chain(&self.inputs).flatten().all(|value| value.is_finite())
     }
 
-    pub fn add<T: Into<f64>>(
+    pub async fn add<T: Into<f64>>(
         &mut self,
         system: &System,
         program: &Program,
         piece: &Piece,
-        mut read: impl FnMut(Location, usize) -> Result<Vec<T>>,
+        mut read: impl AsyncFnMut(Location, usize) -> Result<Vec<T>>,
     ) -> Result<()> {
-        self.loss += read(system.loss, 1)?.into_iter().map(T::into).sum::<f64>();
+        self.loss += read(system.loss, 1).await?.into_iter().map(T::into).sum::<f64>();
         self.banks.resize(system.gradients.len(), Vec::new());
         self.inputs.resize(system.input_gradients.len(), Vec::new());
         self.outputs.resize(system.output_tangents.len(), Vec::new());
-        // A piece's rows follow those before it, and what the rows share is summed.
-        let mut add = |sums: &mut Vec<f64>, slot: SlotId| -> Result<()> {
-            let (size, len) = (program.slots[slot], program.slots[slot].for_rows(piece.rows.here));
-            let first = if size.batched { piece.first * size.len } else { 0 };
-            sums.resize(first + len, 0.0);
-            sums[first..]
-                .iter_mut()
-                .zip(read(Location::start(slot), len)?)
-                .for_each(|(sum, value)| *sum += value.into());
-            Ok(())
-        };
-        self.banks.iter_mut().zip(&system.gradients).try_for_each(|(sums, &slot)| add(sums, slot))?;
+        let mut all = Vec::from_iter(self.banks.iter_mut().zip(system.gradients.iter().copied()));
         let outputs = self.outputs.iter_mut().zip(&system.output_tangents);
-        outputs
-            .filter(|(_, port)| port.batched || piece.first == 0)
-            .try_for_each(|(sums, port)| add(sums, port.slot))?;
-        self.inputs
-            .iter_mut()
-            .zip(&system.input_gradients)
-            .try_for_each(|(sums, (_, port))| add(sums, port.slot))
+        all.extend(
+            outputs
+                .filter(|(_, port)| port.batched || piece.first == 0)
+                .map(|(sums, port)| (sums, port.slot)),
+        );
+        all.extend(self.inputs.iter_mut().zip(system.input_gradients.iter().map(|(_, port)| port.slot)));
+        // A piece's rows follow those before it, and what the rows share is summed.
+        for (sums, slot) in all {
+            let (size, len) = (program.slots[slot], program.slots[slot].for_rows(piece.rows.here));
+            let (first, values) = (
+                if size.batched { piece.first * size.len } else { 0 },
+                read(Location::start(slot), len).await?,
+            );
+            sums.resize(first + len, 0.0);
+            sums[first..].iter_mut().zip(values).for_each(|(sum, value)| *sum += value.into());
+        }
+        Ok(())
     }
 
     /// Each wanted gradient's name, shape and values. One that no kept path reaches has none: it is zero.

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backend::device::Device;
+use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::solver::{Gradients, Solver, StepProgram};
@@ -71,7 +72,7 @@ impl Solver {
             for (values, port) in
                 all.iter_mut().zip(&system.outputs).filter(|(_, port)| port.batched || piece.first == 0)
             {
-                let own = executable.read(port.location(), port.len_for(piece.rows.here))?;
+                let own = blocking(executable.read(port.location(), port.len_for(piece.rows.here)))?;
                 if values.is_empty() { *values = own } else { values.extend(own) }
             }
         }
@@ -83,7 +84,7 @@ impl Solver {
             .collect::<Result<_>>()?;
         let is_whole = rows <= executable.capacity() && system.scale.is_none();
         if has_nan {
-            self.variants.blame_indices(&arranged, rows)?;
+            blocking(self.variants.blame_indices(&arranged, rows))?;
         }
         let serial = PASSES.fetch_add(1, Ordering::Relaxed);
         self.live = is_whole.then_some(serial);
@@ -97,7 +98,7 @@ impl Solver {
     pub fn backward(&mut self, tape: &Tape, output_gradients: &Arrays) -> Result<Gradients> {
         let batch = self.variants.batch(&tape.inputs, output_gradients)?;
         if self.live.take() == Some(tape.serial) && batch.goals.len() == batch.graph.outputs.len() {
-            return self.go_on(&batch);
+            return blocking(self.go_on(&batch));
         }
         Ok(self.replay(tape, &batch)?.1)
     }
@@ -117,13 +118,13 @@ impl Solver {
 
     fn replay(&mut self, tape: &Tape, batch: &Batch) -> Result<(Arrays, Gradients)> {
         let batches = std::mem::replace(&mut self.batches, tape.number);
-        let results = self.solve_rounded(batch);
+        let results = blocking(self.solve_rounded(batch));
         self.batches = batches;
         results
     }
 
     /// Runs the phases after the forward pass.
-    fn go_on(&mut self, batch: &Batch) -> Result<Gradients> {
+    async fn go_on(&mut self, batch: &Batch) -> Result<Gradients> {
         let Variant { code: StepProgram { system, .. }, executable, .. } = self.variants.current_mut();
         let piece = Piece { first: 0, rows: crate::program::Rows::all(batch.rows) };
         executable.write_all(feed(&system.ports.targets, &batch.targets, &piece))?;
@@ -138,11 +139,11 @@ impl Solver {
         let all = Vec::from_iter(parameters.chain(inputs));
         let places =
             Vec::from_iter(all.iter().filter_map(|(_, location, shape)| Some(((*location)?, shape.clone()))));
-        let mut arrays = executable.read_arrays(&places)?.into_iter();
+        let mut arrays = executable.read_arrays(&places).await?.into_iter();
         let tensors = all.into_iter().map(|(node, location, shape)| {
             let found = location.and_then(|_| arrays.next());
             (nodes[node].name.clone(), found.unwrap_or_else(|| Array::from_fn(shape, |_| 0.0)))
         });
-        Ok(Gradients { tensors: tensors.collect(), loss: executable.read(system.loss, 1)?[0] })
+        Ok(Gradients { tensors: tensors.collect(), loss: executable.read(system.loss, 1).await?[0] })
     }
 }

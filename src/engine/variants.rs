@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::backend::executable::Executable;
 use crate::backend::store::Store;
 use crate::base::limits::MAX_VARIANTS;
+use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Result};
 use crate::engine::guards::Guards;
 use crate::engine::options::Options;
@@ -162,15 +163,17 @@ impl<T> Variants<T> {
             self.add(key, compile)?;
         }
         let variant = self.current_mut();
-        variant.guards.iter_mut().try_for_each(|guards| guards.check(inputs, rows))?;
+        // These run on the CPU path, and so never wait.
+        variant.guards.iter_mut().try_for_each(|guards| blocking(guards.check(inputs, rows)))?;
         Ok(variant)
     }
 
     /// For a result that is not finite: fails if the cause is an index out of range.
-    pub fn blame_indices(&self, inputs: &[Array], rows: usize) -> Result<()> {
+    pub async fn blame_indices(&self, inputs: &[Array], rows: usize) -> Result<()> {
         let Variant { key, executable, .. } = self.current();
         let guards = Guards::all(&key.graph, &self.store, executable.capacity(), self.options.constraints())?;
-        guards.map_or(Ok(()), |mut guards| guards.check(inputs, rows))
+        let Some(mut guards) = guards else { return Ok(()) };
+        guards.check(inputs, rows).await
     }
 
     fn add(&mut self, key: Key, compile: impl FnOnce(&Self, &Key) -> Result<(T, Executable)>) -> Result<()> {

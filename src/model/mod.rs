@@ -77,12 +77,17 @@ impl Model {
     /// Reads an ONNX file, and any side files of weights in its folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::from_proto(read::decode(read::read_file(path)?, Some(path))?)
+        Self::from_proto(read::decode(read::read_file(path)?, Some(path), &[])?)
     }
 
     /// Reads the bytes of an ONNX file that has no side files.
     pub fn from_onnx(bytes: &[u8]) -> Result<Self> {
-        Self::from_proto(read::decode(Bytes::copy_from_slice(bytes), None)?)
+        Self::from_onnx_with(bytes, &[])
+    }
+
+    /// The same with side files of weights, each under the name by which the model calls it.
+    pub fn from_onnx_with(bytes: &[u8], side_files: &[(&str, &[u8])]) -> Result<Self> {
+        Self::from_proto(read::decode(Bytes::copy_from_slice(bytes), None, side_files)?)
     }
 
     pub(crate) fn from_proto(proto: ModelProto) -> Result<Self> {

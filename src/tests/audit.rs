@@ -11,7 +11,7 @@ use crate::{Array, Audit, Device, Error, Loss, Result};
 
 impl Case {
     fn try_audit(&self, device: &Device, scope: AuditScope) -> Result<Audit> {
-        Audit::for_batch(device, &self.batch()?, &self.options, scope)
+        pollster::block_on(Audit::for_batch(device, &self.batch()?, &self.options, scope))
     }
 
     fn audit(&self, device: &Device) -> Audit {

@@ -88,7 +88,7 @@ impl Sample {
             Player::new(gpu().gpu.as_ref().unwrap(), plan, &self.program.contents, &Default::default())
                 .unwrap();
         player.run(0..1, Rows::all(1)).unwrap();
-        let got = player.read(self.result, self.want.len()).unwrap();
+        let got = pollster::block_on(player.read(self.result, self.want.len())).unwrap();
         let wrong = got.iter().zip(&self.want).enumerate().find(|(_, (got, want))| got != want);
         assert_eq!(wrong, None, "{what:?}");
     }

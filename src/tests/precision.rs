@@ -60,7 +60,7 @@ fn a_solver_lowers_the_scale_until_nothing_overflows() {
         (Options { precision: Precision::Mixed, ..Options::new(Loss::Mse, 6) }, steep_batch());
     let mut solver = crate::Solver::new(gpu(), &steep(), &options).unwrap();
     let batch = solver.variants.batch(&(&x).into(), &(&y).into()).unwrap();
-    assert!(solver.solve(&batch).unwrap().halvings > 0.0);
+    assert!(pollster::block_on(solver.solve(&batch)).unwrap().halvings > 0.0);
     assert!(solver.check(&x, &y).unwrap().passed);
 }
 

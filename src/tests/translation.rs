@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::error::Error;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::Path;
 
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
@@ -9,12 +11,21 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 use super::{CLASSES, chains, encodings, functions, gpu, kernels, operations, random_graphs};
 use crate::backend::executable::Executable;
 use crate::backend::plan::tiles::Matrices;
-use crate::backend::plan::{Module, Plan, Target};
+use crate::backend::plan::{Module, Plan, Target, for_naga};
 use crate::{Builder, Loss, Optimizer, Options, Trainer, Training};
+
+/// `scripts/check_wgsl.py` names a folder, to have Chromium compile the same kernels.
+fn parse(source: &str) -> Result<naga::Module, Box<dyn Error>> {
+    if let Some(folder) = std::env::var_os("NILGRAD_KEEP_KERNELS") {
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(source);
+        std::fs::write(Path::new(&folder).join(format!("{hash:016x}.wgsl")), source)?;
+    }
+    Ok(naga::front::wgsl::parse_str(for_naga(source))?)
+}
 
 /// The only optional feature that a kernel may use is subgroups, and only if the target has them.
 fn translate(source: &str, subgroups: bool) -> Result<(), Box<dyn Error>> {
-    let module = naga::front::wgsl::parse_str(source)?;
+    let module = parse(source)?;
     let capabilities = if subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
     let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
     spv::write_vec(&module, &info, &spv::Options::default(), None)?;
@@ -71,7 +82,7 @@ fn kernels_in_mixed_precision_and_with_cooperative_matrices_translate_to_spirv()
         });
         assert!(plan.modules.iter().any(|module| module.source.contains("coopMultiplyAdd")));
         for Module { source, .. } in &plan.modules {
-            let module = naga::front::wgsl::parse_str(source).unwrap();
+            let module = parse(source).unwrap();
             let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module).unwrap();
             spv::write_vec(&module, &info, &spv::Options::default(), None).unwrap();
         }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::backend::plan::AdapterClass;
 use crate::backend::plan::tiles::Matrices;
+use crate::base::wait::blocking;
 
 /// Describes a device.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -11,7 +12,7 @@ use crate::backend::plan::tiles::Matrices;
 pub struct DeviceInfo {
     /// The adapter's name.
     pub name: String,
-    /// `vulkan`, `metal`, `dx12` or `cpu`.
+    /// `vulkan`, `metal`, `dx12`, `webgpu` or `cpu`.
     pub backend: String,
     /// The driver and its version.
     pub driver: String,
@@ -30,14 +31,14 @@ impl fmt::Display for DeviceInfo {
 
 /// The adapters that can run compute kernels, best first. wgpu's variables, such as
 /// `WGPU_BACKEND` and `WGPU_ADAPTER_NAME`, narrow the list.
-pub(crate) fn adapters() -> Vec<wgpu::Adapter> {
+pub(crate) async fn find_adapters() -> Vec<wgpu::Adapter> {
     if wgpu::Instance::enabled_backend_features().is_empty() {
         return Vec::new();
     }
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     descriptor.backends = wgpu::Backends::PRIMARY;
     let instance = wgpu::Instance::new(descriptor.with_env());
-    let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
+    let mut adapters = super::platform::offered(&instance).await;
     let name = std::env::var("WGPU_ADAPTER_NAME").unwrap_or_default().to_lowercase();
     adapters.retain(|adapter| {
         adapter.get_downlevel_capabilities().flags.contains(wgpu::DownlevelFlags::COMPUTE_SHADERS)
@@ -53,6 +54,11 @@ pub(crate) fn adapters() -> Vec<wgpu::Adapter> {
     adapters
 }
 
+/// The same, at once. A browser has none to give that way.
+pub(crate) fn adapters() -> Vec<wgpu::Adapter> {
+    blocking(async { Ok(find_adapters().await) }).unwrap_or_default()
+}
+
 pub(super) fn class(info: &wgpu::AdapterInfo) -> AdapterClass {
     match info.device_type {
         wgpu::DeviceType::DiscreteGpu => AdapterClass::Discrete,
@@ -63,7 +69,8 @@ pub(super) fn class(info: &wgpu::AdapterInfo) -> AdapterClass {
 
 pub(crate) fn describe(info: &wgpu::AdapterInfo) -> DeviceInfo {
     DeviceInfo {
-        name: info.name.clone(),
+        // A browser may keep the name to itself.
+        name: if info.name.is_empty() { "WebGPU adapter".to_owned() } else { info.name.clone() },
         backend: info.backend.to_str().to_owned(),
         driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
         class: Some(class(info)),

@@ -5,6 +5,9 @@ mod frame;
 mod lent;
 pub(crate) mod pipeline_cache;
 pub(crate) mod pipelines;
+#[cfg_attr(target_family = "wasm", path = "browser.rs")]
+#[cfg_attr(not(target_family = "wasm"), path = "native.rs")]
+mod platform;
 mod player;
 mod readback;
 mod reading;
@@ -17,7 +20,7 @@ use crate::backend::plan::tiles::Matrices;
 use crate::backend::plan::{AdapterClass, Choices, Target};
 use crate::base::{Error, Result};
 pub use adapters::DeviceInfo;
-pub(crate) use adapters::{adapters, describe};
+pub(crate) use adapters::{adapters, describe, find_adapters};
 pub(crate) use frame::{FrameWork, Timestamps};
 pub(crate) use lent::{Recorded, Stretch};
 pub(crate) use player::Player;
@@ -119,38 +122,13 @@ impl Gpu {
         }
     }
 
-    /// Runs `work`, and turns whatever wgpu objects to into an error.
-    fn guarded<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+    fn known_fault(&self) -> Option<Error> {
+        self.fault.get().cloned().map(Error::Device)
+    }
+
+    fn open_scopes(&self) -> [wgpu::ErrorScopeGuard; 3] {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        let scopes = [Internal, Validation, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
-        let value = work();
-        let errors: Vec<_> =
-            scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
-        match (self.fault.get(), errors.first()) {
-            (_, Some(wgpu::Error::OutOfMemory { .. })) => {
-                Err(Error::OutOfMemory("its driver has refused an allocation".to_owned()))
-            }
-            (Some(fault), _) => Err(Error::Device(fault.clone())),
-            (_, Some(error)) => Err(self.failure(error)),
-            (None, None) if self.lent && self.is_lost() => Err(lost()),
-            (None, None) => Ok(value),
-        }
-    }
-
-    /// The error for `cause`, unless that is only a consequence of the device's loss.
-    fn failure(&self, cause: impl std::fmt::Display) -> Error {
-        if self.is_lost() {
-            return Error::Device(self.fault.get_or_init(|| LOST.to_owned()).clone());
-        }
-        Error::Device(cause.to_string())
-    }
-
-    /// A lost device reports no more errors, so a request that is always wrong tells whether it is lost.
-    /// Nothing reaches the driver.
-    fn is_lost(&self) -> bool {
-        let scope = self.device.push_error_scope(wgpu::ErrorFilter::Validation);
-        self.buffer("nilgrad probe", 0, wgpu::BufferUsages::empty());
-        pollster::block_on(scope.pop()).is_none()
+        [Internal, Validation, OutOfMemory].map(|filter| self.device.push_error_scope(filter))
     }
 
     fn buffer(&self, label: &str, bytes: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {

@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 
 use super::Gpu;
+use super::platform::shader;
 use crate::backend::plan::{GRID_WIDTH, Module};
 
 /// The shaders that are no part of a plan.
@@ -54,15 +55,6 @@ pub(super) fn bind_group<'a>(
     })
 }
 
-/// In a debug build wgpu embeds a shader's text in its SPIR-V, under a language number that Debian 12's
-/// validation layer rejects. A parsed module has no text. If parsing fails, wgpu is left to say why.
-fn parsed(source: &str) -> wgpu::ShaderSource<'_> {
-    match wgpu::naga::front::wgsl::parse_str(source) {
-        Ok(parsed) => wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(parsed)),
-        Err(_) => wgpu::ShaderSource::Wgsl(source.into()),
-    }
-}
-
 /// One of those that are no part of a plan, with wgpu's own checks and layout.
 pub(super) fn compile_plain(gpu: &Gpu, label: &str, source: &str) -> wgpu::ComputePipeline {
     let label = Some(label);
@@ -71,7 +63,7 @@ pub(super) fn compile_plain(gpu: &Gpu, label: &str, source: &str) -> wgpu::Compu
         layout: None,
         module: &gpu
             .device
-            .create_shader_module(wgpu::ShaderModuleDescriptor { label, source: parsed(source) }),
+            .create_shader_module(wgpu::ShaderModuleDescriptor { label, source: shader(source) }),
         entry_point: Some("main"),
         compilation_options: Default::default(),
         cache: None,
@@ -80,8 +72,8 @@ pub(super) fn compile_plain(gpu: &Gpu, label: &str, source: &str) -> wgpu::Compu
 
 pub(super) fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
     let label = Some(&module.name[..]);
-    let descriptor = wgpu::ShaderModuleDescriptor { label, source: parsed(&module.source) };
-    let shader = if gpu.bounds_checks {
+    let descriptor = wgpu::ShaderModuleDescriptor { label, source: shader(&module.source) };
+    let compiled = if gpu.bounds_checks {
         gpu.device.create_shader_module(descriptor)
     } else {
         // SAFETY: the source comes from our templates alone. Their loops end at sizes fixed by the
@@ -95,7 +87,7 @@ pub(super) fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout
     gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,
         layout: Some(&gpu.device.create_pipeline_layout(&layout)),
-        module: &shader,
+        module: &compiled,
         entry_point: Some("main"),
         // The kernels fill their workgroup memory before they read it.
         compilation_options: wgpu::PipelineCompilationOptions {

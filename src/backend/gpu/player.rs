@@ -150,10 +150,10 @@ impl Player {
         })
     }
 
-    pub fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
+    pub async fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
         self.recorded_flops = 0.0;
         let encoder = self.recorded.take().unwrap_or_else(|| self.gpu.encoder());
-        self.staging.read(&self.gpu, encoder, &self.buffers[location.slot], location.offset, len)
+        self.staging.read(&self.gpu, encoder, &self.buffers[location.slot], location.offset, len).await
     }
 
     /// Queues some phases. They are submitted by the next read or write at the latest.

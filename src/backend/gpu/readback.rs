@@ -1,8 +1,9 @@
 //! Brings values back from the device.
 
-use futures_intrusive::channel::shared::oneshot_channel;
+use futures_intrusive::channel::shared::{OneshotReceiver, oneshot_channel};
 
 use super::Gpu;
+use super::platform::when_answered;
 use crate::base::Result;
 
 /// A buffer that the host can map. It grows as needed, and is used again and again.
@@ -11,7 +12,7 @@ pub(super) struct Staging(Option<wgpu::Buffer>);
 
 impl Staging {
     /// Submits `encoder`, waits for it, and returns `len` elements of `source` from `offset`.
-    pub fn read(
+    pub async fn read(
         &mut self,
         gpu: &Gpu,
         mut encoder: wgpu::CommandEncoder,
@@ -20,21 +21,29 @@ impl Staging {
         len: usize,
     ) -> Result<Vec<f32>> {
         let bytes = 4 * len as u64;
-        let (sender, receiver) = oneshot_channel();
+        let (tell, receiver) = mapping();
         let (staging, submission) = gpu.guarded(|| {
             let fitting = self.0.take().filter(|staging| staging.size() >= bytes);
             let staging = fitting.unwrap_or_else(|| gpu.readable_buffer(4 * len));
             encoder.copy_buffer_to_buffer(source, 4 * offset as u64, &staging, 0, bytes);
             let submission = gpu.queue.submit([encoder.finish()]);
-            staging.map_async(wgpu::MapMode::Read, ..bytes, move |outcome| drop(sender.send(outcome)));
+            staging.map_async(wgpu::MapMode::Read, ..bytes, tell);
             (staging, submission)
         })?;
         gpu.wait(submission)?;
-        let outcome = pollster::block_on(receiver.receive()).unwrap_or(Err(wgpu::BufferAsyncError));
+        let outcome = receiver.receive().await.unwrap_or(Err(wgpu::BufferAsyncError));
         let values = mapped_values(gpu, &staging, len, outcome)?;
         self.0 = Some(staging);
         Ok(values)
     }
+}
+
+pub(super) type Mapped = Result<(), wgpu::BufferAsyncError>;
+
+/// The callback for a buffer's mapping, and where its outcome arrives.
+pub(super) fn mapping() -> (impl FnOnce(Mapped) + Send + 'static, OneshotReceiver<Mapped>) {
+    let (sender, receiver) = oneshot_channel();
+    (|outcome| when_answered(move || drop(sender.send(outcome))), receiver)
 }
 
 /// Copies `len` elements out of a buffer whose mapping has ended in `outcome`, and unmaps it.
@@ -42,11 +51,12 @@ pub(super) fn mapped_values(
     gpu: &Gpu,
     buffer: &wgpu::Buffer,
     len: usize,
-    outcome: Result<(), wgpu::BufferAsyncError>,
+    outcome: Mapped,
 ) -> Result<Vec<f32>> {
     let failed =
         |cause: &dyn std::fmt::Display| gpu.failure(format_args!("the result could not be read: {cause}"));
     outcome.map_err(|cause| failed(&cause))?;
+    gpu.known_fault().map_or(Ok(()), Err)?;
     let values = bytemuck::pod_collect_to_vec(
         &buffer.get_mapped_range(..4 * len as u64).map_err(|cause| failed(&cause))?,
     );
@@ -59,6 +69,7 @@ impl Gpu {
         self.buffer("nilgrad read-back", bytes, wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST)
     }
 
+    /// In a browser this returns at once.
     pub(super) fn wait(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
         self.poll(wgpu::PollType::Wait { submission_index: Some(submission), timeout: None })
     }

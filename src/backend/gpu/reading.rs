@@ -1,14 +1,13 @@
 //! A result on its way from an app's encoder to the host.
 
 use std::pin::pin;
-use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
-use futures_intrusive::channel::shared::{OneshotReceiver, oneshot_channel};
+use futures_intrusive::channel::shared::OneshotReceiver;
 use wgpu::{BufferSlice, CommandEncoder};
 
 use super::lent::require_fit;
+use super::readback::{Mapped, mapped_values, mapping};
 use super::{Gpu, Player, Stretch};
 use crate::base::{Array, Error, Result};
 
@@ -25,7 +24,7 @@ pub struct Reading {
 struct Pending {
     gpu: Gpu,
     shape: Vec<usize>,
-    mapped: OneshotReceiver<Result<(), wgpu::BufferAsyncError>>,
+    mapped: OneshotReceiver<Mapped>,
 }
 
 impl Reading {
@@ -50,30 +49,14 @@ impl Reading {
         }
     }
 
-    /// Resolves to the result. Meanwhile a thread polls the device, so that this needs no event loop.
+    /// Resolves to the result. Outside a browser a thread polls the device meanwhile, so that this needs no event loop.
     pub async fn wait(&mut self) -> Result<Array> {
         if let Some(arrived) = self.poll()? {
             return Ok(arrived);
         }
         let pending =
             self.pending.as_ref().ok_or_else(|| Error::Options("nothing is being read".to_owned()))?;
-        let gpu = Arc::new(pending.gpu.clone());
-        let awaited = Arc::downgrade(&gpu);
-        let (sender, failure) = oneshot_channel();
-        std::thread::Builder::new()
-            .spawn(move || keep_polling(&awaited).map_err(|error| drop(sender.send(error))))
-            .map_err(|cause| Error::Device(format!("no thread could be started to poll it: {cause}")))?;
-        // On a lost device the mapping may never end.
-        let outcome = {
-            let (mut mapped, mut failure) = (pin!(pending.mapped.receive()), pin!(failure.receive()));
-            let either = |context: &mut Context| match mapped.as_mut().poll(context) {
-                Poll::Ready(outcome) => Poll::Ready(Ok(outcome)),
-                Poll::Pending => {
-                    failure.as_mut().poll(context).map(|error| Err(error.unwrap_or_else(super::lost)))
-                }
-            };
-            std::future::poll_fn(either).await?
-        };
+        let outcome = pending.gpu.until(pending.mapped.receive()).await?;
         self.take(outcome)
     }
 
@@ -99,22 +82,20 @@ impl Reading {
             None => gpu.guarded(|| gpu.readable_buffer(bytes.max(room) as usize))?,
         };
         fill(encoder, &buffer)?;
-        let (sender, mapped) = oneshot_channel();
-        encoder.map_buffer_on_submit(&buffer, wgpu::MapMode::Read, ..bytes, move |outcome| {
-            drop(sender.send(outcome))
-        });
+        let (tell, mapped) = mapping();
+        encoder.map_buffer_on_submit(&buffer, wgpu::MapMode::Read, ..bytes, tell);
         let pending = Some(Pending { gpu: gpu.clone(), shape, mapped });
         *self = Self { device: Some(gpu.device.clone()), buffer: Some(buffer), pending };
         Ok(())
     }
 
-    fn take(&mut self, outcome: Option<Result<(), wgpu::BufferAsyncError>>) -> Result<Array> {
+    fn take(&mut self, outcome: Option<Mapped>) -> Result<Array> {
         let (Some(pending), Some(buffer)) = (self.pending.take(), self.buffer.take()) else {
             unreachable!("a pending reading has a buffer")
         };
         let unsubmitted =
             || Error::Options("the encoder of this reading was dropped, not submitted".to_owned());
-        let values = super::readback::mapped_values(
+        let values = mapped_values(
             &pending.gpu,
             &buffer,
             pending.shape.iter().product(),
@@ -123,14 +104,6 @@ impl Reading {
         self.buffer = Some(buffer);
         Array::new(pending.shape, values)
     }
-}
-
-/// Polls until nothing waits any more. A blocking poll would not do, since the encoder may not be submitted yet.
-fn keep_polling(awaited: &Weak<Gpu>) -> Result<()> {
-    while awaited.upgrade().map(|gpu| gpu.poll(wgpu::PollType::Poll)).transpose()?.is_some() {
-        std::thread::sleep(Duration::from_micros(250));
-    }
-    Ok(())
 }
 
 impl Player {

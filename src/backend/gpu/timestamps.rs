@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Player;
 use super::readback::Staging;
+use crate::base::wait::blocking;
 use crate::base::{Error, Result};
 use crate::program::Rows;
 
@@ -51,8 +52,13 @@ impl Player {
                 );
             }
             encoder.resolve_query_set(&stamps, 0..2 * some.len() as u32, &resolved, 0);
-            let ticks: Vec<u64> =
-                bytemuck::pod_collect_to_vec(&staging.read(gpu, encoder, &resolved, 0, 4 * some.len())?);
+            let ticks: Vec<u64> = bytemuck::pod_collect_to_vec(&blocking(staging.read(
+                gpu,
+                encoder,
+                &resolved,
+                0,
+                4 * some.len(),
+            ))?);
             let tick = f64::from(gpu.queue.get_timestamp_period()) * 1e-9;
             let times = some.iter().map(|&(phase, _)| self.plan.cycle.times_of(phase) as f64);
             seconds.extend(

@@ -24,6 +24,8 @@ use fuse::Room;
 use kernel::{Draft, Kernel};
 pub use method::AdapterClass;
 use method::{Grid, Method};
+#[cfg(not(target_family = "wasm"))]
+pub(crate) use wgsl::for_naga;
 pub(crate) use wgsl::{Export, GRID_WIDTH, export};
 
 /// What a plan is made for.

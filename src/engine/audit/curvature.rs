@@ -17,14 +17,14 @@ const MOST_PRODUCTS: usize = 40;
 const SETTLED: (usize, f64) = (3, 1e-3);
 
 /// `None` without parameters, where the products are not finite, and where the device has no room for them.
-pub(super) fn measure(device: &Device, options: &Options, batch: &Batch) -> Result<Option<Curvature>> {
-    match iterate(device, options, batch) {
+pub(super) async fn measure(device: &Device, options: &Options, batch: &Batch) -> Result<Option<Curvature>> {
+    match iterate(device, options, batch).await {
         Err(Error::TooManyRows { .. } | Error::Limit(_) | Error::OutOfMemory(_)) => Ok(None),
         found => found,
     }
 }
 
-fn iterate(device: &Device, options: &Options, batch: &Batch) -> Result<Option<Curvature>> {
+async fn iterate(device: &Device, options: &Options, batch: &Batch) -> Result<Option<Curvature>> {
     let parameters = Vec::from_iter(
         options.wanted(&batch.graph)?.into_iter().map(|number| &batch.graph.parameters[number]),
     );
@@ -53,7 +53,7 @@ fn iterate(device: &Device, options: &Options, batch: &Batch) -> Result<Option<C
             moved.targets.push(Array::from_fn(parameter.values.shape(), |own| v[at + own] as f32));
             at += parameter.values.values().len();
         }
-        let product = solver.solve_rounded(&moved)?.1;
+        let product = solver.solve_rounded(&moved).await?.1;
         next = product.iter().flat_map(|(_, array)| array.values()).map(|&value| value.into()).collect();
         subtract(&mut next, beside[beside.len() - 1], &last);
         diagonal.push(dot(&next, &v));

@@ -55,7 +55,7 @@ pub(super) fn can_vary(graph: &Graph) -> bool {
 }
 
 /// The graph with the embedding of its tokens as a further input, and that input's values.
-fn with_embedding_as_input(
+async fn with_embedding_as_input(
     graph: &Graph,
     store: &Store,
     batch: &Batch,
@@ -74,7 +74,7 @@ fn with_embedding_as_input(
     };
     let alone = Graph { outputs: vec![Output { name: String::new(), node }], ..graph.clone() };
     let (inference, mut executable) = Inference::compile(store, &Arc::new(alone), batch.rows, constraints)?;
-    let values = inference.run(&mut executable, &batch.inputs, batch.rows)?.swap_remove(0);
+    let values = inference.run(&mut executable, &batch.inputs, batch.rows).await?.swap_remove(0);
     let mut graph = graph.clone();
     let own = &mut graph.nodes[node];
     (own.op, own.operands) = (Op::Input(own.shape.clone()), Vec::new());
@@ -84,7 +84,7 @@ fn with_embedding_as_input(
 
 impl InputProbe {
     /// `None` if there is nothing to vary. Copies of the batch are added while it takes no more than `bytes`.
-    pub fn new(
+    pub async fn new(
         graph: &Graph,
         store: &Store,
         batch: &Batch,
@@ -95,7 +95,8 @@ impl InputProbe {
         let graph = &match can_vary(graph) {
             true => graph.clone(),
             false => {
-                let Some((graph, values)) = with_embedding_as_input(graph, store, batch, constraints)? else {
+                let Some((graph, values)) = with_embedding_as_input(graph, store, batch, constraints).await?
+                else {
                     return Ok(None);
                 };
                 inputs.push(values);
@@ -135,39 +136,39 @@ impl InputProbe {
         Ok(Some(Self { executable, input, output, seed, gradient, given, varied, copies }))
     }
 
-    fn value(&mut self, x: &[f32]) -> Result<Vec<f32>> {
+    async fn value(&mut self, x: &[f32]) -> Result<Vec<f32>> {
         let rows = x.len() / self.input.len();
         self.executable.write(self.input.location(), x)?;
         self.executable.run(0..1, Rows::all(rows))?;
-        self.executable.read(self.output.location(), rows * self.output.len())
+        self.executable.read(self.output.location(), rows * self.output.len()).await
     }
 
     /// Jᵀ · `seed`, at `x`.
-    fn pull(&mut self, x: &[f32], seed: &[f32]) -> Result<Vec<f32>> {
+    async fn pull(&mut self, x: &[f32], seed: &[f32]) -> Result<Vec<f32>> {
         self.executable.write(self.input.location(), x)?;
         self.executable.write(self.seed.location(), seed)?;
         self.executable.run(0..2, Rows::all(x.len() / self.input.len()))?;
-        self.executable.read(self.gradient.location(), x.len())
+        self.executable.read(self.gradient.location(), x.len()).await
     }
 
     /// The largest ‖Jᵀu‖ / ‖u‖ that a power iteration meets at any row. A finite difference stands in
     /// for J, and only steers: each gain is one that the Jacobian really has.
-    pub fn largest_gain(&mut self) -> Result<f64> {
+    pub async fn largest_gain(&mut self) -> Result<f64> {
         let input = self.varied.clone();
         let (x, inputs, outputs) = (input.values(), self.input.len(), self.output.len());
-        let y = self.value(x)?;
+        let y = self.value(x).await?;
         let mut random = fastrand::Rng::with_seed(0);
         let mut u: Vec<f32> = y.iter().map(|_| random.f32() - 0.5).collect();
         let mut largest = 0.0_f64;
         for _ in 0..POWER_ROUNDS {
-            let mut moved = self.pull(x, &u)?;
+            let mut moved = self.pull(x, &u).await?;
             for ((v, u), x) in moved.chunks_mut(inputs).zip(u.chunks(outputs)).zip(x.chunks(inputs)) {
                 largest = largest.max(length(v) / length(u));
                 let size = Some(length(x)).filter(|&size| size > 0.0).unwrap_or(1.0);
                 let factor = STEP * size / length(v).max(f64::MIN_POSITIVE.sqrt());
                 v.iter_mut().zip(x).for_each(|(v, x)| *v = x + (factor * f64::from(*v)) as f32);
             }
-            let change: Vec<f32> = self.value(&moved)?.iter().zip(&y).map(|(new, y)| new - y).collect();
+            let change: Vec<f32> = self.value(&moved).await?.iter().zip(&y).map(|(new, y)| new - y).collect();
             for (u, change) in u.chunks_mut(outputs).zip(change.chunks(outputs)) {
                 let size = length(change);
                 if size.is_normal() {
@@ -178,7 +179,7 @@ impl InputProbe {
         Ok(largest)
     }
 
-    pub fn attributions(&mut self) -> Result<Attributions> {
+    pub async fn attributions(&mut self) -> Result<Attributions> {
         let (input, examples) = (self.varied.clone(), self.given.rows());
         let x = input.values();
         let means = |values: &[f64], part: fn(f64) -> f64| {
@@ -193,7 +194,7 @@ impl InputProbe {
         let mean =
             means(&Vec::from_iter(x.iter().map(|&x| if examples > 1 { x.into() } else { 0.0 })), |x| x);
         let baseline: Vec<f32> = mean.iter().map(|&mean| mean as f32).cycle().take(x.len()).collect();
-        let (y, y_base) = (self.value(x)?, self.value(&baseline)?);
+        let (y, y_base) = (self.value(x).await?, self.value(&baseline).await?);
 
         let width = if y.len() % examples == 0 { y.len() / examples } else { y.len() };
         let (mut seed, mut changes) = (vec![0.0; y.len()], vec![0.0; x.len() / self.input.len()]);
@@ -208,7 +209,7 @@ impl InputProbe {
         }
         let scale = all_changes.max(LEAST_CHANGE * sizes).max(f64::MIN_POSITIVE);
 
-        let gradient = self.pull(x, &seed)?;
+        let gradient = self.pull(x, &seed).await?;
         let product = |at: usize| f64::from(gradient[at]) * f64::from(x[at]);
         let way = |at: usize| f64::from(x[at]) - f64::from(baseline[at]);
         let (mut sums, mut steps, mut gap) = (vec![0.0; x.len()], 0, f64::INFINITY);
@@ -220,7 +221,7 @@ impl InputProbe {
                     (0..x.len()).map(move |at| (f64::from(baseline[at]) + share * way(at)) as f32)
                 };
                 let slopes =
-                    self.pull(&Vec::from_iter(some.iter().flat_map(point)), &seed.repeat(some.len()))?;
+                    self.pull(&Vec::from_iter(some.iter().flat_map(point)), &seed.repeat(some.len())).await?;
                 for slopes in slopes.chunks(x.len()) {
                     (0..x.len()).for_each(|at| sums[at] += f64::from(slopes[at]) * way(at));
                 }

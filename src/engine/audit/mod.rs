@@ -22,6 +22,7 @@ use crate::backend::device::Device;
 use crate::backend::executable::Executable;
 use crate::backend::store::Store;
 use crate::base::numbers::norm;
+use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::guards::Guards;
 use crate::engine::options::Options;
@@ -61,7 +62,7 @@ impl Audit {
         target: &Array,
     ) -> Result<Vec<f64>> {
         let (_, batch) = model.batch(options, &input.into(), &target.into())?;
-        Ok(Self::for_batch(device, &batch, options, AuditScope::Terms)?.term_norms)
+        Ok(blocking(Self::for_batch(device, &batch, options, AuditScope::Terms))?.term_norms)
     }
 
     /// Audits `model` on one batch, which must fit the device at once. The options' `batch`,
@@ -101,10 +102,21 @@ impl Audit {
         inputs: &Arrays,
         targets: &Arrays,
     ) -> Result<Self> {
-        Self::for_batch(device, &model.batch(options, inputs, targets)?.1, options, AuditScope::Full)
+        blocking(Self::new_async(device, model, options, inputs, targets))
     }
 
-    pub(crate) fn for_batch(
+    /// [`new_named`](Self::new_named) as a future, for [a browser](crate#in-a-browser).
+    pub async fn new_async(
+        device: &Device,
+        model: &Model,
+        options: &Options,
+        inputs: &Arrays,
+        targets: &Arrays,
+    ) -> Result<Self> {
+        Self::for_batch(device, &model.batch(options, inputs, targets)?.1, options, AuditScope::Full).await
+    }
+
+    pub(crate) async fn for_batch(
         device: &Device,
         batch: &Batch,
         options: &Options,
@@ -144,7 +156,7 @@ impl Audit {
         executable.write_all(system.ports.feed(batch, &Piece { first: 0, rows }))?;
         executable.run(0..1, rows)?;
         let mut audit = Self {
-            loss: executable.read(system.loss, 1)?[0],
+            loss: executable.read(system.loss, 1).await?[0],
             nilpotency_index: system.b.depth,
             single_path: system.b.is_single_path(),
             device_bytes: executable.bytes(),
@@ -153,19 +165,19 @@ impl Audit {
         if audit.loss.is_nan()
             && let Some(mut guards) = Guards::all(&batch.graph, &store, batch.rows, options.constraints())?
         {
-            guards.check(&batch.inputs, batch.rows)?;
+            guards.check(&batch.inputs, batch.rows).await?;
         }
         if let Some(details) = &details {
-            audit.parameters = details.solve(&mut executable, &system, rows)?;
+            audit.parameters = details.solve(&mut executable, &system, rows).await?;
         }
-        let terms = series.run(&mut executable, rows, system.b.depth, rests)?;
+        let terms = series.run(&mut executable, rows, system.b.depth, rests).await?;
         audit.term_norms = terms.iter().map(|term| norm(term.layers.iter().copied())).collect();
         audit.path_norms = terms.iter().map(|term| term.input).collect();
         if let Some(details) = &details {
-            details.complete(&mut audit, (executable, &store), &system, &options, batch, &terms)?;
+            details.complete(&mut audit, (executable, &store), &system, &options, batch, &terms).await?;
             drop(store);
             if audit.terms_for_1_percent.is_some() {
-                audit.curvature = curvature::measure(device, &options, batch)?;
+                audit.curvature = curvature::measure(device, &options, batch).await?;
             }
         }
         Ok(audit)
@@ -189,15 +201,20 @@ impl Details {
     }
 
     /// Runs the back-substitution, and reads the parameters' gradients before the series wears them down.
-    fn solve(&self, executable: &mut Executable, system: &System, rows: Rows) -> Result<Vec<ParameterAudit>> {
+    async fn solve(
+        &self,
+        executable: &mut Executable,
+        system: &System,
+        rows: Rows,
+    ) -> Result<Vec<ParameterAudit>> {
         self.units.run(executable, rows)?;
         executable.run(self.solution.phases.clone(), rows)?;
         let names = system.wanted.iter().map(|wanted| system.graph.nodes[wanted.node].name.clone());
-        let norms = self.solution.parameters.read(executable)?;
+        let norms = self.solution.parameters.read(executable).await?;
         Ok(names.zip(norms).map(|(name, gradient_norm)| ParameterAudit { name, gradient_norm }).collect())
     }
 
-    fn complete(
+    async fn complete(
         &self,
         audit: &mut Audit,
         (mut executable, store): (Executable, &Store),
@@ -210,10 +227,10 @@ impl Details {
         let full: Vec<f64> = audit.parameters.iter().map(|parameter| parameter.gradient_norm).collect();
         audit.truncation_errors = series::truncation_errors(terms, &full);
 
-        let (fixed, units) = (Fixed::of(graph)?, self.units.read(&mut executable, batch.rows)?);
-        let gradients = self.solution.gradients.read(&mut executable)?;
-        let outputs = self.solution.outputs.read(&mut executable)?;
-        let mismatches = self.solution.mismatches.read(&mut executable)?;
+        let (fixed, units) = (Fixed::of(graph)?, self.units.read(&mut executable, batch.rows).await?);
+        let gradients = self.solution.gradients.read(&mut executable).await?;
+        let outputs = self.solution.outputs.read(&mut executable).await?;
+        let mismatches = self.solution.mismatches.read(&mut executable).await?;
         for (at, (&layer, blocks)) in layers.iter().zip(structure::blocks(graph, layers)).enumerate() {
             let (sources, singular) = (structure::sources(graph, layer), fixed.singular[layer]);
             let own = system
@@ -249,9 +266,13 @@ impl Details {
             audit.findings = findings::all(audit, system, &fixed, &units);
             drop(executable);
             let (first, constraints) = (graph.keeping(&[0]), options.constraints());
-            if let Some(mut probe) = InputProbe::new(&first, store, batch, constraints, audit.device_bytes)? {
-                audit.attributions = Some(probe.attributions()?);
-                largest_found = can_vary(graph).then(|| probe.largest_gain()).transpose()?;
+            if let Some(mut probe) =
+                InputProbe::new(&first, store, batch, constraints, audit.device_bytes).await?
+            {
+                audit.attributions = Some(probe.attributions().await?);
+                if can_vary(graph) {
+                    largest_found = Some(probe.largest_gain().await?);
+                }
             }
         } else {
             audit.findings = vec![findings::not_finite(audit, options, batch)?];

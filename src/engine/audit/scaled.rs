@@ -108,8 +108,8 @@ impl Norms {
     }
 
     /// The norms. One beyond even the range of `f64` is given as that range's end, never as 0 or ∞.
-    pub fn read(&self, executable: &mut Executable) -> Result<Vec<f64>> {
-        let pairs = executable.read(Location::start(self.slot), 2 * self.count.max(1))?;
+    pub async fn read(&self, executable: &mut Executable) -> Result<Vec<f64>> {
+        let pairs = executable.read(Location::start(self.slot), 2 * self.count.max(1)).await?;
         let norm = |&[squares, exponent]: &[f32; 2]| match f64::from(squares).sqrt() {
             root if root.is_normal() => libm::ldexp(root, exponent as i32).clamp(f64::MIN_POSITIVE, f64::MAX),
             root => root,

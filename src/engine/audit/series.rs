@@ -131,26 +131,27 @@ impl Series {
     }
 
     /// The terms for k = 0…d. The last is 0 at every layer, and is measured like the others.
-    pub fn run(
+    pub async fn run(
         &self,
         executable: &mut Executable,
         rows: Rows,
         depth: usize,
         rests: Option<&Norms>,
     ) -> Result<Vec<Term>> {
-        let sweep = |k: usize| {
+        let mut terms = Vec::new();
+        for k in 0..=depth {
             executable.write(self.first, &[f32::from(k == 0)])?;
             // A stretch's last layers have their last term one turn before it is handed on, and zeros follow that.
             let spent = k.saturating_sub(2) / self.levels;
             executable.run(self.start + 2 * spent..self.start + 2 * self.stretches, rows)?;
-            Ok(Term {
-                layers: self.layers.read(executable)?,
-                input: norm(self.input.read(executable)?),
-                parameters: self.parameters.read(executable)?,
-                rests: rests.map_or(Ok(Vec::new()), |rests| rests.read(executable))?,
-            })
-        };
-        (0..=depth).map(sweep).collect()
+            terms.push(Term {
+                layers: self.layers.read(executable).await?,
+                input: norm(self.input.read(executable).await?),
+                parameters: self.parameters.read(executable).await?,
+                rests: if let Some(rests) = rests { rests.read(executable).await? } else { Vec::new() },
+            });
+        }
+        Ok(terms)
     }
 }
 

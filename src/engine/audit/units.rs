@@ -78,19 +78,21 @@ impl Units {
     }
 
     /// `None` for a layer with no activation that can be flat.
-    pub fn read(&self, executable: &mut Executable, rows: usize) -> Result<Vec<Option<Shares>>> {
-        let mut shares = |counts: &Counts| {
+    pub async fn read(&self, executable: &mut Executable, rows: usize) -> Result<Vec<Option<Shares>>> {
+        let mut all = vec![None; self.layers.len()];
+        for (shares, counts) in all.iter_mut().zip(&self.layers) {
+            let Some(counts) = counts else { continue };
             let (live, samples) =
-                (executable.read(counts.location, counts.units)?, counts.samples.for_rows(rows));
+                (executable.read(counts.location, counts.units).await?, counts.samples.for_rows(rows));
             let share = |most: f64| {
                 live.iter().filter(|&&count| f64::from(count) <= most).count() as f64 / counts.units as f64
             };
-            Ok(match counts.saturates {
+            *shares = Some(match counts.saturates {
                 true => Shares { dead: 0.0, saturated: share((1.0 - MOSTLY) * samples as f64), samples },
                 false => Shares { dead: share(0.0), saturated: 0.0, samples },
-            })
-        };
-        self.layers.iter().map(|counts| counts.as_ref().map(&mut shares).transpose()).collect()
+            });
+        }
+        Ok(all)
     }
 }
 

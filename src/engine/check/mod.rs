@@ -7,6 +7,7 @@
 mod reference;
 
 use crate::base::numbers::norm;
+use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Result};
 use crate::engine::solver::Solver;
 use crate::engine::sums::Sums;
@@ -82,28 +83,33 @@ impl Solver {
 
     /// The same for several inputs or outputs.
     pub fn check_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Check> {
-        self.check_batch(self.variants.batch(inputs, targets)?)
+        blocking(self.check_async(inputs, targets))
     }
 
-    pub(super) fn check_batch(&mut self, batch: Batch) -> Result<Check> {
-        let got = self.solve(&batch)?;
-        self.fetch_written_weights()?;
+    /// [`check_named`](Self::check_named) as a future, for [a browser](crate#in-a-browser).
+    pub async fn check_async(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Check> {
+        self.check_batch(self.variants.batch(inputs, targets)?).await
+    }
+
+    pub(super) async fn check_batch(&mut self, batch: Batch) -> Result<Check> {
+        let got = self.solve(&batch).await?;
+        self.fetch_written_weights().await?;
         let (system, mut reference) = (
             &self.variants.current().code.system,
             Reference::new(&self.variants, &batch, [got.halvings, self.noise_step()])?,
         );
         let is_mixed = system.scale.is_some();
         let tolerance = if is_mixed { MIXED_TOLERANCE } else { TOLERANCE };
-        let mut want = reference.run(false)?;
+        let mut want = reference.run(false).await?;
         let check =
             verdict(&measures(system, &batch, [&got, &want.sums, &want.sums]), tolerance, |_, _| false);
         if check.passed && !is_mixed {
             return Ok(check);
         }
         if reference.follow_branches()? {
-            want = reference.run(false)?;
+            want = reference.run(false).await?;
         }
-        let rounded = reference.run(true)?;
+        let rounded = reference.run(true).await?;
         let all = measures(system, &batch, [&got, &want.sums, &rounded.sums]);
         let largest = all[1..].iter().map(|gradient| gradient.size).fold(0.0, f64::max);
         let fits_perfectly =

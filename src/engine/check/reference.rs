@@ -92,7 +92,7 @@ impl<'a> Reference<'a> {
         Some(self.variants.current().code.program.tensors[tensor].label.to_string())
     }
 
-    pub fn run(&mut self, round: bool) -> Result<Outcome> {
+    pub async fn run(&mut self, round: bool) -> Result<Outcome> {
         let (Variant { code: StepProgram { system, program, .. }, executable, .. }, probe) =
             (self.variants.current(), &mut self.probe);
         let by_distance: HashMap<TensorId, Kink> =
@@ -111,7 +111,7 @@ impl<'a> Reference<'a> {
                 for (&choice, &location) in locations.iter() {
                     theirs.insert(
                         choice,
-                        executable.read(location, program.tensors[choice].size.for_rows(rows))?,
+                        executable.read(location, program.tensors[choice].size.for_rows(rows)).await?,
                     );
                 }
             }
@@ -152,7 +152,10 @@ impl<'a> Reference<'a> {
                     }
                 }
             });
-            sums.add(system, program, &piece, |location, len| Ok(self.cpu.read(location, len).to_vec()))?;
+            sums.add(system, program, &piece, async |location, len| {
+                Ok(self.cpu.read(location, len).to_vec())
+            })
+            .await?;
         }
         Ok(Outcome { sums, kinks_followed: followed, samples })
     }

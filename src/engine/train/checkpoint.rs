@@ -14,6 +14,7 @@ use super::update::{COUNTERS, Counter};
 use super::{Optimizer, Trainer};
 use crate::base::file::read_at_most;
 use crate::base::limits::MAX_FILE_BYTES;
+use crate::base::wait::blocking;
 use crate::base::{Array, Error, Result};
 use crate::engine::variants::Variant;
 use crate::graph::NodeId;
@@ -73,17 +74,20 @@ impl Trainer {
             .map(|(kind, state)| (kind, Some(state)))
             .chain([(BEST.to_owned(), None)])
         {
-            for (name, values) in state.map_or(Ok(self.best.clone()), |state| self.read_state(state))? {
+            for (name, values) in
+                state.map_or(Ok(self.best.clone()), |state| blocking(self.read_state(state)))?
+            {
                 values.require_finite(&format!("\"{name}\" ({kind})"))?;
                 let bytes = values.values().iter().flat_map(|value| value.to_le_bytes()).collect();
                 tensors.push((format!("{kind}/{name}"), values.shape().to_vec(), bytes));
             }
         }
         let Variant { code, executable, .. } = self.variants.current_mut();
-        let counters = executable.read(Location::start(code.update.counters), COUNTERS)?;
+        let counters = blocking(executable.read(Location::start(code.update.counters), COUNTERS))?;
         let [steps, updates, skipped] =
             [Counter::Steps, Counter::Updates, Counter::Skipped].map(|which| counters[which as usize] as u32);
-        let halvings = code.system.scale.map(|scale| executable.read(scale.halvings, 1)).transpose()?;
+        let halvings =
+            code.system.scale.map(|scale| blocking(executable.read(scale.halvings, 1))).transpose()?;
         let is_plain =
             tensors.len() == (1 + self.training.moments()) * code.system.trained.len() && halvings.is_none();
         let mut header = Header {

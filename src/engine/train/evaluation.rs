@@ -3,6 +3,7 @@
 use super::Trainer;
 use super::program::State;
 use super::scores::{ClassScore, Comparison};
+use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::overflow;
 use crate::engine::variants::{Key, Variant};
@@ -85,9 +86,14 @@ impl Trainer {
 
     /// The same for several inputs or outputs.
     pub fn evaluate_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Evaluation> {
+        blocking(self.evaluate_async(inputs, targets))
+    }
+
+    /// [`evaluate_named`](Self::evaluate_named) as a future, for [a browser](crate#in-a-browser).
+    pub async fn evaluate_async(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Evaluation> {
         let (rows, size) = (self.model.rows_in(inputs)?, self.variants.options.batch);
         if !self.model.mixes_rows() || self.model.is_indivisible() || rows == size {
-            return self.evaluate_batch(inputs, targets);
+            return self.evaluate_batch(inputs, targets).await;
         }
         let count = rows / size;
         let is_misfit =
@@ -98,18 +104,18 @@ impl Trainer {
                 target.rows()
             )));
         }
-        let part = |number: usize| {
+        let mut parts = Vec::new();
+        for number in 0..count {
             let some = |all: usize| Vec::from_iter(number * all / count..(number + 1) * all / count);
             let targets = targets.iter().map(|(name, all)| Ok((name, all.select_rows(&some(all.rows()))?)));
-            self.evaluate_batch(
-                &self.model.select_rows(inputs, &some(rows))?,
-                &targets.collect::<Result<_>>()?,
-            )
-        };
-        Ok(Evaluation::joined(&(0..count).map(part).collect::<Result<Vec<_>>>()?))
+            let (inputs, targets) =
+                (self.model.select_rows(inputs, &some(rows))?, targets.collect::<Result<_>>()?);
+            parts.push(self.evaluate_batch(&inputs, &targets).await?);
+        }
+        Ok(Evaluation::joined(&parts))
     }
 
-    fn evaluate_batch(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Evaluation> {
+    async fn evaluate_batch(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Evaluation> {
         let batch = self.variants.batch(inputs, targets)?;
         let Variant { code, executable, .. } = self.select(Key::of(&batch), &batch.inputs, batch.rows)?;
         let (ports, inference) = (&code.system.ports, &code.inference);
@@ -117,11 +123,11 @@ impl Trainer {
         for piece in pieces(batch.rows, executable.capacity()) {
             executable.write_all(ports.feed(&batch, &piece))?;
             executable.run(inference.phases.start..inference.phases.end + 1, piece.rows)?;
-            loss += f64::from(executable.read(code.evaluated, 1)?[0]);
+            loss += f64::from(executable.read(code.evaluated, 1).await?[0]);
             for (number, output) in
                 inference.outputs.iter().enumerate().filter(|_| kind != Loss::OutputGradient)
             {
-                let values = executable.read(output.location(), output.len_for(piece.rows.here))?;
+                let values = executable.read(output.location(), output.len_for(piece.rows.here)).await?;
                 let (_, target) = ports.targets[number].part(&batch.targets[number], &piece);
                 comparison.add((kind, ports.forms[number]), (number, &output.dims), &values, target);
             }
@@ -130,7 +136,7 @@ impl Trainer {
             ports.forms.iter().zip(&batch.targets).map(|(&form, target)| ports.criterion.mass(form, target));
         let mass = mass.sum();
         if loss.is_nan() {
-            self.variants.blame_indices(&batch.inputs, batch.rows)?;
+            self.variants.blame_indices(&batch.inputs, batch.rows).await?;
         }
         Ok(Evaluation::new(loss, mass, matches!(kind, Loss::CrossEntropy | Loss::Bce), comparison))
     }
@@ -144,7 +150,7 @@ impl Trainer {
     pub(crate) fn first_non_finite_named(&mut self, inputs: &Arrays) -> Result<Option<String>> {
         let (graph, inputs) = self.variants.graph_for(inputs)?;
         let (rows, mut graph) = (accept_inputs(&graph, &inputs)?, Graph::clone(&graph));
-        for (name, values) in self.read_state(State::Weights)? {
+        for (name, values) in blocking(self.read_state(State::Weights))? {
             if values.require_finite(&name).is_err() {
                 return Ok(Some(name));
             }

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
 use crate::backend::store::Store;
+use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
 use crate::engine::predictor::{Predictor, Shelved};
@@ -152,8 +153,13 @@ impl Trainer {
 
     /// Waits for the queued steps, and reports on them.
     pub fn progress(&mut self) -> Result<Progress> {
+        blocking(self.progress_async())
+    }
+
+    /// [`progress`](Self::progress) as a future, for [a browser](crate#in-a-browser).
+    pub async fn progress_async(&mut self) -> Result<Progress> {
         let Variant { code, executable, .. } = self.variants.current_mut();
-        let counters = executable.read(Location::start(code.update.counters), COUNTERS)?;
+        let counters = executable.read(Location::start(code.update.counters), COUNTERS).await?;
         executable.write(code.counter(Counter::LossSum), &[0.0; 2])?;
         let value = |which: Counter| f64::from(counters[which as usize]);
         Ok(Progress {
@@ -182,9 +188,9 @@ impl Trainer {
         let (rows, goals) =
             (accept_inputs(&graph, &inputs)?, self.variants.options.loss.usual_goals(&graph)?);
         let Variant { code, executable, .. } = self.select(Key::new(graph, goals), &inputs, rows)?;
-        let output = code.inference.run(executable, &inputs, rows)?.swap_remove(0);
+        let output = blocking(code.inference.run(executable, &inputs, rows))?.swap_remove(0);
         if output.values().iter().any(|value| value.is_nan()) {
-            self.variants.blame_indices(&inputs, rows)?;
+            blocking(self.variants.blame_indices(&inputs, rows))?;
         }
         Ok(output)
     }
@@ -230,7 +236,12 @@ impl Trainer {
     /// The model with the present weights and statistics, or with their [average](Training::average). Its file
     /// is for inference, even if the one that it came from was exported for training.
     pub fn model(&mut self) -> Result<Model> {
-        let results = self.read_state(self.results())?;
+        blocking(self.model_async())
+    }
+
+    /// [`model`](Self::model) as a future, for [a browser](crate#in-a-browser).
+    pub async fn model_async(&mut self) -> Result<Model> {
+        let results = self.read_state(self.results()).await?;
         self.model.trained(results)
     }
 
@@ -247,20 +258,20 @@ impl Trainer {
     }
 
     /// Reads one kind of state, by parameter.
-    fn read_state(&mut self, state: State) -> Result<Vec<(String, Array)>> {
+    async fn read_state(&mut self, state: State) -> Result<Vec<(String, Array)>> {
         let Variant { code, executable, .. } = self.variants.current_mut();
         let places =
             code.places(state).into_iter().map(|(node, location)| (&code.system.graph.nodes[node], location));
         let (names, places): (Vec<_>, Vec<_>) =
             places.map(|(node, at)| (node.name.clone(), (at, node.shape.clone()))).unzip();
-        Ok(names.into_iter().zip(executable.read_arrays(&places)?).collect())
+        Ok(names.into_iter().zip(executable.read_arrays(&places).await?).collect())
     }
 }
 
 #[cfg_attr(not(feature = "fit"), allow(dead_code))]
 impl Trainer {
     pub(crate) fn keep_as_best(&mut self) -> Result<()> {
-        self.best = self.read_state(self.results())?;
+        self.best = blocking(self.read_state(self.results()))?;
         Ok(())
     }
 

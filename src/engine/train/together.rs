@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::{Trainer, Training, TrainingProgram};
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
+use crate::base::wait::blocking;
 use crate::base::{Error, Result};
 use crate::engine::options::Options;
 use crate::engine::team::{Team, gather_json};
@@ -165,7 +166,9 @@ impl Trainer {
                     for &(location, len) in &bucket.places {
                         let factor =
                             if code.observed.contains(&(location, len)) { share } else { gradient_share };
-                        executable.read_onto(&mut values, location, len, factor)?;
+                        blocking(executable.read_with(location, len, |own| {
+                            values.extend(own.iter().map(|value| value * factor))
+                        }))?;
                     }
                 }
                 values.resize(bucket.len(), 0.0);

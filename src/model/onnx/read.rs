@@ -19,8 +19,8 @@ pub(crate) fn read_file(path: &Path) -> Result<Bytes> {
     Ok(read_at_most(path, |_| MAX_BYTES as u64)?.into())
 }
 
-/// Decodes a model. Side files are looked for beside `path`.
-pub(crate) fn decode(bytes: Bytes, path: Option<&Path>) -> Result<ModelProto> {
+/// Decodes a model. Side files lie beside `path`, or without one are `given` under their names.
+pub(crate) fn decode(bytes: Bytes, path: Option<&Path>, given: &[(&str, &[u8])]) -> Result<ModelProto> {
     let not_onnx = |why: String| {
         let what = path.map_or("the data".to_owned(), |path| path.display().to_string());
         Error::Format(format!("{what} is not an ONNX model, or is cut off: {why}"))
@@ -33,7 +33,8 @@ pub(crate) fn decode(bytes: Bytes, path: Option<&Path>) -> Result<ModelProto> {
         return Err(not_onnx("it names no operator set".to_owned()));
     }
 
-    let mut side_files = SideFiles { model: path, files: HashMap::new(), bytes_read: 0, bytes_claimed: 0 };
+    let files = given.iter().map(|(name, bytes)| (name.into(), Bytes::copy_from_slice(bytes))).collect();
+    let mut side_files = SideFiles { model: path, files, bytes_read: 0, bytes_claimed: 0 };
     for tensor in external_tensors(&mut model) {
         tensor.raw_data = Some(side_files.data_of(tensor)?);
         tensor.external_data.clear();
@@ -93,12 +94,17 @@ impl SideFiles<'_> {
             entry(tensor, key).map(parse).transpose()
         };
         let location = entry(tensor, "location").ok_or_else(|| refuse("it names no side file".to_owned()))?;
-        let model = self.model.ok_or_else(|| {
-            refuse(format!("it lies in the side file \"{location}\", so load the model by its path"))
-        })?;
-        let path = locate(model, Path::new(location))?.ok_or_else(|| {
-            refuse(format!("its side file \"{location}\" is not a file inside the model's folder"))
-        })?;
+        let path = match self.model {
+            Some(model) => locate(model, Path::new(location))?.ok_or_else(|| {
+                refuse(format!("its side file \"{location}\" is not a file inside the model's folder"))
+            })?,
+            None if self.files.contains_key(Path::new(location)) => location.into(),
+            None => {
+                return Err(refuse(format!(
+                    "it lies in the side file \"{location}\", so load the model by its path, or give that file too"
+                )));
+            }
+        };
         if !self.files.contains_key(&path) {
             let file = read_file(&path)?;
             self.bytes_read += file.len();

@@ -25,6 +25,8 @@ use template::with_prefix;
 /// Workgroups along a dispatch's first axis, at most. Every device allows 65,535.
 pub(crate) const GRID_WIDTH: usize = 1 << 15;
 
+const ENABLE_SUBGROUPS: &str = "enable subgroups;\n";
+
 const MATH: &str = include_str!("../../../../shaders/math.wgsl");
 
 /// A kernel's code, before its tensors have bindings.
@@ -110,6 +112,7 @@ pub(super) fn module(kernels: &[(&Printed, usize, &[usize])], buffers: &[Buffer]
     let matrices = all().any(|kernel| {
         matches!(kernel.method, Method::Product(ProductMethod { sharing: Sharing::Matrices(_), .. }))
     });
+    let subgroups = all().any(|kernel| kernel.shares().1);
     let mut values = Values::default();
     values
         .text("MATRICES", matrices)
@@ -117,10 +120,17 @@ pub(super) fn module(kernels: &[(&Printed, usize, &[usize])], buffers: &[Buffer]
         .count("THREADS", kernels[0].0.method.threads())
         .text("SHARES", quads > 0)
         .count("COMMON_QUADS", quads)
-        .text("SUBGROUPS", all().any(|kernel| kernel.shares().1));
+        .text("SUBGROUPS", subgroups);
     parts.push(values.expand(include_str!("../../../../shaders/dispatch.wgsl")));
-    let enabled = if matrices { "enable wgpu_cooperative_matrix;\n" } else { "" };
-    enabled.to_owned() + &assemble(buffers, words, all().any(|kernel| kernel.needs.math), parts)
+    let module = assemble(buffers, words, all().any(|kernel| kernel.needs.math), parts);
+    let matrices = if matrices { "enable wgpu_cooperative_matrix;\n" } else { "" };
+    [if subgroups { ENABLE_SUBGROUPS } else { "" }, matrices, &module].concat()
+}
+
+/// A module without the first line that the specification asks for, and that naga refuses.
+#[cfg(not(target_family = "wasm"))]
+pub(crate) fn for_naga(module: &str) -> &str {
+    module.strip_prefix(ENABLE_SUBGROUPS).unwrap_or(module)
 }
 
 /// Puts the prelude, with room for `words` offsets, and the functions that they need before the parts.

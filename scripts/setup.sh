@@ -47,15 +47,20 @@ has_linker() {
     command -v cc >/dev/null && [ -e "$(cc -print-file-name=crt1.o)" ]
 }
 
-set_up() {
+set_up_rust() {
     command -v cargo >/dev/null || PATH="${CARGO_HOME:-${HOME:-}/.cargo}/bin:$PATH"
     if ! command -v cargo >/dev/null; then
         echo "cargo was not found. Install Rust first: https://rustup.rs" >&2
         exit 1
     fi
+    has_linker || ! is_debian || install_packages gcc libc6-dev
+}
+
+# Rust, and a driver.
+set_up() {
+    set_up_rust
     is_debian || return 0
     set --
-    has_linker || set -- "$@" gcc libc6-dev
     /sbin/ldconfig -p | grep 'libvulkan\.so\.1 ' >/dev/null || set -- "$@" libvulkan1
     has_driver || set -- "$@" mesa-vulkan-drivers
     [ $# -eq 0 ] || install_packages "$@"
@@ -67,6 +72,28 @@ set_up_python() {
     export PIP_DISABLE_PIP_VERSION_CHECK=1
     python3 -c 'import ensurepip' 2>/dev/null || ! is_debian || install_packages python3 python3-venv
     [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+}
+
+# Puts a Rust that has the standard library for WebAssembly on the path. Where rustup cannot add that, it
+# takes conda-forge's, which pairs it with a compiler of its own.
+set_up_wasm() {
+    own=$PWD/target/rust-wasm
+    [ ! -d "$own" ] || PATH=$own/bin:$PATH
+    [ -d "$(rustc --print target-libdir --target wasm32-unknown-unknown)" ] && return 0
+    rustup target add wasm32-unknown-unknown && return 0
+    if ! command -v micromamba >/dev/null; then
+        echo "Rust's target wasm32-unknown-unknown is missing. Install it with rustup or your package manager." >&2
+        exit 1
+    fi
+    micromamba create --yes --quiet --prefix "$own" --channel conda-forge rust=1.96.0 rust-std-wasm32-unknown-unknown=1.96.0
+    PATH=$own/bin:$PATH
+}
+
+# Chromium, and in web/node_modules what drives it and lints the page.
+set_up_browser() {
+    command -v chromium chromium-browser google-chrome >/dev/null || ! is_debian || install_packages chromium
+    command -v npm >/dev/null || ! is_debian || install_packages nodejs npm
+    [ -d web/node_modules ] || npm ci --prefix web --no-audit --no-fund
 }
 
 # What the feature `mpi` needs to build and to run.

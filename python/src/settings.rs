@@ -1,4 +1,5 @@
 //! Options and a trainer's settings, from the JSON of their keyword arguments. An unknown key is an error.
+//! The package in `web/` compiles this file too.
 
 use nilgrad::{
     Error, Loss, Mode, NormalLoss, Optimizer, Options, ParameterGroup, Result, Schedule, Training,

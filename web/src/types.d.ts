@@ -67,6 +67,9 @@ export interface DeviceInfo {
 
 /** The keys are those of `nilgrad inspect --json`. These are the main ones. */
 export interface Summary {
+  /** The main input and the first output, each with the shape of one row. */
+  input: { name: string; shape: number[] };
+  output: { name: string; shape: number[] };
   inputs: { name: string; element_type: "float" | "integer" | "bool"; declared_shape: string; has_rows: boolean }[];
   /** Each with the shape of one row. */
   outputs: { name: string; shape: number[] }[];

@@ -1,0 +1,162 @@
+// The page, as a visitor uses it.
+
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { test } from "node:test";
+import { gzipSync } from "node:zlib";
+
+import { open, own } from "./browser.js";
+
+/** @import { Page } from "playwright-core" */
+
+/** @param {string} folder @param {string[]} names @returns {[string, Buffer][]} */
+const fixtures = (folder, ...names) => names.map((name) => [name, readFileSync(own(`tests/fixtures/${folder}/${name}`))]);
+const DIGITS = fixtures("cases/digits-mlp-external-data", "model.onnx", "model.onnx.data", "input.npy", "target.npy");
+
+/** Drops files on the page, and waits until it has read them. @param {Page} page @param {[string, Buffer][]} files */
+async function drop(page, files) {
+  await page.locator("#adapter", { hasText: "WebGPU" }).waitFor();
+  const dataTransfer = await page.evaluateHandle((files) => {
+    const transfer = new DataTransfer();
+    for (const { name, bytes } of files) transfer.items.add(new File([new Uint8Array(bytes)], name));
+    return transfer;
+  }, files.map(([name, bytes]) => ({ name, bytes: [...bytes] })));
+  await page.dispatchEvent("#drop", "drop", { dataTransfer });
+  await page.locator("#files", { hasNotText: "Reading…" }).waitFor();
+}
+
+/** Waits for the end of a section's work, and gives its last words. @param {Page} page @param {string} section */
+async function outcome(page, section) {
+  await page.locator(`${section} progress`).waitFor({ state: "hidden" });
+  return page.innerText(`${section} .state p`);
+}
+
+/** @param {Page} page @param {string} loss */
+async function solve(page, loss) {
+  await page.getByLabel("Loss").last().selectOption(loss);
+  await page.getByRole("button", { name: "Solve" }).click();
+  return outcome(page, "#gradients");
+}
+
+/** @param {Page} page @param {string} name */
+async function downloaded(page, name) {
+  const [download] = await Promise.all([page.waitForEvent("download"), page.getByRole("button", { name }).click()]);
+  return readFileSync(await download.path());
+}
+
+/** @param {Page} page */
+async function assertLearns(page) {
+  /** @param {RegExp} step */
+  const lossAt = async (step) => Number((await page.locator("#learning", { hasText: step }).innerText()).split("loss ")[1]);
+  const first = await lossAt(/^Step/);
+  assert.equal(await outcome(page, "#picture"), "Done.");
+  const last = await lossAt(/^Step 300,/);
+  assert.ok(last < first / 10, `the loss went from ${first} to ${last}`);
+  const [want, got] = await page.$$eval("canvas", (canvases) =>
+    canvases.map((canvas) => [...(canvas.getContext("2d")?.getImageData(0, 0, canvas.width, canvas.height).data ?? [])]),
+  );
+  const error = Math.sqrt(want.reduce((sum, level, at) => sum + (level - got[at]) ** 2, 0) / want.length);
+  assert.ok(error < 10, `the drawing is off by ${error} levels`);
+  return `the loss fell from ${first} to ${last}, and the drawing is off by ${error.toFixed(1)} levels of 255`;
+}
+
+test("the wasm file is under 3 MB gzipped", (t) => {
+  const size = gzipSync(readFileSync(own("target/site/pkg/nilgrad_bg.wasm"))).length;
+  t.diagnostic(`${size} bytes`);
+  assert.ok(size < 3e6);
+});
+
+test("the page names the adapter, and learns the picture", async (t) => {
+  const page = await open(t);
+  t.diagnostic(await assertLearns(page));
+  assert.match(await page.innerText("#adapter"), /^WebGPU on .*swiftshader/i);
+});
+
+test("a dropped model is solved, checked, timed, audited and reported", async (t) => {
+  const page = await open(t);
+  await drop(page, DIGITS);
+  assert.match(await page.innerText("#files"), /model\.onnx\.data\s+Weights of the model/);
+  assert.equal(await solve(page, "cross-entropy"), "Done.");
+  assert.match(await page.innerText("#found"), /The loss is 0\.64,/);
+  assert.match(await page.innerText("#check p"), /^Passed\. The GPU's/);
+  assert.match(await page.innerText("#times p"), /\d ms on WebGPU, and [\d.,]+ ms on the CPU path/);
+  assert.ok(await page.frameLocator("iframe").locator("svg").count());
+
+  const layers = await page.locator("#sweeps li").allInnerTexts();
+  for (const [key, layer] of [["Home", layers[1]], ["End", layers[0]]]) {
+    await page.getByRole("slider").press(key);
+    assert.deepEqual(await page.locator("#sweeps .now").allInnerTexts(), [layer]);
+  }
+
+  const files = [await downloaded(page, "Download the gradients"), fixtures("cases/digits-mlp-external-data", "gradients.safetensors")[0][1]];
+  const errors = await page.evaluate(async (files) => {
+    const nilgrad = await import("./pkg/nilgrad.js");
+    await nilgrad.default();
+    const [got, want] = files.map((bytes) => nilgrad.readTensors(new Uint8Array(bytes), "gradients"));
+    return [...got].map(([name, { values }]) => {
+      const right = want.get(name)?.values ?? [];
+      return Math.hypot(...values.map((value, at) => value - right[at])) / Math.hypot(...right);
+    });
+  }, files.map((bytes) => [...bytes]));
+  assert.ok(errors.length === 4 && errors.every((error) => error < 1e-4), String(errors));
+
+  const { adapter, runs } = JSON.parse((await downloaded(page, "Save the report")).toString());
+  assert.equal(adapter.backend, "webgpu");
+  assert.ok(runs.length === 1 && runs[0].check.passed && runs[0].gpu_ms > 0 && runs[0].cpu_ms > 0);
+});
+
+test("a damaged file gets the library's message, and the page goes on", async (t) => {
+  const page = await open(t);
+  const [model, weights, input, target] = DIGITS;
+  /** @param {[string, Buffer]} file @returns {[string, Buffer]} */
+  const cut = ([name, bytes]) => [name, bytes.subarray(0, bytes.length / 2)];
+  await drop(page, [cut(model), cut(input)]);
+  const [ofModel, ofInput] = await page.locator("#files .error").allInnerTexts();
+  assert.match(ofModel, /is not an ONNX model, or is cut off/);
+  assert.match(ofInput, /^input\.npy: .*cut off/);
+  await drop(page, [model, input, target]);
+  assert.match(await page.innerText("#files .error"), /side file "model\.onnx\.data"/);
+  await drop(page, [weights]);
+  assert.match(await solve(page, "mse"), /target.*shape/);
+  assert.equal(await solve(page, "cross-entropy"), "Done.");
+
+  await page.setInputFiles("#own-picture", { name: "me.png", mimeType: "image/png", buffer: model[1] });
+  assert.equal(await outcome(page, "#picture"), "me.png is not a picture that this browser can read");
+});
+
+test("names from a file stay text", async (t) => {
+  const page = await open(t);
+  const [[, model], ...others] = DIGITS;
+  // A name of the same length leaves the file valid.
+  const marked = Buffer.from(model.toString("latin1").replaceAll("0.weight", "<u>w</u>"), "latin1");
+  await drop(page, [["<u>m.onnx", marked], ...others, ["<u>d.csv", Buffer.from("a,b\n1,<u>\n")]]);
+  assert.equal(await solve(page, "cross-entropy"), "Done.");
+  assert.match(await page.innerText("#sweeps"), /<u>w<\/u>/);
+  assert.match(await page.frameLocator("iframe").locator("h1").innerText(), /<u>m\.onnx/);
+  for (const frame of page.frames()) assert.equal(await frame.locator("u").count(), 0);
+});
+
+test("long work shows its progress, and can be stopped", async (t) => {
+  const page = await open(t);
+  await page.locator("#learning", { hasText: "Step" }).waitFor();
+  await page.getByRole("button", { name: "Run the workloads" }).click();
+  assert.equal(await outcome(page, "#picture"), "Stopped.");
+  await page.locator("#report .state", { hasText: "mnist:" }).waitFor();
+  assert.ok(Number(await page.getAttribute("#report progress", "value")) > 0);
+  const [worker] = page.workers();
+  await Promise.all([new Promise((ended) => worker.once("close", ended)), page.getByRole("button", { name: "Stop" }).click()]);
+  assert.equal(await outcome(page, "#report"), "Stopped.");
+  assert.match(await page.innerText("tbody tr"), /^tiny\s+1,024\s+Passed/);
+});
+
+test("without WebGPU it says so, and works on the CPU path, by keyboard and at a phone's width", async (t) => {
+  const page = await open(t, { webgpu: false, width: 360 });
+  await assertLearns(page);
+  assert.match(await page.innerText("#adapter"), /no WebGPU adapter, so the page uses the CPU path/);
+  for (let presses = 0; presses < 5; presses++) await page.keyboard.press("Tab");
+  assert.equal(await page.innerText(":focus"), "Sample: a residual network");
+  await page.keyboard.press("Enter");
+  assert.equal(await outcome(page, "#gradients"), "Done.");
+  assert.match(await page.innerText("#check p"), /^Passed\. The CPU path's/);
+  assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360);
+});

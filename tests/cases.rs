@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use nilgrad::{Array, Device, Model, Options, Schedule, Solver};
+use nilgrad::{Array, Device, Loss, Model, Options, Schedule, Solver, data};
 
 const TOLERANCE: f64 = 1e-4;
 
@@ -113,4 +113,33 @@ fn the_series_gives_pytorchs_gradients() {
 #[test]
 fn two_terms_give_the_paths_that_cross_at_most_one_layer() {
     assert_cases_match(Schedule::Neumann, true);
+}
+
+/// The calls that a page makes, which has no files and cannot block.
+#[test]
+fn bytes_and_futures_give_the_same_gradients() {
+    fn sendable<T>(future: impl Future<Output = T> + Send) -> T {
+        pollster::block_on(future)
+    }
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/cases/digits-mlp-external-data");
+    let bytes = |name: &str| fs::read(folder.join(name)).unwrap();
+    let parse = |bytes: &[u8]| data::parse_arrays(bytes, "data", &data::Notices::new(|_| ())).unwrap();
+    let (onnx, weights) = (bytes("model.onnx"), bytes("model.onnx.data"));
+    let missing = Model::from_onnx_with(&onnx, &[("other.data", &weights)]).err().unwrap();
+    assert!(missing.to_string().contains("side file \"model.onnx.data\""), "{missing}");
+    assert!(Model::from_onnx_with(&onnx, &[("model.onnx.data", &weights[..100])]).is_err());
+
+    let model = Model::from_onnx_with(&onnx, &[("model.onnx.data", &weights)]).unwrap();
+    let [inputs, targets] = ["input.npy", "target.npy"].map(|name| parse(&bytes(name)));
+    let device = pollster::block_on(Device::gpu_async()).unwrap();
+    let mut solver = Solver::new(&device, &model, &Options::new(Loss::CrossEntropy, 64)).unwrap();
+    let got = sendable(solver.gradients_async(&inputs, &targets)).unwrap();
+    assert!(sendable(solver.check_async(&inputs, &targets)).unwrap().passed);
+
+    let saved = parse(&data::to_safetensors(got.iter()).unwrap());
+    let want = read_gradients(&folder.join("gradients.safetensors"));
+    assert_eq!(saved.iter().count(), 4);
+    for (name, gradient) in saved.iter() {
+        assert_close(gradient.values(), &want[name].1, name);
+    }
 }

@@ -1,9 +1,9 @@
 """Gradients, predictions and the audit.
 
 Their further keyword arguments are the library's `Options`: schedule, terms, parameters, last_layers,
-input_gradient, precision, memory_limit, mode, seed, label_smoothing, class_weights, row_weights, normals and
-parameter_gradients; and eikonal, the weight of that loss. With row_weights=True, the targets are a dict
-that has the weights under "row weights".
+input_gradient, precision, memory_limit, mode, seed, label_smoothing, class_weights, row_weights, normals,
+kernels_for and parameter_gradients; and eikonal, the weight of that loss. With row_weights=True, the targets
+are a dict that has the weights under "row weights".
 """
 
 from collections.abc import Mapping

@@ -26,6 +26,7 @@ struct GivenOptions {
     eikonal: Option<f64>,
     normals: Option<bool>,
     parameter_gradients: Option<bool>,
+    kernels_for: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -87,6 +88,7 @@ pub fn options(json: &str) -> Result<Options> {
     options.precision = given.precision.map(|name| name.parse()).transpose()?.unwrap_or_default();
     (options.terms, options.last_layers, options.memory_limit) =
         (given.terms, given.last_layers, given.memory_limit);
+    options.kernels_for = given.kernels_for.map(|name| name.parse()).transpose()?;
     options.parameters = given.parameters.unwrap_or_default();
     options.input_gradient = given.input_gradient.unwrap_or_default();
     options.seed = given.seed.unwrap_or_default();

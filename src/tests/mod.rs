@@ -1,5 +1,6 @@
 //! The engine's tests. Those on the GPU need an adapter, and fail without one.
 
+mod aliases;
 pub(crate) mod allocations;
 mod app;
 mod audit;

@@ -17,13 +17,13 @@ export async function run(name, given, signal, hear) {
   signal?.throwIfAborted();
   const worker = new Worker(new URL("worker/index.js", import.meta.url), { type: "module" });
   try {
-    return await new Promise((resolve, reject) => {
+    return await new Promise((/** @type {(result: never) => void} */ resolve, reject) => {
       signal?.addEventListener("abort", () => reject(signal.reason));
       worker.onerror = (event) => reject(new Error(event.message ?? "the browser did not start a worker"));
       worker.onmessage = ({ data }) => {
         if ("news" in data) hear?.(data.news);
         else if ("error" in data) reject(new Error(data.error));
-        else resolve(data.result);
+        else resolve(/** @type {never} */ (data.result));
       };
       worker.postMessage({ module, name, given });
     });

@@ -37,6 +37,8 @@ export interface Options {
   row_weights?: boolean;
   /** The weight of the eikonal loss. */
   eikonal?: number;
+  /** Uses the kernels of another class of adapter. A browser calls every GPU integrated. */
+  kernels_for?: "discrete" | "integrated" | "software";
 }
 
 /** How gradients become updates. The rules and their defaults are PyTorch's, but that SGD has a momentum of 0.9. */

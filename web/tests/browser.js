@@ -38,7 +38,7 @@ export async function open(test, { path = "", webgpu = true, width = 1100 } = {}
     assert.deepEqual(errors, []);
   });
   const page = await browser.newPage({ viewport: { width, height: 800 } });
-  page.setDefaultTimeout(300_000);
+  page.setDefaultTimeout(180_000);
   page.on("pageerror", (error) => errors.push(error.message));
   page.on("console", (message) => message.type() === "error" && errors.push(message.text()));
   await page.goto(site + path);

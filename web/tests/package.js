@@ -36,8 +36,9 @@ test("each case and model gives PyTorch's gradients", async (t) => {
       // In real models some gradients are 0 but for rounding, as that of a key's bias is.
       const floor = files.has("input.npy") ? 0 : 0.01 * Math.max(...want.map(([, { values }]) => norm(values)));
       const faults = want.length ? [] : ["there is nothing to compare"];
+      // The kernels are those that a visitor with a GPU gets.
       for (const device of [await Device.gpu(), Device.cpu()]) {
-        const solver = new Solver(device, model, { loss, batch: 64 }, inputs, targets);
+        const solver = new Solver(device, model, { loss, batch: 64, kernels_for: "integrated" }, inputs, targets);
         const { gradients } = await solver.gradients(inputs, targets);
         for (const [name, { values }] of want) {
           const got = gradients.get(name)?.values ?? [];
@@ -52,6 +53,26 @@ test("each case and model gives PyTorch's gradients", async (t) => {
     assert.deepEqual(faults, [], folder);
   }
   t.diagnostic(`${folders.length} models`);
+});
+
+test("a trainer with the kernels for a GPU takes the CPU path's steps", async (t) => {
+  const page = await blank(t);
+  const [gpu, cpu] = await page.evaluate(async () => {
+    const { default: init, Device, Model, Trainer } = await import("./pkg/nilgrad.js");
+    await init();
+    const places = { shape: [512, 2], values: new Float32Array(1024).map((_, at) => (at * 0.618) % 1) };
+    const losses = [];
+    for (const device of [await Device.gpu(), Device.cpu()]) {
+      const options = /** @type {const} */ ({ loss: "mse", batch: 256, kernels_for: "integrated" });
+      const trainer = new Trainer(device, Model.field(2, 2, 64), options, { optimizer: "adam", lr: 0.01, sparse: true });
+      await trainer.loadData(places, places);
+      const before = await trainer.evaluate(places, places);
+      for (let step = 0; step < 5; step++) await trainer.stepOnSample(256, step);
+      losses.push([before.loss, (await trainer.evaluate(places, places)).loss].map(Number));
+    }
+    return losses;
+  });
+  assert.ok(cpu[1] < cpu[0] / 2 && Math.abs(gpu[1] / cpu[1] - 1) < 1e-2, `${gpu} against ${cpu}`);
 });
 
 test("the manual's example runs", async (t) => {

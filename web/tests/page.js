@@ -44,13 +44,19 @@ async function downloaded(page, name) {
   return readFileSync(await download.path());
 }
 
+/** Waits for the first step, or an error. @param {Page} page */
+async function learning(page) {
+  const first = page.locator("#picture .error, #adapter.error").or(page.locator("#learning", { hasText: "Step" }));
+  assert.match(await first.innerText(), /^Step/);
+}
+
 /** @param {Page} page */
 async function assertLearns(page) {
-  /** @param {RegExp} step */
-  const lossAt = async (step) => Number((await page.locator("#learning", { hasText: step }).innerText()).split("loss ")[1]);
-  const first = await lossAt(/^Step/);
+  const loss = async () => Number((await page.innerText("#learning")).split("loss ")[1]);
+  await learning(page);
+  const first = await loss();
   assert.equal(await outcome(page, "#picture"), "Done.");
-  const last = await lossAt(/^Step 300,/);
+  const last = await loss();
   assert.ok(last < first / 10, `the loss went from ${first} to ${last}`);
   const [want, got] = await page.$$eval("canvas", (canvases) =>
     canvases.map((canvas) => [...(canvas.getContext("2d")?.getImageData(0, 0, canvas.width, canvas.height).data ?? [])]),
@@ -138,7 +144,7 @@ test("names from a file stay text", async (t) => {
 
 test("long work shows its progress, and can be stopped", async (t) => {
   const page = await open(t);
-  await page.locator("#learning", { hasText: "Step" }).waitFor();
+  await learning(page);
   await page.getByRole("button", { name: "Run the workloads" }).click();
   assert.equal(await outcome(page, "#picture"), "Stopped.");
   await page.locator("#report .state", { hasText: "mnist:" }).waitFor();

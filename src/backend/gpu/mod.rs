@@ -118,6 +118,7 @@ impl Gpu {
             eight_lanes,
             halves,
             matrices,
+            aliases: info.backend != wgpu::Backend::BrowserWebGpu,
             ..Target::plain(self.class)
         }
     }

@@ -28,6 +28,8 @@ type BoundKernel = (usize, usize, Vec<usize>);
 struct Bound {
     bindings: Vec<(Binding, Storage)>,
     written: Vec<usize>,
+    /// The bindings through which single elements are written.
+    narrow: Vec<usize>,
     offsets: Vec<u32>,
 }
 
@@ -39,6 +41,32 @@ impl Bound {
             writable: self.written.contains(&binding.buffer),
         };
         self.bindings.iter().map(buffer).collect()
+    }
+
+    /// Whether it writes a buffer that two bindings share a part of.
+    fn has_aliases(&self) -> bool {
+        let written =
+            || self.bindings.iter().map(|(own, _)| own).filter(|own| self.written.contains(&own.buffer));
+        written().enumerate().any(|(number, own)| written().take(number).any(|other| other.overlaps(own)))
+    }
+
+    /// One binding for scalars and vectors alike. It is of vectors, which can also be read by the element, where
+    /// that helps a tensor and none is written by the element.
+    fn share(&mut self, binding: Binding, storage: Storage, stored: bool) -> usize {
+        let alike =
+            |(own, known): &(Binding, Storage)| *own == binding && known.narrowed() == storage.narrowed();
+        let number = self.bindings.iter().position(alike).unwrap_or_else(|| {
+            self.bindings.push((binding, storage));
+            self.bindings.len() - 1
+        });
+        let (is_narrow, known) = (storage == storage.narrowed(), &mut self.bindings[number].1);
+        if is_narrow && stored {
+            number_in(&mut self.narrow, number);
+            *known = storage;
+        } else if !is_narrow && !self.narrow.contains(&number) {
+            *known = storage;
+        }
+        number
     }
 }
 
@@ -110,7 +138,10 @@ impl<'a> Assembler<'a> {
         bound
             .written
             .extend(stored.then_some(binding.buffer).filter(|buffer| !bound.written.contains(buffer)));
-        number_in(&mut bound.bindings, (binding, storage))
+        match self.plan.target.aliases {
+            true => number_in(&mut bound.bindings, (binding, storage)),
+            false => bound.share(binding, storage, stored),
+        }
     }
 
     /// Where bindings are short, a buffer is not bound a second time as an array of vectors.
@@ -132,7 +163,9 @@ impl<'a> Assembler<'a> {
                 };
                 bindings = step.kernel.bound().zip(layer).map(bind).collect();
             }
-            (bound.bindings.len() <= BINDINGS).then_some((bound, bindings))
+            // One kernel has no aliases, but it may clear the atomics that another adds to.
+            let clashes = !self.plan.target.aliases && !before.bindings.is_empty() && bound.has_aliases();
+            (bound.bindings.len() <= BINDINGS && !clashes).then_some((bound, bindings))
         })
     }
 

@@ -15,6 +15,8 @@ pub(crate) mod peaks;
 pub(crate) mod tiles;
 mod wgsl;
 
+use std::collections::BTreeSet;
+
 use crate::backend::memory::{ALIGNMENT, Slabs};
 use crate::backend::pitch::{self, Pitch};
 use crate::program::{Cycle, Fold, Location, Program, Tensor, TensorId};
@@ -42,6 +44,8 @@ pub(crate) struct Target {
     /// Whether it has f16, and its cooperative matrices for that.
     pub halves: bool,
     pub matrices: Option<tiles::Matrices>,
+    /// Whether a dispatch may bind a buffer that it writes twice, as arrays of two types. Browsers forbid that.
+    pub aliases: bool,
     pub fusion: bool,
     /// Runs each product by the entry of this number in [`tiles::product_candidates`], in place of the
     /// one estimated to be fastest. A product with fewer candidates keeps the estimate's.
@@ -65,6 +69,7 @@ impl Target {
             eight_lanes: false,
             halves: false,
             matrices: None,
+            aliases: true,
             fusion: true,
             candidate: None,
             splitting: None,
@@ -96,6 +101,14 @@ pub(crate) struct Module {
 pub(crate) struct Binding {
     pub buffer: usize,
     pub range: std::ops::Range<usize>,
+}
+
+impl Binding {
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.buffer == other.buffer
+            && self.range.start < other.range.end
+            && other.range.start < self.range.end
+    }
 }
 
 pub(crate) struct Dispatch {
@@ -174,6 +187,17 @@ impl Work {
             }
         }
         uses
+    }
+
+    /// The tensors that it reaches by atomic operations.
+    fn atomics(&self) -> Vec<TensorId> {
+        let Self::Kernels(steps) = self else { return Vec::new() };
+        let mut found = Vec::new();
+        for KernelGroup { kernel, instances, .. } in steps {
+            let place = kernel.bound().position(|local| kernel.tensors[local].atomic.is_some());
+            found.extend(instances.iter().filter_map(|own| Some(own[place?])));
+        }
+        found
     }
 }
 
@@ -320,10 +344,26 @@ fn allocate(
     phases: &[Vec<Work>],
     target: &Target,
 ) -> (Vec<usize>, Vec<Location>) {
-    let touched = |work: &Work| work.uses().into_iter().map(|(tensor, _)| tensor).collect();
-    let uses = Vec::from_iter(phases.iter().map(|works| works.iter().map(touched).collect()));
-    let mut slabs = Slabs::new(target.binding_limit);
-    let places = slabs.lay_out(program, tensors, &uses, |tensor| tensor.words(target.capacity));
+    // Without aliases, a slab holds one type of element: f32, f16, or a scatter's atomics.
+    let mut types = Vec::from_iter(tensors.iter().map(|tensor| usize::from(!target.aliases && tensor.half)));
+    if !target.aliases {
+        phases.iter().flatten().flat_map(Work::atomics).for_each(|tensor| types[tensor] = 2);
+    }
     let slots = program.slots.iter().map(|slot| slot.for_rows(target.capacity).next_multiple_of(4));
-    (slots.chain(slabs.lens).collect(), places)
+    let mut buffers = Vec::from_iter(slots);
+    let mut places = Vec::from_iter(tensors.iter().map(|tensor| tensor.location));
+    for own in BTreeSet::from_iter(types.iter().copied()) {
+        let touched = |work: &Work| {
+            work.uses().into_iter().map(|(tensor, _)| tensor).filter(|&t| types[t] == own).collect()
+        };
+        let uses = Vec::from_iter(phases.iter().map(|works| works.iter().map(touched).collect()));
+        let mut slabs = Slabs::new(target.binding_limit);
+        let found = slabs.lay_out(program, tensors, &uses, |tensor| tensor.words(target.capacity));
+        let earlier = buffers.len() - program.slots.len();
+        for (tensor, place) in found.into_iter().enumerate().filter(|&(tensor, _)| types[tensor] == own) {
+            places[tensor].get_or_insert(Location { slot: place.slot + earlier, ..place });
+        }
+        buffers.extend(slabs.lens);
+    }
+    (buffers, places.into_iter().flatten().collect())
 }

@@ -37,6 +37,15 @@ impl Storage {
         }
     }
 
+    /// The same elements, one by one.
+    pub fn narrowed(self) -> Self {
+        match self {
+            Self::Vectors => Self::Scalars,
+            Self::HalfVectors => Self::Halves,
+            other => other,
+        }
+    }
+
     pub fn is_half(self) -> bool {
         matches!(self, Self::Halves | Self::HalfVectors)
     }

@@ -78,7 +78,7 @@ pub(super) fn expression(linear: &Linear, dims: &[usize], counters: &[LoopCounte
             }
             // The outermost axis needs no remainder, and it is the one that the rows lengthen.
             if place > 0 {
-                term += &format!(" % {len}u");
+                term = remainder(&term, len);
             }
             if stride != 1 {
                 term += &format!(" * {}u", stride as u32);
@@ -90,4 +90,25 @@ pub(super) fn expression(linear: &Linear, dims: &[usize], counters: &[LoopCounte
         terms.push(format!("{}u", linear.offset as u32));
     }
     terms.join(" + ")
+}
+
+/// FXC loses the top bit of `x % 8u * 16u` where it knows that the lower bits are set, as in the last lane of a quad.
+/// It does so for each power of two from 4, and gets the same number right as a difference.
+fn remainder(value: &str, len: usize) -> String {
+    match len > 2 && len.is_power_of_two() {
+        true => format!("({value} - {value} / {len}u * {len}u)"),
+        false => format!("{value} % {len}u"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transposed_address_avoids_the_remainder_that_fxc_gets_wrong() {
+        let linear = Linear { strides: vec![48, 1, 6], offset: 0 };
+        let address = expression(&linear, &[2, 6, 8], &[LoopCounter { axes: &[0, 1, 2], value: "i" }]);
+        assert_eq!(address, "i / 48u * 48u + i / 8u % 6u + (i - i / 8u * 8u) * 6u");
+    }
 }

@@ -38,10 +38,13 @@ const PROBES: [Probe; 6] = [
     Probe { kind: "product", row: &[261], layers: |b, x| dense(b, x, &[200, 131]) },
     Probe {
         kind: "convolution",
-        row: &[3, 9, 9],
+        row: &[3, 8, 8],
         layers: |b, x| {
-            let filters = b.parameter("filters", Array::from_fn([8, 3, 3, 3], |i| (i as f32).sin()));
-            b.op("Conv", &[x, filters], &[])
+            let x = convolved(b, x, 6);
+            let x = b.op("MaxPool", &[x], &[("kernel_shape", [2, 2].into()), ("strides", [2, 2].into())]);
+            let x = convolved(b, x, 8);
+            let x = b.reshape(x, &[0, -1]);
+            dense(b, x, &[10])
         },
     },
     Probe { kind: CHAIN, row: &[16], layers: |b, x| dense(b, x, &[32, 32, 32, 4]) },
@@ -59,6 +62,13 @@ const PROBES: [Probe; 6] = [
 fn scaled(b: &mut Builder, x: Value) -> Value {
     let scale = b.parameter("scale", Array::from_fn([b.shape(x)[1]], |i| (i as f32).cos()));
     b.mul(x, scale)
+}
+
+fn convolved(b: &mut Builder, x: Value, channels: usize) -> Value {
+    let values = Array::from_fn([channels, b.shape(x)[1], 3, 3], |i| (i as f32).powi(2).sin() / 4.0);
+    let filters = b.parameter(&format!("filters{channels}"), values);
+    let x = b.op("Conv", &[x, filters], &[("pads", [1, 1, 1, 1].into())]);
+    b.tanh(x)
 }
 
 fn dense(b: &mut Builder, x: Value, widths: &[usize]) -> Value {

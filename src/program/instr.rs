@@ -125,6 +125,11 @@ impl Instr {
         })
     }
 
+    /// The steps of the whole loop, for estimates. A convolution's can be too many for a size of 32 bits.
+    pub fn steps(&self, rows: usize) -> f64 {
+        self.dims_for(rows).into_iter().map(|len| len as f64).product()
+    }
+
     pub fn tensors_read(&self) -> impl Iterator<Item = TensorId> {
         self.reads.iter().filter_map(|read| read.tensor)
     }

@@ -126,7 +126,7 @@ impl Group {
             widest = widest.max(live).max(member.touched / count);
             live -= dying.iter().map(|&number| width(inner[number])).sum::<usize>();
         }
-        let cycles: usize = members.iter().map(|member| member.cycles).sum();
+        let cycles = members.iter().map(|member| member.cycles).fold(0, usize::saturating_add);
         let efficient = members.iter().map(|member| member.efficient_height(lines)).max().unwrap_or(1);
         let height = round_down((CACHED / widest).max(efficient)).min(count);
         let least = (TASK.saturating_mul(count) / cycles.max(1)).max(efficient / 4).clamp(1, height);

@@ -156,7 +156,7 @@ impl Scheduler {
             }
             written.extend(job.writes.iter().copied());
             let wave = waves.last_mut().expect("one was added");
-            (wave.cycles, open) = (wave.cycles + job.cycles, small);
+            (wave.cycles, open) = (wave.cycles.saturating_add(job.cycles), small);
             wave.jobs.push(job);
         }
         waves
@@ -219,7 +219,7 @@ impl Scheduler {
             let (count, touched, cycles) = (
                 lines.for_rows(self.capacity),
                 open.touched.max(member.touched),
-                open.cycles + member.cycles,
+                open.cycles.saturating_add(member.cycles),
             );
             let mut held = open.held;
             if let Runner::Product { product, shares_b: true } = &member.runner {
@@ -242,13 +242,13 @@ impl Scheduler {
     /// `instr` as a member that is cut this way, with the most lines that it allows. `None` if it runs better alone.
     fn member(&self, instr: &Instr, runner: &Runner, cut: Cut) -> Option<(Member, Size)> {
         let (side, capacity) = (instr.side(cut), self.capacity);
-        let steps = instr.extent(0..instr.dims.len()).for_rows(capacity);
+        let steps = instr.steps(capacity) as usize;
         let moves = instr.reads.iter().filter(|read| side.is_empty() || read.varies_with(side.start));
         let touched = moves.filter_map(|read| Some(self.len(read.tensor?).min(steps))).sum::<usize>()
             + if cut == Cut::Results { self.len(instr.out) } else { 0 };
         let member = |runner, cycles| Member { instr: instr.clone(), runner, cut, touched, cycles };
         let Runner::Product { product, .. } = runner else {
-            let cycles = 100 + steps / 8 * instr.formula.steps.len();
+            let cycles = (steps / 8).saturating_mul(instr.formula.steps.len()).saturating_add(100);
             return Some((member(runner.clone(), cycles), instr.extent(side)));
         };
         let sides = if cut == Cut::Terms { vec![&product.k] } else { vec![&product.m, &product.g] };
@@ -289,7 +289,7 @@ impl Scheduler {
     fn add_alone(&mut self, instr: Instr) {
         let (tensors, len) = ((instr.tensors_read().collect(), vec![instr.out]), self.len(instr.out));
         if let Some(scatter) = Scatter::of(&instr, self.capacity) {
-            let cycles = 4 * instr.extent(0..instr.dims.len()).for_rows(self.capacity) + len / 8;
+            let cycles = (4.0 * instr.steps(self.capacity) + (len / 8) as f64) as usize;
             return self.add(0, JobKind::Scatter(instr, scatter), tensors, cycles);
         }
         let Runner::Product { product, .. } = self.runner(&instr) else {

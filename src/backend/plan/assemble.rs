@@ -249,7 +249,7 @@ impl<'a> Assembler<'a> {
     }
 
     fn flops(&self, head: &Instr) -> f64 {
-        2.0 * head.extent(0..head.dims.len()).for_rows(self.plan.target.capacity) as f64
+        2.0 * head.steps(self.plan.target.capacity)
     }
 
     fn bytes(&self, tensor: TensorId) -> usize {

@@ -134,18 +134,18 @@ fn inline(program: &Program, instrs: &[&Instr], phases: &[usize], room: Room, en
 
     let mut trees: Vec<Tree> = Vec::new();
     for (number, instr) in instrs.iter().enumerate() {
-        let steps = instr.extent(0..instr.dims.len());
         let mut tree = Tree { instrs: vec![number], leaves: Vec::new() };
         let multiplies = Contraction::of(instr).or_else(|| Contraction::of_rows(instr)).is_some();
         for (place, read) in instr.reads.iter().enumerate() {
             let Some(tensor) = read.tensor else { continue };
             let size = program.tensors[tensor].size;
-            let in_order = !instr.folds() && size == steps && read.is_in_order(&instr.dims);
+            let in_order =
+                !instr.folds() && size == instr.extent(0..instr.kept) && read.is_in_order(&instr.dims);
             let inlined = writer[tensor].filter(|&source| {
                 // A kink's choice is a comparison, cheaper to repeat than to store.
                 let once = uses[tensor] == 1
-                    && steps.len <= size.len
-                    && steps.batched == size.batched
+                    && instr.steps(1) <= size.len as f64
+                    && instr.rows_axis.is_some() == size.batched
                     && phases[source] == phases[number];
                 let still_to_read = instr.reads.len() - place - 1;
                 enabled

@@ -130,10 +130,9 @@ impl ProductMethod {
                 // A large tile hides waiting by itself, and so needs fewer invocations.
                 let busy = class.busy() / if area > 16 { 4 } else { 2 };
                 // The chunks are added in a dispatch that a weight's gradient shares, and other results wait for.
-                let joining = 30 * sizes[..3].iter().product::<usize>() * split.count
-                    + if can_wait { 0 } else { 400 * class.busy() };
-                invocations.max(busy) as f64 * each as f64
-                    + if split.count > 1 { joining as f64 } else { 0.0 }
+                let joining = 30.0 * sizes[..3].iter().product::<usize>() as f64 * split.count as f64
+                    + if can_wait { 0.0 } else { 400.0 * class.busy() as f64 };
+                invocations.max(busy) as f64 * each as f64 + if split.count > 1 { joining } else { 0.0 }
             }
             // A software adapter takes a second to compile a large tile. That is spread over some
             // thousand steps, so that small products get small tiles and start at once.

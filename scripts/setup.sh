@@ -91,7 +91,8 @@ set_up_wasm() {
 
 # Chromium, and in web/node_modules what drives it and lints the page.
 set_up_browser() {
-    command -v chromium chromium-browser google-chrome >/dev/null || ! is_debian || install_packages chromium
+    { command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null ||
+        ! is_debian || install_packages chromium
     command -v npm >/dev/null || ! is_debian || install_packages nodejs npm
     [ -d web/node_modules ] || npm ci --prefix web --no-audit --no-fund
 }

@@ -31,9 +31,9 @@
 //! # In a browser
 //!
 //! The library builds for `wasm32-unknown-unknown` without the feature `cli`, and runs on WebGPU. A page cannot
-//! wait for its GPU, so the calls that read results have a second form, whose name ends in `_async`. There the
-//! blocking forms serve only the CPU path, and on a GPU return an error. Elsewhere the futures work too, and block
-//! while the device does.
+//! wait for its GPU, so gradients, the check, the audit, prediction and training have calls whose names end in `_async`.
+//! There a blocking call that reads a result serves only the CPU path, and on a GPU returns an error. Elsewhere the
+//! futures work too, and block while the device does.
 
 mod backend;
 mod base;

@@ -13,11 +13,13 @@ export class Batch {
   /** @type {File[]} */
   #files = [];
   #isSample = false;
+  /** What the visitor has chosen for each field of an array, by its title. @type {Map<string, string>} */
+  #picked = new Map();
   #reading = new AbortController();
   #form = find("#batch", HTMLFormElement);
   #list = find("#files", HTMLElement);
 
-  /** @param {() => void} onChange Is called when the visitor has changed the files. */
+  /** @param {() => void} onChange Is called when the visitor has changed the files or a choice. */
   constructor(onChange) {
     /** @param {File[]} files */
     this.change = (files) => {
@@ -32,6 +34,7 @@ export class Batch {
       this.change([...(this.#isSample ? [] : this.#files.filter(stays)), ...files]);
     };
     onFiles("#own-files", add);
+    this.#form.onchange = onChange;
     // A drop anywhere counts, since the browser would otherwise leave the page for the file.
     const zone = find("#drop", HTMLElement);
     document.ondragleave = () => zone.classList.remove("over");
@@ -52,6 +55,8 @@ export class Batch {
   async takeSample(files) {
     this.#isSample = true;
     await this.#read(files);
+    // The visitor's own files may have come meanwhile.
+    if (!this.#isSample) return;
     this.#select("loss").value = "cross-entropy";
     this.#select("schedule").value = "neumann";
   }
@@ -87,9 +92,12 @@ export class Batch {
   async #read(files) {
     this.#reading.abort();
     const { signal } = (this.#reading = new AbortController());
-    // The loss of one model says nothing about the next.
+    // The choices for one model say nothing about the next.
     const models = files.filter(isModel);
-    if (!this.#files.includes(models[0])) this.#form.reset();
+    if (!this.#files.includes(models[0])) {
+      this.#form.reset();
+      this.#picked.clear();
+    }
     this.#files = files;
     this.#form.hidden = true;
     this.#showFiles(() => ({ about: "Reading…" }));
@@ -138,6 +146,9 @@ export class Batch {
         return name === port || (usual && usual.test(name));
       });
       if (fitting.length === 1) select.value = JSON.stringify(fitting[0].place);
+      const picked = [...select.options].find(({ value }) => value === this.#picked.get(title));
+      if (picked) picked.selected = true;
+      select.onchange = () => this.#picked.set(title, select.value);
       return make("label", {}, title, select);
     };
     const { inputs, outputs } = summary;

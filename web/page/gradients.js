@@ -6,11 +6,8 @@ import { run } from "./job.js";
 import { showSweeps } from "./sweeps.js";
 import { Task } from "./task.js";
 
-/**
- * @param {import("./worker/device.js").Adapter} adapter
- * @param {import("./report.js").Keep} keep
- */
-export function setUpGradients(adapter, keep) {
+/** @param {import("./report.js").Keep} keep */
+export function setUpGradients(keep) {
   const task = new Task("#gradients", () => batch.isComplete() && start());
   const batch = new Batch(() => {
     task.stop();
@@ -27,7 +24,7 @@ export function setUpGradients(adapter, keep) {
       await run("solve", batch.chosen(), signal, (news) => {
         if (news.stage) task.show(news.stage, news.share);
         if (news.run) keep(news.run);
-        show(news, adapter.backend === "cpu" ? "The CPU path's" : "The GPU's");
+        show(news);
       });
     });
 
@@ -46,8 +43,8 @@ function reveal(part, text, tone) {
   if (text) say(find(`${part} p`, HTMLElement), text, tone);
 }
 
-/** @param {import("./worker/solve.js").News} news @param {string} whose */
-function show({ found, inspection, run, audit }, whose) {
+/** @param {import("./worker/solve.js").News} news */
+function show({ found, inspection, run, audit }) {
   if (found) {
     reveal("#found", `The loss is ${figure(found.loss)}, and ${counted(found.count, "tensor")} got a gradient.`);
     find("#found button", HTMLElement).onclick = () => download("gradients.safetensors", found.file);
@@ -58,6 +55,7 @@ function show({ found, inspection, run, audit }, whose) {
   }
   if (run?.check) {
     const { passed, worst_tensor, relative_error, tolerance, lost_at } = run.check;
+    const whose = run.backend === "cpu" ? "The CPU path's" : "The GPU's";
     const verdict = passed ? `Passed. ${whose} gradients agree with` : `Failed. ${whose} gradients differ from`;
     const worst = `The worst is ${worst_tensor}, with a relative error of ${figure(relative_error)}; ${figure(tolerance)} is allowed.`;
     const cause = lost_at ? ` Rounding in f32 explains it: the digits are lost at ${lost_at}.` : "";

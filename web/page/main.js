@@ -7,15 +7,16 @@ import { setUpPicture } from "./picture.js";
 import { setUpReport } from "./report.js";
 
 const line = find("#adapter", HTMLElement);
+const adapter = run("adapter", undefined);
+// The controls work while the library is still on its way.
+setUpGradients(setUpReport(adapter));
+setUpPicture(adapter);
 try {
-  const adapter = await run("adapter", undefined);
-  const kind = adapter.class === "software" ? ", which is software and no GPU" : "";
-  line.textContent =
-    adapter.backend === "cpu"
-      ? `This browser offers no WebGPU adapter, so the page uses the CPU path.${isSecureContext ? "" : " WebGPU needs https or localhost."}`
-      : `WebGPU on ${adapter.name}${kind}.`;
-  setUpGradients(adapter, setUpReport(adapter));
-  setUpPicture(adapter);
+  const { name, info, error } = await adapter;
+  const hint = isSecureContext ? "" : " WebGPU needs https or localhost.";
+  if (!info) say(line, `WebGPU on ${name} did not open: ${error}. Please save the report below, and send it in.`, "error");
+  else if (info.backend === "cpu") say(line, `This browser offers no WebGPU adapter, so the page uses the CPU path.${hint}`);
+  else say(line, `WebGPU on ${name}${info.class === "software" ? ", which is software and no GPU" : ""}.`);
 } catch (error) {
   say(line, `nilgrad could not start: ${messageOf(error)}`, "error");
 }

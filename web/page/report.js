@@ -1,6 +1,6 @@
 // The list of all runs, the workloads that add to it, and the report that saves it.
 
-import { download, figure, find, make } from "./dom.js";
+import { download, figure, find, make, messageOf } from "./dom.js";
 import { run } from "./job.js";
 import { Task } from "./task.js";
 
@@ -8,7 +8,7 @@ import { Task } from "./task.js";
 /** @typedef {(run: Run) => void} Keep Adds a run to the report, or brings it up to date. */
 
 /**
- * @param {import("./worker/device.js").Adapter} adapter
+ * @param {Promise<import("./worker/device.js").Adapter>} adapter
  * @returns {Keep}
  */
 export function setUpReport(adapter) {
@@ -30,8 +30,8 @@ export function setUpReport(adapter) {
       }),
     ),
   );
-  find("#save-report", HTMLElement).onclick = () => {
-    const report = { version: 1, browser: navigator.userAgent, adapter, runs: [...runs.values()] };
+  find("#save-report", HTMLElement).onclick = async () => {
+    const report = { version: 1, browser: navigator.userAgent, adapter: await adapter.catch(messageOf), runs: [...runs.values()] };
     download("nilgrad-report.json", `${JSON.stringify(report, null, 2)}\n`);
   };
   return keep;

@@ -31,6 +31,11 @@ pub fn arrays_of(given: &JsValue) -> Result<Arrays> {
     map.keys().into_iter().map(entry).collect()
 }
 
+/// From the `Data` of the inputs and of the targets.
+pub fn batch_of(inputs: &JsValue, targets: &JsValue) -> Result<(Arrays, Arrays)> {
+    Ok((arrays_of(inputs)?, arrays_of(targets)?))
+}
+
 /// To `Tensors`.
 pub fn tensors<'a>(arrays: impl Iterator<Item = (&'a str, &'a Array)>) -> Result<JsValue> {
     let map = Map::new();

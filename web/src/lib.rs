@@ -1,6 +1,4 @@
 //! nilgrad for JavaScript. Each call converts its arguments, and makes one call into the library.
-//!
-//! An object that holds a device's state takes its calls one by one, in the order in which they were made.
 
 mod arrays;
 mod model;
@@ -9,6 +7,7 @@ mod model;
 mod settings;
 mod solver;
 mod trainer;
+mod turns;
 
 use js_sys::{JSON, JsString, Object, Reflect};
 use wasm_bindgen::prelude::*;

@@ -71,14 +71,17 @@ impl Model {
         tensors(self.0.parameters())
     }
 
-    /// The sweeps that a solver would run for inputs like these. It needs no device.
+    /// The sweeps that a solver would run, for inputs like these if there are any. It needs no device.
     #[wasm_bindgen(unchecked_return_type = "Inspection")]
     pub fn inspect(
         &self,
         #[wasm_bindgen(unchecked_param_type = "Options")] options: &JsValue,
-        #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue,
+        #[wasm_bindgen(unchecked_optional_param_type = "Data")] inputs: &JsValue,
     ) -> Result<JsValue> {
-        let model = self.0.bound_to(&arrays_of(inputs)?).map_err(thrown)?;
+        let model = match inputs.is_undefined() {
+            true => self.0.clone(),
+            false => self.0.bound_to(&arrays_of(inputs)?).map_err(thrown)?,
+        };
         plain(&Inspection::new(&model, &options_of(options)?).map_err(thrown)?)
     }
 }

@@ -75,6 +75,72 @@ test("a trainer with the kernels for a GPU takes the CPU path's steps", async (t
   assert.ok(cpu[1] < cpu[0] / 2 && Math.abs(gpu[1] / cpu[1] - 1) < 1e-2, `${gpu} against ${cpu}`);
 });
 
+test("a call has copied its arrays when it returns", async (t) => {
+  const page = await blank(t);
+  const [awaited, queued] = await page.evaluate(async () => {
+    const { default: init, Device, Model, Solver } = await import("./pkg/nilgrad.js");
+    await init();
+    const solver = new Solver(await Device.gpu(), Model.fromRecipe("mlp:4,inputs=1,outputs=1"), { loss: "mse", batch: 1 });
+    const row = { shape: [1, 1], values: new Float32Array(1) };
+    /** @param {number} value */
+    const loss = async (value) => (await solver.gradients({ ...row, values: row.values.fill(value) }, row)).loss;
+    return [[await loss(1), await loss(2)], await Promise.all([loss(1), loss(2)])];
+  });
+  assert.notEqual(awaited[0], awaited[1]);
+  assert.deepEqual(queued, awaited);
+});
+
+test("a compiler that fails gives an error, and the next device works", async (t) => {
+  const page = await blank(t);
+  const [failed, next] = await page.evaluate(async () => {
+    const { default: init, Device, Model, Solver } = await import("./pkg/nilgrad.js");
+    await init();
+    const row = { shape: [1, 1], values: new Float32Array(1) };
+    const check = async () =>
+      new Solver(await Device.gpu(), Model.fromRecipe("mlp:4,inputs=1,outputs=1"), { loss: "mse", batch: 1 }).check(row, row);
+    // As a browser has it: an internal error and no other, and a pipeline that is invalid.
+    const { createComputePipeline, pushErrorScope, popErrorScope } = GPUDevice.prototype;
+    /** @type {string[]} */
+    const filters = [];
+    GPUDevice.prototype.createComputePipeline = function (/** @type {GPUComputePipelineDescriptor} */ { layout, compute }) {
+      pushErrorScope.call(this, "validation");
+      const invalid = createComputePipeline.call(this, { layout, compute: { ...compute, entryPoint: "none" } });
+      popErrorScope.call(this);
+      return invalid;
+    };
+    GPUDevice.prototype.pushErrorScope = function (/** @type {GPUErrorFilter} */ filter) {
+      filters.push(filter);
+      return pushErrorScope.call(this, filter);
+    };
+    GPUDevice.prototype.popErrorScope = function () {
+      const answer = popErrorScope.call(this);
+      return filters.pop() === "internal" ? Promise.resolve(new GPUInternalError("the compiler failed")) : answer;
+    };
+    const failed = await check().then(JSON.stringify, String);
+    Object.assign(GPUDevice.prototype, { createComputePipeline, pushErrorScope, popErrorScope });
+    return [failed, JSON.stringify(await check())];
+  });
+  assert.match(failed, /Invalid ComputePipeline/);
+  assert.match(next, /"passed":true/);
+});
+
+test("products of more steps than 32 bits can count are planned", async (t) => {
+  const page = await blank(t);
+  const depths = await page.evaluate(async () => {
+    const { default: init, Device, Model, Solver } = await import("./pkg/nilgrad.js");
+    await init();
+    const dense = Model.fromRecipe("mlp:2048,2048,inputs=2048,outputs=2048");
+    const images = Model.fromRecipe("cnn:1024,1024,outputs=2");
+    new Solver(Device.cpu(), dense, { batch: 8192 }).free();
+    new Solver(Device.cpu(), images, { batch: 1 }).free();
+    return /** @type {const} */ (["discrete", "integrated", "software"]).flatMap((kernels_for) => [
+      dense.inspect({ batch: 1 << 17, kernels_for }).layers.length,
+      images.inspect({ batch: 2, kernels_for }).layers.length,
+    ]);
+  });
+  assert.deepEqual(depths, Array(6).fill(3));
+});
+
 test("the manual's example runs", async (t) => {
   const example = /```js\n(.*?)```/s.exec(readFileSync(own("docs/browser.md"), "utf8"))?.[1];
   const page = await blank(t);

@@ -15,7 +15,6 @@ const DIGITS = fixtures("cases/digits-mlp-external-data", "model.onnx", "model.o
 
 /** Drops files on the page, and waits until it has read them. @param {Page} page @param {[string, Buffer][]} files */
 async function drop(page, files) {
-  await page.locator("#adapter", { hasText: "WebGPU" }).waitFor();
   const dataTransfer = await page.evaluateHandle((files) => {
     const transfer = new DataTransfer();
     for (const { name, bytes } of files) transfer.items.add(new File([new Uint8Array(bytes)], name));
@@ -107,7 +106,7 @@ test("a dropped model is solved, checked, timed, audited and reported", async (t
   assert.ok(errors.length === 4 && errors.every((error) => error < 1e-4), String(errors));
 
   const { adapter, runs } = JSON.parse((await downloaded(page, "Save the report")).toString());
-  assert.equal(adapter.backend, "webgpu");
+  assert.equal(adapter.info.backend, "webgpu");
   assert.ok(runs.length === 1 && runs[0].check.passed && runs[0].gpu_ms > 0 && runs[0].cpu_ms > 0);
 });
 
@@ -130,14 +129,37 @@ test("a damaged file gets the library's message, and the page goes on", async (t
   assert.equal(await outcome(page, "#picture"), "me.png is not a picture that this browser can read");
 });
 
+test("a choice of an array outlasts further files, and another choice takes the results away", async (t) => {
+  const page = await open(t, { webgpu: false });
+  const [model, weights, input, target] = DIGITS;
+  await drop(page, [model, weights, ["pixels.npy", input[1]]]);
+  await page.getByLabel(/^Input/).selectOption({ index: 1 });
+  await drop(page, [target, ["x.npy", target[1]]]);
+  assert.equal(await solve(page, "cross-entropy"), "Done.");
+  await page.getByLabel("Loss").last().selectOption("mse");
+  assert.ok(await page.isHidden("#check"));
+});
+
+test("an adapter that does not open is named in the report, with its error", async (t) => {
+  const page = await open(t, { path: "style.css" });
+  await page.context().route("**/worker/device.js", async (route) => {
+    const refusal = "GPUAdapter.prototype.requestDevice = () => Promise.reject(new Error('not today'));";
+    await route.fulfill({ contentType: "text/javascript", body: readFileSync(own("web/page/worker/device.js")) + refusal });
+  });
+  await page.goto(new URL(".", page.url()).href);
+  assert.match(await page.innerText("#adapter.error"), /swiftshader.* did not open: .*not today/is);
+  const { adapter } = JSON.parse((await downloaded(page, "Save the report")).toString());
+  assert.match(`${adapter.name} ${adapter.error}`, /swiftshader.*not today/is);
+});
+
 test("names from a file stay text", async (t) => {
   const page = await open(t);
   const [[, model], ...others] = DIGITS;
   // A name of the same length leaves the file valid.
-  const marked = Buffer.from(model.toString("latin1").replaceAll("0.weight", "<u>w</u>"), "latin1");
+  const marked = Buffer.from(model.toString("latin1").replaceAll("node_linear_1", "<u>linear</u>"), "latin1");
   await drop(page, [["<u>m.onnx", marked], ...others, ["<u>d.csv", Buffer.from("a,b\n1,<u>\n")]]);
   assert.equal(await solve(page, "cross-entropy"), "Done.");
-  assert.match(await page.innerText("#sweeps"), /<u>w<\/u>/);
+  assert.match(await page.innerText("#sweeps"), /<u>linear<\/u>/);
   assert.match(await page.frameLocator("iframe").locator("h1").innerText(), /<u>m\.onnx/);
   for (const frame of page.frames()) assert.equal(await frame.locator("u").count(), 0);
 });

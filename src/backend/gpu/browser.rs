@@ -41,9 +41,12 @@ pub(super) fn when_answered(then: impl FnOnce() + 'static) {
 impl Gpu {
     /// Runs `work`, and puts whatever the browser later objects to in `fault`.
     pub(super) fn guarded<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
-        let scopes = self.open_scopes();
+        let [internal, validation, memory] = self.open_scopes();
         let value = work();
-        let answers = Vec::from_iter(scopes.into_iter().rev().map(wgpu::ErrorScopeGuard::pop));
+        // wgpu panics on reading an internal error, which a browser raises when its compiler fails. So that scope
+        // is left unread. The pipeline is then invalid, and its first use is an error of validation.
+        let answers = [memory.pop(), validation.pop()];
+        drop(internal);
         let (earlier, fault) = (answered(), self.fault.clone());
         ANSWERED.set(future_to_promise(async move {
             earlier.await?;

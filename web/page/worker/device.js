@@ -1,20 +1,27 @@
 // The device that the page works on.
 
+import { messageOf } from "../dom.js";
 import { Device } from "../pkg/nilgrad.js";
 
-/** @typedef {Awaited<ReturnType<typeof adapter>>} Adapter */
+/** @import { DeviceInfo } from "../pkg/nilgrad.js" */
+/** @typedef {{ name: string, is_hardware: boolean, info?: DeviceInfo, error?: string }} Adapter */
 
 const offered = async () => navigator.gpu?.requestAdapter({ powerPreference: "high-performance" });
 
 /** An adapter that is there and fails to open is an error, and no reason to use the CPU path. */
 export const open = async () => ((await offered()) ? Device.gpu() : Device.cpu());
 
+/** @returns {Promise<Adapter>} */
 export async function adapter() {
-  const { info } = await open();
   const { vendor, architecture, description } = (await offered())?.info ?? {};
-  const name = description || [vendor, architecture].filter(Boolean).join(" ") || info.name;
-  return { ...info, name, is_hardware: isHardware(info) };
+  const name = description || [vendor, architecture].filter(Boolean).join(" ");
+  try {
+    const { info } = await open();
+    return { name: name || info.name, is_hardware: isHardware(info), info };
+  } catch (error) {
+    return { name: name || "this adapter", is_hardware: false, error: messageOf(error) };
+  }
 }
 
-/** @param {import("../pkg/nilgrad.js").DeviceInfo} info */
+/** @param {DeviceInfo} info */
 export const isHardware = (info) => info.backend !== "cpu" && info.class !== "software";

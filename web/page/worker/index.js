@@ -21,7 +21,11 @@ addEventListener("error", (event) => fail(event.error));
 addEventListener("unhandledrejection", (event) => fail(event.reason));
 
 addEventListener("message", async ({ data: { module, name, given } }) => {
-  await init({ module_or_path: module });
-  const job = JOBS[/** @type {keyof typeof JOBS} */ (name)];
-  postMessage({ result: await job(/** @type {never} */ (given), (/** @type {unknown} */ news) => postMessage({ news })) });
+  try {
+    await init({ module_or_path: module });
+    const job = JOBS[/** @type {keyof typeof JOBS} */ (name)];
+    postMessage({ result: await job(/** @type {never} */ (given), (/** @type {unknown} */ news) => postMessage({ news })) });
+  } catch (error) {
+    fail(error);
+  }
 });

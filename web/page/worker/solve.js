@@ -13,6 +13,7 @@ import { filled } from "./tensors.js";
  * @property {number} began In milliseconds since 1970.
  * @property {string} model
  * @property {number} rows
+ * @property {string} backend
  * @property {number} [first_gradient_ms] With planning and compiling.
  * @property {Check} [check]
  * @property {number} [gpu_ms]
@@ -77,7 +78,7 @@ export async function workloads(_, tell) {
  */
 async function measure(device, { name, model, options, inputs, targets }, tell, take) {
   /** @type {Run} */
-  const run = { began: Date.now(), model: name, rows: options.batch };
+  const run = { began: Date.now(), model: name, rows: options.batch, backend: device.info.backend };
   /** @type {Solver | undefined} */
   let solver;
   try {
@@ -89,7 +90,7 @@ async function measure(device, { name, model, options, inputs, targets }, tell, 
 
     tell({ stage: "Checking against the CPU path in f64…", share: 0.2 });
     run.check = await solver.check(inputs, targets);
-    if (device.info.backend !== "cpu") {
+    if (run.backend !== "cpu") {
       tell({ stage: "Timing WebGPU…", share: 0.4, run });
       run.gpu_ms = await stepTime(solver);
       solver.free();

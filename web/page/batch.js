@@ -154,10 +154,10 @@ export class Batch {
     const { inputs, outputs } = summary;
     find("#ports", HTMLElement).replaceChildren(
       ...inputs.map(({ name, declared_shape }) =>
-        field("input", name, `Input ${name} ${declared_shape}`, inputs.length === 1 && /^(x|inputs?)$/i),
+        field("input", name, `Input "${name}" ${declared_shape}`, inputs.length === 1 && /^(x|inputs?)$/i),
       ),
       ...outputs.map(({ name }) =>
-        field("target", name, `Target for ${name}`, outputs.length === 1 && /^(y|targets?|labels?)$/i),
+        field("target", name, `Target for "${name}"`, outputs.length === 1 && /^(y|targets?|labels?)$/i),
       ),
     );
     this.#form.hidden = false;

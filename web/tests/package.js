@@ -141,6 +141,45 @@ test("products of more steps than 32 bits can count are planned", async (t) => {
   assert.deepEqual(depths, Array(6).fill(3));
 });
 
+test("rows that are long, or merged with a dynamic batch, get the right gradient", async (t) => {
+  /** A field of protobuf. @param {number} number @param {(number[] | string)[]} parts */
+  const field = (number, ...parts) => {
+    const bytes = parts.flatMap((part) => [...Buffer.from(part)]);
+    return [8 * number + 2, (bytes.length & 127) | 128, bytes.length >> 7, ...bytes];
+  };
+  /** @param {string} type @param {string[]} inputs @param {string} output */
+  const node = (type, inputs, output) => field(1, ...inputs.map((name) => field(1, name)), field(2, output), field(4, type));
+  /** A vector of that ONNX type. @param {string} name @param {number} type @param {Float32Array | BigInt64Array} values */
+  const stored = (name, type, values) => field(5, [8, values.length, 16, type], field(8, name), field(9, [...new Uint8Array(values.buffer)]));
+  // Floats of the shape [n, 8192].
+  const port = field(2, field(1, [8, 1], field(2, field(1, field(2, "n")), field(1, [8, 128, 64]))));
+  /** y = w · x, by way of another shape. @param {bigint[]} shape */
+  const scaling = (shape) => [
+    ...[8, 8, ...field(8, [16, 17])],
+    ...field(
+      7,
+      ...[node("Reshape", ["x", "there"], "a"), node("Mul", ["a", "w"], "b"), node("Reshape", ["b", "back"], "y")],
+      ...[stored("there", 7, new BigInt64Array(shape)), stored("back", 7, BigInt64Array.of(-1n, 8192n))],
+      ...[stored("w", 1, Float32Array.of(2)), field(11, field(1, "x"), port), field(12, field(1, "y"), port)],
+    ),
+  ];
+  const page = await blank(t);
+  const [gradients, workloads] = await page.evaluate(async (files) => {
+    const { default: init, Device, Model, Solver } = await import("./pkg/nilgrad.js");
+    await init();
+    const [device, ones] = [await Device.gpu(), { shape: [3, 8192], values: new Float32Array(3 * 8192).fill(1) }];
+    const gradients = [];
+    for (const file of files) {
+      const solver = new Solver(device, Model.fromOnnx(new Uint8Array(file)), { batch: 3 });
+      gradients.push((await solver.gradients(ones, ones)).gradients.get("w")?.values[0]);
+    }
+    const names = ["tiny", "mnist", "wide", "deep", "conv", "attention"];
+    return [gradients, names.filter((name) => Model.fromRecipe(name).inspect({ batch: 16 }).sweeps > 0)];
+  }, [[-1n, 64n, 128n], [0n, -1n, 2n], [-1n, 1n]].map(scaling));
+  assert.deepEqual(gradients, Array(3).fill(3 * 8192));
+  assert.equal(workloads.length, 6);
+});
+
 test("the manual's example runs", async (t) => {
   const example = /```js\n(.*?)```/s.exec(readFileSync(own("docs/browser.md"), "utf8"))?.[1];
   const page = await blank(t);

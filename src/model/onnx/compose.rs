@@ -1,7 +1,7 @@
 //! The small steps that operators are composed of. Each keeps track of the batch.
 
 use super::lowering::Lowering;
-use super::rows::{across, whole};
+use super::rows::{across, joined, whole};
 use super::tensor::Type;
 use super::value::{Lowered, OnnxValue, require};
 use crate::base::shape::Range;
@@ -72,7 +72,7 @@ impl Lowering {
 
     /// Makes one axis of those in `range`.
     pub fn merge(&mut self, x: &OnnxValue, range: std::ops::Range<usize>) -> Lowered {
-        let len = self.full_shape(x)[range.clone()].iter().product();
+        let len = joined(&self.full_shape(x)[range.clone()])?;
         self.regroup(x, range, &[len])
     }
 

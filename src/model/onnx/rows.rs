@@ -16,6 +16,8 @@ pub(crate) const ALONG_BATCH: Fault = Fault::MixesRows("works along the batch ax
 pub(crate) const PAIRS_ROWS: Fault =
     Fault::MixesRows("pairs the batch axis with an axis that is not the batch");
 const REGROUPS_ROWS: Fault = Fault::MixesRows("regroups the rows of the batch");
+/// With sizes of 32 bits, an axis holds the stand-in for a dynamic batch only 4,294 times.
+pub(crate) const TOO_LONG: Fault = Fault::MixesRows("makes an axis too long to follow the batch in it");
 
 /// How a lowering treats the batch.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,6 +57,16 @@ pub(crate) fn across(x: &OnnxValue, axes: &[usize]) -> Lowered {
 /// The places of `x` once axes have been put in front, up to `rank`.
 fn shifted(x: &OnnxValue, rank: usize) -> impl Iterator<Item = Place> {
     x.places.iter().map(move |place| Place { axis: place.axis + rank - x.rank(), ..*place })
+}
+
+/// The elements of a full shape, unless even 64 bits cannot count them.
+pub(crate) fn full_count(lens: &[usize]) -> Option<u64> {
+    lens.iter().try_fold(1_u64, |count, &len| count.checked_mul(len as u64))
+}
+
+/// The length of one axis in place of these.
+pub(crate) fn joined(lens: &[usize]) -> Lowered<usize> {
+    element_count(lens).ok_or(TOO_LONG)
 }
 
 /// The ranges that take all of `shape`.
@@ -204,15 +216,16 @@ impl Lowering {
     /// Gives `x` the full shape `full`. The count of elements inside the batch's place stays the same.
     pub fn reshape(&mut self, x: &OnnxValue, full: Vec<usize>) -> Lowered {
         let from = self.full_shape(x);
-        require(element_count(&full) == element_count(&from), || {
-            format!("cannot reshape {from:?} to {full:?}")
-        })?;
+        require(full_count(&full) == full_count(&from), || format!("cannot reshape {from:?} to {full:?}"))?;
         let mut places = Vec::new();
         for place in x.places.iter().filter(|_| !from.contains(&0)) {
             let inside = place.inner * x.shape[place.axis + 1..].iter().product::<usize>();
             for (axis, len) in full.iter().enumerate() {
-                let after: usize = full[axis + 1..].iter().product();
-                if inside.is_multiple_of(after) && len.is_multiple_of(inside / after * self.batch.factor()) {
+                let Some(after) = element_count(&full[axis + 1..]) else { continue };
+                let with_batch = |inner: usize| inner.checked_mul(self.batch.factor());
+                if inside.is_multiple_of(after)
+                    && with_batch(inside / after).is_some_and(|all| len.is_multiple_of(all))
+                {
                     places.push(Place { axis, inner: inside / after });
                 }
             }
@@ -227,6 +240,7 @@ impl Lowering {
 
     /// Gives a row of `x` this shape. The caller knows where the batch then lies.
     pub fn reshape_row(&mut self, x: &OnnxValue, shape: Vec<usize>, places: Vec<Place>) -> Lowered {
+        places.iter().try_for_each(|place| joined(&[shape[place.axis], self.batch.factor()]).map(drop))?;
         if shape == x.shape {
             return Ok(OnnxValue { places, ..x.clone() });
         }

@@ -108,7 +108,10 @@ fn masked(lowering: &mut Lowering, call: &Call, scores: &OnnxValue) -> Lowered {
 pub(super) fn rotary(lowering: &mut Lowering, call: &Call) -> Lowered {
     let x = by_head(lowering, call, 0, "num_heads")?;
     let width = x.shape[3];
-    let turned = call.int("rotary_embedding_dim")?.filter(|&len| len != 0).map_or(width, |len| len as usize);
+    let turned = call
+        .int("rotary_embedding_dim")?
+        .filter(|&len| len != 0)
+        .map_or(width, |len| usize::try_from(len).unwrap_or(usize::MAX));
     require(turned <= width && turned.is_multiple_of(2), || {
         format!("it cannot turn {turned} of {width} values")
     })?;

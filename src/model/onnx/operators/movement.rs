@@ -1,10 +1,9 @@
 //! The operators that rearrange, join or repeat tensors.
 
-use crate::base::shape::element_count;
 use crate::graph::{Mode, Op};
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
-use crate::model::onnx::rows::USES_BATCH_SIZE;
+use crate::model::onnx::rows::{TOO_LONG, USES_BATCH_SIZE, full_count, joined};
 use crate::model::onnx::tensor::Type;
 use crate::model::onnx::value::{Element, Fault, Lowered, OnnxValue, require, resolve};
 
@@ -53,12 +52,14 @@ pub(super) fn reshape(lowering: &mut Lowering, call: &Call) -> Lowered {
         full.push(match len {
             0 if zero_copies => *from.get(axis).ok_or_else(misfit)?,
             -1 if open.replace(axis).is_none() => 1,
-            _ => usize::try_from(len).map_err(|_| misfit())?,
+            ..0 => return Err(misfit()),
+            _ => usize::try_from(len).map_err(|_| TOO_LONG)?,
         });
     }
     if let Some(axis) = open {
-        let (all, rest) = (from.iter().product::<usize>(), element_count(&full));
-        full[axis] = all / rest.filter(|&rest| rest > 0 && all.is_multiple_of(rest)).ok_or_else(misfit)?;
+        let (all, rest) = full_count(&from).zip(full_count(&full)).ok_or_else(misfit)?;
+        let len = all.checked_div(rest).filter(|len| len * rest == all).ok_or_else(misfit)?;
+        full[axis] = usize::try_from(len).map_err(|_| TOO_LONG)?;
     }
     let result = lowering.reshape(x, full)?;
     let holds_batch = |axis: usize| result.places.iter().any(|place| place.axis == axis);
@@ -72,7 +73,7 @@ pub(super) fn flatten(lowering: &mut Lowering, call: &Call) -> Lowered {
     let (x, axis) = (call.input(0)?, call.int("axis")?.unwrap_or(1));
     let axis = if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? };
     let shape = lowering.full_shape(x);
-    lowering.reshape(x, vec![shape[..axis].iter().product(), shape[axis..].iter().product()])
+    lowering.reshape(x, vec![joined(&shape[..axis])?, joined(&shape[axis..])?])
 }
 
 pub(super) fn squeeze(lowering: &mut Lowering, call: &Call) -> Lowered {
@@ -129,7 +130,7 @@ pub(super) fn tile(lowering: &mut Lowering, call: &Call) -> Lowered {
         let mut target = vec![Element::plain(1.0); split.rank()];
         target[axis] = count;
         let repeated = lowering.expand(&split, &target)?;
-        shape[axis] *= count.value as usize;
+        shape[axis] = joined(&[shape[axis], count.value as usize])?;
         x = lowering.reshape(&repeated, shape)?;
     }
     Ok(x)

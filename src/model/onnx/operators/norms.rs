@@ -7,7 +7,7 @@ use crate::graph::{Mode, Op};
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
 use crate::model::onnx::proto::AttributeProto;
-use crate::model::onnx::rows::across;
+use crate::model::onnx::rows::{across, joined};
 use crate::model::onnx::value::{Element, Lowered, OnnxValue, require};
 
 /// LogSoftmax and Hardmax too. Before opset 13, they work on all axes from theirs on.
@@ -128,8 +128,7 @@ pub(super) fn group_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
     require(groups > 0 && channels.is_multiple_of(groups), || {
         format!("its {channels} channels do not make {groups} groups")
     })?;
-    let grouped =
-        lowering.reshape(x, vec![shape[0], groups, shape[1..].iter().product::<usize>() / groups])?;
+    let grouped = lowering.reshape(x, vec![shape[0], groups, joined(&shape[1..])? / groups])?;
     let mut result =
         lowering.along(Op::Normalize { first_axis: 2, epsilon: epsilon(call)? }, &grouped, &[2])?;
     // Before opset 21, the scale and the shift have one value for each group.

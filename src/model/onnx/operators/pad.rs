@@ -21,7 +21,8 @@ pub(super) fn pad(lowering: &mut Lowering, call: &Call) -> Lowered {
         None => OnnxValue::scalar(x.element_type, 0.0),
     };
     for (number, &axis) in axes.iter().enumerate() {
-        let pads = [pads[number], pads[number + axes.len()]].map(|pad| pad.clamp(-1 << 40, 1 << 40));
+        let pads = [pads[number], pads[number + axes.len()]]
+            .map(|pad| pad.clamp((-i32::MAX).into(), i32::MAX.into()));
         if pads == [0, 0] {
             continue;
         }

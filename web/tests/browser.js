@@ -22,10 +22,11 @@ const executablePath = execSync("command -v chromium || command -v chromium-brow
 
 /**
  * Opens a page for one test, which fails if the page logs an error. Without `webgpu` the browser has no adapter.
+ * A `blank` page has the site's origin, and runs nothing.
  * @param {import("node:test").TestContext} test
- * @param {{ path?: string, webgpu?: boolean, width?: number }} options
+ * @param {{ blank?: boolean, webgpu?: boolean, width?: number }} options
  */
-export async function open(test, { path = "", webgpu = true, width = 1100 } = {}) {
+export async function open(test, { blank = false, webgpu = true, width = 1100 } = {}) {
   const args = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     webgpu ? "--enable-unsafe-webgpu" : "--disable-gpu",
@@ -41,6 +42,7 @@ export async function open(test, { path = "", webgpu = true, width = 1100 } = {}
   page.setDefaultTimeout(180_000);
   page.on("pageerror", (error) => errors.push(error.message));
   page.on("console", (message) => message.type() === "error" && errors.push(message.text()));
-  await page.goto(site + path);
+  if (blank) await page.route(site, (route) => route.fulfill({ contentType: "text/html", body: '<link rel="icon" href="data:,">' }), { times: 1 });
+  await page.goto(site);
   return page;
 }

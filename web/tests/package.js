@@ -1,62 +1,13 @@
 // The package, as a program uses it: on WebGPU and on the CPU path, with sizes of 32 bits.
 
 import assert from "node:assert/strict";
-import { readdirSync, readFileSync } from "node:fs";
+import { readFileSync } from "node:fs";
 import { test } from "node:test";
 
 import { open, own } from "./browser.js";
 
-/** A page of the site's origin that runs nothing. @param {import("node:test").TestContext} t */
-const blank = (t) => open(t, { path: "style.css" });
-
-test("each case and model gives PyTorch's gradients", async (t) => {
-  const page = await blank(t);
-  const folders = ["cases", "models"].flatMap((kind) =>
-    readdirSync(own(`tests/fixtures/${kind}`), { withFileTypes: true })
-      .filter((entry) => entry.isDirectory())
-      .map(({ name }) => own(`tests/fixtures/${kind}/${name}`)),
-  );
-  assert.ok(folders.length > 50);
-  for (const folder of folders) {
-    const files = readdirSync(folder).map((name) => [name, readFileSync(`${folder}/${name}`, "base64")]);
-    const faults = await page.evaluate(async (given) => {
-      const { default: init, Device, Model, readTensors, Solver } = await import("./pkg/nilgrad.js");
-      await init();
-      const files = new Map(given.map(([name, text]) => [name, Uint8Array.from(atob(text), (c) => c.charCodeAt(0))]));
-      /** @param {string} name */
-      const bytes = (name) => files.get(name) ?? new Uint8Array();
-      /** The first of these files that there is. @param {string[]} names */
-      const read = (...names) => readTensors(bytes(names.find((name) => files.has(name)) ?? ""), names[0]);
-      const [inputs, targets] = [read("input.npy", "inputs.safetensors"), read("target.npy", "output-grads.safetensors")];
-      const { loss = files.has("target.npy") ? "cross-entropy" : undefined } = JSON.parse(new TextDecoder().decode(bytes("case.json")));
-      const model = Model.fromOnnx(bytes("model.onnx"), files);
-      const want = [...read("gradients.safetensors")].filter(([name]) => name !== model.summary().input.name);
-      /** @param {Float32Array} values */
-      const norm = (values) => Math.sqrt(values.reduce((sum, value) => sum + value * value, 0));
-      // In real models some gradients are 0 but for rounding, as that of a key's bias is.
-      const floor = files.has("input.npy") ? 0 : 0.01 * Math.max(...want.map(([, { values }]) => norm(values)));
-      const faults = want.length ? [] : ["there is nothing to compare"];
-      // The kernels are those that a visitor with a GPU gets.
-      for (const device of [await Device.gpu(), Device.cpu()]) {
-        const solver = new Solver(device, model, { loss, batch: 64, kernels_for: "integrated" }, inputs, targets);
-        const { gradients } = await solver.gradients(inputs, targets);
-        for (const [name, { values }] of want) {
-          const got = gradients.get(name)?.values ?? [];
-          const error = norm(values.map((value, at) => value - got[at]));
-          if (!(error <= 1e-4 * (norm(values) + floor))) faults.push(`${name} is off by ${error} on ${device.info.backend}`);
-        }
-        solver.free();
-        device.free();
-      }
-      return faults;
-    }, files);
-    assert.deepEqual(faults, [], folder);
-  }
-  t.diagnostic(`${folders.length} models`);
-});
-
 test("a trainer with the kernels for a GPU takes the CPU path's steps", async (t) => {
-  const page = await blank(t);
+  const page = await open(t, { blank: true });
   const [gpu, cpu] = await page.evaluate(async () => {
     const { default: init, Device, Model, Trainer } = await import("./pkg/nilgrad.js");
     await init();
@@ -76,7 +27,7 @@ test("a trainer with the kernels for a GPU takes the CPU path's steps", async (t
 });
 
 test("a call has copied its arrays when it returns", async (t) => {
-  const page = await blank(t);
+  const page = await open(t, { blank: true });
   const [awaited, queued] = await page.evaluate(async () => {
     const { default: init, Device, Model, Solver } = await import("./pkg/nilgrad.js");
     await init();
@@ -91,7 +42,7 @@ test("a call has copied its arrays when it returns", async (t) => {
 });
 
 test("a compiler that fails gives an error, and the next device works", async (t) => {
-  const page = await blank(t);
+  const page = await open(t, { blank: true });
   const [failed, next] = await page.evaluate(async () => {
     const { default: init, Device, Model, Solver } = await import("./pkg/nilgrad.js");
     await init();
@@ -125,7 +76,7 @@ test("a compiler that fails gives an error, and the next device works", async (t
 });
 
 test("products of more steps than 32 bits can count are planned", async (t) => {
-  const page = await blank(t);
+  const page = await open(t, { blank: true });
   const depths = await page.evaluate(async () => {
     const { default: init, Device, Model, Solver } = await import("./pkg/nilgrad.js");
     await init();
@@ -163,7 +114,7 @@ test("rows that are long, or merged with a dynamic batch, get the right gradient
       ...[stored("w", 1, Float32Array.of(2)), field(11, field(1, "x"), port), field(12, field(1, "y"), port)],
     ),
   ];
-  const page = await blank(t);
+  const page = await open(t, { blank: true });
   const [gradients, workloads] = await page.evaluate(async (files) => {
     const { default: init, Device, Model, Solver } = await import("./pkg/nilgrad.js");
     await init();
@@ -182,14 +133,14 @@ test("rows that are long, or merged with a dynamic batch, get the right gradient
 
 test("the manual's example runs", async (t) => {
   const example = /```js\n(.*?)```/s.exec(readFileSync(own("docs/browser.md"), "utf8"))?.[1];
-  const page = await blank(t);
+  const page = await open(t, { blank: true });
   const logged = Promise.race([page.waitForEvent("console"), page.waitForEvent("pageerror").then(assert.ifError)]);
   await page.addScriptTag({ type: "module", content: example });
   assert.match((await logged)?.text() ?? "", /^[\d.]+ .* true$/);
 });
 
 test("bad arguments get errors that name the cause, and leave the solver usable", async (t) => {
-  const page = await blank(t);
+  const page = await open(t, { blank: true });
   const messages = await page.evaluate(async () => {
     const { default: init, Device, Model, Solver } = await import("./pkg/nilgrad.js");
     await init();

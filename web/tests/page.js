@@ -65,8 +65,11 @@ async function assertLearns(page) {
   return `the loss fell from ${first} to ${last}, and the drawing is off by ${error.toFixed(1)} levels of 255`;
 }
 
-test("the wasm file is under 3 MB gzipped", (t) => {
-  const size = gzipSync(readFileSync(own("target/site/pkg/nilgrad_bg.wasm"))).length;
+test("the wasm file is under 3 MB gzipped, and needs no relaxed SIMD", (t) => {
+  const wasm = readFileSync(own("target/site/pkg/nilgrad_bg.wasm"));
+  const [features] = WebAssembly.Module.customSections(new WebAssembly.Module(wasm), "target_features");
+  assert.doesNotMatch(Buffer.from(features).toString(), /relaxed/);
+  const size = gzipSync(wasm).length;
   t.diagnostic(`${size} bytes`);
   assert.ok(size < 3e6);
 });
@@ -141,12 +144,12 @@ test("a choice of an array outlasts further files, and another choice takes the 
 });
 
 test("an adapter that does not open is named in the report, with its error", async (t) => {
-  const page = await open(t, { path: "style.css" });
+  const page = await open(t, { blank: true });
   await page.context().route("**/worker/device.js", async (route) => {
     const refusal = "GPUAdapter.prototype.requestDevice = () => Promise.reject(new Error('not today'));";
     await route.fulfill({ contentType: "text/javascript", body: readFileSync(own("web/page/worker/device.js")) + refusal });
   });
-  await page.goto(new URL(".", page.url()).href);
+  await page.reload();
   assert.match(await page.innerText("#adapter.error"), /swiftshader.* did not open: .*not today/is);
   const { adapter } = JSON.parse((await downloaded(page, "Save the report")).toString());
   assert.match(`${adapter.name} ${adapter.error}`, /swiftshader.*not today/is);

@@ -11,7 +11,9 @@ struct Block {
 const ROW_QUADS = $ROWS / 4u;
 const QUADS = $WIDTH / 4u;
 
-var<private> stage: u32;
+// The present stage's offsets. FXC takes minutes if each access reads them from the table.
+var<private> bases0: vec4u;
+var<private> bases1: vec4u;
 // The workgroup's number, and the first of its present rows.
 var<private> workgroup_number: u32;
 var<private> first: u32;
@@ -69,6 +71,11 @@ fn multiply(lane: u32, k: u32, steps: u32, before: mat4x4f) -> mat4x4f {
 #end
     }
     return sums;
+}
+
+fn enter_stage(number: u32) {
+    bases0 = offsets[number * 2u];
+    bases1 = offsets[number * 2u + 1u];
 }
 
 fn run_stage(lane: u32, kind: u32) {
@@ -143,12 +150,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     if start < rows {
 #end
         first = start;
-        stage = 0u;
+        enter_stage(0u);
 #if LOADS_INPUT
         hold(lane, k0_load_input(first + lane / QUADS * 4u, lane % QUADS * 4u, k0_SHAPE.x));
 #end
-        for (var number = 0u; number < $STAGES; number++) {
-            stage = number;
+        // The table ends with the count of stages. With a constant, FXC works through every turn while it compiles.
+        for (var number = 0u; number < offset($STAGES * 8u); number++) {
+            enter_stage(number);
             run_stage(lane, offset(number * 8u + 7u));
         }
     }

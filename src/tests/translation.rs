@@ -70,6 +70,16 @@ fn every_kernel_translates_to_spirv_msl_and_hlsl() {
     }
 }
 
+/// FXC does not finish a chain that loops to a constant, or that reads the table for each access.
+#[test]
+fn a_long_chain_reads_its_table_in_few_places() {
+    let plan = super::net::chain(&[16; 100], "Tanh", 32).plan(Target::plain(crate::AdapterClass::Discrete));
+    let chain = plan.modules.iter().find(|module| module.source.contains("fn run_stage(")).unwrap();
+    assert!(chain.source.contains("number < offset("));
+    // Its definition, the count and the kind.
+    assert_eq!(chain.source.matches("offset(").count(), 3);
+}
+
 #[test]
 fn kernels_in_mixed_precision_and_with_cooperative_matrices_translate_to_spirv() {
     let case = super::net::chain(&[200, 200, 200, 200], "Relu", 3000)

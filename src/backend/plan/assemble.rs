@@ -226,6 +226,7 @@ impl<'a> Assembler<'a> {
             bound.offsets.resize(WORDS * (number + 1) - 1, 0);
             bound.offsets.push(number_in(&mut kinds, (&stage.kind, bindings)) as u32);
         }
+        bound.offsets.push(chain.stages.len() as u32);
         let buffers = Some(bound.buffers()).filter(|buffers| buffers.len() <= BINDINGS)?;
         let source = wgsl::chain(chain, &kinds, &buffers);
         let known = self.plan.modules.iter().position(|module| module.source == source);

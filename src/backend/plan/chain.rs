@@ -15,7 +15,8 @@ use crate::program::{Contraction, Instr, Read, Size, Tensor, TensorId};
 pub(super) const WIDTH: usize = 128;
 /// The values that a workgroup holds. With a part of a weight, they fill 16 KiB.
 const HELD: usize = 2048;
-/// The stages' offsets must fit in a uniform buffer. The last of a stage's words names its kind.
+/// The stages' offsets must fit in a uniform buffer. The last of a stage's words names its kind. `chain.wgsl`
+/// takes them as two quads.
 const MOST_STAGES: usize = 512;
 pub(super) const WORDS: usize = 8;
 /// Stages that differ in their code, which bounds the time to compile. A weight's gradient has little.

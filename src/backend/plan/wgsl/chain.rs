@@ -29,8 +29,7 @@ pub(in crate::backend::plan) fn chain(
         }
         let mut lines = vec![printer.values.expand(include_str!("../../../../shaders/stage.wgsl"))];
         for (place, (&(t, is_scratch), &binding)) in kind.bound.iter().zip(bindings).enumerate() {
-            let (operand, mut base) =
-                (&kind.kernel.tensors[t], format!("offset(stage * {WORDS}u + {place}u)"));
+            let (operand, mut base) = (&kind.kernel.tensors[t], format!("bases{}[{}]", place / 4, place % 4));
             if is_scratch {
                 let len = operand.size.len * chain.rows;
                 base += &format!(" + (workgroup_number - i / {len}u) * {len}u");
@@ -51,7 +50,7 @@ pub(in crate::backend::plan) fn chain(
         .count("WORKGROUPS", chain.workgroups.unwrap_or(0))
         .text("LOADS_INPUT", kinds[0].0.kernel.head().folds());
     parts.push(values.expand(include_str!("../../../../shaders/chain.wgsl")));
-    assemble(buffers, WORDS * chain.stages.len(), math, parts)
+    assemble(buffers, WORDS * chain.stages.len() + 1, math, parts)
 }
 
 impl Printer<'_> {

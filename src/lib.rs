@@ -33,7 +33,7 @@
 //! The library builds for `wasm32-unknown-unknown` without the feature `cli`, and runs on WebGPU. A page cannot
 //! wait for its GPU, so gradients, the check, the audit, prediction and training have calls whose names end in `_async`.
 //! There a blocking call that reads a result serves only the CPU path, and on a GPU returns an error. Elsewhere the
-//! futures work too, and block while the device does.
+//! futures work too, and block while the device does. All but the audit's are `Send`.
 
 mod backend;
 mod base;

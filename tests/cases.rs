@@ -5,7 +5,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use nilgrad::{Array, Device, Loss, Model, Options, Schedule, Solver, data};
+use nilgrad::{
+    Array, Arrays, Audit, Device, Loss, Model, Optimizer, Options, Predictor, Schedule, Solver, Trainer,
+    Training, data,
+};
 
 const TOLERANCE: f64 = 1e-4;
 
@@ -115,7 +118,7 @@ fn two_terms_give_the_paths_that_cross_at_most_one_layer() {
     assert_cases_match(Schedule::Neumann, true);
 }
 
-/// The calls that a page makes, which has no files and cannot block.
+/// The calls that a page makes, which has no files and cannot block. Elsewhere all but the audit can move between threads.
 #[test]
 fn bytes_and_futures_give_the_same_gradients() {
     fn sendable<T>(future: impl Future<Output = T> + Send) -> T {
@@ -131,10 +134,22 @@ fn bytes_and_futures_give_the_same_gradients() {
 
     let model = Model::from_onnx_with(&onnx, &[("model.onnx.data", &weights)]).unwrap();
     let [inputs, targets] = ["input.npy", "target.npy"].map(|name| parse(&bytes(name)));
-    let device = pollster::block_on(Device::gpu_async()).unwrap();
-    let mut solver = Solver::new(&device, &model, &Options::new(Loss::CrossEntropy, 64)).unwrap();
+    let (device, options) = (sendable(Device::gpu_async()).unwrap(), Options::new(Loss::CrossEntropy, 64));
+    let mut solver = Solver::new(&device, &model, &options).unwrap();
     let got = sendable(solver.gradients_async(&inputs, &targets)).unwrap();
     assert!(sendable(solver.check_async(&inputs, &targets)).unwrap().passed);
+
+    assert_eq!(sendable(solver.repeat_async()).unwrap(), got.loss());
+    let direction = Arrays::from_iter(got.iter().map(|(name, array)| (name.to_owned(), array.clone())));
+    sendable(solver.jacobian_product_async(&inputs, &direction)).unwrap();
+    sendable(solver.hessian_product_async(&inputs, &targets, &direction)).unwrap();
+    pollster::block_on(Audit::new_async(&device, &model, &options, &inputs, &targets)).unwrap();
+    let mut trainer = Trainer::new(&device, &model, &options, &Training::new(Optimizer::Sgd, 0.1)).unwrap();
+    trainer.step_named(&inputs, &targets).unwrap();
+    sendable(trainer.progress_async()).unwrap();
+    assert!(sendable(trainer.evaluate_async(&inputs, &targets)).unwrap().loss < got.loss().into());
+    let trained = sendable(trainer.model_async()).unwrap();
+    sendable(Predictor::new(&device, &trained, 64).unwrap().predict_async(&inputs)).unwrap();
 
     let saved = parse(&data::to_safetensors(got.iter()).unwrap());
     let want = read_gradients(&folder.join("gradients.safetensors"));

@@ -251,8 +251,7 @@ impl Solver {
             for piece in pieces(batch.rows, executable.capacity()) {
                 executable.write_all(system.ports.feed(batch, &piece))?;
                 executable.run(system.phases(), piece.rows)?;
-                sums.add(system, program, &piece, async |location, len| executable.read(location, len).await)
-                    .await?;
+                sums.add(system, program, &piece, executable).await?;
             }
             if system.scale.is_none() || halvings >= MOST_HALVINGS || !sums.overflows() {
                 sums.halvings = halvings;

@@ -1,9 +1,34 @@
 //! A step's results on the host, added up over the pieces of a batch.
 
+use crate::backend::executable::Executable;
+use crate::backend::reference::Interpreter;
 use crate::base::Result;
 use crate::program::{Location, Program};
 use crate::system::System;
 use crate::system::ports::Piece;
+
+/// What has run a piece. An async closure in its place would keep the public futures from being `Send`.
+pub(crate) trait Source {
+    type Number: Into<f64>;
+
+    async fn values(&mut self, location: Location, len: usize) -> Result<Vec<Self::Number>>;
+}
+
+impl Source for Executable {
+    type Number = f32;
+
+    async fn values(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
+        self.read(location, len).await
+    }
+}
+
+impl Source for Interpreter<f64> {
+    type Number = f64;
+
+    async fn values(&mut self, location: Location, len: usize) -> Result<Vec<f64>> {
+        Ok(self.read(location, len).to_vec())
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Sums {
@@ -22,14 +47,14 @@ impl Sums {
             && !self.banks.iter().chain(&self.inputs).flatten().all(|value| value.is_finite())
     }
 
-    pub async fn add<T: Into<f64>>(
+    pub async fn add(
         &mut self,
         system: &System,
         program: &Program,
         piece: &Piece,
-        mut read: impl AsyncFnMut(Location, usize) -> Result<Vec<T>>,
+        source: &mut impl Source,
     ) -> Result<()> {
-        self.loss += read(system.loss, 1).await?.into_iter().map(T::into).sum::<f64>();
+        self.loss += source.values(system.loss, 1).await?.into_iter().map(Into::into).sum::<f64>();
         self.banks.resize(system.gradients.len(), Vec::new());
         self.inputs.resize(system.input_gradients.len(), Vec::new());
         self.outputs.resize(system.output_tangents.len(), Vec::new());
@@ -46,7 +71,7 @@ impl Sums {
             let (size, len) = (program.slots[slot], program.slots[slot].for_rows(piece.rows.here));
             let (first, values) = (
                 if size.batched { piece.first * size.len } else { 0 },
-                read(Location::start(slot), len).await?,
+                source.values(Location::start(slot), len).await?,
             );
             sums.resize(first + len, 0.0);
             sums[first..].iter_mut().zip(values).for_each(|(sum, value)| *sum += value.into());

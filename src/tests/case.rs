@@ -142,8 +142,7 @@ impl Case {
         let (system, program, batch, mut cpu) = self.in_f64();
         let (mut sums, whole) = (Sums::default(), pieces(batch.rows, batch.rows).next().unwrap());
         cpu.run(system.phases(), whole.rows);
-        let read = async |location, len| Ok(cpu.read(location, len).to_vec());
-        pollster::block_on(sums.add(&system, &program, &whole, read)).unwrap();
+        pollster::block_on(sums.add(&system, &program, &whole, &mut cpu)).unwrap();
         let tensors = sums.tensors(&system, batch.rows).map(|(name, shape, values)| {
             (name.to_owned(), values.map_or(vec![0.0; shape.iter().product()], <[f64]>::to_vec))
         });

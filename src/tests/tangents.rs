@@ -41,8 +41,7 @@ fn exact(case: &Case, directions: &[Arrays], shift: &Arrays, step: f64) -> Named
     }
     cpu.run(system.phases(), piece.rows);
     let mut sums = Sums::default();
-    let read = async |location, len| Ok(cpu.read(location, len).to_vec());
-    pollster::block_on(sums.add(&system, &program, &piece, read)).unwrap();
+    pollster::block_on(sums.add(&system, &program, &piece, &mut cpu)).unwrap();
     let all = sums.tensors(&system, batch.rows).chain(sums.outputs(&system, batch.rows));
     all.map(|(name, _, values)| (name.to_owned(), values.unwrap_or_default().to_vec())).collect()
 }

@@ -152,10 +152,7 @@ impl<'a> Reference<'a> {
                     }
                 }
             });
-            sums.add(system, program, &piece, async |location, len| {
-                Ok(self.cpu.read(location, len).to_vec())
-            })
-            .await?;
+            sums.add(system, program, &piece, &mut self.cpu).await?;
         }
         Ok(Outcome { sums, kinks_followed: followed, samples })
     }

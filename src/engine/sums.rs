@@ -8,13 +8,13 @@ use crate::system::System;
 use crate::system::ports::Piece;
 
 /// What has run a piece. An async closure in its place would keep the public futures from being `Send`.
-pub(crate) trait Source {
+pub(crate) trait Readable {
     type Number: Into<f64>;
 
     async fn values(&mut self, location: Location, len: usize) -> Result<Vec<Self::Number>>;
 }
 
-impl Source for Executable {
+impl Readable for Executable {
     type Number = f32;
 
     async fn values(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
@@ -22,7 +22,7 @@ impl Source for Executable {
     }
 }
 
-impl Source for Interpreter<f64> {
+impl Readable for Interpreter<f64> {
     type Number = f64;
 
     async fn values(&mut self, location: Location, len: usize) -> Result<Vec<f64>> {
@@ -52,7 +52,7 @@ impl Sums {
         system: &System,
         program: &Program,
         piece: &Piece,
-        source: &mut impl Source,
+        source: &mut impl Readable,
     ) -> Result<()> {
         self.loss += source.values(system.loss, 1).await?.into_iter().map(Into::into).sum::<f64>();
         self.banks.resize(system.gradients.len(), Vec::new());

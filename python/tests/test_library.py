@@ -99,6 +99,8 @@ def test_errors_are_exceptions_with_the_librarys_messages(task):
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs a named pipe")
 def test_work_releases_the_gil_and_answers_ctrl_c(tmp_path):
+    # A shell's background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.mkfifo(pipe := tmp_path / "pipe")
     done = threading.Event()
 

@@ -87,8 +87,11 @@ impl Formula {
         let tape = RefCell::new((0..arity).map(Step::Operand).collect::<Vec<_>>());
         let operands: Vec<_> = (0..arity).map(|step| Expr { tape: &tape, step }).collect();
         let last = rule(&operands).step;
-        let recorded = tape.into_inner();
+        Self::leading_to(last, &tape.borrow())
+    }
 
+    /// The steps that step `last` depends on, and the operands among them.
+    fn leading_to(last: usize, recorded: &[Step]) -> (Self, Vec<usize>) {
         let mut needed = vec![false; last + 1];
         needed[last] = true;
         for step in (0..=last).rev() {

@@ -2,6 +2,8 @@
 //!
 //! `cargo run --release --manifest-path examples/window/Cargo.toml -- [PNG or JPEG]`
 
+mod learner;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -9,8 +11,8 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result, anyhow};
 use eframe::egui::{self, Slider};
 use eframe::egui_wgpu::{Callback, CallbackResources, CallbackTrait, RenderState};
+use learner::{Canvas, Learner, MOST_PIXELS, Picture, STEPS};
 use nilgrad::wgpu;
-use nilgrad_window::{Canvas, Learner, MOST_PIXELS, Picture, STEPS};
 
 /// A picture with a longer side is scaled down.
 const LONGEST: u32 = 2048;

@@ -1,13 +1,16 @@
-//! Runs the window's frames with no window, under Vulkan's validation layer, and listens to wgpu's log.
+//! Runs the frames of the example `window` with no window, under Vulkan's validation layer, and listens to wgpu's log.
 //!
 //! The log reports each object as it is made, so it also shows one that is dropped again within the
 //! frame, which a count of live objects would miss.
 #![cfg(target_os = "linux")]
 
+#[path = "../examples/window/src/learner.rs"]
+mod learner;
+
 use std::sync::Mutex;
 
+use learner::{Learner, Picture};
 use nilgrad::wgpu;
-use nilgrad_window::{Learner, Picture};
 
 const FRAMES: usize = 1000;
 const FORMAT: wgpu::TextureFormat = wgpu::TextureFormat::Rgba8Unorm;
@@ -117,6 +120,7 @@ fn run_frames(device: wgpu::Device, queue: wgpu::Queue) -> f32 {
 }
 
 #[test]
+#[ignore = "needs Vulkan's validation layer"]
 fn a_thousand_frames_draw_no_validation_message_and_make_no_object_after_the_first() {
     log::set_logger(&LISTENER).unwrap();
     log::set_max_level(log::LevelFilter::Trace);

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use crate::base::Array;
 use crate::data::versioned;
 
-const VERSION: u64 = 2;
 /// Opens a value that only says whether two things are the same.
 const FINGERPRINT: &str = "crc32:";
 
@@ -22,9 +21,21 @@ pub(crate) struct RunRecord {
     pub history: Vec<Epoch>,
     /// The epoch under way.
     pub current: Tally,
-    /// Whether the run began with notes of version 1, and so goes on by that version's rules for targets.
     #[serde(skip)]
-    pub is_version_1: bool,
+    pub version: NotesVersion,
+}
+
+/// The version of the notes that a run began with. It goes on by that version's rules.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum NotesVersion {
+    One = 1,
+    Two = 2,
+    #[default]
+    Three = 3,
+}
+
+impl NotesVersion {
+    const ALL: [Self; 3] = [Self::One, Self::Two, Self::Three];
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -69,12 +80,12 @@ pub struct Epoch {
 
 impl RunRecord {
     pub(crate) fn from_notes(notes: &str) -> Result<Self> {
-        let (record, version) = versioned::read(notes, VERSION)?;
-        Ok(Self { is_version_1: version == 1, ..record })
+        let (record, version) = versioned::read(notes, NotesVersion::default() as u64)?;
+        Ok(Self { version: NotesVersion::ALL[version as usize - 1], ..record })
     }
 
     pub(crate) fn to_notes(&self) -> Result<String> {
-        versioned::write(self, if self.is_version_1 { 1 } else { VERSION })
+        versioned::write(self, self.version as u64)
     }
 
     /// The first epoch with the least validation loss.

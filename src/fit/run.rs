@@ -10,7 +10,7 @@ use super::agreement;
 use super::examples::{self, Examples};
 use super::log::Log;
 use super::plan::{RunOptions, RunPlan, stretch};
-use super::record::{Epoch, RunRecord, Settings};
+use super::record::{Epoch, NotesVersion, RunRecord, Settings};
 use super::scaling::Scaling;
 use super::task::Task;
 use crate::backend::device::Device;
@@ -110,9 +110,9 @@ impl<'a> Run<'a> {
         team: Option<Arc<dyn Team>>,
     ) -> Result<Self> {
         let notes = run.checkpoint.as_deref().filter(|_| run.resume).and_then(checkpoint::notes_of);
-        let is_version_1 = notes
-            .as_ref()
-            .is_some_and(|notes| RunRecord::from_notes(notes).is_ok_and(|saved| saved.is_version_1));
+        let saved = notes.as_deref().and_then(|notes| RunRecord::from_notes(notes).ok());
+        let version = saved.as_ref().map(|saved| saved.version).unwrap_or_default();
+        let is_version_1 = version == NotesVersion::One;
         let task = if is_version_1 { task.as_in_version_1()? } else { task };
         task.model.mode_notices(options.mode).iter().for_each(|notice| notices.tell(notice));
         let mut model = task.model.in_mode(options.mode)?;
@@ -155,7 +155,8 @@ impl<'a> Run<'a> {
         // All must look at the loss after the same steps, whatever their devices.
         let stretch = team.map_or(Ok(stretch), |team| gather_json(&*team, &stretch).map(|all| all[0]))?;
         let mut started = Self::with_trainer(plan, trainer, settings, stretch)?;
-        (started.schema, started.record.is_version_1) = (task.data.schema.clone(), is_version_1);
+        started.schema = task.data.schema.clone();
+        started.record.version = version;
         let first_loss = started.loss_on(&Vec::from_iter(0..started.batch()))?;
         started.loss_limit = DIVERGING * first_loss.max(untrained_loss(&task.data));
         started.notices = notices.clone();

@@ -7,7 +7,7 @@ resnets   Pretrained ResNets on two photographs: gradients by name, and `--check
 transfer  Tunes the end of ResNet-18 on Fashion-MNIST (Debian's dataset-fashion-mnist).
 text      MiniLM and DistilGPT-2, on a padded batch of another length than the export's: gradients by name.
 
-Needs what export_torch.py needs, and timm, transformers, safetensors, scikit-learn and pillow. The
+Needs the package with its extra `torch`, and timm, transformers, safetensors, scikit-learn and pillow. The
 pretrained models are downloaded from Hugging Face.
 """
 
@@ -32,7 +32,7 @@ from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_sample_images
 from torch import nn
 
-from export_torch import export
+from nilgrad.torch import export
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 FASHION = Path("/usr/share/datasets/fashion-mnist")

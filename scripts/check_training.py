@@ -23,7 +23,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from check_torch import FASHION, Command, expect, run_checks
-from export_torch import export
+from nilgrad.torch import export
 
 
 def distance(got: torch.Tensor, want: torch.Tensor) -> float:

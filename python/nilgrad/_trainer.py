@@ -29,8 +29,9 @@ class Trainer:
     """Trains a Model, or a PyTorch module with an `example` of its inputs, which is left as it is.
 
     Further keyword arguments are a Solver's, or the library's `Training`: momentum, betas, epsilon,
-    weight_decay, clip_norm, cosine_steps, warmup_steps, average, groups and sparse. A module's default `mode`
-    is its own.
+    weight_decay, clip_norm, cosine_steps, warmup_steps, average, groups and sparse. By default it runs in
+    training mode, in which a batch norm with frozen parameters keeps its statistics. A module that is all in
+    eval() stays so.
     """
 
     def __init__(
@@ -47,15 +48,14 @@ class Trainer:
     ) -> None:
         self._module = model if hasattr(model, "named_parameters") else None
         if self._module is not None:
-            from .torch import to_model
+            from .torch._export import default_mode, to_model
 
             if example is None:
                 raise TypeError(
                     "a module needs an example of its inputs, as in Trainer(module, …, example=(x,))"
                 )
-            is_training = any(part.training for part in model.modules())
-            mode = options.setdefault("mode", "train" if is_training else "eval")
-            model = to_model(model, example, training=mode == "train")
+            mode = options.setdefault("mode", default_mode(model))
+            model = to_model(model, example, training=mode != "eval")
         self.device, self._batch, self._epochs = Device(device), batch, 0
         self._seed = options.get("seed", 0)
         training = {"optimizer": optimizer.lower(), "lr": lr} | {

@@ -1,6 +1,6 @@
 //! NumPy's arrays and the library's. One that comes in is copied once, and one that goes out not at all.
 
-use nilgrad::{Array, Arrays};
+use nilgrad::{Array, Arrays, Error};
 use numpy::{PyArray1, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -15,7 +15,12 @@ pub fn in_order<'a>(array: &'a PyReadonlyArrayDyn<f32>) -> Option<&'a [f32]> {
 }
 
 pub fn taken(array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
-    let values = in_order(array).map_or_else(|| array.as_array().iter().copied().collect(), <[f32]>::to_vec);
+    let mut values = Vec::new();
+    values.try_reserve_exact(array.len()).map_err(|_| raised(Error::HostMemory(4 * array.len())))?;
+    match in_order(array) {
+        Some(all) => values.extend_from_slice(all),
+        None => values.extend(array.as_array()),
+    }
     Array::new(array.shape(), values).map_err(raised)
 }
 

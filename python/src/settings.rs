@@ -2,7 +2,7 @@
 //! The package in `web/` compiles this file too.
 
 use nilgrad::{
-    Error, Loss, Mode, NormalLoss, Optimizer, Options, ParameterGroup, Result, Schedule, Training,
+    Error, Loss, NormalLoss, Optimizer, Options, ParameterGroup, Result, Schedule, Training,
 };
 use serde::Deserialize;
 
@@ -22,6 +22,7 @@ struct GivenOptions {
     seed: Option<u64>,
     label_smoothing: Option<f64>,
     class_weights: Option<Vec<f64>>,
+    class_axis: Option<isize>,
     row_weights: Option<bool>,
     eikonal: Option<f64>,
     normals: Option<bool>,
@@ -83,8 +84,7 @@ pub fn options(json: &str) -> Result<Options> {
         given.schedule,
         [("neumann", Schedule::Neumann), ("substitution", Schedule::Substitution)],
     )?;
-    options.mode =
-        chosen("mode", given.mode, [("train", Mode::Train), ("eval", Mode::Eval)])?.unwrap_or_default();
+    options.mode = given.mode.map(|name| name.parse()).transpose()?.unwrap_or_default();
     options.precision = given.precision.map(|name| name.parse()).transpose()?.unwrap_or_default();
     (options.terms, options.last_layers, options.memory_limit) =
         (given.terms, given.last_layers, given.memory_limit);
@@ -94,6 +94,7 @@ pub fn options(json: &str) -> Result<Options> {
     options.seed = given.seed.unwrap_or_default();
     options.label_smoothing = given.label_smoothing.unwrap_or_default();
     options.class_weights = given.class_weights.unwrap_or_default();
+    options.class_axis = given.class_axis;
     options.row_weights = given.row_weights.unwrap_or_default();
     options.normal_loss = given.eikonal.map(NormalLoss::Eikonal);
     options.normals = given.normals.unwrap_or_default();
@@ -103,6 +104,14 @@ pub fn options(json: &str) -> Result<Options> {
 
 pub fn training(json: &str) -> Result<Training> {
     let given: GivenTraining = parsed(json)?;
+    let misplaced = match given.optimizer {
+        Optimizer::Sgd if given.betas.is_some() || given.epsilon.is_some() => Some("betas and epsilon go with adam or adamw"),
+        Optimizer::Adam | Optimizer::AdamW if given.momentum.is_some() => Some("momentum goes with sgd"),
+        _ => None,
+    };
+    if let Some(rule) = misplaced {
+        return Err(Error::Usage(rule.to_owned()));
+    }
     let mut training = Training::new(given.optimizer, given.lr);
     training.momentum = given.momentum.unwrap_or(training.momentum);
     training.betas = given.betas.unwrap_or(training.betas);

@@ -18,7 +18,7 @@ pub fn raised(error: Error) -> PyErr {
         Error::Io { path, cause, .. } => {
             PyOSError::new_err((cause.raw_os_error(), cause.to_string(), path.clone().into_os_string()))
         }
-        Error::OutOfMemory(_) => PyMemoryError::new_err(error.to_string()),
+        Error::OutOfMemory(_) | Error::HostMemory(_) => PyMemoryError::new_err(error.to_string()),
         Error::NoDevice(_) | Error::Device(_) => PyRuntimeError::new_err(error.to_string()),
         _ => PyValueError::new_err(error.to_string()),
     }
@@ -36,7 +36,8 @@ pub fn work<T: Send + 'static>(
     let (sender, mut receiver) = channel();
     std::thread::Builder::new()
         .stack_size(8 << 20)
-        .spawn(move || sender.send(catch_unwind(AssertUnwindSafe(task))))?;
+        .spawn(move || sender.send(catch_unwind(AssertUnwindSafe(task))))
+        .map_err(|cause| PyMemoryError::new_err(format!("the host has no room for a thread: {cause}")))?;
     loop {
         let outcome;
         (outcome, receiver) = py.detach(move || (receiver.recv_timeout(PATIENCE), receiver));

@@ -21,6 +21,11 @@ const NO_ADAPTER: &str = "no Vulkan, Metal or DX12 adapter was found; install th
                           on Linux without a GPU, Mesa's lavapipe (package mesa-vulkan-drivers)";
 
 impl Device {
+    /// Whether it is an app's own.
+    pub(crate) fn is_lent(&self) -> bool {
+        self.gpu.as_ref().is_some_and(|gpu| gpu.lent)
+    }
+
     /// The best hardware GPU, or else the CPU path, which is faster than a software adapter.
     pub fn auto() -> Result<Self> {
         match Self::hardware() {

@@ -9,9 +9,9 @@ use rayon::prelude::*;
 use crate::backend::device::Device;
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::plan::Plan;
-use crate::backend::sizing::{Constraints, agenda, plan};
+use crate::backend::sizing::{Constraints, agenda, elements_on_cpu, plan};
 use crate::backend::store::{OnCpu, Store};
-use crate::base::{Array, Result};
+use crate::base::{Array, Result, room};
 use crate::program::{Location, Program, Rows, SlotId};
 
 pub(crate) enum Executable {
@@ -47,6 +47,27 @@ impl Executable {
         }
     }
 
+    /// The least memory limit under which `rows` rows run at once; `None` if the device cannot bind so many.
+    pub fn bytes_for(
+        device: &Device,
+        program: &Program,
+        rows: usize,
+        constraints: Constraints,
+    ) -> Option<usize> {
+        let unlimited = Constraints { memory_limit: Some(usize::MAX - 3), ..constraints };
+        let (capacity, elements) = match &device.gpu {
+            Some(gpu) => {
+                let plan = plan(program, rows, unlimited, gpu.target(), &gpu.choices).ok()?;
+                (plan.target.capacity, plan.elements())
+            }
+            None => {
+                let agenda = agenda(program, rows, unlimited).ok()?;
+                (agenda.capacity, elements_on_cpu(program, &agenda))
+            }
+        };
+        (capacity == rows).then_some(4 * elements)
+    }
+
     /// The most rows in one run.
     pub fn capacity(&self) -> usize {
         match self {
@@ -78,12 +99,27 @@ impl Executable {
         Ok(())
     }
 
+    /// Like [`write`](Self::write), but it does not overtake what an app has recorded and not yet submitted.
+    pub fn set(&mut self, location: Location, values: &[f32]) -> Result<()> {
+        if let Self::Gpu(player) = self { player.set(location, values) } else { self.write(location, values) }
+    }
+
+    /// [Sets](Self::set) several places, so that an app's own shaders see them as soon as that order allows.
+    pub fn set_all(&mut self, places: impl IntoIterator<Item = (Location, impl AsRef<[f32]>)>) -> Result<()> {
+        places.into_iter().try_for_each(|(location, values)| self.set(location, values.as_ref()))?;
+        if let Self::Gpu(player) = self { player.settle() } else { Ok(()) }
+    }
+
     pub fn write_all(&mut self, slots: Vec<(Location, impl AsRef<[f32]>)>) -> Result<()> {
         slots.into_iter().try_for_each(|(location, values)| self.write(location, values.as_ref()))
     }
 
     pub async fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
-        self.read_with(location, len, |values| values.into_owned()).await
+        let keep = |values: Cow<[f32]>| match values {
+            Cow::Borrowed(lent) => room::copied(lent),
+            Cow::Owned(values) => Ok(values),
+        };
+        self.read_with(location, len, keep).await?
     }
 
     /// Hands the values to `take`. The CPU path lends them, and makes no copy.
@@ -107,7 +143,7 @@ impl Executable {
             Self::Cpu(cpu) => {
                 return cpu.with(|cpu| {
                     let copy = |(at, shape): &(Location, Vec<usize>)| {
-                        Array::new(&shape[..], cpu.read(*at, len(shape)))
+                        Array::new(&shape[..], room::copied(cpu.read(*at, len(shape)))?)
                     };
                     places.par_iter().map(copy).collect()
                 });
@@ -122,7 +158,9 @@ impl Executable {
         }
         places
             .iter()
-            .map(|(at, shape)| Array::new(&shape[..], &slots[&at.slot][at.offset..][..len(shape)]))
+            .map(|(at, shape)| {
+                Array::new(&shape[..], room::copied(&slots[&at.slot][at.offset..][..len(shape)])?)
+            })
             .collect()
     }
 

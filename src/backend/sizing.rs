@@ -77,9 +77,14 @@ pub(crate) fn plan(
 /// Likewise for the CPU path.
 pub(super) fn agenda(program: &Program, rows: usize, constraints: Constraints) -> Result<Agenda> {
     fit(program, rows, constraints, |capacity| {
-        let (agenda, slots) = (Agenda::new(program, capacity), program.slots.iter());
-        (slots.map(|slot| slot.for_rows(capacity)).fold(agenda.elements(), usize::saturating_add), agenda)
+        let agenda = Agenda::new(program, capacity);
+        (elements_on_cpu(program, &agenda), agenda)
     })
+}
+
+pub(super) fn elements_on_cpu(program: &Program, agenda: &Agenda) -> usize {
+    let slots = program.slots.iter().map(|slot| slot.for_rows(agenda.capacity));
+    slots.fold(agenda.elements(), usize::saturating_add)
 }
 
 /// Calls `make` with fewer and fewer rows, until the elements that it needs are within the limit.

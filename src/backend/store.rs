@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::backend::cpu::{Agenda, Aligned, Cpu};
 use crate::backend::device::Device;
-use crate::backend::gpu::{Gpu, Player};
+use crate::backend::gpu::{Deferred, Gpu, Player};
 use crate::backend::plan::Plan;
 use crate::base::{Error, Result};
 use crate::program::{Program, SlotId};
@@ -25,6 +25,7 @@ struct Shelves {
     lens: HashMap<String, usize>,
     on_gpu: HashMap<String, wgpu::Buffer>,
     on_cpu: HashMap<String, Aligned>,
+    deferred: Arc<Mutex<Deferred>>,
 }
 
 impl Shelves {
@@ -57,7 +58,7 @@ impl Store {
         let mut shelves = self.shelves();
         let held =
             shelves.held(program)?.into_iter().map(|(slot, name)| (slot, shelves.on_gpu[name].clone()));
-        let player = Player::new(gpu, plan, &program.contents, &held.collect())?;
+        let player = Player::new(gpu, plan, &program.contents, &held.collect(), shelves.deferred.clone())?;
         for (&slot, name) in &program.shared {
             shelves.lens.insert(name.clone(), program.slots[slot].len);
             shelves.on_gpu.insert(name.clone(), player.buffers[slot].clone());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::shape::{element_count, place_of};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, room};
 
 /// A row-major array of `f32` in host memory. In a batch, the first axis counts the rows.
 ///
@@ -29,6 +29,14 @@ impl Array {
         let shape = shape.into();
         let values = Arc::new((0..shape.iter().product()).map(value).collect());
         Self { shape, values }
+    }
+
+    /// The same, for a size that the host may not have room for.
+    pub(crate) fn try_from_fn(shape: Vec<usize>, value: impl FnMut(usize) -> f32) -> Result<Self> {
+        let len = shape.iter().product();
+        let mut values = room::with_room(len)?;
+        values.extend((0..len).map(value));
+        Self::new(shape, values)
     }
 
     /// The length of each axis.
@@ -73,8 +81,9 @@ impl Array {
         }
         let inner = self.shape.get(1..).unwrap_or_default();
         let len: usize = inner.iter().product();
-        let parts: Vec<&[f32]> = rows.iter().map(|&row| &self.values[row * len..][..len]).collect();
-        Self::new([&[rows.len()], inner].concat(), parts.concat())
+        let mut values = room::with_room(len.saturating_mul(rows.len()))?;
+        rows.iter().for_each(|&row| values.extend_from_slice(&self.values[row * len..][..len]));
+        Self::new([&[rows.len()], inner].concat(), values)
     }
 
     /// Refuses a NaN or an infinity, giving its place in the array called `what`.

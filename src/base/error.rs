@@ -97,6 +97,9 @@ pub enum Error {
     /// The device ran out of memory.
     #[error("the device is out of memory: {0}")]
     OutOfMemory(String),
+    /// The host refused this many bytes for data or results.
+    #[error("the host is out of memory: it refused {0} bytes")]
+    HostMemory(usize),
     /// The device failed, or was lost.
     #[error("the device failed: {0}")]
     Device(String),

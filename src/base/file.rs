@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{PoisonError, RwLock};
 
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, drafts, room};
 
 /// Shared by the writes whose temporary files exist.
 static WRITING: RwLock<()> = RwLock::new(());
@@ -36,8 +36,7 @@ pub(crate) fn write_together(files: &[(impl AsRef<Path>, impl AsRef<[u8]>)]) -> 
     let draft = |path: &Path, bytes: &[u8]| {
         let real = links(path).last().unwrap_or_default();
         let folder = real.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut file =
-            tempfile::Builder::new().prefix(".nilgrad-").make_in(folder, |name| File::create_new(name))?;
+        let mut file = drafts::create(folder)?;
         if let Ok(old) = real.metadata() {
             file.as_file().set_permissions(old.permissions())?;
         }
@@ -104,8 +103,7 @@ pub(crate) fn read_at_most(path: &Path, limit: impl FnOnce(&[u8]) -> u64) -> Res
     (&mut file).take(16).read_to_end(&mut bytes).map_err(Error::io(path))?;
     let limit = limit(&bytes);
     if stated <= limit {
-        let room = bytes.try_reserve_exact(stated as usize);
-        room.map_err(|_| Error::Limit(format!("{}: not enough memory to read it", path.display())))?;
+        room::reserve(&mut bytes, stated as usize)?;
         // A pipe states no length.
         file.take(limit).read_to_end(&mut bytes).map_err(Error::io(path))?;
     }

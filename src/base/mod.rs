@@ -2,11 +2,13 @@
 
 pub(crate) mod array;
 pub(crate) mod arrays;
-pub(crate) mod error;
+pub(crate) mod drafts;
+mod error;
 pub(crate) mod file;
 pub(crate) mod limits;
 pub(crate) mod numbers;
 pub(crate) mod page;
+pub(crate) mod room;
 pub(crate) mod safetensors;
 pub(crate) mod shape;
 pub mod text;

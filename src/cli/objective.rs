@@ -1,18 +1,11 @@
 //! The flags that say how the loss is taken: the model's mode, and adjustments of the labels.
 
 use anyhow::Result;
-use clap::{Args, ValueEnum};
+use clap::Args;
 use nilgrad::fit::{ModelSource, Task};
 use nilgrad::{Mode, NormalLoss, Options};
 
 use crate::optimizer::{not_negative, share};
-use crate::report::notice;
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum ModeName {
-    Train,
-    Eval,
-}
 
 #[derive(Clone, Debug)]
 enum ClassWeights {
@@ -23,9 +16,13 @@ enum ClassWeights {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Loss")]
 pub struct ObjectiveFlags {
-    /// Dropout and batch norm as in PyTorch's train() or eval() [default: eval; train for the cnn recipe]
+    /// train or eval: dropout and batch norm as in PyTorch's train() or eval() [default: when training, train, in which
+    /// a frozen batch norm keeps its statistics; otherwise eval, and train for the cnn recipe]
     #[arg(long)]
-    mode: Option<ModeName>,
+    pub mode: Option<Mode>,
+    /// For cross-entropy, the output's axis that holds the classes, such as 1 or -1 [default: that of the last layer]
+    #[arg(long, value_name = "AXIS", allow_negative_numbers = true)]
+    class_axis: Option<isize>,
     /// Spread this share of each label evenly over the classes
     #[arg(long, value_name = "F", value_parser = share, allow_negative_numbers = true)]
     label_smoothing: Option<f64>,
@@ -60,14 +57,8 @@ fn parse_weights(text: &str) -> Result<ClassWeights, &'static str> {
 
 impl ObjectiveFlags {
     pub fn apply(&self, options: &mut Options, source: &ModelSource, task: &Task) -> Result<()> {
-        options.mode = match self.mode {
-            Some(ModeName::Train) => Mode::Train,
-            Some(ModeName::Eval) => Mode::Eval,
-            None => source.default_mode(),
-        };
-        if options.mode == Mode::Train {
-            task.model().mode_notices(options.mode).iter().for_each(notice);
-        }
+        options.mode = self.mode.unwrap_or(source.default_mode());
+        options.class_axis = self.class_axis;
         (options.seed, options.label_smoothing) = (source.seed, self.label_smoothing.unwrap_or(0.0));
         options.class_weights = match &self.class_weights {
             Some(ClassWeights::Balanced) => task.data().balanced_weights(task.model())?,

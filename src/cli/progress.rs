@@ -11,21 +11,25 @@ use crate::text::figure;
 
 /// Without a terminal, a long epoch gets a line this often.
 const SILENCE: Duration = Duration::from_secs(30);
+/// An epoch that ends this long after the last line always gets one.
+const PAUSE: Duration = Duration::from_secs(1);
 
 pub struct RunDisplay {
     bar: ProgressBar,
     epochs: usize,
+    /// Of epochs that follow each other quickly, one in so many gets a line.
+    spacing: usize,
     /// The step at which this process took over, and when.
     start: (u64, Instant),
     last_line: Instant,
 }
 
 impl RunDisplay {
-    pub fn new(epochs: usize, done: u64, steps: u64) -> Result<Self> {
+    pub fn new(epochs: usize, spacing: usize, done: u64, steps: u64) -> Result<Self> {
         let style = ProgressStyle::with_template("{prefix} {wide_bar} {msg}")?;
         let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear);
         let now = Instant::now();
-        Ok(Self { bar: bar.with_position(done), epochs, start: (done, now), last_line: now })
+        Ok(Self { bar: bar.with_position(done), epochs, spacing, start: (done, now), last_line: now })
     }
 
     pub fn show(&mut self, progress: &RunProgress) {
@@ -51,6 +55,10 @@ impl RunDisplay {
     }
 
     fn finish_epoch(&mut self, epoch: &Epoch) {
+        let is_due = epoch.epoch.is_multiple_of(self.spacing) || epoch.epoch == self.epochs;
+        if !is_due && self.last_line.elapsed() < PAUSE {
+            return;
+        }
         let mut parts = vec![self.place(epoch.epoch), format!("loss {}", loss_text(epoch.loss))];
         let sets = [
             ("validation", epoch.validation_loss, epoch.validation_accuracy),

@@ -45,6 +45,24 @@ impl ResultFlags {
         self.out.extension().map_or(path.clone(), |own| path.with_added_extension(own))
     }
 
+    /// Refuses to start afresh where that would lose an earlier run's work unasked.
+    pub fn require_fitting_start(&self, resumes: bool, is_forced: bool) -> Result<()> {
+        let checkpoint = self.checkpoint();
+        ensure!(
+            resumes || is_forced || !checkpoint.exists(),
+            "{} holds an unfinished run: add --resume to go on with it, or --force to discard it",
+            checkpoint.display()
+        );
+        ensure!(
+            !resumes || checkpoint.exists() || !self.out.metadata().is_ok_and(|file| file.len() > 0),
+            "there is no {} to resume from, and a fresh start would replace {}; to train that further, give it as \
+             the model, or leave out --resume to start afresh",
+            checkpoint.display(),
+            self.out.display()
+        );
+        Ok(())
+    }
+
     /// Checks that all can be written, and keeps other runs from them.
     pub fn claim(&self, inputs: &[PathBuf]) -> Result<Lock> {
         require_writable(&self.out, inputs)?;
@@ -66,12 +84,13 @@ impl ResultFlags {
             );
             taken.push(path.clone());
         }
-        if FOREIGN.iter().any(|ending| has_extension(&self.out, ending)) {
-            notice(format_args!(
-                "{} will hold ONNX, whatever its name; weights alone go to a .safetensors file",
+        ensure!(
+            !FOREIGN.iter().any(|ending| has_extension(&self.out, ending)),
+            Usage(format!(
+                "the name {} promises a format that train does not write; end it in .onnx, or for the weights alone in .safetensors",
                 self.out.display()
-            ));
-        }
+            ))
+        );
         Lock::take(&self.out)
     }
 

@@ -1,5 +1,6 @@
 //! What to differentiate, and how.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use wildmatch::WildMatch;
@@ -9,9 +10,12 @@ use crate::backend::sizing::Constraints;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::variants::Key;
 use crate::graph::{Graph, Mode, NodeId};
+use crate::model::Model;
 use crate::program::Writer;
 use crate::program::precision::Precision;
+use crate::system::b::B;
 use crate::system::batch::Batch;
+use crate::system::classes::OutputReading;
 use crate::system::criterion::Criterion;
 use crate::system::loss::Loss;
 use crate::system::normals::{self, NormalLoss};
@@ -44,11 +48,11 @@ pub struct Options {
     pub kernels_for: Option<AdapterClass>,
     /// Whether operations share kernels and dispatches. On by default.
     pub fusion: bool,
-    /// `F32` by default. An audit always works in that.
+    /// `F32` by default.
     pub precision: Precision,
     /// The most bytes to hold on the device. By default, the weights and 2 GiB more.
     pub memory_limit: Option<usize>,
-    /// `Eval` by default. Predictions and evaluations always use that.
+    /// `Auto` by default. Predictions and evaluations always use `Eval`.
     pub mode: Mode,
     /// Seeds dropout's masks.
     pub seed: u64,
@@ -56,10 +60,13 @@ pub struct Options {
     pub label_smoothing: f64,
     /// Likewise, a weight for each class, of which bce has two. With none, all count alike.
     pub class_weights: Vec<f64>,
+    /// For cross-entropy, the axis of the output that holds the classes: 1 as in PyTorch, or −1 for the last. By default
+    /// it is the one along which the model's last layer or softmax works.
+    pub class_axis: Option<isize>,
     /// Whether each row's loss is multiplied by a weight before the mean is taken. The targets then hold those under
-    /// [`Options::ROW_WEIGHTS`].
+    /// [`Options::ROW_WEIGHTS`]. A row with the weight 0 may have any target, even NaN.
     pub row_weights: bool,
-    /// Adds a loss on the normals. The rows' weights do not apply to it, and an evaluation leaves it out.
+    /// Adds a loss on the normals. The rows' weights do not apply to it.
     pub normal_loss: Option<NormalLoss>,
     /// Whether a [`Predictor`](crate::Predictor) computes the normals too.
     pub normals: bool,
@@ -67,6 +74,7 @@ pub struct Options {
     pub parameter_gradients: bool,
     /// See [`Criterion::units`].
     pub(crate) units: Option<Array>,
+    pub(crate) reading: OutputReading,
 }
 
 impl Options {
@@ -89,15 +97,17 @@ impl Options {
             fusion: true,
             precision: Precision::F32,
             memory_limit: None,
-            mode: Mode::Eval,
+            mode: Mode::Auto,
             seed: 0,
             label_smoothing: 0.0,
             class_weights: Vec::new(),
+            class_axis: None,
             row_weights: false,
             normal_loss: None,
             normals: false,
             parameter_gradients: true,
             units: None,
+            reading: OutputReading::Model,
         }
     }
 
@@ -133,13 +143,15 @@ impl Options {
         let is_other = |name: &str| {
             self.row_weights && name == Self::ROW_WEIGHTS || has_gradient && name == Self::NORMAL_GRADIENT
         };
-        let targets =
-            given.iter().filter(|(name, _)| !is_other(name)).map(|(name, array)| (name, array.clone()));
-        let mut batch = Batch::new(graph.clone(), self.loss, inputs, &targets.collect())?;
+        let weights = given.get(Self::ROW_WEIGHTS).filter(|_| self.row_weights);
+        let targets = given.iter().filter(|(name, _)| !is_other(name));
+        let targets = targets.map(|(name, target)| Ok((name, without_unweighted_gaps(target, weights)?)));
+        let mut batch =
+            Batch::new(graph.clone(), &self.criterion(), inputs, &targets.collect::<Result<_>>()?)?;
         if self.row_weights {
             let rows = graph.fixed_batch.unwrap_or(1);
             let ones = Array::from_fn([rows * batch.rows], |_| 1.0);
-            batch.add("the rows' weights", given.get(Self::ROW_WEIGHTS).unwrap_or(&ones), (&[rows], true))?;
+            batch.add("the rows' weights", weights.unwrap_or(&ones), (&[rows], true))?;
         }
         if has_gradient {
             let missing = || {
@@ -153,6 +165,35 @@ impl Options {
             batch.add("the normals' gradient", gradient, (&graph.nodes[input].shape, true))?;
         }
         Ok(batch)
+    }
+
+    pub(crate) fn criterion(&self) -> Criterion {
+        Criterion {
+            loss: self.loss,
+            smoothing: self.label_smoothing,
+            weights: self.class_weights.clone(),
+            units: self.units.clone(),
+            class_axis: self.class_axis,
+            reading: self.reading,
+        }
+    }
+
+    /// The model in the mode that a trainer with these options runs it in.
+    pub(crate) fn training_form(&self, model: &Model) -> Result<Model> {
+        if self.mode != Mode::Auto {
+            return model.in_mode(self.mode);
+        }
+        self.validate()?;
+        model.in_training(|| self.trained_names(model).map(Some))
+    }
+
+    /// The parameters that are wanted, and that some kept path reaches.
+    fn trained_names(&self, model: &Model) -> Result<BTreeSet<String>> {
+        let graph = model.any_graph()?;
+        let b = B::of(graph);
+        let nodes = graph.parameter_nodes();
+        let reached = self.wanted(graph)?.into_iter().filter(|&number| b.reaches(nodes[number], self.terms));
+        Ok(reached.map(|number| graph.parameters[number].name.clone()).collect())
     }
 
     /// Those that compute the outputs as these do, and no gradient.
@@ -171,20 +212,17 @@ impl Options {
     pub(crate) fn system(
         &self,
         w: &mut Writer,
-        Key { graph, goals, along }: &Key,
+        Key { graph, goals, along, .. }: &Key,
         limit: usize,
     ) -> Result<System> {
         self.validate()?;
         let own = &if along.outputs_only { self.for_outputs() } else { self.clone() };
-        let &Self {
-            loss, schedule, terms, input_gradient, precision, seed, row_weights, normal_loss, ..
-        } = own;
-        let (weights, units) = (own.class_weights.clone(), own.units.clone());
+        let &Self { schedule, terms, input_gradient, precision, seed, row_weights, normal_loss, .. } = own;
         System::new(
             w,
             graph.cut_to(limit)?,
             &Request {
-                criterion: Criterion { loss, smoothing: own.label_smoothing, weights, units },
+                criterion: own.criterion(),
                 seed,
                 goals: goals.clone(),
                 schedule,
@@ -233,6 +271,18 @@ impl Options {
         }
         Ok(wanted)
     }
+}
+
+/// The target with 0 for each value that is not finite, in the rows that have the weight 0.
+fn without_unweighted_gaps(target: &Array, weights: Option<&Array>) -> Result<Array> {
+    let values = target.values();
+    let weights = weights.map(Array::values).filter(|weights| weights.len() == target.rows());
+    let Some(weights) = weights.filter(|_| values.iter().any(|value| !value.is_finite())) else {
+        return Ok(target.clone());
+    };
+    let width = values.len() / target.rows();
+    let is_gap = |at: usize| weights[at / width] == 0.0 && !values[at].is_finite();
+    Array::try_from_fn(target.shape().to_vec(), |at| if is_gap(at) { 0.0 } else { values[at] })
 }
 
 /// For each node, whether it is one of the last `count` layers, comes after the first of them, or

@@ -9,7 +9,7 @@ use crate::backend::executable::Executable;
 use crate::backend::sizing::Constraints;
 use crate::backend::store::Store;
 use crate::base::wait::blocking;
-use crate::base::{Array, Arrays, Error, Result};
+use crate::base::{Array, Arrays, Error, Result, room};
 use crate::engine::options::Options;
 use crate::engine::variants::{Key, Variant, Variants};
 use crate::graph::Graph;
@@ -200,14 +200,16 @@ impl Inference {
         inputs: &[Array],
         rows: usize,
     ) -> Result<Vec<Array>> {
-        let mut all = vec![Vec::new(); self.outputs.len()];
+        let all = self.outputs.iter().map(|port| room::with_room(port.len_for(rows)));
+        let mut all = all.collect::<Result<Vec<Vec<f32>>>>()?;
         for piece in pieces(rows, executable.capacity()) {
             executable.write_all(feed(&self.inputs, inputs, &piece))?;
             executable.run(self.phases.clone(), piece.rows)?;
             for (values, port) in
                 all.iter_mut().zip(&self.outputs).filter(|(_, port)| port.batched || piece.first == 0)
             {
-                values.extend(executable.read(port.location(), port.len_for(piece.rows.here)).await?);
+                let len = port.len_for(piece.rows.here);
+                executable.read_with(port.location(), len, |part| values.extend_from_slice(&part)).await?;
             }
         }
         self.outputs.iter().zip(all).map(|(port, values)| Array::new(port.shape(rows), values)).collect()

@@ -101,7 +101,13 @@ impl Solver {
         });
         let kernels = kernels.collect();
 
-        let mut probe = Player::new(&player.gpu, peaks::plan(player.gpu.target()), &[], &Default::default())?;
+        let mut probe = Player::new(
+            &player.gpu,
+            peaks::plan(player.gpu.target()),
+            &[],
+            &Default::default(),
+            Default::default(),
+        )?;
         let times = least_times(&mut probe, 0..1, Rows::all(1))?;
         let [arithmetic, copy] = [0, 1].map(|number| &probe.plan.phases[0][number]);
         Ok(Profile {

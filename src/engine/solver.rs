@@ -13,6 +13,7 @@ use crate::model::Model;
 use crate::program::{Location, Program, Writer};
 use crate::system::System;
 use crate::system::batch::Batch;
+use crate::system::labels::LabelCount;
 use crate::system::noise::RANGE;
 use crate::system::ports::pieces;
 use crate::system::scaling::MOST_HALVINGS;
@@ -39,6 +40,7 @@ pub(crate) struct StepProgram {
     pub program: Program,
     /// Where an app records a batch in pieces. The host adds its own pieces up in `f64`.
     pub totals: Option<Totals>,
+    pub label_count: Option<LabelCount>,
 }
 
 impl StepProgram {
@@ -46,7 +48,7 @@ impl StepProgram {
         let mut w = Writer::new();
         let system = options.system(&mut w, key, binding_limit)?;
         system.step(&mut w);
-        Ok(Self { system, program: w.program, totals: None })
+        Ok(Self { system, program: w.program, totals: None, label_count: None })
     }
 
     pub(super) fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
@@ -62,10 +64,12 @@ impl StepProgram {
         }
         let rows = key.graph.rows_for(options.batch);
         let (mut program, constraints) = (step.program.clone().pruned(&[]), options.constraints());
-        let can_record = variants.first().is_none() && store.device.gpu.as_ref().is_some_and(|gpu| gpu.lent);
-        if can_record && Executable::capacity_for(&store.device, &program, rows, constraints)? < rows {
+        if variants.will_record() {
+            let is_in_pieces = Executable::capacity_for(&store.device, &program, rows, constraints)? < rows;
             let mut w = Writer::after(program);
-            step.totals = Some(Totals::write(&mut w, &step.system, store.device.span(), false));
+            step.totals =
+                is_in_pieces.then(|| Totals::write(&mut w, &step.system, store.device.span(), false));
+            step.label_count = LabelCount::write(&mut w, &step.system);
             program = w.program;
         }
         let executable = Executable::new(store, &program, rows, constraints)?;
@@ -164,12 +168,13 @@ impl Solver {
     pub(crate) async fn solve_rounded(&mut self, batch: &Batch) -> Result<(Arrays, Gradients)> {
         let sums = self.solve(batch).await?;
         let round = |(name, shape, values): (&str, Vec<usize>, Option<&[f64]>)| {
-            (name.to_owned(), Array::from_fn(shape, |at| values.map_or(0.0, |values| values[at] as f32)))
+            let rounded = Array::try_from_fn(shape, |at| values.map_or(0.0, |values| values[at] as f32))?;
+            Ok((name.to_owned(), rounded))
         };
         let system = &self.variants.current().code.system;
-        let tensors = sums.tensors(system, batch.rows).map(round).collect();
+        let tensors = sums.tensors(system, batch.rows).map(round).collect::<Result<_>>()?;
         Ok((
-            sums.outputs(system, batch.rows).map(round).collect(),
+            sums.outputs(system, batch.rows).map(round).collect::<Result<_>>()?,
             Gradients { loss: sums.loss as f32, tensors },
         ))
     }
@@ -202,7 +207,7 @@ impl Solver {
         let (_, location) = weights.replaceable(graph, name, &values)?;
         self.live = None;
         self.remember(location, &values);
-        self.variants.current_mut().executable.write(location, values.values())
+        self.variants.current_mut().executable.set_all([(location, values.values())])
     }
 
     /// Keeps a parameter's values on the host, for the check.

@@ -2,7 +2,7 @@
 
 use crate::backend::executable::Executable;
 use crate::backend::reference::Interpreter;
-use crate::base::Result;
+use crate::base::{Result, room};
 use crate::program::{Location, Program};
 use crate::system::System;
 use crate::system::ports::Piece;
@@ -73,6 +73,7 @@ impl Sums {
                 if size.batched { piece.first * size.len } else { 0 },
                 source.values(Location::start(slot), len).await?,
             );
+            room::reserve(sums, size.for_rows(piece.rows.batch))?;
             sums.resize(first + len, 0.0);
             sums[first..].iter_mut().zip(values).for_each(|(sum, value)| *sum += value.into());
         }

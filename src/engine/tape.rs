@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backend::device::Device;
 use crate::base::wait::blocking;
-use crate::base::{Array, Arrays, Error, Result};
+use crate::base::{Array, Arrays, Error, Result, room};
 use crate::engine::options::Options;
 use crate::engine::solver::{Gradients, Solver, StepProgram};
 use crate::engine::variants::{Key, Variant};
@@ -73,7 +73,12 @@ impl Solver {
                 all.iter_mut().zip(&system.outputs).filter(|(_, port)| port.batched || piece.first == 0)
             {
                 let own = blocking(executable.read(port.location(), port.len_for(piece.rows.here)))?;
-                if values.is_empty() { *values = own } else { values.extend(own) }
+                if values.is_empty() {
+                    *values = own;
+                    room::reserve(values, port.len_for(rows))?;
+                } else {
+                    values.extend(own);
+                }
             }
         }
         let has_nan =

@@ -102,6 +102,21 @@ impl Bench<'_> {
     }
 }
 
+/// The plan with no product inside a chain or a bundle, so that each has a time of its own.
+fn apart(target: Target) -> Target {
+    Target { chaining: Some(false), bundling: false, ..target }
+}
+
+/// First each tile, then each way to cut a sum into chunks, and last the plans without chains and with them.
+pub(crate) fn candidates(target: Target) -> Vec<Target> {
+    let tiles =
+        (0..tiles::tilings(&target).len()).map(|number| Target { candidate: Some(number), ..apart(target) });
+    let splits =
+        (0..tiles::SPLIT_FACTORS.len()).map(|number| Target { splitting: Some(number), ..apart(target) });
+    let chains = [false, true].map(|chains| Target { chaining: Some(chains), ..target });
+    tiles.chain(splits).chain(chains).collect()
+}
+
 impl Device {
     /// Times every candidate kernel for this model, options and batch, checks each against the CPU in
     /// `f64`, and uses the winners for what is compiled with this `Device` from now on. `progress`
@@ -132,30 +147,27 @@ impl Device {
             .ok_or_else(|| Error::Options("the CPU path has no kernels to tune; choose a GPU".to_owned()))?;
         let (own, none) =
             (Target { class: options.kernels_for.unwrap_or(gpu.class), ..gpu.target() }, Choices::new());
-        let (solver, count) =
-            (Solver::for_batch(self, model, options, inputs, targets)?, tiles::tilings(&own).len());
+        let solver = Solver::for_batch(self, model, options, inputs, targets)?;
+        let (of_products, of_plans): (Vec<_>, Vec<_>) =
+            candidates(own).into_iter().partition(|target| target.candidate.or(target.splitting).is_some());
         let mut bench = Bench {
             solver,
             gpu,
             data: (inputs, targets),
             progress: &mut progress,
             tried: 0,
-            planned: count + tiles::SPLIT_FACTORS.len() + 4,
+            planned: of_products.len() + of_plans.len() + 2,
             rejected: 0,
         };
         let wrong =
             || Error::Device("the untuned kernels fail the check against the CPU on this batch".to_owned());
         let default = bench.trial(own, &none)?.ok_or_else(wrong)?;
-        let apart = Target { chaining: Some(false), bundling: false, ..own };
+        let apart = apart(own);
         let mut best = bench.trial(apart, &none)?.ok_or_else(wrong)?.products;
         best.values_mut().for_each(|(time, _)| *time *= CLEARLY_FASTER);
 
         let mut found = Choices::new();
-        // First the tiles, and then the chunks of each product's best tile.
-        let tiles = (0..count).map(|number| Target { candidate: Some(number), ..apart });
-        let splits =
-            (0..tiles::SPLIT_FACTORS.len()).map(|number| Target { splitting: Some(number), ..apart });
-        for target in tiles.chain(splits) {
+        for target in of_products {
             for (key, result) in bench.trial(target, &found)?.unwrap_or_default().products {
                 if let Some(leader) =
                     best.get_mut(&key).filter(|leader| result.0 < leader.0 && result.1 != leader.1)
@@ -168,10 +180,10 @@ impl Device {
         }
         // The winners count only if they also win together, with chains or without.
         let (mut fastest, mut chaining) = (default.total * CLEARLY_FASTER, None);
-        for chains in [false, true] {
-            let trial = bench.trial(Target { chaining: Some(chains), ..own }, &found)?;
+        for target in of_plans {
+            let trial = bench.trial(target, &found)?;
             if let Some(trial) = trial.filter(|trial| trial.total < fastest) {
-                (fastest, chaining) = (trial.total, Some(chains));
+                (fastest, chaining) = (trial.total, target.chaining);
             }
         }
 

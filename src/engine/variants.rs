@@ -14,7 +14,7 @@ use crate::graph::Graph;
 use crate::model::Model;
 use crate::system::batch::Batch;
 use crate::system::directions::Along;
-use crate::system::loss::Goal;
+use crate::system::loss::{Form, Goal};
 
 /// Without a memory limit, the bytes that variants which are not in use may keep, the first one apart.
 const SPARE_ROOM: usize = 2 << 30;
@@ -25,22 +25,37 @@ pub(crate) struct Key {
     pub graph: Arc<Graph>,
     pub goals: Vec<Goal>,
     pub along: Along,
+    /// Whether the goals' axis of the classes is one of two that no target has chosen between.
+    pub is_guess: bool,
 }
 
 impl Key {
     pub fn new(graph: Arc<Graph>, goals: Vec<Goal>) -> Self {
-        Self { graph, goals, along: Along::default() }
+        Self { graph, goals, along: Along::default(), is_guess: false }
     }
 
     /// For a model at its own lengths, before any data has been seen.
     pub fn usual(model: &Model, options: &Options) -> Result<Self> {
         options.validate()?;
         let graph = model.graph(options.batch)?;
-        Ok(Self::new(graph.clone(), options.loss.usual_goals(&graph)?))
+        let criterion = options.criterion();
+        let goals = criterion.usual_goals(&graph)?;
+        let is_guess = !criterion.forms(&graph, &graph.outputs[goals[0].output])?.has_default;
+        Ok(Self { is_guess, ..Self::new(graph, goals) })
     }
 
     pub fn of(batch: &Batch) -> Self {
-        Self { graph: batch.graph.clone(), goals: batch.goals.clone(), along: batch.along.clone() }
+        Self { along: batch.along.clone(), ..Self::new(batch.graph.clone(), batch.goals.clone()) }
+    }
+
+    /// The same, ready for labels that are ignored. It serves a batch with none just as well.
+    pub fn ignoring_labels(mut self) -> Self {
+        for goal in &mut self.goals {
+            if let Form::Classes { ignores, .. } = &mut goal.form {
+                *ignores = true;
+            }
+        }
+        self
     }
 
     fn matches(&self, other: &Self) -> bool {
@@ -89,8 +104,18 @@ impl<T> Variants<T> {
     ) -> Result<Self> {
         options.validate()?;
         let mut variants = Self { model, store, options: options.clone(), list: Vec::new(), current: 0 };
-        variants.add(key, compile)?;
+        variants.add(variants.suited(key), compile)?;
         Ok(variants)
+    }
+
+    /// Whether an app can record with the variant that is being compiled.
+    pub fn will_record(&self) -> bool {
+        self.list.is_empty() && self.store.device.is_lent()
+    }
+
+    /// On an app's device, labels may come from its buffers, where the host cannot see which are ignored.
+    fn suited(&self, key: Key) -> Key {
+        if self.store.device.is_lent() { key.ignoring_labels() } else { key }
     }
 
     pub fn current(&self) -> &Variant<T> {
@@ -151,6 +176,7 @@ impl<T> Variants<T> {
         (inputs, rows): (&[Array], usize),
         compile: impl FnOnce(&Self, &Key) -> Result<(T, Executable)>,
     ) -> Result<&mut Variant<T>> {
+        let key = self.suited(key);
         if !self.switch_to(&key)? {
             self.switch_to_first()?;
             let room = if self.options.memory_limit.is_some() { 0 } else { SPARE_ROOM };

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::record::Fingerprint;
 use crate::base::Arrays;
+use crate::base::wait::blocking;
 use crate::data::dataset::Dataset;
 use crate::data::inputs::InputRows;
 use crate::engine::team::Team;
@@ -114,7 +115,7 @@ pub(crate) fn score(
     }
 }
 
-/// The same over some of them. In a team each process takes its share, and all get the same result.
+/// The same over some of them, and where rows mix at least a batch. In a team each process takes its share, and all get the same result.
 pub(crate) fn score_rows(
     trainer: &mut Trainer,
     examples: &dyn Examples,
@@ -131,6 +132,11 @@ pub(crate) fn score_rows(
         .into_iter()
         .map(part)
         .collect::<Result<Vec<_>>>()?;
+    if batching.exact && !rows.len().is_multiple_of(batching.size) {
+        let (inputs, targets) = examples.batch(&rows[rows.len() - batching.size..])?;
+        let filling = batching.size - rows.len() % batching.size;
+        parts.push(blocking(trainer.evaluate_batch(&inputs, &targets, filling))?);
+    }
     if let Some(team) = team {
         parts = Evaluation::gathered(&*team, &parts)?;
     }

@@ -9,6 +9,7 @@ mod augment;
 mod ends;
 mod examples;
 mod head;
+mod length;
 mod log;
 mod page;
 mod picture;

@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::augment::Augmentation;
 use super::examples::{BatchCut, Examples};
+use super::length::default_epochs;
 use super::record::{Fingerprint, Settings};
 use super::task::Task;
 use crate::backend::gpu::DeviceInfo;
@@ -25,7 +26,7 @@ const MOST_STEPS: u64 = 1 << 24;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RunOptions {
-    /// The passes over the data. By default 10.
+    /// The passes over the data. By default [`RunOptions::ENOUGH_EPOCHS`].
     pub epochs: usize,
     /// With the epoch's number, decides the order of the rows.
     pub seed: u64,
@@ -53,10 +54,16 @@ pub struct RunOptions {
     pub lora_alpha: Option<f64>,
 }
 
+impl RunOptions {
+    /// Stands for 10 epochs, or for as many more as a small data set needs: enough for 2,000 steps, or for 200 if the
+    /// model is large. A resumed run takes the count that it began with.
+    pub const ENOUGH_EPOCHS: usize = usize::MAX;
+}
+
 impl Default for RunOptions {
     fn default() -> Self {
         Self {
-            epochs: 10,
+            epochs: Self::ENOUGH_EPOCHS,
             seed: 0,
             cosine: true,
             checkpoint: None,
@@ -107,14 +114,21 @@ impl<'a> RunPlan<'a> {
                     .to_owned()
             )
         );
+        let batches = batches(task, model, batch, notices)?;
+        let epochs = match run.epochs {
+            RunOptions::ENOUGH_EPOCHS => {
+                default_epochs(&*model.graph(batches.size)?, batches.size, batches.count(task.data.count()))
+            }
+            given => given,
+        };
         let plan = Self {
             validation: task.validation.as_ref().map(|rows| rows as _),
             patience: run.patience,
             augmentation: Augmentation::new(model, &task.data, run)?,
             examples: &task.data,
             test: task.test.as_ref().map(|test| test as _),
-            epochs: run.epochs,
-            batches: batches(task, model, batch, notices)?,
+            epochs,
+            batches,
             seed: run.seed,
             checkpoint: run.checkpoint.clone(),
             log: run.log.clone(),
@@ -190,10 +204,10 @@ impl<'a> RunPlan<'a> {
             ("--train-last", options.last_layers.map(|count| count.to_string())),
             ("the validation data", self.validation.map(|rows| rows.fingerprint()).transpose()?),
             ("--patience", self.patience.map(|epochs| epochs.to_string())),
-            ("--mode", (options.mode == Mode::Train).then(|| "train".to_owned())),
+            ("--mode", (options.mode != Mode::Eval).then(|| options.mode.to_string())),
             (
                 "the seed of dropout",
-                (options.mode == Mode::Train && options.seed != self.seed).then(|| options.seed.to_string()),
+                (options.mode != Mode::Eval && options.seed != self.seed).then(|| options.seed.to_string()),
             ),
             (
                 "--label-smoothing",
@@ -203,6 +217,7 @@ impl<'a> RunPlan<'a> {
                 "--class-weights",
                 (!options.class_weights.is_empty()).then(|| format!("{:?}", options.class_weights)),
             ),
+            ("--class-axis", options.class_axis.map(|axis| axis.to_string())),
             ("--warmup", (training.warmup_steps > 0).then(|| training.warmup_steps.to_string())),
             ("--group", (!groups.is_empty()).then(|| groups.join(" "))),
             ("--ema", training.average.map(|decay| decay.to_string())),
@@ -238,8 +253,8 @@ fn batches(task: &Task, model: &Model, mut size: usize, notices: &Notices) -> Re
         let rule = format!("the model mixes the rows of a batch, and so needs exactly {size} at a time");
         match rows % size {
             _ if exact && rows < size => bail!("{rule}, but the {name} data has {rows}"),
-            rest @ 1.. if exact => {
-                notices.tell(format_args!("{rule}: each epoch leaves out {rest} {name} rows"))
+            rest @ 1.. if exact && name == "training" => {
+                notices.tell(format_args!("{rule}: each epoch leaves out {rest} training rows, drawn anew"))
             }
             _ => {}
         }
@@ -247,8 +262,9 @@ fn batches(task: &Task, model: &Model, mut size: usize, notices: &Notices) -> Re
     let needs_two =
         !exact && size > 1 && model.graph(size)?.thinnest_norm().is_some_and(|(_, count)| count == 1);
     if needs_two && data.rows() % size == 1 {
-        notices
-            .tell("batch norm has no statistics for a batch of one row: each epoch leaves out the last row");
+        notices.tell(
+            "batch norm has no statistics for a batch of one row: each epoch leaves out a row, drawn anew",
+        );
     }
     Ok(BatchCut { size, exact, least: 1 + usize::from(needs_two) })
 }

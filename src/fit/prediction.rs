@@ -14,6 +14,7 @@ use crate::data::schema::Schema;
 use crate::data::write::{Cell, csv_text};
 use crate::engine::options::Options;
 use crate::engine::predictor::Predictor;
+use crate::graph::probabilities::Squashing;
 use crate::model::Model;
 use crate::system::loss::Loss;
 
@@ -24,11 +25,11 @@ const IMAGE_BATCH: usize = 16;
 /// What a row of the output stands for.
 #[derive(Clone, Copy, Debug)]
 enum OutputMeaning {
-    /// A logit for each class.
+    /// A logit or a probability for each class.
     Classes,
-    /// One logit, for the second of two classes.
+    /// One, for the second of two classes.
     TwoClasses,
-    /// A logit for each of several labels that hold independently.
+    /// One for each of several labels that hold independently.
     Labels,
     Numbers,
 }
@@ -42,6 +43,8 @@ pub struct Prediction {
     schema: Schema,
     files: Vec<PathBuf>,
     meaning: OutputMeaning,
+    /// Whether the model has turned its logits into probabilities itself.
+    has_probabilities: bool,
     /// The numbers in a row of the output.
     width: usize,
 }
@@ -74,7 +77,15 @@ impl Prediction {
             Some(Loss::Bce) => OutputMeaning::Labels,
             _ => OutputMeaning::Numbers,
         };
-        Ok(Self { all, outputs, schema, files, meaning, width })
+        let graph = model.any_graph()?;
+        let squashing = if matches!(meaning, OutputMeaning::Classes) {
+            Squashing::Softmax(width)
+        } else {
+            Squashing::Sigmoid
+        };
+        let has_probabilities = graph.holds_probabilities(graph.output())
+            && graph.clone().logits_of(graph.output(), squashing).is_some();
+        Ok(Self { all, outputs, schema, files, meaning, has_probabilities, width })
     }
 
     /// Each of the model's outputs, under its name.
@@ -82,7 +93,7 @@ impl Prediction {
         &self.all
     }
 
-    /// The first output as it is, so a classifier's logits. The table and the labels are read from it.
+    /// The first output as it is, so most classifiers' logits. The table and the labels are read from it.
     pub fn outputs(&self) -> &Array {
         &self.outputs
     }
@@ -105,7 +116,7 @@ impl Prediction {
     fn class(&self, row: &[f32]) -> Option<Cell> {
         let number = match self.meaning {
             OutputMeaning::Classes => argmax(row.iter().copied()),
-            OutputMeaning::TwoClasses => usize::from(row[0] > 0.0),
+            OutputMeaning::TwoClasses => usize::from(row[0] > if self.has_probabilities { 0.5 } else { 0.0 }),
             OutputMeaning::Labels | OutputMeaning::Numbers => return None,
         };
         let Some(name) = self.classes().map(|names| &names[number]) else { return Some(Cell::Count(number)) };
@@ -158,6 +169,8 @@ impl Prediction {
         self.outputs.values().chunks(self.width).enumerate().map(|(at, row)| {
             let sigmoid = |logit: f32| softmax(&[0.0, logit])[1];
             let numbers = match self.meaning {
+                OutputMeaning::TwoClasses if self.has_probabilities => vec![1.0 - row[0], row[0]],
+                _ if self.has_probabilities => row.to_vec(),
                 OutputMeaning::Classes => softmax(row),
                 OutputMeaning::TwoClasses => softmax(&[0.0, row[0]]),
                 OutputMeaning::Labels => row.iter().copied().map(sigmoid).collect(),

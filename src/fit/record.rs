@@ -1,6 +1,7 @@
 //! What a run has done so far, and with which settings. A checkpoint carries it as its notes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::str::FromStr;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -86,6 +87,11 @@ impl RunRecord {
 
     pub(crate) fn to_notes(&self) -> Result<String> {
         versioned::write(self, self.version as u64)
+    }
+
+    /// The value that the run began with for a setting, if it was given.
+    pub(crate) fn setting<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.settings.get(name)?.parse().ok()
     }
 
     /// The first epoch with the least validation loss.

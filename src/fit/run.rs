@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
@@ -24,11 +25,17 @@ use crate::engine::statistics::Statistics;
 use crate::engine::team::{Team, gather_json};
 use crate::engine::train::{Evaluation, Progress, Trainer, Training, checkpoint};
 use crate::engine::variants::Key;
+use crate::graph::Mode;
 use crate::model::Model;
+use crate::system::classes::OutputReading;
 use crate::system::loss::Loss;
+use crate::system::normals::NormalLoss;
 
 /// A loss this many times that of an untrained model counts as diverging.
 const DIVERGING: f64 = 10.0;
+/// After this many epochs, one replaces the checkpoint only if that is at least so old. Writing would outlast the steps.
+const EPOCHS_ALWAYS_SAVED: usize = 100;
+const SAVING_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where a [`Run`] stands, each time that it looks at the loss.
 #[derive(Clone, Debug)]
@@ -59,6 +66,7 @@ pub struct Run<'a> {
     stretch: usize,
     /// The step of the checkpoint on disk, and whether its loss is within the limit.
     pub(super) saved: Option<(u64, bool)>,
+    saved_at: Option<Instant>,
     /// Weights with a greater loss are diverging, and at an epoch's end do not replace the checkpoint.
     pub(super) loss_limit: f64,
     pub(super) log: Option<Log>,
@@ -114,10 +122,18 @@ impl<'a> Run<'a> {
         let version = saved.as_ref().map(|saved| saved.version).unwrap_or_default();
         let is_version_1 = version == NotesVersion::One;
         let task = if is_version_1 { task.as_in_version_1()? } else { task };
+        let (mut options, run) = (options.clone(), &mut run.clone());
+        if let Some(saved) = &saved {
+            keep_defaults_of(saved, &mut options, run);
+        }
         task.model.mode_notices(options.mode).iter().for_each(|notice| notices.tell(notice));
-        let mut model = task.model.in_mode(options.mode)?;
+        let (model, trained) = with_adapters(task, &options, run)?;
+        let model = trained.training_form(&model)?;
+        if options.mode == Mode::Auto {
+            options.mode = model.mode();
+        }
         let plan = RunPlan::new(task, &model, options.batch, run, notices)?;
-        let mut options = Options { batch: plan.batches.size, ..options.clone() };
+        options.batch = plan.batches.size;
         let cosine_steps = if run.cosine { Some(plan.steps()) } else { training.cosine_steps };
         let training = Training { cosine_steps, stop_on_bad_loss: true, ..training.clone() };
         let settings = plan.settings(task, &options, &training, run)?;
@@ -130,17 +146,8 @@ impl<'a> Run<'a> {
                 if plan.batches.exact { options.batch } else { plan.batches.largest_share(team.size()) };
         }
 
-        if let Some(rank) = run.lora_rank {
-            let graph = model.graph(options.batch)?;
-            let chosen = Vec::from_iter(
-                options.wanted(&graph)?.into_iter().map(|number| &graph.parameters[number].name),
-            );
-            let is_chosen =
-                |name: &str| chosen.iter().any(|own| *own == name) && task.head.iter().all(|own| own != name);
-            let size = (rank, run.lora_alpha.unwrap_or(rank as f64));
-            let adapters = model.adapt(is_chosen, !options.parameters.is_empty(), size, run.seed)?;
-            (options.parameters, options.last_layers) = ([adapters, task.head.clone()].concat(), None);
-        }
+        options.parameters = trained.parameters;
+        options.last_layers = trained.last_layers;
         let (inputs, targets) = plan.examples.batch(&Vec::from_iter(0..options.batch))?;
         let (model, first) = model.batch(&options, &inputs, &targets)?;
         // A scaling in a model from elsewhere is a part of it, and is trained through as PyTorch would.
@@ -186,6 +193,7 @@ impl<'a> Run<'a> {
             schema: Schema::default(),
             stretch,
             saved: None,
+            saved_at: None,
             loss_limit: f64::INFINITY,
             log,
             notices: Notices::new(|_| ()),
@@ -209,6 +217,11 @@ impl<'a> Run<'a> {
     /// The rows in a step, which are no more than the data has.
     pub fn batch(&self) -> usize {
         self.plan.batches.size
+    }
+
+    /// The epochs of the whole run.
+    pub fn planned_epochs(&self) -> usize {
+        self.plan.epochs
     }
 
     /// The steps of the whole run. Each epoch has equally many.
@@ -287,9 +300,9 @@ impl<'a> Run<'a> {
                     let is_sound = self.try_weights(part[part.len() - 1])?;
                     let finished = ends_epoch.then(|| self.close_epoch(&progress)).transpose()?;
                     if !is_sound && self.is_over() {
-                        self.notices.tell("the last weights have a far greater loss than the first; try a lower --lr, or --clip");
+                        self.require_usable_model()?;
                     }
-                    if is_sound || stops || self.is_over() {
+                    if is_sound && self.is_due_to_save() || stops || self.is_over() {
                         self.save(is_sound)?;
                     }
                     self.log.iter_mut().try_for_each(|log| log.update(&self.record.history, false))?;
@@ -363,13 +376,37 @@ impl<'a> Run<'a> {
         Err(self.diverged(&format!("after step {}", self.steps()), &self.plan.examples.batch(rows)?.0))
     }
 
+    /// Fails if the model that the run would give has diverged. One batch may be an outlier, so all the data decides.
+    fn require_usable_model(&mut self) -> Result<()> {
+        if self.record.best().is_some_and(|best| best.epoch < self.record.history.len()) {
+            return Ok(());
+        }
+        let loss = examples::score(&mut self.trainer, self.plan.examples, self.plan.batches)?.loss;
+        ensure!(
+            loss <= self.loss_limit,
+            "the run has diverged: its last weights have a loss of {loss:.3e}, over {DIVERGING} times that of an untrained \
+             model. No model is written. {}",
+            self.remedy()
+        );
+        Ok(())
+    }
+
     fn diverged(&mut self, when: &str, input: &Arrays) -> anyhow::Error {
         let origin = match self.trainer.first_non_finite_named(input) {
             Ok(Some(layer)) => format!("the first layer affected is \"{layer}\""),
             Ok(None) => "every layer's output is finite, so the loss itself overflows".to_owned(),
             Err(error) => format!("the first layer affected could not be found ({error})"),
         };
-        let remedy = match self.saved.zip(self.plan.checkpoint.as_deref().map(Path::display)) {
+        let epoch = self.record.history.len() + 1;
+        anyhow!(
+            "the loss is not finite {when} (epoch {epoch}): {origin}. No model is written. {}",
+            self.remedy()
+        )
+    }
+
+    /// What to do about a run that has diverged.
+    fn remedy(&self) -> String {
+        match self.saved.zip(self.plan.checkpoint.as_deref().map(Path::display)) {
             Some(((step, true), checkpoint)) => {
                 format!(
                     "{checkpoint} keeps step {step}; go on from there with --resume --force and a lower --lr, or --clip"
@@ -381,13 +418,29 @@ impl<'a> Run<'a> {
                 )
             }
             None => "Try a lower --lr, or --clip, and look for extreme values in the data".to_owned(),
-        };
-        let epoch = self.record.history.len() + 1;
-        anyhow!("the loss is not finite {when} (epoch {epoch}): {origin}. No model is written. {remedy}")
+        }
     }
 
     fn score(&mut self, examples: Option<&dyn Examples>) -> Result<Option<Evaluation>> {
         examples.map(|examples| examples::score(&mut self.trainer, examples, self.plan.batches)).transpose()
+    }
+
+    /// The loss, if it is finite, and the accuracy that an epoch records for some data.
+    fn figures(&mut self, examples: Option<&dyn Examples>) -> Result<(Option<f64>, Option<f64>)> {
+        let Some(examples) = examples else { return Ok((None, None)) };
+        let batches = self.plan.batches;
+        // Earlier versions left out the eikonal loss, and rows that did not fill a batch. Epochs must stay comparable.
+        let is_earlier = self.record.version < NotesVersion::Three;
+        let score = match is_earlier && batches.exact {
+            true => {
+                let rows = Vec::from_iter(0..examples.count() / batches.size * batches.size);
+                examples::score_rows(&mut self.trainer, examples, &rows, batches)?
+            }
+            false => examples::score(&mut self.trainer, examples, batches)?,
+        };
+        let has_eikonal = matches!(self.trainer.variants.options.normal_loss, Some(NormalLoss::Eikonal(_)));
+        let loss = if is_earlier && has_eikonal { score.loss_without_last_term() } else { score.loss };
+        Ok((Some(loss).filter(|loss| loss.is_finite()), score.accuracy))
     }
 
     fn close_epoch(&mut self, progress: &Progress) -> Result<Epoch> {
@@ -398,13 +451,8 @@ impl<'a> Run<'a> {
             "no step of epoch {epoch} had a finite gradient, so nothing is learnt; \
              `nilgrad grad` names the parameters affected"
         );
-        let figures = |score: Option<Evaluation>| {
-            score.map_or((None, None), |score| {
-                (Some(score.loss).filter(|loss| loss.is_finite()), score.accuracy)
-            })
-        };
-        let (test_loss, test_accuracy) = figures(self.score(self.plan.test)?);
-        let (validation_loss, validation_accuracy) = figures(self.score(self.plan.validation)?);
+        let (test_loss, test_accuracy) = self.figures(self.plan.test)?;
+        let (validation_loss, validation_accuracy) = self.figures(self.plan.validation)?;
         let finished = Epoch {
             epoch,
             steps: self.steps(),
@@ -423,15 +471,48 @@ impl<'a> Run<'a> {
         Ok(finished)
     }
 
+    fn is_due_to_save(&self) -> bool {
+        self.record.history.len() <= EPOCHS_ALWAYS_SAVED
+            || self.saved_at.is_none_or(|at| at.elapsed() >= SAVING_INTERVAL)
+    }
+
     fn save(&mut self, is_sound: bool) -> Result<()> {
         if let Some(path) = &self.plan.checkpoint {
             if self.leads() {
                 self.trainer.save_checkpoint(path, &self.record.to_notes()?)?;
             }
             self.saved = Some((self.steps(), is_sound));
+            self.saved_at = Some(Instant::now());
         }
         Ok(())
     }
+}
+
+/// Gives a resumed run the rules that it began with, wherever the caller has left the choice to a default.
+fn keep_defaults_of(saved: &RunRecord, options: &mut Options, run: &mut RunOptions) {
+    if options.mode == Mode::Auto {
+        options.mode = saved.setting("--mode").unwrap_or(Mode::Eval);
+    }
+    if run.epochs == RunOptions::ENOUGH_EPOCHS {
+        run.epochs = saved.setting("--epochs").unwrap_or(run.epochs);
+    }
+    if saved.version < NotesVersion::Three {
+        options.reading = OutputReading::Literal;
+    }
+}
+
+/// The task's model with any adapters that the run asks for, and options that choose what is then trained.
+fn with_adapters(task: &Task, options: &Options, run: &RunOptions) -> Result<(Model, Options)> {
+    let mut model = task.model.clone();
+    let Some(rank) = run.lora_rank else { return Ok((model, options.clone())) };
+    let graph = task.model.any_graph()?;
+    let chosen =
+        Vec::from_iter(options.wanted(graph)?.into_iter().map(|number| &*graph.parameters[number].name));
+    let is_chosen = |name: &str| chosen.contains(&name) && task.head.iter().all(|new| new != name);
+    let size = (rank, run.lora_alpha.unwrap_or(rank as f64));
+    let adapters = model.adapt(is_chosen, !options.parameters.is_empty(), size, run.seed)?;
+    let parameters = [adapters, task.head.clone()].concat();
+    Ok((model, Options { parameters, last_layers: None, ..options.clone() }))
 }
 
 /// About the loss of a model that has learnt nothing.

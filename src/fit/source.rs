@@ -15,7 +15,6 @@ use crate::data::messages::{Notices, typed};
 use crate::data::reader::DataReader;
 use crate::data::schema::Schema;
 use crate::data::tables::features::Freedom;
-use crate::data::targets::classifies;
 use crate::graph::Mode;
 use crate::model::Model;
 use crate::model::onnx::read::side_files;
@@ -119,12 +118,12 @@ impl ModelSource {
         })
     }
 
-    /// The mode that it is meant to be trained in: `Train` for a recipe with batch norm, and else `Eval`.
+    /// The mode for its gradients: `Train` for a recipe with batch norm, whose statistics are still to be learnt, and else `Auto`.
     pub fn default_mode(&self) -> Mode {
         if matches!(&self.name, ModelName::Recipe(_, recipe) if recipe.convolves()) {
             Mode::Train
         } else {
-            Mode::Eval
+            Mode::Auto
         }
     }
 
@@ -181,12 +180,6 @@ impl ModelSource {
             (_, model) => (model.context("no model has been read")?.clone(), Vec::new()),
         };
         data.require_classes_of(&model)?;
-        if classifies(data.loss) && model.summary().gives_probabilities {
-            notices.tell(format_args!(
-                "the model ends in a softmax or a sigmoid, but {} takes logits; export it without that, or train with --new-head",
-                data.loss
-            ));
-        }
         Ok((model, head))
     }
 

@@ -150,7 +150,10 @@ fn version_1_of_the_notes_is_read_and_written() {
 fn version_2_of_the_notes_is_read_and_written() {
     let notes = r#"{"version":2,"settings":{"--mode":"train"},"history":[{"epoch":1,"steps":6,"skipped_steps":0,"learning_rate":0.0005,"loss":1.25,"test_loss":null,"test_accuracy":null,"validation_loss":1.5,"validation_accuracy":0.5}],"current":{"steps":0,"loss":0.0,"rows":0}}"#;
     let record = RunRecord::from_notes(notes).unwrap();
-    assert_eq!((record.best().unwrap().validation_accuracy, record.is_version_1), (Some(0.5), false));
+    assert_eq!(
+        (record.best().unwrap().validation_accuracy, record.version),
+        (Some(0.5), super::record::NotesVersion::Two)
+    );
     assert_eq!(record.to_notes().unwrap(), notes);
 }
 

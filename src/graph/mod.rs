@@ -7,10 +7,12 @@
 pub(crate) mod adapters;
 pub(crate) mod attention;
 mod cut;
+mod features;
 pub(crate) mod function;
 pub(crate) mod functions;
 pub(crate) mod grid;
 pub(crate) mod layer;
+pub(crate) mod probabilities;
 pub(crate) mod shapes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -108,15 +110,40 @@ pub(crate) enum Op {
 }
 
 /// How dropout and batch norm act, as in PyTorch's `eval()` and `train()`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Mode {
-    /// Dropout keeps everything, and batch norm uses its stored statistics.
+    /// `Train` for a [`Trainer`](crate::Trainer), but that a batch norm whose parameters are not trained keeps its
+    /// statistics. `Eval` for all else.
     #[default]
+    Auto,
+    /// Dropout keeps everything, and batch norm uses its stored statistics.
     Eval,
     /// Dropout draws a mask, and batch norm uses the batch's statistics. A [`Trainer`](crate::Trainer) also
     /// updates the stored ones.
     Train,
+}
+
+impl std::fmt::Display for Mode {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Eval => "eval",
+            Self::Train => "train",
+        })
+    }
+}
+
+impl std::str::FromStr for Mode {
+    type Err = crate::base::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let known = [Self::Auto, Self::Eval, Self::Train].into_iter().find(|mode| mode.to_string() == text);
+        known.ok_or_else(|| {
+            Self::Err::Usage(format!("unknown mode \"{text}\"; there are train, eval and auto"))
+        })
+    }
 }
 
 /// The whole numbers from `least` to `most`.
@@ -301,6 +328,12 @@ impl Graph {
         }
         let outputs = outputs.iter().map(|&number| self.outputs[number].clone()).collect();
         Arc::new(Self { outputs, ..Self::clone(self) })
+    }
+
+    /// The operands of a node that is the element-wise function `name`.
+    pub fn operands_of(&self, id: NodeId, name: &str) -> Option<&[NodeId]> {
+        let node = &self.nodes[id];
+        matches!(node.op, Op::Elementwise(function, _) if function.name == name).then_some(&node.operands)
     }
 
     /// `start` and the nodes that it is computed from, in the graph's order.

@@ -81,13 +81,15 @@ impl Model {
     /// The graph for batches of `batch` rows, with the parameters' current values. Unless it has a
     /// [`Graph::fixed_batch`], it is the same for every size.
     pub(crate) fn graph(&self, batch: usize) -> Result<Arc<Graph>> {
-        if let Some(why) = &self.facts.unbound {
-            return Err(Error::Model(unbound_message(why)));
-        }
-        if self.graph.fixed_batch.is_none_or(|rows| rows == batch) {
+        if self.any_graph()?.fixed_batch.is_none_or(|rows| rows == batch) {
             return Ok(self.graph.clone());
         }
         self.graph_for(&self.facts.signature.shapes(batch, &self.facts.summary.lengths))
+    }
+
+    /// A graph for some batch, which serves to look at the layers and the parameters.
+    pub(crate) fn any_graph(&self) -> Result<&Graph> {
+        self.facts.unbound.as_ref().map_or(Ok(&self.graph), |why| Err(Error::Model(unbound_message(why))))
     }
 
     /// The graph for inputs of these shapes. All of a model's graphs have the same parameters, so that their
@@ -104,7 +106,8 @@ impl Model {
     fn import(&self, selection: &Selection) -> Result<Import<'_>> {
         let mut import = Import::keeping(&self.proto, &selection.outputs)?;
         import.parameters = &self.graph.parameters;
-        (import.mode, import.adapters) = (selection.mode, selection.adapters.clone());
+        import.forms = selection.forms.clone();
+        import.adapters = selection.adapters.clone();
         Ok(import)
     }
 

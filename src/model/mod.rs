@@ -19,11 +19,12 @@ use prost::bytes::Bytes;
 
 use crate::base::file::write_atomically;
 use crate::base::{Array, Error, Result};
+use crate::graph::Graph;
 use crate::graph::adapters::Adapter;
-use crate::graph::{Graph, Mode};
 use crate::model::onnx::import::{Import, Imported};
 use crate::model::onnx::initializers::{hoist_weights, separate_copies};
 use crate::model::onnx::lowering::ConstantUse;
+use crate::model::onnx::modes::Forms;
 use crate::model::onnx::proto::{Entry, ModelProto};
 use crate::model::onnx::signature::{Lengths, Signature};
 use crate::model::onnx::summary::Summary;
@@ -68,8 +69,7 @@ struct Selection {
     lengths: Lengths,
     /// The outputs to keep; none stands for all.
     outputs: Vec<String>,
-    /// In `Train`, the graph has the forms of dropout and batch norm that can do both.
-    mode: Mode,
+    forms: Forms,
     adapters: Vec<Adapter>,
 }
 
@@ -99,7 +99,8 @@ impl Model {
         let copies = separate_copies(proto.graph.get_or_insert_default())?;
         let proto = Arc::new(proto);
         let mut import = Import::new(&proto)?;
-        (import.mode, import.adapters) = (selection.mode, selection.adapters.clone());
+        import.forms = selection.forms.clone();
+        import.adapters = selection.adapters.clone();
         let is_open = import.signature.symbols().any(|name| !selection.lengths.contains_key(name));
         let (lowered, unbound) = match import.lower_trial(&selection.lengths) {
             Err(Error::Model(why)) if is_open => (Imported::default(), Some(why)),

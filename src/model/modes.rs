@@ -1,10 +1,12 @@
 //! A model on its way into training mode, and back.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Model, Selection};
 use crate::base::{Array, Result};
 use crate::graph::Mode;
+use crate::model::onnx::modes::Forms;
 use crate::model::onnx::proto::{ModelProto, NodeProto};
 use crate::model::onnx::rewrites::has_folded_batch_norm;
 use crate::model::onnx::{modes, weights};
@@ -21,48 +23,65 @@ impl Model {
         nodes
     }
 
-    /// Which of batch norm and dropout the file has.
-    fn moody_layers(&self) -> Vec<&'static str> {
-        let (nodes, kinds) = (self.nodes(), [("BatchNormalization", "batch norm"), ("Dropout", "dropout")]);
-        kinds
-            .into_iter()
-            .filter(|(op, _)| nodes.iter().any(|node| node.is(op)))
-            .map(|(_, name)| name)
-            .collect()
+    fn depends_on_mode(&self) -> bool {
+        self.nodes().iter().any(|node| node.is("BatchNormalization") || node.is("Dropout"))
     }
 
     /// What a user who trains in this mode may not expect of the file.
     pub fn mode_notices(&self, mode: Mode) -> Vec<String> {
-        const EXPORT: &str = "scripts/export_torch.py with training=True keeps";
-        let (layers, mut notices) = (self.moody_layers(), Vec::new());
-        if mode == Mode::Eval && !layers.is_empty() {
-            let layers = layers.join(" and ");
-            notices.push(format!(
-                "the model has {layers}, run here as in PyTorch's eval(); for train(), give --mode train"
-            ));
-        }
-        if self.nodes().into_iter().any(has_folded_batch_norm) {
-            notices.push(format!(
-                "the export seems to have folded batch norm into the weights, so no mode can use the batch's statistics; {EXPORT} it"
-            ));
-        }
-        if mode == Mode::Train && !layers.contains(&"dropout") {
-            notices.push(match layers.is_empty() {
-                true => format!("the model has no dropout or batch norm, so --mode train changes nothing; if the export has removed them, {EXPORT} them"),
-                false => format!("the model has no dropout; an export in eval() mode removes it, and {EXPORT} it"),
-            });
-        }
-        notices
+        let notice = if mode != Mode::Eval && self.nodes().into_iter().any(has_folded_batch_norm) {
+            "the export seems to have folded batch norm into the weights, so it keeps its statistics; \
+             nilgrad.torch.export keeps the layers apart"
+        } else if mode == Mode::Train && !self.depends_on_mode() {
+            "the model has no dropout or batch norm, so training mode changes nothing; \
+             if the export has removed them, nilgrad.torch.export keeps them"
+        } else {
+            return Vec::new();
+        };
+        vec![notice.to_owned()]
     }
 
-    /// The same model with a graph that can run in this mode.
+    /// The mode that its graph is made for. It is `Auto` only where some batch norm keeps its statistics in training.
+    pub(crate) fn mode(&self) -> Mode {
+        match &self.facts.selection.forms {
+            Forms::Inference => Mode::Eval,
+            Forms::Training { held_norms } if held_norms.is_empty() => Mode::Train,
+            Forms::Training { .. } => Mode::Auto,
+        }
+    }
+
+    /// The same model with a graph that can run in this mode. `Auto` leaves it as it is.
     pub(crate) fn in_mode(&self, mode: Mode) -> Result<Self> {
-        if mode == self.facts.selection.mode || self.moody_layers().is_empty() {
+        match mode {
+            Mode::Auto => Ok(self.clone()),
+            _ if mode == self.mode() => Ok(self.clone()),
+            Mode::Eval => self.with_forms(ModelProto::clone(&self.proto), Forms::Inference),
+            Mode::Train => self.in_training(|| Ok(None)),
+        }
+    }
+
+    /// The same model in training mode. Where `trained` names the parameters that are trained, the batch norms
+    /// of the others keep their statistics.
+    pub(crate) fn in_training(
+        &self,
+        trained: impl FnOnce() -> Result<Option<BTreeSet<String>>>,
+    ) -> Result<Self> {
+        if !self.depends_on_mode() {
             return Ok(self.clone());
         }
         let mut proto = ModelProto::clone(&self.proto);
-        modes::separate_statistics(&mut proto)?;
-        self.reimported(proto, Selection { mode, ..self.facts.selection.clone() })
+        modes::inline_norms(&mut proto)?;
+        let held_norms = trained()?.map_or(BTreeSet::new(), |trained| {
+            let is_weight =
+                |name: &str| self.parameter(name).is_some_and(|values| !values.shape().is_empty());
+            modes::frozen_norms(&proto, |name| is_weight(name).then(|| trained.contains(name)))
+        });
+        modes::separate_statistics(&mut proto, &held_norms)?;
+        self.with_forms(proto, Forms::Training { held_norms })
+    }
+
+    fn with_forms(&self, proto: ModelProto, forms: Forms) -> Result<Self> {
+        self.reimported(proto, Selection { forms, ..self.facts.selection.clone() })
     }
 
     /// The model for inference, with new values of some parameters and statistics.
@@ -81,12 +100,6 @@ impl Model {
                 .transpose()?;
         }
         modes::mark_for_inference(Arc::make_mut(&mut model.proto));
-        match self.facts.selection.mode {
-            Mode::Eval => Ok(model),
-            Mode::Train => {
-                let selection = Selection { mode: Mode::Eval, ..self.facts.selection.clone() };
-                model.reimported(ModelProto::clone(&model.proto), selection)
-            }
-        }
+        model.in_mode(Mode::Eval)
     }
 }

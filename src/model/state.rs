@@ -33,7 +33,7 @@ impl Model {
         // Where that cannot be done, the statistics are found by their names in the file alone.
         let is_statistic =
             |tensor: &TensorProto| statistic_names(&proto).iter().any(|(_, own)| *own == tensor.name);
-        if tensors.iter().any(is_statistic) && separate_statistics(&mut proto).is_ok() {
+        if tensors.iter().any(is_statistic) && separate_statistics(&mut proto, &Default::default()).is_ok() {
             let names = statistic_names(&proto);
             for tensor in &mut tensors {
                 names

@@ -154,7 +154,7 @@ fn the_summary_counts_uses_and_notices_renamed_weights() {
     assert_eq!((summary.parameters[0].uses, summary.operations["MatMul"]), (2, 2));
     assert_eq!(summary.constants[0].name, "scalar");
     let text = summary.to_string();
-    assert!(text.contains("used 2 times") && text.contains("scripts/export_torch.py"), "{text}");
+    assert!(text.contains("used 2 times") && text.contains("nilgrad.torch.export"), "{text}");
 }
 
 #[test]

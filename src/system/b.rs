@@ -46,6 +46,11 @@ impl B {
         Self { layers, crossings, depth }
     }
 
+    /// Whether a gradient arrives at a node, where the series is cut after so many `terms`.
+    pub fn reaches(&self, node: NodeId, terms: Option<usize>) -> bool {
+        self.crossings[node].is_some_and(|paths| terms.is_none_or(|terms| paths.fewest < terms))
+    }
+
     /// Whether each layer is reached by one term of the series only, as in a chain.
     pub fn is_single_path(&self) -> bool {
         self.layers.iter().filter_map(|&layer| self.crossings[layer]).all(|paths| paths.fewest == paths.most)

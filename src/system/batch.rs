@@ -6,6 +6,8 @@ use crate::base::arrays::titled;
 use crate::base::shape::place_of;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::graph::{Graph, Input, Node};
+use crate::system::classes::Forms;
+use crate::system::criterion::Criterion;
 use crate::system::directions::Along;
 use crate::system::loss::{Form, Goal, IGNORED, Loss};
 use crate::system::ports::stacked;
@@ -27,7 +29,8 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    pub fn new(graph: Arc<Graph>, loss: Loss, inputs: Vec<Array>, given: &Arrays) -> Result<Self> {
+    pub fn new(graph: Arc<Graph>, criterion: &Criterion, inputs: Vec<Array>, given: &Arrays) -> Result<Self> {
+        let loss = criterion.loss;
         let rows = accept_inputs(&graph, &inputs)?;
         let (mut goals, mut targets) = (Vec::new(), Vec::new());
         for (output, target) in given.matched(&graph.output_names(), "output")?.into_iter().enumerate() {
@@ -36,8 +39,9 @@ impl Batch {
             let what = titled(what, &graph.outputs[output].name, graph.outputs.len());
             let node = &graph.nodes[graph.outputs[output].node];
             let rows = if node.batched { rows } else { 1 };
-            let (form, target) =
-                TargetRule { what, node, rows, by_row: graph.fixed_batch.is_none() }.accept(loss, target)?;
+            let forms = criterion.forms(&graph, &graph.outputs[output])?;
+            let rule = TargetRule { what, node, forms, rows, by_row: graph.fixed_batch.is_none() };
+            let (form, target) = rule.accept(loss, target)?;
             goals.push(Goal { output, form });
             targets.push(target);
         }
@@ -112,6 +116,7 @@ fn alike(a: &[usize], b: &[usize]) -> bool {
 struct TargetRule<'a> {
     what: String,
     node: &'a Node,
+    forms: Forms,
     rows: usize,
     by_row: bool,
 }
@@ -120,21 +125,11 @@ impl TargetRule<'_> {
     /// The target's form, and its values in that form.
     fn accept(&self, loss: Loss, target: Array) -> Result<(Form, Array)> {
         target.require_finite(&self.what)?;
-        let forms = loss.forms(&self.node.shape)?;
         if loss == Loss::CrossEntropy && target.shape() == stacked(&self.node.shape, self.rows) {
-            return self.shares(&forms, target);
+            return self.shares(target);
         }
-        let Some(&form) = forms.iter().find(|&&form| self.fits(form, target.shape())) else {
-            let (what, expected) = (self.what.clone(), self.shape(forms[0]));
-            return Err(match forms[..] {
-                [_, other] => Error::Data(format!(
-                    "{what} has shape {:?}, but {expected:?} is needed for classes on axis 1, or {:?} for classes on the last",
-                    target.shape(),
-                    self.shape(other)
-                )),
-                _ => Error::Shape { what, expected, found: target.shape().to_vec() },
-            });
-        };
+        let fitting = self.forms.all.iter().copied().filter(|&form| self.fits(form, target.shape()));
+        let form = self.choose(fitting)?.ok_or_else(|| self.misfit(target.shape()))?;
         let classes = form.axis().map(|axis| self.node.shape[axis]);
         let is_wrong = |&value: &f32| match classes {
             Some(classes) => {
@@ -157,6 +152,35 @@ impl TargetRule<'_> {
         Ok((form.axis().map_or(form, |axis| Form::Classes { axis, ignores }), target))
     }
 
+    /// The form that holds among those that a target fits.
+    fn choose(&self, mut fitting: impl Iterator<Item = Form>) -> Result<Option<Form>> {
+        let first = fitting.next();
+        if !self.forms.has_default && fitting.next().is_some() {
+            return Err(Error::Data(format!(
+                "{} fits classes on axis 1 and on the last axis, and the model does not show which it has; \
+                 set the class axis to 1 or -1",
+                self.what
+            )));
+        }
+        Ok(first)
+    }
+
+    fn misfit(&self, found: &[usize]) -> Error {
+        let what = self.what.clone();
+        let expected = self.shape(self.forms.all[0]);
+        let Some(axis) = self.forms.all[0].axis().filter(|_| self.node.shape.len() > 2) else {
+            return Error::Shape { what, expected, found: found.to_vec() };
+        };
+        let otherwise = match self.forms.all.get(1).and_then(|&form| Some((self.shape(form), form.axis()?))) {
+            Some((shape, 1)) => format!(", or {shape:?} for classes on axis 1"),
+            Some((shape, _)) => format!(", or {shape:?} for classes on the last"),
+            None => "; for classes on another, set the class axis".to_owned(),
+        };
+        Error::Data(format!(
+            "{what} has shape {found:?}, but {expected:?} is needed for classes on axis {axis}{otherwise}"
+        ))
+    }
+
     fn shape(&self, form: Form) -> Vec<usize> {
         let mut shape = stacked(&self.node.shape, self.rows);
         form.axis().map(|axis| shape.remove(axis));
@@ -170,34 +194,34 @@ impl TargetRule<'_> {
     }
 
     /// Reads a share for each class. One-hot labels become class numbers, whose loss keeps more digits.
-    fn shares(&self, forms: &[Form], target: Array) -> Result<(Form, Array)> {
-        let mut first_fault = None;
-        for axis in forms.iter().filter_map(Form::axis) {
-            let labels = ByClass::along(&target, axis);
+    fn shares(&self, target: Array) -> Result<(Form, Array)> {
+        let by_class = |form: Form| ByClass::along(&target, form.axis().expect("cross-entropy has classes"));
+        let first_wrong_row = |form: Form| {
+            let labels = by_class(form);
             let is_wrong = |&at: &usize| {
                 labels.at(at).any(|share| share < 0.0) || (labels.at(at).sum::<f32>() - 1.0).abs() > SLACK
             };
-            if let Some(at) = (0..labels.count()).find(is_wrong) {
-                first_fault.get_or_insert(at / (labels.count() / target.rows()));
-                continue;
-            }
-            let class = |at: usize| {
-                let mut set = labels.at(at).enumerate().filter(|&(_, share)| share != 0.0);
-                set.next()
-                    .filter(|&(_, share)| share == 1.0 && set.next().is_none())
-                    .map(|(class, _)| class as f32)
-            };
-            let form = Form::Classes { axis, ignores: false };
-            return Ok(match (0..labels.count()).map(class).collect::<Option<Vec<f32>>>() {
-                Some(classes) => (form, Array::new(self.shape(form), classes)?),
-                None => (Form::Shares { axis }, target),
-            });
-        }
-        Err(Error::Data(format!(
-            "row {} of {} (counting from 0) is not one-hot, nor shares that sum to 1; cross-entropy takes those, or class numbers",
-            first_fault.unwrap_or(0),
-            self.what
-        )))
+            (0..labels.count()).find(is_wrong).map(|at| at / (labels.count() / target.rows()))
+        };
+        let fitting = self.forms.all.iter().copied().filter(|&form| first_wrong_row(form).is_none());
+        let Some(form @ Form::Classes { axis, .. }) = self.choose(fitting)? else {
+            return Err(Error::Data(format!(
+                "row {} of {} (counting from 0) is not one-hot, nor shares that sum to 1; cross-entropy takes those, or class numbers",
+                first_wrong_row(self.forms.all[0]).unwrap_or(0),
+                self.what
+            )));
+        };
+        let labels = by_class(form);
+        let class = |at: usize| {
+            let mut set = labels.at(at).enumerate().filter(|&(_, share)| share != 0.0);
+            set.next()
+                .filter(|&(_, share)| share == 1.0 && set.next().is_none())
+                .map(|(class, _)| class as f32)
+        };
+        Ok(match (0..labels.count()).map(class).collect::<Option<Vec<f32>>>() {
+            Some(classes) => (form, Array::new(self.shape(form), classes)?),
+            None => (Form::Shares { axis }, target),
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! A loss with its adjustments: smoothed labels, weights of classes, and the units of a regression's step.
 
+use super::classes::OutputReading;
 use super::loss::{Form, IGNORED, Loss, mean, soft_cross_entropy};
 use crate::base::{Array, Error, Result};
 use crate::program::{View, Writer};
@@ -13,6 +14,9 @@ pub(crate) struct Criterion {
     pub weights: Vec<f64>,
     /// What the output is measured in for the gradient's sake. The loss itself stays as it is.
     pub units: Option<Array>,
+    /// The axis of the classes, where the caller names it.
+    pub class_axis: Option<isize>,
+    pub reading: OutputReading,
 }
 
 impl Criterion {
@@ -23,8 +27,10 @@ impl Criterion {
         let is_weight = |weight: &f64| (0.0..1e30).contains(weight);
         Err(Error::Options(if !(0.0..1.0).contains(smoothing) {
             format!("the label smoothing is {smoothing}, but must be from 0 to below 1")
-        } else if self.is_tempered() && !matches!(loss, Loss::CrossEntropy | Loss::Bce) {
+        } else if self.is_tempered() && !loss.classifies() {
             format!("label smoothing and class weights go with cross-entropy or bce, not {loss}")
+        } else if self.class_axis.is_some() && *loss != Loss::CrossEntropy {
+            format!("a class axis goes with cross-entropy, not {loss}")
         } else if !weights.is_empty() && weights.len() != classes {
             format!("there are {} class weights, but {classes} classes", weights.len())
         } else if !weights.iter().all(is_weight) || !weights.is_empty() && weights.iter().sum::<f64>() == 0.0
@@ -51,6 +57,12 @@ impl Criterion {
         }
         let labels = target.values().iter().filter(|&&label| label != IGNORED);
         labels.map(|&label| self.weights.get(label as usize).unwrap_or(&1.0)).sum()
+    }
+
+    /// Each class's weight.
+    pub(super) fn load_weights(&self, w: &mut Writer, classes: usize) -> View {
+        let weight = |class: usize| self.weights.get(class).map_or(1.0, |&weight| weight as f32);
+        constant(w, &Array::from_fn([classes], weight))
     }
 
     pub(super) fn load_units(&self, w: &mut Writer) -> Option<View> {
@@ -96,8 +108,7 @@ impl Criterion {
         target: &View,
         scale: Option<&View>,
     ) -> View {
-        let weight = |class: usize| self.weights.get(class).map_or(1.0, |&weight| weight as f32);
-        let weights = constant(w, &Array::from_fn([dims[axis]], weight)).placed(dims, |_| axis);
+        let weights = self.load_weights(w, dims[axis]).placed(dims, |_| axis);
         let (index, spread) = (View::index(dims, axis), self.smoothing / dims[axis] as f64);
         w.map(&Vec::from_iter([target, &index, &weights].into_iter().chain(scale)), |v| {
             let own = if matches!(form, Form::Shares { .. }) { v[0] } else { v[0].equals(v[1]) };

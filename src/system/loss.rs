@@ -4,7 +4,6 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::base::{Array, Error, Result};
-use crate::graph::Graph;
 use crate::program::formula::Expr;
 use crate::program::{Over, View, Writer};
 
@@ -19,10 +18,10 @@ pub enum Loss {
     L1,
     /// Half the squared difference up to 1, linear beyond.
     Huber,
-    /// Cross-entropy of logits. Targets are class numbers, of which −100 is ignored, or a share for each class.
-    /// The classes are on axis 1, or on the last axis where the target's shape fits only that.
+    /// Cross-entropy of the logits: the output, or what a last softmax takes. Targets are class numbers, of which −100
+    /// is ignored, or a share for each class. See also [`Options::class_axis`](crate::Options::class_axis).
     CrossEntropy,
-    /// Binary cross-entropy of logits. Targets lie between 0 and 1.
+    /// Binary cross-entropy of the logits: the output, or what a last sigmoid takes. Targets lie between 0 and 1.
     Bce,
     /// A loss of the caller's own, who gives ∂loss/∂output in place of the target. The value
     /// reported is the sum of that times the output, which has the same gradient.
@@ -140,36 +139,9 @@ impl Form {
 }
 
 impl Loss {
-    /// The plain forms that a target can have for an output with these axes. The first is the usual one.
-    pub(crate) fn forms(self, output: &[usize]) -> Result<Vec<Form>> {
-        if self == Self::RelativeL2Luminance && (output.len() < 2 || output.last() != Some(&3)) {
-            return Err(Error::Options(format!(
-                "{self} needs red, green and blue on the last axis, but a row of the output has shape {:?}",
-                output.get(1..).unwrap_or_default()
-            )));
-        }
-        if self != Self::CrossEntropy {
-            return Ok(vec![Form::Values]);
-        }
-        let axes =
-            (1..output.len()).filter(|&axis| (axis == 1 || axis == output.len() - 1) && output[axis] > 1);
-        let forms = Vec::from_iter(axes.map(|axis| Form::Classes { axis, ignores: false }));
-        if forms.is_empty() {
-            return Err(Error::Options(format!(
-                "cross-entropy needs two or more classes on axis 1, but a row of the output has shape {:?}; \
-                 for one logit use bce",
-                output.get(1..).unwrap_or_default()
-            )));
-        }
-        Ok(forms)
-    }
-
-    /// What is compiled for before any target has been seen: the first output that can have this loss.
-    pub(crate) fn usual_goals(self, graph: &Graph) -> Result<Vec<Goal>> {
-        let goal = |output: usize| {
-            Ok(vec![Goal { output, form: self.forms(&graph.nodes[graph.outputs[output].node].shape)?[0] }])
-        };
-        (1..graph.outputs.len()).fold(goal(0), |found, next| found.or_else(|first| goal(next).or(Err(first))))
+    /// Whether it tells classes apart.
+    pub(crate) fn classifies(self) -> bool {
+        matches!(self, Self::CrossEntropy | Self::Bce)
     }
 
     /// Writes the loss's terms and ∂loss/∂output. `scale` multiplies both, where labels are ignored.

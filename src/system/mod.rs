@@ -12,12 +12,14 @@ mod attention;
 pub(crate) mod b;
 pub(crate) mod backward;
 pub(crate) mod batch;
+pub(crate) mod classes;
 pub(crate) mod criterion;
 mod derivatives;
 pub(crate) mod directions;
 pub(crate) mod forward;
 mod grid;
 mod indexing;
+pub(crate) mod labels;
 pub(crate) mod loss;
 pub(crate) mod noise;
 pub(crate) mod normals;
@@ -36,7 +38,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::base::{Error, Result};
-use crate::graph::{Graph, NodeId, Op};
+use crate::graph::{Graph, NodeId, Op, Output};
 use crate::program::precision::Precision;
 use crate::program::{Location, Size, SlotId, View, Writer};
 use crate::system::b::B;
@@ -94,8 +96,10 @@ pub(crate) struct Wanted {
 }
 
 pub(crate) struct System {
-    /// With only the outputs that have a goal.
+    /// With only the outputs that have a goal, and with logits in place of probabilities.
     pub graph: Arc<Graph>,
+    /// Those outputs as the model gives them.
+    pub model_outputs: Vec<Output>,
     pub b: B,
     pub sweeps: Sweeps,
     pub ports: Ports,
@@ -124,11 +128,15 @@ pub(crate) struct System {
 impl System {
     /// Schedules the sweeps and sets the slots aside. It writes no instruction yet.
     pub fn new(w: &mut Writer, graph: Arc<Graph>, request: &Request) -> Result<Self> {
-        let reaches = |b: &B, node: NodeId| {
-            b.crossings[node].is_some_and(|paths| request.terms.is_none_or(|k| paths.fewest < k))
-        };
         let whole = B::of(&graph);
-        let graph = graph.keeping(&Vec::from_iter(request.goals.iter().map(|goal| goal.output)));
+        let kept = graph.keeping(&Vec::from_iter(request.goals.iter().map(|goal| goal.output)));
+        let graph = request.criterion.in_logits(&kept, &request.goals)?;
+        if request.normal_loss.is_some() && graph.outputs != kept.outputs {
+            return Err(Error::Options(format!(
+                "{} is taken of the logits, and the normals would be those of probabilities; let the model end in its logits",
+                request.criterion.loss
+            )));
+        }
         let nodes = graph.parameter_nodes();
         let parameters = &Vec::from_iter(request.parameters.iter().map(|&number| nodes[number]));
         let inputs = Vec::from_iter(graph.float_inputs().filter(|_| request.input_gradient));
@@ -154,11 +162,12 @@ impl System {
             &mut w.program,
             &graph,
             &weights,
-            parameters.iter().copied().filter(|&node| reaches(&whole, node)),
+            parameters.iter().copied().filter(|&node| whole.reaches(node, request.terms)),
         );
         let places: HashMap<NodeId, Trained> = trained.iter().copied().collect();
-        let gradient_of =
-            |node: NodeId| Some(places.get(&node).filter(|_| reaches(&b, node))?.within(&gradients));
+        let gradient_of = |node: NodeId| {
+            Some(places.get(&node).filter(|_| b.reaches(node, request.terms))?.within(&gradients))
+        };
         let wanted = parameters.iter().map(|&node| Wanted { node, gradient: gradient_of(node) }).collect();
         let trains =
             graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. } | Op::BatchNorm { .. }));
@@ -185,6 +194,7 @@ impl System {
             });
         Ok(Self {
             graph,
+            model_outputs: kept.outputs.clone(),
             b,
             sweeps,
             ports,
@@ -201,6 +211,14 @@ impl System {
             cuts: 0,
             scale: (request.precision == Precision::Mixed).then(|| LossScale::new(w)),
         })
+    }
+
+    /// The graph with the outputs that the model gives.
+    pub fn model_graph(&self) -> Arc<Graph> {
+        match self.model_outputs == self.graph.outputs {
+            true => self.graph.clone(),
+            false => Arc::new(Graph { outputs: self.model_outputs.clone(), ..Graph::clone(&self.graph) }),
+        }
     }
 
     /// Writes the forward pass, on the inputs in their slots.

@@ -73,7 +73,7 @@ pub(crate) fn alone(w: &mut Writer, graph: &Graph, forward: &Forward) -> Result<
 }
 
 /// The eikonal loss, and its ∂loss/∂normals. As in PyTorch, the length's slope at 0 counts as 0.
-pub(super) fn eikonal(w: &mut Writer, normals: &View, weight: f64) -> (View, View) {
+pub(crate) fn eikonal(w: &mut Writer, normals: &View, weight: f64) -> (View, View) {
     w.label = "eikonal loss".into();
     let (axes, rows) = (Vec::from_iter(1..normals.dims.len()), normals.dims[0]);
     let square = w.fold(Over::sum(&axes), &[normals], |v| v[0] * v[0]);

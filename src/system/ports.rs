@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::base::{Array, Error, Result};
-use crate::graph::{Graph, Node};
+use crate::graph::{Graph, Node, Output};
 use crate::program::{Location, Rows, Size, SlotId, View, Writer};
 use crate::system::batch::Batch;
 use crate::system::criterion::Criterion;
@@ -91,6 +91,13 @@ pub(crate) fn pieces(batch: usize, capacity: usize) -> impl Iterator<Item = Piec
         .map(move |first| Piece { first, rows: Rows { here: capacity.min(batch - first), batch } })
 }
 
+/// The first output whose first axis does not count the rows of a batch.
+pub(crate) fn output_without_rows(graph: &Graph) -> Option<&Output> {
+    let rows = graph.fixed_batch.unwrap_or(1);
+    let has_rows = |node: &Node| node.batched && (rows == 1 || node.shape.first() == Some(&rows));
+    graph.outputs.iter().find(|output| !has_rows(&graph.nodes[output.node]))
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Ports {
     pub inputs: Vec<Port>,
@@ -136,8 +143,7 @@ impl Ports {
 
     pub fn add_row_weights(&mut self, w: &mut Writer, graph: &Graph) -> Result<()> {
         let rows = graph.fixed_batch.unwrap_or(1);
-        let has_rows = |node: &Node| node.batched && (rows == 1 || node.shape.first() == Some(&rows));
-        if let Some(output) = graph.outputs.iter().find(|output| !has_rows(&graph.nodes[output.node])) {
+        if let Some(output) = output_without_rows(graph) {
             return Err(Error::Options(format!(
                 "the output \"{}\" has no rows that weights could be for",
                 output.name
@@ -172,7 +178,20 @@ impl Ports {
 
     /// Writes the sum of the outputs' losses, and each one's ∂loss/∂output.
     pub fn write_loss(&self, w: &mut Writer, outputs: &[View]) -> (View, Vec<View>) {
-        let (mut losses, mut seeds) = (Vec::new(), Vec::new());
+        let (losses, seeds) = self.write_losses(w, outputs, None);
+        let sum = losses.into_iter().reduce(|a, b| w.map(&[&a, &b], |v| v[0] + v[1]));
+        (sum.expect("a system has a goal"), seeds)
+    }
+
+    /// Writes each output's loss and its ∂loss/∂output. `counted` has a further weight for each row.
+    pub fn write_losses(
+        &self,
+        w: &mut Writer,
+        outputs: &[View],
+        counted: Option<&View>,
+    ) -> (Vec<View>, Vec<View>) {
+        let mut losses = Vec::new();
+        let mut seeds = Vec::new();
         for (offset, (output, &form)) in outputs.iter().zip(&self.forms).enumerate() {
             w.label = "target".into();
             let target = self.load(w, offset);
@@ -182,15 +201,17 @@ impl Ports {
                 .map(|slot| w.load(Location { slot, offset }, &[]));
             let mut parts: [View; 2] =
                 self.criterion.write(w, form, [output, &target], scale.as_ref()).into();
-            if let Some(weights) = self.row_weights.map(|number| self.load(w, number)) {
-                parts =
-                    parts.map(|part| w.map(&[&part, &weights.placed(&part.dims, |_| 0)], |v| v[0] * v[1]));
+            let given = self.row_weights.map(|number| self.load(w, number));
+            for weights in given.iter().chain(counted) {
+                // A row with the weight 0 counts for nothing, even if its target is not finite.
+                parts = parts.map(|part| {
+                    w.map(&[&part, &weights.placed(&part.dims, |_| 0)], |v| v[1].select(v[0] * v[1], 0.0))
+                });
             }
             let [terms, seed] = parts;
             losses.push(w.total(&[&terms], |v| v[0]));
             seeds.push(seed);
         }
-        let sum = losses.into_iter().reduce(|a, b| w.map(&[&a, &b], |v| v[0] + v[1]));
-        (sum.expect("a system has a goal"), seeds)
+        (losses, seeds)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::System;
 use super::loss::Loss;
+use super::ports::Ports;
 use crate::program::{Location, Size, SlotId, View, Writer};
 
 pub(crate) struct Totals {
@@ -25,7 +26,7 @@ impl Totals {
         let rows = lasting.then(|| w.program.add_shared_slot("summed rows".to_owned(), 1));
         let is_later = w.load(first_row, &[]);
         let [kept, share] = match rows {
-            Some(rows) => weigh(w, rows, &is_later, system.ports.criterion.loss != Loss::OutputGradient),
+            Some(rows) => weigh(w, &system.ports, rows, &is_later),
             None => [w.map(&[&is_later], |v| v[0].above(0.0)), View::counting(&[], 1, 0)],
         };
         let shared_inputs = system.input_gradients.iter().filter(|(_, port)| !port.batched);
@@ -57,13 +58,24 @@ impl Totals {
 }
 
 /// Counts a batch's rows at its first piece, and starts a phase. Returns the factors of the sums and of the piece.
-fn weigh(w: &mut Writer, rows: SlotId, is_later: &View, is_mean: bool) -> [View; 2] {
+fn weigh(w: &mut Writer, ports: &Ports, rows: SlotId, is_later: &View) -> [View; 2] {
+    let is_mean = ports.criterion.loss != Loss::OutputGradient;
     let before = w.load(Location::start(rows), &[]);
-    let all = w.map(&[&before, is_later], |v| v[1].select(v[0], v[0] + v[0].batch_rows()));
-    let kept = w.map(&[&before, &all], |v| if is_mean { v[0] / v[1].max(1.0) } else { v[0].above(0.0) });
-    let share = w.map(&[&all], |v| {
-        if is_mean { v[0].batch_rows() / v[0].max(1.0) } else { v[0].batch_rows().above(0.0) }
+    // Where labels are ignored, a batch counts for as many rows as the others would fill.
+    let scale = match ports.scales {
+        Some(slot) => w.load(Location::start(slot), &[]),
+        None => View::counting(&[], 1, 0),
+    };
+    let here = w.map(&[&scale], |v| {
+        let rows = v[0].batch_rows();
+        v[0].finite().select(v[0].select(rows / v[0], 0.0), rows)
     });
+    let all = w.map(&[&before, is_later, &here], |v| v[1].select(v[0], v[0] + v[2]));
+    let mut factor = |part: &View| {
+        w.map(&[part, &all], |v| if is_mean { v[0].select(v[0] / v[1], 0.0) } else { v[0].above(0.0) })
+    };
+    let kept = factor(&before);
+    let share = factor(&here);
     w.next_phase();
     w.store(&all, Location::start(rows));
     [kept, share]

@@ -75,7 +75,9 @@ impl Weights {
             Op::Statistic(values) => Some((id, values)),
             _ => None,
         };
-        place(Some("statistics"), graph.statistics().into_iter().filter_map(statistic).collect());
+        // A model has other statistics where some of its batch norms are frozen.
+        let statistics = Vec::from_iter(graph.statistics().into_iter().filter_map(statistic));
+        place(Some(&format!("{} statistics", statistics.len())), statistics);
         place(None, constants);
         Self { locations, banks }.moved(graph, [])
     }

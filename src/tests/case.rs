@@ -76,7 +76,7 @@ impl Case {
     }
 
     pub fn key(&self) -> Key {
-        Key::new(self.graph.clone(), self.options.loss.usual_goals(&self.graph).unwrap())
+        Key::new(self.graph.clone(), self.options.criterion().usual_goals(&self.graph).unwrap())
     }
 
     pub fn batch(&self) -> crate::Result<Batch> {

@@ -47,6 +47,26 @@ fn chains_give_the_gradients_of_f64() {
 }
 
 #[test]
+fn every_tuning_candidate_is_right_on_tiny_and_odd_models() {
+    let mut seen = std::collections::HashSet::new();
+    for case in
+        [chain(&[4, 4, 4], "Relu", 2), chain(&[1, 1, 1], "Tanh", 1), chain(&[3, 129, 5, 2], "Tanh", 67)]
+    {
+        let exact = case.exact();
+        for class in super::CLASSES {
+            let case = case.clone().with(|options| options.kernels_for = Some(class));
+            for candidate in crate::engine::tuning::candidates(target(class)) {
+                let plan = case.plan(candidate);
+                // Most candidates come to the same kernels for so small a model.
+                if seen.insert(Vec::from_iter(plan.modules.iter().map(|module| module.source.clone()))) {
+                    case.run(&mut case.solver_playing(plan)).assert_close(&exact, SINGLE, &case.name);
+                }
+            }
+        }
+    }
+}
+
+#[test]
 fn a_tall_batch_has_its_weights_gradients_in_the_chain_and_no_room_for_all_activations() {
     for widths in [&[6, 16, 50, 3][..], &[70, 128, 5]] {
         let case =

@@ -84,9 +84,14 @@ impl Sample {
 
     fn assert_exact(&self, plan: Plan) {
         let what: Vec<String> = plan.phases[0].iter().map(|dispatch| dispatch.label.clone()).collect();
-        let mut player =
-            Player::new(gpu().gpu.as_ref().unwrap(), plan, &self.program.contents, &Default::default())
-                .unwrap();
+        let mut player = Player::new(
+            gpu().gpu.as_ref().unwrap(),
+            plan,
+            &self.program.contents,
+            &Default::default(),
+            Default::default(),
+        )
+        .unwrap();
         player.run(0..1, Rows::all(1)).unwrap();
         let got = pollster::block_on(player.read(self.result, self.want.len())).unwrap();
         let wrong = got.iter().zip(&self.want).enumerate().find(|(_, (got, want))| got != want);

@@ -4,6 +4,7 @@
 mod audit;
 mod bad_input;
 mod bench;
+mod defaults;
 mod demo;
 mod faults;
 mod fit_image;

@@ -75,7 +75,7 @@ fn a_wrong_file_is_refused_and_leaves_the_trainer_as_it_was() {
         (flipped, "checksum"),
         (replaced(r#"steps\":3"#, r#"steps\":7"#), "checksum"),
         (replaced("epoch 1", "epoch 5"), "checksum"),
-        (replaced(r#"version\":1"#, r#"version\":3"#), "version 3"),
+        (replaced(r#"version\":3"#, r#"version\":4"#), "version 4"),
         (task.model.to_onnx().unwrap(), "no checkpoint"),
         (fs::read(fixture("cases/gated/gradients.safetensors")).unwrap(), "no nilgrad checkpoint"),
         (saved(&self::task(Optimizer::AdamW)), "its optimizer is AdamW, not Adam"),

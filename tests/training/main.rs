@@ -4,6 +4,7 @@ mod adapters;
 mod bad_steps;
 mod batches;
 mod checkpoints;
+mod defaults;
 mod harness;
 mod models;
 mod modes;

@@ -163,7 +163,7 @@ fn batch_norm_refuses_pieces_and_a_single_value() {
 }
 
 #[test]
-fn version_2_of_the_checkpoint_is_read_and_written() {
+fn version_2_of_the_checkpoint_is_read() {
     let task = Task::new(network(true, 0.3), 43)
         .with(|task| (task.options.mode, task.training.average) = (Mode::Train, Some(0.9)));
     let (sample, mut trainer) = (fixture("formats/checkpoint-2.safetensors"), task.trainer(&Device::cpu()));

@@ -30,7 +30,8 @@ export interface Options {
   precision?: "f32" | "mixed";
   /** In bytes. */
   memory_limit?: number;
-  mode?: "eval" | "train";
+  mode?: "auto" | "eval" | "train";
+  class_axis?: number;
   seed?: number;
   label_smoothing?: number;
   class_weights?: number[];

@@ -1,6 +1,7 @@
 //! The GPU path: the only module that uses wgpu. It opens a device and plays plans on it.
 
 mod adapters;
+mod deferred;
 mod frame;
 mod lent;
 pub(crate) mod pipeline_cache;
@@ -21,6 +22,7 @@ use crate::backend::plan::{AdapterClass, Choices, Target};
 use crate::base::{Error, Result};
 pub use adapters::DeviceInfo;
 pub(crate) use adapters::{adapters, describe, find_adapters};
+pub(crate) use deferred::Deferred;
 pub(crate) use frame::{FrameWork, Timestamps};
 pub(crate) use lent::{Recorded, Stretch};
 pub(crate) use player::Player;

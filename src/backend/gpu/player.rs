@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
 use rayon::prelude::*;
 use wgpu::BufferUsages as Usage;
@@ -10,7 +11,7 @@ use super::frame::Frame;
 use super::pipelines::{bind_group, compile, launch, layout};
 use super::readback::Staging;
 use super::resident::Resident;
-use super::{Gpu, Recorded};
+use super::{Deferred, Gpu, Recorded};
 use crate::backend::plan::Plan;
 use crate::backend::selection::ChosenRows;
 use crate::base::{Array, Error, Result};
@@ -45,6 +46,7 @@ pub(crate) struct Player {
     /// Once an app has recorded.
     pub(super) frame: Option<Frame>,
     pub recorded_for_app: Recorded,
+    pub(super) deferred: Arc<Mutex<Deferred>>,
 }
 
 impl Player {
@@ -54,6 +56,7 @@ impl Player {
         plan: Plan,
         contents: &[(Location, Array)],
         held: &HashMap<SlotId, wgpu::Buffer>,
+        deferred: Arc<Mutex<Deferred>>,
     ) -> Result<Self> {
         let mut table: Vec<u8> = Vec::new();
         let mut table_ranges = Vec::new();
@@ -126,6 +129,7 @@ impl Player {
             resident: None,
             frame: None,
             recorded_for_app: Recorded::default(),
+            deferred,
             staging,
         })
     }
@@ -143,6 +147,7 @@ impl Player {
 
     pub fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
         self.recorded_for_app.outdate();
+        self.settle()?;
         self.submit()?;
         let (gpu, buffer) = (&self.gpu, &self.buffers[location.slot]);
         gpu.guarded(|| {
@@ -151,6 +156,7 @@ impl Player {
     }
 
     pub async fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
+        self.settle()?;
         self.recorded_flops = 0.0;
         let encoder = self.recorded.take().unwrap_or_else(|| self.gpu.encoder());
         self.staging.read(&self.gpu, encoder, &self.buffers[location.slot], location.offset, len).await
@@ -159,6 +165,7 @@ impl Player {
     /// Queues some phases. They are submitted by the next read or write at the latest.
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) -> Result<()> {
         self.recorded_for_app = Recorded::default();
+        self.settle()?;
         // An app's commands change the row count too, whenever it submits them.
         if self.rows != Some(rows) || self.frame.is_some() {
             // A write to the queue overtakes commands that are not yet submitted.

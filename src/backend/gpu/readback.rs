@@ -4,7 +4,7 @@ use futures_intrusive::channel::shared::{OneshotReceiver, oneshot_channel};
 
 use super::Gpu;
 use super::platform::when_answered;
-use crate::base::Result;
+use crate::base::{Result, room};
 
 /// A buffer that the host can map. It grows as needed, and is used again and again.
 #[derive(Default)]
@@ -57,11 +57,11 @@ pub(super) fn mapped_values(
         |cause: &dyn std::fmt::Display| gpu.failure(format_args!("the result could not be read: {cause}"));
     outcome.map_err(|cause| failed(&cause))?;
     gpu.known_fault().map_or(Ok(()), Err)?;
-    let values = bytemuck::pod_collect_to_vec(
-        &buffer.get_mapped_range(..4 * len as u64).map_err(|cause| failed(&cause))?,
-    );
+    let mapped = buffer.get_mapped_range(..4 * len as u64).map_err(|cause| failed(&cause))?;
+    let values = room::copied(bytemuck::cast_slice(&mapped));
+    drop(mapped);
     buffer.unmap();
-    Ok(values)
+    values
 }
 
 impl Gpu {

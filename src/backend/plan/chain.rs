@@ -181,7 +181,7 @@ impl Chain {
             .sum();
         let count = blocks.div_ceil(2).min(most).min(MOST_PARTIAL.min(target.binding_limit) / partial.max(1));
         let spent = links.iter().map(|link| turns(&link.draft.instrs[0])).sum::<usize>() + 256 * found.len();
-        if found.is_empty() || count < most / 4 || blocks.div_ceil(count) * spent > MOST_TURNS {
+        if found.is_empty() || count < (most / 4).max(1) || blocks.div_ceil(count) * spent > MOST_TURNS {
             return;
         }
         self.workgroups = Some(count);

@@ -4,9 +4,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
-use nilgrad::Error::{Interrupted, Usage};
+use nilgrad::Error::{Interrupted, TooManyRows, Usage};
 use nilgrad::data::{Files, write_atomically};
 use nilgrad::fit::{ModelSource, Run, RunOptions, Task};
 
@@ -16,7 +16,7 @@ use crate::model::{ModelFlags, source_parser};
 use crate::objective::{EikonalFlags, ObjectiveFlags};
 use crate::optimizer::{OptimizerFlags, positive};
 use crate::progress::RunDisplay;
-use crate::report::{Report, notice, notices, to_stderr};
+use crate::report::{Report, notices, to_stderr};
 use crate::results::ResultFlags;
 use crate::series::SeriesFlags;
 use crate::text::counted;
@@ -30,11 +30,8 @@ pub const EXAMPLES: &[&str] = &[
     "train bert.onnx --input x.npz --target y.npy --loss cross-entropy --lora 8 --params *query* --out tuned.onnx",
 ];
 
-/// With fewer steps than this, the default rate hardly moves the weights.
-const FEW_STEPS: u64 = 200;
-/// Where validation picks the best epoch, a small data set by default gets this many steps, in up to this many epochs.
-const AMPLE_STEPS: usize = 1000;
-const AMPLE_EPOCHS: usize = 200;
+/// About how many epochs get a line, where the user has not counted them.
+const EPOCH_LINES: usize = 10;
 
 #[derive(Debug, Args)]
 pub struct TrainFlags {
@@ -43,10 +40,10 @@ pub struct TrainFlags {
     model: ModelSource,
     #[command(flatten)]
     files: ResultFlags,
-    /// The passes over the data [default: 10; with --validation, up to 200 for a small data set]
+    /// The passes over the data [default: 10, and more for a small data set]
     #[arg(long, value_name = "N")]
     epochs: Option<NonZeroUsize>,
-    /// The rows in a step [default: 128, unless the model has a size of its own]
+    /// The rows in a step [default: 128, or the model's own size, or as many as batch norm has room for]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
     /// Hold out this share of the rows, of each class alike, and keep the model of the epoch with the least loss on them
@@ -55,7 +52,7 @@ pub struct TrainFlags {
     /// Stop after N epochs with no lower validation loss
     #[arg(long, value_name = "N")]
     patience: Option<NonZeroUsize>,
-    /// Go on from the checkpoint of the same command, if there is one
+    /// Go on from the checkpoint of the same command; with no checkpoint and no --out yet, start
     #[arg(long)]
     resume: bool,
     /// Discard an unfinished run's checkpoint; with --resume, accept a new --lr, --clip or --weight-decay
@@ -107,13 +104,10 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     let test = flags.test_files(&files)?;
     let inputs = [files.paths(), test.iter().flat_map(Files::paths).collect(), source.paths()].concat();
     let (leads, team) = (processes::leads(), processes::seat().map(|seat| seat.team.clone()));
-    let (_lock, checkpoint) =
-        (leads.then(|| flags.files.claim(&inputs)).transpose()?, flags.files.checkpoint());
-    ensure!(
-        !leads || flags.resume || flags.force || !checkpoint.exists(),
-        "{} holds an unfinished run: add --resume to go on with it, or --force to discard it",
-        checkpoint.display()
-    );
+    let _lock = leads.then(|| flags.files.claim(&inputs)).transpose()?;
+    if leads {
+        flags.files.require_fitting_start(flags.resume, flags.force)?;
+    }
 
     let (loss, notices) = (flags.data.loss()?, notices());
     let mut task = match flags.validation {
@@ -124,10 +118,26 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     let batch = flags.batch.map_or_else(|| source.default_batch(task.model()), NonZeroUsize::get);
     let mut options = flags.series.options(loss, batch, &flags.device.plan)?;
     flags.objective.apply(&mut options, &source, &task)?;
+    options.mode = flags.objective.mode.unwrap_or_default();
     options.normal_loss = flags.normals.loss();
-    let (device, plan) = (flags.device.open()?, flags.run_options(task.data().rows().div_ceil(batch)));
+    let device = flags.device.open()?;
     let count = team.as_ref().map_or(1, |team| team.size());
-    let mut run = Run::in_team(&device, &task, &options, &flags.optimizer.training(), &plan, &notices, team)?;
+    let (training, plan) = (flags.optimizer.training(), flags.run_options());
+    let mut run = loop {
+        match Run::in_team(&device, &task, &options, &training, &plan, &notices, team.clone()) {
+            // Batch norm cannot run in pieces, so the default batch gives way.
+            Err(TooManyRows { most, .. })
+                if flags.batch.is_none() && count == 1 && (2..options.batch).contains(&most) =>
+            {
+                options.batch = 1 << most.ilog2();
+            }
+            Err(error @ TooManyRows { .. }) => {
+                bail!("{error}; lower --batch, or keep the statistics with --mode eval")
+            }
+            started => break started?,
+        }
+    };
+    let epochs = run.planned_epochs();
     let (first_step, steps, statistics) = (run.steps(), run.planned_steps(), run.statistics());
     let stop = interrupt::watch();
     if !leads {
@@ -138,12 +148,13 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     let size = format!(
         "{}{held}, {} of {}",
         counted(task.data().rows(), "row"),
-        counted(plan.epochs, "epoch"),
-        counted(steps as usize / plan.epochs, "step")
+        counted(epochs, "epoch"),
+        counted(steps as usize / epochs, "step")
     );
     let others = if count > 1 { format!(", as the first of {count} processes") } else { String::new() };
     to_stderr(format_args!("Training {source} on {}{others}: {size}", device.info()));
-    let mut display = RunDisplay::new(plan.epochs, first_step, steps)?;
+    let spacing = if flags.epochs.is_some() { 1 } else { epochs.div_ceil(EPOCH_LINES) };
+    let mut display = RunDisplay::new(epochs, spacing, first_step, steps)?;
     let outcome = run.finish(stop, move |progress| display.show(progress));
     if matches!(outcome, Err(Interrupted(_))) {
         flags.files.save_unfinished(&mut run);
@@ -152,11 +163,6 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
 
     let mut report = Report::default();
     let written = flags.files.save(&run.model()?, first_step > 0)?;
-    if flags.epochs.is_none() && steps < FEW_STEPS {
-        notice(format_args!(
-            "{steps} steps are few to learn from; a small data set needs more --epochs, or a smaller --batch"
-        ));
-    }
     report.set_device(device.info())?;
     report.set("batch", run.batch())?;
     report.set("processes", count)?;
@@ -216,11 +222,8 @@ impl TrainFlags {
         Ok(Some(test))
     }
 
-    fn run_options(&self, steps_per_epoch: usize) -> RunOptions {
+    fn run_options(&self) -> RunOptions {
         let mut run = RunOptions::default();
-        if self.validation.is_some() {
-            run.epochs = AMPLE_STEPS.div_ceil(steps_per_epoch.max(1)).clamp(run.epochs, AMPLE_EPOCHS);
-        }
         (run.patience, run.flip, run.crop) = (self.patience.map(NonZeroUsize::get), self.flip, self.crop);
         (run.lora_rank, run.lora_alpha) = (self.lora.map(NonZeroUsize::get), self.lora_alpha);
         run.epochs = self.epochs.map_or(run.epochs, NonZeroUsize::get);

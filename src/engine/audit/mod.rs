@@ -28,6 +28,7 @@ use crate::engine::guards::Guards;
 use crate::engine::options::Options;
 use crate::engine::variants::Key;
 use crate::model::Model;
+use crate::program::precision::Precision;
 use crate::program::{Rows, View, Writer};
 use crate::system::System;
 use crate::system::batch::Batch;
@@ -65,8 +66,8 @@ impl Audit {
         Ok(blocking(Self::for_batch(device, &batch, options, AuditScope::Terms))?.term_norms)
     }
 
-    /// Audits `model` on one batch, which must fit the device at once. The options' `batch`,
-    /// `schedule`, `terms`, `precision` and `input_gradient` play no part.
+    /// Audits `model` on one batch, which must fit the device at once. It always measures the whole series
+    /// in `f32`, and so refuses options that ask for anything else.
     ///
     /// ```
     /// use nilgrad::{Array, Audit, Builder, Device, Loss, Options};
@@ -123,19 +124,9 @@ impl Audit {
         scope: AuditScope,
     ) -> Result<Self> {
         batch.require_labels()?;
-        if options.normal_loss.is_some() {
-            return Err(Error::Options(
-                "an audit follows first derivatives, and so takes no loss on the normals".to_owned(),
-            ));
-        }
-        let schedule = Some(Schedule::Substitution);
-        let options = Options {
-            schedule,
-            terms: None,
-            input_gradient: false,
-            precision: Default::default(),
-            ..options.clone()
-        };
+        require_plain(options)?;
+        let options =
+            Options { schedule: Some(Schedule::Substitution), input_gradient: false, ..options.clone() };
         let mut w = Writer::new();
         // An audit reports on the layers as they are, so it cuts none.
         let system = options.system(&mut w, &Key::of(batch), usize::MAX)?;
@@ -184,6 +175,24 @@ impl Audit {
     }
 }
 
+fn require_plain(options: &Options) -> Result<()> {
+    let objection = match options {
+        Options { normal_loss: Some(_), .. } => {
+            "follows first derivatives, and so takes no loss on the normals"
+        }
+        Options { normals: true, .. } => "gives no normals; a predictor does",
+        Options { terms: Some(_), .. } => {
+            "takes no count of terms: its truncation_errors have the result of each"
+        }
+        Options { schedule: Some(_), .. } => "takes no schedule: it runs both",
+        Options { precision: Precision::Mixed, .. } => {
+            "needs the precision f32; a check measures mixed precision"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::Options(format!("an audit {objection}")))
+}
+
 /// The phases of a full audit, besides the series.
 struct Details {
     units: Units,
@@ -223,7 +232,7 @@ impl Details {
         batch: &Batch,
         terms: &[Term],
     ) -> Result<()> {
-        let (graph, layers) = (&system.graph, &system.b.layers);
+        let (graph, layers) = (&system.model_graph(), &system.b.layers);
         let full: Vec<f64> = audit.parameters.iter().map(|parameter| parameter.gradient_norm).collect();
         audit.truncation_errors = series::truncation_errors(terms, &full);
 

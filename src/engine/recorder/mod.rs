@@ -22,7 +22,7 @@ use script::Script;
 /// `COPY_DST`, and a range starts at a multiple of 4 bytes. A call that fails records nothing.
 ///
 /// It works at the lengths that the model was first compiled for. Integers are given as `f32` too, and an index
-/// out of range makes its row's output NaN. No label is ignored.
+/// out of range makes its row's output NaN. A label of −100 is ignored, and any other that is no class makes the loss NaN.
 ///
 /// What has been given and computed is remembered from one recorder to the next, until the next
 /// input. So the app can put passes of its own in between, and must submit its encoders in order.
@@ -47,16 +47,9 @@ impl<'a> Recorder<'a> {
         executable: &'a mut Executable,
         script: Script<'a>,
     ) -> Result<Self> {
-        if script
-            .system
-            .is_some_and(|system| system.ports.scales.is_some() && !system.ports.criterion.weights.is_empty())
-        {
-            return Err(refusal("class weights need the labels on the host, and so cannot be recorded"));
-        }
-        match executable {
-            Executable::Gpu(player) => Ok(Self { encoder, player, script, timestamps: None }),
-            Executable::Cpu(_) => Err(refusal(NO_GPU)),
-        }
+        let Executable::Gpu(player) = executable else { return Err(refusal(NO_GPU)) };
+        player.begin_recording(encoder)?;
+        Ok(Self { encoder, player, script, timestamps: None })
     }
 
     /// Starts a batch of `rows` rows, from 1 up to the `batch` that the model was compiled for. Of several inputs,
@@ -116,6 +109,11 @@ impl<'a> Recorder<'a> {
 
     /// Gives the batch's target or, with [`Loss::OutputGradient`](crate::Loss), ∂loss/∂output.
     pub fn target(&mut self, values: BufferSlice) -> Result<&mut Self> {
+        if self.script.guesses_class_axis {
+            return Err(refusal(
+                "the model does not show which axis has the classes; set Options::class_axis",
+            ));
+        }
         self.give(values, "the target", 0)
     }
 
@@ -269,6 +267,9 @@ impl<'a> Recorder<'a> {
             true => (0..0, update.clone()),
             false => (recorded.fresh_activations.into()..end, end..batch_end.max(update.end)),
         };
+        if !is_solved {
+            self.count_labels(rows);
+        }
         self.record(each, last, self.script.step_results().collect(), rows);
         let recorded = &mut self.player.recorded_for_app;
         (recorded.gradients, recorded.fresh_gradients, recorded.is_summed) =
@@ -278,6 +279,19 @@ impl<'a> Recorder<'a> {
             recorded.renew();
         }
         Ok(self)
+    }
+
+    fn count_labels(&mut self, rows: usize) {
+        let Some((count, system)) = self.script.label_count.zip(self.script.system) else { return };
+        let work = FrameWork {
+            each: count.phases.clone(),
+            last: 0..0,
+            given: vec![system.ports.targets[0].slot],
+            results: Vec::new(),
+            first_rows: vec![count.first_row],
+            timestamps: None,
+        };
+        self.player.record(self.encoder, &work, rows);
     }
 
     fn record(&mut self, each: Range<usize>, last: Range<usize>, results: Vec<&Port>, rows: usize) {

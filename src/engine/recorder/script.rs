@@ -10,9 +10,10 @@ use crate::base::{Error, Result};
 use crate::engine::predictor::{Inference, Predictor};
 use crate::engine::solver::Solver;
 use crate::engine::train::{Trainer, TrainingProgram};
-use crate::engine::variants::Variant;
+use crate::engine::variants::{Key, Variant};
 use crate::graph::{Graph, Op};
 use crate::system::System;
+use crate::system::labels::LabelCount;
 use crate::system::ports::Port;
 use crate::system::totals::Totals;
 use crate::system::weights::Weights;
@@ -29,6 +30,9 @@ pub(super) struct Script<'a> {
     pub inference: Option<&'a Inference>,
     pub system: Option<&'a System>,
     pub totals: Option<&'a Totals>,
+    pub label_count: Option<&'a LabelCount>,
+    /// See [`Key::is_guess`](crate::engine::variants::Key::is_guess).
+    pub guesses_class_axis: bool,
     /// Where the phases end that give a piece's gradients.
     pub piece_end: usize,
     pub trainer: Option<&'a TrainingProgram>,
@@ -49,14 +53,15 @@ impl Solver {
     pub fn record<'a>(&'a mut self, encoder: &'a mut CommandEncoder) -> Result<Recorder<'a>> {
         // The app's input replaces the one that `repeat` would find on the device.
         (self.last, self.live, self.has_recorded) = (None, None, true);
-        let (batch, Variant { code, executable, .. }) =
+        let (batch, Variant { key, code, executable, .. }) =
             (self.variants.options.batch, self.variants.switch_to_first()?);
         if code.system.graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. })) {
             return Err(refusal(
                 "a recorded Solver would repeat dropout's masks; record a Trainer, whose steps renew them",
             ));
         }
-        Recorder::new(encoder, executable, Script::of(&code.system, code.totals.as_ref(), batch))
+        let script = Script::of(key, &code.system, code.totals.as_ref(), batch);
+        Recorder::new(encoder, executable, Script { label_count: code.label_count.as_ref(), ..script })
     }
 }
 
@@ -66,11 +71,16 @@ impl Trainer {
         if self.membership.is_some() {
             return Err(refusal("a team sums its gradients on the host, so its steps cannot be recorded"));
         }
-        let (batch, Variant { code, executable, .. }) =
+        let (batch, Variant { key, code, executable, .. }) =
             (self.variants.options.batch, self.variants.switch_to_first()?);
-        let script = Script::of(&code.system, code.totals.as_ref(), batch);
-        let (inference, piece_end) = (Some(&code.inference), code.piece.end);
-        Recorder::new(encoder, executable, Script { inference, piece_end, trainer: Some(code), ..script })
+        let script = Script {
+            inference: Some(&code.inference),
+            label_count: code.label_count.as_ref(),
+            piece_end: code.piece.end,
+            trainer: Some(code),
+            ..Script::of(key, &code.system, code.totals.as_ref(), batch)
+        };
+        Recorder::new(encoder, executable, script)
     }
 
     /// The buffer that training updates, for a function from [`Model::to_wgsl`](crate::Model::to_wgsl) to read.
@@ -97,16 +107,19 @@ impl<'a> Script<'a> {
             inference,
             system,
             totals,
+            label_count: None,
+            guesses_class_axis: false,
             piece_end: 0,
             trainer,
         }
     }
 
-    fn of(system: &'a System, totals: Option<&'a Totals>, batch: usize) -> Self {
+    fn of(key: &Key, system: &'a System, totals: Option<&'a Totals>, batch: usize) -> Self {
         let piece_end = totals.map_or(system.phases().end, |totals| totals.end);
         Self {
             system: Some(system),
             totals,
+            guesses_class_axis: key.is_guess,
             piece_end,
             ..Self::new(&system.graph, &system.weights, &system.ports.inputs, batch)
         }

@@ -1,28 +1,32 @@
 //! Checkpoints: all that a trainer needs to go on with the same bits.
 //!
 //! It is a safetensors file of `f32` tensors, which `docs/training.md` lists. The metadata's entry
-//! `nilgrad.checkpoint` is [`Header`] as JSON. One that needs nothing of version 2 is written as version 1.
+//! `nilgrad.checkpoint` is [`Header`] as JSON.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hasher;
 use std::path::Path;
+use std::sync::atomic::Ordering;
 
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 
 use super::program::State;
 use super::update::{COUNTERS, Counter};
-use super::{Optimizer, Trainer};
+use super::{Optimizer, Trainer, TrainingProgram};
 use crate::base::file::read_at_most;
 use crate::base::limits::MAX_FILE_BYTES;
 use crate::base::wait::blocking;
 use crate::base::{Array, Error, Result};
-use crate::engine::variants::Variant;
-use crate::graph::NodeId;
+use crate::engine::options::Options;
+use crate::engine::variants::{Key, Variant, Variants};
+use crate::graph::{Mode, NodeId};
+use crate::model::Model;
 use crate::program::Location;
+use crate::system::classes::OutputReading;
 use crate::system::scaling::MOST_HALVINGS;
 
 const KEY: &str = "nilgrad.checkpoint";
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 const BEST: &str = "best";
 
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -35,17 +39,28 @@ struct Header {
     /// The halvings of the loss scale in mixed precision, in 1,024ths.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     halvings: Option<u32>,
+    /// Since version 3.
+    #[serde(default)]
+    rules: Option<Rules>,
     notes: String,
     checksum: String,
 }
 
+/// What a run keeps to its end, whatever the defaults have become.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+struct Rules {
+    mode: Mode,
+    logits: OutputReading,
+}
+
 impl Header {
-    /// 64-bit FNV-1a, in hexadecimal, of the counts as little-endian `u32`, the notes, and
-    /// each tensor's name and bytes in the order of the names.
+    /// 64-bit FNV-1a, in hexadecimal, of the counts as little-endian `u32`, any rules as JSON, the notes,
+    /// and each tensor's name and bytes in the order of the names.
     fn checksum_with<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [u8])>) -> String {
         let mut hasher = fnv::FnvHasher::default();
         hasher.write([self.steps, self.updates, self.skipped].map(u32::to_le_bytes).as_flattened());
         self.halvings.iter().for_each(|halvings| hasher.write(&halvings.to_le_bytes()));
+        self.rules.iter().for_each(|rules| hasher.write(serde_json::json!(rules).to_string().as_bytes()));
         hasher.write(self.notes.as_bytes());
         for (name, bytes) in tensors.collect::<BTreeMap<_, _>>() {
             hasher.write(name.as_bytes());
@@ -82,21 +97,21 @@ impl Trainer {
                 tensors.push((format!("{kind}/{name}"), values.shape().to_vec(), bytes));
             }
         }
+        let rules = Rules { mode: self.model.mode(), logits: self.variants.options.reading };
         let Variant { code, executable, .. } = self.variants.current_mut();
         let counters = blocking(executable.read(Location::start(code.update.counters), COUNTERS))?;
         let [steps, updates, skipped] =
             [Counter::Steps, Counter::Updates, Counter::Skipped].map(|which| counters[which as usize] as u32);
         let halvings =
             code.system.scale.map(|scale| blocking(executable.read(scale.halvings, 1))).transpose()?;
-        let is_plain =
-            tensors.len() == (1 + self.training.moments()) * code.system.trained.len() && halvings.is_none();
         let mut header = Header {
-            version: if is_plain { 1 } else { VERSION },
+            version: VERSION,
             optimizer: self.training.optimizer,
             steps,
             updates,
             skipped,
             halvings: halvings.map(|value| (value[0] * 1024.0) as u32),
+            rules: Some(rules),
             notes: notes.to_owned(),
             checksum: String::new(),
         };
@@ -118,7 +133,8 @@ impl Trainer {
     }
 
     /// Goes back to a checkpoint of the same model, parameters and optimizer, and returns its
-    /// notes. It may come from another device. After an error the trainer is unchanged.
+    /// notes. It may come from another device. With [`Mode::Auto`], training goes on in the mode that it began in.
+    /// After an error the trainer is unchanged.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<String> {
         let path = path.as_ref();
         let bytes = read_at_most(path, |_| MAX_FILE_BYTES)?;
@@ -132,7 +148,9 @@ impl Trainer {
             )));
         }
         let mut writes: Vec<(Location, Vec<f32>)> = Vec::new();
-        let (kinds, Variant { code, executable, .. }) = (self.stored_kinds(), self.variants.current_mut());
+        let rules = header.rules.unwrap_or_else(|| self.rules_before_version_3(&file));
+        let recompiled = self.compiled_for(rules, misfit)?;
+        let code = &recompiled.as_ref().map_or(&self.variants, |(_, variants)| variants).current().code;
         let tensor = |kind: &str, node: NodeId| {
             let node = &code.system.graph.nodes[node];
             let name = format!("{kind}/{}", node.name);
@@ -144,7 +162,7 @@ impl Trainer {
             let elements = tensor.data().as_chunks().0;
             Ok((node.name.clone(), Array::from_fn(&node.shape[..], |at| f32::from_le_bytes(elements[at]))))
         };
-        for (kind, state) in kinds {
+        for (kind, state) in self.stored_kinds() {
             for (node, location) in code.places(state) {
                 writes.push((location, tensor(&kind, node)?.1.values().to_vec()));
             }
@@ -160,9 +178,53 @@ impl Trainer {
         let halvings = (header.halvings.unwrap_or(0) as f32 / 1024.0).min(MOST_HALVINGS);
         writes.extend(code.system.scale.map(|scale| (scale.halvings, vec![halvings])));
         writes.extend(code.system.ports.noise.map(|noise| (noise.step, vec![header.steps as f32])));
-        writes.iter().try_for_each(|(location, values)| executable.write(*location, values))?;
+        if let Some(compiled) = recompiled {
+            self.variants.current_mut().executable.submit()?;
+            (self.model, self.variants) = compiled;
+            self.reload_data()?;
+        }
+        self.variants.current_mut().executable.set_all(writes)?;
         self.best = best;
         Ok(header.notes)
+    }
+
+    /// Such a file names no rules. Only training mode stored statistics, and the default was `Eval`.
+    fn rules_before_version_3(&self, file: &SafeTensors) -> Rules {
+        let weights = file.names().into_iter().filter_map(|name| name.strip_prefix("weights/"));
+        let has_statistics = weights.into_iter().any(|name| self.model.parameter(name).is_none());
+        let mode = match self.variants.options.mode {
+            Mode::Auto if has_statistics => Mode::Train,
+            Mode::Auto => Mode::Eval,
+            chosen => chosen,
+        };
+        Rules { mode, logits: OutputReading::Literal }
+    }
+
+    /// This trainer's model and program under other rules; `None` if it follows those already.
+    fn compiled_for(
+        &self,
+        rules: Rules,
+        misfit: impl Fn(String) -> Error,
+    ) -> Result<Option<(Model, Variants<TrainingProgram>)>> {
+        let Variants { store, options: chosen, .. } = &self.variants;
+        let model = match rules.mode == self.model.mode() {
+            true => self.model.clone(),
+            false => Options { mode: rules.mode, ..chosen.clone() }.training_form(&self.model)?,
+        };
+        let changes_mode = model.mode() != self.model.mode();
+        // A predictor that follows this trainer would not see the statistics of another mode.
+        let is_followed = self.has_followers.load(Ordering::Relaxed) && model.mode() != Mode::Eval;
+        if changes_mode && (chosen.mode != Mode::Auto || is_followed) {
+            return Err(misfit(format!("its mode is {}, not {}", rules.mode, chosen.mode)));
+        }
+        if !changes_mode && (rules.logits == chosen.reading || !chosen.loss.classifies()) {
+            return Ok(None);
+        }
+        let options = Options { reading: rules.logits, ..chosen.clone() };
+        let key = Key::usual(&model, &options)?;
+        let compile = TrainingProgram::compiler(&model, &self.training, self.membership.is_some());
+        let variants = Variants::new(Some(model.clone()), store.clone(), &options, key, compile)?;
+        Ok(Some((model, variants)))
     }
 }
 

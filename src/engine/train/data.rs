@@ -5,6 +5,7 @@ use crate::backend::executable::Executable;
 use crate::backend::selection::ChosenRows;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::variants::{Key, Variant};
+use crate::program::Location;
 
 /// With no memory limit, a data set of up to this many bytes stays on the device.
 const DATA_ROOM: usize = 1 << 30;
@@ -44,13 +45,17 @@ impl Trainer {
             }
         } else {
             let (batch, limit) = (self.variants.batch(inputs, targets)?, self.variants.options.memory_limit);
+            let is_alone = self.membership.is_none();
             let Variant { key, code, executable, .. } =
                 self.select(Key::of(&batch), &batch.inputs, batch.rows)?;
             let ports = &code.system.ports;
             let all =
                 ports.inputs.iter().chain(&ports.targets).zip(batch.inputs.iter().chain(&batch.targets));
             // The device gathers rows, and does not count labels.
-            let is_plain = all.clone().all(|(port, _)| port.batched) && ports.scales.is_none();
+            let all_count_alike =
+                is_alone && batch.goals.iter().all(|goal| !ports.criterion.counts_labels(goal.form));
+            let is_plain =
+                all.clone().all(|(port, _)| port.batched) && (ports.scales.is_none() || all_count_alike);
             if let (Executable::Gpu(player), true) = (executable, is_plain && key.graph.fixed_batch.is_none())
             {
                 let tables = Vec::from_iter(all.map(|(port, array)| (port.slot, port.len(), array.values())));
@@ -60,6 +65,11 @@ impl Trainer {
         }
         self.data = Some(data);
         Ok(())
+    }
+
+    /// Loads the data again, for a program that has been compiled anew.
+    pub(super) fn reload_data(&mut self) -> Result<()> {
+        self.data.take().map_or(Ok(()), |data| self.load_named_data(&data.inputs, &data.targets))
     }
 
     /// Queues a step on the rows of the loaded data that have these numbers.
@@ -93,7 +103,11 @@ impl Trainer {
             );
         }
         self.step_in_pieces(count, None, |executable, code, piece| {
-            executable.write_all(code.system.ports.place(piece))?;
+            let ports = &code.system.ports;
+            executable.write_all(ports.place(piece))?;
+            if let Some(slot) = ports.scales {
+                executable.write(Location::start(slot), &vec![1.0; ports.forms.len()])?;
+            }
             match executable {
                 Executable::Gpu(player) => player.gather(selection.part(piece.first, piece.rows.here)),
                 Executable::Cpu(_) => unreachable!("only a GPU holds data"),

@@ -3,6 +3,7 @@
 use super::Trainer;
 use super::program::State;
 use super::scores::{ClassScore, Comparison};
+use super::scoring::Scoring;
 use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::overflow;
@@ -19,7 +20,7 @@ use crate::system::weights::Weights;
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The mean loss.
+    /// The mean loss, as training takes it.
     pub loss: f64,
     /// The share of right answers: the largest logit for cross-entropy, and each logit's sign for
     /// bce. Other losses have none.
@@ -27,17 +28,31 @@ pub struct Evaluation {
     /// A regression's coefficient of determination: the mean over the columns whose targets vary.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub r_squared: Option<f64>,
-    /// What the mean has been divided by.
+    /// What `loss` is the sum of: a mean for each output, and then any eikonal loss.
     #[serde(skip)]
-    mass: f64,
+    means: Vec<Mean>,
     #[serde(skip)]
     pub(crate) comparison: Comparison,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Mean {
+    value: f64,
+    /// What it has been divided by.
+    mass: f64,
+}
+
 impl Evaluation {
-    fn new(loss: f64, mass: f64, classifies: bool, comparison: Comparison) -> Self {
+    fn new(means: Vec<Mean>, classifies: bool, comparison: Comparison) -> Self {
+        let loss = means.iter().map(|mean| mean.value).sum();
         let accuracy = classifies.then(|| comparison.accuracy());
-        Self { loss, accuracy, r_squared: comparison.r_squared(), mass, comparison }
+        Self { loss, accuracy, r_squared: comparison.r_squared(), means, comparison }
+    }
+
+    /// The loss less its last term, which is the eikonal loss where there is one.
+    #[cfg(feature = "fit")]
+    pub(crate) fn loss_without_last_term(&self) -> f64 {
+        self.means[..self.means.len() - 1].iter().map(|mean| mean.value).sum()
     }
 
     /// A classifier's precision and recall, for each class among the labels or the answers. bce has the classes
@@ -49,19 +64,16 @@ impl Evaluation {
     /// Each process's parts, in the order of the ranks.
     #[cfg(feature = "fit")]
     pub(crate) fn gathered(team: &dyn crate::engine::team::Team, parts: &[Self]) -> Result<Vec<Self>> {
-        let pack = |own: &Self| {
-            ([own.loss, own.mass].map(f64::to_bits), own.accuracy.is_some(), own.comparison.packed())
+        let pack = |part: &Self| {
+            let means =
+                Vec::from_iter(part.means.iter().map(|mean| [mean.value, mean.mass].map(f64::to_bits)));
+            (means, part.accuracy.is_some(), part.comparison.packed())
         };
-        let all = crate::engine::team::gather_json(team, &Vec::from_iter(parts.iter().map(pack)))?
-            .into_iter()
-            .flatten();
-        Ok(Vec::from_iter(all.map(|([loss, mass], classifies, comparison)| {
-            Self::new(
-                f64::from_bits(loss),
-                f64::from_bits(mass),
-                classifies,
-                Comparison::unpacked(comparison),
-            )
+        let all = crate::engine::team::gather_json(team, &Vec::from_iter(parts.iter().map(pack)))?;
+        let mean =
+            |[value, mass]: [u64; 2]| Mean { value: f64::from_bits(value), mass: f64::from_bits(mass) };
+        Ok(Vec::from_iter(all.into_iter().flatten().map(|(means, classifies, comparison)| {
+            Self::new(means.into_iter().map(mean).collect(), classifies, Comparison::unpacked(comparison))
         })))
     }
 
@@ -70,16 +82,21 @@ impl Evaluation {
         if let [only] = parts {
             return only.clone();
         }
-        let (mass, mut comparison) = (parts.iter().map(|part| part.mass).sum(), Comparison::default());
+        let mut comparison = Comparison::default();
         parts.iter().for_each(|part| comparison.join(&part.comparison));
-        let loss = parts.iter().map(|part| part.loss * part.mass).sum::<f64>() / mass;
-        Self::new(loss, mass, parts.iter().all(|part| part.accuracy.is_some()), comparison)
+        let mean = |term: usize| {
+            let means = || parts.iter().map(|part| part.means[term]);
+            let mass = means().map(|mean| mean.mass).sum();
+            Mean { value: means().map(|mean| mean.value * mean.mass).sum::<f64>() / mass, mass }
+        };
+        let means = (0..parts.first().map_or(0, |part| part.means.len())).map(mean).collect();
+        Self::new(means, parts.iter().all(|part| part.accuracy.is_some()), comparison)
     }
 }
 
 impl Trainer {
     /// The loss and the accuracy on data of any size, with the present weights. A model that mixes
-    /// the rows of a batch takes any whole number of batches.
+    /// the rows of a batch needs at least one batch. It fills its last up with earlier rows, which don't count twice.
     pub fn evaluate(&mut self, input: &Array, target: &Array) -> Result<Evaluation> {
         self.evaluate_named(&input.into(), &target.into())
     }
@@ -93,52 +110,86 @@ impl Trainer {
     pub async fn evaluate_async(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Evaluation> {
         let (rows, size) = (self.model.rows_in(inputs)?, self.variants.options.batch);
         if !self.model.mixes_rows() || self.model.is_indivisible() || rows == size {
-            return self.evaluate_batch(inputs, targets).await;
+            return self.evaluate_batch(inputs, targets, 0).await;
         }
-        let count = rows / size;
-        let is_misfit =
-            |(_, target): &(&str, &Array)| !rows.is_multiple_of(size) || !target.rows().is_multiple_of(count);
-        if let Some((_, target)) = targets.iter().find(is_misfit) {
+        let count = rows.div_ceil(size);
+        let fits = |target: &Array| {
+            rows > size
+                && (target.rows() == rows || rows.is_multiple_of(size) && target.rows().is_multiple_of(count))
+        };
+        if let Some((_, target)) = targets.iter().find(|(_, target)| !fits(target)) {
             return Err(Error::Data(format!(
                 "the model mixes the rows of a batch, and so takes whole batches of {size}, not {rows} inputs and {} targets",
                 target.rows()
             )));
         }
         let mut parts = Vec::new();
-        for number in 0..count {
-            let some = |all: usize| Vec::from_iter(number * all / count..(number + 1) * all / count);
+        for start in (0..rows).step_by(size) {
+            let first = start.min(rows - size);
+            let some = |all: usize| Vec::from_iter(first * all / rows..(first + size) * all / rows);
             let targets = targets.iter().map(|(name, all)| Ok((name, all.select_rows(&some(all.rows()))?)));
-            let (inputs, targets) =
-                (self.model.select_rows(inputs, &some(rows))?, targets.collect::<Result<_>>()?);
-            parts.push(self.evaluate_batch(&inputs, &targets).await?);
+            let targets = targets.collect::<Result<_>>()?;
+            let inputs = self.model.select_rows(inputs, &some(rows))?;
+            parts.push(self.evaluate_batch(&inputs, &targets, start - first).await?);
         }
         Ok(Evaluation::joined(&parts))
     }
 
-    async fn evaluate_batch(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Evaluation> {
+    /// The first `filling` rows only fill up the batch of a model that mixes its rows, and don't count.
+    pub(crate) async fn evaluate_batch(
+        &mut self,
+        inputs: &Arrays,
+        targets: &Arrays,
+        filling: usize,
+    ) -> Result<Evaluation> {
         let batch = self.variants.batch(inputs, targets)?;
         let Variant { code, executable, .. } = self.select(Key::of(&batch), &batch.inputs, batch.rows)?;
-        let (ports, inference) = (&code.system.ports, &code.inference);
-        let (kind, mut loss, mut comparison) = (ports.criterion.loss, 0.0, Comparison::default());
+        let ports = &code.system.ports;
+        let Scoring { phases, scored, losses, has_eikonal, counted } = &code.scoring;
+        let rows = batch.graph.fixed_batch.unwrap_or(batch.rows);
+        match counted {
+            Some(port) => {
+                let weights = Vec::from_iter((0..rows).map(|row| f32::from(row >= filling)));
+                executable.write(port.location(), &weights)?;
+            }
+            None if filling > 0 => {
+                return Err(Error::Data(format!(
+                    "the model mixes the rows of a batch and has no output for each, so it takes only whole batches of {rows}"
+                )));
+            }
+            None => {}
+        }
+        let kind = ports.criterion.loss;
+        let mut sums = vec![0.0; scored.len() + usize::from(*has_eikonal)];
+        let mut comparison = Comparison::default();
         for piece in pieces(batch.rows, executable.capacity()) {
             executable.write_all(ports.feed(&batch, &piece))?;
-            executable.run(inference.phases.start..inference.phases.end + 1, piece.rows)?;
-            loss += f64::from(executable.read(code.evaluated, 1).await?[0]);
-            for (number, output) in
-                inference.outputs.iter().enumerate().filter(|_| kind != Loss::OutputGradient)
-            {
+            executable.run(phases.clone(), piece.rows)?;
+            let terms = executable.read(*losses, sums.len()).await?;
+            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += f64::from(term));
+            for (number, output) in scored.iter().enumerate().filter(|_| kind != Loss::OutputGradient) {
                 let values = executable.read(output.location(), output.len_for(piece.rows.here)).await?;
                 let (_, target) = ports.targets[number].part(&batch.targets[number], &piece);
-                comparison.add((kind, ports.forms[number]), (number, &output.dims), &values, target);
+                let [values, target] = [&values[..], target].map(|all| &all[all.len() / rows * filling..]);
+                comparison.add((kind, ports.forms[number]), (number, &output.dims), values, target);
             }
         }
-        let mass =
-            ports.forms.iter().zip(&batch.targets).map(|(&form, target)| ports.criterion.mass(form, target));
-        let mass = mass.sum();
-        if loss.is_nan() {
+        let mut means = Vec::new();
+        for ((&form, target), &value) in ports.forms.iter().zip(&batch.targets).zip(&sums) {
+            // The device has divided by the mass of all rows.
+            let all = ports.criterion.mass(form, target);
+            let mass = match filling {
+                0 => all,
+                _ => ports.criterion.mass(form, &target.select_rows(&Vec::from_iter(filling..rows))?),
+            };
+            means.push(Mean { value: if mass > 0.0 { value * (all / mass) } else { value }, mass });
+        }
+        means.extend(sums.get(means.len()).map(|&value| Mean { value, mass: (rows - filling) as f64 }));
+        let evaluation = Evaluation::new(means, kind.classifies(), comparison);
+        if evaluation.loss.is_nan() {
             self.variants.blame_indices(&batch.inputs, batch.rows).await?;
         }
-        Ok(Evaluation::new(loss, mass, matches!(kind, Loss::CrossEntropy | Loss::Bce), comparison))
+        Ok(evaluation)
     }
 
     /// The first layer whose output for `input` is NaN or infinite with the present weights, as the

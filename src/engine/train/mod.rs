@@ -8,12 +8,14 @@ mod evaluation;
 mod program;
 mod running;
 mod scores;
+mod scoring;
 mod settings;
 mod sparse;
 mod together;
 mod update;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
@@ -64,6 +66,8 @@ pub struct Trainer {
     /// The results that [`Trainer::keep_as_best`] has set aside. A checkpoint has them too.
     best: Vec<(String, Array)>,
     pub(crate) membership: Option<Membership>,
+    /// Whether it has made a predictor that reads its weights.
+    has_followers: AtomicBool,
 }
 
 /// How far a [`Trainer`] has come.
@@ -87,7 +91,7 @@ pub struct Progress {
 impl Trainer {
     /// Plans and compiles. `options.batch` is the most rows in a step.
     pub fn new(device: &Device, model: &Model, options: &Options, training: &Training) -> Result<Self> {
-        let model = &model.in_mode(options.mode)?;
+        let model = &options.training_form(model)?;
         Self::for_key(device, model, options, training, Key::usual(model, options)?, None)
     }
 
@@ -109,6 +113,7 @@ impl Trainer {
             data: None,
             best: Vec::new(),
             membership: team.map(Membership::new),
+            has_followers: AtomicBool::new(false),
         };
         trainer.set_learning_rate(training.learning_rate)?;
         Ok(trainer)
@@ -121,8 +126,10 @@ impl Trainer {
 
     /// The same for several inputs or outputs. The loss is the sum over the outputs that have a target.
     pub fn step_named(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<()> {
-        let batch = self.as_share(self.variants.batch(inputs, targets)?);
-        self.select(Key::of(&batch), &batch.inputs, batch.rows)?;
+        let batch = self.variants.batch(inputs, targets)?;
+        // In a team another share may ignore labels where this one ignores none, which changes what its mean divides by.
+        let key = if self.membership.is_some() { Key::of(&batch).ignoring_labels() } else { Key::of(&batch) };
+        self.select(key, &batch.inputs, batch.rows)?;
         self.step_in_pieces(batch.rows, Some(&batch), |executable, code, piece| {
             executable.write_all(code.system.ports.feed(&batch, piece))
         })
@@ -172,13 +179,13 @@ impl Trainer {
         })
     }
 
-    /// Replaces the rate, or the start of its cosine, for the steps from now on.
+    /// Replaces the rate, or the start of its cosine, for the steps that are queued or recorded from now on.
     pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result<()> {
         let training = Training { learning_rate, ..self.training.clone() };
         training.validate()?;
         self.training = training;
         let Variant { code, executable, .. } = self.variants.current_mut();
-        executable.write(code.counter(Counter::BaseRate), &[learning_rate as f32])
+        executable.set(code.counter(Counter::BaseRate), &[learning_rate as f32])
     }
 
     /// The output for each row of `input`, with the present weights. For several inputs or outputs, use a
@@ -186,7 +193,7 @@ impl Trainer {
     pub fn predict(&mut self, input: &Array) -> Result<Array> {
         let (graph, inputs) = self.variants.graph_for(&input.into())?;
         let (rows, goals) =
-            (accept_inputs(&graph, &inputs)?, self.variants.options.loss.usual_goals(&graph)?);
+            (accept_inputs(&graph, &inputs)?, self.variants.options.criterion().usual_goals(&graph)?);
         let Variant { code, executable, .. } = self.select(Key::new(graph, goals), &inputs, rows)?;
         let output = blocking(code.inference.run(executable, &inputs, rows))?.swap_remove(0);
         if output.values().iter().any(|value| value.is_nan()) {
@@ -215,6 +222,7 @@ impl Trainer {
     }
 
     fn follower(&self, batch: usize, moved: Vec<Shelved>) -> Result<Predictor> {
+        self.has_followers.store(true, Ordering::Relaxed);
         let options = Options { batch, ..self.variants.options.clone() };
         Predictor::bound_to(&self.variants.store, &self.model, &options, Some(moved))
     }
@@ -223,14 +231,14 @@ impl Trainer {
     pub fn set_parameter(&mut self, name: &str, values: Array) -> Result<()> {
         let Variant { code, executable, .. } = self.variants.current_mut();
         let (node, _) = code.system.weights.replaceable(&code.system.graph, name, &values)?;
-        code.writable(node)?.into_iter().try_for_each(|location| executable.write(location, values.values()))
+        executable.set_all(code.writable(node)?.into_iter().map(|location| (location, values.values())))
     }
 
     /// Forgets the momentum, Adam's means and any gradients that have been added up. The weights' average starts
     /// afresh with the next step. The count of steps, and so the rate's schedule, goes on.
     pub fn reset_optimizer(&mut self) -> Result<()> {
         let Variant { code, executable, .. } = self.variants.current_mut();
-        code.memory().into_iter().try_for_each(|(location, len)| executable.write(location, &vec![0.0; len]))
+        executable.set_all(code.memory().into_iter().map(|(location, len)| (location, vec![0.0; len])))
     }
 
     /// The model with the present weights and statistics, or with their [average](Training::average). Its file

@@ -8,6 +8,7 @@ use wildmatch::WildMatch;
 use super::Training;
 use super::buckets::{self, Bucket};
 use super::running::Observed;
+use super::scoring::Scoring;
 use super::sparse::{self, Touched};
 use super::update::{Counter, Findings, Update};
 use crate::backend::executable::Executable;
@@ -17,8 +18,9 @@ use crate::engine::predictor::Inference;
 use crate::engine::variants::{Key, Variants};
 use crate::graph::NodeId;
 use crate::model::Model;
-use crate::program::{Location, Program, Rows, Size, View, Writer};
+use crate::program::{Location, Program, Rows, View, Writer};
 use crate::system::System;
+use crate::system::labels::LabelCount;
 use crate::system::ports::{Piece, pieces};
 use crate::system::totals::Totals;
 
@@ -38,8 +40,8 @@ pub(crate) struct TrainingProgram {
     pub finish: Range<usize>,
     pub(super) update: Update,
     pub inference: Inference,
-    /// The phase after inference gives the loss of its outputs.
-    pub(super) evaluated: Location,
+    pub(super) scoring: Scoring,
+    pub label_count: Option<LabelCount>,
 }
 
 /// What training keeps for each trained parameter.
@@ -61,7 +63,7 @@ impl TrainingProgram {
     ) -> impl FnOnce(&Variants<Self>, &Key) -> Result<(Self, Executable)> {
         move |variants, key| {
             let Variants { store, options, .. } = variants;
-            let mut code = Self::new(model, variants, key, training, [false, in_team])?;
+            let code = Self::new(model, variants, key, training, [false, in_team])?;
             if variants.first().is_some_and(|first| first.code.trained_names().ne(code.trained_names())) {
                 return Err(Error::Model(
                     "which parameters get gradients depends on the lengths; choose those that always do"
@@ -69,15 +71,43 @@ impl TrainingProgram {
                 ));
             }
             let rows = key.graph.rows_for(options.batch);
-            let capacity =
-                Executable::capacity_for(&store.device, &code.program, rows, options.constraints())?;
-            if capacity < rows {
-                code.system.require_statistics(rows, capacity)?;
-                code = Self::new(model, variants, key, training, [true, in_team])?;
+            let constraints = options.constraints();
+            let bind = |code: Self| {
+                Executable::new(store, &code.program, rows, constraints).map(|bound| (code, bound))
+            };
+            let in_pieces = || Self::new(model, variants, key, training, [true, in_team]);
+            let capacity = Executable::capacity_for(&store.device, &code.program, rows, constraints);
+            let bound = match capacity {
+                Ok(capacity) if capacity == rows => return bind(code),
+                Ok(capacity) => {
+                    code.system.require_statistics(rows, capacity).and_then(|()| bind(in_pieces()?))
+                }
+                Err(error) => Err(error),
+            };
+            match (bound, options.memory_limit) {
+                (Err(Error::Limit(why)), Some(limit)) => {
+                    let need = code.least_need(&in_pieces()?, variants, rows).filter(|&need| need > limit);
+                    let exact = |need| format!("a step needs {need} bytes, but the memory limit is {limit}");
+                    Err(Error::Limit(need.map_or(why, exact)))
+                }
+                (bound, _) => bound,
             }
-            let executable = Executable::new(store, &code.program, rows, options.constraints())?;
-            Ok((code, executable))
         }
+    }
+
+    /// The least memory limit for a step of `rows` rows. Pieces need room for the sums of their gradients, so the
+    /// whole batch at once can need less than one row does.
+    fn least_need(
+        &self,
+        in_pieces: &Self,
+        Variants { store, options, .. }: &Variants<Self>,
+        rows: usize,
+    ) -> Option<usize> {
+        let need = |code: &Self, rows| {
+            Executable::bytes_for(&store.device, &code.program, rows, options.constraints())
+        };
+        let can_be_cut = self.system.require_statistics(rows, 1).is_ok();
+        need(self, rows).into_iter().chain(need(in_pieces, 1).filter(|_| can_be_cut)).min()
     }
 
     fn new(
@@ -149,14 +179,8 @@ impl TrainingProgram {
         let update = Update::write(&mut w, &system, training, findings, &orthogonal, span);
         let finish = first_of_update..w.program.phases.len();
         let weights = system.weights.moved(&system.graph, update.averages.iter().copied());
-        let inference = Inference::write(&mut w, &system.graph, weights, system.ports.inputs.clone(), false)?;
-
-        w.next_phase();
-        let outputs =
-            Vec::from_iter(inference.outputs.iter().map(|port| w.load(port.location(), &port.dims)));
-        let (loss, _) = system.ports.write_loss(&mut w, &outputs);
-        let evaluated = Location::start(w.program.add_slot(Size::fixed(1)));
-        w.store(&loss, evaluated);
+        let (inference, scoring) = Scoring::write(&mut w, &system, weights, variants.options.normal_loss)?;
+        let label_count = variants.will_record().then(|| LabelCount::write(&mut w, &system)).flatten();
         Ok(Self {
             program: w.program.pruned(&[]),
             system,
@@ -168,7 +192,8 @@ impl TrainingProgram {
             finish,
             update,
             inference,
-            evaluated,
+            scoring,
+            label_count,
         })
     }
 

@@ -15,7 +15,7 @@ use crate::engine::variants::{Key, Variant};
 use crate::model::Model;
 use crate::program::{Location, Rows};
 use crate::system::batch::Batch;
-use crate::system::loss::{Form, Loss};
+use crate::system::loss::Loss;
 use crate::system::ports::Piece;
 
 /// A trainer's place in a team.
@@ -88,7 +88,7 @@ impl Trainer {
         training: &Training,
         team: Arc<dyn Team>,
     ) -> Result<Self> {
-        let model = &model.in_mode(options.mode)?;
+        let model = &options.training_form(model)?;
         let mut print = fnv::FnvHasher::default();
         model.parameters().for_each(|(_, values)| print.write(bytemuck::cast_slice(values.values())));
         let trainer =
@@ -115,16 +115,6 @@ impl Trainer {
             return Err(Error::Options("only a trainer in a team can step without rows".to_owned()));
         }
         self.step_in_pieces(0, None, |_, _, _| Ok(()))
-    }
-
-    /// Another share may ignore labels where this one ignores none, which changes what its mean divides by.
-    pub(super) fn as_share(&self, mut batch: Batch) -> Batch {
-        for goal in batch.goals.iter_mut().filter(|_| self.membership.is_some()) {
-            if let Form::Classes { ignores, .. } = &mut goal.form {
-                *ignores = true;
-            }
-        }
-        batch
     }
 
     /// `batch` is this share, if the host has it.

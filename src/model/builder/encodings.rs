@@ -7,7 +7,6 @@ use super::{Attribute, Builder, Value};
 use crate::base::{Array, Error};
 use crate::graph::grid::{self, Interpolation, Lattice};
 use crate::model::initial::uniform;
-use crate::model::onnx::operators::own;
 
 /// A higher octave would need more digits than `f32` has.
 const MOST_OCTAVES: usize = 24;
@@ -21,7 +20,7 @@ pub struct HashGrid {
     pub levels: usize,
     /// Cells along each axis of the first grid; 16 by default.
     pub coarsest: usize,
-    /// Cells along each axis of the last grid.
+    /// Cells along each axis of the last grid, or of the only one.
     pub finest: usize,
     /// Values in an entry; 2 by default.
     pub features: usize,
@@ -73,7 +72,10 @@ impl HashGrid {
     }
 
     fn resolutions(&self) -> Vec<usize> {
-        let growth = (self.finest as f64 / self.coarsest as f64).ln() / (self.levels.max(2) - 1) as f64;
+        if self.levels < 2 {
+            return vec![self.finest; self.levels];
+        }
+        let growth = (self.finest as f64 / self.coarsest as f64).ln() / (self.levels - 1) as f64;
         let resolution =
             |level: usize| (self.coarsest as f64 * (growth * level as f64).exp()).round() as usize;
         (0..self.levels).map(resolution).collect()
@@ -111,7 +113,7 @@ impl Builder {
             Attribute::Int(lattice.tile.unwrap_or(0) as i64).named("tile"),
             Attribute::Int(lattice.interpolation as i64).named("interpolation"),
         ];
-        self.node_in(own::DOMAIN, name, "HashGrid", &[x, table], attributes)
+        self.node(name, "HashGrid", &[x, table], attributes)
     }
 
     /// For each value x on the last axis, sin(2ᵏπx) for k from 0 to `octaves` − 1, and then the

@@ -3,7 +3,6 @@
 use super::{Attribute, Builder, Value};
 use crate::base::{Array, Error};
 use crate::model::initial::uniform;
-use crate::model::onnx::operators::own;
 use crate::model::onnx::tensor::checked_count;
 
 impl Builder {
@@ -85,7 +84,7 @@ impl Builder {
     /// Sorts each pair of neighbours along the last axis, the larger first. As it only reorders,
     /// this activation keeps the length of both values and gradients.
     pub fn max_min(&mut self, x: Value) -> Value {
-        self.node_in(own::DOMAIN, "", "MaxMin", &[x], Vec::new())
+        self.op("MaxMin", &[x], &[])
     }
 
     pub(super) fn width(&self, x: Value) -> usize {

@@ -12,7 +12,7 @@ use crate::base::{Array, Error, Result};
 use crate::model::Model;
 use crate::model::onnx::attribute::Attribute;
 use crate::model::onnx::lowering::Lowering;
-use crate::model::onnx::operators::own;
+use crate::model::onnx::operators::{own, table};
 use crate::model::onnx::proto::{
     AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetId, TensorProto, ValueInfo,
 };
@@ -22,8 +22,15 @@ use crate::model::onnx::tensor::Type;
 pub use encodings::{GridKind, HashGrid};
 
 const OPSET: i64 = 20;
-/// The version of the file format that came with that opset.
-const IR_VERSION: i64 = 9;
+/// The operators that need a later opset, in which the others mean what they did.
+const LATER: [(&str, i64); 6] = [
+    ("RMSNormalization", 23),
+    ("RotaryEmbedding", 23),
+    ("Attention", 24),
+    ("Swish", 24),
+    ("CumProd", 26),
+    ("CausalConvWithState", 27),
+];
 
 /// Builds a [`Model`] layer by layer.
 ///
@@ -117,7 +124,7 @@ impl Builder {
         self.op("Constant", &[], &[("value_ints", values.into())])
     }
 
-    /// Any supported ONNX operator with one output, as opset 20 defines it.
+    /// Any supported ONNX operator with one output, as opset 20 or else its first opset defines it.
     ///
     /// ```
     /// # let mut b = nilgrad::Builder::new(0);
@@ -128,7 +135,9 @@ impl Builder {
     /// assert_eq!(b.shape(mean), [1, 8]);
     /// ```
     pub fn op(&mut self, op_type: &str, inputs: &[Value], attributes: &[(&str, Attribute)]) -> Value {
-        self.node("", op_type, inputs, attributes.iter().map(|(name, value)| value.named(name)).collect())
+        let mut attributes = Vec::from_iter(attributes.iter().map(|(name, value)| value.named(name)));
+        own::complete(op_type, &mut attributes);
+        self.node("", op_type, inputs, attributes)
     }
 
     /// The matrix product, by NumPy's rules.
@@ -213,10 +222,15 @@ impl Builder {
         }
         let rows = if shape.first() == Some(&1) { "batch" } else { "output_rows" };
         self.graph.output.push(batch_first(&name, element_type, rows, shape.get(1..).unwrap_or_default()));
-        let mut opset_import = vec![OperatorSetId { domain: String::new(), version: OPSET }];
+        let used = LATER.iter().filter(|(name, _)| self.graph.node.iter().any(|node| node.is(name)));
+        let opset = used.map(|&(_, since)| since).fold(OPSET, i64::max);
+        let mut opset_import = vec![OperatorSetId { domain: String::new(), version: opset }];
         let functions = own::declare(&self.graph.node, &mut opset_import);
+        if self.graph.node.iter().any(|node| node.domain == table::ML_DOMAIN) {
+            opset_import.push(OperatorSetId { domain: table::ML_DOMAIN.to_owned(), version: 1 });
+        }
         let mut model = Model::from_proto(ModelProto {
-            ir_version: IR_VERSION,
+            ir_version: ir_version(opset),
             producer_name: "nilgrad".to_owned(),
             producer_version: env!("CARGO_PKG_VERSION").to_owned(),
             opset_import,
@@ -253,17 +267,6 @@ impl Builder {
         inputs: &[Value],
         attribute: Vec<AttributeProto>,
     ) -> Value {
-        self.node_in("", layer, op_type, inputs, attribute)
-    }
-
-    fn node_in(
-        &mut self,
-        domain: &str,
-        layer: &str,
-        op_type: &str,
-        inputs: &[Value],
-        attribute: Vec<AttributeProto>,
-    ) -> Value {
         let number = self.graph.node.len();
         let output = match layer {
             "" => format!("{op_type}_{number}"),
@@ -279,19 +282,23 @@ impl Builder {
             }
             let input =
                 inputs.iter().map(|&value| b.name(value).map(str::to_owned)).collect::<Result<_>>()?;
+            let domain = table::domain_of(op_type).to_owned();
             let (output, op_type) = (vec![output.clone()], op_type.to_owned());
-            let node = NodeProto {
-                input,
-                output,
-                op_type,
-                attribute,
-                domain: domain.to_owned(),
-                ..NodeProto::default()
-            };
+            let node = NodeProto { input, output, op_type, attribute, domain, ..NodeProto::default() };
             b.lowering.node(Some(number), &node)?;
             b.graph.node.push(node);
             Ok(())
         })
+    }
+}
+
+/// The version of the file format that came with an opset.
+fn ir_version(opset: i64) -> i64 {
+    match opset {
+        ..=OPSET => 9,
+        23 => 11,
+        24 => 12,
+        _ => 13,
     }
 }
 

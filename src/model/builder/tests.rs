@@ -86,3 +86,19 @@ fn finish_returns_the_first_error() {
         assert!(message.contains(words), "{message}");
     }
 }
+
+#[test]
+fn a_grid_of_one_level_has_its_finest_resolution() {
+    let mut b = Builder::new(0);
+    let x = b.input("x", &[1]);
+    let y = b.hash_grid("grid", x, &HashGrid { levels: 1, ..HashGrid::new(64) });
+    assert_eq!(b.finish(y).unwrap().parameter("grid.table").unwrap().shape(), [65, 2]);
+}
+
+#[test]
+fn an_operator_of_a_later_opset_raises_the_models() {
+    let mut b = Builder::new(0);
+    let x = b.input("x", &[1]);
+    let y = b.op("Swish", &[x], &[]);
+    assert_eq!([perceptron(0), b.finish(y).unwrap()].map(|model| model.summary().opset), [20, 24]);
+}

@@ -2,7 +2,7 @@
 
 use super::proto::AttributeProto;
 
-/// The value of an ONNX attribute, for [`Builder::op`](crate::Builder::op). Numbers, lists of integers and text convert to it.
+/// The value of an ONNX attribute, for [`Builder::op`](crate::Builder::op). Numbers, lists of them and text convert to it.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Attribute {
@@ -12,6 +12,8 @@ pub enum Attribute {
     Int(i64),
     /// A list of integers.
     Ints(Vec<i64>),
+    /// A list of floats.
+    Floats(Vec<f32>),
     /// A string.
     Text(String),
 }
@@ -32,6 +34,7 @@ attribute_from!(
     i64 => |value| Self::Int(value),
     &[i64] => |values| Self::Ints(values.to_vec()),
     Vec<i64> => |values| Self::Ints(values),
+    &[f32] => |values| Self::Floats(values.to_vec()),
     &str => |text| Self::Text(text.to_owned())
 );
 
@@ -48,6 +51,7 @@ impl Attribute {
             Self::Float(value) => AttributeProto { f: Some(value), ..typed(AttributeProto::FLOAT) },
             Self::Int(value) => AttributeProto { i: Some(value), ..typed(AttributeProto::INT) },
             Self::Ints(ints) => AttributeProto { ints, ..typed(AttributeProto::INTS) },
+            Self::Floats(floats) => AttributeProto { floats, ..typed(AttributeProto::FLOATS) },
             Self::Text(text) => AttributeProto { s: Some(text.into()), ..typed(AttributeProto::STRING) },
         }
     }

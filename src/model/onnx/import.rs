@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::inline::inline;
 use super::lowering::{ConstantUse, Lowering};
+use super::modes::Forms;
 use super::operators::own;
 use super::proto::{GraphProto, ModelProto, NodeProto, TensorProto, is_standard};
 use super::rows::BatchMode;
@@ -15,7 +16,7 @@ use crate::base::limits::OPSETS;
 use crate::base::text::quoted;
 use crate::base::{Error, Result};
 use crate::graph::adapters::Adapter;
-use crate::graph::{Graph, Mode, Parameter};
+use crate::graph::{Graph, Parameter};
 
 /// The batch sizes tried at load on a model that mixes rows and names no size. Its shapes may suit only some.
 const TRIAL_BATCHES: [usize; 3] = [2, 1, 240];
@@ -42,7 +43,7 @@ pub(crate) struct Import<'a> {
     pub outputs: Vec<&'a str>,
     /// Values to take in place of the file's.
     pub parameters: &'a [Parameter],
-    pub mode: Mode,
+    pub forms: Forms,
     pub adapters: Vec<Adapter>,
     defaults: BTreeMap<String, bool>,
 }
@@ -77,7 +78,7 @@ impl<'a> Import<'a> {
             signature,
             outputs,
             parameters: &[],
-            mode: Mode::Eval,
+            forms: Forms::Inference,
             adapters: Vec::new(),
             defaults: defaults(model)?,
         })
@@ -97,7 +98,7 @@ impl<'a> Import<'a> {
 
     fn lower(&self, batch: BatchMode, shapes: &[Vec<usize>], with_rows: &[bool]) -> Result<Imported> {
         let mut lowering = Lowering::new(batch, self.opset);
-        lowering.mode = self.mode;
+        lowering.forms = self.forms.clone();
         lowering.parameters = self.parameters.iter().map(|p| (p.name.clone(), p.values.clone())).collect();
         let stored = self.needed_initializers().filter_map(|tensor| tensor.element_type().ok());
         let mut types = self.signature.inputs.iter().map(|input| input.element_type).chain(stored);

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::call::Call;
 use super::fold::fold;
+use super::modes::Forms;
 use super::operators;
 use super::proto::{GraphProto, NodeProto, TensorProto};
 use super::rows::{BatchMode, USES_BATCH_SIZE};
@@ -12,7 +13,7 @@ use super::tidy::tidy;
 use super::value::{Element, Fault, Lowered, OnnxValue, Place, Source, require};
 use crate::base::limits::{MAX_EVALUATED, MAX_EXPANSION_BYTES, MAX_FOLDED, MAX_FOLDED_IN_ALL, MAX_NODES};
 use crate::base::{Array, Error, Result};
-use crate::graph::{Graph, Input, Mode, NodeId, Op, Output};
+use crate::graph::{Graph, Input, NodeId, Op, Output};
 
 /// A use of a float initializer as a constant.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +28,7 @@ pub(crate) struct ConstantUse {
 
 pub(crate) struct Lowering {
     pub batch: BatchMode,
-    pub mode: Mode,
+    pub forms: Forms,
     /// The dropouts so far, and the statistics by their names.
     pub dropouts: usize,
     statistics: HashMap<String, NodeId>,
@@ -54,7 +55,7 @@ impl Lowering {
     pub fn new(batch: BatchMode, opset: i64) -> Self {
         Self {
             batch,
-            mode: Mode::Eval,
+            forms: Forms::Inference,
             dropouts: 0,
             statistics: HashMap::new(),
             opset,

@@ -1,7 +1,7 @@
 //! Changes to a file for dropout's and batch norm's two modes.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::export::import_function_domains;
 use super::inline::inline;
@@ -11,6 +11,26 @@ use crate::base::{Error, Result};
 
 /// The inputs of a batch norm that are statistics, with PyTorch's names for them.
 const STATISTICS: [(usize, &str); 2] = [(3, "running_mean"), (4, "running_var")];
+
+/// The forms in which dropout and batch norm are lowered.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Forms {
+    #[default]
+    Inference,
+    /// Those that can run in either mode. The batch norms whose outputs have these names keep their statistics.
+    Training { held_norms: BTreeSet<String> },
+}
+
+impl Forms {
+    /// Whether a dropout or a batch norm takes its form for training.
+    pub fn trains(&self, node: &NodeProto) -> bool {
+        matches!(self, Self::Training { held_norms } if !is_among(node, held_norms))
+    }
+}
+
+fn is_among(node: &NodeProto, outputs: &BTreeSet<String>) -> bool {
+    node.output.first().is_some_and(|name| outputs.contains(name))
+}
 
 fn is_norm(node: &NodeProto) -> bool {
     node.is("BatchNormalization") && node.input.len() == 5
@@ -28,14 +48,43 @@ pub(crate) fn statistic_names(model: &ModelProto) -> Vec<(String, String)> {
     nodes.flat_map(names).collect()
 }
 
-/// Gives each batch norm statistics that nothing else reads, since exporters store equal tensors once. Nodes that
-/// have all four tensors in common are one layer.
-pub(crate) fn separate_statistics(model: &mut ModelProto) -> Result<()> {
+/// Brings the batch norms out of the model's functions, so that each use is a node of the graph.
+pub(crate) fn inline_norms(model: &mut ModelProto) -> Result<()> {
     if model.functions.iter().flat_map(|function| &function.node).any(is_norm) {
         let graph = model.graph.get_or_insert_default();
         graph.node = inline(&graph.node, &model.functions)?.into_iter().map(Cow::into_owned).collect();
         import_function_domains(model);
     }
+    Ok(())
+}
+
+/// The outputs of the batch norms whose parameters are all frozen. One with no parameters follows the layer before it,
+/// or else the first. `is_trained` answers for the names of parameters alone.
+pub(crate) fn frozen_norms(
+    model: &ModelProto,
+    is_trained: impl Fn(&str) -> Option<bool>,
+) -> BTreeSet<String> {
+    let nodes = || model.graph.iter().flat_map(|graph| &graph.node);
+    let learns = |node: &NodeProto| {
+        let inputs = node.given_inputs().take(if is_norm(node) { 3 } else { usize::MAX });
+        inputs.filter_map(&is_trained).reduce(|a, b| a || b)
+    };
+    let mut layer_learns = nodes().find_map(learns).unwrap_or(true);
+    let mut frozen = BTreeSet::new();
+    for node in nodes() {
+        layer_learns = learns(node).unwrap_or(layer_learns);
+        if is_norm(node) && !layer_learns {
+            frozen.extend(node.output.first().cloned());
+        }
+    }
+    frozen
+}
+
+/// Gives each batch norm but the `held` ones statistics that nothing else reads, since exporters store equal tensors
+/// once. Nodes that have all four tensors in common are one layer.
+pub(crate) fn separate_statistics(model: &mut ModelProto, held: &BTreeSet<String>) -> Result<()> {
+    inline_norms(model)?;
+    let is_norm = |node: &NodeProto| is_norm(node) && !is_among(node, held);
     let graph = model.graph.get_or_insert_default();
     let stored: HashMap<String, TensorProto> =
         stored_tensors(graph).into_iter().map(|(name, tensor)| (name, tensor.clone())).collect();
@@ -55,7 +104,7 @@ pub(crate) fn separate_statistics(model: &mut ModelProto) -> Result<()> {
             let tensor = stored.get(&name).ok_or_else(|| {
                 let node = node.label();
                 Error::Model(format!(
-                    "node \"{node}\": its statistic \"{name}\" is computed, so training cannot update it"
+                    "node \"{node}\": its statistic \"{name}\" is computed, so training cannot update it; use the mode eval"
                 ))
             })?;
             if !taken.insert(name) {

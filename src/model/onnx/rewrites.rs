@@ -55,7 +55,7 @@ pub(super) fn notices(
     .into_iter()
     .filter(|(_, names)| !names.is_empty())
     .map(|(sign, names)| {
-        format!("{sign} {}; scripts/export_torch.py keeps a module's parameters as they are", quoted(names))
+        format!("{sign} {}; nilgrad.torch.export keeps a module's parameters as they are", quoted(names))
     })
     .collect()
 }

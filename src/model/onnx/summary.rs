@@ -30,7 +30,8 @@ pub struct Summary {
     /// The lengths that the file leaves open, with the values that the shapes here have. Until they are set or
     /// come from data, those are the first of a few trials that the model accepts.
     pub lengths: BTreeMap<String, usize>,
-    /// Whether the output comes from a softmax or a sigmoid. Cross-entropy and `bce` take logits instead.
+    /// Whether the first output lies from 0 to 1, as after a softmax or a sigmoid. Cross-entropy and `bce` then take
+    /// the logits before that.
     pub gives_probabilities: bool,
     /// The only batch size that the model takes, if it takes only one.
     pub fixed_batch: Option<usize>,
@@ -139,7 +140,10 @@ impl Summary {
             fixed_batch: signature.baked_batch().filter(|_| obstacle.is_some()),
             batch_reason: obstacle.clone(),
             operations,
-            gives_probabilities: gives_probabilities(graph),
+            gives_probabilities: graph
+                .outputs
+                .first()
+                .is_some_and(|output| graph.holds_probabilities(output.node)),
             notices: notices(import, graph, &parameters, merged, &copied),
             parameters,
             constants,
@@ -158,16 +162,6 @@ fn parameters(graph: &Graph) -> Vec<ParameterSummary> {
         .filter(|(node, _)| matches!(node.op, Op::Parameter(_)) && !node.shape.is_empty())
         .map(|(node, uses)| ParameterSummary { name: node.name.clone(), shape: node.shape.clone(), uses })
         .collect()
-}
-
-fn gives_probabilities(graph: &Graph) -> bool {
-    let Some(output) = graph.outputs.first() else { return false };
-    let mut node = &graph.nodes[output.node];
-    while matches!(node.op, Op::Reshape(_) | Op::Transpose(_)) {
-        node = &graph.nodes[node.operands[0]];
-    }
-    matches!(node.op, Op::Softmax(_))
-        || matches!(node.op, Op::Elementwise(function, _) if function.name == "Sigmoid")
 }
 
 impl fmt::Display for Summary {

@@ -78,15 +78,9 @@ struct Patterns<'a> {
 }
 
 impl Patterns<'_> {
-    /// The operands of a node that is the element-wise function `name`.
-    fn operands_of(&self, id: NodeId, name: &str) -> Option<&[NodeId]> {
-        let node = &self.graph.nodes[id];
-        matches!(node.op, Op::Elementwise(function, _) if function.name == name).then_some(&node.operands)
-    }
-
     /// An Add of a product and its bias.
     fn biased(&self, id: NodeId) -> Option<Joined> {
-        let (nodes, &[a, b]) = (&self.graph.nodes, self.operands_of(id, "Add")?) else { return None };
+        let (nodes, &[a, b]) = (&self.graph.nodes, self.graph.operands_of(id, "Add")?) else { return None };
         let (product, bias) = [(a, b), (b, a)].into_iter().find(|&(product, bias)| {
             let fits = nodes[product].shape == nodes[id].shape
                 && !nodes[bias].varies
@@ -106,7 +100,7 @@ impl Patterns<'_> {
 
     /// The x of Where(IsNaN(x), 0, x), by which exporters empty the rows that may attend to nothing.
     fn without_nans(&self, id: NodeId) -> Option<NodeId> {
-        let &[is_nan, zero, x] = self.operands_of(id, "Where")? else { return None };
+        let &[is_nan, zero, x] = self.graph.operands_of(id, "Where")? else { return None };
         let is_zero = match &self.graph.nodes[zero].op {
             Op::Constant(array) => array.values() == [0.0],
             Op::Parameter(index) => {
@@ -116,7 +110,7 @@ impl Patterns<'_> {
             _ => false,
         };
         let alone = [self.uses[id], self.uses[is_nan], self.uses[x]] == [1, 1, 2];
-        (is_zero && alone && self.operands_of(is_nan, "IsNaN")? == [x]).then_some(x)
+        (is_zero && alone && self.graph.operands_of(is_nan, "IsNaN")? == [x]).then_some(x)
     }
 
     fn attention(&self, id: NodeId) -> Option<Joined> {

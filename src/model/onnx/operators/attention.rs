@@ -93,14 +93,22 @@ fn masked(lowering: &mut Lowering, call: &Call, scores: &OnnxValue) -> Lowered {
             false => result = lowering.map("Add", [&result, &mask])?,
         }
     }
+    let lens =
+        call.optional(6).map(|lens| lowering.regroup(lens, lens.rank()..lens.rank(), &[1; 3])).transpose()?;
     if call.flag("is_causal", false)? {
-        let past = call.optional(4).map_or(0, |past| past.shape[2]);
-        let queries = lowering.numbers(past as f64, scores.shape[2], 1)?;
+        // The queries are the last positions: after the past, or at the end of each row's keys.
+        let count = scores.shape[2];
+        let queries = match (call.optional(4), &lens) {
+            (None, Some(lens)) => {
+                let from_end = lowering.numbers(-(count as f64), count, 1)?;
+                lowering.map("Add", [&from_end, lens])?
+            }
+            (past, _) => lowering.numbers(past.map_or(0, |past| past.shape[2]) as f64, count, 1)?,
+        };
         shut.push(lowering.map("Greater", [&keys, &queries])?);
     }
-    if let Some(lens) = call.optional(6) {
-        let lens = lowering.regroup(lens, lens.rank()..lens.rank(), &[1; 3])?;
-        shut.push(lowering.map("GreaterOrEqual", [&keys, &lens])?);
+    if let Some(lens) = &lens {
+        shut.push(lowering.map("GreaterOrEqual", [&keys, lens])?);
     }
     shut.iter().try_fold(result, |result, shut| lowering.filled(shut, f64::NEG_INFINITY, &result))
 }

@@ -6,7 +6,7 @@ use crate::model::onnx::proto::{AttributeProto, FunctionProto, NodeProto, Operat
 use crate::model::onnx::tensor::Type;
 use crate::program::formula::HASH_FACTORS;
 
-pub(super) fn all(opsets: &[OperatorSetId]) -> [FunctionProto; 2] {
+pub(super) fn all(opsets: &[OperatorSetId]) -> [FunctionProto; 3] {
     let names = |list: &str| list.split_whitespace().map(str::to_owned).collect();
     let function = |name: &str, inputs, attributes, node| FunctionProto {
         name: name.to_owned(),
@@ -19,6 +19,7 @@ pub(super) fn all(opsets: &[OperatorSetId]) -> [FunctionProto; 2] {
         ..FunctionProto::default()
     };
     [
+        function("Detach", "x", "", vec![node("y Identity x")]),
         function("MaxMin", "x", "", max_min()),
         function("HashGrid", "x table", "resolutions table_size tile interpolation", hash_grid()),
     ]

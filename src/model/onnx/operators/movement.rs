@@ -1,6 +1,6 @@
 //! The operators that rearrange, join or repeat tensors.
 
-use crate::graph::{Mode, Op};
+use crate::graph::Op;
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
 use crate::model::onnx::rows::{TOO_LONG, USES_BATCH_SIZE, full_count, joined};
@@ -15,7 +15,7 @@ pub(super) fn identity(_: &mut Lowering, call: &Call) -> Lowered {
 pub(super) fn dropout(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
     let x = call.input(0)?;
     let ratio = match call.optional(1) {
-        _ if lowering.mode == Mode::Eval => Some(0.0),
+        _ if !lowering.forms.trains(call.node) => Some(0.0),
         None => Some(0.5),
         Some(_) => lowering.setting(call, 1)?.known().and_then(|all| Some(all.first()?.value)),
     };

@@ -3,7 +3,7 @@
 use super::products::combine;
 use super::ranking::first_largest;
 use super::reductions::norm;
-use crate::graph::{Mode, Op};
+use crate::graph::Op;
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
 use crate::model::onnx::proto::AttributeProto;
@@ -85,9 +85,9 @@ pub(super) fn batch_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
 
     let (scale, shift) =
         (per_channel(lowering, x, call.input(1)?)?, per_channel(lowering, x, call.input(2)?)?);
-    let normal = if lowering.mode == Mode::Train {
+    let normal = if lowering.forms.trains(call.node) {
         require(call.number.is_some(), || {
-            "batch norm inside a branch or a loop has no training mode".to_owned()
+            "batch norm inside a branch or a loop has no training mode; use the mode eval".to_owned()
         })?;
         let momentum = call.float("momentum", 0.9)?;
         require((0.0..=1.0).contains(&momentum), || format!("its momentum, {momentum}, is not from 0 to 1"))?;

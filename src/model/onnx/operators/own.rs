@@ -3,9 +3,10 @@
 use super::definitions;
 use crate::graph::Op;
 use crate::graph::grid::{self, Interpolation, Lattice};
+use crate::model::onnx::attribute::Attribute;
 use crate::model::onnx::call::Call;
 use crate::model::onnx::lowering::Lowering;
-use crate::model::onnx::proto::{FunctionProto, NodeProto, OperatorSetId};
+use crate::model::onnx::proto::{AttributeProto, FunctionProto, NodeProto, OperatorSetId};
 use crate::model::onnx::rows::across;
 use crate::model::onnx::tensor::Type;
 use crate::model::onnx::value::{Element, Lowered, OnnxValue, require};
@@ -56,14 +57,22 @@ pub(super) fn hash_grid(lowering: &mut Lowering, call: &Call) -> Lowered {
     lowering.apply(Op::HashGrid(lattice), &[x, table.clone(), levels], places)
 }
 
+/// Adds the attributes that have a default here, and none in the definition for other runtimes.
+pub(crate) fn complete(operator: &str, attributes: &mut Vec<AttributeProto>) {
+    for name in ["tile", "interpolation"] {
+        if operator == "HashGrid" && attributes.iter().all(|given| given.name != name) {
+            attributes.push(Attribute::Int(0).named(name));
+        }
+    }
+}
+
 /// Adds the domain to `opsets` if `nodes` use it. Returns definitions in standard operators, by
 /// which other runtimes can run those nodes.
 pub(crate) fn declare(nodes: &[NodeProto], opsets: &mut Vec<OperatorSetId>) -> Vec<FunctionProto> {
     let standard = opsets.clone();
     let own = || nodes.iter().filter(|node| node.domain == DOMAIN);
     if own().next().is_some() {
-        let version = if own().any(|node| node.op_type == "HashGrid") { VERSION } else { 1 };
-        opsets.push(OperatorSetId { domain: DOMAIN.to_owned(), version });
+        opsets.push(OperatorSetId { domain: DOMAIN.to_owned(), version: VERSION });
     }
     let used = definitions::all(&standard).into_iter();
     used.filter(|function| own().any(|node| node.op_type == function.name)).collect()

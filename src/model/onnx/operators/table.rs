@@ -153,9 +153,12 @@ pub(crate) static OPERATORS: &[(&str, &[Row])] = &[
     ]),
 ];
 
-/// The operators of other domains, each with its domain. skl2onnx uses `ai.onnx.ml`.
+/// skl2onnx uses it.
+pub(crate) const ML_DOMAIN: &str = "ai.onnx.ml";
+
+/// The operators of other domains, each with its domain.
 pub(crate) static OTHERS: &[(&str, Row)] = &[
-    ("ai.onnx.ml", ("Scaler", 1, &["offset", "scale"], One(norms::scaler))),
+    (ML_DOMAIN, ("Scaler", 1, &["offset", "scale"], One(norms::scaler))),
     (own::DOMAIN, ("Detach", 1, &[], One(own::detach))),
     (own::DOMAIN, ("MaxMin", 1, &[], One(own::max_min))),
     (
@@ -163,6 +166,11 @@ pub(crate) static OTHERS: &[(&str, Row)] = &[
         ("HashGrid", 2, &["resolutions", "table_size", "tile", "interpolation"], One(own::hash_grid)),
     ),
 ];
+
+/// The domain of the operator with this name. The standard one has the empty name.
+pub(crate) fn domain_of(operator: &str) -> &'static str {
+    OTHERS.iter().find(|(_, (name, ..))| *name == operator).map_or("", |(domain, _)| domain)
+}
 
 pub(super) fn row(node: &NodeProto) -> Option<&'static Row> {
     let standard = OPERATORS.iter().filter(|_| is_standard(&node.domain)).flat_map(|(_, rows)| *rows);

@@ -158,3 +158,19 @@ fn rms_normalization_has_pytorchs_values() {
         }
     }
 }
+
+#[test]
+fn causal_attention_puts_its_queries_at_the_end_of_each_rows_keys() {
+    use crate::model::onnx::tensor::Type;
+    // With equal scores, a query gets the mean of the values 1, 2, … that it may see.
+    let sketch = Sketch::new(&[0, 1, 2, 1]).input("v", Type::F32, "n,1,4,1").input("lens", Type::I64, "n");
+    let model = sketch.nodes("y = Attention x v v _ _ _ lens is_causal=1").load().unwrap();
+    let inputs = crate::Arrays::new()
+        .with("x", Array::from_fn([3, 1, 2, 1], |_| 0.0))
+        .with("v", Array::from_fn([3, 1, 4, 1], |at| (at % 4 + 1) as f32))
+        .with("lens", Array::new([3], [4.0, 3.0, 1.0]).unwrap());
+    let outputs =
+        crate::Predictor::new(&crate::Device::cpu(), &model, 3).unwrap().predict_named(&inputs).unwrap();
+    let pairs = outputs.get("y").unwrap().values().iter().zip([2.0, 2.5, 1.5, 2.0, 0.0, 1.0]);
+    assert!(pairs.into_iter().all(|(got, want)| (got - want).abs() < 1e-6), "{outputs:?}");
+}

@@ -1,0 +1,68 @@
+//! The part of a trainer's program that runs the model as in inference, and takes the training's loss of that.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::base::Result;
+use crate::engine::predictor::Inference;
+use crate::graph::Graph;
+use crate::program::{Location, Size, Writer};
+use crate::system::System;
+use crate::system::forward::Forward;
+use crate::system::normals::{self, NormalLoss};
+use crate::system::ports::{Port, output_without_rows};
+use crate::system::weights::Weights;
+
+pub(super) struct Scoring {
+    /// Those of inference, and then the loss's.
+    pub phases: Range<usize>,
+    /// For each goal, what its loss is taken of.
+    pub scored: Vec<Port>,
+    /// Gets each goal's loss, and then any eikonal loss.
+    pub losses: Location,
+    pub has_eikonal: bool,
+    /// Where the model takes only whole batches: 1 for each row that counts, and 0 for the others.
+    pub counted: Option<Port>,
+}
+
+impl Scoring {
+    pub fn write(
+        w: &mut Writer,
+        system: &System,
+        weights: Weights,
+        normal_loss: Option<NormalLoss>,
+    ) -> Result<(Inference, Self)> {
+        let System { graph, ports, model_outputs, .. } = system;
+        // A prediction gives the model's outputs, also where the loss takes the logits before them.
+        let both = match *model_outputs == graph.outputs {
+            true => graph.clone(),
+            false => Arc::new(Graph {
+                outputs: [&model_outputs[..], &graph.outputs].concat(),
+                ..Graph::clone(graph)
+            }),
+        };
+        let inference = Inference::write(w, &both, weights, ports.inputs.clone(), false)?;
+        let scored = inference.outputs[both.outputs.len() - graph.outputs.len()..].to_vec();
+
+        w.next_phase();
+        let whole_batch = graph.fixed_batch.filter(|_| output_without_rows(graph).is_none());
+        let counted = whole_batch.map(|rows| Port::new(w, &[rows], true));
+        let mut load = |port: &Port| w.load(port.location(), &port.dims);
+        let outputs = Vec::from_iter(scored.iter().map(&mut load));
+        let counted_rows = counted.as_ref().map(load);
+        let (mut terms, _) = ports.write_losses(w, &outputs, counted_rows.as_ref());
+        if let Some(NormalLoss::Eikonal(weight)) = normal_loss {
+            // It has a forward pass of its own, so that a prediction keeps no activations.
+            let forward = Forward::new(w, graph, &inference.weights, &ports.inputs);
+            let normals = normals::alone(w, graph, &forward)?;
+            terms.push(normals::eikonal(w, &normals, weight).0);
+        }
+        let losses = Location::start(w.program.add_slot(Size::fixed(terms.len())));
+        for (offset, term) in terms.iter().enumerate() {
+            w.store(term, losses.plus(offset));
+        }
+        let phases = inference.phases.start..w.program.phases.len();
+        let has_eikonal = terms.len() > scored.len();
+        Ok((inference, Self { phases, scored, losses, has_eikonal, counted }))
+    }
+}

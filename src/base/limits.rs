@@ -46,8 +46,8 @@ pub(crate) const MAX_UNPACKED_BYTES: u64 = 4 << 30;
 pub(crate) const MAX_TABLE_BYTES: usize = 1 << 30;
 /// The most columns in a table.
 pub(crate) const MAX_COLUMNS: usize = 1 << 20;
-/// The most categories that a column of text becomes.
-pub(crate) const MAX_CATEGORIES: usize = 256;
+/// The most numbers that a column of text becomes, over all its rows.
+pub(crate) const MAX_CATEGORY_CELLS: usize = 1 << 29;
 /// The most elements in an array, over all its rows.
 pub(crate) const MAX_ARRAY_ELEMENTS: usize = 1 << 31;
 /// The most axes of an array.

@@ -1,11 +1,11 @@
-//! The flags that name inputs, targets and a loss, and those that prepare images.
+//! The flags that name inputs, targets and a loss, and those that say how tables and images are read.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Args, ValueEnum};
 use nilgrad::Loss;
-use nilgrad::data::{Files, ImageFit, ImageOptions};
+use nilgrad::data::{Files, ImageFit, ImageOptions, LetterCase};
 
 /// The flags that exclude each other as sources of targets.
 const TARGET_GROUP: &str = "targets";
@@ -27,19 +27,34 @@ pub struct DataFlags {
     /// A column of the input table to leave out, such as a name or an ID; can be repeated
     #[arg(long, value_name = "NAME")]
     ignore_column: Vec<String>,
+    /// A column to learn from, though it looks like a counter, an ID or a name; can be repeated
+    #[arg(long, value_name = "NAME")]
+    keep_column: Vec<String>,
+    /// Whether classes or categories such as a and A are two [default: an error, but Setosa is setosa]
+    #[arg(long, value_name = "HOW")]
+    letter_case: Option<CaseName>,
+    /// A word, such as NA, that marks a table's target as missing; can be repeated. With "", only an empty cell does
+    #[arg(long, value_name = "WORD", allow_negative_numbers = true)]
+    missing_target: Option<Vec<String>>,
     /// mse, l1 or huber; cross-entropy or bce, on logits; relative-l1, relative-l2, relative-l2-luminance, mape or smape
     #[arg(long, value_name = "NAME", required = true)]
     loss: Option<Loss>,
     #[command(flatten)]
-    images: ImageFlags,
+    reading: ReadingFlags,
 }
 
 impl DataFlags {
     pub fn files(&self) -> Files {
-        let mut files = self.images.files(&self.input);
+        let mut files = self.reading.files(&self.input);
         files.target.clone_from(&self.target);
         files.target_column.clone_from(&self.target_column);
         files.ignore_columns.clone_from(&self.ignore_column);
+        files.keep_columns.clone_from(&self.keep_column);
+        files.missing_targets.clone_from(&self.missing_target);
+        files.letter_case = self.letter_case.map(|name| match name {
+            CaseName::Keep => LetterCase::Keep,
+            CaseName::Ignore => LetterCase::Ignore,
+        });
         files
     }
 
@@ -67,6 +82,14 @@ impl SeedFlags {
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
+enum CaseName {
+    /// They are two
+    Keep,
+    /// They are one
+    Ignore,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
 enum FitName {
     /// Keep the largest part in the centre
     Crop,
@@ -76,7 +99,10 @@ enum FitName {
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Images")]
-pub struct ImageFlags {
+pub struct ReadingFlags {
+    /// The encoding of tables, such as windows-1250 or shift_jis [default: detected]
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
+    encoding: Option<String>,
     /// The size that images are brought to: N, or WIDTHxHEIGHT [default: the model's]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     image_size: Option<[usize; 2]>,
@@ -99,11 +125,12 @@ fn parse_size(text: &str) -> Result<[usize; 2], String> {
     size.ok_or_else(|| format!("write N or WIDTHxHEIGHT, with whole numbers from 1 to {most}"))
 }
 
-impl ImageFlags {
-    /// The inputs at these paths, with any images prepared as the flags say.
+impl ReadingFlags {
+    /// The inputs at these paths, to be read as the flags say.
     pub fn files(&self, inputs: &[PathBuf]) -> Files {
         let mut files = Files::new(&inputs[0]);
         files.more_inputs = inputs[1..].to_vec();
+        files.encoding.clone_from(&self.encoding);
         files.images.size = self.image_size;
         files.images.fit = self.image_fit.map(|name| match name {
             FitName::Crop => ImageFit::Crop,

@@ -49,9 +49,12 @@ impl Dataset {
     /// Reads the targets as `loss` needs them, and the inputs. With a `model`, columns and classes are matched
     /// by the names that it remembers, and images get its size.
     pub fn read(files: &Files, loss: Loss, model: Option<&Model>, notices: &Notices) -> base::Result<Self> {
-        let known = model.map_or(Ok(Schema::default()), Schema::of);
-        let files = files.part(Subset::Training, notices).unwrap_or_else(|| files.clone());
-        known.and_then(|known| DataReader::new(&files, loss, notices).read(&known)).map_err(typed)
+        let read = || {
+            let known = model.map_or(Ok(Schema::default()), Schema::of)?;
+            let training = files.part(Subset::Training, notices)?;
+            DataReader::new(training.as_ref().unwrap_or(files), loss, notices).read(&known)
+        };
+        read().map_err(typed)
     }
 
     /// The number of examples.

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use super::bytes::file_of;
 use super::preparation::ImageOptions;
+use super::rules::Rules;
+use super::spelling::LetterCase;
 
 /// The files that hold a set of examples. `FILE:NAME` chooses one array of an `.npz` or safetensors file.
 ///
@@ -24,8 +26,19 @@ pub struct Files {
     pub target_column: Option<String>,
     /// Columns of the input table to leave out.
     pub ignore_columns: Vec<String>,
+    /// Columns of the input table that a recipe learns from, though they look like IDs or names.
+    pub keep_columns: Vec<String>,
+    /// The encoding of tables with no byte-order mark, such as `windows-1250`. By default it is detected.
+    pub encoding: Option<String>,
+    /// For new classes and categories. By default `Setosa` is `setosa`, and `a` beside `A` is an error.
+    pub letter_case: Option<LetterCase>,
+    /// The only cells, besides an empty one, that mark a target in a table as missing. By default the table shows
+    /// whether a word such as `NA` does, and it is an error if it does not.
+    pub missing_targets: Option<Vec<String>>,
     /// For inputs that are images.
     pub images: ImageOptions,
+    /// Those of the run that reads them.
+    pub(crate) rules: Rules,
 }
 
 impl Files {
@@ -38,7 +51,12 @@ impl Files {
             more_targets: Vec::new(),
             target_column: None,
             ignore_columns: Vec::new(),
+            keep_columns: Vec::new(),
+            encoding: None,
+            letter_case: None,
+            missing_targets: None,
             images: ImageOptions::default(),
+            rules: Rules::default(),
         }
     }
 

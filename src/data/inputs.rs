@@ -10,6 +10,7 @@ use super::messages::{Notices, listed, typed};
 use super::read::{Data, read};
 use super::schema::Schema;
 use super::tables::features::{self, Freedom};
+use super::tables::records::TableFormat;
 use crate::base::{self, Array, Arrays};
 use crate::model::Model;
 
@@ -43,14 +44,15 @@ pub(crate) enum InputRows {
 impl Opened {
     /// Opens the inputs, without the columns to be ignored.
     pub(super) fn new(files: &Files, known: &Schema, notices: &Notices) -> Result<Self> {
+        let format = TableFormat::new(files, known.rules)?;
         let mut sources = Vec::new();
         for (name, path) in files.inputs().map(|path| split_port(path)) {
             let named = |own: String| name.map_or(own, str::to_owned);
-            match Folder::open(path, notices)? {
+            match Folder::open(path, files.rules, notices)? {
                 Some(folder) => sources.push((named(String::new()), InputSource::Images(folder))),
                 None => {
                     let wanted = name.map_or(known.inputs.clone(), |name| vec![name.to_owned()]);
-                    let found = read(path, &wanted, notices)?;
+                    let found = read(path, &wanted, format, notices)?;
                     sources
                         .extend(found.into_iter().map(|(own, data)| (named(own), InputSource::File(data))));
                 }
@@ -68,11 +70,19 @@ impl Opened {
         }
         sources.sort_by_key(|(name, _)| known.inputs.first() != Some(name));
         let mut opened = Self(sources);
-        for name in &files.ignore_columns {
-            let InputSource::File(Data::Table(table)) = opened.main() else {
-                bail!("{} is no table, and so has no named columns to ignore", files.input.display());
-            };
-            table.take_column(name)?;
+        let mut chosen = files.ignore_columns.iter().chain(&files.keep_columns);
+        match opened.main() {
+            InputSource::File(Data::Table(table)) => {
+                for name in &files.ignore_columns {
+                    let name = table.column(name)?.name().to_owned();
+                    table.set_aside(|column| column.name() == name);
+                }
+            }
+            _ => ensure!(
+                chosen.next().is_none(),
+                "{} is no table, and so has no named columns to ignore or keep",
+                files.input.display()
+            ),
         }
         Ok(opened)
     }
@@ -120,7 +130,7 @@ impl Opened {
                 InputSource::File(Data::Table(table)) if parts.is_empty() => {
                     let mut rows = training.map_or(Vec::from_iter(0..table.rows()), <[usize]>::to_vec);
                     rows.retain(|&row| row < table.rows());
-                    InputRows::Array(features::encode(&table, schema, freedom, &rows)?)
+                    InputRows::Array(features::encode(&table, files, schema, freedom, &rows)?)
                 }
                 InputSource::File(data) => InputRows::Array(data.into_array()?),
             };
@@ -153,6 +163,8 @@ impl Inputs {
     pub fn read(files: &Files, model: &Model, notices: &Notices) -> base::Result<Self> {
         let read = || {
             let mut known = Schema::of(model)?;
+            // The model's rules also give the order of a folder's images, and so of the answers.
+            let files = &Files { rules: known.rules, ..files.clone() };
             Opened::new(files, &known, notices)?.inputs(files, &mut known, (Freedom::None, None), notices)
         };
         read().map_err(typed)

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
+use super::tables::records::TableFormat;
 use crate::base::Error;
 
 /// Where notices go: sentences on what was skipped, assumed or changed. Each is handed over as it
@@ -32,11 +33,17 @@ impl fmt::Debug for Notices {
 pub(crate) struct DataFile {
     name: String,
     notices: Notices,
+    /// How to read it, if it is a table.
+    pub format: TableFormat,
 }
 
 impl DataFile {
     pub(crate) fn new(name: impl Display, notices: &Notices) -> Self {
-        Self { name: name.to_string(), notices: notices.clone() }
+        Self { name: name.to_string(), notices: notices.clone(), format: TableFormat::default() }
+    }
+
+    pub(crate) fn in_format(self, format: TableFormat) -> Self {
+        Self { format, ..self }
     }
 
     /// Tells of something in the file that was skipped or interpreted.

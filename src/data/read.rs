@@ -10,6 +10,7 @@ use super::arrays::{archive, unpack};
 use super::bytes::{GZIP, load, split_name};
 use super::messages::{DataFile, Notices, listed, typed};
 use super::tables::layout;
+use super::tables::records::TableFormat;
 use super::tables::table::Table;
 use crate::base::{self, Array, Arrays};
 
@@ -68,9 +69,15 @@ pub fn read_arrays(path: &Path, notices: &Notices) -> base::Result<Arrays> {
 ///
 /// Where none is chosen and such a file has arrays of the `wanted` names, it gives those. Anything else comes
 /// under the empty name.
-pub(crate) fn read(path: &Path, wanted: &[String], notices: &Notices) -> Result<Vec<(String, Data)>> {
+pub(crate) fn read(
+    path: &Path,
+    wanted: &[String],
+    format: TableFormat,
+    notices: &Notices,
+) -> Result<Vec<(String, Data)>> {
     let (file, chosen) = split_name(path);
-    let (source, bytes) = (DataFile::new(path.display(), notices), load(file)?);
+    let source = DataFile::new(path.display(), notices).in_format(format);
+    let bytes = load(file)?;
     let read = || {
         let bytes = unpacked(&bytes)?;
         let names = if chosen.is_none() { archive::names(&bytes) } else { Vec::new() };

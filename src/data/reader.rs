@@ -8,9 +8,12 @@ use super::files::Files;
 use super::inputs::{InputSource, Opened};
 use super::messages::{Notices, listed};
 use super::read::{Data, read};
+use super::rules::Rules;
 use super::schema::Schema;
 use super::split::HeldOut;
 use super::tables::features::Freedom;
+use super::tables::join;
+use super::tables::records::TableFormat;
 use super::tables::table::Table;
 use super::targets::{TargetReader, Targets, announce, classifies};
 use crate::base::Error;
@@ -50,6 +53,7 @@ impl<'a> DataReader<'a> {
     /// Reads by the names of columns and classes that are `known`.
     pub(crate) fn read(&self, known: &Schema) -> Result<Dataset> {
         let &Self { files, loss, notices, flag, .. } = self;
+        let known = &Schema { rules: self.rules_for(known), ..known.clone() };
         let mut input = Opened::new(files, known, notices)?;
         let mut given = read_targets(files, loss, known, notices)?.into_iter();
         let (output, first) = given.next().unzip();
@@ -70,11 +74,12 @@ impl<'a> DataReader<'a> {
             .transpose()?;
         let mut schema = Schema { loss: Some(loss.to_string()), ..known.clone() };
         let training = split.as_ref().map(|[training, _]| &training[..]);
-        let input = input.inputs(files, &mut schema, (self.freedom, training), notices)?;
+        let freedom = if files.rules == Rules::One { Freedom::None } else { self.freedom };
+        let input = input.inputs(files, &mut schema, (freedom, training), notices)?;
         let targets = match (targets, input.images()) {
             (Some(targets), _) => targets,
             (None, Some(images)) if classifies(loss) => {
-                let (values, classes) = images.labels(known, notices)?;
+                let (values, classes) = images.labels(files, known, notices)?;
                 classes
                     .iter()
                     .filter(|_| known.classes.is_none())
@@ -105,16 +110,31 @@ impl<'a> DataReader<'a> {
         })
     }
 
+    /// A model keeps its rules, unless it is to be trained on tables or images for the first time, or on images anew.
+    fn rules_for(&self, known: &Schema) -> Rules {
+        let starts_afresh =
+            self.trains && known.columns.is_none() && (known.images.is_none() || self.sizes_model);
+        if starts_afresh { self.files.rules } else { known.rules.min(self.files.rules) }
+    }
+
     /// The targets, from their file or from a column of the input. Inputs that have none are left out.
     fn targets(&self, given: Option<Data>, input: &mut Opened, known: &Schema) -> Result<Option<Targets>> {
         let &Self { files, loss, notices, flag, sizes_model, trains, .. } = self;
-        let reader = TargetReader { loss, known, notices, sizes_model, trains };
+        let reader = TargetReader { files, loss, known, notices, sizes_model, trains };
         let (mut table, mut order) = match (given, input.main(), &files.target_column) {
             (Some(Data::Table(mut table)), main, name) => {
+                let wanted = Vec::from_iter(name.iter().chain(known.targets.iter().flatten()).cloned());
                 let order = match main {
                     InputSource::Images(folder) => folder.rows_in(&mut table)?,
+                    InputSource::File(Data::Table(inputs)) if !files.rules.are_earlier() => {
+                        join::align(inputs, &mut table, &wanted)?;
+                        None
+                    }
                     InputSource::File(_) => None,
                 };
+                if name.is_none() && !files.rules.are_earlier() {
+                    join::drop_ids(&mut table, &wanted);
+                }
                 let name =
                     name.clone().map_or_else(|| label_column(&table, loss, known), |name| Ok(Some(name)))?;
                 (if let Some(name) = name { table.split_off(&name)? } else { table }, order)
@@ -124,7 +144,7 @@ impl<'a> DataReader<'a> {
             }
             (Some(Data::Array(values)), main, None) => {
                 if let InputSource::Images(folder) = main {
-                    folder.tell_order();
+                    folder.require_clear_order()?;
                 }
                 return reader.array(values).map(Some);
             }
@@ -188,11 +208,12 @@ fn label_column(table: &Table, loss: Loss, known: &Schema) -> Result<Option<Stri
 
 /// The files of targets, each under the name of its output, or under the empty one.
 fn read_targets(files: &Files, loss: Loss, known: &Schema, notices: &Notices) -> Result<Vec<(String, Data)>> {
+    let format = TableFormat::new(files, known.rules)?;
     let mut all: Vec<(String, Data)> = Vec::new();
     for (name, path) in files.targets().map(|path| split_port(path)) {
         // Beside the labels, a file may well hold another model's answers under the output's name.
         let by_name = name.is_none() && (loss == Loss::OutputGradient || known.outputs.len() > 1);
-        for (own, data) in read(path, if by_name { &known.outputs } else { &[] }, notices)? {
+        for (own, data) in read(path, if by_name { &known.outputs } else { &[] }, format, notices)? {
             let name = name.map_or(own, str::to_owned);
             ensure!(
                 all.iter().all(|(other, _)| *other != name),

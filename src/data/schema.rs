@@ -6,14 +6,13 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::preparation::Preparation;
+use super::rules::Rules;
 use super::tables::features::Feature;
 use super::versioned;
 use crate::model::Model;
 use crate::system::loss::Loss;
 
 pub(crate) const KEY: &str = "nilgrad.data";
-/// An entry that needs nothing of version 2 is written as version 1.
-const VERSION: u64 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Schema {
@@ -37,6 +36,9 @@ pub(crate) struct Schema {
     /// Whether the names of the `classes` are the whole numbers that the labels had.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub numbered: bool,
+    /// By which tables and images become this model's inputs. They are the entry's version.
+    #[serde(skip)]
+    pub rules: Rules,
     /// For a model that is still to be built: the longest side that images should get.
     #[serde(skip)]
     pub longest_side: Option<usize>,
@@ -57,7 +59,9 @@ impl Schema {
     pub(crate) fn of(model: &Model) -> Result<Self> {
         let (summary, is_open) = (model.summary(), model.input_is_open());
         let read = |text| {
-            let (mut schema, _): (Self, _) = versioned::read(text, VERSION)?;
+            let (mut schema, version): (Self, _) = versioned::read(text, Rules::default() as u64)?;
+            // An entry that needed nothing of version 2 was written as version 1.
+            schema.rules = Rules::of_version(version).max(Rules::Two);
             if schema.output.as_ref().is_some_and(|name| *name != summary.output.name) {
                 schema = schema.of_inputs();
             }
@@ -95,7 +99,8 @@ impl Schema {
 
     pub(crate) fn store_in(&self, model: &mut Model) -> Result<()> {
         let output = model.has_several_outputs().then(|| model.summary().output.name);
-        let version = if self.features.is_some() || self.numbered { VERSION } else { 1 };
+        let is_bare = self.rules.are_earlier() && self.features.is_none() && !self.numbered;
+        let version = if is_bare { Rules::One } else { self.rules.max(Rules::Two) } as u64;
         model.set_metadata(KEY, versioned::write(&Self { output, ..self.clone() }, version)?);
         Ok(())
     }
@@ -175,7 +180,7 @@ mod tests {
     #[test]
     fn an_entry_that_is_newer_or_does_not_fit_the_model_is_refused() {
         for (old, new, cause) in [
-            (":1,", ":3,", "version 3"),
+            (":1,", ":4,", "version 4"),
             ("\"mass\",", "", "1 columns for 2 inputs"),
             ("\"bird\",", "", "2 classes, but there are 3"),
             ("]}", "", "damaged"),

@@ -121,7 +121,7 @@ impl<'a> Run<'a> {
         let saved = notes.as_deref().and_then(|notes| RunRecord::from_notes(notes).ok());
         let version = saved.as_ref().map(|saved| saved.version).unwrap_or_default();
         let is_version_1 = version == NotesVersion::One;
-        let task = if is_version_1 { task.as_in_version_1()? } else { task };
+        let task = task.by_rules_of(version)?;
         let (mut options, run) = (options.clone(), &mut run.clone());
         if let Some(saved) = &saved {
             keep_defaults_of(saved, &mut options, run);

@@ -13,6 +13,7 @@ use crate::base::{self, Error};
 use crate::data::dataset::Dataset;
 use crate::data::messages::{Notices, typed};
 use crate::data::reader::DataReader;
+use crate::data::rules::Rules;
 use crate::data::schema::Schema;
 use crate::data::tables::features::Freedom;
 use crate::graph::Mode;
@@ -163,10 +164,10 @@ impl ModelSource {
         &self,
         file: Option<&Model>,
         data: &Dataset,
-        is_version_1: bool,
+        rules: Rules,
         notices: &Notices,
     ) -> Result<(Model, Vec<String>)> {
-        let scales = self.standardise && !is_version_1;
+        let scales = self.standardise && rules != Rules::One;
         let (model, head) = match (&self.name, file) {
             (ModelName::Recipe(_, recipe), _) => {
                 let ends = if self.standardise {

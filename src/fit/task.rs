@@ -1,15 +1,19 @@
 //! A model together with the data that it is to learn, or to be measured on.
 
+use std::path::Path;
 use std::sync::OnceLock;
 
+use super::record::{NotesVersion, RunRecord};
 use super::source::ModelSource;
-use crate::base::{Array, Result};
+use crate::base::Result;
 use crate::data::dataset::Dataset;
 use crate::data::files::Files;
 use crate::data::images::splits::Subset;
 use crate::data::messages::{Notices, typed};
 use crate::data::reader::DataReader;
+use crate::data::rules::Rules;
 use crate::data::split::HeldOut;
+use crate::engine::train::checkpoint;
 use crate::model::Model;
 use crate::system::loss::Loss;
 
@@ -22,9 +26,29 @@ pub struct Task {
     pub(super) validation: Option<Dataset>,
     /// The parameters of a new head.
     pub(super) head: Vec<String>,
-    /// Where the model has come from, with a file's model as it was read.
-    origin: Option<(ModelSource, Option<Model>)>,
+    origin: Option<Origin>,
+    /// The same task, read again by the rules of a run that it resumes.
     earlier: OnceLock<Box<Self>>,
+}
+
+/// All that a task was loaded from.
+#[derive(Clone, Debug)]
+struct Origin {
+    source: ModelSource,
+    files: Files,
+    held_out: Option<HeldOut>,
+    /// What [`Task::hold_out`] and [`Task::read_test`] were given afterwards.
+    held_out_later: Vec<HeldOut>,
+    test_files: Option<Files>,
+}
+
+impl Files {
+    /// Has a [`Task`] read these files as the run in this checkpoint did, if there is one. A [`Run`](super::Run) that
+    /// resumes reads them again if need be, so this is for files that only an earlier nilgrad accepts, and saves time.
+    pub fn read_as_in(&mut self, checkpoint: &Path) {
+        let saved = checkpoint::notes_of(checkpoint).and_then(|notes| RunRecord::from_notes(&notes).ok());
+        self.rules = saved.map_or(Rules::default(), |saved| Rules::of_version(saved.version as u64));
+    }
 }
 
 impl Task {
@@ -64,19 +88,26 @@ impl Task {
 
     fn read(source: &ModelSource, reader: DataReader) -> anyhow::Result<Self> {
         let DataReader { files, notices, held_out, .. } = reader;
-        let training = files.part(Subset::Training, notices);
+        let training = files.part(Subset::Training, notices)?;
         let (file, all) = source.read(DataReader { files: training.as_ref().unwrap_or(files), ..reader })?;
         let (data, validation) = match held_out.map(|held_out| all.split(held_out)).transpose()? {
             Some([data, validation]) => (data, Some(validation)),
             None => (all, None),
         };
-        let (model, head) = source.shaped(file.as_ref(), &data, false, notices)?;
+        let (model, head) = source.shaped(file.as_ref(), &data, files.rules, notices)?;
         let part = |split: Subset| {
-            let files = source.standardise.then(|| files.part(split, notices)).flatten();
+            let files = if source.standardise { files.part(split, notices)? } else { None };
             files.map(|files| data.read_test(&files, notices)).transpose()
         };
-        let validation = validation.map_or_else(|| part(Subset::Validation), |own| Ok(Some(own)))?;
-        let (test, origin) = (part(Subset::Test)?, Some((source.clone(), file)));
+        let validation = validation.map_or_else(|| part(Subset::Validation), |held| Ok(Some(held)))?;
+        let test = part(Subset::Test)?;
+        let origin = Some(Origin {
+            source: source.clone(),
+            files: files.clone(),
+            held_out,
+            held_out_later: Vec::new(),
+            test_files: None,
+        });
         Ok(Self { model, data, test, validation, head, origin, earlier: OnceLock::new() })
     }
 
@@ -85,13 +116,20 @@ impl Task {
     pub fn hold_out(&mut self, share: f64, seed: u64) -> Result<()> {
         let [data, validation] = self.data.split(HeldOut { share, seed }).map_err(typed)?;
         (self.data, self.validation) = (data, Some(validation));
+        self.origin.iter_mut().for_each(|origin| origin.held_out_later.push(HeldOut { share, seed }));
+        self.earlier.take();
         Ok(())
     }
 
     /// Reads the test data, by the names of the training data's columns and classes.
     pub fn read_test(&mut self, files: &Files, notices: &Notices) -> Result<()> {
-        let files = files.part(Subset::Test, notices).unwrap_or_else(|| files.clone());
-        self.test.insert(self.data.read_test(&files, notices).map_err(typed)?).follow(&self.model);
+        let rules = self.origin.as_ref().map_or(files.rules, |origin| origin.files.rules);
+        let files = Files { rules, ..files.clone() };
+        let part = files.part(Subset::Test, notices).map_err(typed)?;
+        let test = self.data.read_test(part.as_ref().unwrap_or(&files), notices).map_err(typed)?;
+        self.test.insert(test).follow(&self.model);
+        self.origin.iter_mut().for_each(|origin| origin.test_files = Some(files.clone()));
+        self.earlier.take();
         Ok(())
     }
 
@@ -102,38 +140,24 @@ impl Task {
 
     /// The text of the recipe that built the model. A checkpoint knows the model by it.
     pub(super) fn recipe(&self) -> Option<String> {
-        self.origin.as_ref().filter(|(source, _)| !source.is_file()).map(|(source, _)| source.to_string())
+        let source = &self.origin.as_ref()?.source;
+        (!source.is_file()).then(|| source.to_string())
     }
 
-    /// The task as a run with notes of version 1 had it: with each label as the number of its output, and no more scaling.
-    pub(super) fn as_in_version_1(&self) -> anyhow::Result<&Self> {
-        let Some((source, file)) = &self.origin else { return Ok(self) };
-        let unnamed = |data: &Dataset| {
-            let mut data = data.clone();
-            if let Some(names) = data.schema.classes.take_if(|_| data.schema.numbered) {
-                let number = |label: f32| {
-                    names.get(label as usize).filter(|_| label >= 0.0).and_then(|name| name.parse().ok())
-                };
-                let labels = data.target.values();
-                data.target =
-                    Array::from_fn(data.target.shape(), |at| number(labels[at]).unwrap_or(labels[at]));
-            }
-            (data.schema.numbered, data.schema.features) = (false, None);
-            data
+    /// The task as a run with notes of this version reads it.
+    pub(super) fn by_rules_of(&self, version: NotesVersion) -> anyhow::Result<&Self> {
+        let rules = Rules::of_version(version as u64);
+        let Some(origin) = self.origin.as_ref().filter(|origin| origin.files.rules != rules) else {
+            return Ok(self);
         };
-        let (data, test, validation) =
-            (unnamed(&self.data), self.test.as_ref().map(unnamed), self.validation.clone());
-        let (model, head) = source.shaped(file.as_ref(), &data, true, &Notices::new(|_| ()))?;
-        let earlier = Self {
-            model,
-            data,
-            test,
-            validation,
-            head,
-            origin: self.origin.clone(),
-            earlier: OnceLock::new(),
-        };
-        Ok(self.earlier.get_or_init(|| Box::new(earlier)))
+        let files = Files { rules, ..origin.files.clone() };
+        let silence = Notices::new(|_| ());
+        let reader =
+            DataReader { held_out: origin.held_out, ..DataReader::new(&files, self.data.loss, &silence) };
+        let mut task = Self::read(&origin.source, reader)?;
+        origin.held_out_later.iter().try_for_each(|held| task.hold_out(held.share, held.seed))?;
+        origin.test_files.iter().try_for_each(|files| task.read_test(files, &silence))?;
+        Ok(self.earlier.get_or_init(|| Box::new(task)))
     }
 
     /// The model, before any training.

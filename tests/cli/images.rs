@@ -6,7 +6,7 @@ use image::{DynamicImage, ImageBuffer, ImageEncoder, Luma, LumaA, Rgb, RgbImage,
 use nilgrad::{Array, Builder, Model};
 use serde_json::json;
 
-use crate::harness::{Folder, assert_has, number};
+use crate::harness::{Folder, assert_has, each, number};
 
 const TUNE: &str = "train base.onnx --input photos --loss cross-entropy --new-head --out tuned.onnx";
 const COLOURS: [(&str, [u8; 3]); 3] =
@@ -74,6 +74,72 @@ fn every_kind_of_pixel_comes_out_as_it_looks() {
     encoder.set_trns(&[255, 255, 0][..]);
     encoder.write_header().unwrap().write_image_data(&[1, 2]).unwrap();
     assert_near(&seen(&folder, &[3, 1, 2], "palette.png", ""), &[0.2, 1.0, 0.4, 1.0, 1.0, 1.0], 2e-5);
+}
+
+#[test]
+fn a_shape_on_transparency_stands_out_in_any_colour() {
+    let folder = Folder::new();
+    for (grey, ground) in [(255_u8, 0.0), (230, 0.0), (128, 1.0), (0, 1.0)] {
+        ImageBuffer::from_fn(2, 1, |x, _| LumaA([grey, [255, 0][x as usize]]))
+            .save(folder.path("icon.png"))
+            .unwrap();
+        assert_near(&seen(&folder, &[1, 2], "icon.png", ""), &[f64::from(grey) / 255.0, ground], 2e-5);
+    }
+}
+
+/// Saves a square of one shade under each path.
+fn with_squares(squares: &[(&str, u32, u8)]) -> Folder {
+    let folder = Folder::new();
+    for &(file, side, shade) in squares {
+        fs::create_dir_all(folder.path(file).parent().unwrap()).unwrap();
+        ImageBuffer::from_pixel(side, side, Luma([shade])).save(folder.path(file)).unwrap();
+    }
+    folder
+}
+
+#[test]
+fn numbered_images_go_with_their_targets_by_value() {
+    let folder = with_squares(&[("x/img1.png", 1, 10), ("x/img2.png", 1, 20), ("x/img10.png", 1, 100)]);
+    folder.write("ordered.csv", "y\n1\n2\n10\n");
+    folder.write("named.csv", "file,y\nimg10.png,10\nimg1.png,1\nimg2.png,2\n");
+    let grad = "grad mlp:4 --input x --loss mse --device cpu --target";
+    assert_eq!(
+        folder.json(&format!("{grad} ordered.csv"))["loss"],
+        folder.json(&format!("{grad} named.csv"))["loss"]
+    );
+    for [first, second] in [["x/3fa9.png", "x/12b0.png"], ["x/0.5.png", "x/0.25.png"], ["x/a.png", "x/B.png"]]
+    {
+        let folder = with_squares(&[(first, 1, 0), (second, 1, 9)]);
+        folder.write("y.csv", "y\n1\n2\n");
+        folder.assert_fails(&format!("{grad} y.csv"), 1, &[first, second, "a column of file names"]);
+    }
+}
+
+#[test]
+fn split_folders_are_found_by_their_usual_names_and_classes_by_any_spelling() {
+    let train = "train mlp:2 --input x --loss cross-entropy --epochs 1 --device cpu --out m.onnx";
+    for [training, test] in [
+        ["training_set", "test_set"],
+        ["Training", "Testing"],
+        ["seg_train/seg_train", "seg_test/seg_test"],
+        ["archive/TrainData", "archive/testset"],
+    ] {
+        let files = [(training, "café"), (training, "dog"), (training, "Dog."), (test, "Cafe\u{301}")]
+            .map(|(part, class)| format!("x/{part}/{class}/0.png"));
+        let report = with_squares(&files.each_ref().map(|file| (&**file, 1, 0))).json(train);
+        assert_eq!(report["classes"], json!(["café", "dog"]), "{training}");
+        assert_eq!(each(&report["test_classes"], "support"), json!([1]), "{training}");
+    }
+    let classes = with_squares(&[("x/train_station/0.png", 1, 0), ("x/test_tube/0.png", 1, 0)]).json(train);
+    assert_eq!(classes["classes"], json!(["test_tube", "train_station"]));
+}
+
+#[test]
+fn the_typical_image_sets_the_size() {
+    let folder =
+        with_squares(&[("x/a/0.png", 2, 0), ("x/a/1.png", 6, 0), ("x/b/0.png", 6, 9), ("x/b/1.png", 40, 9)]);
+    folder.json("train mlp:2 --input x --loss cross-entropy --epochs 1 --device cpu --out m.onnx");
+    assert_eq!(Model::load(folder.path("m.onnx")).unwrap().input_shape(), [3, 6, 6]);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod audit;
 mod bad_input;
 mod bench;
+mod data_versions;
 mod defaults;
 mod demo;
 mod faults;

@@ -25,14 +25,40 @@ fn a_saved_model_reads_text_and_gaps_as_its_training_did() {
     };
     let folder = with_table("name,coat,age,y", row);
     let outcome = folder.run(&format!("{TRAIN} --loss cross-entropy"));
-    assert_has(
-        &outcome.stderr,
-        &["left out 1 row with no target", "\"name\": left out", "filled 20 missing cells", "59 rows"],
-    );
+    assert_has(&outcome.stderr, &["left out 1 row with no target", "\"name\": left out", "59 rows"]);
     folder.write("new.csv", "age,coat\n,down\n2,fur\n1,scales\n");
     let outcome = folder.run("predict m.onnx --input new.csv --json");
     assert_eq!(outcome.json(0)["predictions"].as_array().unwrap()[..2], ["bird", "cat"]);
-    assert_has(&outcome.stderr, &["no category \"scales\"", "filled 1 missing cell"]);
+    assert_has(&outcome.stderr, &["no category \"scales\""]);
+}
+
+#[test]
+fn an_encoding_can_be_given_and_a_wrong_one_is_noticed() {
+    let folder = with_table("town,y", |at| ["Łódź,a", "Gdańsk,b"][at % 2].to_owned());
+    folder.json(&format!("{TRAIN} --loss cross-entropy"));
+    folder.write("old.csv", b"town\n\xa3\xf3d\x9f\nGda\xf1sk\n");
+    let predict = "predict m.onnx --input old.csv --device cpu --encoding";
+    assert_eq!(folder.json(&format!("{predict} windows-1250"))["predictions"], json!(["a", "b"]));
+    folder.assert_fails(&format!("{predict} latin1"), 1, &["unknown to the model", "£ódŸ", "--encoding"]);
+    folder.assert_fails(&format!("{predict} polish"), 2, &["--encoding polish is unknown"]);
+    folder.write("new.csv", "town,y\nOpole,a\n");
+    folder.assert_fails(&format!("{TRAIN} --loss cross-entropy --test-input new.csv"), 1, &["Opole"]);
+}
+
+#[test]
+fn tables_with_no_key_need_as_many_rows() {
+    let folder = with_table("a", |at| format!("{at}.5"));
+    folder.write("y.csv", "y\n1\n");
+    folder.assert_fails(&format!("{TRAIN} --target y.csv --loss mse"), 1, &["60 inputs, but 1 targets"]);
+}
+
+#[test]
+fn the_flags_settle_what_a_table_leaves_open() {
+    let folder = with_table("tick,y", |at| format!("{at},{}", ["a", "A", "N/A"][at / 20]));
+    let train = format!("{TRAIN} --loss cross-entropy --keep-column tick");
+    let classes = |flags: &str| folder.json(&format!("{train} {flags}"))["classes"].clone();
+    assert_eq!(classes("--letter-case keep --missing-target N/A"), json!(["A", "a"]));
+    assert_eq!(classes("--letter-case ignore --missing-target="), json!(["N/A", "a"]));
 }
 
 #[test]

@@ -171,7 +171,7 @@ fn faults_are_found_before_the_first_step() {
         ("cross-entropy", "bce", 1, "use cross-entropy"),
         ("cross-entropy", "mse", 1, "\"bird\" is no number"),
         ("mlp:8", "orthogonal:width=3,depth=2", 2, "even"),
-        ("pets.csv --target-column kind", "x.csv --target seven.csv", 1, "2 inputs, but 1 targets"),
+        ("pets.csv --target-column kind", "x.csv --target seven.csv", 1, "lacks 1 row of the inputs"),
         ("--target-column kind", "--target x.csv --test-input x.csv", 2, "--test-target"),
     ] {
         folder.assert_fails(&(TRAIN.replace(old, new) + " --device cpu"), status, &[part]);

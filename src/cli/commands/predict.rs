@@ -10,7 +10,7 @@ use nilgrad::Loss;
 use nilgrad::data::{Cell, Inputs, require_writable, write_atomically, write_npy, write_npz};
 use nilgrad::fit::{ModelSource, Prediction};
 
-use crate::data::ImageFlags;
+use crate::data::ReadingFlags;
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
 use crate::output::has_extension;
@@ -43,7 +43,7 @@ pub struct PredictFlags {
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    images: ImageFlags,
+    reading: ReadingFlags,
     #[command(flatten)]
     weights: ModelFlags,
     #[command(flatten)]
@@ -51,7 +51,7 @@ pub struct PredictFlags {
 }
 
 pub fn run(flags: &PredictFlags) -> Result<Report> {
-    let (source, files) = (flags.weights.source(&flags.model), flags.images.files(&flags.input));
+    let (source, files) = (flags.weights.source(&flags.model), flags.reading.files(&flags.input));
     ensure!(
         source.is_file(),
         Usage(format!("{} is untrained; predict takes an ONNX file, such as train writes", flags.model))

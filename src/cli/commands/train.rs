@@ -99,7 +99,7 @@ pub struct TrainFlags {
 pub fn run(flags: &TrainFlags) -> Result<Report> {
     let started = Instant::now();
     flags.optimizer.validate()?;
-    let (mut source, files) = (flags.weights.source(&flags.model), flags.data.files());
+    let (mut source, mut files) = (flags.weights.source(&flags.model), flags.data.files());
     (source.standardise, source.new_head) = (true, flags.new_head);
     let test = flags.test_files(&files)?;
     let inputs = [files.paths(), test.iter().flat_map(Files::paths).collect(), source.paths()].concat();
@@ -109,6 +109,9 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
         flags.files.require_fitting_start(flags.resume, flags.force)?;
     }
 
+    if flags.resume {
+        files.read_as_in(&checkpoint);
+    }
     let (loss, notices) = (flags.data.loss()?, notices());
     let mut task = match flags.validation {
         Some(share) => Task::load_holding_out(&source, &files, loss, share, &notices)?,

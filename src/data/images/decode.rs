@@ -4,6 +4,7 @@ use std::io::Cursor;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use image::metadata::Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::errors::DecodeErrors;
@@ -16,6 +17,16 @@ use crate::data::bytes::load;
 /// Reads a PNG or JPEG file, whatever its name says, and turns it as its EXIF data asks.
 pub(crate) fn decode(path: &Path) -> Result<DynamicImage> {
     decode_bytes(&load(path)?).with_context(|| path.display().to_string())
+}
+
+/// The width and the height that [`decode`] gives, from the file's header alone.
+pub(super) fn size_of(path: &Path) -> Option<[usize; 2]> {
+    let bytes = load(path).ok()?;
+    let mut decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format().ok()?.into_decoder().ok()?;
+    let (width, height) = decoder.dimensions();
+    let is_turned =
+        matches!(decoder.orientation().ok()?, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+    Some(if is_turned { [height, width] } else { [width, height] }.map(|side| side as usize))
 }
 
 pub(crate) fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {

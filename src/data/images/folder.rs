@@ -6,9 +6,12 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use unicode_normalization::UnicodeNormalization;
 use walkdir::WalkDir;
 
+use super::order;
 use crate::data::messages::{DataFile, Notices, listed, quoted};
+use crate::data::rules::Rules;
 use crate::data::tables::column::Column;
 use crate::data::tables::table::Table;
 
@@ -22,18 +25,22 @@ pub(crate) struct Folder {
     pub root: PathBuf,
     pub files: Vec<PathBuf>,
     source: DataFile,
+    rules: Rules,
 }
 
 impl Folder {
     /// `None` for a file that is no image.
-    pub(crate) fn open(path: &Path, notices: &Notices) -> Result<Option<Self>> {
+    pub(crate) fn open(path: &Path, rules: Rules, notices: &Notices) -> Result<Option<Self>> {
         let source = DataFile::new(path.display(), notices);
-        let files = match path.is_dir() {
+        let mut files = match path.is_dir() {
             true => list(path, &source).with_context(|| source.to_string())?,
             false if is_image(path) => vec![path.to_owned()],
             false => return Ok(None),
         };
-        Ok(Some(Self { root: path.to_owned(), files, source }))
+        if !rules.are_earlier() {
+            order::sort(&mut files);
+        }
+        Ok(Some(Self { root: path.to_owned(), files, source, rules }))
     }
 
     /// For each image, the name of the subfolder of the root that holds it.
@@ -55,7 +62,7 @@ impl Folder {
     /// can be any end of the image's path, with or without its extension.
     pub(crate) fn rows_in(&self, table: &mut Table) -> Result<Option<Vec<usize>>> {
         let Some(name) = self.column_of_files(table)? else {
-            self.tell_order();
+            self.require_clear_order()?;
             return Ok(None);
         };
         let (column, mut rows) = (table.take_column(&name)?, HashMap::new());
@@ -71,7 +78,7 @@ impl Folder {
             let parts =
                 Vec::from_iter(Path::iter(file).filter(|part| *part != std::path::MAIN_SEPARATOR_STR));
             let row = (0..parts.len()).find_map(|first| {
-                let end = PathBuf::from_iter(&parts[first..]);
+                let end = composed(&PathBuf::from_iter(&parts[first..]));
                 rows.get(&end).or_else(|| rows.get(&unpadded(end.with_extension(""))))
             });
             let row = *row.with_context(|| format!("the targets have no row for {}", file.display()))?;
@@ -98,7 +105,7 @@ impl Folder {
             return Ok(Some(column.name().to_owned()));
         }
         let stems = HashSet::<_>::from_iter(
-            self.files.iter().filter_map(|file| Some(unpadded(file.file_stem()?.into()))),
+            self.files.iter().filter_map(|file| Some(unpadded(composed(file.file_stem()?.as_ref())))),
         );
         // Labels can be numbers too, but they recur.
         let has_stems = |column: &&Column| {
@@ -127,17 +134,25 @@ impl Folder {
     }
 
     /// For targets that go with the images by their order alone.
-    pub(crate) fn tell_order(&self) {
+    pub(crate) fn require_clear_order(&self) -> Result<()> {
+        if let Some([first, second]) = order::disputed(&self.files).filter(|_| !self.rules.are_earlier()) {
+            bail!(
+                "programs differ on whether {} comes before {}, so targets cannot go by the order of the images: \
+                 give them as a table with a column of file names",
+                first.display(),
+                second.display()
+            );
+        }
         let first = self
             .files
             .iter()
             .take(4)
             .map(|file| file.strip_prefix(&self.root).unwrap_or(file).to_string_lossy());
         if self.files.len() > 1 {
-            let message =
-                format!("the targets must be in the order of the paths, which starts {}", listed(first));
-            self.source.notice(message);
+            let message = format!("the targets go with the images in the order {}", listed(first));
+            self.source.notice(message + " and so on");
         }
+        Ok(())
     }
 }
 
@@ -161,6 +176,11 @@ pub(super) fn is_hidden(name: &str) -> bool {
 
 fn as_path(name: &str) -> PathBuf {
     name.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect()
+}
+
+/// The path with its accents as a table's text has them. A Mac stores them apart from their letters.
+fn composed(path: &Path) -> PathBuf {
+    path.to_str().map_or(path.to_owned(), |text| String::from_iter(text.nfc()).into())
 }
 
 /// A spreadsheet saves the name 007 as 7.

@@ -2,12 +2,12 @@
 
 use anyhow::{Result, bail};
 use image::imageops::FilterType;
-use image::{DynamicImage, ImageBuffer, Rgb};
+use image::{DynamicImage, Rgb};
 
 use crate::data::preparation::{ImageFit, Preparation};
 
 /// The shares of red, green and blue in grey, from ITU-R BT.601.
-const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
+pub(super) const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
 
 /// Where an image's axes lie in a row of the input.
 #[derive(Clone, Debug)]
@@ -48,9 +48,9 @@ impl PixelAxes {
         if self.height_axis == 0 { [self.channels(), 1] } else { [1, self.size().iter().product()] }
     }
 
-    /// Writes `image` to `row`, which has these axes.
-    pub(crate) fn fill(&self, row: &mut [f32], image: DynamicImage, preparation: &Preparation) {
-        let image = fitted(on_white(image), self.size().map(|len| len as u32), preparation.fit).into_rgb32f();
+    /// Writes an opaque `image` of this [size](Self::size) to `row`, which has these axes.
+    pub(crate) fn fill(&self, row: &mut [f32], image: &DynamicImage, preparation: &Preparation) {
+        let image = image.to_rgb32f();
         let channels = self.channels();
         let [pixel_step, channel_step] = self.steps();
         let of_channel = |values: &[f32], channel: usize| values[channel % values.len()];
@@ -67,22 +67,8 @@ impl PixelAxes {
     }
 }
 
-/// The image as it looks on a white page. A transparent pixel's own colour is arbitrary.
-fn on_white(image: DynamicImage) -> DynamicImage {
-    if !image.has_alpha() {
-        return image;
-    }
-    let image = image.into_rgba16();
-    let blended = ImageBuffer::from_fn(image.width(), image.height(), |x, y| {
-        let ([red, green, blue, alpha], full) = (image.get_pixel(x, y).0.map(u32::from), u32::from(u16::MAX));
-        Rgb([red, green, blue]
-            .map(|value| ((value * alpha + full * (full - alpha) + full / 2) / full) as u16))
-    });
-    DynamicImage::ImageRgb16(blended)
-}
-
 /// Resizes by linear interpolation, averaging over all the pixels that one of the result covers.
-fn fitted(mut image: DynamicImage, [width, height]: [u32; 2], fit: ImageFit) -> DynamicImage {
+pub(super) fn fitted(mut image: DynamicImage, [width, height]: [u32; 2], fit: ImageFit) -> DynamicImage {
     let (own_width, own_height) = (image.width(), image.height());
     let scale = (f64::from(own_width) / f64::from(width)).min(f64::from(own_height) / f64::from(height));
     let [kept_width, kept_height] =

@@ -1,26 +1,29 @@
 //! One column of a table, read as numbers or as names of classes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::rc::Rc;
 
 use anyhow::{Error, Result, anyhow};
 use unicode_normalization::UnicodeNormalization;
 
+use super::gaps::is_gap;
 use super::number::{self, Marks, Number, Style};
 use crate::base::Array;
-use crate::data::arrays::elements::EXACT_INTEGERS;
 use crate::data::messages::{DataFile, listed, quoted};
+use crate::data::spelling::{self, LetterCase, Vocabulary};
 use crate::data::write;
 
 /// What the columns of one table share.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct ColumnOrigin {
     pub source: DataFile,
     /// The line of the file for each row of data.
     pub rows: Vec<u64>,
     /// The decimal marks in use across the table.
     pub decimal: Marks,
+    /// The words, such as `NA`, that its columns of numbers have for a gap.
+    pub gap_words: HashSet<String>,
 }
 
 /// The text of a column's cells, kept in one allocation, and what they show of its numbers.
@@ -55,6 +58,22 @@ impl Cells {
     pub(crate) fn style(&self) -> Style {
         self.style
     }
+
+    /// If these are numbers: what they have in place of the missing ones.
+    pub(super) fn gap_words(&self) -> impl Iterator<Item = &str> {
+        let has_gaps = self.numbers > self.words && self.numbers + self.words < self.ends.len();
+        self.iter().take_while(move |_| has_gaps).filter(|cell| number::is_missing(cell))
+    }
+}
+
+/// What a column is known to be for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
+    Data,
+    /// An index with no name, or what the table is joined by.
+    Key,
+    /// A copy of the targets, among the inputs.
+    Target,
 }
 
 /// A column of class names, as numbers that a loss can take.
@@ -67,8 +86,9 @@ pub(crate) struct Labels {
 }
 
 /// One column of a table.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Column {
+    pub role: Role,
     name: String,
     position: usize,
     cells: Cells,
@@ -77,7 +97,36 @@ pub(crate) struct Column {
 
 impl Column {
     pub(super) fn new(name: String, position: usize, cells: Cells, origin: Rc<ColumnOrigin>) -> Self {
-        Self { name, position, cells, origin }
+        Self { role: Role::Data, name, position, cells, origin }
+    }
+
+    /// The same column with other text in its cells, whose numbers have this decimal mark unless they show another.
+    pub(super) fn rewritten(&self, rewrite: impl Fn(&str) -> String, decimal: Marks) -> Self {
+        let mut cells = Cells::default();
+        self.cells().for_each(|cell| cells.push(&rewrite(cell)));
+        Self::new(
+            self.name.clone(),
+            self.position,
+            cells,
+            Rc::new(ColumnOrigin { decimal, ..(*self.origin).clone() }),
+        )
+    }
+
+    /// Its place in the file, from 1.
+    pub(super) fn position(&self) -> usize {
+        self.position
+    }
+
+    pub(super) fn origin(&self) -> &ColumnOrigin {
+        &self.origin
+    }
+
+    pub(super) fn style(&self) -> Style {
+        self.cells.style
+    }
+
+    pub(super) fn rows(&self) -> usize {
+        self.cells.ends.len()
     }
 
     /// The name in the header; with none, the column's number, from 1.
@@ -89,6 +138,29 @@ impl Column {
         self.cells.iter()
     }
 
+    /// The cells that could not be gaps.
+    pub(crate) fn filled(&self) -> impl Iterator<Item = &str> {
+        self.cells().filter(|cell| !is_gap(cell))
+    }
+
+    /// Each row's value, or `None` for a gap. A cell that `parse` cannot read is a fault, with this `cause`.
+    pub(super) fn parsed(
+        &self,
+        parse: impl Fn(&str) -> Option<f64>,
+        cause: &str,
+    ) -> Result<Vec<Option<f64>>> {
+        let value = |(at, cell)| match is_gap(cell) {
+            true => Ok(None),
+            false => parse(cell).map(Some).ok_or_else(|| self.fault(at, cell, cause)),
+        };
+        self.cells().enumerate().map(value).collect()
+    }
+
+    /// Whether any cell is neither a number nor missing.
+    pub(super) fn has_words(&self) -> bool {
+        self.cells.words > 0
+    }
+
     /// For each row, its text, unless that says that it is missing. Among words, a dash can be one of them.
     pub(crate) fn present(&self) -> impl Iterator<Item = Option<&str>> {
         let dash_is_word = !self.is_numeric() && !self.is_truth();
@@ -96,7 +168,7 @@ impl Column {
             .map(move |cell| (!number::is_missing(cell) || dash_is_word && cell == "-").then_some(cell))
     }
 
-    /// Leaves out all rows but these, which are in order.
+    /// Keeps these rows, in this order.
     pub(crate) fn keep_rows(&mut self, rows: &[usize], origin: &Rc<ColumnOrigin>) {
         let (all, mut cells) = (Vec::from_iter(self.cells()), Cells::default());
         rows.iter().for_each(|&row| cells.push(all[row]));
@@ -105,6 +177,11 @@ impl Column {
 
     pub(crate) fn notice(&self, message: impl Display) {
         self.origin.source.notice(format_args!("column {}: {message}", quoted(&self.name)));
+    }
+
+    /// An error about the column as a whole.
+    pub(crate) fn refusal(&self, cause: impl Display) -> Error {
+        anyhow!("{}: column {}: {cause}", self.origin.source, quoted(&self.name))
     }
 
     /// Whether most of its cells say true or false. They are then read as 1 and 0.
@@ -126,50 +203,34 @@ impl Column {
 
     /// The numbers. One that is missing is `fill`, or else an error.
     pub(crate) fn values(&self, fill: Option<f64>) -> Result<Vec<f64>> {
-        let mut values = Vec::with_capacity(self.origin.rows.len());
-        let mut rounded = false;
-        for (at, cell) in self.cells.iter().enumerate() {
-            let filled = fill.filter(|_| number::is_missing(cell));
-            let value =
-                filled.map_or_else(|| self.number(cell), Ok).map_err(|cause| self.fault(at, cell, cause))?;
-            if !rounded && value.abs() > EXACT_INTEGERS && f64::from(value as f32) != value {
-                rounded = cell.parse::<i128>().is_ok();
-            }
-            values.push(value);
-        }
-        if rounded {
-            let message = "are rounded to float32";
-            let name = quoted(&self.name);
-            self.origin
-                .source
-                .notice(format_args!("whole numbers beyond {EXACT_INTEGERS} in {name} {message}"));
-        }
-        Ok(values)
+        let value = |(at, cell)| match fill {
+            Some(fill) if number::is_missing(cell) => Ok(fill),
+            _ => self.number(cell).map_err(|cause| self.fault(at, cell, cause)),
+        };
+        self.cells().enumerate().map(value).collect()
     }
 
     /// The classes that the column names, and each row's class.
-    pub(crate) fn labels(&self) -> Result<Labels> {
-        if self.is_numeric() {
-            self.numbers()?;
-        }
-        let names: BTreeSet<_> = self.texts()?.into_iter().collect();
-        let classes: Vec<_> = names.into_iter().map(str::to_owned).collect();
-        let mut spellings = HashMap::new();
-        for class in &classes {
-            // Classes such as a and A can be meant, so near twins are told of, and not merged.
-            if let Some(other) = spellings.insert(folded(class.trim_end_matches('.')), class) {
-                self.origin.source.notice(format_args!("{} count as two classes", listed([other, class])));
-            }
-        }
+    pub(crate) fn labels(&self, letter_case: Option<LetterCase>) -> Result<Labels> {
+        let classes = spelling::distinct(self.texts()?, letter_case).map_err(|cause| self.refusal(cause))?;
         Ok(Labels { indices: self.labels_among(&classes)?, classes })
     }
 
     /// For each row, the place of its class among `classes`, with shape `[rows]`.
     pub(crate) fn labels_among(&self, classes: &[String]) -> Result<Array> {
-        let known = NameIndex::new(classes.iter().map(String::as_str));
+        let vocabulary = Vocabulary::new(classes);
+        self.places_among(classes, |name| vocabulary.find(name))
+    }
+
+    /// The same, where `find` knows the places.
+    pub(crate) fn places_among(
+        &self,
+        classes: &[String],
+        find: impl Fn(&str) -> Option<usize>,
+    ) -> Result<Array> {
         let index = |(at, name)| {
             let unknown = || self.fault(at, name, format_args!("is none of the classes {}", listed(classes)));
-            known.find(name).map(|index| index as f32).ok_or_else(unknown)
+            find(name).map(|index| index as f32).ok_or_else(unknown)
         };
         let indices = self.texts()?.into_iter().enumerate().map(index).collect::<Result<Vec<_>>>()?;
         Ok(Array::new([indices.len()], indices)?)
@@ -189,13 +250,13 @@ impl Column {
 
     /// A cell's value, or what is wrong with it.
     fn number(&self, cell: &str) -> Result<f64, &'static str> {
-        let own = self.cells.style;
-        let decimal = if own.decimal == Marks::NONE { self.origin.decimal } else { own.decimal };
+        let style = self.cells.style;
+        let decimal = if style.decimal == Marks::NONE { self.origin.decimal } else { style.decimal };
         let value = match number::parse(cell) {
             None if cell.is_empty() => return Err("is empty"),
             None => number::truth(cell).filter(|_| self.is_truth()).ok_or("is no number")?,
             Some(Number::Certain(value, _)) => value,
-            Some(Number::Ambiguous { mark, as_thousands, .. }) if own.thousands == mark => as_thousands,
+            Some(Number::Ambiguous { mark, as_thousands, .. }) if style.thousands == mark => as_thousands,
             Some(Number::Ambiguous { mark, as_decimal, .. }) if decimal == mark => as_decimal,
             Some(Number::Ambiguous { .. }) => {
                 return Err("has either a decimal mark or a thousands separator: leave out separators, \
@@ -218,7 +279,7 @@ impl Column {
     }
 }
 
-/// Finds a name by its exact spelling, or else as the only match when case and spaces are ignored.
+/// Finds a column's name by its exact spelling, or else as the only match when case and spaces are ignored.
 pub(crate) struct NameIndex<'a> {
     exact: HashMap<&'a str, usize>,
     /// `None` where several names fold to the same text.
@@ -240,7 +301,7 @@ impl<'a> NameIndex<'a> {
     }
 }
 
-pub(super) fn folded(name: &str) -> String {
+fn folded(name: &str) -> String {
     let words: Vec<String> = name.split_whitespace().map(|word| word.nfkc().collect()).collect();
     // Upper case, because it makes ß and SS equal.
     words.join(" ").to_uppercase()

@@ -4,16 +4,12 @@ use std::collections::HashSet;
 
 use anyhow::{Result, bail};
 
-use super::number;
+use super::number::{self, is_word};
 use super::records::{self, TableRow};
 use crate::data::messages::{DataFile, quoted};
 
 fn is_number(cell: &str) -> bool {
     number::parse(cell).is_some()
-}
-
-fn is_word(cell: &str) -> bool {
-    !is_number(cell) && !number::is_missing(cell)
 }
 
 fn is_integer(cell: &str) -> bool {
@@ -92,8 +88,15 @@ pub(super) fn is_header(first: &TableRow, below: &[TableRow], source: &DataFile)
             source.notice(format_args!("row {row} counts the columns from 0, and is read as the header"));
             return Ok(true);
         }
-        if counted > 1 || fractions_below {
-            source.notice(format_args!("row {row} is read as data; if it numbers the columns, remove it"));
+        let starts_alike = |record: &TableRow| record.cells().take(counted).eq(first.cells().take(counted));
+        let has_whole = |record: &TableRow| record.cells().take(counted).any(is_integer);
+        let stands_apart =
+            counted > 3 && !below.iter().any(starts_alike) || below.len() > 7 && !below.iter().any(has_whole);
+        if stands_apart && counted == first.width() && !source.format.rules.are_earlier() {
+            bail!(
+                "row {row} is either data or the numbers of the columns, as pandas writes them: give the table a \
+                 header with names"
+            );
         }
     }
     if has_numbers_as_names(first, below) {

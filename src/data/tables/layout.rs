@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 
-use super::column::{Cells, Column, ColumnOrigin};
+use super::column::{Cells, Column, ColumnOrigin, Role};
 use super::header::{header_names, is_header, refuse_lone_decimal_column, title_rows};
-use super::number::{Marks, Style};
+use super::number::{self, Marks, Number, Style};
 use super::records::{self, SAMPLE_ROWS};
 use super::spaces;
 use super::table::Table;
@@ -63,8 +63,43 @@ pub(crate) fn read(bytes: &[u8], source: &DataFile) -> Result<Table> {
     // A table that shows no decimal mark has the point, unless semicolons hint at another custom.
     let decimal =
         if style.decimal == Marks::NONE && delimiter != b';' { Marks::POINT } else { style.decimal };
-    let origin = Rc::new(ColumnOrigin { source: source.clone(), rows, decimal });
-    Ok(Table::new(name_columns(columns, names, &origin)?, origin, has_header))
+    let gap_words = HashSet::<_>::from_iter(columns.iter().flat_map(Cells::gap_words));
+    let gap_words = gap_words.into_iter().map(str::to_owned).collect();
+    let last_row = rows[rows.len() - 1];
+    let origin = Rc::new(ColumnOrigin { source: source.clone(), rows, decimal, gap_words });
+    let mut table = Table::new(name_columns(columns, names, &origin)?, origin, has_header);
+    if !source.format.rules.are_earlier() && ends_in_totals(&table) {
+        source.notice(format_args!("skipped row {last_row}, which has the totals"));
+        table.keep_rows(&Vec::from_iter(0..table.rows() - 1));
+    }
+    table.set_aside(|column| column.role == Role::Key);
+    Ok(table)
+}
+
+/// Whether the last row is called a total and has a column's sum, or has the sums of several under any other word.
+fn ends_in_totals(table: &Table) -> bool {
+    let above = table.rows() - 1;
+    let last = |column: &Column| column.cells().last().unwrap_or_default().to_lowercase();
+    let is_set_apart = |column: &&Column| {
+        let cell = last(column);
+        number::parse(&cell).is_none()
+            && !column.cells().take(above).any(|other| other.eq_ignore_ascii_case(&cell))
+    };
+    let labels = Vec::from_iter(table.columns().iter().filter(is_set_apart).map(last));
+    if above < 3 || labels.is_empty() {
+        return false;
+    }
+    let value = |cell: &str| match number::parse(cell)? {
+        Number::Certain(value, _) | Number::Ambiguous { as_decimal: value, .. } => Some(value),
+    };
+    let has_sum = |column: &&Column| {
+        let Some(total) = value(&last(column)) else { return false };
+        let terms =
+            Vec::from_iter(column.cells().take(above).filter_map(value).filter(|term| term.abs() > 0.0));
+        terms.len() > 2 && (terms.iter().sum::<f64>() - total).abs() < 1e-3 * total.abs()
+    };
+    let is_called_total = labels.iter().any(|label| label.contains("total") || label.starts_with("sum"));
+    table.columns().iter().filter(has_sum).count() >= if is_called_total { 1 } else { 2 }
 }
 
 /// The first line with no data between two rows of data.
@@ -81,6 +116,7 @@ fn name_columns(
     origin: &Rc<ColumnOrigin>,
 ) -> Result<Vec<Column>> {
     let mut columns = Vec::new();
+    let mut indices = Vec::new();
     let mut seen = HashSet::new();
     for (at, cells) in cells.into_iter().enumerate() {
         let position = at + 1;
@@ -96,6 +132,9 @@ fn name_columns(
                 "column {position} has no name, but holds fractions, unlike an index: name it or remove it"
             );
             origin.source.notice(format_args!("skipped column {position}, an index with no name"));
+            let mut index = Column::new(position.to_string(), position, cells, origin.clone());
+            index.role = Role::Key;
+            indices.push(index);
             continue;
         }
         let name = if name.is_empty() { position.to_string() } else { name.to_owned() };
@@ -103,5 +142,6 @@ fn name_columns(
         columns.push(Column::new(name, position, cells, origin.clone()));
     }
     ensure!(!columns.is_empty(), "the table has no column of data");
+    columns.extend(indices);
     Ok(columns)
 }

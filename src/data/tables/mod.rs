@@ -3,9 +3,16 @@
 pub(crate) mod column;
 mod dates;
 pub(crate) mod features;
+pub(super) mod gaps;
 mod header;
+mod identifiers;
+pub(super) mod join;
 pub(crate) mod layout;
-mod number;
-mod records;
+pub(super) mod number;
+pub(super) mod quantity;
+pub(super) mod records;
 mod spaces;
 pub(crate) mod table;
+mod text;
+mod times;
+mod units;

@@ -97,6 +97,11 @@ pub(crate) fn is_missing(cell: &str) -> bool {
     ["", "-", "?", "na", "n/a", "#n/a", "nan", "null"].iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
 
+/// Whether a cell is neither a number nor missing.
+pub(crate) fn is_word(cell: &str) -> bool {
+    parse(cell).is_none() && !is_missing(cell)
+}
+
 /// 1 or 0, for a cell that says true or false.
 pub(crate) fn truth(cell: &str) -> Option<f64> {
     ["false", "true"].iter().position(|word| cell.eq_ignore_ascii_case(word)).map(|value| value as f64)

@@ -2,64 +2,84 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use unicode_normalization::UnicodeNormalization;
 
+use crate::base::Error;
 use crate::base::limits::{MAX_COLUMNS, MAX_TABLE_BYTES};
+use crate::data::earlier;
+use crate::data::files::Files;
 use crate::data::messages::DataFile;
+use crate::data::rules::Rules;
 
 /// How many rows from the top decide a table's delimiter, width and header.
 pub(crate) const SAMPLE_ROWS: usize = 100;
 /// How many lines that are not ASCII decide its encoding. The detector is too slow for a whole large table.
 const SAMPLE_LINES: usize = 10_000;
 
+/// What is known of a table before it is read.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TableFormat {
+    pub encoding: Option<&'static Encoding>,
+    pub rules: Rules,
+}
+
+impl TableFormat {
+    pub(crate) fn new(files: &Files, rules: Rules) -> Result<Self> {
+        let named = |label: &String| {
+            Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+                Error::Usage(format!(
+                    "--encoding {label} is unknown; give a name such as utf-8, utf-16le, windows-1250 or shift_jis"
+                ))
+            })
+        };
+        Ok(Self { encoding: files.encoding.as_ref().map(named).transpose()?, rules })
+    }
+}
+
 /// The text of a table, with every line ending in `\n`.
 pub(crate) fn decode(bytes: &[u8], source: &DataFile) -> Result<String> {
     ensure!(bytes.len() <= MAX_TABLE_BYTES, "a table's limit is {MAX_TABLE_BYTES} bytes: save it as .npy");
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or_else(|| (detect(bytes), 0));
+    let TableFormat { encoding: given, rules } = source.format;
+    let detected = || if rules.are_earlier() { earlier::encoding_of(bytes, rules) } else { detect(bytes) };
+    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or_else(|| (given.unwrap_or_else(detected), 0));
     let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
-    let text = text.with_context(|| format!("the text is cut off, or is not valid {}", encoding.name()))?;
+    let text = text.with_context(|| {
+        format!("the text is cut off, or is not valid {}; see --encoding", encoding.name())
+    })?;
     // Old Windows programs end a file with Ctrl-Z.
     let text = text.trim_end_matches('\x1a').replace("\r\n", "\n").replace('\r', "\n");
     if let Some(at) = text.bytes().position(|byte| byte < b' ' && !byte.is_ascii_whitespace()) {
         bail!(
             "this is no .npy, .npz, safetensors or IDX file, and as a table it has the control character \
-             {:#04x} in row {}",
+             {:#04x} in row {}; if it is UTF-16, give --encoding utf-16le or utf-16be",
             text.as_bytes()[at],
             text[..at].matches('\n').count() + 1,
         );
     }
-    if ![UTF_8, UTF_16LE, UTF_16BE].contains(&encoding) {
+    if given.is_none() && ![UTF_8, UTF_16LE, UTF_16BE].contains(&encoding) {
         let name = encoding.name().replace("windows", "Windows");
-        source.notice(format_args!("the text is not UTF-8, so it is read as {name}"));
+        source.notice(format_args!(
+            "the text is not UTF-8, so it is read as {name}; --encoding chooses another"
+        ));
     }
     // An accent may be stored with its letter or after it; names must not depend on which.
     Ok(if text.is_ascii() { text } else { text.nfc().collect() })
 }
 
-/// The encoding of text that has no byte-order mark.
-fn detect(bytes: &[u8]) -> &'static Encoding {
-    match bytes {
-        // The detector leaves out UTF-16.
-        [1..=255, 0, _, 0, ..] => UTF_16LE,
-        [0, 1..=255, 0, _, ..] => UTF_16BE,
-        _ if str::from_utf8(bytes).is_ok() => UTF_8,
-        _ => {
-            let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-            let lines = bytes.split_inclusive(|&byte| byte == b'\n').filter(|line| !line.is_ascii());
-            for line in lines.take(SAMPLE_LINES) {
-                detector.feed(line, false);
-            }
-            detector.feed(b"", true);
-            // A table has few words to go by, so the detector gets a region. The western one keeps "µg/m³" from
-            // reading as Polish. Past that, bytes from 0x81 to 0x9f suggest Shift_JIS, where they open most letters.
-            let guess = |region: &[u8]| detector.guess(Some(region), Utf8Detection::Deny);
-            let western = guess(b"fr");
-            let may_be_japanese =
-                western != WINDOWS_1252 && bytes.iter().any(|byte| matches!(byte, 0x81..=0x9f));
-            if may_be_japanese { guess(b"jp") } else { western }
-        }
+/// A detector that has seen the text.
+pub(crate) fn detector(bytes: &[u8]) -> EncodingDetector {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    let lines = bytes.split_inclusive(|&byte| byte == b'\n').filter(|line| !line.is_ascii());
+    for line in lines.take(SAMPLE_LINES) {
+        detector.feed(line, false);
     }
+    detector.feed(b"", true);
+    detector
+}
+
+fn detect(bytes: &[u8]) -> &'static Encoding {
+    detector(bytes).guess(None, Utf8Detection::Allow)
 }
 
 /// One row of a table.

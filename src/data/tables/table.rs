@@ -14,13 +14,15 @@ use crate::data::messages::{DataFile, listed, quoted};
 #[derive(Debug)]
 pub(crate) struct Table {
     columns: Vec<Column>,
+    /// Those that are not read, but can still be keys.
+    aside: Vec<Column>,
     origin: Rc<ColumnOrigin>,
     has_header: bool,
 }
 
 impl Table {
     pub(super) fn new(columns: Vec<Column>, origin: Rc<ColumnOrigin>, has_header: bool) -> Self {
-        Self { columns, origin, has_header }
+        Self { columns, aside: Vec::new(), origin, has_header }
     }
 
     /// Whether the file names its columns. If not, they are called `1`, `2` and so on.
@@ -37,6 +39,29 @@ impl Table {
         &self.columns
     }
 
+    pub(super) fn columns_mut(&mut self) -> &mut [Column] {
+        &mut self.columns
+    }
+
+    /// With those that are [set aside](Self::set_aside).
+    pub(super) fn all_columns(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().chain(&self.aside)
+    }
+
+    /// Leaves these columns unread.
+    pub(crate) fn set_aside(&mut self, is_unread: impl Fn(&Column) -> bool) {
+        self.aside.extend(self.columns.extract_if(.., |column| is_unread(column)));
+    }
+
+    /// Letter case and stray spaces in the name do not matter.
+    pub(crate) fn column(&self, name: &str) -> Result<&Column> {
+        Ok(&self.columns[self.place_of(name)?])
+    }
+
+    fn place_of(&self, name: &str) -> Result<usize> {
+        self.lookup().find(name).with_context(|| self.lacks(&[name]))
+    }
+
     pub(crate) fn rows(&self) -> usize {
         self.origin.rows.len()
     }
@@ -45,15 +70,14 @@ impl Table {
         &self.origin.source
     }
 
-    /// Leaves out all rows but these, which are in order.
+    /// Keeps these rows, in this order.
     pub(crate) fn keep_rows(&mut self, rows: &[usize]) {
-        let (old, source) = (&self.origin, self.origin.source.clone());
-        self.origin = Rc::new(ColumnOrigin {
-            source,
-            rows: rows.iter().map(|&row| old.rows[row]).collect(),
-            decimal: old.decimal,
-        });
-        self.columns.iter_mut().for_each(|column| column.keep_rows(rows, &self.origin));
+        let lines = rows.iter().map(|&row| self.origin.rows[row]).collect();
+        self.origin = Rc::new(ColumnOrigin { rows: lines, ..(*self.origin).clone() });
+        self.columns
+            .iter_mut()
+            .chain(&mut self.aside)
+            .for_each(|column| column.keep_rows(rows, &self.origin));
     }
 
     /// Like [`Table::take_column`], as a table of its own.
@@ -61,9 +85,9 @@ impl Table {
         Ok(Self::new(vec![self.take_column(name)?], self.origin.clone(), self.has_header))
     }
 
-    /// Removes a column and returns it. Letter case and stray spaces in the name do not matter.
+    /// Removes a column and returns it.
     pub(crate) fn take_column(&mut self, name: &str) -> Result<Column> {
-        let found = self.lookup().find(name).with_context(|| self.lacks(&[name]))?;
+        let found = self.place_of(name)?;
         Ok(self.columns.remove(found))
     }
 

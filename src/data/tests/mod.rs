@@ -3,8 +3,10 @@
 mod arrays;
 mod compressed;
 mod features;
+mod identifiers;
 mod mutation;
 mod tables;
+mod targets;
 mod writers;
 
 use std::cell::RefCell;
@@ -14,10 +16,13 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::arrays::npy;
+use super::files::Files;
 use super::images::decode as image;
 use super::messages::{DataFile, Notices};
 use super::read::{self, Data};
+use super::schema::Schema;
 use super::tables::column::Column;
+use super::tables::features::{Freedom, encode};
 use super::tables::table::Table;
 use super::write::{Cell, csv_text, write_npy, write_safetensors};
 use crate::base::Array;
@@ -44,7 +49,7 @@ fn parse(bytes: &[u8], name: Option<&str>, source: &str) -> Result<Data> {
 }
 
 fn read(path: &Path) -> Result<Data> {
-    Ok(read::read(path, &[], &recorded())?.remove(0).1)
+    Ok(read::read(path, &[], Default::default(), &recorded())?.remove(0).1)
 }
 
 fn array(bytes: impl AsRef<[u8]>) -> Result<Array> {
@@ -56,6 +61,28 @@ fn table(bytes: impl AsRef<[u8]>) -> Table {
         Data::Table(table) => table,
         Data::Array(array) => panic!("read as {array:?}"),
     }
+}
+
+/// Learns a table's features from all its rows.
+fn learnt_with(files: &Files, text: &str) -> Result<(Schema, Array)> {
+    let table = table(text);
+    let mut schema = Schema::default();
+    let inputs = encode(&table, files, &mut schema, Freedom::All, &Vec::from_iter(0..table.rows()))?;
+    Ok((schema, inputs))
+}
+
+fn learnt(text: &str) -> Result<(Schema, Array)> {
+    learnt_with(&Files::new(""), text)
+}
+
+/// The inputs that a saved model gets from a table.
+fn applied(schema: &Schema, text: &str) -> Result<Vec<f32>> {
+    Ok(encode(&table(text), &Files::new(""), &mut schema.clone(), Freedom::None, &[])?.values().to_vec())
+}
+
+/// The text of a table with a header and `count` rows.
+fn rows(header: &str, count: usize, row: impl Fn(usize) -> String) -> String {
+    format!("{header}\n{}", String::from_iter((0..count).map(|at| row(at) + "\n")))
 }
 
 #[track_caller]

@@ -15,7 +15,7 @@ fn target(text: &str) -> Column {
 #[track_caller]
 fn assert_reads_as_clean(bytes: impl AsRef<[u8]>, told: &str) {
     let mut table = table(bytes);
-    let labels = table.take_column("kind").unwrap().labels().unwrap();
+    let labels = table.take_column("kind").unwrap().labels(None).unwrap();
     assert_eq!(labels.classes, ["cat", "dog"]);
     assert_eq!(labels.indices.values(), [0.0, 1.0, 0.0]);
     let expected = Array::new([3, 2], [1.5, -20.0, 0.25, 1234.5, 3.125, 4e-3]).unwrap();
@@ -43,25 +43,25 @@ fn delimiters_and_decimal_marks_do_not_matter() {
 fn encodings_and_line_ends_do_not_matter() {
     assert_reads_as_clean(format!("\u{feff}{CLEAN}"), "");
     for order in [u16::to_le_bytes, u16::to_be_bytes] {
-        assert_reads_as_clean(utf16(CLEAN, order), "");
+        assert_refused(array(utf16("a,b\n1,2\n", order)), "--encoding utf-16le");
         assert_reads_as_clean(utf16(&format!("\u{feff}{CLEAN}"), order), "");
     }
     assert_reads_as_clean(encoding_rs::WINDOWS_1252.encode(CLEAN).0, "Windows-1252");
     assert_reads_as_clean(CLEAN.replace('\n', "\r\n"), "");
     assert_reads_as_clean(CLEAN.replace('\n', "\r"), "");
     assert_reads_as_clean(CLEAN.trim_end(), "");
-    assert_eq!(target("x,y\n1,caf\u{e9}\n2,cafe\u{301}\n").labels().unwrap().classes, ["café"]);
+    assert_eq!(target("x,y\n1,caf\u{e9}\n2,cafe\u{301}\n").labels(None).unwrap().classes, ["café"]);
     assert_reads_as_clean(gzip(CLEAN.as_bytes()), "");
 }
 
 #[test]
 fn names_keep_their_letters_in_any_encoding() {
-    use encoding_rs::{SHIFT_JIS, WINDOWS_1251, WINDOWS_1252};
+    use encoding_rs::{SHIFT_JIS, WINDOWS_1250, WINDOWS_1251, WINDOWS_1252};
     for (encoding, told, [size, kind, first, second]) in [
         (WINDOWS_1251, "Windows-1251", ["масса", "вид", "кошка", "собака"]),
         (SHIFT_JIS, "Shift_JIS", ["体重", "種類", "いぬ", "ねこ"]),
         (WINDOWS_1252, "Windows-1252", ["größe", "espèce", "bœuf", "pingüino"]),
-        (WINDOWS_1252, "Windows-1252", ["µg/m³", "kind", "a", "b"]),
+        (WINDOWS_1250, "Windows-1250", ["wielkość", "miasto", "Gdańsk", "Łódź"]),
         (WINDOWS_1252, "Windows-1252", ["price in £", "kind", "a", "b"]),
         (WINDOWS_1252, "Windows-1252", ["size", "kind", "fête", "it’s"]),
         (WINDOWS_1252, "Windows-1252", ["año", "tamaño", "niña", "señor"]),
@@ -71,9 +71,11 @@ fn names_keep_their_letters_in_any_encoding() {
         for (bytes, told) in [(encoding.encode(&text).0.into_owned(), Some(told)), (wide, None)] {
             let mut table = table(bytes);
             assert_eq!(table.names(), [size, kind]);
-            assert_eq!(table.take_column(kind).unwrap().labels().unwrap().classes, [first, second]);
+            assert_eq!(table.take_column(kind).unwrap().labels(None).unwrap().classes, [first, second]);
             assert_eq!(table.numbers().unwrap().values(), [1.5, 4.0]);
-            let told = told.map(|name| format!("file: the text is not UTF-8, so it is read as {name}"));
+            let told = told.map(|name| {
+                format!("file: the text is not UTF-8, so it is read as {name}; --encoding chooses another")
+            });
             assert_eq!(notices(), told.unwrap_or_default());
         }
     }
@@ -108,9 +110,9 @@ fn whatever_is_skipped_is_told() {
 fn a_table_without_a_header_keeps_its_first_row() {
     let mut pets = table(CLEAN.split_once('\n').unwrap().1);
     assert!(!pets.has_header());
-    assert_eq!(pets.take_column("3").unwrap().labels().unwrap().indices.rows(), 3);
+    assert_eq!(pets.take_column("3").unwrap().labels(None).unwrap().indices.rows(), 3);
     assert_eq!(pets.select(&strings(&["a", "b"])).unwrap().values()[..2], [1.5, -20.0]);
-    assert_eq!(table("cat\ndog\ncat\n").take_column("1").unwrap().labels().unwrap().indices.rows(), 3);
+    assert_eq!(table("cat\ndog\ncat\n").take_column("1").unwrap().labels(None).unwrap().indices.rows(), 3);
     assert_eq!(array("1,5;2,5\n3,5;4\n").unwrap().values(), [1.5, 2.5, 3.5, 4.0]);
     assert_eq!(array("0,1\n1,0\n").unwrap().shape(), [2, 2]);
 }
@@ -119,6 +121,10 @@ fn a_table_without_a_header_keeps_its_first_row() {
 fn column_numbers_from_pandas_are_a_header() {
     assert_eq!(array("0,1,2\n.5,1,2\n").unwrap().values(), [0.5, 1.0, 2.0]);
     assert_eq!(array(",0,1\n0,5,6\n").unwrap().values(), [5.0, 6.0]);
+    assert_refused(
+        array(rows("0,1", 8, |row| format!("0.{row},1.5"))),
+        "either data or the numbers of the columns",
+    );
     assert_eq!(table("0,1,y\n5,6,7\n").names(), ["0", "1", "y"]);
 }
 
@@ -168,9 +174,8 @@ fn a_stray_word_or_gap_does_not_turn_numbers_into_classes() {
         let column = target(&format!("x,y\n1,0\n1,{cell}\n1,2\n"));
         assert!(column.is_numeric());
         assert_refused(column.numbers(), cause);
-        assert_refused(column.labels(), cause);
     }
-    assert_refused(target("x,y\n1,cat\n1,\n").labels(), "row 3, column 2 (\"y\"): the cell is empty");
+    assert_refused(target("x,y\n1,cat\n1,\n").labels(None), "row 3, column 2 (\"y\"): the cell is empty");
 }
 
 #[test]
@@ -179,8 +184,6 @@ fn labels_map_to_known_classes() {
     assert!(!column.is_numeric());
     assert_eq!(column.labels_among(&strings(&["eel", "dog", "cat"])).unwrap().values(), [2.0, 1.0]);
     assert_refused(column.labels_among(&strings(&["cat"])), "row 3, column 2 (\"y\"): \"dog\" is none of");
-    assert_eq!(target("x,y\n1,a\n2,A\n").labels().unwrap().classes, ["A", "a"]);
-    assert!(notices().contains("count as two classes"));
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn text_that_looks_like_a_formula_stays_text() {
     let text = csv_text(&["y", "+p", "n"], rows).unwrap();
     assert_eq!(text, "y,'+p,n\n'=1+1,-0.5,3\n\"'@a, b\",-0.5,3\n-1,-0.5,3\ncat,-0.5,3\n");
     assert_eq!(
-        table(text).take_column("y").unwrap().labels().unwrap().classes,
+        table(text).take_column("y").unwrap().labels(None).unwrap().classes,
         ["-1", "=1+1", "@a, b", "cat"]
     );
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::backend::cpu::{Agenda, Aligned, Cpu};
 use crate::backend::device::Device;
-use crate::backend::gpu::{Deferred, Gpu, Player};
+use crate::backend::gpu::{DeferredWrites, Gpu, Player};
 use crate::backend::plan::Plan;
 use crate::base::{Error, Result};
 use crate::program::{Program, SlotId};
@@ -25,7 +25,7 @@ struct Shelves {
     lens: HashMap<String, usize>,
     on_gpu: HashMap<String, wgpu::Buffer>,
     on_cpu: HashMap<String, Aligned>,
-    deferred: Arc<Mutex<Deferred>>,
+    deferred: Arc<Mutex<DeferredWrites>>,
 }
 
 impl Shelves {

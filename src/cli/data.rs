@@ -36,7 +36,7 @@ pub struct DataFlags {
     /// A word, such as NA, that marks a table's target as missing; can be repeated. With "", only an empty cell does
     #[arg(long, value_name = "WORD", allow_negative_numbers = true)]
     missing_target: Option<Vec<String>>,
-    /// mse, l1 or huber; cross-entropy or bce, on logits; relative-l1, relative-l2, relative-l2-luminance, mape or smape
+    /// mse, l1 or huber; cross-entropy or bce; relative-l1, relative-l2, relative-l2-luminance, mape or smape
     #[arg(long, value_name = "NAME", required = true)]
     loss: Option<Loss>,
     #[command(flatten)]

@@ -8,7 +8,7 @@ use clap::Args;
 use nilgrad::Error::Usage;
 use nilgrad::Model;
 use nilgrad::data::require_writable;
-use nilgrad::fit::Run;
+use nilgrad::fit::{Run, Task};
 
 use crate::lock::Lock;
 use crate::output::{has_extension, is_same};
@@ -94,6 +94,19 @@ impl ResultFlags {
         Lock::take(&self.out)
     }
 
+    /// Refuses to start a run whose result would lack its scaling.
+    pub fn require_whole_result(&self, task: &Task, resumes: bool) -> Result<()> {
+        let has_begun = resumes && self.checkpoint().exists();
+        ensure!(
+            has_begun || !task.is_scaled() || !has_extension(&self.out, "safetensors"),
+            Usage(format!(
+                "the model scales this data, and the weights alone in {} would lack that; end --out in .onnx",
+                self.out.display()
+            ))
+        );
+        Ok(())
+    }
+
     fn write(&self, model: &Model, path: &Path) -> nilgrad::Result<()> {
         if !has_extension(&self.out, "safetensors") {
             return model.save(path);
@@ -105,11 +118,6 @@ impl ResultFlags {
                 "{} is used more than once; if the module has it under several names, load with strict=False",
                 tied.name
             ));
-        }
-        if summary.producer.starts_with("nilgrad") {
-            notice(
-                "the weights alone lack the model's scaling and how it reads its data, which an ONNX file keeps",
-            );
         }
         model.save_weights(path)
     }

@@ -5,7 +5,17 @@ use crate::data::dataset::Dataset;
 use crate::data::inputs::InputRows;
 use crate::data::schema::Schema;
 use crate::data::targets::classifies;
+use crate::model::Model;
 use crate::system::loss::Loss;
+
+/// A model that has been made to suit a data set.
+pub(crate) struct Shaped {
+    pub model: Model,
+    /// The parameters of a new head.
+    pub head: Vec<String>,
+    /// Whether it got constants that scale its inputs or its output.
+    pub is_scaled: bool,
+}
 
 /// What a model takes and gives.
 #[derive(Clone, Debug)]

@@ -2,19 +2,20 @@
 
 use anyhow::Result;
 
+use super::ends::Shaped;
 use crate::base::text;
 use crate::data::dataset::Dataset;
 use crate::data::messages::Notices;
 use crate::model::Model;
 
-/// Also returns the names of the new parameters. If `is_scaled`, a regression's head works in standardised units.
+/// If `scales`, a regression's head works in standardised units.
 pub(crate) fn replace(
     old: &Model,
     data: &Dataset,
     seed: u64,
-    is_scaled: bool,
+    scales: bool,
     notices: &Notices,
-) -> Result<(Model, Vec<String>)> {
+) -> Result<Shaped> {
     let (mut new, mut names) = (old.clone(), Vec::new());
     new.replace_head(data.head_width(head_axis(old)?, old.output_shape().len()), seed)?;
 
@@ -34,13 +35,13 @@ pub(crate) fn replace(
     if !removed.is_empty() {
         notices.tell(format_args!("removed after the last layer: {}", text::names(&removed)));
     }
-    if let Some(scaling) = data
+    let scaling = data
         .target_scaling(true)
-        .filter(|own| is_scaled && (own.mean.values().len() == 1 || new.output_shape().len() == 1))
-    {
+        .filter(|scaling| scales && (scaling.mean.values().len() == 1 || new.output_shape().len() == 1));
+    if let Some(scaling) = &scaling {
         new.scale_output(&scaling.deviation, &scaling.mean)?;
     }
-    Ok((new, names))
+    Ok(Shaped { model: new, head: names, is_scaled: scaling.is_some() })
 }
 
 /// The axis of an output row that counts the head's outputs, found by trying a head of a telling size.

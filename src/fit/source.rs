@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use super::ends::Shaped;
 use super::head;
 use super::recipe::Recipe;
 use super::workload::{DENSE, WORKLOADS, Workload};
@@ -158,7 +159,7 @@ impl ModelSource {
         }
     }
 
-    /// Builds the recipe for the training data, or gives the `file`'s model any new head, whose parameters are named.
+    /// Builds the recipe for the training data, or gives the `file`'s model any new head.
     /// Version 1 of a run's notes scaled only a recipe's targets from a table.
     pub(super) fn shaped(
         &self,
@@ -166,22 +167,27 @@ impl ModelSource {
         data: &Dataset,
         rules: Rules,
         notices: &Notices,
-    ) -> Result<(Model, Vec<String>)> {
+    ) -> Result<Shaped> {
         let scales = self.standardise && rules != Rules::One;
-        let (model, head) = match (&self.name, file) {
+        let shaped = match (&self.name, file) {
             (ModelName::Recipe(_, recipe), _) => {
                 let ends = if self.standardise {
                     data.standardised_ends(scales && self.weights.is_none())
                 } else {
                     data.ends()
                 };
-                (self.adjusted(recipe.build(Some(ends), self.seed)?)?, Vec::new())
+                let is_scaled = ends.input.scaling.is_some() || ends.output.scaling.is_some();
+                let model = self.adjusted(recipe.build(Some(ends), self.seed)?)?;
+                Shaped { model, head: Vec::new(), is_scaled }
             }
             (_, Some(model)) if self.new_head => head::replace(model, data, self.seed, scales, notices)?,
-            (_, model) => (model.context("no model has been read")?.clone(), Vec::new()),
+            (_, model) => {
+                let model = model.context("no model has been read")?.clone();
+                Shaped { model, head: Vec::new(), is_scaled: false }
+            }
         };
-        data.require_classes_of(&model)?;
-        Ok((model, head))
+        data.require_classes_of(&shaped.model)?;
+        Ok(shaped)
     }
 
     fn adjusted(&self, mut model: Model) -> base::Result<Model> {

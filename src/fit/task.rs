@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::OnceLock;
 
+use super::ends::Shaped;
 use super::record::{NotesVersion, RunRecord};
 use super::source::ModelSource;
 use crate::base::Result;
@@ -26,14 +27,15 @@ pub struct Task {
     pub(super) validation: Option<Dataset>,
     /// The parameters of a new head.
     pub(super) head: Vec<String>,
-    origin: Option<Origin>,
+    is_scaled: bool,
+    origin: Option<TaskOrigin>,
     /// The same task, read again by the rules of a run that it resumes.
     earlier: OnceLock<Box<Self>>,
 }
 
 /// All that a task was loaded from.
 #[derive(Clone, Debug)]
-struct Origin {
+struct TaskOrigin {
     source: ModelSource,
     files: Files,
     held_out: Option<HeldOut>,
@@ -62,6 +64,7 @@ impl Task {
             test,
             validation: None,
             head: Vec::new(),
+            is_scaled: false,
             origin: None,
             earlier: OnceLock::new(),
         })
@@ -94,21 +97,21 @@ impl Task {
             Some([data, validation]) => (data, Some(validation)),
             None => (all, None),
         };
-        let (model, head) = source.shaped(file.as_ref(), &data, files.rules, notices)?;
+        let Shaped { model, head, is_scaled } = source.shaped(file.as_ref(), &data, files.rules, notices)?;
         let part = |split: Subset| {
             let files = if source.standardise { files.part(split, notices)? } else { None };
             files.map(|files| data.read_test(&files, notices)).transpose()
         };
         let validation = validation.map_or_else(|| part(Subset::Validation), |held| Ok(Some(held)))?;
         let test = part(Subset::Test)?;
-        let origin = Some(Origin {
+        let origin = Some(TaskOrigin {
             source: source.clone(),
             files: files.clone(),
             held_out,
             held_out_later: Vec::new(),
             test_files: None,
         });
-        Ok(Self { model, data, test, validation, head, origin, earlier: OnceLock::new() })
+        Ok(Self { model, data, test, validation, head, is_scaled, origin, earlier: OnceLock::new() })
     }
 
     /// Moves a random `share` of the training rows to a set for validation, that share of each class. A run then keeps
@@ -163,6 +166,11 @@ impl Task {
     /// The model, before any training.
     pub fn model(&self) -> &Model {
         &self.model
+    }
+
+    /// Whether the model got constants that scale this data. Its weights alone are then of no use.
+    pub fn is_scaled(&self) -> bool {
+        self.is_scaled
     }
 
     /// The data to learn from.

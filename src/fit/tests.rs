@@ -142,8 +142,8 @@ fn version_1_of_the_notes_is_read_and_written() {
     let record = RunRecord::from_notes(notes).unwrap();
     assert_eq!((record.history[0].test_loss, record.current.mean_loss()), (Some(1.5), 1.125));
     assert_eq!(record.to_notes().unwrap(), notes);
-    let newer = RunRecord::from_notes(&notes.replace("\"version\":1", "\"version\":3")).unwrap_err();
-    assert!(newer.to_string().contains("version 3"), "{newer}");
+    let newer = RunRecord::from_notes(&notes.replace("\"version\":1", "\"version\":4")).unwrap_err();
+    assert!(newer.to_string().contains("version 4"), "{newer}");
 }
 
 #[test]

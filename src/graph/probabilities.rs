@@ -149,9 +149,19 @@ impl Graph {
             ("Max", &[x, bound] | &[bound, x]) if is_near(bound, 0.0) => x,
             ("Min", &[x, bound] | &[bound, x]) if is_near(bound, 1.0) => x,
             ("Add", &[x, change] | &[change, x]) if is_near(change, 0.0) || self.rounds(change, x) => x,
+            ("Where", &[condition, _, x]) if self.is_beyond_unit(condition, x) => x,
             _ => return None,
         };
         (self.nodes[operand].shape == node.shape).then_some(operand)
+    }
+
+    /// Whether `condition` holds only where `x` is no probability, as the test for overflow in a cast does.
+    fn is_beyond_unit(&self, condition: NodeId, x: NodeId) -> bool {
+        let bound = |comparison: &str| match self.operands_of(condition, comparison)? {
+            &[compared, bound] if compared == x => self.scalar(bound),
+            _ => None,
+        };
+        bound("Greater").is_some_and(|bound| bound >= 1.0) || bound("Less").is_some_and(|bound| bound <= 0.0)
     }
 
     /// Whether `change` is what a cast to a coarser type adds to `x`.

@@ -6,7 +6,7 @@ use crate::base::arrays::titled;
 use crate::base::shape::place_of;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::graph::{Graph, Input, Node};
-use crate::system::classes::Forms;
+use crate::system::classes::TargetForms;
 use crate::system::criterion::Criterion;
 use crate::system::directions::Along;
 use crate::system::loss::{Form, Goal, IGNORED, Loss};
@@ -116,7 +116,7 @@ fn alike(a: &[usize], b: &[usize]) -> bool {
 struct TargetRule<'a> {
     what: String,
     node: &'a Node,
-    forms: Forms,
+    forms: TargetForms,
     rows: usize,
     by_row: bool,
 }

@@ -20,14 +20,14 @@ pub(crate) enum OutputReading {
 }
 
 /// The forms that an output's target can have, with no share for each class and no label ignored.
-pub(crate) struct Forms {
+pub(crate) struct TargetForms {
     pub all: Vec<Form>,
     /// Whether the first holds where a target fits several.
     pub has_default: bool,
 }
 
 impl Criterion {
-    pub(crate) fn forms(&self, graph: &Graph, output: &Output) -> Result<Forms> {
+    pub(crate) fn forms(&self, graph: &Graph, output: &Output) -> Result<TargetForms> {
         let shape = &graph.nodes[output.node].shape;
         let row = shape.get(1..).unwrap_or_default();
         if self.loss == Loss::RelativeL2Luminance && row.last() != Some(&3) {
@@ -37,7 +37,7 @@ impl Criterion {
             )));
         }
         if self.loss != Loss::CrossEntropy {
-            return Ok(Forms { all: vec![Form::Values], has_default: true });
+            return Ok(TargetForms { all: vec![Form::Values], has_default: true });
         }
         let (axes, has_default) = match self.class_axis {
             Some(axis) => (vec![chosen_axis(axis, shape)?], true),
@@ -50,7 +50,7 @@ impl Criterion {
             )));
         }
         let form = |axis| Form::Classes { axis, ignores: false };
-        Ok(Forms { all: axes.into_iter().map(form).collect(), has_default })
+        Ok(TargetForms { all: axes.into_iter().map(form).collect(), has_default })
     }
 
     /// The axes that the classes can lie along, and whether the first is the model's own.

@@ -35,9 +35,14 @@ fn a_log_is_appended_to_a_stream_and_its_link_stays() {
 }
 
 #[test]
-fn weights_alone_go_to_a_safetensors_file() {
+fn weights_alone_go_to_a_safetensors_file_unless_they_would_lack_their_scaling() {
     let folder = Folder::with_pets();
-    folder.json(&format!("{} --device cpu", TRAIN.replace("m.onnx", "w.safetensors")));
+    let words = format!("{} --device cpu --epochs 1", TRAIN.replace("m.onnx", "w.safetensors"));
+    folder.assert_fails(&words, 2, &["the model scales this data", "end --out in .onnx"]);
+    assert!(!folder.path("w.safetensors").exists());
+
+    folder.json(&format!("{TRAIN} --device cpu --epochs 1"));
+    folder.json(&words.replace("mlp:8", "m.onnx"));
     assert_eq!(
         Vec::from_iter(folder.tensors("w.safetensors").into_keys()),
         ["fc1.bias", "fc1.weight", "fc2.bias", "fc2.weight"]

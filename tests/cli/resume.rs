@@ -119,7 +119,7 @@ fn a_loss_that_is_not_finite_names_the_step_and_the_layer_and_keeps_a_checkpoint
     let folder = Folder::new();
     folder.write_model(&[3.5], &["Sqrt"]);
     folder.write("m.onnx", "earlier");
-    let train = "train model.onnx --input data.csv --target-column y --loss l1 --out m.onnx --batch 1 \
+    let train = "train model.onnx --input data.csv --target-column y --loss l1 --out m.onnx --batch 1 --epochs 10 \
                  --lr-schedule constant --log log.csv";
     for (device, rows, when, kept) in [("cpu", 2, "after step 4", 2), ("gpu", 3, "at step 5", 3)] {
         folder.write("data.csv", format!("x,y\n{}", "1,-1\n".repeat(rows)));

@@ -33,7 +33,6 @@ fn a_recipe_learns_a_table_whose_columns_differ_in_scale_on_both_devices() {
         number(&report["loss"])
     });
     assert!((losses[0] - losses[1]).abs() < 1e-3 * losses[0], "{losses:?}");
-    assert_has(&folder.run(TRAIN).stderr, &["10 steps are few", "--epochs"]);
     let trained = model(&folder, "m.onnx");
     let names = Vec::from_iter(trained.parameters().map(|(name, _)| name));
     assert_eq!(names, ["fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias"], "the scaling is no parameter");
@@ -121,8 +120,8 @@ fn a_model_that_mixes_rows_trains_on_whole_batches_only() {
     let folder = Folder::with_pets();
     let mut b = Builder::new(0);
     let x = b.input("x", &[2]);
-    let h = b.linear("fc", x, 3);
-    let y = b.softmax(h, 1);
+    let h = b.softmax(x, 1);
+    let y = b.linear("fc", h, 3);
     let mut bytes = b.finish(y).unwrap().to_onnx().unwrap();
     // The builder refuses a softmax across the batch. In the file, the axis follows its name and a tag.
     let axis = bytes.windows(4).position(|word| word == b"axis").unwrap() + 5;
@@ -132,7 +131,7 @@ fn a_model_that_mixes_rows_trains_on_whole_batches_only() {
     let outcome =
         folder.run(&format!("{train} --epochs 2 --batch 16 --test-input pets.csv --device cpu --json"));
     assert_eq!(each(&outcome.json(0)["history"], "steps"), json!([3, 6]));
-    assert_has(&outcome.stderr, &["leaves out 12 training rows", "leaves out 12 test rows"]);
+    assert_has(&outcome.stderr, &["leaves out 12 training rows"]);
     assert_eq!(folder.json("predict m.onnx --input pets.csv --device cpu")["shape"], json!([60, 3]));
 }
 

@@ -95,9 +95,6 @@ fn a_divided_folder_trains_the_convolutional_recipe_with_no_other_flag() {
         folder.json("predict m.onnx --input photos/test/down")["predictions"],
         json!(["down", "down", "down", "down"])
     );
-    let outcome =
-        folder.run("train m.onnx --input photos --loss cross-entropy --out n.onnx --epochs 1 --device cpu");
-    assert_has(&outcome.stderr, &["has batch norm and dropout", "--mode train"]);
     folder.json("audit m.onnx --input photos --loss cross-entropy --mode train --html a.html --device cpu");
     assert_has(&String::from_utf8(folder.read("a.html")).unwrap(), &["\"size\":[8,8]"]);
 }

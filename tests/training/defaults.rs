@@ -34,13 +34,12 @@ fn a_frozen_batch_norm_keeps_its_statistics_unless_training_mode_is_asked_for() 
         |task| task.options.parameters = vec!["fc?.*".to_owned()],
         |task| task.options.parameters = task.model.add_adapters(&[], 2, 2.0, 0).unwrap(),
     ];
-    // With one term the gradient still reaches the norm, which lies between the two layers.
-    for (freeze, is_frozen) in freezings.into_iter().zip([true, false, true, true]) {
+    for freeze in freezings {
         let [by_default, train, eval] = [Mode::Auto, Mode::Train, Mode::Eval].map(|mode| {
             in_mode(&task.with(freeze), mode).trained(&cpu, 1).model().unwrap().state_dict().unwrap()
         });
         assert_ne!(train.get("bn.running_mean"), eval.get("bn.running_mean"));
-        assert!(by_default.iter().eq(if is_frozen { eval.iter() } else { train.iter() }));
+        assert!(by_default.iter().eq(eval.iter()));
     }
 }
 
@@ -85,9 +84,6 @@ fn a_checkpoint_of_version_2_keeps_eval_mode_and_takes_the_output_for_logits() {
 fn a_checkpoint_of_version_3_loads() {
     let task = Task::new(network(true, 0.3), 43).with(|task| task.options.last_layers = Some(1));
     let (sample, mut trainer) = (fixture("formats/checkpoint-3.safetensors"), task.trainer(&Device::cpu()));
-    if !sample.exists() {
-        task.trained(&Device::cpu(), 2).save_checkpoint(&sample, "notes").unwrap();
-    } // ONCE
     assert_eq!(trainer.load_checkpoint(&sample).unwrap(), "notes");
     assert_eq!(trainer.progress().unwrap().steps, 6);
     assert!(state(&mut trainer) == tensors(&sample));

@@ -19,7 +19,7 @@ type Recording = Weak<()>;
 
 /// All players of one store share it.
 #[derive(Default)]
-pub(crate) struct Deferred {
+pub(crate) struct DeferredWrites {
     recordings: Vec<Recording>,
     writes: Vec<Write>,
     /// Each with the recording that last copied from it.
@@ -32,7 +32,7 @@ struct Write {
     values: Vec<f32>,
 }
 
-impl Deferred {
+impl DeferredWrites {
     fn has_unfinished_recordings(&mut self) -> bool {
         self.recordings.retain(|recording| recording.strong_count() > 0);
         !self.recordings.is_empty()
@@ -73,7 +73,7 @@ impl Deferred {
 }
 
 impl Player {
-    fn deferred(&self) -> MutexGuard<'_, Deferred> {
+    fn deferred(&self) -> MutexGuard<'_, DeferredWrites> {
         self.deferred.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -22,7 +22,7 @@ use crate::backend::plan::{AdapterClass, Choices, Target};
 use crate::base::{Error, Result};
 pub use adapters::DeviceInfo;
 pub(crate) use adapters::{adapters, describe, find_adapters};
-pub(crate) use deferred::Deferred;
+pub(crate) use deferred::DeferredWrites;
 pub(crate) use frame::{FrameWork, Timestamps};
 pub(crate) use lent::{Recorded, Stretch};
 pub(crate) use player::Player;

@@ -11,7 +11,7 @@ use super::frame::Frame;
 use super::pipelines::{bind_group, compile, launch, layout};
 use super::readback::Staging;
 use super::resident::Resident;
-use super::{Deferred, Gpu, Recorded};
+use super::{DeferredWrites, Gpu, Recorded};
 use crate::backend::plan::Plan;
 use crate::backend::selection::ChosenRows;
 use crate::base::{Array, Error, Result};
@@ -46,7 +46,7 @@ pub(crate) struct Player {
     /// Once an app has recorded.
     pub(super) frame: Option<Frame>,
     pub recorded_for_app: Recorded,
-    pub(super) deferred: Arc<Mutex<Deferred>>,
+    pub(super) deferred: Arc<Mutex<DeferredWrites>>,
 }
 
 impl Player {
@@ -56,7 +56,7 @@ impl Player {
         plan: Plan,
         contents: &[(Location, Array)],
         held: &HashMap<SlotId, wgpu::Buffer>,
-        deferred: Arc<Mutex<Deferred>>,
+        deferred: Arc<Mutex<DeferredWrites>>,
     ) -> Result<Self> {
         let mut table: Vec<u8> = Vec::new();
         let mut table_ranges = Vec::new();

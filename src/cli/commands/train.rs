@@ -110,13 +110,14 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     }
 
     if flags.resume {
-        files.read_as_in(&checkpoint);
+        files.read_as_in(&flags.files.checkpoint());
     }
     let (loss, notices) = (flags.data.loss()?, notices());
     let mut task = match flags.validation {
         Some(share) => Task::load_holding_out(&source, &files, loss, share, &notices)?,
         None => Task::load(&source, &files, loss, &notices)?,
     };
+    flags.files.require_whole_result(&task, flags.resume)?;
     test.iter().try_for_each(|test| task.read_test(test, &notices))?;
     let batch = flags.batch.map_or_else(|| source.default_batch(task.model()), NonZeroUsize::get);
     let mut options = flags.series.options(loss, batch, &flags.device.plan)?;

@@ -10,6 +10,7 @@ use unicode_normalization::UnicodeNormalization;
 use super::gaps::is_gap;
 use super::number::{self, Marks, Number, Style};
 use crate::base::Array;
+use crate::data::arrays::elements::EXACT_INTEGERS;
 use crate::data::messages::{DataFile, listed, quoted};
 use crate::data::spelling::{self, LetterCase, Vocabulary};
 use crate::data::write;
@@ -198,6 +199,12 @@ impl Column {
     /// The numbers, with shape `[rows]`.
     pub(crate) fn numbers(&self) -> Result<Array> {
         let values = self.values(None)?;
+        let is_rounded = |(cell, &value): (&str, &f64)| {
+            value.abs() > EXACT_INTEGERS && f64::from(value as f32) != value && cell.parse::<i128>().is_ok()
+        };
+        if self.cells().zip(&values).any(is_rounded) {
+            self.notice(format_args!("whole numbers beyond {EXACT_INTEGERS} are rounded to float32"));
+        }
         Ok(Array::from_fn([values.len()], |at| values[at] as f32))
     }
 

@@ -12,7 +12,7 @@ use crate::data::messages::listed;
 use crate::data::spelling::{Vocabulary, tidy};
 
 /// A column of each table, which may say what a row is about.
-struct Link<'a> {
+struct KeyColumns<'a> {
     input: &'a Column,
     target: &'a Column,
     input_keys: Vec<String>,
@@ -39,7 +39,7 @@ fn is_called_key(column: &Column) -> bool {
         || matches!(Naming::of(column), Naming::Id | Naming::Numbering) && !has_fractions(column)
 }
 
-impl<'a> Link<'a> {
+impl<'a> KeyColumns<'a> {
     fn new(input: &'a Column, target: &'a Column) -> Self {
         let [input_keys, target_keys] = [input, target].map(|column| column.cells().map(key).collect());
         Self { input, target, input_keys, target_keys }
@@ -70,7 +70,7 @@ impl<'a> Link<'a> {
 
 /// The columns of one name in both tables that are no targets. If the table of targets has nothing else, it holds
 /// new values for the inputs' columns, and only an ID is a key.
-fn named_links<'a>(inputs: &'a Table, targets: &'a Table, wanted: &NameIndex) -> Vec<Link<'a>> {
+fn named_links<'a>(inputs: &'a Table, targets: &'a Table, wanted: &NameIndex) -> Vec<KeyColumns<'a>> {
     if !inputs.has_header() || !targets.has_header() {
         return Vec::new();
     }
@@ -81,12 +81,12 @@ fn named_links<'a>(inputs: &'a Table, targets: &'a Table, wanted: &NameIndex) ->
         Vec::from_iter(others.filter_map(|target| Some((columns[names.find(target.name())?], target))));
     let has_more = pairs.len() < targets.columns().len();
     pairs.retain(|(_, target)| has_more || targets.columns().len() > 1 && is_called_key(target));
-    let links = pairs.into_iter().map(|(input, target)| Link::new(input, target));
+    let links = pairs.into_iter().map(|(input, target)| KeyColumns::new(input, target));
     links.filter(|link| is_called_key(link.target) || link.target.has_words() || link.overlaps()).collect()
 }
 
 /// An index with no name, IDs under two names, or first columns that hold the same values in another order.
-fn unnamed_link<'a>(inputs: &'a Table, targets: &'a Table, wanted: &NameIndex) -> Option<Link<'a>> {
+fn unnamed_link<'a>(inputs: &'a Table, targets: &'a Table, wanted: &NameIndex) -> Option<KeyColumns<'a>> {
     let candidates = |table: &'a Table| {
         let is_first = |column: &Column| column.position() == 1 && !has_fractions(column);
         table.all_columns().filter(move |column| is_called_key(column) || is_first(column))
@@ -94,26 +94,27 @@ fn unnamed_link<'a>(inputs: &'a Table, targets: &'a Table, wanted: &NameIndex) -
     let is_spare = |column: &&Column| {
         column.role == Role::Key || targets.columns().len() > 1 && wanted.find(column.name()).is_none()
     };
-    let is_key = |link: &Link| {
+    let is_key = |link: &KeyColumns| {
         let is_shuffled = link.input_keys != link.target_keys && link.found() == link.input_keys.len();
         let is_called = is_called_key(link.input) && is_called_key(link.target);
-        link.fits_by_values() && (is_called || is_shuffled && link.input_keys.len() > 2)
+        let has_new_values = inputs.has_header() && inputs.names() == targets.names();
+        link.fits_by_values() && (is_called || is_shuffled && !has_new_values && link.input_keys.len() > 2)
     };
     let pairs = candidates(targets)
         .filter(is_spare)
-        .flat_map(|target| candidates(inputs).map(move |input| Link::new(input, target)));
+        .flat_map(|target| candidates(inputs).map(move |input| KeyColumns::new(input, target)));
     // An index that is in order in both tables says less than an ID that is not.
     pairs.filter(is_key).min_by_key(|link| link.input_keys == link.target_keys)
 }
 
 /// Each row's key, which has a part from each link.
-fn whole_keys(links: &[&Link], side: impl for<'l> Fn(&'l Link) -> &'l [String]) -> Vec<String> {
+fn whole_keys(links: &[&KeyColumns], side: impl for<'l> Fn(&'l KeyColumns) -> &'l [String]) -> Vec<String> {
     let key = |row: usize| Vec::from_iter(links.iter().map(|link| &*side(link)[row])).join(", ");
     (0..side(links[0]).len()).map(key).collect()
 }
 
 /// For each row of the inputs, its row of the targets. `None` if they are in the same order.
-fn matching_rows(links: &[&Link], targets: &Table) -> Result<Option<Vec<usize>>> {
+fn matching_rows(links: &[&KeyColumns], targets: &Table) -> Result<Option<Vec<usize>>> {
     let input_keys = whole_keys(links, |link| &link.input_keys);
     let target_keys = whole_keys(links, |link| &link.target_keys);
     if input_keys == target_keys {
@@ -155,7 +156,7 @@ pub(crate) fn align(inputs: &mut Table, targets: &mut Table, wanted: &[String]) 
     let wanted = NameIndex::new(wanted.iter().map(String::as_str));
     let named = named_links(inputs, targets, &wanted);
     let mut links = Vec::from_iter(&named);
-    let is_whole_key = |link: &&Link| is_called_key(link.target) && are_distinct(&link.target_keys);
+    let is_whole_key = |link: &&KeyColumns| is_called_key(link.target) && are_distinct(&link.target_keys);
     if let Some(id) = named.iter().filter(is_whole_key).min_by_key(|link| link.input_keys == link.target_keys)
     {
         links = vec![id];
@@ -187,8 +188,10 @@ pub(crate) fn align(inputs: &mut Table, targets: &mut Table, wanted: &[String]) 
         }
     }
     // A table that is its own target is to be reproduced whole.
-    if inputs.columns().iter().all(|column| column.role != Role::Data) {
-        inputs.columns_mut().iter_mut().for_each(|column| column.role = Role::Data);
+    let is_left_out = |column: &Column| column.role == Role::Target || Identity::of(column) == Identity::Row;
+    if inputs.columns().iter().all(is_left_out) {
+        let copies = inputs.columns_mut().iter_mut().filter(|column| column.role == Role::Target);
+        copies.for_each(|column| column.role = Role::Data);
     }
     Ok(())
 }

@@ -50,7 +50,7 @@ fn rounding_large_whole_numbers_is_told() {
     array(npy("'<i8'", false, "(1,)", &16_777_217_i64.to_le_bytes())).unwrap();
     assert!(notices().contains("rounded to float32, the first at index [0]"));
     array("id\n16777217\n").unwrap();
-    assert!(notices().contains("\"id\" are rounded to float32"));
+    assert!(notices().contains("\"id\": whole numbers beyond 16777216 are rounded to float32"));
 }
 
 #[test]

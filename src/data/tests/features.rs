@@ -190,7 +190,7 @@ fn dates_count_days_in_any_usual_form() {
         ["2020年2月27日", "2020/3/1 12:00 AM", "2020-03-02 00:00:00 UTC"],
         ["2020-02-27T01:00:00+01:00", "2020-03-01 00:00", "2020-03-02T00:00:00Z"],
     ] {
-        let (schema, inputs) = learnt(&format!("n,day\n0,{}\n", dates.join("\n0,"))).unwrap();
+        let (schema, inputs) = learnt(&rows("n,day", 3, |row| format!("0,\"{}\"", dates[row]))).unwrap();
         assert_eq!(inputs.values(), [0.0, -3.0, 0.0, 0.0, 0.0, 1.0], "{dates:?}");
         // By itself, the second would have two readings.
         assert_eq!(

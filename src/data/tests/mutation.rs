@@ -20,7 +20,7 @@ fn samples() -> Vec<(Vec<u8>, Option<&'static str>)> {
         b"a,b\n1,2\n3.5,\"4\"\n".to_vec(),
         b"0,1,2\n3,4,5\n".to_vec(),
         messy.into(),
-        utf16(messy, u16::to_le_bytes),
+        utf16(&format!("\u{feff}{messy}"), u16::to_le_bytes),
     ];
     unnamed.into_iter().map(|bytes| (bytes, None)).chain([(TWO_NPZ.to_vec(), Some("x"))]).collect()
 }

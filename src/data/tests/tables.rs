@@ -59,7 +59,7 @@ fn names_keep_their_letters_in_any_encoding() {
     use encoding_rs::{SHIFT_JIS, WINDOWS_1250, WINDOWS_1251, WINDOWS_1252};
     for (encoding, told, [size, kind, first, second]) in [
         (WINDOWS_1251, "Windows-1251", ["масса", "вид", "кошка", "собака"]),
-        (SHIFT_JIS, "Shift_JIS", ["体重", "種類", "いぬ", "ねこ"]),
+        (SHIFT_JIS, "Shift_JIS", ["からだの重さ", "どうぶつの種類", "いぬ", "ねこ"]),
         (WINDOWS_1252, "Windows-1252", ["größe", "espèce", "bœuf", "pingüino"]),
         (WINDOWS_1250, "Windows-1250", ["wielkość", "miasto", "Gdańsk", "Łódź"]),
         (WINDOWS_1252, "Windows-1252", ["price in £", "kind", "a", "b"]),

@@ -41,14 +41,14 @@ struct Header {
     halvings: Option<u32>,
     /// Since version 3.
     #[serde(default)]
-    rules: Option<Rules>,
+    rules: Option<RunRules>,
     notes: String,
     checksum: String,
 }
 
 /// What a run keeps to its end, whatever the defaults have become.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
-struct Rules {
+struct RunRules {
     mode: Mode,
     logits: OutputReading,
 }
@@ -97,7 +97,7 @@ impl Trainer {
                 tensors.push((format!("{kind}/{name}"), values.shape().to_vec(), bytes));
             }
         }
-        let rules = Rules { mode: self.model.mode(), logits: self.variants.options.reading };
+        let rules = RunRules { mode: self.model.mode(), logits: self.variants.options.reading };
         let Variant { code, executable, .. } = self.variants.current_mut();
         let counters = blocking(executable.read(Location::start(code.update.counters), COUNTERS))?;
         let [steps, updates, skipped] =
@@ -189,7 +189,7 @@ impl Trainer {
     }
 
     /// Such a file names no rules. Only training mode stored statistics, and the default was `Eval`.
-    fn rules_before_version_3(&self, file: &SafeTensors) -> Rules {
+    fn rules_before_version_3(&self, file: &SafeTensors) -> RunRules {
         let weights = file.names().into_iter().filter_map(|name| name.strip_prefix("weights/"));
         let has_statistics = weights.into_iter().any(|name| self.model.parameter(name).is_none());
         let mode = match self.variants.options.mode {
@@ -197,13 +197,13 @@ impl Trainer {
             Mode::Auto => Mode::Eval,
             chosen => chosen,
         };
-        Rules { mode, logits: OutputReading::Literal }
+        RunRules { mode, logits: OutputReading::Literal }
     }
 
     /// This trainer's model and program under other rules; `None` if it follows those already.
     fn compiled_for(
         &self,
-        rules: Rules,
+        rules: RunRules,
         misfit: impl Fn(String) -> Error,
     ) -> Result<Option<(Model, Variants<TrainingProgram>)>> {
         let Variants { store, options: chosen, .. } = &self.variants;
@@ -250,6 +250,9 @@ fn parse(bytes: &[u8]) -> Result<(Header, SafeTensors<'_>), String> {
         ));
     }
     let header: Header = serde_json::from_value(json).map_err(|cause| damaged(&cause))?;
+    if header.rules.is_some() != (header.version >= 3) {
+        return Err(damaged(&"its rules do not suit its version"));
+    }
     let file = SafeTensors::deserialize(bytes).map_err(|cause| damaged(&cause))?;
     if header.checksum_with(file.iter().map(|(name, tensor)| (name, tensor.data()))) != header.checksum {
         return Err(damaged(&"its checksum is wrong"));

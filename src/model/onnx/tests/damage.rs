@@ -136,9 +136,9 @@ fn damaged_weights_and_checkpoints_are_refused_and_change_nothing_or_are_finite(
     }
     assert!((1..500).contains(&accepted), "{accepted}");
 
-    let (options, training) = (Options::new(Loss::Mse, 1), Training::new(Optimizer::Adam, 0.1));
+    let (options, training) = (Options::new(Loss::Mse, 2), Training::new(Optimizer::Adam, 0.1));
     let mut trainer = Trainer::new(&Device::cpu(), &model, &options, &training).unwrap();
-    trainer.step(&counting(&[1, 2]), &Array::from_fn([1, 2], |_| 0.0)).unwrap();
+    trainer.step(&counting(&[2, 2]), &Array::from_fn([2, 2], |_| 0.0)).unwrap();
     trainer.save_checkpoint(&path, "notes").unwrap();
     let trained = trainer.model().unwrap();
     for bytes in mutants(&std::fs::read(&path).unwrap(), 1000) {

@@ -57,7 +57,7 @@ fn gemm_with_every_attribute_is_right_in_each_float_type_with_its_initializers_a
 }
 
 #[test]
-fn a_model_with_a_fixed_batch_trains_and_is_evaluated_on_any_whole_number_of_batches() {
+fn a_model_with_a_fixed_batch_trains_on_whole_batches_and_is_evaluated_on_every_row() {
     // y = w · (x − the batch's mean), so each batch of these inputs gives ∓w/2.
     let sketch = Sketch::new(&[2, 1]).weight("w", &[1]);
     let model = sketch.nodes("m = ReduceMean x [0]; c = Sub x m; y = Mul c w").load().unwrap();
@@ -68,8 +68,11 @@ fn a_model_with_a_fixed_batch_trains_and_is_evaluated_on_any_whole_number_of_bat
         training.momentum = 0.0;
         let mut trainer = Trainer::new(&device, &model, &Options::new(Loss::Mse, 2), &training).unwrap();
         assert_eq!(trainer.evaluate(&x, &y).unwrap().loss, (1.0 + 0.0 + 4.0) / 3.0);
-        let refusal = trainer.evaluate(&counting(&[5, 1]), &counting(&[5])).unwrap_err().to_string();
-        assert!(refusal.contains("whole batches of 2, not 5 inputs"), "{refusal}");
+        // The last batch is the rows 3 and 4, of which only the new one counts.
+        let last = (0.5_f64 - 0.0).powi(2);
+        let y_of_five = Array::new([5], [-1.5, 1.5, -0.5, 0.5, 0.0]).unwrap();
+        let loss = trainer.evaluate(&counting(&[5, 1]), &y_of_five).unwrap().loss;
+        assert!((loss - (2.0 + last) / 5.0).abs() < 1e-6, "{loss}");
 
         trainer.load_data(&x, &y).unwrap();
         assert!(trainer.step_on(&[0, 1, 2]).is_err());

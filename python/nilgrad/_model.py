@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 from numpy.typing import ArrayLike
 
@@ -9,14 +10,17 @@ from . import _native
 from ._reports import Report, parsed
 from ._values import Array, FilePath, named
 
+# A name stands for the same device while that is in use, so that its users share their weights.
+_OPEN: WeakValueDictionary[str, _native.Device] = WeakValueDictionary()
+
 
 class Device:
     """Where the work runs: "auto", "hardware", "gpu", "cpu", or an adapter's number or a part of its name."""
 
     def __init__(self, name: "str | int | Device" = "auto") -> None:
-        self._native: _native.Device = name._native if isinstance(name, Device) else _native.Device(str(name))
-        self.info: Report = parsed(self._native.info())
         self._name: str = name._name if isinstance(name, Device) else str(name)
+        self._native = _OPEN[self._name] = _OPEN.get(self._name) or _native.Device(self._name)
+        self.info: Report = parsed(self._native.info())
 
     @staticmethod
     def adapters() -> list[Report]:
@@ -31,7 +35,7 @@ class Device:
 
 
 class Model:
-    """A network with its weights. A solver, predictor or trainer takes its own copy of them."""
+    """A network with its weights. A solver, predictor or trainer keeps those that it was made with."""
 
     def __init__(self, native: _native.Model) -> None:
         self._native = native

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ._values import FilePath
 
 OPSET = 20
-DOMAIN, VERSION = "nilgrad", 2
+DOMAIN, VERSION = "nilgrad", 3
 # Of ‖file − original‖ / ‖original‖. Rounding in float32 stays far below it.
 TOLERANCE = 1e-3
 
@@ -31,10 +31,23 @@ def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
         port.name = names.get(port.name, port.name)
 
 
+def _in_side_file(values: NDArray[Any], name: str) -> onnx.TensorProto:
+    kind = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
+    tensor = onnx.TensorProto(name=name, dims=values.shape, data_type=kind, data_location="EXTERNAL")
+    tensor.external_data.add(key="location", value=name)
+    return tensor
+
+
 def store(
-    model: onnx.ModelProto, tensors: Mapping[str, NDArray[Any]], requires_grad: Mapping[str, bool]
+    model: onnx.ModelProto,
+    tensors: Mapping[str, NDArray[Any]],
+    requires_grad: Mapping[str, bool],
+    side_files: bool = False,
 ) -> None:
-    """Turns the inputs in `tensors` into parameters if they are in `requires_grad`, else into constants."""
+    """Turns the inputs in `tensors` into parameters if they are in `requires_grad`, else into constants.
+
+    With `side_files`, the model leaves each parameter's bytes to a side file of its name.
+    """
     graph = model.graph
     # nilgrad would take an Identity of a parameter for a second one.
     sources, results, kept = {name: name for name in tensors}, {port.name for port in graph.output}, []
@@ -49,7 +62,11 @@ def store(
     rename(graph, sources)
 
     read = {name for node in _nodes(graph) for name in node.input}
-    stored = [onnx.numpy_helper.from_array(values, name) for name, values in tensors.items() if name in read]
+    stored = [
+        (_in_side_file if side_files and name in requires_grad else onnx.numpy_helper.from_array)(values, name)
+        for name, values in tensors.items()
+        if name in read
+    ]
     constants = [*graph.initializer, *(tensor for tensor in stored if tensor.name not in requires_grad)]
     nodes = [onnx.helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in constants] + [
         *graph.node

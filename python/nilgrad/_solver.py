@@ -1,9 +1,6 @@
 """Gradients, predictions and the audit.
 
-Their further keyword arguments are the library's `Options`: schedule, terms, parameters, last_layers,
-input_gradient, precision, memory_limit, mode, seed, label_smoothing, class_weights, class_axis, row_weights,
-normals, kernels_for and parameter_gradients; and eikonal, the weight of that loss. With row_weights=True, the
-targets are a dict that has the weights under "row weights".
+Their further keyword arguments are the options in docs/training.md, such as parameters, terms or memory_limit.
 """
 
 from collections.abc import Mapping
@@ -85,12 +82,8 @@ class Predictor:
     def __init__(
         self, model: Model, batch: int = 128, device: str | int | Device = "auto", **options: Any
     ) -> None:
-        if options.get("mode") == "eval":
-            del options["mode"]
-        if unread := options.keys() - {"precision", "memory_limit", "kernels_for", "normals"}:
-            raise ValueError(f"a Predictor only runs the model as in eval(), and takes no {min(unread)}")
         self.device = Device(device)
-        given = settings({"loss": "mse", "batch": batch, **options})
+        given = settings({"batch": batch, **options})
         self._native = _native.Predictor(self.device._native, require_model(model), given)
 
     def predict(self, x: Data) -> Array:

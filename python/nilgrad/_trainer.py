@@ -11,25 +11,11 @@ from ._reports import Report, parsed
 from ._solver import Predictor
 from ._values import Array, Data, FilePath, named, rows_of, settings
 
-_TRAINING = (
-    "momentum",
-    "betas",
-    "epsilon",
-    "weight_decay",
-    "clip_norm",
-    "cosine_steps",
-    "warmup_steps",
-    "average",
-    "groups",
-    "sparse",
-)
-
 
 class Trainer:
     """Trains a Model, or a PyTorch module with an `example` of its inputs, which is left as it is.
 
-    Further keyword arguments are a Solver's, or the library's `Training`: momentum, betas, epsilon,
-    weight_decay, clip_norm, cosine_steps, warmup_steps, average, groups and sparse. By default it runs in
+    Further keyword arguments are the options and the settings of training in docs/training.md. By default it runs in
     training mode, in which a batch norm with frozen parameters keeps its statistics. A module that is all in
     eval() stays so.
     """
@@ -58,15 +44,16 @@ class Trainer:
             model = to_model(model, example, training=mode != "eval")
         self.device, self._batch, self._epochs = Device(device), batch, 0
         self._seed = options.get("seed", 0)
-        training = {"optimizer": optimizer.lower(), "lr": lr} | {
-            key: options.pop(key) for key in _TRAINING if key in options
-        }
-        given = settings({"loss": loss, "batch": batch, **options})
-        self._native = _native.Trainer(self.device._native, require_model(model), given, settings(training))
+        given = settings({"loss": loss, "batch": batch, "optimizer": optimizer.lower(), "lr": lr, **options})
+        self._native = _native.Trainer(self.device._native, require_model(model), given)
 
     def step(self, x: Data, y: Data) -> None:
         """Queues a step on one batch."""
         self._native.step(named(x), named(y))
+
+    def accumulate(self, x: Data, y: Data) -> None:
+        """Queues a batch's gradients, which the next step applies with its own. It needs accumulate=True."""
+        self._native.accumulate(named(x), named(y))
 
     def load_data(self, x: Data, y: Data) -> None:
         """Keeps a data set for `step_on`: on the device, if it fits."""

@@ -3,7 +3,6 @@
 
 mod arrays;
 mod model;
-mod settings;
 mod solver;
 mod trainer;
 mod work;

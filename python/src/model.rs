@@ -2,14 +2,15 @@
 
 use std::path::PathBuf;
 
+use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyDict;
 
 use crate::arrays::{Named, all_taken, given, owned};
-use crate::work::{json, work};
+use crate::work::{json, raised, work};
 
-#[pyclass(frozen)]
+#[pyclass(frozen, weakref)]
 pub struct Device(pub nilgrad::Device);
 
 #[pymethods]
@@ -53,6 +54,26 @@ impl Model {
     #[staticmethod]
     fn from_onnx(py: Python, bytes: PyBackedBytes) -> PyResult<Self> {
         work(py, move || nilgrad::Model::from_onnx(&bytes).map(Self))
+    }
+
+    /// With the bytes of each weight as a side file of its name. A parameter that `earlier` has too takes the values
+    /// there, so that the host holds them once.
+    #[staticmethod]
+    fn from_parts(
+        py: Python,
+        bytes: &[u8],
+        weights: Vec<(String, PyReadonlyArray1<u8>)>,
+        earlier: Option<&Self>,
+    ) -> PyResult<Self> {
+        let files = weights.iter().map(|(name, bytes)| Ok((name.as_str(), bytes.as_slice()?)));
+        let files = files.collect::<PyResult<Vec<_>>>()?;
+        let mut model = py.detach(|| nilgrad::Model::from_onnx_with(bytes, &files)).map_err(raised)?;
+        for (name, values) in earlier.iter().flat_map(|earlier| earlier.0.parameters()) {
+            if model.parameter(name).is_some_and(|new| new.shape() == values.shape()) {
+                model.set_parameter(name, values.clone()).map_err(raised)?;
+            }
+        }
+        Ok(Self(model))
     }
 
     fn to_onnx(&self, py: Python) -> PyResult<Vec<u8>> {

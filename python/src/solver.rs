@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use nilgrad::{Array, Audit, AuditPage};
+use nilgrad::{Array, Arrays, Audit, AuditPage, Keywords};
 use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -10,36 +10,42 @@ use rayon::prelude::*;
 
 use crate::arrays::{Named, all_taken, given, in_order, owned, taken};
 use crate::model::{Device, Model};
-use crate::settings;
 use crate::work::{Shared, json, work};
 
-/// The values that parameters have been given, by their names.
-type Sent = HashMap<String, Array>;
+/// The values of parameters, by their names.
+type Parameters = HashMap<String, Array>;
 
-struct Solving {
-    solver: nilgrad::Solver,
-    on_device: Sent,
+fn parameters_of(solver: &nilgrad::Solver) -> Parameters {
+    solver.parameters().map(|(name, values)| (name.to_owned(), values)).collect()
 }
 
-impl Solving {
-    /// Sends those that the device does not hold already.
-    fn send(&mut self, parameters: &Sent) -> nilgrad::Result<()> {
-        for (name, values) in parameters {
-            if !self.on_device.get(name).is_some_and(|held| std::ptr::eq(held.values(), values.values())) {
-                self.solver.set_parameter(name, values.clone())?;
-                self.on_device.insert(name.clone(), values.clone());
-            }
-        }
-        Ok(())
-    }
+/// The solver skips those that it has already.
+fn send(solver: &mut nilgrad::Solver, parameters: Parameters) -> nilgrad::Result<()> {
+    parameters.into_iter().try_for_each(|(name, values)| solver.set_parameter(&name, values))
 }
 
 #[pyclass(frozen)]
-pub struct Solver(Shared<Solving>);
+pub struct Solver(Shared<nilgrad::Solver>);
 
 /// A forward pass, with the parameters that it had.
 #[pyclass(frozen)]
-pub struct Tape(nilgrad::Tape, Sent);
+pub struct Tape(nilgrad::Tape, Parameters);
+
+impl Solver {
+    /// Works on a tape, with the parameters of its forward pass.
+    fn with_tape<T: Send + 'static>(
+        &self,
+        py: Python,
+        tape: &Tape,
+        seeds: Named,
+        task: impl FnOnce(&mut nilgrad::Solver, &nilgrad::Tape, &Arrays) -> nilgrad::Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        let seeds = all_taken(seeds)?;
+        let parameters = tape.1.clone();
+        let tape = tape.0.clone();
+        self.0.work(py, move |solver| send(solver, parameters).and_then(|()| task(solver, &tape, &seeds)))
+    }
+}
 
 #[pymethods]
 impl Solver {
@@ -54,15 +60,21 @@ impl Solver {
     ) -> PyResult<Self> {
         let (device, model, inputs) = (device.0.clone(), model.0.clone(), inputs.map(all_taken).transpose()?);
         work(py, move || {
-            let options = settings::options(&options)?;
-            let solver = match inputs {
+            let options = Keywords::new(&options)?.options()?;
+            Ok(Self(Shared::new(match inputs {
                 Some(inputs) => nilgrad::Solver::for_inputs(&device, &model, &options, &inputs)?,
                 None => nilgrad::Solver::new(&device, &model, &options)?,
-            };
-            let on_device =
-                model.parameters().map(|(name, values)| (name.to_owned(), values.clone())).collect();
-            Ok(Self(Shared::new(Solving { solver, on_device })))
+            })))
         })
+    }
+
+    /// Another for `forward` and `backward`, which shares this one's weights.
+    fn beside(&self, py: Python, model: &Model, options: String, inputs: Named) -> PyResult<Self> {
+        let (model, inputs) = (model.0.clone(), all_taken(inputs)?);
+        let solver = self
+            .0
+            .work(py, move |solver| solver.beside(&model, &Keywords::new(&options)?.options()?, &inputs))?;
+        Ok(Self(Shared::new(solver)))
     }
 
     fn gradients<'py>(
@@ -72,7 +84,7 @@ impl Solver {
         targets: Named,
     ) -> PyResult<(f32, Bound<'py, PyDict>)> {
         let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
-        let gradients = self.0.work(py, move |own| own.solver.gradients_named(&inputs, &targets))?;
+        let gradients = self.0.work(py, move |solver| solver.gradients_named(&inputs, &targets))?;
         Ok((gradients.loss(), given(py, gradients)?))
     }
 
@@ -83,7 +95,7 @@ impl Solver {
         direction: Named,
     ) -> PyResult<Bound<'py, PyDict>> {
         let (inputs, direction) = (all_taken(inputs)?, all_taken(direction)?);
-        given(py, owned(self.0.work(py, move |own| own.solver.jacobian_product(&inputs, &direction))?))
+        given(py, owned(self.0.work(py, move |solver| solver.jacobian_product(&inputs, &direction))?))
     }
 
     fn hessian_product<'py>(
@@ -94,33 +106,32 @@ impl Solver {
         direction: Named,
     ) -> PyResult<(f32, Bound<'py, PyDict>)> {
         let (inputs, targets, direction) = (all_taken(inputs)?, all_taken(targets)?, all_taken(direction)?);
-        let product =
-            self.0.work(py, move |own| own.solver.hessian_product(&inputs, &targets, &direction))?;
+        let product = self.0.work(py, move |solver| solver.hessian_product(&inputs, &targets, &direction))?;
         Ok((product.loss(), given(py, product)?))
     }
 
     fn check(&self, py: Python, inputs: Named, targets: Named, direction: Option<Named>) -> PyResult<String> {
         let (inputs, targets, direction) =
             (all_taken(inputs)?, all_taken(targets)?, direction.map(all_taken).transpose()?);
-        self.0.work(py, move |own| {
+        self.0.work(py, move |solver| {
             Ok(json(&match direction {
-                Some(direction) => own.solver.check_products(&inputs, &targets, &direction)?,
-                None => own.solver.check_named(&inputs, &targets)?,
+                Some(direction) => solver.check_products(&inputs, &targets, &direction)?,
+                None => solver.check_named(&inputs, &targets)?,
             }))
         })
     }
 
     fn repeat(&self, py: Python) -> PyResult<f32> {
-        self.0.work(py, |own| own.solver.repeat())
+        self.0.work(py, |solver| solver.repeat())
     }
 
     fn statistics(&self, py: Python) -> PyResult<String> {
-        self.0.work(py, |own| Ok(json(&own.solver.statistics())))
+        self.0.work(py, |solver| Ok(json(&solver.statistics())))
     }
 
     /// Sends the parameters whose bits differ from those on the device, and returns how many those were.
     fn set_parameters(&self, py: Python, parameters: Named) -> PyResult<usize> {
-        let held = self.0.work(py, |own| Ok(own.on_device.clone()))?;
+        let held = self.0.work(py, |solver| Ok(parameters_of(solver)))?;
         let pairs = Vec::from_iter(parameters.iter().map(|(name, array)| {
             held.get(name)
                 .filter(|held| held.shape() == array.shape())
@@ -135,8 +146,9 @@ impl Solver {
         let changed = parameters.iter().zip(are_held).filter(|(_, is_held)| !is_held);
         let changed = changed
             .map(|((name, array), _)| Ok((name.clone(), taken(array)?)))
-            .collect::<PyResult<Sent>>()?;
-        self.0.work(py, move |own| own.send(&changed).map(|()| changed.len()))
+            .collect::<PyResult<Parameters>>()?;
+        let count = changed.len();
+        self.0.work(py, move |solver| send(solver, changed).map(|()| count))
     }
 
     fn forward<'py>(
@@ -147,17 +159,12 @@ impl Solver {
     ) -> PyResult<(Bound<'py, PyDict>, Tape)> {
         let inputs = all_taken(inputs)?;
         let ((outputs, tape), held) =
-            self.0.work(py, move |own| Ok((own.solver.forward_at(&inputs, step)?, own.on_device.clone())))?;
+            self.0.work(py, move |solver| Ok((solver.forward_at(&inputs, step)?, parameters_of(solver))))?;
         Ok((given(py, owned(outputs))?, Tape(tape, held)))
     }
 
     fn backward<'py>(&self, py: Python<'py>, tape: &Tape, seeds: Named) -> PyResult<Bound<'py, PyDict>> {
-        let (tape, parameters, seeds) = (tape.0.clone(), tape.1.clone(), all_taken(seeds)?);
-        let gradients = self.0.work(py, move |own| {
-            own.send(&parameters)?;
-            own.solver.backward(&tape, &seeds)
-        });
-        given(py, gradients?)
+        given(py, self.with_tape(py, tape, seeds, |solver, tape, seeds| solver.backward(tape, seeds))?)
     }
 
     fn backward_along<'py>(
@@ -167,11 +174,9 @@ impl Solver {
         seeds: Named,
         directions: Vec<Named>,
     ) -> PyResult<(Bound<'py, PyDict>, Bound<'py, PyDict>)> {
-        let (tape, parameters, seeds) = (tape.0.clone(), tape.1.clone(), all_taken(seeds)?);
         let directions = directions.into_iter().map(all_taken).collect::<PyResult<Vec<_>>>()?;
-        let (tangents, gradients) = self.0.work(py, move |own| {
-            own.send(&parameters)?;
-            own.solver.backward_along(&tape, &seeds, &directions)
+        let (tangents, gradients) = self.with_tape(py, tape, seeds, move |solver, tape, seeds| {
+            solver.backward_along(tape, seeds, &directions)
         })?;
         Ok((given(py, owned(tangents))?, given(py, gradients)?))
     }
@@ -186,11 +191,8 @@ impl Predictor {
     fn new(py: Python, device: &Device, model: &Model, options: String) -> PyResult<Self> {
         let (device, model) = (device.0.clone(), model.0.clone());
         work(py, move || {
-            Ok(Self(Shared::new(nilgrad::Predictor::with_options(
-                &device,
-                &model,
-                &settings::options(&options)?,
-            )?)))
+            let options = Keywords::new(&options)?.inference()?;
+            Ok(Self(Shared::new(nilgrad::Predictor::with_options(&device, &model, &options)?)))
         })
     }
 
@@ -218,7 +220,8 @@ pub fn audit(
     let (device, model, inputs, targets) =
         (device.0.clone(), model.0.clone(), all_taken(inputs)?, all_taken(targets)?);
     work(py, move || {
-        let audit = Audit::new_named(&device, &model, &settings::options(&options)?, &inputs, &targets)?;
+        let audit =
+            Audit::new_named(&device, &model, &Keywords::new(&options)?.options()?, &inputs, &targets)?;
         let model = model.bound_to(&inputs)?;
         let run = [format!("Device: {}", device.info()), format!("Loss: {:?}", audit.loss)];
         Ok((json(&audit), AuditPage::new(&audit, &model, None).html("a model", &run)))

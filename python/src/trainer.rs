@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
+use nilgrad::Keywords;
 use pyo3::prelude::*;
 
 use crate::arrays::{Named, all_taken};
 use crate::model::{Device, Model};
-use crate::settings;
 use crate::work::{Shared, json, work};
 
 #[pyclass(frozen)]
@@ -15,10 +15,10 @@ pub struct Trainer(Shared<nilgrad::Trainer>);
 #[pymethods]
 impl Trainer {
     #[new]
-    fn new(py: Python, device: &Device, model: &Model, options: String, training: String) -> PyResult<Self> {
+    fn new(py: Python, device: &Device, model: &Model, settings: String) -> PyResult<Self> {
         let (device, model) = (device.0.clone(), model.0.clone());
         work(py, move || {
-            let (options, training) = (settings::options(&options)?, settings::training(&training)?);
+            let (options, training) = Keywords::new(&settings)?.options_and_training()?;
             Ok(Self(Shared::new(nilgrad::Trainer::new(&device, &model, &options, &training)?)))
         })
     }
@@ -26,6 +26,11 @@ impl Trainer {
     fn step(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
         let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
         self.0.work(py, move |trainer| trainer.step_named(&inputs, &targets))
+    }
+
+    fn accumulate(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
+        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
+        self.0.work(py, move |trainer| trainer.accumulate(inputs, targets))
     }
 
     fn load_data(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {

@@ -1,20 +1,31 @@
 //! One interface to a program on either device, sized to fit that device.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use rayon::prelude::*;
 
 use crate::backend::device::Device;
 use crate::backend::gpu::{Gpu, Player};
+use crate::backend::held::HeldWeights;
 use crate::backend::plan::Plan;
 use crate::backend::sizing::{Constraints, agenda, elements_on_cpu, plan};
-use crate::backend::store::{OnCpu, Store};
+use crate::backend::store::{NamedSlots, OnCpu, Store};
 use crate::base::{Array, Result, room};
-use crate::program::{Location, Program, Rows, SlotId};
+use crate::program::{Location, Program, Rows, SlotId, StageMap, Stages};
 
-pub(crate) enum Executable {
+/// The CPU path copies fewer elements than this on one thread.
+const SMALL_COPY: usize = 1 << 16;
+
+pub(crate) struct Executable {
+    backend: Backend,
+    pub stages: StageMap,
+    weights: HeldWeights,
+    /// The slots of those, and the count of their [changes](HeldWeights::changes) that it has followed.
+    held: NamedSlots,
+    followed: Option<u64>,
+}
+
+enum Backend {
     Cpu(Box<OnCpu>),
     Gpu(Box<Player>),
 }
@@ -24,14 +35,20 @@ impl Executable {
     pub fn new(store: &Store, program: &Program, rows: usize, constraints: Constraints) -> Result<Self> {
         store.device.require(constraints.precision)?;
         let Some(gpu) = &store.device.gpu else {
-            return Ok(Self::Cpu(Box::new(store.bind_on_cpu(program, agenda(program, rows, constraints)?)?)));
+            let cpu = store.bind_on_cpu(program, agenda(program, rows, constraints)?)?;
+            return Ok(Self::on(Backend::Cpu(Box::new(cpu)), store, program));
         };
         Self::playing(store, gpu, program, plan(program, rows, constraints, gpu.target(), &gpu.choices)?)
     }
 
     /// Like [`Executable::new`], with a plan of the caller's choice.
     pub fn playing(store: &Store, gpu: &Gpu, program: &Program, plan: Plan) -> Result<Self> {
-        Ok(Self::Gpu(Box::new(store.bind_on_gpu(gpu, program, plan)?)))
+        Ok(Self::on(Backend::Gpu(Box::new(store.bind_on_gpu(gpu, program, plan)?)), store, program))
+    }
+
+    fn on(backend: Backend, store: &Store, program: &Program) -> Self {
+        let (held, _) = store.slots_of(program);
+        Self { backend, stages: program.stages.clone(), weights: store.weights.clone(), held, followed: None }
     }
 
     /// The rows that [`Executable::new`] would make room for.
@@ -54,7 +71,7 @@ impl Executable {
         rows: usize,
         constraints: Constraints,
     ) -> Option<usize> {
-        let unlimited = Constraints { memory_limit: Some(usize::MAX - 3), ..constraints };
+        let unlimited = constraints.with_any_memory();
         let (capacity, elements) = match &device.gpu {
             Some(gpu) => {
                 let plan = plan(program, rows, unlimited, gpu.target(), &gpu.choices).ok()?;
@@ -70,110 +87,167 @@ impl Executable {
 
     /// The most rows in one run.
     pub fn capacity(&self) -> usize {
-        match self {
-            Self::Cpu(cpu) => cpu.capacity,
-            Self::Gpu(player) => player.plan.target.capacity,
+        match &self.backend {
+            Backend::Cpu(cpu) => cpu.capacity,
+            Backend::Gpu(player) => player.plan.target.capacity,
         }
     }
 
     pub fn bytes(&self) -> usize {
-        match self {
-            Self::Cpu(cpu) => cpu.bytes,
-            Self::Gpu(player) => player.bytes(),
+        match &self.backend {
+            Backend::Cpu(cpu) => cpu.bytes,
+            Backend::Gpu(player) => player.bytes(),
         }
     }
 
-    /// The kernels that these phases dispatch; none on the CPU.
-    pub fn dispatches(&self, phases: Range<usize>) -> usize {
-        match self {
-            Self::Cpu(_) => 0,
-            Self::Gpu(player) => player.plan.dispatches(phases),
+    /// `None` on the CPU path.
+    pub fn player(&self) -> Option<&Player> {
+        if let Backend::Gpu(player) = &self.backend { Some(player) } else { None }
+    }
+
+    pub fn player_mut(&mut self) -> Option<&mut Player> {
+        if let Backend::Gpu(player) = &mut self.backend { Some(player) } else { None }
+    }
+
+    /// The kernels that these stages dispatch; none on the CPU.
+    pub fn dispatches(&self, stages: Stages) -> usize {
+        self.player().map_or(0, |player| player.plan.dispatches(self.stages.phases(stages)))
+    }
+
+    /// Binds the held weights anew, if any has been replaced.
+    pub fn follow_weights(&mut self) -> Result<()> {
+        let changes = Some(self.weights.changes());
+        if self.followed == changes {
+            return Ok(());
         }
+        let Self { backend, weights, held, .. } = self;
+        match backend {
+            Backend::Cpu(on_cpu) => {
+                held.iter().for_each(|(&slot, name)| on_cpu.cpu.lend(slot, weights.on_host(name)));
+            }
+            Backend::Gpu(player) => {
+                let buffers = held.iter().map(|(&slot, name)| Ok((slot, weights.on_gpu(&player.gpu, name)?)));
+                player.rebind(buffers.collect::<Result<_>>()?)?;
+            }
+        }
+        self.followed = changes;
+        Ok(())
+    }
+
+    /// Makes sure that writing to a slot on a GPU changes no weights that others read.
+    pub fn make_private(&mut self, slot: SlotId) -> Result<()> {
+        self.held.get(&slot).map_or(Ok(()), |name| self.weights.make_private(name))?;
+        self.follow_weights()
+    }
+
+    /// Replaces the held weight of this name, which lies at `location`.
+    pub fn set_weight(&mut self, name: &str, location: Location, values: Array) -> Result<()> {
+        if self.player().is_some() {
+            self.make_private(location.slot)?;
+            self.set_all([(location, values.values())])?;
+        }
+        self.weights.remember(name, values);
+        Ok(())
     }
 
     pub fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
-        match self {
-            Self::Cpu(cpu) => cpu.with(|cpu| cpu.write(location, values)),
-            Self::Gpu(player) => player.write(location, values)?,
+        match &mut self.backend {
+            Backend::Cpu(cpu) => cpu.with(|cpu| cpu.write(location, values)),
+            Backend::Gpu(player) => player.write(location, values)?,
         }
         Ok(())
     }
 
     /// Like [`write`](Self::write), but it does not overtake what an app has recorded and not yet submitted.
     pub fn set(&mut self, location: Location, values: &[f32]) -> Result<()> {
-        if let Self::Gpu(player) = self { player.set(location, values) } else { self.write(location, values) }
+        match self.player_mut() {
+            Some(player) => player.set(location, values),
+            None => self.write(location, values),
+        }
     }
 
     /// [Sets](Self::set) several places, so that an app's own shaders see them as soon as that order allows.
     pub fn set_all(&mut self, places: impl IntoIterator<Item = (Location, impl AsRef<[f32]>)>) -> Result<()> {
         places.into_iter().try_for_each(|(location, values)| self.set(location, values.as_ref()))?;
-        if let Self::Gpu(player) = self { player.settle() } else { Ok(()) }
-    }
-
-    pub fn write_all(&mut self, slots: Vec<(Location, impl AsRef<[f32]>)>) -> Result<()> {
-        slots.into_iter().try_for_each(|(location, values)| self.write(location, values.as_ref()))
+        self.player_mut().map_or(Ok(()), Player::settle)
     }
 
     pub async fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
-        let keep = |values: Cow<[f32]>| match values {
-            Cow::Borrowed(lent) => room::copied(lent),
-            Cow::Owned(values) => Ok(values),
-        };
-        self.read_with(location, len, keep).await?
+        Ok(self.read_all(&[(location, len)]).await?.swap_remove(0))
     }
 
     /// Hands the values to `take`. The CPU path lends them, and makes no copy.
-    pub async fn read_with<T>(
+    pub async fn read_with(
         &mut self,
         location: Location,
         len: usize,
-        take: impl FnOnce(Cow<[f32]>) -> T,
-    ) -> Result<T> {
-        Ok(match self {
-            Self::Cpu(cpu) => cpu.with(|cpu| take(cpu.read(location, len).into())),
-            Self::Gpu(player) => take(player.read(location, len).await?.into()),
-        })
+        take: impl FnOnce(&[f32]),
+    ) -> Result<()> {
+        self.follow_weights()?;
+        match &mut self.backend {
+            Backend::Cpu(cpu) => cpu.with(|cpu| take(cpu.read(location, len))),
+            Backend::Gpu(player) => take(&player.read(location, len).await?),
+        }
+        Ok(())
     }
 
-    /// Reads arrays of these shapes. Each read waits for a GPU, so there a slot is read just once.
-    pub async fn read_arrays(&mut self, places: &[(Location, Vec<usize>)]) -> Result<Vec<Array>> {
-        let len = |shape: &[usize]| shape.iter().product::<usize>();
-        let player = match self {
-            Self::Gpu(player) => player,
-            Self::Cpu(cpu) => {
-                return cpu.with(|cpu| {
-                    let copy = |(at, shape): &(Location, Vec<usize>)| {
-                        Array::new(&shape[..], room::copied(cpu.read(*at, len(shape)))?)
-                    };
-                    places.par_iter().map(copy).collect()
-                });
-            }
-        };
-        let (mut ends, mut slots) = (BTreeMap::<SlotId, usize>::new(), BTreeMap::new());
-        for (Location { slot, offset }, shape) in places {
-            ends.insert(*slot, ends.get(slot).copied().unwrap_or(0).max(offset + len(shape)));
+    /// Reads so many elements at each place.
+    pub async fn read_all(&mut self, places: &[(Location, usize)]) -> Result<Vec<Vec<f32>>> {
+        self.follow_weights()?;
+        match &mut self.backend {
+            Backend::Gpu(player) => read_by_slot(player, places).await,
+            Backend::Cpu(cpu) => cpu.with(|cpu| {
+                let copy = |&(location, len): &(Location, usize)| room::copied(cpu.read(location, len));
+                match places.iter().map(|(_, len)| len).sum::<usize>() < SMALL_COPY {
+                    true => places.iter().map(copy).collect(),
+                    false => places.par_iter().map(copy).collect(),
+                }
+            }),
         }
-        for (slot, end) in ends {
-            slots.insert(slot, player.read(Location::start(slot), end).await?);
-        }
-        places
-            .iter()
-            .map(|(at, shape)| {
-                Array::new(&shape[..], room::copied(&slots[&at.slot][at.offset..][..len(shape)])?)
-            })
-            .collect()
+    }
+
+    /// Reads arrays of these shapes.
+    pub async fn read_arrays(&mut self, places: &[(Location, &[usize])]) -> Result<Vec<Array>> {
+        let lens = Vec::from_iter(places.iter().map(|(location, shape)| (*location, shape.iter().product())));
+        let values = self.read_all(&lens).await?;
+        places.iter().zip(values).map(|(&(_, shape), values)| Array::new(shape, values)).collect()
     }
 
     /// Starts the work queued so far.
     pub fn submit(&mut self) -> Result<()> {
-        if let Self::Gpu(player) = self { player.submit() } else { Ok(()) }
+        self.player_mut().map_or(Ok(()), Player::submit)
     }
 
-    pub fn run(&mut self, phases: Range<usize>, rows: Rows) -> Result<()> {
-        match self {
-            Self::Cpu(cpu) => cpu.with(|cpu| cpu.run(phases, rows)),
-            Self::Gpu(player) => player.run(phases, rows)?,
+    /// Queues some stages on the rows that the slots hold.
+    pub fn queue(&mut self, stages: Stages, rows: Rows) -> Result<()> {
+        self.follow_weights()?;
+        let phases = self.stages.phases(stages);
+        match &mut self.backend {
+            Backend::Cpu(cpu) => cpu.with(|cpu| cpu.run(phases, rows)),
+            Backend::Gpu(player) => player.run(phases, rows)?,
         }
         Ok(())
     }
+}
+
+/// Each read waits for the GPU, so a slot is read just once.
+async fn read_by_slot(player: &mut Player, places: &[(Location, usize)]) -> Result<Vec<Vec<f32>>> {
+    let mut by_slot = BTreeMap::<SlotId, Vec<usize>>::new();
+    for (number, (location, _)) in places.iter().enumerate() {
+        by_slot.entry(location.slot).or_default().push(number);
+    }
+    let mut all = vec![Vec::new(); places.len()];
+    for (slot, numbers) in by_slot {
+        if let [only] = numbers[..] {
+            all[only] = player.read(places[only].0, places[only].1).await?;
+            continue;
+        }
+        let range = |number: usize| places[number].0.offset..places[number].0.offset + places[number].1;
+        let end = numbers.iter().map(|&number| range(number).end).max().unwrap_or(0);
+        let values = player.read(Location::start(slot), end).await?;
+        for number in numbers {
+            all[number] = room::copied(&values[range(number)])?;
+        }
+    }
+    Ok(all)
 }

@@ -4,6 +4,7 @@ pub(crate) mod cpu;
 pub(crate) mod device;
 pub(crate) mod executable;
 pub(crate) mod gpu;
+pub(crate) mod held;
 mod memory;
 mod names;
 mod pitch;

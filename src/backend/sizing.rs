@@ -22,6 +22,18 @@ pub(crate) struct Constraints {
     pub memory_limit: Option<usize>,
 }
 
+impl Default for Constraints {
+    fn default() -> Self {
+        Self { kernels_for: None, fusion: true, precision: Precision::F32, memory_limit: None }
+    }
+}
+
+impl Constraints {
+    pub fn with_any_memory(self) -> Self {
+        Self { memory_limit: Some(usize::MAX - 3), ..self }
+    }
+}
+
 /// Plans for `rows` rows, or for as many as the bindings and the memory limit allow.
 pub(crate) fn plan(
     program: &Program,

@@ -1,7 +1,8 @@
-//! State apart from code: one copy of the weights and of the optimizer's state on a device.
+//! State apart from code: what outlives a program on a device.
 //!
-//! A program names the slots that it shares. The first program to name one makes and fills it, and
-//! any later one is bound to it as it then stands.
+//! A program names the slots that it shares. Some are [held weights](HeldWeights). The others, such as trained weights
+//! and an optimizer's state, are made and filled by the first program to name them, and any later one is bound to
+//! them as they then stand.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::backend::cpu::{Agenda, Aligned, Cpu};
 use crate::backend::device::Device;
 use crate::backend::gpu::{DeferredWrites, Gpu, Player};
+use crate::backend::held::HeldWeights;
 use crate::backend::plan::Plan;
 use crate::base::{Error, Result};
 use crate::program::{Program, SlotId};
@@ -17,7 +19,9 @@ use crate::program::{Program, SlotId};
 #[derive(Clone)]
 pub(crate) struct Store {
     pub device: Device,
+    pub weights: HeldWeights,
     shelves: Arc<Mutex<Shelves>>,
+    deferred: Arc<Mutex<DeferredWrites>>,
 }
 
 #[derive(Default)]
@@ -25,77 +29,100 @@ struct Shelves {
     lens: HashMap<String, usize>,
     on_gpu: HashMap<String, wgpu::Buffer>,
     on_cpu: HashMap<String, Aligned>,
-    deferred: Arc<Mutex<DeferredWrites>>,
 }
 
+/// Some of a program's shared slots, with their names.
+pub(super) type NamedSlots = BTreeMap<SlotId, String>;
+
 impl Shelves {
-    /// The slots of `program` that the store holds already, with their names.
-    fn held<'a>(&self, program: &'a Program) -> Result<BTreeMap<SlotId, &'a str>> {
-        let mut held = BTreeMap::new();
-        for (&slot, name) in &program.shared {
-            let (Some(&stored), needed) = (self.lens.get(name), program.slots[slot].len) else { continue };
+    /// Those of these slots that an earlier program has filled.
+    fn filled(&self, program: &Program, slots: &NamedSlots) -> Result<NamedSlots> {
+        let mut filled = NamedSlots::new();
+        for (&slot, name) in slots {
+            let Some(&stored) = self.lens.get(name) else { continue };
+            let needed = program.slots[slot].len;
             if stored != needed {
                 return Err(Error::Model(format!(
                     "the device holds {stored} numbers as {name}, not {needed}"
                 )));
             }
-            held.insert(slot, name.as_str());
+            filled.insert(slot, name.clone());
         }
-        Ok(held)
+        Ok(filled)
     }
 }
 
 impl Store {
     pub fn new(device: &Device) -> Self {
-        Self { device: device.clone(), shelves: Arc::default() }
+        let weights = HeldWeights::new(device.gpu.clone());
+        Self { device: device.clone(), weights, shelves: Arc::default(), deferred: Arc::default() }
+    }
+
+    /// One with the same held weights, and nothing else in common.
+    pub fn with_same_weights(&self) -> Self {
+        Self { shelves: Arc::default(), ..self.clone() }
     }
 
     fn shelves(&self) -> MutexGuard<'_, Shelves> {
         self.shelves.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// A program's slots of held weights, and its other shared ones.
+    pub(super) fn slots_of(&self, program: &Program) -> (NamedSlots, NamedSlots) {
+        program.shared.clone().into_iter().partition(|(_, name)| self.weights.has_slot(name))
+    }
+
     pub(super) fn bind_on_gpu(&self, gpu: &Gpu, program: &Program, plan: Plan) -> Result<Player> {
+        let (held, state) = self.slots_of(program);
         let mut shelves = self.shelves();
-        let held =
-            shelves.held(program)?.into_iter().map(|(slot, name)| (slot, shelves.on_gpu[name].clone()));
-        let player = Player::new(gpu, plan, &program.contents, &held.collect(), shelves.deferred.clone())?;
-        for (&slot, name) in &program.shared {
+        let filled = shelves.filled(program, &state)?;
+        let mut buffers =
+            HashMap::from_iter(filled.iter().map(|(&slot, name)| (slot, shelves.on_gpu[name].clone())));
+        for (slot, name) in held {
+            buffers.insert(slot, self.weights.on_gpu(gpu, &name)?);
+        }
+        let player = Player::new(gpu, plan, &program.contents, &buffers, self.deferred.clone())?;
+        for (slot, name) in state {
             shelves.lens.insert(name.clone(), program.slots[slot].len);
-            shelves.on_gpu.insert(name.clone(), player.buffers[slot].clone());
+            shelves.on_gpu.insert(name, player.buffers[slot].clone());
         }
         Ok(player)
     }
 
     pub(super) fn bind_on_cpu(&self, program: &Program, agenda: Agenda) -> Result<OnCpu> {
+        let (held, state) = self.slots_of(program);
         let mut shelves = self.shelves();
-        let held = shelves.held(program)?;
-        let mut own = program.clone();
-        held.keys().for_each(|&slot| own.slots[slot].len = 0);
-        own.contents.retain(|(location, _)| !held.contains_key(&location.slot));
-        let (capacity, mut cpu) = (agenda.capacity, Cpu::new(&own, agenda)?);
-        let bytes = cpu.bytes() + held.keys().map(|&slot| 4 * program.slots[slot].len).sum::<usize>();
-        for (&slot, name) in program.shared.iter().filter(|(slot, _)| !held.contains_key(slot)) {
+        let filled = shelves.filled(program, &state)?;
+        let elsewhere = || held.keys().chain(filled.keys());
+        let mut rest = program.clone();
+        elsewhere().for_each(|&slot| rest.slots[slot].len = 0);
+        rest.contents.retain(|(location, _)| !filled.contains_key(&location.slot));
+
+        let capacity = agenda.capacity;
+        let mut cpu = Cpu::new(&rest, agenda)?;
+        let bytes = cpu.bytes() + elsewhere().map(|&slot| 4 * program.slots[slot].len).sum::<usize>();
+        for (&slot, name) in state.iter().filter(|(slot, _)| !filled.contains_key(slot)) {
             shelves.lens.insert(name.clone(), program.slots[slot].len);
             shelves.on_cpu.insert(name.clone(), std::mem::take(cpu.slot_mut(slot)));
         }
-        Ok(OnCpu { cpu, capacity, bytes, store: self.clone(), shared: own.shared })
+        Ok(OnCpu { cpu, capacity, bytes, store: self.clone(), state })
     }
 }
 
 /// A program on the CPU path, which borrows its shared slots from the store while it works.
-pub(crate) struct OnCpu {
-    cpu: Cpu,
+pub(super) struct OnCpu {
+    pub cpu: Cpu,
     pub capacity: usize,
     pub bytes: usize,
     store: Store,
-    shared: BTreeMap<SlotId, String>,
+    state: NamedSlots,
 }
 
 impl OnCpu {
-    pub(super) fn with<T>(&mut self, work: impl FnOnce(&mut Cpu) -> T) -> T {
+    pub fn with<T>(&mut self, work: impl FnOnce(&mut Cpu) -> T) -> T {
         let mut shelves = self.store.shelves();
         let mut exchange = |cpu: &mut Cpu| {
-            for (&slot, name) in &self.shared {
+            for (&slot, name) in &self.state {
                 let shelf = shelves.on_cpu.get_mut(name).expect("binding has filled the shelf");
                 std::mem::swap(cpu.slot_mut(slot), shelf);
             }

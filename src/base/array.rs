@@ -1,6 +1,10 @@
 //! Arrays on the host.
 
+use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
+
+use prost::bytes::Bytes;
 
 use super::shape::{element_count, place_of};
 use crate::base::{Error, Result, room};
@@ -11,7 +15,44 @@ use crate::base::{Error, Result, room};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array {
     shape: Vec<usize>,
-    values: Arc<Vec<f32>>,
+    values: Storage,
+}
+
+#[derive(Clone)]
+enum Storage {
+    List(Arc<Vec<f32>>),
+    /// A view of bytes that something else has too, such as a tensor of a model's file. They are aligned for `f32`.
+    Bytes(Bytes),
+}
+
+impl Deref for Storage {
+    type Target = [f32];
+
+    #[inline]
+    fn deref(&self) -> &[f32] {
+        match self {
+            Self::List(values) => values,
+            Self::Bytes(bytes) => bytemuck::cast_slice(bytes),
+        }
+    }
+}
+
+impl AsRef<[u8]> for Storage {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
+    }
+}
+
+impl PartialEq for Storage {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        (**self).fmt(f)
+    }
 }
 
 impl Array {
@@ -21,13 +62,13 @@ impl Array {
         if element_count(&shape) != Some(values.len()) {
             return Err(Error::Data(format!("{} values do not fill the shape {shape:?}", values.len())));
         }
-        Ok(Self { shape, values: Arc::new(values) })
+        Ok(Self { shape, values: Storage::List(Arc::new(values)) })
     }
 
     /// An array whose element number `i`, in row-major order, is `value(i)`.
     pub fn from_fn(shape: impl Into<Vec<usize>>, value: impl FnMut(usize) -> f32) -> Self {
         let shape = shape.into();
-        let values = Arc::new((0..shape.iter().product()).map(value).collect());
+        let values = Storage::List(Arc::new((0..shape.iter().product()).map(value).collect()));
         Self { shape, values }
     }
 
@@ -39,19 +80,40 @@ impl Array {
         Self::new(shape, values)
     }
 
+    /// A view of an array's little-endian bytes; `None` unless they are aligned and fill the shape.
+    pub(crate) fn viewing(shape: &[usize], bytes: &Bytes) -> Option<Self> {
+        let len = bytemuck::try_cast_slice::<u8, f32>(bytes).ok()?.len();
+        (element_count(shape) == Some(len))
+            .then(|| Self { shape: shape.to_vec(), values: Storage::Bytes(bytes.clone()) })
+    }
+
+    /// Whether the two are clones of one array.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.shape == other.shape && std::ptr::eq(self.values(), other.values())
+    }
+
+    /// The values' bytes, with no copy.
+    pub(crate) fn bytes(&self) -> Bytes {
+        Bytes::from_owner(self.values.clone())
+    }
+
     /// The length of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
     /// The elements, in row-major order.
+    #[inline]
     pub fn values(&self) -> &[f32] {
         &self.values
     }
 
     /// The same, with no copy unless a clone shares them.
     pub fn into_values(self) -> Vec<f32> {
-        Arc::unwrap_or_clone(self.values)
+        match self.values {
+            Storage::List(values) => Arc::unwrap_or_clone(values),
+            view => view.to_vec(),
+        }
     }
 
     /// The length of the first axis; 1 for a scalar.

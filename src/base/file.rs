@@ -5,6 +5,8 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{PoisonError, RwLock};
 
+use same_file::Handle;
+
 use crate::base::{Error, Result, drafts, room};
 
 /// Shared by the writes whose temporary files exist.
@@ -76,24 +78,11 @@ pub(crate) fn open_stream(path: &Path) -> io::Result<Option<File>> {
 }
 
 /// Standard output or error, if it goes to `path`. A second handle would have a position of its own, and overwrite.
-#[cfg(unix)]
 fn own_stream(path: &Path) -> Option<File> {
-    use std::os::fd::AsFd;
-    use std::os::unix::fs::MetadataExt;
-
-    let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
-    let wanted = path.metadata().map(identity).ok()?;
-    let streams = [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
-    streams
-        .into_iter()
-        .flatten()
-        .map(File::from)
-        .find(|stream| stream.metadata().map(identity).ok() == Some(wanted))
-}
-
-#[cfg(not(unix))]
-fn own_stream(_: &Path) -> Option<File> {
-    None
+    // Opening a pipe to compare it would wait for its other end. Nor has a pipe a position.
+    let file = Handle::from_path(Some(path).filter(|path| path.is_file())?).ok()?;
+    let stream = [Handle::stdout(), Handle::stderr()].into_iter().flatten().find(|stream| *stream == file)?;
+    stream.as_file().try_clone().ok()
 }
 
 /// Reads a file, unless it is larger than the `limit` for one that starts as it does.

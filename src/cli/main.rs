@@ -5,6 +5,7 @@ mod data;
 mod device;
 mod digits;
 mod interrupt;
+mod launch;
 mod lock;
 mod memory;
 mod model;
@@ -65,7 +66,7 @@ fn main() -> ExitCode {
         })
     };
     let trains = matches!(command, Command::Train(_));
-    match interrupt::guard(json, || if trains { processes::together(json, run) } else { run() }) {
+    match interrupt::guard(json, || if trains { launch::together(json, run) } else { run() }) {
         // A launcher ends all processes once one has failed, so the first needs a moment to say why.
         outcome if !processes::leads() => outcome.map_or_else(
             |_| {

@@ -36,7 +36,7 @@ pub(crate) struct Schema {
     /// Whether the names of the `classes` are the whole numbers that the labels had.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub numbered: bool,
-    /// By which tables and images become this model's inputs. They are the entry's version.
+    /// By which tables and images become this model's inputs.
     #[serde(skip)]
     pub rules: Rules,
     /// For a model that is still to be built: the longest side that images should get.
@@ -59,9 +59,9 @@ impl Schema {
     pub(crate) fn of(model: &Model) -> Result<Self> {
         let (summary, is_open) = (model.summary(), model.input_is_open());
         let read = |text| {
-            let (mut schema, version): (Self, _) = versioned::read(text, Rules::default() as u64)?;
+            let (mut schema, rules): (Self, _) = versioned::read(text)?;
             // An entry that needed nothing of version 2 was written as version 1.
-            schema.rules = Rules::of_version(version).max(Rules::Two);
+            schema.rules = rules.max(Rules::Two);
             if schema.output.as_ref().is_some_and(|name| *name != summary.output.name) {
                 schema = schema.of_inputs();
             }
@@ -99,9 +99,7 @@ impl Schema {
 
     pub(crate) fn store_in(&self, model: &mut Model) -> Result<()> {
         let output = model.has_several_outputs().then(|| model.summary().output.name);
-        let is_bare = self.rules.are_earlier() && self.features.is_none() && !self.numbered;
-        let version = if is_bare { Rules::One } else { self.rules.max(Rules::Two) } as u64;
-        model.set_metadata(KEY, versioned::write(&Self { output, ..self.clone() }, version)?);
+        model.set_metadata(KEY, versioned::write(&Self { output, ..self.clone() }, self.rules)?);
         Ok(())
     }
 
@@ -136,6 +134,10 @@ mod tests {
 
     const VERSION_1: &str = r#"{"version":1,"loss":"cross-entropy","columns":["mass","legs"],"targets":["kind"],"classes":["bird","cat","dog"]}"#;
 
+    fn saved_again(entry: &str) -> String {
+        format!(r#"{{"version":3,"rules":2,{}"#, entry.split_once(',').unwrap().1)
+    }
+
     fn model_with(entry: &str) -> Model {
         let mut b = crate::model::builder::Builder::new(0);
         let x = b.input("x", &[2]);
@@ -146,35 +148,35 @@ mod tests {
     }
 
     #[test]
-    fn version_1_is_read_and_written() {
+    fn version_1_is_read_and_saved_with_its_rules() {
         let schema = Schema::of(&model_with(VERSION_1)).unwrap();
         assert_eq!(schema.loss(), Some(Loss::CrossEntropy));
         assert_eq!(schema.columns.as_ref().unwrap(), &["mass", "legs"]);
         assert_eq!(schema.classes.as_ref().unwrap(), &["bird", "cat", "dog"]);
         let mut model = model_with("");
         schema.store_in(&mut model).unwrap();
-        assert_eq!(model.metadata(KEY), Some(VERSION_1));
+        assert_eq!(model.metadata(KEY), Some(&*saved_again(VERSION_1)));
     }
 
     #[test]
-    fn version_1_with_images_is_read_and_written() {
+    fn version_1_with_images_is_read_and_saved_with_its_rules() {
         let entry =
             VERSION_1.replace('}', r#","images":{"fit":"stretch","mean":[0.5],"std":[0.25,0.5,1.0]}}"#);
         let schema = Schema::of(&model_with(&entry)).unwrap();
         assert_eq!(schema.images.as_ref().unwrap().std, [0.25, 0.5, 1.0]);
         let mut model = model_with("");
         schema.store_in(&mut model).unwrap();
-        assert_eq!(model.metadata(KEY), Some(&*entry));
+        assert_eq!(model.metadata(KEY), Some(&*saved_again(&entry)));
     }
 
     #[test]
-    fn version_2_is_read_and_written() {
+    fn version_2_is_read_and_saved_with_its_rules() {
         let entry = r#"{"version":2,"loss":"cross-entropy","columns":["mass","coat"],"targets":["kind"],"classes":["-1","1","7"],"features":[{"kind":"number","fill":2.5},{"kind":"category","names":["fur"],"fill":"fur"}],"numbered":true}"#;
         let schema = Schema::of(&model_with(entry)).unwrap();
         assert_eq!(schema.input_names().unwrap(), ["mass", "coat=fur"]);
         let mut model = model_with("");
         schema.store_in(&mut model).unwrap();
-        assert_eq!(model.metadata(KEY), Some(entry));
+        assert_eq!(model.metadata(KEY), Some(&*saved_again(entry)));
     }
 
     #[test]

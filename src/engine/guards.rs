@@ -13,7 +13,7 @@ use crate::backend::store::Store;
 use crate::base::shape::place_of;
 use crate::base::text::quoted;
 use crate::base::{Array, Error, Result};
-use crate::engine::predictor::Inference;
+use crate::engine::inference::Inference;
 use crate::graph::{Bounds, Graph, Node, NodeId, Op, Output};
 
 /// A program whose outputs are what some of a graph's guards see.
@@ -32,13 +32,7 @@ impl Guards {
         for (id, node) in graph.nodes.iter().enumerate() {
             is_late[id] |= node.learns || node.operands.iter().any(|&operand| is_late[operand]);
         }
-        let constraints = Constraints {
-            kernels_for: None,
-            fusion: true,
-            precision: Default::default(),
-            memory_limit: None,
-        };
-        Self::new(graph, |node| !is_late[node], || Store::new(&Device::cpu()), rows, constraints)
+        Self::new(graph, |node| !is_late[node], || Store::new(&Device::cpu()), rows, Constraints::default())
     }
 
     /// All of them, with the weights that `store` holds.
@@ -80,7 +74,8 @@ impl Guards {
         }
         cut.outputs =
             guards.iter().map(|&(node, _)| Output { name: graph.nodes[node].name.clone(), node }).collect();
-        let (inference, executable) = Inference::compile(&store(), &Arc::new(cut), rows, constraints)?;
+        let (inference, executable) =
+            Inference::compile(&store(), &Arc::new(cut), rows, constraints, Default::default())?;
         Ok(Some(Self { graph: graph.clone(), guards, inference, executable }))
     }
 

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use crate::backend::plan::{AdapterClass, Target};
 use crate::backend::sizing;
 use crate::base::Result;
+use crate::engine::key::Key;
 use crate::engine::options::Options;
-use crate::engine::solver::StepProgram;
 use crate::engine::statistics::Statistics;
-use crate::engine::variants::Key;
+use crate::engine::step::StepProgram;
 use crate::graph::NodeId;
 use crate::model::Model;
+use crate::program::Stages;
 
 /// The sweeps and the GPU plan for a model, as a device with wgpu's default limits would run them.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -38,11 +39,9 @@ impl Inspection {
     /// Schedules and plans.
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
         let target = Target::plain(AdapterClass::Discrete);
-        let StepProgram { system, program, .. } = StepProgram::new(
-            options,
-            &Key::usual(&model.in_mode(options.mode)?, options)?,
-            target.binding_limit,
-        )?;
+        let key = Key::usual(&model.in_mode(options.mode)?, options)?;
+        let StepProgram { system, program, .. } =
+            StepProgram::new(&key, options, target.binding_limit, &Default::default())?;
         let program = program.pruned(&[]);
         let rows = system.graph.rows_for(options.batch);
         let plan = sizing::plan(&program, rows, options.constraints(), target, &Default::default())?;
@@ -56,7 +55,7 @@ impl Inspection {
                 &system,
                 &program,
                 plan.target.capacity,
-                plan.dispatches(system.phases()),
+                plan.dispatches(program.stages.phases(Stages::STEP)),
                 4 * plan.elements(),
             ),
             layers: names(&system.b.layers),

@@ -1,20 +1,24 @@
-//! The public types that run: each writes a program, and binds it to a device.
+//! The public types that run. Each writes a program, binds it to a store of weights, and gives the [`runner`] jobs.
 
 pub(crate) mod audit;
 #[cfg(feature = "cache")]
 mod cache;
 pub(crate) mod check;
 mod guards;
+mod inference;
 pub(crate) mod inspection;
+pub(crate) mod key;
+pub(crate) mod keywords;
 pub(crate) mod options;
-pub(crate) mod overflow;
+mod overflow;
 pub(crate) mod predictor;
 mod products;
 pub(crate) mod profile;
 pub(crate) mod recorder;
+pub(crate) mod runner;
 pub(crate) mod solver;
 pub(crate) mod statistics;
-pub(crate) mod sums;
+pub(crate) mod step;
 pub(crate) mod tape;
 pub(crate) mod team;
 pub(crate) mod train;

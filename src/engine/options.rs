@@ -8,10 +8,8 @@ use wildmatch::WildMatch;
 use crate::backend::plan::AdapterClass;
 use crate::backend::sizing::Constraints;
 use crate::base::{Array, Arrays, Error, Result};
-use crate::engine::variants::Key;
 use crate::graph::{Graph, Mode, NodeId};
 use crate::model::Model;
-use crate::program::Writer;
 use crate::program::precision::Precision;
 use crate::system::b::B;
 use crate::system::batch::Batch;
@@ -20,10 +18,9 @@ use crate::system::criterion::Criterion;
 use crate::system::loss::Loss;
 use crate::system::normals::{self, NormalLoss};
 use crate::system::sweeps::Schedule;
-use crate::system::{Request, System};
 
 /// What to differentiate, and how. Start from [`Options::new`], and set fields as needed.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Options {
     /// The loss.
@@ -67,13 +64,16 @@ pub struct Options {
     /// [`Options::ROW_WEIGHTS`]. A row with the weight 0 may have any target, even NaN.
     pub row_weights: bool,
     /// Adds a loss on the normals. The rows' weights do not apply to it.
+    #[serde(rename = "eikonal")]
     pub normal_loss: Option<NormalLoss>,
     /// Whether a [`Predictor`](crate::Predictor) computes the normals too.
     pub normals: bool,
     /// On by default. Without them, a solver gives the inputs' gradients alone, for about half the work of the sweeps.
     pub parameter_gradients: bool,
     /// See [`Criterion::units`].
+    #[serde(skip)]
     pub(crate) units: Option<Array>,
+    #[serde(skip)]
     pub(crate) reading: OutputReading,
 }
 
@@ -135,6 +135,15 @@ impl Options {
             _ => return Ok(()),
         };
         Err(Error::Options(format!("normals and second derivatives {objection}")))
+    }
+
+    /// A model in this mode and at the lengths of some data, and that data as a batch.
+    pub(crate) fn bind(&self, model: &Model, inputs: &Arrays, targets: &Arrays) -> Result<(Model, Batch)> {
+        self.validate()?;
+        let bound = model.in_mode(self.mode)?.bound_to(inputs)?;
+        let inputs = model.arrange(inputs)?;
+        let graph = bound.graph_for(&bound.shapes_of(&inputs)?)?;
+        Ok((bound, self.accept(graph, inputs, targets)?))
     }
 
     /// Checks the targets, and whatever else these options expect among them.
@@ -206,35 +215,6 @@ impl Options {
     pub(crate) fn constraints(&self) -> Constraints {
         let &Self { kernels_for, fusion, precision, memory_limit, .. } = self;
         Constraints { kernels_for, fusion, precision, memory_limit }
-    }
-
-    /// Sets up the system that these options ask for, on a device that binds up to `limit` elements at a time.
-    pub(crate) fn system(
-        &self,
-        w: &mut Writer,
-        Key { graph, goals, along, .. }: &Key,
-        limit: usize,
-    ) -> Result<System> {
-        self.validate()?;
-        let own = &if along.outputs_only { self.for_outputs() } else { self.clone() };
-        let &Self { schedule, terms, input_gradient, precision, seed, row_weights, normal_loss, .. } = own;
-        System::new(
-            w,
-            graph.cut_to(limit)?,
-            &Request {
-                criterion: own.criterion(),
-                seed,
-                goals: goals.clone(),
-                schedule,
-                terms,
-                parameters: own.wanted(graph)?,
-                input_gradient,
-                precision,
-                row_weights,
-                normal_loss,
-                directions: along.directions.clone(),
-            },
-        )
     }
 
     /// The numbers of the parameters that get gradients.

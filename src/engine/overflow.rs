@@ -1,31 +1,54 @@
-//! Finds where a NaN or an infinity first appears, by watching each instruction on the CPU path.
+//! Finds where a NaN or an infinity first appears, by watching each instruction of the reference.
 
 use crate::backend::reference::Interpreter;
 use crate::base::Result;
-use crate::program::{Program, TensorId};
-use crate::system::ports::{Feed, Piece, pieces};
+use crate::base::wait::blocking;
+use crate::engine::runner::{self, Job, Machine};
+use crate::program::{Location, Program, Rows, Stages, TensorId};
 
-/// The first tensor of `program` that is not finite for some piece of a batch of `rows` rows.
-pub(crate) fn first_non_finite<'a>(
-    program: &Program,
-    rows: usize,
+struct Watcher {
+    reference: Interpreter<f32>,
     capacity: usize,
-    feed: impl Fn(&Piece) -> Feed<'a>,
-) -> Result<Option<TensorId>> {
-    let mut cpu = Interpreter::<f32>::new(program.clone(), capacity)?;
-    // A mask shuts attention off by −∞, or by the least number. Without one, −∞ is a fault too.
-    let masks = program.contents.iter().any(|(_, array)| array.values().iter().any(|&v| v <= f32::MIN));
-    let bad = |&value: &f32| !(value.is_finite() || masks && value == f32::NEG_INFINITY);
-    let mut first: Option<TensorId> = None;
-    for piece in pieces(rows, capacity) {
-        feed(&piece).into_iter().for_each(|(location, values)| cpu.write(location, &values));
-        cpu.run_watched(0..program.phases.len(), piece.rows, |cpu, tensor| {
-            if first.is_none_or(|first| tensor < first)
-                && cpu.tensor_mut(tensor, piece.rows.here).iter().any(bad)
+    /// A mask shuts attention off by −∞, or by the least number. Without one, −∞ is a fault too.
+    has_masks: bool,
+    first: Option<TensorId>,
+}
+
+impl Machine for Watcher {
+    type Number = f32;
+
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
+        self.reference.write(location, values);
+        Ok(())
+    }
+
+    async fn execute(&mut self, stages: Stages, rows: Rows) -> Result<()> {
+        let is_bad = |&value: &f32| !(value.is_finite() || self.has_masks && value == f32::NEG_INFINITY);
+        self.reference.run_watched(stages, rows, |reference, tensor| {
+            if self.first.is_none_or(|first| tensor < first)
+                && reference.tensor_mut(tensor, rows.here).iter().any(is_bad)
             {
-                first = Some(tensor);
+                self.first = Some(tensor);
             }
         });
+        Ok(())
     }
-    Ok(first)
+
+    async fn read(&mut self, places: &[(Location, usize)]) -> Result<Vec<Vec<f32>>> {
+        Ok(self.reference.read_all(places))
+    }
+}
+
+/// The first tensor of `program` that is not finite for some piece of a job.
+pub(crate) fn first_non_finite(program: &Program, capacity: usize, job: &Job) -> Result<Option<TensorId>> {
+    let has_masks =
+        program.contents.iter().any(|(_, array)| array.values().iter().any(|&value| value <= f32::MIN));
+    let mut watcher =
+        Watcher { reference: Interpreter::new(program.clone(), capacity)?, capacity, has_masks, first: None };
+    blocking(runner::queue(&mut watcher, job))?;
+    Ok(watcher.first)
 }

@@ -3,8 +3,8 @@
 use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::check::Check;
+use crate::engine::key::Key;
 use crate::engine::solver::{Gradients, Solver};
-use crate::engine::tape::every_output;
 use crate::system::batch::{Batch, accept_inputs};
 use crate::system::directions::{Along, movable};
 
@@ -29,9 +29,10 @@ impl Solver {
             nodes.map(|node| node.shape.iter().product::<usize>() * if node.batched { rows } else { 1 });
         let targets = lens.map(|len| Array::from_fn([len], |_| 0.0)).collect();
         let along = Along { outputs_only: true, ..Along::default() };
-        let batch = Batch { goals: every_output(&graph), graph, inputs, targets, along, rows };
+        let Key { graph, goals, .. } = Key::for_every_output(graph);
+        let batch = Batch { goals, graph, inputs, targets, along, rows };
         let batch = self.moved(batch, std::slice::from_ref(direction))?;
-        Ok(self.solve_rounded(&batch).await?.0)
+        Ok(Gradients::split(self.solve(&batch).await?)?.0)
     }
 
     /// H·v: likewise how fast the gradients change. The loss is the batch's own.
@@ -67,7 +68,7 @@ impl Solver {
         direction: &Arrays,
     ) -> Result<Gradients> {
         let batch = self.moved(self.variants.batch(inputs, targets)?, std::slice::from_ref(direction))?;
-        Ok(self.solve_rounded(&batch).await?.1)
+        Ok(Gradients::split(self.solve(&batch).await?)?.1)
     }
 
     /// Like [`Solver::check`], for both products. The Jacobian's are those of the outputs that have a target.

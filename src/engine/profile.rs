@@ -3,12 +3,11 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use crate::backend::executable::Executable;
 use crate::backend::gpu::Player;
 use crate::backend::plan::peaks;
 use crate::base::{Error, Result};
 use crate::engine::solver::Solver;
-use crate::program::Rows;
+use crate::program::{Rows, Stages};
 
 /// A step's kernels by the device's own clock, beside what the device can do at best.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -41,7 +40,7 @@ pub struct KernelTime {
 }
 
 /// Each dispatch's least time in seconds, over a few runs. Noise only ever adds to a time.
-pub(crate) fn least_times(player: &mut Player, phases: Range<usize>, rows: Rows) -> Result<Vec<f64>> {
+fn least_times(player: &mut Player, phases: Range<usize>, rows: Rows) -> Result<Vec<f64>> {
     let mut least = player.time(phases.clone(), rows)?;
     let start = Instant::now();
     for _ in (0..20).take_while(|&run| run < 1 || start.elapsed() < Duration::from_millis(500)) {
@@ -59,30 +58,32 @@ fn rate(amount: f64, seconds: f64) -> f64 {
 }
 
 impl Solver {
-    /// The GPU's player, and the rows of the last batch that are still on it.
-    pub(crate) fn loaded_player(&mut self) -> Result<(&mut Player, Rows)> {
-        let Executable::Gpu(player) = &mut self.variants.current_mut().executable else {
+    /// Times a step's dispatches on the rows of the last batch that are still on the GPU. Also returns their count.
+    pub(super) fn time_dispatches(&mut self) -> Result<(&Player, Vec<f64>, usize)> {
+        let executable = &mut self.variants.current_mut().executable;
+        executable.follow_weights()?;
+        let phases = executable.stages.phases(Stages::STEP);
+        let Some(player) = executable.player_mut() else {
             return Err(Error::Options("the CPU path has no kernels to time; choose a GPU".to_owned()));
         };
-        let batch = self
-            .last
-            .as_ref()
-            .ok_or_else(|| Error::Options("there is no batch to time yet".to_owned()))?
-            .rows;
-        let here = batch.min(player.plan.target.capacity);
-        Ok((player, Rows { here, batch }))
+        let batch =
+            self.last.as_ref().ok_or_else(|| Error::Options("there is no batch to time yet".to_owned()))?;
+        let rows = Rows { here: batch.rows.min(player.plan.target.capacity), batch: batch.rows };
+        let times = least_times(player, phases, rows)?;
+        Ok((player, times, rows.here))
     }
 
     /// Times each kernel on the last batch, or on one piece of it. The device needs timestamp queries.
     pub fn profile(&mut self) -> Result<Profile> {
-        let phases = self.variants.current().code.system.phases();
-        let (player, rows) = self.loaded_player()?;
-        let times = least_times(player, phases, rows)?;
+        let (player, times, rows) = self.time_dispatches()?;
         let plan = &player.plan;
-        let filled = rows.here as f64 / plan.target.capacity as f64;
+        let filled = rows as f64 / plan.target.capacity as f64;
         let mut by_module = vec![Vec::new(); plan.modules.len()];
-        let all =
-            plan.phases.iter().enumerate().flat_map(|(phase, all)| all.iter().map(move |own| (own, phase)));
+        let all = plan
+            .phases
+            .iter()
+            .enumerate()
+            .flat_map(|(phase, all)| all.iter().map(move |dispatch| (dispatch, phase)));
         for ((dispatch, phase), time) in all.zip(times) {
             let repeats = plan.cycle.times_of(phase);
             by_module[dispatch.module]

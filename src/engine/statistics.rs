@@ -1,6 +1,7 @@
 //! The size of a compiled model's work.
 
-use crate::program::Program;
+use crate::backend::executable::Executable;
+use crate::program::{Program, Stages};
 use crate::system::System;
 use crate::system::sweeps::Schedule;
 
@@ -22,9 +23,17 @@ pub struct Statistics {
     pub flops: f64,
     /// The memory held for weights, data, gradients and temporaries.
     pub device_bytes: usize,
+    /// For a trainer: each faster way to the same result that it cannot take, and why.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fallbacks: Vec<String>,
 }
 
 impl Statistics {
+    /// For these stages of an executable and its pruned program.
+    pub(super) fn of(system: &System, program: &Program, executable: &Executable, stages: Stages) -> Self {
+        Self::new(system, program, executable.capacity(), executable.dispatches(stages), executable.bytes())
+    }
+
     /// For a pruned program that starts with a step.
     pub(super) fn new(
         system: &System,
@@ -39,8 +48,9 @@ impl Statistics {
             weight_depth: system.b.depth,
             rows_at_once: system.graph.fixed_batch.unwrap_or(rows),
             dispatches,
-            flops: system.phases().map(|phase| program.flops(phase, rows)).sum(),
+            flops: program.stages.phases(Stages::STEP).map(|phase| program.flops(phase, rows)).sum(),
             device_bytes,
+            fallbacks: Vec::new(),
         }
     }
 }

@@ -1,18 +1,20 @@
 //! A solver's two passes apart, for a caller that forms its loss in between.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use crate::backend::device::Device;
+use crate::backend::store::Store;
 use crate::base::wait::blocking;
-use crate::base::{Array, Arrays, Error, Result, room};
+use crate::base::{Arrays, Error, Result};
+use crate::engine::key::Key;
 use crate::engine::options::Options;
-use crate::engine::solver::{Gradients, Solver, StepProgram};
-use crate::engine::variants::{Key, Variant};
-use crate::graph::Graph;
+use crate::engine::runner::{self, Job};
+use crate::engine::solver::{Gradients, LivePass, Solver};
+use crate::engine::step::StepResults;
+use crate::engine::variants::Variant;
+use crate::graph::Parameter;
 use crate::model::Model;
+use crate::program::{Stage, Stages};
 use crate::system::batch::{Batch, accept_inputs};
-use crate::system::loss::{Form, Goal, Loss};
-use crate::system::ports::{Piece, feed, pieces};
+use crate::system::loss::Loss;
 
 /// What [`Solver::backward`] needs of a forward pass. It holds the inputs, and nothing on the device.
 #[derive(Clone, Debug)]
@@ -20,12 +22,7 @@ pub struct Tape {
     inputs: Arrays,
     /// The batch's number, from which dropout's masks follow.
     number: u64,
-    /// No other forward pass has this one.
-    serial: u64,
-}
-
-pub(super) fn every_output(graph: &Graph) -> Vec<Goal> {
-    (0..graph.outputs.len()).map(|output| Goal { output, form: Form::Values }).collect()
+    pass: LivePass,
 }
 
 fn require_own_loss(options: &Options) -> Result<()> {
@@ -40,10 +37,32 @@ fn require_own_loss(options: &Options) -> Result<()> {
 impl Solver {
     /// A solver for [`forward`](Self::forward) and [`backward`](Self::backward), compiled for inputs like these.
     pub fn for_inputs(device: &Device, model: &Model, options: &Options, inputs: &Arrays) -> Result<Self> {
+        Self::for_passes(Store::new(device), model, options, inputs)
+    }
+
+    /// The same on this solver's device, for another graph of the same network. The two hold the parameters that have
+    /// one name just once, with this solver's values, and [`set_parameter`](Self::set_parameter) changes them for both.
+    /// If such a parameter has another shape there, they share nothing.
+    pub fn beside(&self, model: &Model, options: &Options, inputs: &Arrays) -> Result<Self> {
+        let store = &self.variants.store;
+        let model = &model.bound_to(inputs)?;
+        let fits = |Parameter { name, values }: &Parameter| {
+            store.weights.get(name).is_none_or(|held| held.shape() == values.shape())
+        };
+        let fits = model.any_graph()?.parameters.iter().all(fits);
+        Self::for_passes(
+            if fits { store.with_same_weights() } else { Store::new(&store.device) },
+            model,
+            options,
+            inputs,
+        )
+    }
+
+    fn for_passes(store: Store, model: &Model, options: &Options, inputs: &Arrays) -> Result<Self> {
         require_own_loss(options)?;
         let model = model.in_mode(options.mode)?.bound_to(inputs)?;
         let graph = model.graph_for(&model.shapes_of(&model.arrange(inputs)?)?)?;
-        Self::for_key(device, Some(model), options, Key::new(graph.clone(), every_output(&graph)))
+        Self::for_key(store, Some(model), options, Key::for_every_output(graph))
     }
 
     /// Every output under its name, and the tape for their gradients. The loss must be [`Loss::OutputGradient`].
@@ -53,47 +72,28 @@ impl Solver {
 
     /// The same, with the masks of dropout that a solver draws after `step` batches.
     pub fn forward_at(&mut self, inputs: &Arrays, step: u64) -> Result<(Arrays, Tape)> {
-        static PASSES: AtomicU64 = AtomicU64::new(0);
         require_own_loss(&self.variants.options)?;
         let (graph, arranged) = self.variants.graph_for(inputs)?;
         let rows = accept_inputs(&graph, &arranged)?;
-        (self.last, self.live, self.batches) = (None, None, step.saturating_add(1));
-        let (step, key) = (self.noise_step(), Key::new(graph.clone(), every_output(&graph)));
-        let Variant { code: StepProgram { system, .. }, executable, .. } =
-            self.variants.select(key, (&arranged, rows), StepProgram::compile)?;
+        self.forget_batch();
+        self.batches = step.saturating_add(1);
+        let noise_step = self.noise_step();
+        let Variant { code, executable, .. } =
+            self.variants.select(Key::for_every_output(graph.clone()), &arranged, rows)?;
+        let system = &code.system;
         system.require_statistics(rows, executable.capacity())?;
-        system.ports.noise.iter().try_for_each(|noise| executable.write(noise.step, &[step]))?;
-        let mut all = vec![Vec::new(); system.outputs.len()];
-        for piece in pieces(rows, executable.capacity()) {
-            executable.write_all(
-                [feed(&system.ports.inputs, &arranged, &piece), system.ports.place(&piece)].concat(),
-            )?;
-            executable.run(0..1, piece.rows)?;
-            for (values, port) in
-                all.iter_mut().zip(&system.outputs).filter(|(_, port)| port.batched || piece.first == 0)
-            {
-                let own = blocking(executable.read(port.location(), port.len_for(piece.rows.here)))?;
-                if values.is_empty() {
-                    *values = own;
-                    room::reserve(values, port.len_for(rows))?;
-                } else {
-                    values.extend(own);
-                }
-            }
-        }
-        let has_nan =
-            all.iter().any(|values| values.iter().fold(false, |found, value| found | value.is_nan()));
-        let named = graph.output_names().into_iter().zip(&system.outputs).zip(all);
-        let outputs = named
-            .map(|((name, port), values)| Ok((name, Array::new(port.shape(rows), values)?)))
-            .collect::<Result<_>>()?;
-        let is_whole = rows <= executable.capacity() && system.scale.is_none();
-        if has_nan {
-            blocking(self.variants.blame_indices(&arranged, rows))?;
-        }
-        let serial = PASSES.fetch_add(1, Ordering::Relaxed);
-        self.live = is_whole.then_some(serial);
-        Ok((outputs, Tape { inputs: inputs.clone(), number: self.batches, serial }))
+        let job = Job::new(Stage::Forward, rows)
+            .with(&system.ports.inputs, &arranged)
+            .numbering_rows(&system.ports);
+        let job = job.setting(system.ports.noise.map(|noise| noise.step), [noise_step]);
+        let outputs = blocking(runner::arrays(executable, &job, &system.outputs))?;
+
+        let can_go_on = rows <= executable.capacity() && system.scale.is_none();
+        blocking(self.variants.explain_nan(&outputs, &arranged, rows))?;
+        let pass = LivePass::new(&self.variants.store);
+        self.live = can_go_on.then_some(pass);
+        let outputs = graph.output_names().into_iter().zip(outputs).collect();
+        Ok((outputs, Tape { inputs: inputs.clone(), number: self.batches, pass }))
     }
 
     /// The gradients for one of this solver's tapes, from ∂loss/∂output for each output that the loss depends on.
@@ -102,10 +102,13 @@ impl Solver {
     /// the same masks of dropout and the present weights.
     pub fn backward(&mut self, tape: &Tape, output_gradients: &Arrays) -> Result<Gradients> {
         let batch = self.variants.batch(&tape.inputs, output_gradients)?;
-        if self.live.take() == Some(tape.serial) && batch.goals.len() == batch.graph.outputs.len() {
-            return blocking(self.go_on(&batch));
+        let is_live = self.live.take() == Some(tape.pass) && tape.pass.has_weights_of(&self.variants.store);
+        if !is_live || batch.goals.len() < batch.graph.outputs.len() {
+            return Ok(self.replay(tape, &batch)?.1);
         }
-        Ok(self.replay(tape, &batch)?.1)
+        let Variant { code, executable, .. } = self.variants.current_mut();
+        let job = Job::new(Stages::SWEEPS, batch.rows).with(&code.system.ports.targets, &batch.targets);
+        Ok(Gradients::split(blocking(StepResults::of(executable, &job, &code.system))?)?.1)
     }
 
     /// The derivatives of a tape's outputs, and of what [`backward`](Self::backward) gives, along each of up to
@@ -123,32 +126,8 @@ impl Solver {
 
     fn replay(&mut self, tape: &Tape, batch: &Batch) -> Result<(Arrays, Gradients)> {
         let batches = std::mem::replace(&mut self.batches, tape.number);
-        let results = blocking(self.solve_rounded(batch));
+        let results = blocking(self.solve(batch));
         self.batches = batches;
-        results
-    }
-
-    /// Runs the phases after the forward pass.
-    async fn go_on(&mut self, batch: &Batch) -> Result<Gradients> {
-        let Variant { code: StepProgram { system, .. }, executable, .. } = self.variants.current_mut();
-        let piece = Piece { first: 0, rows: crate::program::Rows::all(batch.rows) };
-        executable.write_all(feed(&system.ports.targets, &batch.targets, &piece))?;
-        executable.run(1..system.phases().end, piece.rows)?;
-        let nodes = &system.graph.nodes;
-        let parameters =
-            system.wanted.iter().map(|own| (own.node, own.gradient, nodes[own.node].shape.clone()));
-        let inputs = system
-            .input_gradients
-            .iter()
-            .map(|(node, port)| (*node, Some(port.location()), port.shape(batch.rows)));
-        let all = Vec::from_iter(parameters.chain(inputs));
-        let places =
-            Vec::from_iter(all.iter().filter_map(|(_, location, shape)| Some(((*location)?, shape.clone()))));
-        let mut arrays = executable.read_arrays(&places).await?.into_iter();
-        let tensors = all.into_iter().map(|(node, location, shape)| {
-            let found = location.and_then(|_| arrays.next());
-            (nodes[node].name.clone(), found.unwrap_or_else(|| Array::from_fn(shape, |_| 0.0)))
-        });
-        Ok(Gradients { tensors: tensors.collect(), loss: executable.read(system.loss, 1).await?[0] })
+        Gradients::split(results?)
     }
 }

@@ -13,8 +13,8 @@ use crate::backend::plan::{Choices, Plan, Target, choices, tiles};
 use crate::backend::sizing;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::options::Options;
-use crate::engine::profile::least_times;
-use crate::engine::solver::{Solver, StepProgram};
+use crate::engine::solver::Solver;
+use crate::engine::step::StepProgram;
 use crate::model::Model;
 
 /// A candidate replaces the default only if it takes less than this share of its time.
@@ -89,9 +89,8 @@ impl Bench<'_> {
             self.rejected += 1;
             return Ok(None);
         }
-        let phases = self.solver.variants.current().code.system.phases();
-        let (player, rows) = self.solver.loaded_player()?;
-        let (times, mut trial) = (least_times(player, phases, rows)?, Trial::default());
+        let (player, times, _) = self.solver.time_dispatches()?;
+        let mut trial = Trial::default();
         for (dispatch, time) in player.plan.phases.iter().flatten().zip(times) {
             trial.total += time;
             if let Some(key) = &dispatch.product {
@@ -145,11 +144,11 @@ impl Device {
             .gpu
             .clone()
             .ok_or_else(|| Error::Options("the CPU path has no kernels to tune; choose a GPU".to_owned()))?;
-        let (own, none) =
+        let (usual, none) =
             (Target { class: options.kernels_for.unwrap_or(gpu.class), ..gpu.target() }, Choices::new());
         let solver = Solver::for_batch(self, model, options, inputs, targets)?;
         let (of_products, of_plans): (Vec<_>, Vec<_>) =
-            candidates(own).into_iter().partition(|target| target.candidate.or(target.splitting).is_some());
+            candidates(usual).into_iter().partition(|target| target.candidate.or(target.splitting).is_some());
         let mut bench = Bench {
             solver,
             gpu,
@@ -161,8 +160,8 @@ impl Device {
         };
         let wrong =
             || Error::Device("the untuned kernels fail the check against the CPU on this batch".to_owned());
-        let default = bench.trial(own, &none)?.ok_or_else(wrong)?;
-        let apart = apart(own);
+        let default = bench.trial(usual, &none)?.ok_or_else(wrong)?;
+        let apart = apart(usual);
         let mut best = bench.trial(apart, &none)?.ok_or_else(wrong)?.products;
         best.values_mut().for_each(|(time, _)| *time *= CLEARLY_FASTER);
 
@@ -187,7 +186,7 @@ impl Device {
             }
         }
 
-        let (planned, mut kept) = (bench.plan(own, &none)?.target, Choices::clone(&bench.gpu.choices));
+        let (planned, mut kept) = (bench.plan(usual, &none)?.target, Choices::clone(&bench.gpu.choices));
         let chaining_key = choices::chaining_key(&planned);
         let keys_of = |product: &String| [product.clone(), choices::splitting_key(product)];
         let outdated = Vec::from_iter(best.keys().flat_map(keys_of));
@@ -201,7 +200,7 @@ impl Device {
             let is_new = |key: &&String| keys_of(key).iter().any(|key| found.contains_key(key));
             changes.extend(best.keys().filter(is_new).filter(in_use).map(|key| best[key].1.clone()));
             let is_chain = |plan: &Plan| plan.modules.iter().any(|module| module.name.ends_with("chain"));
-            if is_chain(&plan) != is_chain(&bench.plan(own, &none)?) {
+            if is_chain(&plan) != is_chain(&bench.plan(usual, &none)?) {
                 changes.push(format!("narrow layers run {}", if chains { "in one kernel" } else { "apart" }));
                 kept.insert(chaining_key, usize::from(chains));
             }

@@ -9,72 +9,21 @@ use crate::base::limits::MAX_VARIANTS;
 use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Result};
 use crate::engine::guards::Guards;
+use crate::engine::key::Key;
 use crate::engine::options::Options;
 use crate::graph::Graph;
 use crate::model::Model;
 use crate::system::batch::Batch;
-use crate::system::directions::Along;
-use crate::system::loss::{Form, Goal};
 
 /// Without a memory limit, the bytes that variants which are not in use may keep, the first one apart.
 const SPARE_ROOM: usize = 2 << 30;
 
-/// What tells one variant from another.
-#[derive(Clone, Debug)]
-pub(crate) struct Key {
-    pub graph: Arc<Graph>,
-    pub goals: Vec<Goal>,
-    pub along: Along,
-    /// Whether the goals' axis of the classes is one of two that no target has chosen between.
-    pub is_guess: bool,
-}
+/// A kind of program.
+pub(crate) trait Compile: Sized {
+    /// What it depends on, beside the options and the key.
+    type Setup;
 
-impl Key {
-    pub fn new(graph: Arc<Graph>, goals: Vec<Goal>) -> Self {
-        Self { graph, goals, along: Along::default(), is_guess: false }
-    }
-
-    /// For a model at its own lengths, before any data has been seen.
-    pub fn usual(model: &Model, options: &Options) -> Result<Self> {
-        options.validate()?;
-        let graph = model.graph(options.batch)?;
-        let criterion = options.criterion();
-        let goals = criterion.usual_goals(&graph)?;
-        let is_guess = !criterion.forms(&graph, &graph.outputs[goals[0].output])?.has_default;
-        Ok(Self { is_guess, ..Self::new(graph, goals) })
-    }
-
-    pub fn of(batch: &Batch) -> Self {
-        Self { along: batch.along.clone(), ..Self::new(batch.graph.clone(), batch.goals.clone()) }
-    }
-
-    /// The same, ready for labels that are ignored. It serves a batch with none just as well.
-    pub fn ignoring_labels(mut self) -> Self {
-        for goal in &mut self.goals {
-            if let Form::Classes { ignores, .. } = &mut goal.form {
-                *ignores = true;
-            }
-        }
-        self
-    }
-
-    fn matches(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.graph, &other.graph) && self.goals == other.goals && self.along == other.along
-    }
-}
-
-impl Model {
-    /// This model in the options' mode and at the lengths of some data, and that data as a batch.
-    pub(crate) fn batch(
-        &self,
-        options: &Options,
-        inputs: &Arrays,
-        targets: &Arrays,
-    ) -> Result<(Self, Batch)> {
-        let (model, inputs) = (self.in_mode(options.mode)?.bound_to(inputs)?, self.arrange(inputs)?);
-        let graph = model.graph_for(&model.shapes_of(&inputs)?)?;
-        Ok((model, options.accept(graph, inputs, targets)?))
-    }
+    fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)>;
 }
 
 pub(crate) struct Variant<T> {
@@ -84,27 +33,29 @@ pub(crate) struct Variant<T> {
     guards: Option<Guards>,
 }
 
-pub(crate) struct Variants<T> {
+pub(crate) struct Variants<T: Compile> {
     /// `None` for a bare graph, which has no other lengths.
-    model: Option<Model>,
+    pub model: Option<Model>,
     pub store: Store,
     pub options: Options,
+    pub setup: T::Setup,
     /// The first stays, since an app may have recorded with it. The others follow in the order of their last use.
     list: Vec<Variant<T>>,
     current: usize,
 }
 
-impl<T> Variants<T> {
+impl<T: Compile> Variants<T> {
     pub fn new(
         model: Option<Model>,
         store: Store,
         options: &Options,
+        setup: T::Setup,
         key: Key,
-        compile: impl FnOnce(&Self, &Key) -> Result<(T, Executable)>,
     ) -> Result<Self> {
         options.validate()?;
-        let mut variants = Self { model, store, options: options.clone(), list: Vec::new(), current: 0 };
-        variants.add(variants.suited(key), compile)?;
+        let mut variants =
+            Self { model, store, options: options.clone(), setup, list: Vec::new(), current: 0 };
+        variants.add(variants.suited(key))?;
         Ok(variants)
     }
 
@@ -131,8 +82,9 @@ impl<T> Variants<T> {
         self.list.first()
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Variant<T>> {
-        self.list.iter_mut()
+    #[cfg(test)]
+    pub fn all(&self) -> &[Variant<T>] {
+        &self.list
     }
 
     /// The graph for these inputs, and their arrays in its order.
@@ -170,12 +122,7 @@ impl<T> Variants<T> {
     }
 
     /// Makes the variant with this key the current one, compiling it if need be, and checks the inputs' indices.
-    pub fn select(
-        &mut self,
-        key: Key,
-        (inputs, rows): (&[Array], usize),
-        compile: impl FnOnce(&Self, &Key) -> Result<(T, Executable)>,
-    ) -> Result<&mut Variant<T>> {
+    pub fn select(&mut self, key: Key, inputs: &[Array], rows: usize) -> Result<&mut Variant<T>> {
         let key = self.suited(key);
         if !self.switch_to(&key)? {
             self.switch_to_first()?;
@@ -186,12 +133,20 @@ impl<T> Variants<T> {
             while self.list.len() >= MAX_VARIANTS || spare(&self.list) > room {
                 self.list.remove(1);
             }
-            self.add(key, compile)?;
+            self.add(key)?;
         }
         let variant = self.current_mut();
         // These run on the CPU path, and so never wait.
         variant.guards.iter_mut().try_for_each(|guards| blocking(guards.check(inputs, rows)))?;
         Ok(variant)
+    }
+
+    /// Fails if one of these outputs holds a NaN that an index out of range has caused.
+    pub async fn explain_nan(&self, outputs: &[Array], inputs: &[Array], rows: usize) -> Result<()> {
+        // With no early exit, the usual case runs in SIMD.
+        let has_nan =
+            |output: &Array| output.values().iter().fold(false, |found, value| found | value.is_nan());
+        if outputs.iter().any(has_nan) { self.blame_indices(inputs, rows).await } else { Ok(()) }
     }
 
     /// For a result that is not finite: fails if the cause is an index out of range.
@@ -202,8 +157,8 @@ impl<T> Variants<T> {
         guards.check(inputs, rows).await
     }
 
-    fn add(&mut self, key: Key, compile: impl FnOnce(&Self, &Key) -> Result<(T, Executable)>) -> Result<()> {
-        let (code, executable) = compile(self, &key)?;
+    fn add(&mut self, key: Key) -> Result<()> {
+        let (code, executable) = T::compile(self, &key)?;
         let guards = Guards::on_host(&key.graph, executable.capacity())?;
         self.current = self.list.len();
         self.list.push(Variant { key, code, executable, guards });

@@ -4,12 +4,13 @@ use half::f16;
 
 use crate::backend::plan::{self, Export};
 use crate::base::{Error, Result};
-use crate::engine::predictor::Inference;
+use crate::engine::inference::Inference;
 use crate::graph::{Graph, NodeId};
 use crate::model::Model;
 use crate::program::Writer;
+use crate::program::banks::padded_len;
 use crate::system::ports::Port;
-use crate::system::weights::{Weights, padded_len};
+use crate::system::weights::Weights;
 
 /// A model's forward pass as shader code. See [`Model::to_wgsl`].
 #[derive(Clone, Debug)]
@@ -56,6 +57,12 @@ pub(crate) fn layout(graph: &Graph) -> (Vec<(NodeId, usize)>, usize) {
     (places, end.max(4))
 }
 
+/// Whether a graph may be small enough to be exported. It errs towards yes.
+pub(crate) fn may_be_exported(graph: &Graph) -> bool {
+    let is_plain = matches!((&graph.inputs[..], &graph.outputs[..]), ([input], [_]) if !input.has_lengths);
+    is_plain && graph.multiply_adds() <= 5.0 * plan::MOST_TURNS as f64
+}
+
 impl Model {
     /// The forward pass for one row, as a WGSL function that a fragment or compute shader can call.
     ///
@@ -93,7 +100,7 @@ impl Model {
         }
         let (_, len) = layout(&graph);
         let mut w = Writer::new();
-        let stored = Weights::new(&mut w.program, &graph);
+        let stored = Weights::new(&mut w.program, &graph, &Default::default());
         if stored.banks.len() > 1 {
             return Err(Error::Limit(format!(
                 "the weights take {} bytes, and an exported function can read 64 MiB",
@@ -106,20 +113,20 @@ impl Model {
         for (name, has_normals) in
             [("forward", false)].into_iter().chain(options.normals.then_some(("normal", true)))
         {
-            let Inference { outputs, phases, .. } =
+            let Inference { outputs, .. } =
                 Inference::write(&mut w, &graph, stored.clone(), inputs.clone(), has_normals)?;
-            functions.push((name, phases.start, outputs[outputs.len() - 1].slot));
+            functions.push((name, w.program.phases.len() - 1, outputs[outputs.len() - 1].slot));
         }
         let program = w.program.pruned(&[]);
         let mut weights = bank.map_or(vec![0.0; len], |bank| program.first_contents(bank));
         if half {
             let is_too_large = |value: &f32| f16::from_f32(*value).is_infinite();
-            if let Some(own) =
-                graph.parameters.iter().find(|own| own.values.values().iter().any(is_too_large))
+            if let Some(parameter) =
+                graph.parameters.iter().find(|parameter| parameter.values.values().iter().any(is_too_large))
             {
                 return Err(Error::Limit(format!(
                     "\"{}\" has values beyond 65,504, the largest in f16",
-                    own.name
+                    parameter.name
                 )));
             }
             weights.iter_mut().for_each(|weight| *weight = f16::from_f32(*weight).into());

@@ -10,7 +10,8 @@ use crate::base::wait::blocking;
 use crate::data::dataset::Dataset;
 use crate::data::inputs::InputRows;
 use crate::engine::team::Team;
-use crate::engine::train::{Evaluation, Trainer};
+use crate::engine::train::evaluation::Evaluation;
+use crate::engine::train::trainer::Trainer;
 
 /// Numbered examples. A source that is too large for memory makes each batch when it is asked for.
 pub(crate) trait Examples: Debug + Sync {

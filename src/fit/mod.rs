@@ -6,6 +6,7 @@
 
 mod agreement;
 mod augment;
+mod earlier;
 mod ends;
 mod examples;
 mod head;
@@ -21,7 +22,9 @@ mod record;
 mod resume;
 mod run;
 mod scaling;
+mod settings;
 mod source;
+mod start;
 mod task;
 #[cfg(test)]
 mod tests;

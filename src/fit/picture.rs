@@ -15,9 +15,10 @@ use crate::base::{self, Array, Error};
 use crate::data::images::decode::decode;
 use crate::data::messages::typed;
 use crate::engine::options::Options;
-use crate::engine::train::{Optimizer, Trainer, Training};
+use crate::engine::train::trainer::Trainer;
 use crate::model::Model;
 use crate::model::builder::{Builder, HashGrid};
+use crate::optimizer::settings::{Optimizer, Training};
 use crate::system::loss::Loss;
 
 /// The pixels to predict at once, which bounds the memory that a large picture takes.

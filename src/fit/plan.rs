@@ -7,39 +7,41 @@ use anyhow::{Result, bail, ensure};
 use super::augment::Augmentation;
 use super::examples::{BatchCut, Examples};
 use super::length::default_epochs;
-use super::record::{Fingerprint, Settings};
 use super::task::Task;
 use crate::backend::gpu::DeviceInfo;
 use crate::backend::plan::AdapterClass;
 use crate::base::Error;
 use crate::data::messages::Notices;
-use crate::engine::options::Options;
 use crate::engine::statistics::Statistics;
-use crate::engine::train::Training;
-use crate::graph::Mode;
 use crate::model::Model;
 
 /// The device counts steps exactly up to here.
 const MOST_STEPS: u64 = 1 << 24;
 
 /// How long a [`Run`](super::Run) lasts, and where it keeps its place.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct RunOptions {
     /// The passes over the data. By default [`RunOptions::ENOUGH_EPOCHS`].
     pub epochs: usize,
+    /// The batches whose gradients are added up for each step; 1 by default.
+    pub batches_per_step: usize,
     /// With the epoch's number, decides the order of the rows.
     pub seed: u64,
     /// Whether the rate falls to 0 along a cosine over the whole run, which is the default. Otherwise
-    /// [`Training::cosine_steps`] holds.
+    /// [`Training::cosine_steps`](crate::Training::cosine_steps) holds.
     pub cosine: bool,
     /// The file that holds the run after each epoch, and when it is stopped.
+    #[serde(skip)]
     pub checkpoint: Option<PathBuf>,
     /// A CSV file for the history, written along with the checkpoint.
+    #[serde(skip)]
     pub log: Option<PathBuf>,
     /// Whether to go on from the checkpoint, if there is one. It must be from a run with the same settings.
+    #[serde(skip)]
     pub resume: bool,
     /// Discards the checkpoint; with `resume`, accepts a new rate, clipping norm or weight decay instead.
+    #[serde(skip)]
     pub force: bool,
     /// Stops after this many epochs with no lower loss on the task's validation rows.
     pub patience: Option<usize>,
@@ -64,6 +66,7 @@ impl Default for RunOptions {
     fn default() -> Self {
         Self {
             epochs: Self::ENOUGH_EPOCHS,
+            batches_per_step: 1,
             seed: 0,
             cosine: true,
             checkpoint: None,
@@ -89,6 +92,7 @@ pub(super) struct RunPlan<'a> {
     pub augmentation: Option<Augmentation>,
     pub epochs: usize,
     pub batches: BatchCut,
+    pub batches_per_step: usize,
     pub seed: u64,
     pub checkpoint: Option<PathBuf>,
     pub log: Option<PathBuf>,
@@ -103,6 +107,7 @@ impl<'a> RunPlan<'a> {
         notices: &Notices,
     ) -> Result<Self> {
         ensure!(run.epochs > 0, Error::Options("a run needs at least one epoch".to_owned()));
+        ensure!(run.batches_per_step > 0, Error::Options("a step needs at least one batch".to_owned()));
         ensure!(
             !run.resume || run.checkpoint.is_some(),
             Error::Options("there is no checkpoint to resume from; name its file".to_owned())
@@ -117,7 +122,12 @@ impl<'a> RunPlan<'a> {
         let batches = batches(task, model, batch, notices)?;
         let epochs = match run.epochs {
             RunOptions::ENOUGH_EPOCHS => {
-                default_epochs(&*model.graph(batches.size)?, batches.size, batches.count(task.data.count()))
+                let steps = batches.count(task.data.count()).div_ceil(run.batches_per_step);
+                default_epochs(
+                    &*model.graph(batches.size)?,
+                    batches.size.saturating_mul(run.batches_per_step),
+                    steps,
+                )
             }
             given => given,
         };
@@ -129,6 +139,7 @@ impl<'a> RunPlan<'a> {
             test: task.test.as_ref().map(|test| test as _),
             epochs,
             batches,
+            batches_per_step: run.batches_per_step,
             seed: run.seed,
             checkpoint: run.checkpoint.clone(),
             log: run.log.clone(),
@@ -147,88 +158,17 @@ impl<'a> RunPlan<'a> {
     }
 
     pub(super) fn steps_per_epoch(&self) -> usize {
-        self.batches.count(self.examples.count())
+        self.batches.count(self.examples.count()).div_ceil(self.batches_per_step)
+    }
+
+    /// The rows of each step of an epoch that takes the examples in this order.
+    pub(super) fn cut_into_steps<'o>(&self, order: &'o [usize]) -> Vec<&'o [usize]> {
+        let used = order.len().min(self.batches.count(order.len()) * self.batches.size);
+        order[..used].chunks(self.batches.size.saturating_mul(self.batches_per_step)).collect()
     }
 
     pub(super) fn steps(&self) -> u64 {
         (self.epochs as u64).saturating_mul(self.steps_per_epoch() as u64)
-    }
-
-    /// What a resumed run must share with the one that it continues. The device is free to change.
-    pub(super) fn settings(
-        &self,
-        task: &Task,
-        options: &Options,
-        training: &Training,
-        run: &RunOptions,
-    ) -> Result<Settings> {
-        let model = &task.model;
-        let graph = match task.recipe() {
-            Some(recipe) => recipe,
-            None => Fingerprint::default().bytes(&model.to_onnx()?).finish(),
-        };
-        let weights =
-            model.parameters().fold(Fingerprint::default(), |print, (_, values)| print.array(values));
-        let decay = if training.cosine_steps.is_some() { "cosine" } else { "constant" };
-        // What the command cannot set is listed only where it differs, so that its checkpoints all match.
-        let usual = Training::new(training.optimizer, training.learning_rate);
-        let own_cosine = training.cosine_steps.filter(|&steps| steps != self.steps());
-        let groups = Vec::from_iter(training.groups.iter().map(|group| {
-            let decay = group.weight_decay.unwrap_or(training.weight_decay);
-            format!(
-                "{}:lr={},decay={decay}",
-                group.pattern,
-                (group.rate_factor * training.learning_rate) as f32
-            )
-        }));
-        let all = [
-            ("the model", Some(graph)),
-            ("the initial weights", Some(weights.finish())),
-            ("the training data", Some(self.examples.fingerprint()?)),
-            ("the test data", self.test.map(|test| test.fingerprint()).transpose()?),
-            ("--loss", Some(options.loss.to_string())),
-            ("--epochs", Some(self.epochs.to_string())),
-            ("--batch", Some(self.batches.size.to_string())),
-            ("--seed", Some(self.seed.to_string())),
-            ("--lr", Some(training.learning_rate.to_string())),
-            ("--lr-schedule", Some(decay.to_owned())),
-            ("cosine_steps", own_cosine.map(|steps| steps.to_string())),
-            ("betas", (training.betas != usual.betas).then(|| format!("{:?}", training.betas))),
-            ("epsilon", (training.epsilon != usual.epsilon).then(|| training.epsilon.to_string())),
-            ("--momentum", Some(training.momentum.to_string())),
-            ("--weight-decay", Some(training.weight_decay.to_string())),
-            ("--clip", training.clip_norm.map(|norm| norm.to_string())),
-            ("--schedule", options.schedule.map(|schedule| schedule.to_string())),
-            ("--terms", options.terms.map(|terms| terms.to_string())),
-            ("--params", Some(options.parameters.join(" ")).filter(|patterns| !patterns.is_empty())),
-            ("--train-last", options.last_layers.map(|count| count.to_string())),
-            ("the validation data", self.validation.map(|rows| rows.fingerprint()).transpose()?),
-            ("--patience", self.patience.map(|epochs| epochs.to_string())),
-            ("--mode", (options.mode != Mode::Eval).then(|| options.mode.to_string())),
-            (
-                "the seed of dropout",
-                (options.mode != Mode::Eval && options.seed != self.seed).then(|| options.seed.to_string()),
-            ),
-            (
-                "--label-smoothing",
-                (options.label_smoothing > 0.0).then(|| options.label_smoothing.to_string()),
-            ),
-            (
-                "--class-weights",
-                (!options.class_weights.is_empty()).then(|| format!("{:?}", options.class_weights)),
-            ),
-            ("--class-axis", options.class_axis.map(|axis| axis.to_string())),
-            ("--warmup", (training.warmup_steps > 0).then(|| training.warmup_steps.to_string())),
-            ("--group", (!groups.is_empty()).then(|| groups.join(" "))),
-            ("--ema", training.average.map(|decay| decay.to_string())),
-            ("--sparse", training.sparse.then(|| "given".to_owned())),
-            ("--eikonal", options.normal_loss.map(|loss| format!("{loss:?}"))),
-            ("--flip", run.flip.then(|| "given".to_owned())),
-            ("--crop", (run.crop > 0).then(|| run.crop.to_string())),
-            ("--lora", run.lora_rank.map(|rank| rank.to_string())),
-            ("--lora-alpha", run.lora_alpha.map(|alpha| alpha.to_string())),
-        ];
-        Ok(all.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect())
     }
 }
 

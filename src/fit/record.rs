@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::base::Array;
+use crate::data::rules::Rules;
 use crate::data::versioned;
 
 /// Opens a value that only says whether two things are the same.
@@ -22,21 +23,9 @@ pub(crate) struct RunRecord {
     pub history: Vec<Epoch>,
     /// The epoch under way.
     pub current: Tally,
+    /// Those that the run began with.
     #[serde(skip)]
-    pub version: NotesVersion,
-}
-
-/// The version of the notes that a run began with. It goes on by that version's rules.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum NotesVersion {
-    One = 1,
-    Two = 2,
-    #[default]
-    Three = 3,
-}
-
-impl NotesVersion {
-    const ALL: [Self; 3] = [Self::One, Self::Two, Self::Three];
+    pub rules: Rules,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -81,12 +70,12 @@ pub struct Epoch {
 
 impl RunRecord {
     pub(crate) fn from_notes(notes: &str) -> Result<Self> {
-        let (record, version) = versioned::read(notes, NotesVersion::default() as u64)?;
-        Ok(Self { version: NotesVersion::ALL[version as usize - 1], ..record })
+        let (record, rules) = versioned::read(notes)?;
+        Ok(Self { rules, ..record })
     }
 
     pub(crate) fn to_notes(&self) -> Result<String> {
-        versioned::write(self, self.version as u64)
+        versioned::write(self, self.rules)
     }
 
     /// The value that the run began with for a setting, if it was given.

@@ -1,38 +1,27 @@
 //! The training loop: epochs of shuffled batches, with a checkpoint after each and on a stop.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::agreement;
+use super::earlier;
 use super::examples::{self, Examples};
 use super::log::Log;
-use super::plan::{RunOptions, RunPlan, stretch};
-use super::record::{Epoch, NotesVersion, RunRecord, Settings};
-use super::scaling::Scaling;
-use super::task::Task;
-use crate::backend::device::Device;
+use super::plan::RunPlan;
+use super::record::{Epoch, RunRecord};
 use crate::base::{self, Arrays, Error};
-use crate::data::dataset::Dataset;
-use crate::data::messages::{Notices, typed};
-use crate::data::schema::{self, Schema};
-use crate::data::targets::classifies;
-use crate::engine::options::Options;
+use crate::data::messages::typed;
+use crate::data::schema::Schema;
 use crate::engine::statistics::Statistics;
-use crate::engine::team::{Team, gather_json};
-use crate::engine::train::{Evaluation, Progress, Trainer, Training, checkpoint};
-use crate::engine::variants::Key;
-use crate::graph::Mode;
+use crate::engine::team::Team;
+use crate::engine::train::evaluation::Evaluation;
+use crate::engine::train::trainer::{Progress, Trainer};
 use crate::model::Model;
-use crate::system::classes::OutputReading;
-use crate::system::loss::Loss;
-use crate::system::normals::NormalLoss;
 
 /// A loss this many times that of an untrained model counts as diverging.
-const DIVERGING: f64 = 10.0;
+pub(super) const DIVERGING: f64 = 10.0;
 /// After this many epochs, one replaces the checkpoint only if that is at least so old. Writing would outlast the steps.
 const EPOCHS_ALWAYS_SAVED: usize = 100;
 const SAVING_INTERVAL: Duration = Duration::from_millis(250);
@@ -53,7 +42,7 @@ pub struct RunProgress {
     pub finished: Option<Epoch>,
 }
 
-/// Trains a [`Task`]'s model for some epochs. A run that is stopped or killed resumes from its checkpoint,
+/// Trains a [`Task`](super::Task)'s model for some epochs. A run that is stopped or killed resumes from its checkpoint,
 /// and on the same device ends with the same bits as an unbroken one.
 #[derive(Debug)]
 pub struct Run<'a> {
@@ -63,145 +52,18 @@ pub struct Run<'a> {
     /// What the trained model is to remember of its data.
     pub(super) schema: Schema,
     /// The steps between two looks at the loss.
-    stretch: usize,
+    pub(super) stretch: usize,
     /// The step of the checkpoint on disk, and whether its loss is within the limit.
     pub(super) saved: Option<(u64, bool)>,
-    saved_at: Option<Instant>,
+    pub(super) saved_at: Option<Instant>,
     /// Weights with a greater loss are diverging, and at an epoch's end do not replace the checkpoint.
     pub(super) loss_limit: f64,
     pub(super) log: Option<Log>,
-    notices: Notices,
 }
 
 impl<'a> Run<'a> {
-    /// Compiles the step, reads all the data once so that no fault in it waits for an epoch's end, and resumes from
-    /// the checkpoint or discards it. `options.batch` is the rows in a step. A loss that is not finite always ends the run.
-    pub fn new(
-        device: &Device,
-        task: &'a Task,
-        options: &Options,
-        training: &Training,
-        run: &RunOptions,
-        notices: &Notices,
-    ) -> base::Result<Self> {
-        Self::in_team(device, task, options, training, run, notices, None)
-    }
-
-    /// The same as one of a [`Team`]'s processes, which all make the same calls. `options.batch` is the whole batch. The
-    /// first process writes the checkpoint and the log, and all read the checkpoint to resume.
-    pub fn in_team(
-        device: &Device,
-        task: &'a Task,
-        options: &Options,
-        training: &Training,
-        run: &RunOptions,
-        notices: &Notices,
-        team: Option<Arc<dyn Team>>,
-    ) -> base::Result<Self> {
-        options.validate()?;
-        if let Some(data) = task.test.iter().chain([&task.data]).find(|data| data.loss != options.loss) {
-            return Err(Error::Options(format!(
-                "the data is for {}, but the loss is {}",
-                data.loss, options.loss
-            )));
-        }
-        Self::start(device, task, options, training, run, notices, team).map_err(typed)
-    }
-
-    fn start(
-        device: &Device,
-        task: &'a Task,
-        options: &Options,
-        training: &Training,
-        run: &RunOptions,
-        notices: &Notices,
-        team: Option<Arc<dyn Team>>,
-    ) -> Result<Self> {
-        let notes = run.checkpoint.as_deref().filter(|_| run.resume).and_then(checkpoint::notes_of);
-        let saved = notes.as_deref().and_then(|notes| RunRecord::from_notes(notes).ok());
-        let version = saved.as_ref().map(|saved| saved.version).unwrap_or_default();
-        let is_version_1 = version == NotesVersion::One;
-        let task = task.by_rules_of(version)?;
-        let (mut options, run) = (options.clone(), &mut run.clone());
-        if let Some(saved) = &saved {
-            keep_defaults_of(saved, &mut options, run);
-        }
-        task.model.mode_notices(options.mode).iter().for_each(|notice| notices.tell(notice));
-        let (model, trained) = with_adapters(task, &options, run)?;
-        let model = trained.training_form(&model)?;
-        if options.mode == Mode::Auto {
-            options.mode = model.mode();
-        }
-        let plan = RunPlan::new(task, &model, options.batch, run, notices)?;
-        options.batch = plan.batches.size;
-        let cosine_steps = if run.cosine { Some(plan.steps()) } else { training.cosine_steps };
-        let training = Training { cosine_steps, stop_on_bad_loss: true, ..training.clone() };
-        let settings = plan.settings(task, &options, &training, run)?;
-        if let Some(team) = team.as_deref() {
-            agreement::require(team, settings.clone(), &options, notes.as_deref())?;
-            if model.graph(options.batch)?.thinnest_norm().is_some() {
-                notices.tell("batch norm uses the statistics of each process's own rows, so the result depends on their number");
-            }
-            options.batch =
-                if plan.batches.exact { options.batch } else { plan.batches.largest_share(team.size()) };
-        }
-
-        options.parameters = trained.parameters;
-        options.last_layers = trained.last_layers;
-        let (inputs, targets) = plan.examples.batch(&Vec::from_iter(0..options.batch))?;
-        let (model, first) = model.batch(&options, &inputs, &targets)?;
-        // A scaling in a model from elsewhere is a part of it, and is trained through as PyTorch would.
-        let is_ours = task.recipe().is_some()
-            || !task.head.is_empty()
-            || model.metadata(schema::KEY).is_some() && model.summary().producer.starts_with("nilgrad");
-        options.units = Scaling::units_of(&first.graph).filter(|_| {
-            is_ours && !is_version_1 && !classifies(options.loss) && options.normal_loss.is_none()
-        });
-        let trainer = Trainer::for_key(device, &model, &options, &training, Key::of(&first), team.clone())?;
-        let stretch = stretch(device.info(), &trainer.statistics(), options.batch);
-        // All must look at the loss after the same steps, whatever their devices.
-        let stretch = team.map_or(Ok(stretch), |team| gather_json(&*team, &stretch).map(|all| all[0]))?;
-        let mut started = Self::with_trainer(plan, trainer, settings, stretch)?;
-        started.schema = task.data.schema.clone();
-        started.record.version = version;
-        let first_loss = started.loss_on(&Vec::from_iter(0..started.batch()))?;
-        started.loss_limit = DIVERGING * first_loss.max(untrained_loss(&task.data));
-        started.notices = notices.clone();
-        started.pick_up(run, notices)?;
-        Ok(started)
-    }
-
-    pub(super) fn with_trainer(
-        plan: RunPlan<'a>,
-        mut trainer: Trainer,
-        settings: Settings,
-        stretch: usize,
-    ) -> Result<Self> {
-        if let Some((inputs, targets)) = plan.examples.whole().filter(|_| plan.is_loaded()) {
-            trainer.load_named_data(&inputs, &targets)?;
-        }
-        for (name, data) in [("the validation data", plan.validation), ("the test data", plan.test)] {
-            data.map(|data| examples::score(&mut trainer, data, plan.batches)).transpose().context(name)?;
-        }
-        let leads = trainer.membership.as_ref().is_none_or(|own| own.team.rank() == 0);
-        let log = plan.log.clone().filter(|_| leads).map(|path| Log::new(path, plan.validation.is_some()));
-        let record = RunRecord { settings, ..RunRecord::default() };
-        Ok(Self {
-            plan,
-            trainer,
-            record,
-            schema: Schema::default(),
-            stretch,
-            saved: None,
-            saved_at: None,
-            loss_limit: f64::INFINITY,
-            log,
-            notices: Notices::new(|_| ()),
-        })
-    }
-
     fn team(&self) -> Option<&dyn Team> {
-        self.trainer.membership.as_ref().map(|own| &*own.team)
+        self.trainer.membership.as_ref().map(|membership| &*membership.team)
     }
 
     /// Whether this process writes the files.
@@ -214,7 +76,7 @@ impl<'a> Run<'a> {
         self.trainer.membership.as_ref()?.waiting_share()
     }
 
-    /// The rows in a step, which are no more than the data has.
+    /// The rows in a batch, which are no more than the data has.
     pub fn batch(&self) -> usize {
         self.plan.batches.size
     }
@@ -280,18 +142,18 @@ impl<'a> Run<'a> {
     }
 
     fn train(&mut self, stop: &AtomicBool, report: &mut dyn FnMut(&RunProgress)) -> Result<()> {
-        let RunPlan { examples, batches, seed, .. } = self.plan;
+        let RunPlan { examples, seed, .. } = self.plan;
         while !self.is_over() {
             let epoch = self.record.history.len() + 1;
             let order = examples::shuffled(examples.count(), seed, epoch);
-            let batches = batches.cut(&order);
-            for part in batches[self.record.current.steps..].chunks(self.stretch) {
+            let epoch_steps = self.plan.cut_into_steps(&order);
+            for part in epoch_steps[self.record.current.steps..].chunks(self.stretch) {
                 let progress = self.take_steps(part)?;
                 let (steps, loss) = (self.steps(), self.record.current.mean_loss());
                 let now =
                     RunProgress { epoch, steps, loss, learning_rate: progress.learning_rate, finished: None };
                 report(&now);
-                let ends_epoch = self.record.current.steps == batches.len();
+                let ends_epoch = self.record.current.steps == epoch_steps.len();
                 // Read once, so that a run never stops without having saved.
                 let mut asked = [f32::from(stop.load(Ordering::Relaxed))];
                 self.team().map_or(Ok(()), |team| team.sum(&mut asked))?;
@@ -335,28 +197,41 @@ impl<'a> Run<'a> {
         Ok((augmentation.apply(inputs, rows, self.plan.seed, self.record.history.len() + 1)?, targets))
     }
 
-    /// Queues a step for each batch, and then waits for them all.
-    fn take_steps(&mut self, batches: &[&[usize]]) -> Result<Progress> {
-        for rows in batches {
+    /// Queues a step on these rows, a batch at a time.
+    fn queue_step(&mut self, rows: &[usize]) -> Result<()> {
+        let batches = rows.chunks(self.plan.batches.size);
+        let count = batches.len();
+        for (number, rows) in (1..).zip(batches) {
             let rows = self.plan.batches.share(rows, self.team());
+            let is_last = number == count;
             if rows.is_empty() {
                 self.trainer.step_without_rows()?;
             } else if self.plan.is_loaded() {
-                self.trainer.step_on(rows)?;
+                if is_last { self.trainer.step_on(rows) } else { self.trainer.accumulate_on(rows) }?;
             } else {
-                let (input, target) = self.training_batch(rows)?;
-                self.trainer.step_named(&input, &target)?;
+                let (inputs, targets) = self.training_batch(rows)?;
+                if is_last {
+                    self.trainer.step_named(&inputs, &targets)
+                } else {
+                    self.trainer.accumulate(inputs, targets)
+                }?;
             }
         }
+        Ok(())
+    }
+
+    /// Queues some steps, and then waits for them all.
+    fn take_steps(&mut self, steps: &[&[usize]]) -> Result<Progress> {
+        steps.iter().try_for_each(|rows| self.queue_step(rows))?;
         let progress = self.trainer.progress()?;
         if let Some(step) = progress.bad_step {
             // The trainer has kept the weights as that step found them.
-            let (input, target) = self.training_batch(batches[(step - self.steps() - 1) as usize])?;
+            let (input, target) = self.training_batch(steps[(step - self.steps() - 1) as usize])?;
             // This fails if an index out of range is the cause.
             self.trainer.evaluate_named(&input, &target).with_context(|| format!("step {step}"))?;
             return Err(self.diverged(&format!("at step {step}"), &input));
         }
-        self.record.current.steps += batches.len();
+        self.record.current.steps += steps.len();
         self.record.current.loss += progress.loss.unwrap_or(0.0) * progress.rows as f64;
         self.record.current.rows += progress.rows;
         Ok(progress)
@@ -428,19 +303,13 @@ impl<'a> Run<'a> {
     /// The loss, if it is finite, and the accuracy that an epoch records for some data.
     fn figures(&mut self, examples: Option<&dyn Examples>) -> Result<(Option<f64>, Option<f64>)> {
         let Some(examples) = examples else { return Ok((None, None)) };
-        let batches = self.plan.batches;
-        // Earlier versions left out the eikonal loss, and rows that did not fill a batch. Epochs must stay comparable.
-        let is_earlier = self.record.version < NotesVersion::Three;
-        let score = match is_earlier && batches.exact {
-            true => {
-                let rows = Vec::from_iter(0..examples.count() / batches.size * batches.size);
-                examples::score_rows(&mut self.trainer, examples, &rows, batches)?
-            }
-            false => examples::score(&mut self.trainer, examples, batches)?,
+        let (loss, accuracy) = if self.record.rules.are_earlier() {
+            earlier::score(&mut self.trainer, examples, self.plan.batches)?
+        } else {
+            let score = examples::score(&mut self.trainer, examples, self.plan.batches)?;
+            (score.loss, score.accuracy)
         };
-        let has_eikonal = matches!(self.trainer.variants.options.normal_loss, Some(NormalLoss::Eikonal(_)));
-        let loss = if is_earlier && has_eikonal { score.loss_without_last_term() } else { score.loss };
-        Ok((Some(loss).filter(|loss| loss.is_finite()), score.accuracy))
+        Ok((Some(loss).filter(|loss| loss.is_finite()), accuracy))
     }
 
     fn close_epoch(&mut self, progress: &Progress) -> Result<Epoch> {
@@ -485,44 +354,5 @@ impl<'a> Run<'a> {
             self.saved_at = Some(Instant::now());
         }
         Ok(())
-    }
-}
-
-/// Gives a resumed run the rules that it began with, wherever the caller has left the choice to a default.
-fn keep_defaults_of(saved: &RunRecord, options: &mut Options, run: &mut RunOptions) {
-    if options.mode == Mode::Auto {
-        options.mode = saved.setting("--mode").unwrap_or(Mode::Eval);
-    }
-    if run.epochs == RunOptions::ENOUGH_EPOCHS {
-        run.epochs = saved.setting("--epochs").unwrap_or(run.epochs);
-    }
-    if saved.version < NotesVersion::Three {
-        options.reading = OutputReading::Literal;
-    }
-}
-
-/// The task's model with any adapters that the run asks for, and options that choose what is then trained.
-fn with_adapters(task: &Task, options: &Options, run: &RunOptions) -> Result<(Model, Options)> {
-    let mut model = task.model.clone();
-    let Some(rank) = run.lora_rank else { return Ok((model, options.clone())) };
-    let graph = task.model.any_graph()?;
-    let chosen =
-        Vec::from_iter(options.wanted(graph)?.into_iter().map(|number| &*graph.parameters[number].name));
-    let is_chosen = |name: &str| chosen.contains(&name) && task.head.iter().all(|new| new != name);
-    let size = (rank, run.lora_alpha.unwrap_or(rank as f64));
-    let adapters = model.adapt(is_chosen, !options.parameters.is_empty(), size, run.seed)?;
-    let parameters = [adapters, task.head.clone()].concat();
-    Ok((model, Options { parameters, last_layers: None, ..options.clone() }))
-}
-
-/// About the loss of a model that has learnt nothing.
-fn untrained_loss(data: &Dataset) -> f64 {
-    let deviations = Scaling::of(&data.target).deviation;
-    let deviation = f64::from(deviations.values().iter().copied().fold(0.0, f32::max));
-    match data.loss {
-        Loss::Mse => deviation * deviation,
-        Loss::L1 | Loss::Huber => deviation,
-        Loss::CrossEntropy | Loss::Bce => 1.0,
-        _ => f64::INFINITY,
     }
 }

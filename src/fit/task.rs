@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use super::ends::Shaped;
-use super::record::{NotesVersion, RunRecord};
+use super::record::RunRecord;
 use super::source::ModelSource;
 use crate::base::Result;
 use crate::data::dataset::Dataset;
@@ -49,7 +49,7 @@ impl Files {
     /// resumes reads them again if need be, so this is for files that only an earlier nilgrad accepts, and saves time.
     pub fn read_as_in(&mut self, checkpoint: &Path) {
         let saved = checkpoint::notes_of(checkpoint).and_then(|notes| RunRecord::from_notes(&notes).ok());
-        self.rules = saved.map_or(Rules::default(), |saved| Rules::of_version(saved.version as u64));
+        self.rules = saved.map_or(Rules::default(), |saved| saved.rules);
     }
 }
 
@@ -147,9 +147,8 @@ impl Task {
         (!source.is_file()).then(|| source.to_string())
     }
 
-    /// The task as a run with notes of this version reads it.
-    pub(super) fn by_rules_of(&self, version: NotesVersion) -> anyhow::Result<&Self> {
-        let rules = Rules::of_version(version as u64);
+    /// The task as a run with these rules reads it.
+    pub(super) fn by_rules(&self, rules: Rules) -> anyhow::Result<&Self> {
         let Some(origin) = self.origin.as_ref().filter(|origin| origin.files.rules != rules) else {
             return Ok(self);
         };

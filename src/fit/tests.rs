@@ -15,8 +15,9 @@ use crate::base::{Array, Error};
 use crate::data::dataset::Dataset;
 use crate::data::messages::Notices;
 use crate::engine::options::Options;
-use crate::engine::train::{Optimizer, Trainer, Training};
+use crate::engine::train::trainer::Trainer;
 use crate::model::builder::Builder;
+use crate::optimizer::settings::{Optimizer, Training};
 use crate::system::loss::Loss;
 
 const ROWS: usize = 22;
@@ -69,6 +70,7 @@ fn plan<'a>(examples: &'a dyn Examples, test: &'a dyn Examples, checkpoint: &'a 
         augmentation: None,
         epochs: 2,
         batches,
+        batches_per_step: 1,
         seed: 5,
         checkpoint: Some(checkpoint.to_owned()),
         log: None,
@@ -137,24 +139,24 @@ fn the_order_is_fixed_by_the_seed_and_the_epoch() {
 }
 
 #[test]
-fn version_1_of_the_notes_is_read_and_written() {
+fn version_1_of_the_notes_is_read_and_saved_with_its_rules() {
     let notes = r#"{"version":1,"settings":{"--lr":"0.001","the model":"crc32:0badf00d"},"history":[{"epoch":1,"steps":6,"skipped_steps":0,"learning_rate":0.0005,"loss":1.25,"test_loss":1.5,"test_accuracy":null}],"current":{"steps":2,"loss":9.0,"rows":8}}"#;
     let record = RunRecord::from_notes(notes).unwrap();
     assert_eq!((record.history[0].test_loss, record.current.mean_loss()), (Some(1.5), 1.125));
-    assert_eq!(record.to_notes().unwrap(), notes);
+    assert_eq!(record.to_notes().unwrap(), notes.replace("\"version\":", "\"version\":3,\"rules\":"));
     let newer = RunRecord::from_notes(&notes.replace("\"version\":1", "\"version\":4")).unwrap_err();
     assert!(newer.to_string().contains("version 4"), "{newer}");
 }
 
 #[test]
-fn version_2_of_the_notes_is_read_and_written() {
+fn version_2_of_the_notes_is_read_and_saved_with_its_rules() {
     let notes = r#"{"version":2,"settings":{"--mode":"train"},"history":[{"epoch":1,"steps":6,"skipped_steps":0,"learning_rate":0.0005,"loss":1.25,"test_loss":null,"test_accuracy":null,"validation_loss":1.5,"validation_accuracy":0.5}],"current":{"steps":0,"loss":0.0,"rows":0}}"#;
     let record = RunRecord::from_notes(notes).unwrap();
     assert_eq!(
-        (record.best().unwrap().validation_accuracy, record.version),
-        (Some(0.5), super::record::NotesVersion::Two)
+        (record.best().unwrap().validation_accuracy, record.rules),
+        (Some(0.5), crate::data::rules::Rules::Two)
     );
-    assert_eq!(record.to_notes().unwrap(), notes);
+    assert_eq!(record.to_notes().unwrap(), notes.replace("\"version\":", "\"version\":3,\"rules\":"));
 }
 
 #[test]

@@ -366,6 +366,21 @@ impl Graph {
         self.add(name, Op::Parameter(self.parameters.len() - 1), &[])
     }
 
+    /// Roughly, the multiply-adds of the forward pass for one row.
+    pub fn multiply_adds(&self) -> f64 {
+        let len = |shape: &[usize]| shape.iter().map(|&len| len as f64).product::<f64>();
+        let of_node = |node: &Node| {
+            let operand = |number: usize| &self.nodes[node.operands[number]].shape[..];
+            let terms = match node.op {
+                Op::MatMul => len(&operand(0)[operand(0).len() - 1..]),
+                Op::Conv { .. } => len(&operand(1)[1..]),
+                _ => 1.0,
+            };
+            terms * len(&node.shape)
+        };
+        self.nodes.iter().filter(|node| node.varies).map(of_node).sum()
+    }
+
     /// The graph's rows in a batch of this size.
     pub fn rows_for(&self, batch: usize) -> usize {
         if self.fixed_batch.is_some() { 1 } else { batch }

@@ -15,8 +15,6 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use prost::bytes::Bytes;
-
 use crate::base::file::write_atomically;
 use crate::base::{Array, Error, Result};
 use crate::graph::Graph;
@@ -42,7 +40,7 @@ use crate::model::onnx::{export, read};
 /// ```
 #[derive(Clone)]
 pub struct Model {
-    /// The file. Its initializers have the constants' values, and the parameters' values at load.
+    /// The file. The parameters are views of its initializers, where those hold `f32`.
     proto: Arc<ModelProto>,
     /// For one set of lengths, with the parameters' current values. It is empty while [`Facts::unbound`].
     graph: Arc<Graph>,
@@ -87,7 +85,7 @@ impl Model {
 
     /// The same with side files of weights, each under the name by which the model calls it.
     pub fn from_onnx_with(bytes: &[u8], side_files: &[(&str, &[u8])]) -> Result<Self> {
-        Self::from_proto(read::decode(Bytes::copy_from_slice(bytes), None, side_files)?)
+        Self::from_proto(read::decode(bytes, None, side_files)?)
     }
 
     pub(crate) fn from_proto(proto: ModelProto) -> Result<Self> {
@@ -121,7 +119,7 @@ impl Model {
     fn reimported(&self, proto: ModelProto, selection: Selection) -> Result<Self> {
         let mut changed = Self::with_selection(proto, selection)?;
         for parameter in &self.graph.parameters {
-            if changed.parameter(&parameter.name).is_some() {
+            if changed.parameter(&parameter.name).is_some_and(|imported| !imported.is(&parameter.values)) {
                 changed.set_parameter(&parameter.name, parameter.values.clone())?;
             }
         }
@@ -179,8 +177,20 @@ impl Model {
             return Err(Error::Shape { what, expected: expected.to_vec(), found: values.shape().to_vec() });
         }
         values.require_finite(&what)?;
+        self.replace_in_file(name, &values);
         Arc::make_mut(&mut self.graph).parameters[number].values = values;
         Ok(())
+    }
+
+    /// Lets go of a matrix's old values, unless an operation takes those as a constant.
+    fn replace_in_file(&mut self, name: &str, values: &Array) {
+        if values.shape().len() < 2 || self.facts.constant_uses.iter().any(|used| used.initializer == name) {
+            return;
+        }
+        let tensors = &mut Arc::make_mut(&mut self.proto).graph.get_or_insert_default().initializer;
+        if let Some(tensor) = tensors.iter_mut().find(|tensor| tensor.name == name && tensor.is_raw_f32()) {
+            tensor.raw_data = Some(values.bytes());
+        }
     }
 
     /// The input's name, under which its gradient is saved. Of several inputs, this and

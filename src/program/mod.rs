@@ -4,6 +4,7 @@
 //! Each tensor is written by at most one instruction. Phases run in order. Within one, stored
 //! data that an instruction overwrites is read only on the way to that result, element for element.
 
+pub(crate) mod banks;
 mod contraction;
 pub(crate) mod formula;
 mod instr;
@@ -15,6 +16,7 @@ mod read;
 pub(crate) mod real;
 mod scattered;
 mod slopes;
+mod stages;
 mod tangents;
 mod view;
 mod writer;
@@ -27,6 +29,7 @@ pub(crate) use contraction::Contraction;
 pub(crate) use instr::{Fold, Instr, Join};
 pub(crate) use read::{Linear, Read, steps_inside};
 pub(crate) use scattered::Scattered;
+pub(crate) use stages::{Stage, StageMap, Stages};
 pub(crate) use view::View;
 pub(crate) use writer::{Over, Writer, common_dims};
 
@@ -153,11 +156,17 @@ pub(crate) struct Program {
     pub contents: Vec<(Location, Array)>,
     pub tensors: Vec<Tensor>,
     pub phases: Vec<Vec<Instr>>,
+    pub stages: StageMap,
     pub cycle: Cycle,
     pub kinks: Vec<Kink>,
 }
 
 impl Program {
+    pub fn add_phase(&mut self, stage: Stage, instrs: Vec<Instr>) {
+        self.stages.push(stage);
+        self.phases.push(instrs);
+    }
+
     pub fn add_slot(&mut self, size: Size) -> SlotId {
         self.slots.push(size);
         self.slots.len() - 1

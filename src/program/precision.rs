@@ -1,14 +1,13 @@
 //! Which tensors are stored in f16.
 
 use std::fmt;
-use std::ops::Range;
 use std::str::FromStr;
 
-use super::{Contraction, Fold, Program};
+use super::{Contraction, Fold, Program, Stages};
 use crate::base::{Error, Result};
 
 /// The numbers that a GPU stores. Sums, weights, gradients and the optimizer's state are always `f32`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
@@ -39,9 +38,10 @@ impl FromStr for Precision {
 }
 
 impl Program {
-    /// Marks the temporaries that products read in these phases. It leaves out all that an index is computed
+    /// Marks the temporaries that products read in these stages. It leaves out all that an index is computed
     /// from, since f16 holds whole numbers only up to 2,048.
-    pub fn store_in_halves(&mut self, phases: Range<usize>) {
+    pub fn store_in_halves(&mut self, stages: Stages) {
+        let phases = self.stages.phases(stages);
         let (mut is_exact, mut is_choice) =
             (vec![false; self.tensors.len()], vec![false; self.tensors.len()]);
         self.kinks.iter().for_each(|kink| is_choice[kink.choice] = true);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::tangents::TangentRule;
 use super::{
-    Fold, Instr, Join, Kink, Location, Program, Read, Scattered, Size, SlotId, Tensor, TensorId, View,
+    Fold, Instr, Join, Kink, Location, Program, Read, Scattered, Size, SlotId, Stage, Tensor, TensorId, View,
 };
 use crate::base::shape::broadcast;
 use crate::program::formula::{Expr, Formula};
@@ -54,7 +54,9 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub fn new() -> Self {
-        Self::after(Program { phases: vec![Vec::new()], ..Program::default() })
+        let mut writer = Self::after(Program::default());
+        writer.begin(Stage::Forward);
+        writer
     }
 
     /// Goes on with a program, from its next phase.
@@ -62,11 +64,16 @@ impl Writer {
         Self { program, label: "".into(), phase_start: 0, rules: HashMap::new(), scattered: HashMap::new() }
     }
 
-    /// Starts the next phase, and returns its number.
-    pub fn next_phase(&mut self) -> usize {
+    /// Starts the first phase of a stage, and returns its number.
+    pub fn begin(&mut self, stage: Stage) -> usize {
         self.phase_start = self.program.tensors.len();
-        self.program.phases.push(Vec::new());
+        self.program.add_phase(stage, Vec::new());
         self.program.phases.len() - 1
+    }
+
+    /// Starts the next phase of the present stage, and returns its number.
+    pub fn next_phase(&mut self) -> usize {
+        self.begin(self.program.stages.last())
     }
 
     pub(super) fn tensor(&mut self, size: Size, location: Option<Location>) -> TensorId {

@@ -1,24 +1,21 @@
 //! Counts a batch's labels on the device, where they come from an app's buffer and the host never sees them.
 
-use std::ops::Range;
-
 use super::System;
 use super::loss::{Form, IGNORED};
-use crate::program::{Location, Size, Writer};
+use crate::program::{Location, Size, Stage, Writer};
 
-/// The phases that fill [`Ports::scales`](super::ports::Ports::scales). They run on every piece of a batch before any loss does.
+/// [`Stage::Labels`] fills [`Ports::scales`](super::ports::Ports::scales). It runs on every piece of a batch before any loss does.
 pub(crate) struct LabelCount {
-    pub phases: Range<usize>,
     /// Holds the number of a piece's first row within its batch.
     pub first_row: Location,
 }
 
 impl LabelCount {
-    /// Writes them, if the first target has class numbers that may be ignored or weighted.
+    /// Writes it, if the first target has class numbers that may be ignored or weighted.
     pub fn write(w: &mut Writer, System { graph, ports, .. }: &System) -> Option<Self> {
         let scales = ports.scales?;
         let Form::Classes { axis, .. } = ports.forms[0] else { return None };
-        let start = w.next_phase();
+        w.begin(Stage::Labels);
         w.label = "labels".into();
         let first_row = Location::start(w.program.add_slot(Size::fixed(1)));
         let mass = Location::start(w.program.add_slot(Size::fixed(1)));
@@ -44,6 +41,6 @@ impl LabelCount {
             v[0].equals(0.0).select(0.0, rows * labels.len() as f64 / v[0])
         });
         w.store(&scale, Location::start(scales));
-        Some(Self { phases: start..w.program.phases.len(), first_row })
+        Some(Self { first_row })
     }
 }

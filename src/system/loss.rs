@@ -9,7 +9,8 @@ use crate::program::{Over, View, Writer};
 
 /// What is differentiated. The definitions are PyTorch's, with its mean over all elements. The relative ones are
 /// tiny-cuda-nn's: their divisor counts as a constant, so that noisy targets bias no gradient.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Loss {
     /// The squared difference.

@@ -34,13 +34,13 @@ pub(crate) mod weights;
 mod windows;
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use crate::base::{Error, Result};
 use crate::graph::{Graph, NodeId, Op, Output};
+use crate::program::banks::Placement;
 use crate::program::precision::Precision;
-use crate::program::{Location, Size, SlotId, View, Writer};
+use crate::program::{Location, Size, SlotId, Stage, Stages, View, Writer};
 use crate::system::b::B;
 use crate::system::backward::{Backward, Plain};
 use crate::system::criterion::Criterion;
@@ -121,13 +121,11 @@ pub(crate) struct System {
     /// With these, the gradients' places get their derivatives along each in turn, and so do `output_tangents`.
     pub directions: Vec<Direction>,
     pub output_tangents: Vec<Port>,
-    /// How often the sweeps' phase has been cut since it was written.
-    pub cuts: usize,
 }
 
 impl System {
     /// Schedules the sweeps and sets the slots aside. It writes no instruction yet.
-    pub fn new(w: &mut Writer, graph: Arc<Graph>, request: &Request) -> Result<Self> {
+    pub fn new(w: &mut Writer, graph: Arc<Graph>, request: &Request, held: &Placement) -> Result<Self> {
         let whole = B::of(&graph);
         let kept = graph.keeping(&Vec::from_iter(request.goals.iter().map(|goal| goal.output)));
         let graph = request.criterion.in_logits(&kept, &request.goals)?;
@@ -157,7 +155,7 @@ impl System {
             sweeps = Sweeps::new(&graph, &b, &leaves, Schedule::Substitution, None);
         }
 
-        let weights = Weights::new(&mut w.program, &graph);
+        let weights = Weights::new(&mut w.program, &graph, held);
         let (gradients, trained) = place_gradients(
             &mut w.program,
             &graph,
@@ -208,7 +206,6 @@ impl System {
             normals,
             directions,
             output_tangents,
-            cuts: 0,
             scale: (request.precision == Precision::Mixed).then(|| LossScale::new(w)),
         })
     }
@@ -245,7 +242,7 @@ impl System {
         if let Some(factor) = factor {
             let inputs = self.input_gradients.iter().map(|(_, port)| port.slot);
             LossScale::undo(w, &factor, self.gradients.iter().copied().chain(inputs));
-            w.program.store_in_halves(self.phases());
+            w.program.store_in_halves(Stages::STEP);
         }
         x_star
     }
@@ -308,14 +305,14 @@ impl System {
         forward
     }
 
-    /// For a loss of the caller's own: stores the outputs, and ends the phase.
+    /// For a loss of the caller's own: stores the outputs, and ends the stage.
     fn hand_over(&self, w: &mut Writer, forward: &Forward) {
         if !self.outputs.is_empty() {
             self.outputs
                 .iter()
                 .zip(&forward.outputs)
                 .for_each(|(port, values)| _ = w.store(values, port.location()));
-            w.next_phase();
+            w.begin(Stage::Sweeps(0));
         }
     }
 
@@ -367,14 +364,6 @@ impl System {
             )),
             false => Ok(()),
         }
-    }
-
-    /// The phases of a step. An app's own loss goes after the first.
-    pub fn phases(&self) -> Range<usize> {
-        0..1 + self.cuts
-            + usize::from(!self.outputs.is_empty())
-            + usize::from(self.scale.is_some())
-            + self.sweeps.repeats.map_or(0, |_| series::PHASES)
     }
 
     /// Where the gradient of the input `name` goes.

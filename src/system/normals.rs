@@ -15,7 +15,8 @@ use crate::program::{Over, View, Writer};
 
 /// A term of the loss that depends on the normals: the gradient of each row's first output value with respect to
 /// that row of the input.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(untagged)]
 #[non_exhaustive]
 pub enum NormalLoss {
     /// This weight times the mean over the rows of (‖normal‖ − 1)². It makes a field a distance, and is the

@@ -1,7 +1,5 @@
 //! The slots through which a batch reaches a program, a piece at a time.
 
-use std::borrow::Cow;
-
 use crate::base::{Array, Error, Result};
 use crate::graph::{Graph, Node, Output};
 use crate::program::{Location, Rows, Size, SlotId, View, Writer};
@@ -57,9 +55,9 @@ impl Port {
     }
 
     /// What the slot holds for a piece.
-    pub fn part<'a>(&self, array: &'a Array, piece: &Piece) -> (Location, &'a [f32]) {
+    pub fn part<'a>(&self, array: &'a Array, piece: &Piece) -> &'a [f32] {
         let first = if self.batched { piece.first * self.len() } else { 0 };
-        (self.location(), &array.values()[first..][..self.len_for(piece.rows.here)])
+        &array.values()[first..][..self.len_for(piece.rows.here)]
     }
 }
 
@@ -70,25 +68,10 @@ pub(super) fn stacked(dims: &[usize], rows: usize) -> Vec<usize> {
     shape
 }
 
-/// What each slot is to hold for a piece.
-pub(crate) type Feed<'a> = Vec<(Location, Cow<'a, [f32]>)>;
-
-pub(crate) fn feed<'a>(ports: &[Port], arrays: &'a [Array], piece: &Piece) -> Feed<'a> {
-    let parts = ports.iter().zip(arrays).map(|(port, array)| port.part(array, piece));
-    parts.map(|(location, values)| (location, values.into())).collect()
-}
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Piece {
     pub first: usize,
     pub rows: Rows,
-}
-
-/// Cuts `batch` rows into pieces of at most `capacity`.
-pub(crate) fn pieces(batch: usize, capacity: usize) -> impl Iterator<Item = Piece> {
-    (0..batch)
-        .step_by(capacity)
-        .map(move |first| Piece { first, rows: Rows { here: capacity.min(batch - first), batch } })
 }
 
 /// The first output whose first axis does not count the rows of a batch.
@@ -158,22 +141,13 @@ impl Ports {
         w.load(self.targets[number].location(), &self.targets[number].dims)
     }
 
-    pub fn feed<'a>(&self, batch: &'a Batch, piece: &Piece) -> Feed<'a> {
-        let mut all = feed(&self.inputs, &batch.inputs, piece);
-        all.extend(feed(&self.targets, &batch.targets, piece));
+    /// What [`scales`](Self::scales) is to hold for a batch.
+    pub fn scales_for(&self, batch: &Batch) -> Vec<f32> {
         let scale = |(&form, target): (&Form, &Array)| match self.criterion.mass(form, target) {
             0.0 => 0.0,
             mass => (form.terms(target.shape()) as f64 / mass) as f32,
         };
-        let scales = || self.forms.iter().zip(&batch.targets).map(scale).collect();
-        all.extend(self.scales.map(|slot| (Location::start(slot), scales())));
-        all.extend(self.place(piece));
-        all
-    }
-
-    /// Tells dropout where a piece lies in its batch.
-    pub fn place(&self, piece: &Piece) -> Feed<'static> {
-        Vec::from_iter(self.noise.map(|noise| (noise.first_row, vec![piece.first as f32].into())))
+        self.forms.iter().zip(&batch.targets).map(scale).collect()
     }
 
     /// Writes the sum of the outputs' losses, and each one's ∂loss/∂output.

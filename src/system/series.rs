@@ -7,9 +7,6 @@ use super::sweeps::Sweeps;
 use crate::graph::{Graph, NodeId};
 use crate::program::{Cycle, Location, Size, View, Writer};
 
-/// The phases that it adds: the sweep, the handing on of its term, and the parameters' gradients.
-pub(super) const PHASES: usize = 3;
-
 /// A slot for a node's gradient, which is laid out as the node's value is.
 struct Kept {
     node: NodeId,

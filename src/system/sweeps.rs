@@ -11,7 +11,7 @@ use crate::system::b::{B, Crossings, edges};
 const MOST_VISITS: usize = 16;
 
 /// How (I − B) X* = G is solved. Both take d sweeps, d being the weight depth.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Schedule {

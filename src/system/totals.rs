@@ -3,24 +3,22 @@
 use super::System;
 use super::loss::Loss;
 use super::ports::Ports;
-use crate::program::{Location, Size, SlotId, View, Writer};
+use crate::program::{Location, Size, SlotId, Stage, View, Writer};
 
 pub(crate) struct Totals {
     /// Holds the number of a piece's first row within its batch.
     pub first_row: Location,
     /// Where the sums outlast a batch: the slot with the count of their rows. A 0 there starts them afresh.
     pub rows: Option<SlotId>,
-    /// The phase after its own.
-    pub end: usize,
     /// Each slot of results, with that of its sums.
     sums: Vec<(SlotId, SlotId)>,
 }
 
 impl Totals {
-    /// Writes its phases, in loops of up to `span` elements. If it is `lasting`, a mean becomes that over all
+    /// Writes [`Stage::Sum`], in loops of up to `span` elements. If it is `lasting`, a mean becomes that over all
     /// batches so far, and a loss of the caller's own is summed.
     pub fn write(w: &mut Writer, system: &System, span: usize, lasting: bool) -> Self {
-        w.next_phase();
+        w.begin(Stage::Sum);
         w.label = "sums".into();
         let first_row = Location::start(w.program.add_slot(Size::fixed(1)));
         let rows = lasting.then(|| w.program.add_shared_slot("summed rows".to_owned(), 1));
@@ -48,7 +46,7 @@ impl Totals {
             (result, slot)
         };
         let sums = results.chain(shared_inputs.map(|(_, port)| port.slot)).enumerate().map(sum).collect();
-        Self { first_row, rows, end: w.program.phases.len(), sums }
+        Self { first_row, rows, sums }
     }
 
     /// The slot with the sums of this one's results, or else itself.

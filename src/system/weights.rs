@@ -1,85 +1,81 @@
 //! Where parameters, constants and gradients are stored.
 //!
-//! The parameters' places follow from the model alone, and not from which of them are trained. So all
-//! programs of one model can share them.
+//! A store may hold some parameters already. The places of the others follow from the model alone, so all programs that
+//! are bound to one store can share them.
+
+use std::collections::HashMap;
 
 use crate::base::{Array, Error, Result};
 use crate::graph::{Graph, Node, NodeId, Op};
+use crate::program::banks::{Placement, SharedPlace, pack, padded_len};
 use crate::program::{Location, Program, Size, SlotId};
-
-/// Tensors share a slot up to this many elements (64 MiB), so that one loop can cover them all.
-const BANK_LEN: usize = 1 << 24;
-
-/// The room that a tensor takes in a bank. Kernels load four elements at a time.
-pub(crate) fn padded_len(shape: &[usize]) -> usize {
-    shape.iter().product::<usize>().next_multiple_of(4)
-}
-
-/// Lays tensors out one after another, in as many slots as they need.
-fn pack<'a>(
-    program: &mut Program,
-    shared_as: Option<&str>,
-    arrays: impl Iterator<Item = &'a Array>,
-) -> (Vec<SlotId>, Vec<Location>) {
-    let (mut banks, mut locations) = (Vec::<SlotId>::new(), Vec::new());
-    for array in arrays {
-        let len = padded_len(array.shape());
-        if banks.last().is_none_or(|&bank| program.slots[bank].len + len > BANK_LEN) {
-            banks.push(match shared_as {
-                Some(name) => program.add_shared_slot(format!("{name} {}", banks.len()), 0),
-                None => program.add_slot(Size::fixed(0)),
-            });
-        }
-        let slot = banks[banks.len() - 1];
-        let location = Location { slot, offset: program.slots[slot].len };
-        program.slots[slot].len += len;
-        program.contents.push((location, array.clone()));
-        locations.push(location);
-    }
-    (banks, locations)
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Weights {
     /// For each node that is a parameter, a part of one, a statistic or a constant.
     pub locations: Vec<Option<Location>>,
-    /// The slots with the parameters of rank 1 or more, in the model's order.
+    /// The slots that the program fills with parameters of rank 1 or more, in the model's order.
     pub banks: Vec<SlotId>,
 }
 
 impl Weights {
-    pub fn new(program: &mut Program, graph: &Graph) -> Self {
-        let mut parameters: Vec<(usize, NodeId)> = Vec::new();
-        let mut constants: Vec<(NodeId, &Array)> = Vec::new();
-        for (id, node) in graph.nodes.iter().enumerate() {
-            match &node.op {
-                Op::Parameter(index) => parameters.push((*index, id)),
-                Op::Constant(values) => constants.push((id, values)),
-                _ => {}
-            }
-        }
-        parameters.sort_unstable();
-        let parameters = parameters.into_iter().map(|(index, id)| (id, &graph.parameters[index].values));
-        let (scalars, tensors): (Vec<_>, Vec<_>) =
-            parameters.partition(|(_, values)| values.shape().is_empty());
-
-        let mut locations = vec![None; graph.nodes.len()];
-        let mut place = |shared_as: Option<&str>, group: Vec<(NodeId, &Array)>| {
-            let (banks, places) = pack(program, shared_as, group.iter().map(|(_, values)| *values));
-            group.iter().zip(places).for_each(|((id, _), place)| locations[*id] = Some(place));
-            banks
-        };
-        let banks = place(Some("weights"), tensors);
-        place(Some("scalars"), scalars);
-        let statistic = |id: NodeId| match &graph.nodes[id].op {
-            Op::Statistic(values) => Some((id, values)),
+    /// The parameters that are `held` stay where they are, and the program brings all the rest.
+    pub fn new(program: &mut Program, graph: &Graph, held: &Placement) -> Self {
+        let stored = |node: NodeId| match &graph.nodes[node].op {
+            Op::Parameter(number) => Some((node, &graph.parameters[*number].values)),
+            Op::Constant(values) | Op::Statistic(values) => Some((node, values)),
             _ => None,
         };
+        let nodes_where = |is_it: fn(&Op) -> bool| {
+            (0..graph.nodes.len()).filter(move |&node| is_it(&graph.nodes[node].op)).filter_map(stored)
+        };
+        let mut parameters = Vec::from_iter(nodes_where(|op| matches!(op, Op::Parameter(_))));
+        parameters.retain(|&(node, _)| !held.contains_key(&graph.nodes[node].name));
+        parameters.sort_by_key(
+            |&(node, _)| if let Op::Parameter(number) = graph.nodes[node].op { number } else { 0 },
+        );
+        let (scalars, tensors) = parameters.into_iter().partition(|(_, values)| values.shape().is_empty());
+        let statistics = Vec::from_iter(graph.statistics().into_iter().filter_map(stored));
+
+        let mut weights = Self { locations: vec![None; graph.nodes.len()], banks: Vec::new() };
+        weights.banks = weights.bring(program, Some("weights"), tensors);
+        weights.bring(program, Some("scalars"), scalars);
         // A model has other statistics where some of its batch norms are frozen.
-        let statistics = Vec::from_iter(graph.statistics().into_iter().filter_map(statistic));
-        place(Some(&format!("{} statistics", statistics.len())), statistics);
-        place(None, constants);
-        Self { locations, banks }.moved(graph, [])
+        weights.bring(program, Some(&format!("{} statistics", statistics.len())), statistics);
+        weights.bring(program, None, nodes_where(|op| matches!(op, Op::Constant(_))).collect());
+        weights.moved_to(program, graph, held)
+    }
+
+    /// Packs tensors into new slots, and returns those.
+    fn bring(
+        &mut self,
+        program: &mut Program,
+        shared_as: Option<&str>,
+        tensors: Vec<(NodeId, &Array)>,
+    ) -> Vec<SlotId> {
+        let (lens, places) = pack(tensors.iter().map(|(_, values)| values.shape()));
+        let slots = Vec::from_iter(lens.into_iter().enumerate().map(|(bank, len)| match shared_as {
+            Some(name) => program.add_shared_slot(format!("{name} {bank}"), len),
+            None => program.add_slot(Size::fixed(len)),
+        }));
+        for ((node, values), place) in tensors.into_iter().zip(places) {
+            let location = Location { slot: slots[place.slot], offset: place.offset };
+            self.locations[node] = Some(location);
+            program.contents.push((location, values.clone()));
+        }
+        slots
+    }
+
+    /// The same, but that the parameters and statistics of these names lie in shared slots that it adds.
+    pub fn moved_to(&self, program: &mut Program, graph: &Graph, placement: &Placement) -> Self {
+        let mut slots = HashMap::new();
+        let is_stored = |(_, node): &(NodeId, &Node)| matches!(node.op, Op::Parameter(_) | Op::Statistic(_));
+        let places = graph.nodes.iter().enumerate().filter(is_stored).filter_map(|(id, node)| {
+            let SharedPlace { slot: name, len, offset } = placement.get(&node.name)?;
+            let slot = *slots.entry(name).or_insert_with(|| program.add_shared_slot(name.clone(), *len));
+            Some((id, Location { slot, offset: *offset }))
+        });
+        self.moved(graph, places)
     }
 
     /// The node of the parameter `name`, and where it is stored.

@@ -84,7 +84,7 @@ fn function(case: &Case) -> impl FnMut(&[f32]) -> Vec<f64> {
     let mut cpu = Interpreter::<f64>::new(program, rows).unwrap();
     move |input| {
         cpu.write(system.ports.inputs[0].location(), input);
-        cpu.run(0..1, Rows::all(rows));
+        cpu.run(crate::program::Stage::Forward.into(), Rows::all(rows));
         cpu.read(output.location(), rows * output.len()).to_vec()
     }
 }

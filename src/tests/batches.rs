@@ -92,7 +92,7 @@ fn a_memory_limit_is_kept_by_running_in_pieces() {
 fn a_memory_limit_below_one_row_is_refused() {
     let case = case(1).with(|options| options.memory_limit = Some(1000));
     for device in devices() {
-        let refused = crate::Solver::for_key(&device, None, &case.options, case.key());
+        let refused = case.try_solver(&device);
         assert!(matches!(refused, Err(Error::Limit(why)) if why.contains("memory limit is 1000")));
     }
 }

@@ -8,14 +8,13 @@ use crate::backend::plan::{Plan, Target};
 use crate::backend::reference::Interpreter;
 use crate::backend::store::Store;
 pub(crate) use crate::base::numbers::norm;
-use crate::engine::sums::Sums;
-use crate::engine::variants::Key;
+use crate::engine::key::Key;
+use crate::engine::runner::{self, Job, Machine};
+use crate::engine::step::{StepProgram, StepResults};
 use crate::graph::Graph;
-use crate::program::Rows;
-use crate::program::{Program, Writer};
+use crate::program::{Location, Program, Rows, Stages};
 use crate::system::System;
 use crate::system::batch::Batch;
-use crate::system::ports::{Piece, pieces};
 use crate::{Array, Device, Gradients, Options, Solver};
 
 /// The greatest ‖got − want‖ / ‖want‖ between `f32` and `f64`.
@@ -42,6 +41,42 @@ pub fn assert_close(got: &[f64], want: &[f64], tolerance: f64, what: &str) {
     assert_eq!(got.len(), want.len(), "{what}");
     let (error, size) = (norm(got.iter().zip(want).map(|(a, b)| a - b)), norm(want.iter().copied()));
     assert!(size.is_finite() && error <= tolerance * size, "{what} is off by {error:e}, of {size:e}");
+}
+
+/// The reference in `f64`, with room for a whole batch.
+impl Machine for Interpreter<f64> {
+    type Number = f64;
+
+    fn capacity(&self) -> usize {
+        usize::MAX
+    }
+
+    fn write(&mut self, location: Location, values: &[f32]) -> crate::Result<()> {
+        self.write(location, values);
+        Ok(())
+    }
+
+    async fn execute(&mut self, stages: Stages, rows: Rows) -> crate::Result<()> {
+        self.run(stages, rows);
+        Ok(())
+    }
+
+    async fn read(&mut self, places: &[(Location, usize)]) -> crate::Result<Vec<Vec<f64>>> {
+        Ok(self.read_all(places))
+    }
+}
+
+/// A program in `f64`, with a batch in its slots.
+pub fn loaded(system: &System, program: &Program, batch: &Batch) -> Interpreter<f64> {
+    let mut cpu = Interpreter::new(program.clone(), batch.rows).unwrap();
+    // A step has no stage of inference, so this only feeds.
+    let job = Job::of_batch(crate::program::Stage::Inference, &system.ports, batch);
+    pollster::block_on(runner::queue(&mut cpu, &job)).unwrap();
+    cpu
+}
+
+pub fn step_of(cpu: &mut Interpreter<f64>, system: &System, rows: usize) -> StepResults<f64> {
+    pollster::block_on(StepResults::of(cpu, &Job::new(Stages::STEP, rows), system)).unwrap()
 }
 
 impl Results {
@@ -83,12 +118,14 @@ impl Case {
         self.options.accept(self.graph.clone(), vec![self.input.clone()], &(&self.target).into())
     }
 
+    fn step(&self) -> StepProgram {
+        StepProgram::new(&self.key(), &self.options, usize::MAX, &Default::default()).unwrap()
+    }
+
     /// The system, and one step of it.
     pub fn program(&self) -> (System, Program) {
-        let mut w = Writer::new();
-        let system = self.options.system(&mut w, &self.key(), usize::MAX).unwrap();
-        system.step(&mut w);
-        (system, w.program.pruned(&[]))
+        let StepProgram { system, program, .. } = self.step();
+        (system, program.pruned(&[]))
     }
 
     pub fn plan(&self, target: Target) -> Plan {
@@ -102,9 +139,12 @@ impl Case {
         .unwrap()
     }
 
+    pub fn try_solver(&self, device: &Device) -> crate::Result<Solver> {
+        Solver::for_key(Store::new(device), None, &self.options, self.key())
+    }
+
     pub fn solver(&self, device: &Device) -> Solver {
-        Solver::for_key(device, None, &self.options, self.key())
-            .unwrap_or_else(|error| panic!("{}: {error}", self.name))
+        self.try_solver(device).unwrap_or_else(|error| panic!("{}: {error}", self.name))
     }
 
     /// A solver that runs `plan` in place of its own.
@@ -112,6 +152,7 @@ impl Case {
         let mut solver = self.solver(&Device::cpu());
         let (variants, gpu) = (&mut solver.variants, super::gpu().gpu.as_ref().unwrap());
         variants.store = Store::new(super::gpu());
+        variants.current_mut().code = self.step();
         variants.current_mut().executable =
             Executable::playing(&variants.store, gpu, &variants.current().code.program, plan).unwrap();
         solver
@@ -129,24 +170,16 @@ impl Case {
     fn in_f64(&self) -> (System, Program, Batch, Interpreter<f64>) {
         let (system, program) = self.program();
         let batch = self.batch().unwrap();
-        let mut cpu = Interpreter::new(program.clone(), batch.rows).unwrap();
-        for (location, values) in system.ports.feed(&batch, &Piece { first: 0, rows: Rows::all(batch.rows) })
-        {
-            cpu.write(location, &values);
-        }
+        let cpu = loaded(&system, &program, &batch);
         (system, program, batch, cpu)
     }
 
     /// The results in `f64`.
     pub fn exact(&self) -> Results {
-        let (system, program, batch, mut cpu) = self.in_f64();
-        let (mut sums, whole) = (Sums::default(), pieces(batch.rows, batch.rows).next().unwrap());
-        cpu.run(system.phases(), whole.rows);
-        pollster::block_on(sums.add(&system, &program, &whole, &mut cpu)).unwrap();
-        let tensors = sums.tensors(&system, batch.rows).map(|(name, shape, values)| {
-            (name.to_owned(), values.map_or(vec![0.0; shape.iter().product()], <[f64]>::to_vec))
-        });
-        Results(std::iter::once(("loss".to_owned(), vec![sums.loss])).chain(tensors).collect())
+        let (system, _, batch, mut cpu) = self.in_f64();
+        let results = step_of(&mut cpu, &system, batch.rows);
+        let tensors = results.gradients.into_iter().map(|gradient| (gradient.name, gradient.values));
+        Results(std::iter::once(("loss".to_owned(), vec![results.loss])).chain(tensors).collect())
     }
 
     /// Compares each `f64` gradient with central differences of the loss, along random directions.
@@ -166,8 +199,8 @@ impl Case {
                 let [ahead, behind] = [STEP, -STEP].map(|step| {
                     let moved = cpu.tensor_mut(tensor, batch.rows).iter_mut().zip(&start).zip(&direction);
                     moved.for_each(|((value, start), along)| *value = start + step * along);
-                    cpu.run(system.phases(), Rows::all(batch.rows));
-                    cpu.read(system.loss, 1)[0]
+                    cpu.run(Stages::STEP, Rows::all(batch.rows));
+                    Interpreter::read(&cpu, system.loss, 1)[0]
                 });
                 let want = (ahead - behind) / (2.0 * STEP);
                 let got: f64 = gradient.iter().zip(&direction).map(|(slope, along)| slope * along).sum();

@@ -115,7 +115,7 @@ fn inference_keeps_its_activations_on_the_chip() {
     let options = Options { kernels_for: Some(AdapterClass::Integrated), ..Options::new(Loss::Mse, rows) };
     let mut predictor = Predictor::with_options(gpu(), &model, &options).unwrap();
     let compiled = predictor.variants.current();
-    assert_eq!(compiled.executable.dispatches(compiled.code.phases.clone()), 1);
+    assert_eq!(compiled.executable.dispatches(crate::program::Stage::Inference.into()), 1);
     assert!(compiled.executable.bytes() < 4 * 64 * rows);
 
     let input = super::net::uniform(&mut fastrand::Rng::with_seed(0), &[rows, 5], 1.0);

@@ -43,7 +43,7 @@ impl Dense {
     fn new(schedule: Schedule) -> Self {
         let case = case().with(|options| options.schedule = Some(schedule));
         let mut w = Writer::new();
-        let system = case.options.system(&mut w, &case.key(), usize::MAX).unwrap();
+        let system = case.key().system(&mut w, &case.options, usize::MAX, &Default::default()).unwrap();
         let (graph, layers) = (&case.graph, &system.b.layers);
         assert_eq!((layers.len(), system.b.depth, system.sweeps.count), (LAYERS, DEPTH, DEPTH));
         let [vector, image, g, x_star] = [(); 4]
@@ -84,7 +84,7 @@ impl Dense {
         let column = |column: usize| {
             let unit: Vec<f32> = (0..ORDER).map(|at| f32::from(at == column)).collect();
             vector.iter().zip(unit.chunks(WIDTH)).for_each(|(&location, block)| cpu.write(location, block));
-            cpu.run(0..1, Rows::all(1));
+            cpu.run(crate::program::Stages::STEP, Rows::all(1));
             read(&cpu, image)
         };
         Self { columns: (0..ORDER).map(column).collect(), g: read(&cpu, g), x_star: read(&cpu, x_star) }

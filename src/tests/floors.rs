@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// A folder imports only from those with a lower number.
-const FLOORS: [(&str, usize); 9] = [
+const FLOORS: [(&str, usize); 10] = [
     ("base", 0),
     ("program", 1),
     ("graph", 2),
     ("system", 3),
     ("backend", 4),
     ("model", 4),
+    ("optimizer", 4),
     ("engine", 5),
     ("data", 6),
     ("fit", 7),

@@ -2,7 +2,6 @@
 
 use super::case::{Results, SINGLE};
 use super::{devices, gpu};
-use crate::backend::executable::Executable;
 use crate::base::limits::MAX_VARIANTS;
 use crate::model::onnx::tensor::Type;
 use crate::model::onnx::tests::{Sketch, counting};
@@ -100,11 +99,11 @@ fn a_new_length_uses_the_weights_on_the_device() {
     let (options, new) = (Options::new(Loss::Mse, 3), Array::new([2, 1], [0.1, 0.9]).unwrap());
     let mut solver = Solver::new(gpu(), &summing(), &options).unwrap();
     solver.set_parameter("w", new.clone()).unwrap();
-    let weights = |solver: &Solver| match solver.variants.current() {
-        crate::engine::variants::Variant { code, executable: Executable::Gpu(player), .. } => {
-            player.buffers[code.system.weights.banks[0]].clone()
-        }
-        _ => panic!("it is not on the GPU"),
+    let weights = |solver: &Solver| {
+        let variant = solver.variants.current();
+        let system = &variant.code.system;
+        let (_, location) = system.weights.parameter(&system.graph, "w").unwrap();
+        variant.executable.player().unwrap().buffers[location.slot].clone()
     };
     let (buffer, mut model) = (weights(&solver), summing());
     model.set_parameter("w", new).unwrap();
@@ -121,7 +120,7 @@ fn a_new_length_uses_the_weights_on_the_device() {
         );
         assert!(solver.check(&x, &y).unwrap().passed && weights(&solver) == buffer);
     }
-    assert_eq!(solver.variants.iter_mut().count(), 3);
+    assert_eq!(solver.variants.all().len(), 3);
 }
 
 #[test]
@@ -136,7 +135,7 @@ fn training_goes_on_across_lengths_and_keeps_only_some_programs() {
         let value = |at: usize| if at % 32 < 2 * len { x.values()[at / 32 * 2 * len + at % 32] } else { 0.0 };
         padded.step(&Array::from_fn([3, 16, 2], value), &y).unwrap();
     }
-    assert_eq!((exact.variants.iter_mut().count(), padded.variants.iter_mut().count()), (MAX_VARIANTS, 1));
+    assert_eq!((exact.variants.all().len(), padded.variants.all().len()), (MAX_VARIANTS, 1));
     assert_eq!(exact.progress().unwrap().steps, 15);
     let [got, want] =
         [exact, padded].map(|mut trainer| trainer.model().unwrap().parameter("w").unwrap().values().to_vec());

@@ -60,7 +60,8 @@ fn a_solver_lowers_the_scale_until_nothing_overflows() {
         (Options { precision: Precision::Mixed, ..Options::new(Loss::Mse, 6) }, steep_batch());
     let mut solver = crate::Solver::new(gpu(), &steep(), &options).unwrap();
     let batch = solver.variants.batch(&(&x).into(), &(&y).into()).unwrap();
-    assert!(pollster::block_on(solver.solve(&batch)).unwrap().halvings > 0.0);
+    pollster::block_on(solver.solve(&batch)).unwrap();
+    assert!(solver.halvings > 0.0);
     assert!(solver.check(&x, &y).unwrap().passed);
 }
 
@@ -103,7 +104,7 @@ fn a_device_without_f16_says_so() {
     let case = mixed(&chain(&[3, 4], "Relu", 2));
     let lent = Device::from_wgpu(&super::app::app().device, &super::app::app().queue).unwrap();
     for device in [Device::cpu(), lent] {
-        let error = crate::Solver::for_key(&device, None, &case.options, case.key()).unwrap_err().to_string();
+        let error = case.try_solver(&device).unwrap_err().to_string();
         assert!(error.contains("mixed precision needs a GPU with f16"), "{error}");
     }
 }

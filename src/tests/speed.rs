@@ -131,7 +131,7 @@ fn a_tuned_choice_changes_the_plan_and_one_that_does_not_exist_is_ignored() {
         device.gpu.as_mut().unwrap().choices = std::sync::Arc::new([(key.clone(), choice)].into());
         let mut solver = case.solver(&device);
         case.run(&mut solver).assert_close(&case.exact(), SINGLE, "the tuned plan");
-        solver.loaded_player().unwrap().0.plan.phases[0][0].label.clone()
+        solver.variants.current().executable.player().unwrap().plan.phases[0][0].label.clone()
     };
     assert_ne!(label_with(0), label_with(5));
     assert_eq!(label_with(usize::MAX), plain.phases[0][0].label);

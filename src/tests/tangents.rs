@@ -1,15 +1,12 @@
 //! The forward-mode pass: products with a Jacobian or a Hessian, higher derivatives, and losses on normals.
 
-use super::case::{Case, DOUBLE, SINGLE, assert_close, norm};
+use super::case::{Case, DOUBLE, SINGLE, assert_close, loaded, norm, step_of};
 use super::net::{Net, chain, uniform};
 use super::{CLASSES, devices, encodings, functions, gpu, operations, random_graphs};
-use crate::backend::reference::Interpreter;
-use crate::engine::sums::Sums;
-use crate::engine::variants::Key;
+use crate::engine::key::Key;
 use crate::graph::Op;
-use crate::program::{Rows, Writer};
+use crate::program::Writer;
 use crate::system::directions::movable;
-use crate::system::ports::Piece;
 use crate::{Array, Arrays, Device, Loss, NormalLoss, Options, Precision, Schedule};
 
 type Named = Vec<(String, Vec<f64>)>;
@@ -29,21 +26,16 @@ fn exact(case: &Case, directions: &[Arrays], shift: &Arrays, step: f64) -> Named
         batch.along.directions.push(direction.iter().map(|(name, _)| name.to_owned()).collect());
         batch.targets.extend(direction.iter().map(|(_, array)| array.clone()));
     }
-    let system = case.options.system(&mut w, &Key::of(&batch), usize::MAX).unwrap();
+    let system = Key::of(&batch).system(&mut w, &case.options, usize::MAX, &Default::default()).unwrap();
     let forward = system.step(&mut w);
-    let (program, piece) = (w.program.pruned(&[]), Piece { first: 0, rows: Rows::all(batch.rows) });
-    let mut cpu = Interpreter::<f64>::new(program.clone(), batch.rows).unwrap();
-    system.ports.feed(&batch, &piece).iter().for_each(|(location, values)| cpu.write(*location, values));
+    let mut cpu = loaded(&system, &w.program.pruned(&[]), &batch);
     for (name, rates) in shift.iter() {
         let tensor = forward.values[movable(&system.graph, name).unwrap()].read.tensor.unwrap();
         let values = cpu.tensor_mut(tensor, batch.rows).iter_mut();
         values.zip(rates.values()).for_each(|(value, &rate)| *value += step * f64::from(rate));
     }
-    cpu.run(system.phases(), piece.rows);
-    let mut sums = Sums::default();
-    pollster::block_on(sums.add(&system, &program, &piece, &mut cpu)).unwrap();
-    let all = sums.tensors(&system, batch.rows).chain(sums.outputs(&system, batch.rows));
-    all.map(|(name, _, values)| (name.to_owned(), values.unwrap_or_default().to_vec())).collect()
+    let results = step_of(&mut cpu, &system, batch.rows);
+    results.gradients.into_iter().chain(results.tangents).map(|tensor| (tensor.name, tensor.values)).collect()
 }
 
 /// Compares the derivatives along so many directions with central differences of those along one fewer.

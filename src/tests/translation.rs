@@ -9,8 +9,7 @@ use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::{CLASSES, chains, encodings, functions, gpu, kernels, operations, random_graphs};
-use crate::backend::executable::Executable;
-use crate::backend::plan::tiles::Matrices;
+use crate::backend::plan::Matrices;
 use crate::backend::plan::{Module, Plan, Target, for_naga};
 use crate::{Builder, Loss, Optimizer, Options, Trainer, Training};
 
@@ -113,9 +112,7 @@ fn the_kernels_of_training_translate_too() {
         let training =
             Training { clip_norm: Some(1.0), cosine_steps: Some(9), ..Training::new(optimizer, 0.1) };
         let trainer = Trainer::new(gpu(), &model, &options, &training).unwrap();
-        let Executable::Gpu(player) = &trainer.variants.current().executable else {
-            panic!("the trainer is not on the GPU")
-        };
+        let player = trainer.variants.current().executable.player().unwrap();
         for module in &player.plan.modules {
             translate(&module.source, player.plan.target.subgroups)
                 .unwrap_or_else(|error| panic!("{error:?} in\n{}", module.source));

@@ -178,3 +178,12 @@ fn faults_are_found_before_the_first_step() {
         assert!(!folder.path("m.onnx.checkpoint").exists(), "{new}");
     }
 }
+
+#[test]
+fn accumulated_batches_train_as_one_batch_of_their_rows_does() {
+    let folder = Folder::with_pets();
+    let [whole, accumulated] = ["--batch 24", "--batch 8 --accumulate 3"]
+        .map(|flags| folder.json(&format!("{TRAIN} --epochs 4 --lr 0.05 --device cpu {flags}")));
+    assert_eq!((&whole["steps"], &accumulated["steps"]), (&json!(12), &json!(12)));
+    assert!((number(&whole["loss"]) - number(&accumulated["loss"])).abs() < 1e-5);
+}

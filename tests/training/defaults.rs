@@ -104,7 +104,8 @@ fn an_evaluation_gives_the_loss_that_is_trained_with_its_eikonal_term() {
 
 #[test]
 fn an_audit_refuses_the_options_that_it_would_not_follow() {
-    let changes: [(fn(&mut Options), &str); 4] = [
+    type Change = fn(&mut Options);
+    let changes: [(Change, &str); 4] = [
         (|options| options.terms = Some(1), "no count of terms"),
         (|options| options.precision = Precision::Mixed, "the precision f32"),
         (|options| options.schedule = Some(Schedule::Neumann), "no schedule"),

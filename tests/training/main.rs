@@ -1,5 +1,6 @@
 //! Training through the library's public interface, on the CPU path and on the GPU.
 
+mod accumulation;
 mod adapters;
 mod bad_steps;
 mod batches;

@@ -2,9 +2,6 @@
 
 mod arrays;
 mod model;
-// The options have the same names as in Python.
-#[path = "../../python/src/settings.rs"]
-mod settings;
 mod solver;
 mod trainer;
 mod turns;
@@ -74,6 +71,10 @@ fn json(given: &JsValue) -> Result<String> {
         .unwrap_or_else(|| "{}".to_owned()))
 }
 
+fn keywords_of(given: &JsValue) -> Result<nilgrad::Keywords> {
+    nilgrad::Keywords::new(&json(given)?).map_err(thrown)
+}
+
 fn options_of(given: &JsValue) -> Result<nilgrad::Options> {
-    settings::options(&json(given)?).map_err(thrown)
+    keywords_of(given)?.options().map_err(thrown)
 }

@@ -9,7 +9,7 @@ use crate::model::Model;
 use crate::turns::{Turns, promise};
 use crate::{Device, Result, object, options_of, plain, thrown};
 
-/// A model compiled for a device. It takes its own copy of the weights.
+/// A model compiled for a device.
 #[wasm_bindgen]
 pub struct Solver(Turns<nilgrad::Solver>);
 

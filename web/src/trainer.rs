@@ -6,7 +6,7 @@ use wasm_bindgen::prelude::*;
 use crate::arrays::{arrays_of, batch_of, tensors};
 use crate::model::Model;
 use crate::turns::Turns;
-use crate::{Device, Result, json, options_of, plain, settings, thrown};
+use crate::{Device, Result, keywords_of, options_of, plain, thrown};
 
 /// A model being trained on a device. A step is only queued; `progress` waits for the steps.
 #[wasm_bindgen]
@@ -21,7 +21,7 @@ impl Trainer {
         #[wasm_bindgen(unchecked_param_type = "Options")] options: &JsValue,
         #[wasm_bindgen(unchecked_param_type = "Training")] training: &JsValue,
     ) -> Result<Trainer> {
-        let training = settings::training(&json(training)?).map_err(thrown)?;
+        let training = keywords_of(training)?.training().map_err(thrown)?;
         let trainer = nilgrad::Trainer::new(&device.0, &model.0, &options_of(options)?, &training);
         Ok(Self(Turns::new(trainer.map_err(thrown)?)))
     }
@@ -35,6 +35,18 @@ impl Trainer {
     ) -> Promise {
         self.0.take(batch_of(inputs, targets), async |trainer, (inputs, targets)| {
             done(trainer.step_named(&inputs, &targets))
+        })
+    }
+
+    /// Queues a batch's gradients, which the next step applies with its own. It needs the setting `accumulate`.
+    #[wasm_bindgen(unchecked_return_type = "Promise<void>")]
+    pub fn accumulate(
+        &self,
+        #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue,
+        #[wasm_bindgen(unchecked_param_type = "Data")] targets: &JsValue,
+    ) -> Promise {
+        self.0.take(batch_of(inputs, targets), async |trainer, (inputs, targets)| {
+            done(trainer.accumulate(inputs, targets))
         })
     }
 

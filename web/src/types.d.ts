@@ -58,6 +58,8 @@ export interface Training {
   groups?: { pattern: string; rate_factor?: number; weight_decay?: number }[];
   /** Updates only those values of a table whose gradient is not 0. */
   sparse?: boolean;
+  /** Allows `Trainer.accumulate`. */
+  accumulate?: boolean;
 }
 
 export interface DeviceInfo {

@@ -46,7 +46,7 @@ class Graph:
     """A module in one mode, for the arguments that its guards allow."""
 
     def __init__(
-        self, module: nn.Module, kind: Any, arguments: Frame, inputs: list[Tensor], axes: list[set[int]]
+        self, module: nn.Module, kind: Any, arguments: Frame, inputs: list[Tensor], axes: list[set[int]], earlier: "Graph | None"
     ) -> None:
         self.kind, self.shapes, self.axes = kind, [x.shape for x in inputs], axes
         self.capture = Capture(module, arguments, inputs, [sorted(own) for own in axes])
@@ -55,10 +55,11 @@ class Graph:
         self.outputs = [f"output {number}" for number in range(len(self.capture.dtypes))]
         floats = {name: False for name, x in state.items() if x.is_floating_point()}
         proto, program = translation.to_onnx(
-            self.inputs, self.outputs, [dict.fromkeys(own) for own in axes], floats
+            self.inputs, self.outputs, [dict.fromkeys(own) for own in axes], floats, side_files=True
         )
         self.guards = [shape_guard(own, len(inputs)) for own in (self.capture.program, program)]
-        self.model = _native.Model.from_onnx(proto.SerializeToString())
+        weights = [(tensor.name, translation.bytes_of(tensor.name)) for tensor in proto.graph.initializer]
+        self.model: _native.Model = _native.Model.from_parts(proto.SerializeToString(), weights, earlier.model if earlier else None)
         self.changed, self.counts = translation.effects.changed, translation.effects.counts
         self.stored = [own.name for own in proto.graph.initializer if self.model.has_parameter(own.name)]
         self.trained = [name for name in self.stored if state[name].requires_grad]
@@ -80,12 +81,21 @@ class Graph:
         )
 
     def solver(
-        self, device: Device, options: Mapping[str, Any], inputs: Named, learns: bool, input_gradient: bool
+        self,
+        device: Device,
+        options: Mapping[str, Any],
+        inputs: Named,
+        learns: bool,
+        input_gradient: bool,
+        other: _native.Solver | None,
     ) -> _native.Solver:
-        """One that does not learn has no sweeps, and keeps no activations."""
+        """One that does not learn has no sweeps, and keeps no activations. A new one shares `other`'s weights."""
         rows = rows_of(inputs)
         if learns not in self.solvers or self.solvers[learns][1] < rows:
-            own = {"batch": rows, "mode": "train"} | dict(options)
-            own |= {"parameters": self.trained if learns else [], "input_gradient": learns and input_gradient}
-            self.solvers[learns] = _native.Solver(device._native, self.model, settings(own), inputs), rows
+            wanted = {"parameters": self.trained if learns else [], "input_gradient": learns and input_gradient}
+            given = settings({"batch": rows, "mode": "train", **options, **wanted})
+            if other:
+                self.solvers[learns] = other.beside(self.model, given, inputs), rows
+            else:
+                self.solvers[learns] = _native.Solver(device._native, self.model, given, inputs), rows
         return self.solvers[learns][0]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
@@ -95,6 +96,7 @@ class Translation(nn.Module):
         outputs: Sequence[str],
         axes: Sequence[Mapping[int, object]],
         requires_grad: Mapping[str, bool],
+        side_files: bool = False,
     ) -> tuple[onnx.ModelProto, torch.export.ExportedProgram]:
         """A changed buffer is the output `new NAME`. State not in `requires_grad` becomes constants."""
         arguments = (list(self.values.values()), self.capture.inputs)
@@ -122,10 +124,12 @@ class Translation(nn.Module):
                 dim = port.type.tensor_type.shape.dim[axis]
                 if isinstance(name, str) and dim.dim_param:
                     dim.dim_param = name
-        arrays = {name: _numpy(x) for name, x in self.values.items()}
-        _onnx.store(model, arrays, requires_grad)
+        _onnx.store(model, {name: _numpy(x) for name, x in self.values.items()}, requires_grad, side_files)
         _name_layers(graph)
         return model, result.exported_program
+
+    def bytes_of(self, name: str) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(_numpy(self.values[name])).reshape(-1).view(np.uint8)
 
 
 def _numpy(x: Tensor) -> NDArray[Any]:

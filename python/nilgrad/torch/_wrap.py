@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from .. import _native
 from .._model import Device
 from .._values import as_array
 from ._autograd import Pass, Sweeps
@@ -17,7 +18,7 @@ from ._rules import NothingToDo, Unsupported
 from ._threads import rest_threads
 from ._translate import state_of
 
-# The most graphs that one module keeps. Each has a copy of the weights on the device.
+# The most graphs that one module keeps. They share one copy of the weights.
 _MOST_GRAPHS = 8
 
 
@@ -28,12 +29,14 @@ class Wrapped(nn.Module):
     _device: Device
     _options: Mapping[str, Any]
     _graphs: list[Graph]
+    # The last one in use.
+    _solver: _native.Solver | None
 
     def __init__(self, module: nn.Module, device: str | int | Device, options: Mapping[str, Any]) -> None:
         super().__init__()
         for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
             vars(self)[name] = vars(module)[name]
-        vars(self).update(_module=module, _device=Device(device), _options=options, _graphs=[])
+        vars(self).update(_module=module, _device=Device(device), _options=options, _graphs=[], _solver=None)
         del vars(self)["training"]
 
     def __getattr__(self, name: str) -> Any:
@@ -78,11 +81,12 @@ class Wrapped(nn.Module):
             for other in (other for other in self._graphs if other.kind[:2] == kind[:2]):
                 for own, x, shape, known in zip(axes, inputs, other.shapes, other.axes, strict=True):
                     own |= known | {axis for axis, length in enumerate(shape) if x.shape[axis] != length}
+            earlier = next(iter(self._graphs), None)
             # The trace is no part of the caller's pass, whose tensors a checkpoint counts.
             with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, lambda x: x):
                 with suppress(RuntimeError, ValueError):
-                    graph = Graph(self._module, kind, arguments, inputs, axes)
-                graph = graph or Graph(self._module, kind, arguments, inputs, [set() for _ in inputs])
+                    graph = Graph(self._module, kind, arguments, inputs, axes, earlier)
+                graph = graph or Graph(self._module, kind, arguments, inputs, [set() for _ in inputs], earlier)
             # Tracing may leave equal attributes as new objects.
             graph.kind = (*kind[:2], settings_of(self._module))
         self._graphs = [graph, *(other for other in self._graphs if other is not graph)][:_MOST_GRAPHS]
@@ -93,9 +97,8 @@ class Wrapped(nn.Module):
         graph = self._graph(arguments, inputs, state)
         named = [(name, as_array(x)) for name, x in zip(graph.inputs, inputs, strict=True)]
         learns = torch.is_grad_enabled() and any(graph.capture.differentiable)
-        solver = graph.solver(
-            self._device, self._options, named, learns, any(x.requires_grad for x in inputs)
-        )
+        input_gradient = any(x.requires_grad for x in inputs)
+        solver = self._solver = graph.solver(self._device, self._options, named, learns, input_gradient, self._solver)
         # So that manual_seed and checkpointing get the same masks again.
         step = int(torch.randint(2**62, ())) if graph.is_random else 0
         self._make_way()

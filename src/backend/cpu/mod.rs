@@ -22,7 +22,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::base::Result;
+use crate::base::{Array, Result};
 use crate::program::{Cycle, Location, Program, Rows, SlotId};
 pub(super) use places::Aligned;
 use places::Memory;
@@ -33,6 +33,8 @@ const TASK: usize = 1 << 15;
 
 pub(crate) struct Cpu {
     slots: Vec<Aligned>,
+    /// For each slot, any array that is read in its place.
+    lent: Vec<Option<Array>>,
     /// Holds the temporaries that pass from job to job.
     arena: Aligned,
     schedule: Agenda,
@@ -46,8 +48,14 @@ impl Cpu {
             .iter()
             .map(|slot| Aligned::zeros(slot.for_rows(schedule.capacity)))
             .collect::<Result<_>>()?;
-        let mut cpu =
-            Self { slots, arena: Aligned::zeros(schedule.arena)?, schedule, cycle: program.cycle.clone() };
+        let lent = vec![None; program.slots.len()];
+        let mut cpu = Self {
+            slots,
+            lent,
+            arena: Aligned::zeros(schedule.arena)?,
+            schedule,
+            cycle: program.cycle.clone(),
+        };
         program.contents.iter().for_each(|(location, values)| cpu.write(*location, values.values()));
         Ok(cpu)
     }
@@ -60,17 +68,30 @@ impl Cpu {
         &mut self.slots[slot]
     }
 
+    /// Has a slot that is never written lie in this array.
+    pub(super) fn lend(&mut self, slot: SlotId, values: Array) {
+        self.lent[slot] = Some(values);
+    }
+
     pub fn write(&mut self, location: Location, values: &[f32]) {
         self.slots[location.slot][location.offset..][..values.len()].copy_from_slice(values);
     }
 
     pub fn read(&self, location: Location, len: usize) -> &[f32] {
-        &self.slots[location.slot][location.offset..][..len]
+        let slot = self.lent[location.slot].as_ref().map_or(&self.slots[location.slot][..], Array::values);
+        &slot[location.offset..][..len]
     }
 
     pub fn run(&mut self, phases: Range<usize>, rows: Rows) {
-        let buffers = self.slots.iter_mut().chain([&mut self.arena]).map(|buffer| &mut buffer[..]);
-        let (memory, schedule) = (Memory::new(buffers), &self.schedule);
+        let mut memory = Memory::default();
+        for (slot, lent) in self.slots.iter_mut().zip(&self.lent) {
+            match lent {
+                Some(array) => memory.add_read_only(array.values()),
+                None => memory.add(slot),
+            }
+        }
+        memory.add(&mut self.arena);
+        let schedule = &self.schedule;
         // From a thread of the pool, work is shared out without waking that pool each time.
         rayon::scope(|_| {
             for wave in self.cycle.order(phases).flat_map(|phase| &schedule.phases[phase]) {

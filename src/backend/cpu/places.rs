@@ -96,8 +96,10 @@ impl<'a> Elements<'a> {
 }
 
 /// Buffers of which several threads take parts at once.
+#[derive(Default)]
 pub(super) struct Memory<'a> {
-    buffers: Vec<NonNull<[f32]>>,
+    /// Each with whether it may be written.
+    buffers: Vec<(NonNull<[f32]>, bool)>,
     borrow: PhantomData<&'a mut [f32]>,
 }
 
@@ -106,11 +108,21 @@ unsafe impl Sync for Memory<'_> {}
 
 impl<'a> Memory<'a> {
     pub fn new(buffers: impl IntoIterator<Item = &'a mut [f32]>) -> Self {
-        Self { buffers: buffers.into_iter().map(NonNull::from).collect(), borrow: PhantomData }
+        let mut memory = Self::default();
+        buffers.into_iter().for_each(|buffer| memory.add(buffer));
+        memory
+    }
+
+    pub fn add(&mut self, buffer: &'a mut [f32]) {
+        self.buffers.push((NonNull::from(buffer), true));
+    }
+
+    pub fn add_read_only(&mut self, buffer: &'a [f32]) {
+        self.buffers.push((NonNull::from(buffer), false));
     }
 
     fn start(&self, location: Location, range: &Range<usize>) -> *mut f32 {
-        let buffer = self.buffers[location.slot];
+        let (buffer, _) = self.buffers[location.slot];
         assert!(range.start <= range.end && location.offset + range.end <= buffer.len());
         buffer.cast::<f32>().as_ptr().wrapping_add(location.offset + range.start)
     }
@@ -128,7 +140,9 @@ impl<'a> Memory<'a> {
     ///
     /// Nothing else may read or write these elements while the result lives.
     pub unsafe fn target(&self, location: Location, range: Range<usize>) -> &'a mut [f32] {
-        // SAFETY: `start` has checked that the range lies in a borrowed buffer.
+        let (_, is_writable) = self.buffers[location.slot];
+        assert!(is_writable);
+        // SAFETY: `start` has checked that the range lies in a buffer, and this one is borrowed for writing.
         unsafe { std::slice::from_raw_parts_mut(self.start(location, &range), range.len()) }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::backend::plan::AdapterClass;
-use crate::backend::plan::tiles::Matrices;
+use crate::backend::plan::Matrices;
 use crate::base::wait::blocking;
 
 /// Describes a device.

@@ -1,6 +1,7 @@
 //! The GPU path: the only module that uses wgpu. It opens a device and plays plans on it.
 
 mod adapters;
+mod banks;
 mod deferred;
 mod frame;
 mod lent;
@@ -17,11 +18,12 @@ mod timestamps;
 
 use std::sync::{Arc, OnceLock};
 
-use crate::backend::plan::tiles::Matrices;
+use crate::backend::plan::Matrices;
 use crate::backend::plan::{AdapterClass, Choices, Target};
 use crate::base::{Error, Result};
 pub use adapters::DeviceInfo;
 pub(crate) use adapters::{adapters, describe, find_adapters};
+pub(crate) use banks::SharedBank;
 pub(crate) use deferred::DeferredWrites;
 pub(crate) use frame::{FrameWork, Timestamps};
 pub(crate) use lent::{Recorded, Stretch};
@@ -41,6 +43,7 @@ pub(crate) struct Gpu {
     matrices: Option<Matrices>,
     pub choices: Arc<Choices>,
     pub compiled: Option<Arc<pipeline_cache::PipelineCache>>,
+    pub banks: Arc<banks::SharedBanks>,
     /// Whether the device is an app's. Its loss is then told to the app, and not to `fault`.
     pub lent: bool,
     /// The first failure that wgpu reported outside a call of ours.
@@ -102,6 +105,7 @@ impl Gpu {
             choices: Arc::default(),
             matrices: None,
             compiled: None,
+            banks: Arc::default(),
             lent: true,
             fault: Arc::default(),
         })

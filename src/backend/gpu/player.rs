@@ -12,7 +12,7 @@ use super::pipelines::{bind_group, compile, launch, layout};
 use super::readback::Staging;
 use super::resident::Resident;
 use super::{DeferredWrites, Gpu, Recorded};
-use crate::backend::plan::Plan;
+use crate::backend::plan::{Dispatch, Plan};
 use crate::backend::selection::ChosenRows;
 use crate::base::{Array, Error, Result};
 use crate::program::{Location, Rows, SlotId};
@@ -34,6 +34,9 @@ pub(crate) struct Player {
     offsets: wgpu::Buffer,
     pub(super) pipelines: Vec<wgpu::ComputePipeline>,
     pub(super) bind_groups: Vec<Vec<wgpu::BindGroup>>,
+    /// For each module its layout, and for each dispatch its bytes of `offsets`.
+    layouts: Vec<wgpu::BindGroupLayout>,
+    table_ranges: Vec<Range<usize>>,
     /// What `run` holds, where that is known.
     rows: Option<Rows>,
     /// Work that is recorded and not yet submitted, and how much.
@@ -89,39 +92,27 @@ impl Player {
         let pipelines = pipelines.collect::<Result<_>>()?;
         gpu.compiled.as_ref().and_then(|compiled| compiled.save());
 
-        let bind_groups = gpu.guarded(|| {
+        let layouts = plan.modules.iter().map(|module| layouts[&module.writable].clone()).collect();
+
+        gpu.guarded(|| {
             gpu.queue.write_buffer(&offsets, 0, &table);
             for (location, values) in
                 contents.iter().filter(|(location, _)| !held.contains_key(&location.slot))
             {
-                gpu.queue.write_buffer(
-                    &buffers[location.slot],
-                    4 * location.offset as u64,
-                    bytemuck::cast_slice(values.values()),
-                );
+                let bytes = bytemuck::cast_slice(values.values());
+                gpu.queue.write_buffer(&buffers[location.slot], 4 * location.offset as u64, bytes);
             }
-            let mut table_ranges = table_ranges.into_iter();
-            let mut bind = |dispatch: &crate::backend::plan::Dispatch| {
-                let tensors = dispatch
-                    .bindings
-                    .iter()
-                    .map(|b| (&buffers[b.buffer], 4 * b.range.start..4 * b.range.end));
-                let ranges = [(&run, 0..16), (&offsets, table_ranges.next().unwrap_or_default())]
-                    .into_iter()
-                    .chain(tensors);
-                bind_group(gpu, &layouts[&plan.modules[dispatch.module].writable], ranges)
-            };
-            plan.phases.iter().map(|phase| phase.iter().map(&mut bind).collect()).collect()
         })?;
-        let (gpu, staging) = (gpu.clone(), Staging::default());
-        Ok(Self {
-            gpu,
+        let mut player = Self {
+            gpu: gpu.clone(),
             plan,
             buffers,
             run,
             offsets,
             pipelines,
-            bind_groups,
+            bind_groups: Vec::new(),
+            layouts,
+            table_ranges,
             rows: None,
             recorded: None,
             recorded_flops: 0.0,
@@ -130,8 +121,34 @@ impl Player {
             frame: None,
             recorded_for_app: Recorded::default(),
             deferred,
-            staging,
-        })
+            staging: Staging::default(),
+        };
+        player.bind_groups = player.bind()?;
+        Ok(player)
+    }
+
+    /// A bind group for each dispatch of each phase.
+    fn bind(&self) -> Result<Vec<Vec<wgpu::BindGroup>>> {
+        let mut table_ranges = self.table_ranges.iter().cloned();
+        let mut bind = |dispatch: &Dispatch| {
+            let uniforms = [(&self.run, 0..16), (&self.offsets, table_ranges.next().unwrap_or_default())];
+            let tensors = dispatch.bindings.iter().map(|binding| {
+                (&self.buffers[binding.buffer], 4 * binding.range.start..4 * binding.range.end)
+            });
+            bind_group(&self.gpu, &self.layouts[dispatch.module], uniforms.into_iter().chain(tensors))
+        };
+        self.gpu
+            .guarded(|| self.plan.phases.iter().map(|phase| phase.iter().map(&mut bind).collect()).collect())
+    }
+
+    /// Lets some slots lie in these buffers from now on. What has been recorded keeps the old ones.
+    pub fn rebind(&mut self, buffers: Vec<(SlotId, wgpu::Buffer)>) -> Result<()> {
+        if buffers.iter().all(|(slot, buffer)| self.buffers[*slot] == *buffer) {
+            return Ok(());
+        }
+        buffers.into_iter().for_each(|(slot, buffer)| self.buffers[slot] = buffer);
+        self.bind_groups = self.bind()?;
+        Ok(())
     }
 
     /// The device memory held, without the buffer through which results are read.

@@ -3,11 +3,14 @@
 use std::collections::HashMap;
 
 use super::chain::{Chain, WORDS};
+use super::dispatch::{Binding, Dispatch, Module, Plan};
 use super::fuse::BINDINGS;
 use super::kernel::Kernel;
 use super::method::Method;
-use super::wgsl::{self, Buffer, Printed, Storage};
-use super::{Binding, Dispatch, KernelGroup, Module, Plan, Work};
+use super::wgsl;
+use super::wgsl::access::{Buffer, Storage};
+use super::wgsl::printer::Printed;
+use super::work::{KernelGroup, Work};
 use crate::backend::memory::ALIGNMENT;
 use crate::program::{Contraction, Instr, Location, Tensor, TensorId};
 
@@ -179,7 +182,7 @@ impl<'a> Assembler<'a> {
             let kernels =
                 own.iter().map(|(number, layers, bindings)| (&self.printed[*number], *layers, &bindings[..]));
             let name = if let [(step, ..)] = parts[..] { step.method.name() } else { "bundle" };
-            self.plan.add_module(name, wgsl::module(&Vec::from_iter(kernels), buffers), buffers)
+            self.plan.add_module(name, wgsl::printer::module(&Vec::from_iter(kernels), buffers), buffers)
         });
         let label = |(step, layers, _): &(&KernelGroup, &[Vec<TensorId>], BoundKernel)| {
             let others =
@@ -228,7 +231,7 @@ impl<'a> Assembler<'a> {
         }
         bound.offsets.push(chain.stages.len() as u32);
         let buffers = Some(bound.buffers()).filter(|buffers| buffers.len() <= BINDINGS)?;
-        let source = wgsl::chain(chain, &kinds, &buffers);
+        let source = wgsl::chain::chain(chain, &kinds, &buffers);
         let known = self.plan.modules.iter().position(|module| module.source == source);
         let products =
             || chain.stages.iter().map(|stage| stage.kind.kernel.head()).filter(|head| head.folds());

@@ -3,7 +3,7 @@
 use super::fuse::Room;
 use super::kernel::{Draft, SideSums};
 use super::method::{product_shape, product_sizes};
-use super::wgsl::runs;
+use super::strides::runs;
 use crate::program::formula::Step;
 use crate::program::{Fold, Instr};
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::method::Method;
 use super::tiles::Sharing;
-use super::{KernelGroup, Work};
+use super::work::{KernelGroup, Work};
 use crate::program::TensorId;
 
 /// How many dispatches back a kernel may go. Its result then lives that much longer.

@@ -6,9 +6,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::Target;
 use super::kernel::{Draft, Kernel};
 use super::method::Grid;
+use super::target::Target;
 use crate::program::{Contraction, Instr, Read, Size, Tensor, TensorId};
 
 /// The most values of a row that a stage takes or gives.

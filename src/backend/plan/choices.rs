@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 
-use super::Target;
 use super::method::product_sizes;
+use super::target::Target;
 use crate::program::Instr;
 
 /// For a product, its number in [`super::tiles::product_candidates`], and one in

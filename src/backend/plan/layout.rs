@@ -1,9 +1,10 @@
 //! Copies a product's operand into a layout that loads four elements at a time, where many results repay the
 //! copy: a convolution's filters, and matrices whose rows have an awkward length.
 
+use super::chain;
 use super::method::{product_shape, product_sizes};
-use super::wgsl::loads_quads;
-use super::{Target, chain};
+use super::strides::loads_quads;
+use super::target::Target;
 use crate::base::shape::contiguous_strides;
 use crate::program::formula::Formula;
 use crate::program::{Instr, Linear, Program, Read, Size, Tensor};

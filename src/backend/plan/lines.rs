@@ -3,10 +3,10 @@
 
 use std::collections::HashSet;
 
-use super::Target;
 use super::fuse::Room;
 use super::kernel::Draft;
 use super::method::choose_fold;
+use super::target::Target;
 use crate::program::lines::Cut;
 use crate::program::{Contraction, Fold, Instr, Size, TensorId};
 

@@ -4,9 +4,10 @@
 use std::collections::{HashMap, HashSet};
 
 use super::bundle::MOST_WORDS;
+use super::chain;
 use super::fuse::MOST_TENSORS;
 use super::kernel::{Draft, Kernel};
-use super::{Target, chain};
+use super::target::Target;
 use crate::program::{Tensor, TensorId};
 
 /// A kernel counts as small if none of its tensors has more elements than this.

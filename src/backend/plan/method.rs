@@ -1,86 +1,15 @@
 //! Chooses how a kernel is run, from its shape and the class of adapter.
 
 use std::fmt;
-use std::str::FromStr;
 
-use super::Target;
 use super::kernel::Kernel;
-use super::tiles::{ProductMethod, Sharing, choose_product};
-use super::wgsl::{Stride, loads_quads, stride};
-use crate::base::{Error, Result};
+use super::strides::{Stride, loads_quads, stride};
+use super::target::{AdapterClass, Target};
+use super::tiles::{LONGEST_SUM, ProductMethod, Sharing, Split, choose_product};
 use crate::program::{Contraction, Instr, Size};
-
-/// The class of adapter that kernels are shaped for. Each class's kernels run on any adapter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum AdapterClass {
-    /// A graphics card: tiles in workgroup memory, and work cut up to fill a large chip.
-    Discrete,
-    /// A GPU that shares the processor's memory: the same kernels with smaller tiles.
-    Integrated,
-    /// A driver that runs on the CPU: large tiles in registers, and no barriers.
-    Software,
-}
-
-impl fmt::Display for AdapterClass {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Discrete => "discrete",
-            Self::Integrated => "integrated",
-            Self::Software => "software",
-        })
-    }
-}
-
-impl FromStr for AdapterClass {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        [Self::Discrete, Self::Integrated, Self::Software]
-            .into_iter()
-            .find(|class| class.to_string() == text)
-            .ok_or_else(|| {
-                Error::Options(format!(
-                    "unknown class of adapter \"{text}\"; the classes are discrete, integrated and software"
-                ))
-            })
-    }
-}
-
-impl AdapterClass {
-    /// Roughly how many invocations keep such an adapter busy.
-    pub(super) fn busy(self) -> usize {
-        match self {
-            Self::Discrete => 1 << 17,
-            Self::Integrated => 1 << 14,
-            Self::Software => 64,
-        }
-    }
-}
 
 /// The invocations of a workgroup on a GPU. All kernels have as many, so that any can share a dispatch.
 pub(super) const THREADS: usize = 256;
-
-/// The most terms that one invocation adds in a row. It bounds the rounding error, and keeps far
-/// below the 65,535 turns after which lavapipe 22 silently ends a loop.
-pub(super) const LONGEST_SUM: usize = 4096;
-
-/// A fold cut into `count` chunks of `chunk` steps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Split {
-    pub count: usize,
-    pub chunk: usize,
-}
-
-impl Split {
-    /// About `wanted` chunks, each from `shortest` to `longest` steps.
-    pub(super) fn of(depth: usize, wanted: usize, shortest: usize, longest: usize) -> Self {
-        let count = wanted.min(depth / shortest).max(depth.div_ceil(longest));
-        let chunk = depth.div_ceil(count).next_multiple_of(32);
-        Self { count: depth.div_ceil(chunk), chunk }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FoldMethod {

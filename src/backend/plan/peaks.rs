@@ -1,8 +1,9 @@
 //! A plan that measures a device: a dispatch of arithmetic alone, then one that only copies.
 
+use super::dispatch::{Binding, Dispatch, Module, Plan};
 use super::method::Grid;
-use super::wgsl::Values;
-use super::{AdapterClass, Binding, Dispatch, Module, Plan, Target};
+use super::target::{AdapterClass, Target};
+use super::wgsl::template::Values;
 use crate::program::Size;
 
 pub(crate) fn plan(target: Target) -> Plan {

@@ -1,7 +1,26 @@
 //! The tiles in which a matrix product can run, and the choice among them.
 
-use super::method::{LONGEST_SUM, Split};
-use super::{AdapterClass, Target};
+use super::target::{AdapterClass, Matrices, Target};
+
+/// The most terms that one invocation adds in a row. It bounds the rounding error, and keeps far
+/// below the 65,535 turns after which lavapipe 22 silently ends a loop.
+pub(super) const LONGEST_SUM: usize = 4096;
+
+/// A fold cut into `count` chunks of `chunk` steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Split {
+    pub count: usize,
+    pub chunk: usize,
+}
+
+impl Split {
+    /// About `wanted` chunks, each from `shortest` to `longest` steps.
+    pub(super) fn of(depth: usize, wanted: usize, shortest: usize, longest: usize) -> Self {
+        let count = wanted.min(depth / shortest).max(depth.div_ceil(longest));
+        let chunk = depth.div_ceil(count).next_multiple_of(32);
+        Self { count: depth.div_ceil(chunk), chunk }
+    }
+}
 
 /// How the invocations of a workgroup share the operands that they all need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -15,15 +34,6 @@ pub(crate) enum Sharing {
     Staged(usize),
     /// Likewise in f16, from where cooperative matrices multiply them.
     Matrices(Matrices),
-}
-
-/// A device's cooperative matrices with f16 operands and f32 sums.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Matrices {
-    /// 8 or 16.
-    pub side: usize,
-    /// The subgroups that share a tile out: 4 or 8. A workgroup has that many at least.
-    pub units: usize,
 }
 
 impl Sharing {

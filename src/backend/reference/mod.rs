@@ -7,11 +7,10 @@ mod product;
 mod walk;
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use crate::base::{Error, Result};
 use crate::program::real::Real;
-use crate::program::{Contraction, Instr, Location, Program, Rows, TensorId};
+use crate::program::{Contraction, Instr, Location, Program, Rows, Stages, TensorId};
 
 pub(crate) struct Interpreter<T> {
     program: Program,
@@ -51,19 +50,18 @@ impl<T: Real> Interpreter<T> {
         &self.buffers[location.slot][location.offset..][..len]
     }
 
+    pub fn read_all(&self, places: &[(Location, usize)]) -> Vec<Vec<T>> {
+        places.iter().map(|&(location, len)| self.read(location, len).to_vec()).collect()
+    }
+
     #[cfg(test)]
-    pub fn run(&mut self, phases: Range<usize>, rows: Rows) {
-        self.run_watched(phases, rows, |_, _| {});
+    pub fn run(&mut self, stages: Stages, rows: Rows) {
+        self.run_watched(stages, rows, |_, _| {});
     }
 
     /// Calls `watch` after each instruction, with the tensor just written.
-    pub fn run_watched(
-        &mut self,
-        phases: Range<usize>,
-        rows: Rows,
-        mut watch: impl FnMut(&mut Self, TensorId),
-    ) {
-        for phase in self.program.cycle.order(phases) {
+    pub fn run_watched(&mut self, stages: Stages, rows: Rows, mut watch: impl FnMut(&mut Self, TensorId)) {
+        for phase in self.program.cycle.order(self.program.stages.phases(stages)) {
             let instrs = std::mem::take(&mut self.program.phases[phase]);
             for instr in &instrs {
                 self.execute(instr, rows);

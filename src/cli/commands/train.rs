@@ -46,6 +46,9 @@ pub struct TrainFlags {
     /// The rows in a step [default: 128, or the model's own size, or as many as batch norm has room for]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
+    /// Add the gradients of N batches up for each step
+    #[arg(long, value_name = "N")]
+    accumulate: Option<NonZeroUsize>,
     /// Hold out this share of the rows, of each class alike, and keep the model of the epoch with the least loss on them
     #[arg(long, value_name = "SHARE", value_parser = held_out, allow_negative_numbers = true)]
     validation: Option<f64>,
@@ -230,6 +233,7 @@ impl TrainFlags {
         let mut run = RunOptions::default();
         (run.patience, run.flip, run.crop) = (self.patience.map(NonZeroUsize::get), self.flip, self.crop);
         (run.lora_rank, run.lora_alpha) = (self.lora.map(NonZeroUsize::get), self.lora_alpha);
+        run.batches_per_step = self.accumulate.map_or(1, NonZeroUsize::get);
         run.epochs = self.epochs.map_or(run.epochs, NonZeroUsize::get);
         (run.seed, run.cosine) = (self.weights.seed, self.optimizer.has_cosine());
         (run.checkpoint, run.log) = (Some(self.files.checkpoint()), self.files.log.clone());

@@ -11,9 +11,10 @@ pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 
 /// What the header claims, and the bytes after it.
 pub(crate) fn split(bytes: &[u8]) -> Result<(StoredArray, &[u8])> {
-    let (text, data) = header_text(bytes)?;
-    let plain = [MAGIC, &[2, 0], &(text.len() as u32).to_le_bytes(), &respelt(text)].concat();
-    let header = NpyHeader::from_reader(&plain[..]).context("the .npy header is damaged")?;
+    require_plain_header(bytes)?;
+    let mut data = bytes;
+    let header = NpyHeader::from_reader(&mut data)
+        .context("the .npy header is damaged, or in a form that today's NumPy does not write")?;
     let DType::Plain(element) = header.dtype() else { bail!("the array holds records, not numbers") };
     let kind = match element.type_char() {
         TypeChar::Bool => ElementKind::Bool,
@@ -35,7 +36,7 @@ pub(crate) fn split(bytes: &[u8]) -> Result<(StoredArray, &[u8])> {
 
 /// `npyz` allocates whatever length a header claims, and its parser takes exponential time over nested
 /// brackets. So both are bounded here first.
-fn header_text(bytes: &[u8]) -> Result<(&[u8], &[u8])> {
+fn require_plain_header(bytes: &[u8]) -> Result<()> {
     let (length, rest) = match *bytes.get(MAGIC.len()..).unwrap_or_default() {
         [1, _, a, b, ref rest @ ..] => (usize::from(u16::from_le_bytes([a, b])), rest),
         [_, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]) as usize, rest),
@@ -45,21 +46,9 @@ fn header_text(bytes: &[u8]) -> Result<(&[u8], &[u8])> {
         length <= MAX_HEADER_BYTES,
         "the .npy header claims {length} bytes, over the limit of {MAX_HEADER_BYTES}"
     );
-    let (text, data) = rest.split_at_checked(length).context("the file is cut off inside its .npy header")?;
+    let text = rest.get(..length).context("the file is cut off inside its .npy header")?;
     // A plain array's header has two brackets: the dictionary's and the shape's.
     let brackets = text.iter().filter(|byte| b"{[(".contains(byte)).count();
     ensure!(brackets <= 2, "the array holds records, or its .npy header is damaged: save plain numbers");
-    Ok((text, data))
-}
-
-/// NumPy reads two spellings that `npyz` does not: `=` for the machine's byte order, and Python 2's `2L`.
-fn respelt(text: &[u8]) -> Vec<u8> {
-    let native = if cfg!(target_endian = "big") { b'>' } else { b'<' };
-    let before = std::iter::once(&b' ').chain(text);
-    let respell = |(before, &byte): (&u8, &u8)| match byte {
-        b'=' => native,
-        b'L' if before.is_ascii_digit() => b' ',
-        _ => byte,
-    };
-    before.zip(text).map(respell).collect()
+    Ok(())
 }

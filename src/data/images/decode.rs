@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use image::metadata::Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
+use image::{DynamicImage, GrayImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
@@ -35,7 +35,6 @@ pub(crate) fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
         Ok(other) => bail!("it is a {other:?} image; convert it to PNG or JPEG"),
         Err(_) => bail!("it is not a PNG or JPEG image"),
     };
-    ensure!(format != ImageFormat::Jpeg || jpeg_is_whole(bytes), "the image is cut off");
     let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(damaged)?;
     let (width, height) = decoder.dimensions();
     ensure!(
@@ -49,9 +48,11 @@ pub(crate) fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
         "it claims {width}×{height} pixels, which its {} bytes cannot hold",
         bytes.len()
     );
-    ensure!(format != ImageFormat::Jpeg || !jpeg_runs_out(bytes), "the image is cut off");
     let orientation = decoder.orientation().map_err(damaged)?;
-    let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    let mut image = match format {
+        ImageFormat::Jpeg => jpeg_pixels(bytes, width, height, decoder.color_type().has_color())?,
+        _ => DynamicImage::from_decoder(decoder).map_err(damaged)?,
+    };
     image.apply_orientation(orientation);
     Ok(image)
 }
@@ -61,28 +62,19 @@ fn damaged(error: image::ImageError) -> anyhow::Error {
     anyhow::anyhow!("the image is damaged: {}", error.to_string().trim_end())
 }
 
-/// Whether the data ends before the pixels do, as in a file that was cut short and then given an end marker.
-fn jpeg_runs_out(bytes: &[u8]) -> bool {
-    let options = DecoderOptions::default().set_strict_mode(true).jpeg_set_out_colorspace(ColorSpace::Luma);
-    let options = options.set_max_width(usize::MAX).set_max_height(usize::MAX);
-    matches!(
-        JpegDecoder::new_with_options(Cursor::new(bytes), options).decode(),
-        Err(DecodeErrors::ExhaustedData)
-    )
-}
-
-/// Whether an end marker follows the start of the pixels. The decoder would fill a missing part with grey.
-/// The segments before are stepped over, since a thumbnail among them has an end marker of its own.
-fn jpeg_is_whole(mut bytes: &[u8]) -> bool {
-    const END: [u8; 2] = [0xff, 0xd9];
-    loop {
-        bytes = match bytes {
-            [0xff, 0xda, pixels @ ..] => return pixels.windows(2).any(|pair| pair == END),
-            [0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] => {
-                bytes.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..).unwrap_or_default()
-            }
-            [_, rest @ ..] => rest,
-            [] => return false,
-        };
-    }
+/// `image` uses the same decoder, but has it fill whatever is missing with grey.
+fn jpeg_pixels(bytes: &[u8], width: u32, height: u32, has_colour: bool) -> Result<DynamicImage> {
+    let colours = if has_colour { ColorSpace::RGB } else { ColorSpace::Luma };
+    let options = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
+    let options = options.set_strict_mode(true).jpeg_set_out_colorspace(colours);
+    let pixels = match JpegDecoder::new_with_options(Cursor::new(bytes), options).decode() {
+        Err(DecodeErrors::ExhaustedData) => bail!("the image is cut off"),
+        Err(cause) => bail!("the image is damaged: {}", cause.to_string().trim_end()),
+        Ok(pixels) => pixels,
+    };
+    let image = match has_colour {
+        true => RgbImage::from_raw(width, height, pixels).map(DynamicImage::from),
+        false => GrayImage::from_raw(width, height, pixels).map(DynamicImage::from),
+    };
+    image.context("the image is damaged: its pixels do not fill it")
 }

@@ -121,7 +121,7 @@ fn files_are_known_by_content_and_errors_name_them() {
 }
 
 #[test]
-fn headers_with_the_native_order_or_python_2s_lengths_are_read() {
+fn headers_with_the_native_order_or_python_2s_lengths_are_refused() {
     let header = "{'descr': '=f4', 'fortran_order': False, 'shape': (2L, 3L), }\n";
     let values = counting();
     let bytes = [
@@ -131,5 +131,5 @@ fn headers_with_the_native_order_or_python_2s_lengths_are_read() {
         bytemuck::cast_slice(values.values()),
     ]
     .concat();
-    assert_eq!(parse(&bytes, None, "file").unwrap().into_array().unwrap(), values);
+    assert_refused(array(bytes), "a form that today's NumPy does not write");
 }

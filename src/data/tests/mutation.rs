@@ -74,6 +74,25 @@ fn a_blank_image_is_read_and_one_that_claims_more_than_it_holds_is_not() {
 }
 
 #[test]
+fn a_jpeg_that_is_cut_off_is_refused_and_one_with_stray_bytes_is_read() {
+    let jpeg = images(64, 7).remove(1);
+    let whole = image::decode_bytes(&jpeg).unwrap();
+    assert_eq!(whole, ::image::load_from_memory(&jpeg).unwrap());
+    let half = &jpeg[..jpeg.len() * 2 / 3];
+    for cut in [half.to_vec(), [half, &[0xff, 0xd9]].concat()] {
+        super::assert_refused(image::decode_bytes(&cut), "the image is cut off");
+    }
+    let frame = jpeg.windows(2).position(|pair| pair == [0xff, 0xc0]).unwrap();
+    let end = jpeg.len() - 2;
+    for (at, stray) in
+        [(jpeg.len(), &b"a phone's video"[..]), (end, &[0; 9]), (frame, &[0; 2]), (frame, b"stray")]
+    {
+        let padded = [&jpeg[..at], stray, &jpeg[at..]].concat();
+        assert_eq!(image::decode_bytes(&padded).unwrap(), whole, "{stray:?}");
+    }
+}
+
+#[test]
 fn the_samples_are_valid() {
     for (bytes, name) in samples() {
         assert!(parse(&bytes, name, "file").and_then(Data::into_array).is_ok(), "{bytes:?}");

@@ -5,11 +5,11 @@
 
 use super::eigen::{dot, greatest_of_tridiagonal, subtract};
 use super::report::Curvature;
-use crate::backend::device::Device;
+use crate::backend::store::Store;
 use crate::base::{Array, Error, Result};
+use crate::engine::key::Key;
 use crate::engine::options::Options;
 use crate::engine::solver::Solver;
-use crate::engine::variants::Key;
 use crate::system::batch::Batch;
 
 const MOST_PRODUCTS: usize = 40;
@@ -17,14 +17,14 @@ const MOST_PRODUCTS: usize = 40;
 const SETTLED: (usize, f64) = (3, 1e-3);
 
 /// `None` without parameters, where the products are not finite, and where the device has no room for them.
-pub(super) async fn measure(device: &Device, options: &Options, batch: &Batch) -> Result<Option<Curvature>> {
-    match iterate(device, options, batch).await {
+pub(super) async fn measure(store: Store, options: &Options, batch: &Batch) -> Result<Option<Curvature>> {
+    match iterate(store, options, batch).await {
         Err(Error::TooManyRows { .. } | Error::Limit(_) | Error::OutOfMemory(_)) => Ok(None),
         found => found,
     }
 }
 
-async fn iterate(device: &Device, options: &Options, batch: &Batch) -> Result<Option<Curvature>> {
+async fn iterate(store: Store, options: &Options, batch: &Batch) -> Result<Option<Curvature>> {
     let parameters = Vec::from_iter(
         options.wanted(&batch.graph)?.into_iter().map(|number| &batch.graph.parameters[number]),
     );
@@ -35,7 +35,7 @@ async fn iterate(device: &Device, options: &Options, batch: &Batch) -> Result<Op
     let mut moved = batch.clone();
     moved.along.directions = vec![parameters.iter().map(|parameter| parameter.name.clone()).collect()];
     let mut solver =
-        Solver::for_key(device, None, &Options { batch: batch.rows, ..options.clone() }, Key::of(&moved))?;
+        Solver::for_key(store, None, &Options { batch: batch.rows, ..options.clone() }, Key::of(&moved))?;
 
     let mut random = fastrand::Rng::with_seed(0);
     let (mut next, mut last) = (Vec::from_iter((0..side).map(|_| random.f64() - 0.5)), vec![0.0; side]);
@@ -43,18 +43,18 @@ async fn iterate(device: &Device, options: &Options, batch: &Batch) -> Result<Op
     let is_settled = loop {
         let length = dot(&next, &next).sqrt();
         // Nothing is left once the vectors span an invariant subspace.
-        if diagonal.len() == side || diagonal.last().is_some_and(|own: &f64| length <= 1e-6 * own.abs()) {
+        if diagonal.len() == side || diagonal.last().is_some_and(|last: &f64| length <= 1e-6 * last.abs()) {
             break true;
         }
         beside.push(if diagonal.is_empty() { 0.0 } else { length });
         let (v, mut at) = (Vec::from_iter(next.iter().map(|value| value / length)), 0);
         moved.targets.truncate(batch.targets.len());
         for parameter in &parameters {
-            moved.targets.push(Array::from_fn(parameter.values.shape(), |own| v[at + own] as f32));
+            moved.targets.push(Array::from_fn(parameter.values.shape(), |index| v[at + index] as f32));
             at += parameter.values.values().len();
         }
-        let product = solver.solve_rounded(&moved).await?.1;
-        next = product.iter().flat_map(|(_, array)| array.values()).map(|&value| value.into()).collect();
+        let product = solver.solve(&moved).await?.gradients;
+        next = product.iter().flat_map(|gradient| &gradient.values).map(|&value| value.into()).collect();
         subtract(&mut next, beside[beside.len() - 1], &last);
         diagonal.push(dot(&next, &v));
         subtract(&mut next, diagonal[diagonal.len() - 1], &v);

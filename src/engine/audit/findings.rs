@@ -7,11 +7,13 @@ use super::units::Shares;
 use super::weights::Fixed;
 use super::{Audit, Finding, FindingKind, LayerAudit};
 use crate::base::Result;
+use crate::engine::key::Key;
 use crate::engine::options::Options;
 use crate::engine::overflow;
-use crate::engine::variants::Key;
+use crate::engine::runner::Job;
 use crate::graph::NodeId;
 use crate::graph::layer::LayerKind;
+use crate::program::Stages;
 use crate::program::Writer;
 use crate::system::System;
 use crate::system::batch::Batch;
@@ -35,14 +37,14 @@ fn others(count: usize, noun: &str) -> String {
 pub(super) fn not_finite(audit: &Audit, options: &Options, batch: &Batch) -> Result<Finding> {
     let mut w = Writer::new();
     let input_gradient = batch.graph.float_inputs().next().is_some();
-    let system = Options { input_gradient, ..options.clone() }.system(&mut w, &Key::of(batch), usize::MAX)?;
+    let options = Options { input_gradient, ..options.clone() };
+    let system = Key::of(batch).system(&mut w, &options, usize::MAX, &Default::default())?;
     let forward = system.forward(&mut w);
     let forward_end = w.program.tensors.len();
     system.backward(&mut w, &forward);
     let program = w.program.pruned(&[]);
-    let first = overflow::first_non_finite(&program, batch.rows, batch.rows, |piece| {
-        system.ports.feed(batch, piece)
-    })?;
+    let first =
+        overflow::first_non_finite(&program, batch.rows, &Job::of_batch(Stages::STEP, &system.ports, batch))?;
     let last_spoilt = audit.layers.iter().rfind(|layer| !layer.gradient_norm.is_finite());
     let place = first.map(|tensor| &*program.tensors[tensor].label).or(last_spoilt.map(|layer| &*layer.name));
     let place = place.unwrap_or("loss");

@@ -8,10 +8,11 @@ use crate::backend::sizing::Constraints;
 use crate::backend::store::Store;
 use crate::base::numbers::{argmax, norm};
 use crate::base::{Array, Error, Result};
-use crate::engine::predictor::Inference;
+use crate::engine::inference::Inference;
+use crate::engine::runner::{self, Job, Readout};
 use crate::graph::layer::LayerKind;
 use crate::graph::{Graph, Input, NodeId, Op, Output};
-use crate::program::{Rows, Writer};
+use crate::program::{Stage, Stages, Writer};
 use crate::system::b::B;
 use crate::system::backward::{Backward, Plain};
 use crate::system::batch::Batch;
@@ -73,11 +74,13 @@ async fn with_embedding_as_input(
         return Ok(None);
     };
     let alone = Graph { outputs: vec![Output { name: String::new(), node }], ..graph.clone() };
-    let (inference, mut executable) = Inference::compile(store, &Arc::new(alone), batch.rows, constraints)?;
+    let (inference, mut executable) =
+        Inference::compile(store, &Arc::new(alone), batch.rows, constraints, Default::default())?;
     let values = inference.run(&mut executable, &batch.inputs, batch.rows).await?.swap_remove(0);
     let mut graph = graph.clone();
-    let own = &mut graph.nodes[node];
-    (own.op, own.operands) = (Op::Input(own.shape.clone()), Vec::new());
+    let embedding = &mut graph.nodes[node];
+    embedding.op = Op::Input(embedding.shape.clone());
+    embedding.operands.clear();
     graph.inputs.push(Input { node, whole: None, has_rows: true, has_lengths: true });
     Ok(Some((graph, values)).filter(|(graph, _)| can_vary(graph)))
 }
@@ -104,12 +107,13 @@ impl InputProbe {
             }
         };
         let (w, main) = (&mut Writer::new(), graph.main_input());
-        let (weights, ports) = (Weights::new(&mut w.program, graph), Port::for_inputs(w, graph));
+        let (weights, ports) =
+            (Weights::new(&mut w.program, graph, &store.weights.placement()), Port::for_inputs(w, graph));
         let (forward, node) = (Forward::new(w, graph, &weights, &ports), graph.inputs[main].node);
         let [output, seed, gradient] =
             [graph.output(), graph.output(), node].map(|node| Port::of(w, &graph.nodes[node]));
         w.store(&forward.outputs[0], output.location());
-        w.next_phase();
+        w.begin(Stage::Sweeps(0));
         let sweeps = Sweeps::new(graph, &B::of(graph), &[node], Schedule::Substitution, None);
         let mut backward = Backward::new(graph, &forward, Plain);
         backward.pending[graph.output()] = Some(w.load(seed.location(), &seed.dims));
@@ -137,18 +141,16 @@ impl InputProbe {
     }
 
     async fn value(&mut self, x: &[f32]) -> Result<Vec<f32>> {
-        let rows = x.len() / self.input.len();
-        self.executable.write(self.input.location(), x)?;
-        self.executable.run(0..1, Rows::all(rows))?;
-        self.executable.read(self.output.location(), rows * self.output.len()).await
+        let job =
+            Job::new(Stage::Forward, x.len() / self.input.len()).setting(Some(self.input.location()), x);
+        Ok(runner::results(&mut self.executable, &job, &[Readout::of(&self.output)]).await?.swap_remove(0))
     }
 
     /// Jᵀ · `seed`, at `x`.
     async fn pull(&mut self, x: &[f32], seed: &[f32]) -> Result<Vec<f32>> {
-        self.executable.write(self.input.location(), x)?;
-        self.executable.write(self.seed.location(), seed)?;
-        self.executable.run(0..2, Rows::all(x.len() / self.input.len()))?;
-        self.executable.read(self.gradient.location(), x.len()).await
+        let job = Job::new(Stages::STEP, x.len() / self.input.len());
+        let job = job.setting(Some(self.input.location()), x).setting(Some(self.seed.location()), seed);
+        Ok(runner::results(&mut self.executable, &job, &[Readout::of(&self.gradient)]).await?.swap_remove(0))
     }
 
     /// The largest ‖Jᵀu‖ / ‖u‖ that a power iteration meets at any row. A finite difference stands in

@@ -1,6 +1,6 @@
 //! The audit: where a network's gradient goes, and which layers matter.
 //!
-//! One program holds the forward pass and, as further phases, all that is measured of its gradient.
+//! One program holds the forward pass and, as further stages, all that is measured of its gradient.
 //! A second one varies the input, and a third the parameters.
 
 mod bound;
@@ -25,15 +25,15 @@ use crate::base::numbers::norm;
 use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::guards::Guards;
+use crate::engine::key::Key;
 use crate::engine::options::Options;
-use crate::engine::variants::Key;
+use crate::engine::runner::{self, Job};
 use crate::model::Model;
 use crate::program::precision::Precision;
-use crate::program::{Rows, View, Writer};
+use crate::program::{Stage, View, Writer};
 use crate::system::System;
 use crate::system::batch::Batch;
 use crate::system::forward::Forward;
-use crate::system::ports::Piece;
 use crate::system::sweeps::Schedule;
 use inputs::{InputProbe, can_vary};
 pub use report::{
@@ -62,7 +62,7 @@ impl Audit {
         input: &Array,
         target: &Array,
     ) -> Result<Vec<f64>> {
-        let (_, batch) = model.batch(options, &input.into(), &target.into())?;
+        let (_, batch) = options.bind(model, &input.into(), &target.into())?;
         Ok(blocking(Self::for_batch(device, &batch, options, AuditScope::Terms))?.term_norms)
     }
 
@@ -114,7 +114,7 @@ impl Audit {
         inputs: &Arrays,
         targets: &Arrays,
     ) -> Result<Self> {
-        Self::for_batch(device, &model.batch(options, inputs, targets)?.1, options, AuditScope::Full).await
+        Self::for_batch(device, &options.bind(model, inputs, targets)?.1, options, AuditScope::Full).await
     }
 
     pub(crate) async fn for_batch(
@@ -128,24 +128,24 @@ impl Audit {
         let options =
             Options { schedule: Some(Schedule::Substitution), input_gradient: false, ..options.clone() };
         let mut w = Writer::new();
+        let key = Key::of(batch);
+        let store = Store::new(device);
+        key.hold(&store, |_| true);
         // An audit reports on the layers as they are, so it cuts none.
-        let system = options.system(&mut w, &Key::of(batch), usize::MAX)?;
+        let system = key.system(&mut w, &options, usize::MAX, &store.weights.placement())?;
         let forward = system.forward(&mut w);
         let seeds = system.seeds(&mut w, &forward);
         let details = (scope == AuditScope::Full).then(|| Details::write(&mut w, &system, &forward, &seeds));
         let rests = details.as_ref().map(|details| &details.solution.parameters);
         let series = Series::write(&mut w, &system, &forward, &seeds, rests);
 
-        let store = Store::new(device);
         let mut executable =
             Executable::new(&store, &w.program.pruned(&[]), batch.rows, options.constraints())?;
         if executable.capacity() < batch.rows {
             return Err(Error::TooManyRows { what: "an audit", most: executable.capacity() });
         }
         system.require_statistics(batch.rows, executable.capacity())?;
-        let rows = Rows::all(batch.rows);
-        executable.write_all(system.ports.feed(batch, &Piece { first: 0, rows }))?;
-        executable.run(0..1, rows)?;
+        runner::queue(&mut executable, &Job::of_batch(Stage::Forward, &system.ports, batch)).await?;
         let mut audit = Self {
             loss: executable.read(system.loss, 1).await?[0],
             nilpotency_index: system.b.depth,
@@ -159,16 +159,15 @@ impl Audit {
             guards.check(&batch.inputs, batch.rows).await?;
         }
         if let Some(details) = &details {
-            audit.parameters = details.solve(&mut executable, &system, rows).await?;
+            audit.parameters = details.solve(&mut executable, &system, batch.rows).await?;
         }
-        let terms = series.run(&mut executable, rows, system.b.depth, rests).await?;
+        let terms = series.run(&mut executable, batch.rows, system.b.depth, rests).await?;
         audit.term_norms = terms.iter().map(|term| norm(term.layers.iter().copied())).collect();
         audit.path_norms = terms.iter().map(|term| term.input).collect();
         if let Some(details) = &details {
             details.complete(&mut audit, (executable, &store), &system, &options, batch, &terms).await?;
-            drop(store);
             if audit.terms_for_1_percent.is_some() {
-                audit.curvature = curvature::measure(device, &options, batch).await?;
+                audit.curvature = curvature::measure(store, &options, batch).await?;
             }
         }
         Ok(audit)
@@ -193,14 +192,14 @@ fn require_plain(options: &Options) -> Result<()> {
     Err(Error::Options(format!("an audit {objection}")))
 }
 
-/// The phases of a full audit, besides the series.
+/// What [`Stage::Measures`] finds.
 struct Details {
     units: Units,
     solution: Solution,
 }
 
 impl Details {
-    /// To be called in phase 0, after the forward pass.
+    /// To be called right after the forward pass.
     fn write(w: &mut Writer, system: &System, forward: &Forward, seeds: &[View]) -> Self {
         let graph = &system.graph;
         Self {
@@ -214,10 +213,9 @@ impl Details {
         &self,
         executable: &mut Executable,
         system: &System,
-        rows: Rows,
+        rows: usize,
     ) -> Result<Vec<ParameterAudit>> {
-        self.units.run(executable, rows)?;
-        executable.run(self.solution.phases.clone(), rows)?;
+        runner::queue(executable, &Job::new(Stage::Measures, rows)).await?;
         let names = system.wanted.iter().map(|wanted| system.graph.nodes[wanted.node].name.clone());
         let norms = self.solution.parameters.read(executable).await?;
         Ok(names.zip(norms).map(|(name, gradient_norm)| ParameterAudit { name, gradient_norm }).collect())
@@ -242,7 +240,7 @@ impl Details {
         let mismatches = self.solution.mismatches.read(&mut executable).await?;
         for (at, (&layer, blocks)) in layers.iter().zip(structure::blocks(graph, layers)).enumerate() {
             let (sources, singular) = (structure::sources(graph, layer), fixed.singular[layer]);
-            let own = system
+            let parameters = system
                 .wanted
                 .iter()
                 .zip(&audit.parameters)
@@ -253,7 +251,7 @@ impl Details {
                 gradient_norm: gradients[at],
                 term_norms: terms.iter().map(|term| term.layers[at]).collect(),
                 sensitivity: gradients[at] * outputs[at],
-                parameters: own.map(|(_, parameter)| parameter.clone()).collect(),
+                parameters: parameters.map(|(_, parameter)| parameter.clone()).collect(),
                 largest_singular_value: singular.map(|[_, largest]| largest),
                 smallest_singular_value: singular.map(|[smallest, _]| smallest),
                 distance_from_orthogonal: singular

@@ -50,9 +50,9 @@ impl Scaled {
     /// `self + sign · other`, at the larger exponent.
     pub fn plus(&self, w: &mut Writer, sign: f64, other: &Self) -> Self {
         let exponent = w.map(&[&self.exponent, &other.exponent], |v| v[0].max(v[1]));
-        let [own, others] = [(self, 1.0), (other, sign)]
+        let [ours, theirs] = [(self, 1.0), (other, sign)]
             .map(|(part, sign)| w.map(&[&part.exponent, &exponent], |v| sign * power_of_two(v[0] - v[1])));
-        let values = w.map(&[&self.values, &own, &other.values, &others], |v| v[0] * v[1] + v[2] * v[3]);
+        let values = w.map(&[&self.values, &ours, &other.values, &theirs], |v| v[0] * v[1] + v[2] * v[3]);
         Self { values, exponent }
     }
 }
@@ -66,13 +66,12 @@ impl Deferred {
         self.0.push((view.clone(), location));
     }
 
-    /// Writes them as a phase, and returns its number.
-    pub fn write(self, w: &mut Writer) -> usize {
-        let phase = w.next_phase();
+    /// Writes them as a phase.
+    pub fn write(self, w: &mut Writer) {
+        w.next_phase();
         for (view, location) in &self.0 {
             w.store(view, *location);
         }
-        phase
     }
 }
 

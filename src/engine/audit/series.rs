@@ -1,7 +1,7 @@
-//! The series, term by term. Some phases apply all of B to the last term and measure the result. They are
+//! The series, term by term. Some stages apply all of B to the last term and measure the result. They are
 //! replayed d + 1 times, so the device holds one term, and the host only norms.
 //!
-//! Term k is zero wherever no path from the loss crosses k layers. So the phases are stretches of the network, from
+//! Term k is zero wherever no path from the loss crosses k layers. So the stages are stretches of the network, from
 //! the loss backwards, and each is left out once it has given only zeros.
 
 use std::collections::HashMap;
@@ -11,8 +11,9 @@ use super::scaled::{Deferred, Norms, Scaled};
 use crate::backend::executable::Executable;
 use crate::base::Result;
 use crate::base::numbers::norm;
+use crate::engine::runner::{self, Job};
 use crate::graph::NodeId;
-use crate::program::{Cycle, Location, Rows, Size, View, Writer};
+use crate::program::{Cycle, Location, Size, Stage, View, Writer};
 use crate::system::System;
 use crate::system::backward::Backward;
 use crate::system::forward::Forward;
@@ -24,9 +25,6 @@ const STRETCHES: usize = 32;
 const SHORTEST: usize = 16;
 
 pub(super) struct Series {
-    /// The first phase. Each stretch has two: one forms its part of the term, and one puts that in place.
-    start: usize,
-    stretches: usize,
     /// The levels in a stretch. A node's level is the most layers that a path to it crosses.
     levels: usize,
     /// 1 in the sweep that forms G, and 0 afterwards.
@@ -55,7 +53,7 @@ impl Series {
         seeds: &[View],
         rests: Option<&Norms>,
     ) -> Self {
-        let (start, graph, sweeps) = (w.next_phase(), &*system.graph, full_sweeps(system));
+        let (start, graph, sweeps) = (w.begin(Stage::Series(0)), &*system.graph, full_sweeps(system));
         let numbers =
             |nodes: &mut dyn Iterator<Item = NodeId>| HashMap::<NodeId, usize>::from_iter(nodes.zip(0..));
         let layer_numbers = numbers(&mut system.b.layers.iter().copied());
@@ -80,7 +78,7 @@ impl Series {
         let level_of = |node: NodeId| system.b.crossings[node].map(|paths| paths.most);
         for stretch in 0..stretches {
             if stretch > 0 {
-                w.next_phase();
+                w.begin(Stage::Series(stretch));
             }
             let mut later = Deferred::default();
             for (level, sweep) in sweeps.list.iter().enumerate().skip(stretch * levels).take(levels) {
@@ -101,13 +99,13 @@ impl Series {
             }
 
             // The leaves that nothing further on adds to.
-            let own = Vec::from_iter(
+            let ending = Vec::from_iter(
                 (0..graph.nodes.len())
                     .rev()
                     .filter(|&node| level_of(node).is_some_and(|level| level / levels == stretch)),
             );
-            backward.hand_to_parameters(w, &sweeps, own.iter().copied());
-            for node in own.into_iter().filter(|&node| graph.nodes[node].operands.is_empty()) {
+            backward.hand_to_parameters(w, &sweeps, ending.iter().copied());
+            for node in ending.into_iter().filter(|&node| graph.nodes[node].operands.is_empty()) {
                 let Some(term) = backward.take(w, node).map(|term| term.normalised(w)) else { continue };
                 input_numbers
                     .get(&node)
@@ -126,24 +124,24 @@ impl Series {
             }
             later.write(w);
         }
-        w.program.cycle = Cycle { phases: start..start + 2 * stretches, times: 1 };
-        Self { start, stretches, levels, first, layers, input, parameters }
+        w.program.cycle = Cycle { phases: start..w.program.phases.len(), times: 1 };
+        Self { levels, first, layers, input, parameters }
     }
 
     /// The terms for k = 0…d. The last is 0 at every layer, and is measured like the others.
     pub async fn run(
         &self,
         executable: &mut Executable,
-        rows: Rows,
+        rows: usize,
         depth: usize,
         rests: Option<&Norms>,
     ) -> Result<Vec<Term>> {
         let mut terms = Vec::new();
         for k in 0..=depth {
-            executable.write(self.first, &[f32::from(k == 0)])?;
             // A stretch's last layers have their last term one turn before it is handed on, and zeros follow that.
             let spent = k.saturating_sub(2) / self.levels;
-            executable.run(self.start + 2 * spent..self.start + 2 * self.stretches, rows)?;
+            let job = Job::new(Stage::Series(spent).to(Stage::Series(usize::MAX)), rows);
+            runner::queue(executable, &job.setting(Some(self.first), [f32::from(k == 0)])).await?;
             terms.push(Term {
                 layers: self.layers.read(executable).await?,
                 input: norm(self.input.read(executable).await?),

@@ -1,7 +1,5 @@
 //! X* and the parameters' gradients by back-substitution, and the same again for F-symmetry.
 
-use std::ops::Range;
-
 use super::flow::Flow;
 use super::scaled::{Deferred, Norms, Scaled};
 use crate::program::{View, Writer};
@@ -9,7 +7,6 @@ use crate::system::System;
 use crate::system::forward::Forward;
 
 pub(super) struct Solution {
-    pub phases: Range<usize>,
     /// For each layer, ‖X*‖ and ‖Z‖.
     pub gradients: Norms,
     pub outputs: Norms,
@@ -26,7 +23,7 @@ impl Solution {
         let parameters = Norms::new(w, system.wanted.len());
         let mut later = Deferred::default();
 
-        let start = w.next_phase();
+        w.next_phase();
         let flow = Flow::write(w, system, forward, seeds);
         for (number, x_star) in flow.layers.iter().enumerate() {
             gradients.measure(w, &mut later, number, x_star);
@@ -45,6 +42,7 @@ impl Solution {
             let mismatch = x_star.plus(w, -1.0, &output);
             mismatches.measure(w, &mut later, number, &mismatch);
         }
-        Self { phases: start..later.write(w) + 1, gradients, outputs, mismatches, parameters }
+        later.write(w);
+        Self { gradients, outputs, mismatches, parameters }
     }
 }

@@ -5,7 +5,7 @@ use crate::backend::executable::Executable;
 use crate::base::Result;
 use crate::graph::layer::LayerKind;
 use crate::graph::{Graph, NodeId, Op};
-use crate::program::{Location, Over, Rows, Size, Writer};
+use crate::program::{Location, Over, Size, Stage, Writer};
 use crate::system::backward::{Backward, Plain};
 use crate::system::forward::Forward;
 
@@ -39,13 +39,12 @@ struct Counts {
 }
 
 pub(super) struct Units {
-    phase: usize,
     layers: Vec<Option<Counts>>,
 }
 
 impl Units {
     pub fn write(w: &mut Writer, graph: &Graph, layers: &[NodeId], forward: &Forward) -> Self {
-        let phase = w.next_phase();
+        w.begin(Stage::Measures);
         let count = |(&layer, node): (&NodeId, Option<NodeId>)| {
             let (node, axis) = (node?, unit_axis(graph, layer)?);
             let (usual, saturates) = activation(&graph.nodes[node].op)?;
@@ -70,11 +69,7 @@ impl Units {
                 saturates,
             })
         };
-        Self { phase, layers: layers.iter().zip(activations(graph, layers)).map(count).collect() }
-    }
-
-    pub fn run(&self, executable: &mut Executable, rows: Rows) -> Result<()> {
-        executable.run(self.phase..self.phase + 1, rows)
+        Self { layers: layers.iter().zip(activations(graph, layers)).map(count).collect() }
     }
 
     /// `None` for a layer with no activation that can be flat.

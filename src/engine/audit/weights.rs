@@ -5,11 +5,16 @@ use std::collections::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use super::eigen::Symmetric;
-use crate::backend::cpu::{Agenda, Cpu};
+use crate::backend::device::Device;
+use crate::backend::executable::Executable;
+use crate::backend::sizing::Constraints;
+use crate::backend::store::Store;
 use crate::base::Result;
+use crate::base::wait::blocking;
+use crate::engine::runner::{self, Job, Readout};
 use crate::graph::layer::{Layer, LayerKind};
 use crate::graph::{Graph, NodeId};
-use crate::program::Rows;
+use crate::program::Stage;
 use crate::program::{Location, Size, Writer};
 use crate::system::forward::Forward;
 use crate::system::ports::Port;
@@ -43,7 +48,9 @@ impl Fixed {
 /// A weight can be a transposed parameter, or any other function of parameters and constants.
 fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
     let mut w = Writer::new();
-    let weights = Weights::new(&mut w.program, graph);
+    let store = Store::new(&Device::cpu());
+    store.weights.add(graph.parameters.iter().map(|parameter| (&*parameter.name, &parameter.values)));
+    let weights = Weights::new(&mut w.program, graph, &store.weights.placement());
     let inputs = Port::for_inputs(&mut w, graph);
     let forward = Forward::new(&mut w, graph, &weights, &inputs);
     let mut locations = vec![None; graph.nodes.len()];
@@ -55,13 +62,13 @@ fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
             locations[operand] = Some((location, view.len()));
         }
     }
-    let program = w.program.pruned(&[]);
-    let mut cpu = Cpu::new(&program, Agenda::new(&program, 1))?;
-    cpu.run(0..1, Rows::all(1));
-    Ok(locations
-        .iter()
-        .map(|place| place.map_or(Vec::new(), |(location, len)| cpu.read(location, len).to_vec()))
-        .collect())
+    let constraints = Constraints::default().with_any_memory();
+    let mut executable = Executable::new(&store, &w.program.pruned(&[]), 1, constraints)?;
+    let readouts =
+        Vec::from_iter(locations.iter().flatten().map(|&(location, len)| Readout::sum(location, len)));
+    let mut values =
+        blocking(runner::results(&mut executable, &Job::new(Stage::Forward, 1), &readouts))?.into_iter();
+    Ok(locations.iter().map(|place| place.and_then(|_| values.next()).unwrap_or_default()).collect())
 }
 
 /// A product's fixed operand, as a stack of matrices. Filters make one matrix for each group, with

@@ -10,8 +10,9 @@ use crate::base::numbers::norm;
 use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Result};
 use crate::engine::solver::Solver;
-use crate::engine::sums::Sums;
-use crate::system::System;
+use crate::engine::step::StepResults;
+use crate::engine::variants::Variant;
+use crate::program::real::Real;
 use crate::system::batch::Batch;
 use crate::system::loss::Loss;
 use reference::Reference;
@@ -94,15 +95,12 @@ impl Solver {
     pub(super) async fn check_batch(&mut self, batch: Batch) -> Result<Check> {
         let got = self.solve(&batch).await?;
         self.fetch_written_weights().await?;
-        let (system, mut reference) = (
-            &self.variants.current().code.system,
-            Reference::new(&self.variants, &batch, [got.halvings, self.noise_step()])?,
-        );
+        let system = &self.variants.current().code.system;
+        let mut reference = Reference::new(self, &batch)?;
         let is_mixed = system.scale.is_some();
         let tolerance = if is_mixed { MIXED_TOLERANCE } else { TOLERANCE };
         let mut want = reference.run(false).await?;
-        let check =
-            verdict(&measures(system, &batch, [&got, &want.sums, &want.sums]), tolerance, |_, _| false);
+        let check = verdict(&measures(&got, &want.results, &want.results), tolerance, |_, _| false);
         if check.passed && !is_mixed {
             return Ok(check);
         }
@@ -110,7 +108,7 @@ impl Solver {
             want = reference.run(false).await?;
         }
         let rounded = reference.run(true).await?;
-        let all = measures(system, &batch, [&got, &want.sums, &rounded.sums]);
+        let all = measures(&got, &want.results, &rounded.results);
         let largest = all[1..].iter().map(|gradient| gradient.size).fold(0.0, f64::max);
         let fits_perfectly =
             system.directions.is_empty() && fits_perfectly(system.ports.criterion.loss, &batch, all[0].size);
@@ -134,20 +132,47 @@ impl Solver {
             is_mixed.then(|| judged.map(|measure| measure.noise / measure.size).fold(0.0, f64::max));
         Ok(Check { kinks_followed: want.kinks_followed, expected_error, lost_at, ..check })
     }
+
+    /// Reads the weights back, if an app may have written some from its own buffers.
+    async fn fetch_written_weights(&mut self) -> Result<()> {
+        if !self.has_recorded {
+            return Ok(());
+        }
+        let weights = self.variants.store.weights.clone();
+        let Variant { code, executable, .. } = self.variants.current_mut();
+        let graph = &code.system.graph;
+        for parameter in &graph.parameters {
+            let (_, location) = code.system.weights.parameter(graph, &parameter.name)?;
+            let values =
+                executable.read_arrays(&[(location, parameter.values.shape())]).await?.swap_remove(0);
+            if weights.get(&parameter.name).as_ref() != Some(&values) {
+                weights.remember(&parameter.name, values);
+            }
+        }
+        Ok(())
+    }
 }
 
-/// The loss first, and then each gradient.
-fn measures<'a>(system: &'a System, batch: &Batch, sums: [&'a Sums; 3]) -> Vec<Measure<'a>> {
-    let [got, want, rounded] = sums.map(|sums| {
-        let gradients = sums.tensors(system, batch.rows).chain(sums.outputs(system, batch.rows));
-        let gradients = gradients.map(|(name, _, values)| (name, values.unwrap_or_default()));
-        std::iter::once(("loss", std::slice::from_ref(&sums.loss))).chain(gradients)
-    });
-    let all = got.zip(want).zip(rounded).map(|(((name, got), (_, want)), (_, rounded))| {
-        let distance = |other: &[f64]| norm(want.iter().zip(other).map(|(a, b)| a - b));
-        Measure { name, size: norm(want.iter().copied()), error: distance(got), noise: distance(rounded) }
-    });
-    all.collect()
+/// The loss first, and then each gradient and tangent.
+fn measures<'a>(
+    got: &'a StepResults<f32>,
+    want: &StepResults<f64>,
+    rounded: &StepResults<f64>,
+) -> Vec<Measure<'a>> {
+    fn all<N>(results: &StepResults<N>) -> impl Iterator<Item = (&str, &[N])> {
+        let tensors =
+            results.gradients.iter().chain(&results.tangents).map(|tensor| (&*tensor.name, &*tensor.values));
+        std::iter::once(("loss", std::slice::from_ref(&results.loss))).chain(tensors)
+    }
+    fn distance<N: Real>(want: &[f64], other: &[N]) -> f64 {
+        norm(want.iter().zip(other).map(|(&want, &other)| want - other.into()))
+    }
+    let mut measures = Vec::new();
+    for (((name, got), (_, want)), (_, rounded)) in all(got).zip(all(want)).zip(all(rounded)) {
+        let size = norm(want.iter().copied());
+        measures.push(Measure { name, size, error: distance(want, got), noise: distance(want, rounded) });
+    }
+    measures
 }
 
 fn verdict(all: &[Measure], tolerance: f64, is_excused: impl Fn(usize, &Measure) -> bool) -> Check {

@@ -1,17 +1,17 @@
 //! The check's reference: the solver's program in `f64`, exact or with each tensor rounded as the device stores it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem::{replace, take};
 
 use crate::backend::executable::Executable;
 use crate::backend::reference::Interpreter;
 use crate::base::Result;
 use crate::base::numbers::norm;
-use crate::engine::solver::StepProgram;
-use crate::engine::sums::Sums;
-use crate::engine::variants::{Variant, Variants};
-use crate::program::{Kink, Location, TensorId};
+use crate::engine::runner::{self, Job, Machine, Readout};
+use crate::engine::solver::Solver;
+use crate::engine::step::{StepProgram, StepResults};
+use crate::program::{Kink, Location, Rows, Stages, TensorId};
 use crate::system::batch::Batch;
-use crate::system::ports::pieces;
 
 /// A branch is followed within this share of the typical distance from the kink.
 const NEAR_KINK: f64 = 1e-4;
@@ -20,40 +20,54 @@ const NEAR_KINK_IN_F16: f64 = 2e-2;
 const SAMPLE: usize = 64;
 
 pub(super) struct Outcome {
-    pub sums: Sums,
+    pub results: StepResults<f64>,
     /// The number of branches taken over from the device.
     pub kinks_followed: usize,
     samples: BTreeMap<TensorId, Vec<f64>>,
 }
 
 pub(super) struct Reference<'a> {
-    variants: &'a Variants<StepProgram>,
+    solver: &'a Solver,
+    code: &'a StepProgram,
     batch: &'a Batch,
-    kinks: Vec<Kink>,
-    cpu: Interpreter<f64>,
+    /// By their distances.
+    kinks: HashMap<TensorId, Kink>,
+    interpreter: Interpreter<f64>,
     probe: Option<BranchProbe>,
+    /// Whether the present run rounds, and what it has seen so far.
+    rounds: bool,
+    kinks_followed: usize,
+    samples: BTreeMap<TensorId, Vec<f64>>,
 }
 
 /// The solver's program on the solver's device, with each kink's choice kept in a slot.
 struct BranchProbe {
     executable: Executable,
-    locations: HashMap<TensorId, Location>,
+    choices: Vec<TensorId>,
+    readouts: Vec<Readout>,
 }
 
 impl<'a> Reference<'a> {
-    pub fn new(
-        variants: &'a Variants<StepProgram>,
-        batch: &'a Batch,
-        [halvings, step]: [f32; 2],
-    ) -> Result<Self> {
-        let Variant { code: StepProgram { program, system, .. }, executable, .. } = variants.current();
-        let kinks = program.clone().pruned(&[]).kinks;
-        let distances: Vec<TensorId> = kinks.iter().map(|kink| kink.distance).collect();
-        let mut cpu =
-            Interpreter::new(program.clone().pruned(&distances), executable.capacity().min(batch.rows))?;
-        system.scale.iter().for_each(|scale| cpu.write(scale.halvings, &[halvings]));
-        system.ports.noise.iter().for_each(|noise| cpu.write(noise.step, &[step]));
-        Ok(Self { variants, batch, kinks, cpu, probe: None })
+    /// For the batch that the solver has just solved.
+    pub fn new(solver: &'a Solver, batch: &'a Batch) -> Result<Self> {
+        let variant = solver.variants.current();
+        let code = &variant.code;
+        let kinks = code.program.clone().pruned(&[]).kinks;
+        let kinks = HashMap::from_iter(kinks.into_iter().map(|kink| (kink.distance, kink)));
+        let mut program = code.program.clone().pruned(&Vec::from_iter(kinks.keys().copied()));
+        program.contents.extend(solver.variants.store.weights.contents_of(&program));
+        let interpreter = Interpreter::new(program, variant.executable.capacity().min(batch.rows))?;
+        Ok(Self {
+            solver,
+            code,
+            batch,
+            kinks,
+            interpreter,
+            probe: None,
+            rounds: false,
+            kinks_followed: 0,
+            samples: BTreeMap::new(),
+        })
     }
 
     /// Lets the runs from now on take the device's branch near a kink. Says whether there are any kinks.
@@ -61,22 +75,21 @@ impl<'a> Reference<'a> {
         if self.kinks.is_empty() {
             return Ok(false);
         }
-        let mut program = self.variants.current().code.program.clone();
-        let mut locations = HashMap::new();
-        for kink in &self.kinks {
-            let location = Location::start(program.add_slot(program.tensors[kink.choice].size));
-            locations.insert(kink.choice, *program.tensors[kink.choice].location.get_or_insert(location));
+        let mut program = self.code.program.clone();
+        let choices = BTreeSet::from_iter(self.kinks.values().map(|kink| kink.choice));
+        let mut readouts = Vec::new();
+        for &choice in &choices {
+            let size = program.tensors[choice].size;
+            let slot = program.add_slot(size);
+            let location = *program.tensors[choice].location.get_or_insert(Location::start(slot));
+            readouts.push(Readout { location, size, is_summed: false });
         }
         // At the solver's capacity, its sums are cut alike and so round alike.
-        let mut options = self.variants.options.clone();
-        options.memory_limit = Some(usize::MAX - 3);
-        let executable = Executable::new(
-            &self.variants.store,
-            &program.pruned(&[]),
-            self.variants.current().executable.capacity(),
-            options.constraints(),
-        )?;
-        self.probe = Some(BranchProbe { executable, locations });
+        let variants = &self.solver.variants;
+        let constraints = variants.options.constraints().with_any_memory();
+        let executable =
+            Executable::new(&variants.store, &program.pruned(&[]), self.capacity(), constraints)?;
+        self.probe = Some(BranchProbe { executable, choices: Vec::from_iter(choices), readouts });
         Ok(true)
     }
 
@@ -87,74 +100,93 @@ impl<'a> Reference<'a> {
             (tensor, norm(pairs().map(|(a, b)| a - b)) / norm(pairs().map(|(a, _)| *a)))
         });
         let errors = Vec::from_iter(errors);
-        let least = errors.iter().fold(0.0, |most: f64, (_, own)| most.max(*own)).min(error).min(1.0) / 10.0;
-        let (tensor, _) = errors.into_iter().find(|&(_, own)| own >= least)?;
-        Some(self.variants.current().code.program.tensors[tensor].label.to_string())
+        let least = errors.iter().map(|&(_, found)| found).fold(0.0, f64::max).min(error).min(1.0) / 10.0;
+        let (tensor, _) = errors.into_iter().find(|&(_, found)| found >= least)?;
+        Some(self.code.program.tensors[tensor].label.to_string())
     }
 
-    pub async fn run(&mut self, round: bool) -> Result<Outcome> {
-        let (Variant { code: StepProgram { system, program, .. }, executable, .. }, probe) =
-            (self.variants.current(), &mut self.probe);
-        let by_distance: HashMap<TensorId, Kink> =
-            self.kinks.iter().map(|kink| (kink.distance, *kink)).collect();
-        let (mut sums, mut followed, mut samples) = (Sums::default(), 0, BTreeMap::<_, Vec<f64>>::new());
-        let capacity = probe.as_ref().map_or(executable, |probe| &probe.executable).capacity();
-        for piece in pieces(self.batch.rows, capacity) {
-            let rows = piece.rows.here;
-            let mut theirs: HashMap<TensorId, Vec<f32>> = HashMap::new();
-            for (location, values) in system.ports.feed(self.batch, &piece) {
-                self.cpu.write(location, &values);
-                probe.iter_mut().try_for_each(|probe| probe.executable.write(location, &values))?;
-            }
-            if let Some(BranchProbe { executable, locations }) = probe {
-                executable.run(system.phases(), piece.rows)?;
-                for (&choice, &location) in locations.iter() {
-                    theirs.insert(
-                        choice,
-                        executable.read(location, program.tensors[choice].size.for_rows(rows)).await?,
-                    );
-                }
-            }
-            // The elements of the last choice at which the two differ, with our own branch.
-            let mut disputed: Vec<(usize, f64)> = Vec::new();
-            self.cpu.run_watched(system.phases(), piece.rows, |cpu, tensor| {
-                if let Some(theirs) = theirs.get(&tensor) {
-                    let pairs = cpu.tensor_mut(tensor, rows).iter_mut().zip(theirs).enumerate();
-                    let differing = pairs.filter(|(_, (own, theirs))| **own != f64::from(**theirs));
-                    disputed = differing
-                        .map(|(at, (own, &theirs))| (at, std::mem::replace(own, theirs.into())))
-                        .collect();
-                } else if let Some(kink) = by_distance.get(&tensor) {
-                    if disputed.is_empty() {
-                        return;
-                    }
-                    let near = if system.scale.is_some() { NEAR_KINK_IN_F16 } else { NEAR_KINK };
-                    let reach = near * typical_size(cpu.tensor_mut(kink.scale, rows));
-                    for (at, own) in disputed.drain(..) {
-                        if cpu.tensor_mut(tensor, rows)[at].abs() <= reach {
-                            followed += 1;
-                        } else {
-                            cpu.tensor_mut(kink.choice, rows)[at] = own;
-                        }
-                    }
-                } else {
-                    let values = cpu.tensor_mut(tensor, rows);
-                    if round && program.tensors[tensor].half {
-                        values.iter_mut().for_each(|value| *value = half::f16::from_f64(*value).into());
-                    } else if round {
-                        // GPUs flush what is below the normal numbers to zero.
-                        let rounded = |value: f32| if value.is_subnormal() { 0.0 } else { value.into() };
-                        values.iter_mut().for_each(|value| *value = rounded(*value as f32));
-                    }
-                    let sample = samples.entry(tensor).or_default();
-                    if sample.len() < 16 * SAMPLE {
-                        sample.extend(values.iter().step_by((values.len() / SAMPLE) | 1));
-                    }
-                }
-            });
-            sums.add(system, program, &piece, &mut self.cpu).await?;
+    pub async fn run(&mut self, rounds: bool) -> Result<Outcome> {
+        self.rounds = rounds;
+        let code = self.code;
+        let job = code.job(self.batch, self.solver.noise_step(), self.solver.halvings);
+        let results = StepResults::of(self, &job, &code.system).await?;
+        Ok(Outcome {
+            results,
+            kinks_followed: take(&mut self.kinks_followed),
+            samples: take(&mut self.samples),
+        })
+    }
+}
+
+impl Machine for Reference<'_> {
+    type Number = f64;
+
+    fn capacity(&self) -> usize {
+        self.probe
+            .as_ref()
+            .map_or(&self.solver.variants.current().executable, |probe| &probe.executable)
+            .capacity()
+    }
+
+    fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
+        self.interpreter.write(location, values);
+        self.probe.iter_mut().try_for_each(|probe| probe.executable.write(location, values))
+    }
+
+    async fn execute(&mut self, stages: Stages, rows: Rows) -> Result<()> {
+        let mut on_device = HashMap::new();
+        if let Some(BranchProbe { executable, choices, readouts }) = &mut self.probe {
+            let job = Job { rows, ..Job::new(stages, rows.here) };
+            on_device.extend(choices.iter().copied().zip(runner::results(executable, &job, readouts).await?));
         }
-        Ok(Outcome { sums, kinks_followed: followed, samples })
+        let near = if self.code.system.scale.is_some() { NEAR_KINK_IN_F16 } else { NEAR_KINK };
+        // The elements of the last choice at which the two differ, each with the reference's own branch.
+        let mut disputed: Vec<(usize, f64)> = Vec::new();
+        self.interpreter.run_watched(stages, rows, |interpreter, tensor| {
+            if let Some(theirs) = on_device.get(&tensor) {
+                let pairs = interpreter.tensor_mut(tensor, rows.here).iter_mut().zip(theirs).enumerate();
+                let differing = pairs.filter(|(_, (ours, theirs))| **ours != f64::from(**theirs));
+                disputed =
+                    differing.map(|(at, (ours, &theirs))| (at, replace(ours, theirs.into()))).collect();
+            } else if let Some(kink) = self.kinks.get(&tensor) {
+                if disputed.is_empty() {
+                    return;
+                }
+                let reach = near * typical_size(interpreter.tensor_mut(kink.scale, rows.here));
+                for (at, ours) in disputed.drain(..) {
+                    if interpreter.tensor_mut(tensor, rows.here)[at].abs() <= reach {
+                        self.kinks_followed += 1;
+                    } else {
+                        interpreter.tensor_mut(kink.choice, rows.here)[at] = ours;
+                    }
+                }
+            } else {
+                let values = interpreter.tensor_mut(tensor, rows.here);
+                if self.rounds {
+                    round(values, self.code.program.tensors[tensor].half);
+                }
+                let sample = self.samples.entry(tensor).or_default();
+                if sample.len() < 16 * SAMPLE {
+                    sample.extend(values.iter().step_by((values.len() / SAMPLE) | 1));
+                }
+            }
+        });
+        Ok(())
+    }
+
+    async fn read(&mut self, places: &[(Location, usize)]) -> Result<Vec<Vec<f64>>> {
+        Ok(self.interpreter.read_all(places))
+    }
+}
+
+/// Rounds a tensor as the device stores it. GPUs flush what is below the normal numbers of `f32` to zero.
+fn round(values: &mut [f64], is_half: bool) {
+    for value in values {
+        *value = match *value as f32 {
+            _ if is_half => half::f16::from_f64(*value).into(),
+            single if single.is_subnormal() => 0.0,
+            single => single.into(),
+        };
     }
 }
 

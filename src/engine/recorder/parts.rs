@@ -1,13 +1,12 @@
 //! The results that an app can take, and the weights that it can replace.
 
-use super::script::Script;
-use super::{NO_INPUT, refusal};
+use super::script::{NO_INPUT, Script, refusal};
 use crate::backend::gpu::{Recorded, Stretch};
 use crate::base::{Error, Result};
 use crate::engine::wgsl::layout;
 use crate::graph::NodeId;
 use crate::program::Location;
-use crate::system::weights::padded_len;
+use crate::program::banks::padded_len;
 
 /// A result on the device, for [`Recorder::copy`] and [`Recorder::read`].
 ///

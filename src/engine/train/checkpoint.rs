@@ -10,17 +10,19 @@ use std::sync::atomic::Ordering;
 
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 
-use super::program::State;
-use super::update::{COUNTERS, Counter};
-use super::{Optimizer, Trainer, TrainingProgram};
+use super::program::{State, TrainingProgram};
+use super::trainer::Trainer;
 use crate::base::file::read_at_most;
 use crate::base::limits::MAX_FILE_BYTES;
 use crate::base::wait::blocking;
 use crate::base::{Array, Error, Result};
+use crate::engine::key::Key;
 use crate::engine::options::Options;
-use crate::engine::variants::{Key, Variant, Variants};
+use crate::engine::variants::{Variant, Variants};
 use crate::graph::{Mode, NodeId};
 use crate::model::Model;
+use crate::optimizer::decision::{COUNTERS, Counter};
+use crate::optimizer::settings::Optimizer;
 use crate::program::Location;
 use crate::system::classes::OutputReading;
 use crate::system::scaling::MOST_HALVINGS;
@@ -73,9 +75,9 @@ impl Header {
 impl Trainer {
     /// Each kind of tensor in a checkpoint, with its name there.
     fn stored_kinds(&self) -> Vec<(String, State)> {
-        let moments =
-            (0..self.training.moments()).map(|order| (format!("moment{}", order + 1), State::Moment(order)));
-        let average = self.training.average.map(|_| ("average".to_owned(), State::Average));
+        let moments = (0..self.training().moments())
+            .map(|order| (format!("moment{}", order + 1), State::Moment(order)));
+        let average = self.training().average.map(|_| ("average".to_owned(), State::Average));
         std::iter::once(("weights".to_owned(), State::Weights)).chain(moments).chain(average).collect()
     }
 
@@ -106,7 +108,7 @@ impl Trainer {
             code.system.scale.map(|scale| blocking(executable.read(scale.halvings, 1))).transpose()?;
         let mut header = Header {
             version: VERSION,
-            optimizer: self.training.optimizer,
+            optimizer: self.training().optimizer,
             steps,
             updates,
             skipped,
@@ -141,10 +143,11 @@ impl Trainer {
         let (header, file) =
             parse(&bytes).map_err(|why| Error::Format(format!("{}: {why}", path.display())))?;
         let misfit = |why: String| Error::Options(format!("{} is from another run: {why}", path.display()));
-        if header.optimizer != self.training.optimizer {
+        if header.optimizer != self.training().optimizer {
             return Err(misfit(format!(
                 "its optimizer is {:?}, not {:?}",
-                header.optimizer, self.training.optimizer
+                header.optimizer,
+                self.training().optimizer
             )));
         }
         let mut writes: Vec<(Location, Vec<f32>)> = Vec::new();
@@ -206,7 +209,7 @@ impl Trainer {
         rules: RunRules,
         misfit: impl Fn(String) -> Error,
     ) -> Result<Option<(Model, Variants<TrainingProgram>)>> {
-        let Variants { store, options: chosen, .. } = &self.variants;
+        let Variants { store, options: chosen, setup, .. } = &self.variants;
         let model = match rules.mode == self.model.mode() {
             true => self.model.clone(),
             false => Options { mode: rules.mode, ..chosen.clone() }.training_form(&self.model)?,
@@ -222,8 +225,7 @@ impl Trainer {
         }
         let options = Options { reading: rules.logits, ..chosen.clone() };
         let key = Key::usual(&model, &options)?;
-        let compile = TrainingProgram::compiler(&model, &self.training, self.membership.is_some());
-        let variants = Variants::new(Some(model.clone()), store.clone(), &options, key, compile)?;
+        let variants = Variants::new(Some(model.clone()), store.clone(), &options, setup.clone(), key)?;
         Ok(Some((model, variants)))
     }
 }

@@ -1,19 +1,21 @@
 //! Looks at a model in training: its loss and accuracy on other data, and where a NaN begins.
 
-use super::Trainer;
 use super::program::State;
 use super::scores::{ClassScore, Comparison};
 use super::scoring::Scoring;
+use super::trainer::Trainer;
 use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
+use crate::engine::key::Key;
 use crate::engine::overflow;
-use crate::engine::variants::{Key, Variant};
+use crate::engine::runner::{self, Job, Readout};
+use crate::engine::variants::Variant;
 use crate::graph::Graph;
-use crate::program::Writer;
+use crate::program::{Stage, Writer};
 use crate::system::batch::accept_inputs;
 use crate::system::forward::Forward;
 use crate::system::loss::Loss;
-use crate::system::ports::{Port, feed, pieces};
+use crate::system::ports::{Piece, Port};
 use crate::system::weights::Weights;
 
 /// How well a model does on some data.
@@ -143,37 +145,39 @@ impl Trainer {
         filling: usize,
     ) -> Result<Evaluation> {
         let batch = self.variants.batch(inputs, targets)?;
-        let Variant { code, executable, .. } = self.select(Key::of(&batch), &batch.inputs, batch.rows)?;
+        let Variant { code, executable, .. } =
+            self.variants.select(Key::of(&batch), &batch.inputs, batch.rows)?;
         let ports = &code.system.ports;
-        let Scoring { phases, scored, losses, has_eikonal, counted } = &code.scoring;
+        let Scoring { scored, losses, has_eikonal, counted } = &code.scoring;
         let rows = batch.graph.fixed_batch.unwrap_or(batch.rows);
-        match counted {
-            Some(port) => {
-                let weights = Vec::from_iter((0..rows).map(|row| f32::from(row >= filling)));
-                executable.write(port.location(), &weights)?;
-            }
-            None if filling > 0 => {
-                return Err(Error::Data(format!(
-                    "the model mixes the rows of a batch and has no output for each, so it takes only whole batches of {rows}"
-                )));
-            }
-            None => {}
+        if counted.is_none() && filling > 0 {
+            return Err(Error::Data(format!(
+                "the model mixes the rows of a batch and has no output for each, so it takes only whole batches of {rows}"
+            )));
         }
+        let mut job = Job::of_batch(Stage::Inference.to(Stage::Score), ports, &batch);
+        job.settings.extend(
+            counted
+                .iter()
+                .map(|port| (port.location(), (0..rows).map(|row| f32::from(row >= filling)).collect())),
+        );
+
         let kind = ports.criterion.loss;
         let mut sums = vec![0.0; scored.len() + usize::from(*has_eikonal)];
+        let mut readouts = vec![Readout::sum(*losses, sums.len())];
+        readouts.extend(scored.iter().filter(|_| kind != Loss::OutputGradient).map(Readout::of));
         let mut comparison = Comparison::default();
-        for piece in pieces(batch.rows, executable.capacity()) {
-            executable.write_all(ports.feed(&batch, &piece))?;
-            executable.run(phases.clone(), piece.rows)?;
-            let terms = executable.read(*losses, sums.len()).await?;
-            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += f64::from(term));
-            for (number, output) in scored.iter().enumerate().filter(|_| kind != Loss::OutputGradient) {
-                let values = executable.read(output.location(), output.len_for(piece.rows.here)).await?;
-                let (_, target) = ports.targets[number].part(&batch.targets[number], &piece);
+        let compare = |piece: Piece, read: Vec<Vec<f32>>| {
+            sums.iter_mut().zip(&read[0]).for_each(|(sum, &term)| *sum += f64::from(term));
+            for (number, values) in read[1..].iter().enumerate() {
+                let target = ports.targets[number].part(&batch.targets[number], &piece);
                 let [values, target] = [&values[..], target].map(|all| &all[all.len() / rows * filling..]);
-                comparison.add((kind, ports.forms[number]), (number, &output.dims), values, target);
+                comparison.add((kind, ports.forms[number]), (number, &scored[number].dims), values, target);
             }
-        }
+            Ok(())
+        };
+        runner::run(executable, &job, &readouts, compare).await?;
+
         let mut means = Vec::new();
         for ((&form, target), &value) in ports.forms.iter().zip(&batch.targets).zip(&sums) {
             // The device has divided by the mass of all rows.
@@ -212,13 +216,17 @@ impl Trainer {
                 .for_each(|parameter| parameter.values = values.clone());
         }
         let mut w = Writer::new();
-        let (weights, ports) = (Weights::new(&mut w.program, &graph), Port::for_inputs(&mut w, &graph));
+        let (weights, ports) =
+            (Weights::new(&mut w.program, &graph, &Default::default()), Port::for_inputs(&mut w, &graph));
         let forward = Forward::new(&mut w, &graph, &weights, &ports);
         let watched: Vec<_> = forward.values.iter().filter_map(|view| view.read.tensor).collect();
         let program = w.program.pruned(&watched);
         let capacity = self.variants.current().executable.capacity().min(rows);
-        let first =
-            overflow::first_non_finite(&program, rows, capacity, |piece| feed(&ports, &inputs, piece))?;
+        let first = overflow::first_non_finite(
+            &program,
+            capacity,
+            &Job::new(Stage::Forward, rows).with(&ports, &inputs),
+        )?;
         Ok(first.map(|tensor| program.tensors[tensor].label.to_string()))
     }
 }

@@ -1,47 +1,84 @@
 //! A trainer's program: the step, the update, and inference with its loss.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use wildmatch::WildMatch;
 
-use super::Training;
-use super::buckets::{self, Bucket};
-use super::running::Observed;
 use super::scoring::Scoring;
-use super::sparse::{self, Touched};
-use super::update::{Counter, Findings, Update};
 use crate::backend::executable::Executable;
 use crate::base::text::quoted;
 use crate::base::{Error, Result};
-use crate::engine::predictor::Inference;
-use crate::engine::variants::{Key, Variants};
+use crate::engine::inference::Inference;
+use crate::engine::key::Key;
+use crate::engine::variants::{Compile, Variants};
 use crate::graph::NodeId;
-use crate::model::Model;
-use crate::program::{Location, Program, Rows, View, Writer};
+use crate::optimizer::buckets::{self, Bucket};
+use crate::optimizer::decision::Counter;
+use crate::optimizer::running::Observed;
+use crate::optimizer::settings::Training;
+use crate::optimizer::sparse::{self, Touched};
+use crate::optimizer::update::{Findings, Update};
+use crate::program::{Location, Program, Stage, View, Writer};
 use crate::system::System;
 use crate::system::labels::LabelCount;
-use crate::system::ports::{Piece, pieces};
 use crate::system::totals::Totals;
 
-/// A training program, and where its parts are.
 pub(crate) struct TrainingProgram {
     pub(super) program: Program,
     pub system: System,
-    /// Where a batch needs several pieces, or gradients are added up over several batches.
+    pub(super) arrangement: Arrangement,
     pub totals: Option<Totals>,
     /// The tables that have no gradient in a bank.
     pub touched: Vec<NodeId>,
     /// In a team: all that is summed, and the places among that of batch norm's statistics.
     pub(super) buckets: Vec<Bucket>,
     pub(super) observed: Vec<(Location, usize)>,
-    /// The phases for each piece, and for the end of a batch.
-    pub piece: Range<usize>,
-    pub finish: Range<usize>,
     pub(super) update: Update,
     pub inference: Inference,
     pub(super) scoring: Scoring,
     pub label_count: Option<LabelCount>,
+}
+
+#[derive(Clone)]
+pub(crate) struct TrainerSetup {
+    pub training: Training,
+    pub in_team: bool,
+}
+
+/// How the features of training go together in one program.
+pub(super) struct Arrangement {
+    /// Whether the gradients are added up on the device, over a batch's pieces or over several batches.
+    is_summed: bool,
+    /// Whether the sparse update visits only the entries that a batch has touched.
+    follows_touches: bool,
+    /// Whether a team sums the first gradients while the later sweeps run.
+    pub overlaps: bool,
+    /// Each of those two that is wanted and cannot be had, with the cause.
+    pub fallbacks: Vec<String>,
+}
+
+impl Arrangement {
+    fn new(system: &System, TrainerSetup { training, in_team }: &TrainerSetup, in_pieces: bool) -> Self {
+        // Each of these changes whole banks of gradients after the sweeps.
+        let later_change = (training.accumulate.then_some("gradients are added up over several batches"))
+            .or(in_pieces.then_some("the batch runs in pieces"))
+            .or(system.scale.map(|_| "mixed precision scales the gradients"));
+        let against_touches = later_change.or(in_team.then_some("a team sums whole gradients"));
+        let against_overlap = later_change.or(system.sweeps.repeats.map(|_| "the series repeats one sweep"));
+        let fallbacks = [
+            (training.sparse, against_touches, "the sparse update passes over whole tables"),
+            (*in_team, against_overlap, "the sums across the processes wait for the last sweep"),
+        ];
+        let fallbacks = fallbacks.into_iter().filter(|&(is_wanted, ..)| is_wanted);
+        Self {
+            is_summed: in_pieces || training.accumulate,
+            follows_touches: training.sparse && against_touches.is_none(),
+            overlaps: *in_team && against_overlap.is_none(),
+            fallbacks: fallbacks
+                .filter_map(|(_, cause, what)| Some(format!("{what}, since {}", cause?)))
+                .collect(),
+        }
+    }
 }
 
 /// What training keeps for each trained parameter.
@@ -54,174 +91,102 @@ pub(super) enum State {
     Average,
 }
 
-impl TrainingProgram {
-    /// What compiles each of a trainer's variants.
-    pub(super) fn compiler(
-        model: &Model,
-        training: &Training,
-        in_team: bool,
-    ) -> impl FnOnce(&Variants<Self>, &Key) -> Result<(Self, Executable)> {
-        move |variants, key| {
-            let Variants { store, options, .. } = variants;
-            let code = Self::new(model, variants, key, training, [false, in_team])?;
-            if variants.first().is_some_and(|first| first.code.trained_names().ne(code.trained_names())) {
-                return Err(Error::Model(
-                    "which parameters get gradients depends on the lengths; choose those that always do"
-                        .to_owned(),
-                ));
-            }
-            let rows = key.graph.rows_for(options.batch);
-            let constraints = options.constraints();
-            let bind = |code: Self| {
-                Executable::new(store, &code.program, rows, constraints).map(|bound| (code, bound))
-            };
-            let in_pieces = || Self::new(model, variants, key, training, [true, in_team]);
-            let capacity = Executable::capacity_for(&store.device, &code.program, rows, constraints);
-            let bound = match capacity {
-                Ok(capacity) if capacity == rows => return bind(code),
-                Ok(capacity) => {
-                    code.system.require_statistics(rows, capacity).and_then(|()| bind(in_pieces()?))
-                }
-                Err(error) => Err(error),
-            };
-            match (bound, options.memory_limit) {
-                (Err(Error::Limit(why)), Some(limit)) => {
-                    let need = code.least_need(&in_pieces()?, variants, rows).filter(|&need| need > limit);
-                    let exact = |need| format!("a step needs {need} bytes, but the memory limit is {limit}");
-                    Err(Error::Limit(need.map_or(why, exact)))
-                }
-                (bound, _) => bound,
-            }
-        }
-    }
+impl Compile for TrainingProgram {
+    type Setup = TrainerSetup;
 
-    /// The least memory limit for a step of `rows` rows. Pieces need room for the sums of their gradients, so the
-    /// whole batch at once can need less than one row does.
-    fn least_need(
-        &self,
-        in_pieces: &Self,
-        Variants { store, options, .. }: &Variants<Self>,
-        rows: usize,
-    ) -> Option<usize> {
-        let need = |code: &Self, rows| {
-            Executable::bytes_for(&store.device, &code.program, rows, options.constraints())
-        };
-        let can_be_cut = self.system.require_statistics(rows, 1).is_ok();
-        need(self, rows).into_iter().chain(need(in_pieces, 1).filter(|_| can_be_cut)).min()
-    }
-
-    fn new(
-        model: &Model,
-        variants: &Variants<Self>,
-        key: &Key,
-        training: &Training,
-        [in_pieces, in_team]: [bool; 2],
-    ) -> Result<Self> {
-        let (mut w, limit) = (Writer::new(), variants.store.device.binding_limit());
-        let mut system = variants.options.system(&mut w, key, limit)?;
-        if system.gradients.is_empty() {
-            return Err(Error::Options(
-                "there is nothing to train: no chosen parameter gets a gradient".to_owned(),
+    fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
+        let Variants { store, options, .. } = variants;
+        let whole = Self::new(variants, key, false)?;
+        if variants.first().is_some_and(|first| first.code.trained_names().ne(whole.trained_names())) {
+            return Err(Error::Model(
+                "which parameters get gradients depends on the lengths; choose those that always do"
+                    .to_owned(),
             ));
         }
-        let names = Vec::from_iter(system.trained.iter().map(|(node, _)| &*system.graph.nodes[*node].name));
-        for group in &training.groups {
-            if !names.iter().any(|name| WildMatch::new(&group.pattern).matches(name)) {
-                return Err(Error::Options(format!(
-                    "no trained parameter matches the group \"{}\"; they are {}",
-                    group.pattern,
-                    quoted(names)
-                )));
+        let rows = key.graph.rows_for(options.batch);
+        let constraints = options.constraints();
+        let bind =
+            |code: Self| Executable::new(store, &code.program, rows, constraints).map(|bound| (code, bound));
+        let in_pieces = || Self::new(variants, key, true);
+        let bound = match Executable::capacity_for(&store.device, &whole.program, rows, constraints) {
+            Ok(capacity) if capacity == rows => return bind(whole),
+            Ok(capacity) => whole.system.require_statistics(rows, capacity).and_then(|()| bind(in_pieces()?)),
+            Err(error) => Err(error),
+        };
+        let (Err(Error::Limit(_)), Some(limit)) = (&bound, options.memory_limit) else { return bound };
+        // Pieces need room for the sums of their gradients, so the whole batch at once can need less than one row does.
+        let need = |code: &Self, rows| Executable::bytes_for(&store.device, &code.program, rows, constraints);
+        let can_be_cut = whole.system.require_statistics(rows, 1).is_ok();
+        let needs = need(&whole, rows).into_iter().chain(need(&in_pieces()?, 1).filter(|_| can_be_cut));
+        match needs.min().filter(|&need| need > limit) {
+            Some(need) => {
+                Err(Error::Limit(format!("a step needs {need} bytes, but the memory limit is {limit}")))
             }
+            None => bound,
         }
-        if training.accumulate {
-            system.require_one_kind_of_loss()?;
-        }
+    }
+}
+
+impl TrainingProgram {
+    /// Writes the stages in their order.
+    fn new(variants: &Variants<Self>, key: &Key, in_pieces: bool) -> Result<Self> {
+        let Variants { store, options, setup, .. } = variants;
+        let training = &setup.training;
+        let span = store.device.span();
+        let mut w = Writer::new();
+        let system = key.system(&mut w, options, store.device.binding_limit(), &store.weights.placement())?;
+        require_trainable(&system, setup)?;
+        let arrangement = Arrangement::new(&system, setup, in_pieces);
+
         let forward = system.step(&mut w);
-        let (is_summed, span) = (in_pieces || training.accumulate, variants.store.device.span());
-        let mut buckets = if in_team { team_buckets(&system, training)? } else { Vec::new() };
-        // Otherwise a later phase still changes the gradients, or the sweeps repeat.
-        if in_team && !is_summed && system.scale.is_none() && system.sweeps.repeats.is_none() {
-            system.cuts = buckets::cut_sweeps(&mut w.program, &mut buckets);
+        let mut buckets = if setup.in_team { buckets::of(&system) } else { Vec::new() };
+        if arrangement.overlaps {
+            buckets::cut_sweeps(&mut w.program, &buckets);
         }
         let tables = if training.sparse { sparse::tables(&system.graph) } else { Vec::new() };
-        // Sums, a team and the loss scale work on whole banks.
-        let apart = if is_summed || in_team || system.scale.is_some() { &[] } else { &tables[..] };
-        let rows = key.graph.rows_for(variants.options.batch);
-        let for_norm = training.clip_norm.is_some();
-        let touched = Vec::from_iter(
-            apart.iter().filter_map(|&node| Touched::new(&mut w, &system, node, rows, for_norm)),
-        );
-        w.next_phase();
+        let rows = key.graph.rows_for(options.batch);
+        let touch =
+            |&table: &NodeId| Touched::new(&mut w, &system, table, rows, training.clip_norm.is_some());
+        let touched = Vec::from_iter(tables.iter().filter(|_| arrangement.follows_touches).filter_map(touch));
+
+        w.begin(Stage::Sum);
         let observed = Observed::keep(&mut w, &system, &forward);
-        let totals = is_summed.then(|| Totals::write(&mut w, &system, span, training.accumulate));
-        let (piece, statistics) = (0..w.program.phases.len(), observed.places(&w.program));
-        buckets
-            .last_mut()
-            .into_iter()
-            .for_each(|last| last.places.extend(statistics.iter().chain(&[(system.loss, 1)])));
+        let statistics = observed.places(&w.program);
+        let totals = arrangement.is_summed.then(|| Totals::write(&mut w, &system, span, training.accumulate));
+        if let Some(last) = buckets.last_mut() {
+            last.places.extend(statistics.iter().chain(&[(system.loss, 1)]));
+        }
         for (location, _) in buckets.iter_mut().flat_map(|bucket| &mut bucket.places) {
             location.slot = totals.as_ref().map_or(location.slot, |totals| totals.slot(location.slot));
         }
-        // A phase between the two, which a recorder runs after each batch, gives the next one masks of its own.
+
         if let Some(noise) = system.ports.noise.filter(|_| training.accumulate) {
-            w.next_phase();
+            w.begin(Stage::NextBatch);
             noise.advance(&mut w, &View::counting(&[], 1, 0));
         }
-        let first_of_update = w.program.phases.len();
-        let constrained = BTreeSet::from_iter(model.orthogonal_weights()?);
-        let trained =
-            system.wanted.iter().filter(|wanted| wanted.gradient.is_some()).map(|wanted| wanted.node);
-        let orthogonal: Vec<NodeId> =
-            trained.filter(|&node| constrained.contains(&system.graph.nodes[node].name)).collect();
+
+        let model = variants.model.as_ref().expect("a trainer has a model");
+        let orthogonal = nodes_with_gradients(&system, BTreeSet::from_iter(model.orthogonal_weights()?));
         let findings =
             Findings { totals: totals.as_ref(), observed: &observed, tables: &tables, touched: &touched };
         let update = Update::write(&mut w, &system, training, findings, &orthogonal, span);
-        let finish = first_of_update..w.program.phases.len();
+
         let weights = system.weights.moved(&system.graph, update.averages.iter().copied());
-        let (inference, scoring) = Scoring::write(&mut w, &system, weights, variants.options.normal_loss)?;
+        let (inference, scoring) = Scoring::write(&mut w, &system, weights, options.normal_loss)?;
         let label_count = variants.will_record().then(|| LabelCount::write(&mut w, &system)).flatten();
         Ok(Self {
             program: w.program.pruned(&[]),
             system,
+            arrangement,
             totals,
             touched: touched.iter().map(|table| table.node).collect(),
             buckets,
             observed: statistics,
-            piece,
-            finish,
             update,
             inference,
             scoring,
             label_count,
         })
-    }
-
-    /// Runs the phases before `end` on each piece of a batch. Returns the rows of the last.
-    pub(super) fn run_pieces(
-        &self,
-        executable: &mut Executable,
-        rows: usize,
-        end: usize,
-        feed: impl Fn(&mut Executable, &Self, &Piece) -> Result<()>,
-    ) -> Result<Rows> {
-        let capacity = executable.capacity();
-        self.system.require_statistics(rows, capacity)?;
-        if rows > capacity && self.totals.is_none() {
-            return Err(Error::Options(format!(
-                "the step has {rows} rows, but the trainer was made for a batch of {capacity}"
-            )));
-        }
-        let mut last = Rows::all(rows);
-        for piece in pieces(rows, capacity) {
-            feed(executable, self, &piece)?;
-            self.totals
-                .iter()
-                .try_for_each(|totals| executable.write(totals.first_row, &[piece.first as f32]))?;
-            executable.run(0..end, piece.rows)?;
-            last = piece.rows;
-        }
-        Ok(last)
     }
 
     pub(super) fn trained_names(&self) -> impl Iterator<Item = &String> {
@@ -238,7 +203,7 @@ impl TrainingProgram {
                 nodes.filter_map(|node| Some((node, weights.locations[node]?))).collect()
             }
             State::Moment(order) => {
-                trained.iter().map(|(node, own)| (*node, own.within(&moments[order]))).collect()
+                trained.iter().map(|(node, stretch)| (*node, stretch.within(&moments[order]))).collect()
             }
             State::Average => averages.clone(),
         }
@@ -247,14 +212,15 @@ impl TrainingProgram {
     /// Where new values of a parameter go: among the weights, and into their average.
     pub fn writable(&self, node: NodeId) -> Result<Vec<Location>> {
         let places = self.places(State::Weights).into_iter().chain(self.places(State::Average));
-        let own = Vec::from_iter(places.filter(|(own, _)| *own == node).map(|(_, location)| location));
+        let found =
+            Vec::from_iter(places.filter(|&(stored, _)| stored == node).map(|(_, location)| location));
         let frozen = || {
             Error::Options(format!(
                 "\"{}\" is not trained, and so keeps its values",
                 self.system.graph.nodes[node].name
             ))
         };
-        if own.is_empty() { Err(frozen()) } else { Ok(own) }
+        if found.is_empty() { Err(frozen()) } else { Ok(found) }
     }
 
     /// The places and lengths of what the optimizer remembers, which is all 0 at first.
@@ -275,16 +241,37 @@ impl TrainingProgram {
     }
 }
 
-fn team_buckets(system: &System, training: &Training) -> Result<Vec<Bucket>> {
+fn nodes_with_gradients(system: &System, names: BTreeSet<String>) -> Vec<NodeId> {
+    let nodes = system.wanted.iter().filter(|wanted| wanted.gradient.is_some()).map(|wanted| wanted.node);
+    nodes.filter(|&node| names.contains(&system.graph.nodes[node].name)).collect()
+}
+
+fn require_trainable(system: &System, TrainerSetup { training, in_team }: &TrainerSetup) -> Result<()> {
     let graph = &system.graph;
-    if graph.fixed_batch.is_some() || graph.outputs.iter().any(|output| !graph.nodes[output.node].batched) {
+    if system.gradients.is_empty() {
+        return Err(Error::Options(
+            "there is nothing to train: no chosen parameter gets a gradient".to_owned(),
+        ));
+    }
+    let names = Vec::from_iter(system.trained.iter().map(|&(node, _)| &*graph.nodes[node].name));
+    for group in &training.groups {
+        if !names.iter().any(|name| WildMatch::new(&group.pattern).matches(name)) {
+            return Err(Error::Options(format!(
+                "no trained parameter matches the group \"{}\"; they are {}",
+                group.pattern,
+                quoted(names)
+            )));
+        }
+    }
+    let mixes_rows =
+        graph.fixed_batch.is_some() || graph.outputs.iter().any(|output| !graph.nodes[output.node].batched);
+    if *in_team && mixes_rows {
         return Err(Error::Model(
             "the model mixes the rows of a batch, so several processes cannot share one".to_owned(),
         ));
     }
-    if training.accumulate {
+    if *in_team && training.accumulate {
         return Err(Error::Options("a team adds no gradients up over several batches".to_owned()));
     }
-    system.require_one_kind_of_loss()?;
-    Ok(buckets::of(system))
+    if *in_team || training.accumulate { system.require_one_kind_of_loss() } else { Ok(()) }
 }

@@ -1,12 +1,11 @@
 //! The part of a trainer's program that runs the model as in inference, and takes the training's loss of that.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use crate::base::Result;
-use crate::engine::predictor::Inference;
+use crate::engine::inference::Inference;
 use crate::graph::Graph;
-use crate::program::{Location, Size, Writer};
+use crate::program::{Location, Size, Stage, Writer};
 use crate::system::System;
 use crate::system::forward::Forward;
 use crate::system::normals::{self, NormalLoss};
@@ -14,8 +13,6 @@ use crate::system::ports::{Port, output_without_rows};
 use crate::system::weights::Weights;
 
 pub(super) struct Scoring {
-    /// Those of inference, and then the loss's.
-    pub phases: Range<usize>,
     /// For each goal, what its loss is taken of.
     pub scored: Vec<Port>,
     /// Gets each goal's loss, and then any eikonal loss.
@@ -44,7 +41,7 @@ impl Scoring {
         let inference = Inference::write(w, &both, weights, ports.inputs.clone(), false)?;
         let scored = inference.outputs[both.outputs.len() - graph.outputs.len()..].to_vec();
 
-        w.next_phase();
+        w.begin(Stage::Score);
         let whole_batch = graph.fixed_batch.filter(|_| output_without_rows(graph).is_none());
         let counted = whole_batch.map(|rows| Port::new(w, &[rows], true));
         let mut load = |port: &Port| w.load(port.location(), &port.dims);
@@ -61,8 +58,7 @@ impl Scoring {
         for (offset, term) in terms.iter().enumerate() {
             w.store(term, losses.plus(offset));
         }
-        let phases = inference.phases.start..w.program.phases.len();
         let has_eikonal = terms.len() > scored.len();
-        Ok((inference, Self { phases, scored, losses, has_eikonal, counted }))
+        Ok((inference, Self { scored, losses, has_eikonal, counted }))
     }
 }

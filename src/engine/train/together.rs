@@ -1,22 +1,19 @@
 //! A step in a team. Each process solves for its own rows, and all update by the mean of their results.
 
-use std::hash::Hasher;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::{Trainer, Training, TrainingProgram};
-use crate::backend::device::Device;
+use super::program::TrainingProgram;
 use crate::backend::executable::Executable;
+use crate::base::Result;
 use crate::base::wait::blocking;
-use crate::base::{Error, Result};
-use crate::engine::options::Options;
-use crate::engine::team::{Team, gather_json};
-use crate::engine::variants::{Key, Variant};
-use crate::model::Model;
-use crate::program::{Location, Rows};
+use crate::engine::key::Key;
+use crate::engine::runner::{self, Job};
+use crate::engine::team::Team;
+use crate::optimizer::buckets::Bucket;
+use crate::program::{Location, Rows, Stage, Stages};
 use crate::system::batch::Batch;
 use crate::system::loss::Loss;
-use crate::system::ports::Piece;
 
 /// A trainer's place in a team.
 pub(crate) struct Membership {
@@ -75,91 +72,65 @@ impl Census {
     }
 }
 
-impl Trainer {
-    /// One of a team's trainers, which all start from the same model with the same settings.
-    ///
-    /// Each step then takes this process's share of a batch, of up to `options.batch` rows, and the shares follow each
-    /// other by rank. The result is that of one step on the whole batch, but that batch norm in training mode uses each
-    /// share's own statistics. Everything else, such as an evaluation or a checkpoint, is each process's own affair.
-    pub fn in_team(
-        device: &Device,
-        model: &Model,
-        options: &Options,
-        training: &Training,
-        team: Arc<dyn Team>,
-    ) -> Result<Self> {
-        let model = &options.training_form(model)?;
-        let mut print = fnv::FnvHasher::default();
-        model.parameters().for_each(|(_, values)| print.write(bytemuck::cast_slice(values.values())));
-        let trainer =
-            Self::for_key(device, model, options, training, Key::usual(model, options)?, Some(team.clone()))?;
-        let trained = Vec::from_iter(trainer.variants.current().code.trained_names());
-        let all = gather_json(
-            &*team,
-            &[print.finish().to_string(), format!("{trained:?} {} {training:?}", options.loss)],
-        )?;
-        let differences = [0, 1].map(|part| all.iter().position(|own| own[part] != all[0][part]));
-        match differences
-            .into_iter()
-            .zip(["other weights", "other settings"])
-            .find_map(|(rank, what)| Some((rank?, what)))
-        {
-            Some((rank, what)) => Err(Error::Options(format!("process {rank} has {what} than process 0"))),
-            None => Ok(trainer),
-        }
-    }
-
-    /// Takes part in a team's step of which this process has no rows.
-    pub fn step_without_rows(&mut self) -> Result<()> {
-        if self.membership.is_none() {
-            return Err(Error::Options("only a trainer in a team can step without rows".to_owned()));
-        }
-        self.step_in_pieces(0, None, |_, _, _| Ok(()))
-    }
-
-    /// `batch` is this share, if the host has it.
-    pub(super) fn step_together(
+impl Membership {
+    /// Takes a step on this process's share of a batch, which `job` feeds. `batch` is that share, if the host has it.
+    pub(super) fn step(
         &mut self,
-        rows: usize,
+        key: &Key,
+        code: &TrainingProgram,
+        executable: &mut Executable,
+        mut job: Job,
         batch: Option<&Batch>,
-        feed: impl Fn(&mut Executable, &TrainingProgram, &Piece) -> Result<()>,
     ) -> Result<()> {
-        let Membership { team, stepping, waiting, spare } =
-            self.membership.as_mut().expect("the trainer is in a team");
-        let (Variant { key, code, executable, .. }, started) = (self.variants.current_mut(), Instant::now());
-        let census = Census::take(&**team, code, key.graph.outputs.len(), rows, batch)?;
-        *waiting += started.elapsed();
+        let started = Instant::now();
+        let rows = job.rows.here;
+        let census = Census::take(&*self.team, code, key.graph.outputs.len(), rows, batch)?;
+        self.waiting += started.elapsed();
         let ports = &code.system.ports;
-        let feed = |executable: &mut Executable, code: &TrainingProgram, piece: &Piece| {
-            feed(executable, code, piece)?;
-            executable.write_all(ports.place(&Piece { first: census.first + piece.first, ..*piece }))?;
-            let scales = Vec::from_iter(key.goals.iter().map(|goal| census.scales[goal.output]));
-            ports.scales.iter().try_for_each(|&slot| executable.write(Location::start(slot), &scales))
-        };
-        // A mean counts by its rows. A loss of the caller's own is a sum already.
-        let share = rows as f32 / census.rows.max(1) as f32;
-        let gradient_share = if ports.criterion.loss == Loss::OutputGradient { 1.0 } else { share };
+        job.first_rows.extend(ports.noise.map(|noise| (noise.first_row, census.first)));
+        let scales = Vec::from_iter(key.goals.iter().map(|goal| census.scales[goal.output]));
+        let job = job.setting(ports.scales.map(Location::start), scales);
 
-        let sums = std::thread::scope(|scope| {
+        let sums = self.solve_and_sum(code, executable, job, rows as f32 / census.rows.max(1) as f32)?;
+        for (bucket, values) in code.buckets.iter().zip(&sums) {
+            let mut rest = &values[..];
+            for &(location, len) in &bucket.places {
+                executable.write(location, rest.split_off(..len).expect("the bucket has them all"))?;
+            }
+        }
+        self.spare = sums;
+        let update = Job { rows: Rows { here: 1, batch: census.rows }, ..Job::new(Stage::Update, 1) };
+        blocking(runner::queue(executable, &update))?;
+        executable.submit()?;
+        self.stepping += started.elapsed();
+        Ok(())
+    }
+
+    /// Fills one bucket after another, and has a second thread sum each across the team meanwhile.
+    fn solve_and_sum(
+        &mut self,
+        code: &TrainingProgram,
+        executable: &mut Executable,
+        job: Job,
+        share: f32,
+    ) -> Result<Vec<Vec<f32>>> {
+        let team = &*self.team;
+        let rows = job.rows.here;
+        let mut fed = Some(job);
+        let mut lists = std::mem::take(&mut self.spare).into_iter();
+        std::thread::scope(|scope| {
             let (sender, filled) = mpsc::channel::<Vec<f32>>();
             let sum = |mut values: Vec<f32>| team.sum(&mut values).map(|()| values);
             let summing = scope.spawn(move || filled.into_iter().map(sum).collect::<Result<Vec<_>>>());
-            let mut done = code.buckets[0].ready.unwrap_or(code.piece.end);
-            let piece = code.run_pieces(executable, rows, done, feed)?;
-            let mut lists = std::mem::take(spare).into_iter();
-            for bucket in &code.buckets {
+            for (number, bucket) in code.buckets.iter().enumerate() {
+                if let Some(stages) = stages_that_fill(code, number) {
+                    let job = fed.take().unwrap_or_else(|| Job::new(stages, rows));
+                    blocking(runner::queue(executable, &Job { stages, ..job }))?;
+                }
                 let mut values = lists.next().unwrap_or_default();
                 values.clear();
                 if rows > 0 {
-                    let ready = bucket.ready.unwrap_or(code.piece.end);
-                    executable.run(std::mem::replace(&mut done, ready)..ready, piece)?;
-                    for &(location, len) in &bucket.places {
-                        let factor =
-                            if code.observed.contains(&(location, len)) { share } else { gradient_share };
-                        blocking(executable.read_with(location, len, |own| {
-                            values.extend(own.iter().map(|value| value * factor))
-                        }))?;
-                    }
+                    read_share(code, executable, bucket, share, &mut values)?;
                 }
                 values.resize(bucket.len(), 0.0);
                 // The other thread ends early only by an error, which it then returns.
@@ -168,19 +139,37 @@ impl Trainer {
             drop(sender);
             let solved = Instant::now();
             let sums = summing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            *waiting += solved.elapsed();
+            self.waiting += solved.elapsed();
             sums
-        })?;
-        for (bucket, values) in code.buckets.iter().zip(&sums) {
-            let mut rest = &values[..];
-            for &(location, len) in &bucket.places {
-                executable.write(location, rest.split_off(..len).expect("the bucket has them all"))?;
-            }
-        }
-        *spare = sums;
-        executable.run(code.finish.clone(), Rows { here: 1, batch: census.rows })?;
-        executable.submit()?;
-        *stepping += started.elapsed();
-        Ok(())
+        })
     }
+}
+
+/// What must run, after those of the buckets before it, for this bucket to be full.
+fn stages_that_fill(code: &TrainingProgram, bucket: usize) -> Option<Stages> {
+    if !code.arrangement.overlaps {
+        return (bucket == 0).then_some(Stages::SUMMED_STEP);
+    }
+    let first = if bucket == 0 { Stage::Forward } else { Stage::Sweeps(bucket) };
+    Some(first.to(if bucket + 1 == code.buckets.len() { Stage::Sum } else { Stage::Sweeps(bucket) }))
+}
+
+/// Appends a bucket's values. A mean counts by its `share` of the rows. A loss of the caller's own is a sum already.
+fn read_share(
+    code: &TrainingProgram,
+    executable: &mut Executable,
+    bucket: &Bucket,
+    share: f32,
+    values: &mut Vec<f32>,
+) -> Result<()> {
+    for place @ &(location, len) in &bucket.places {
+        let is_mean =
+            code.system.ports.criterion.loss != Loss::OutputGradient || code.observed.contains(place);
+        let factor = if is_mean { share } else { 1.0 };
+        blocking(
+            executable
+                .read_with(location, len, |part| values.extend(part.iter().map(|value| value * factor))),
+        )?;
+    }
+    Ok(())
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::run::Run;
 use crate::base::page;
-use crate::engine::train::Evaluation;
+use crate::engine::train::evaluation::Evaluation;
 
 /// With more classes than this, the page has no confusion matrix.
 const MOST_CLASSES: usize = 200;

@@ -100,7 +100,8 @@ impl Builder {
     pub fn parameter(&mut self, name: &str, values: Array) -> Value {
         self.define(name, |b| {
             values.require_finite(&format!("the weight \"{name}\""))?;
-            let tensor = TensorProto::from_array(name, &values);
+            let mut tensor = TensorProto::from_array(name, &values);
+            tensor.align()?;
             b.lowering.initializer(&tensor)?;
             b.graph.initializer.push(tensor);
             Ok(())

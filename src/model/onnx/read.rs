@@ -1,5 +1,6 @@
 //! Turns a file, with any side files of weights, into a self-contained `ModelProto`.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path, PathBuf};
 
@@ -9,23 +10,30 @@ use prost::bytes::Bytes;
 use super::proto::{ModelProto, NodeProto, TensorProto};
 use crate::base::file::read_at_most;
 use crate::base::limits::MAX_BYTES;
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, room};
 
 /// `TensorProto::data_location` of a tensor in a side file.
 const EXTERNAL: i32 = 1;
 
 /// The whole of a file that is within the limit.
-pub(crate) fn read_file(path: &Path) -> Result<Bytes> {
-    Ok(read_at_most(path, |_| MAX_BYTES as u64)?.into())
+pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>> {
+    read_at_most(path, |_| MAX_BYTES as u64)
 }
 
 /// Decodes a model. Side files lie beside `path`, or without one are `given` under their names.
-pub(crate) fn decode(bytes: Bytes, path: Option<&Path>, given: &[(&str, &[u8])]) -> Result<ModelProto> {
+///
+/// Each tensor gets bytes of its own, which the model's parameters are views of.
+pub(crate) fn decode(
+    bytes: impl AsRef<[u8]>,
+    path: Option<&Path>,
+    given: &[(&str, &[u8])],
+) -> Result<ModelProto> {
     let not_onnx = |why: String| {
         let what = path.map_or("the data".to_owned(), |path| path.display().to_string());
         Error::Format(format!("{what} is not an ONNX model, or is cut off: {why}"))
     };
-    let mut model = ModelProto::decode(bytes).map_err(|error| not_onnx(error.to_string()))?;
+    let mut model = ModelProto::decode(bytes.as_ref()).map_err(|error| not_onnx(error.to_string()))?;
+    drop(bytes);
     if model.graph.is_none() {
         return Err(not_onnx("it holds no graph".to_owned()));
     }
@@ -33,9 +41,13 @@ pub(crate) fn decode(bytes: Bytes, path: Option<&Path>, given: &[(&str, &[u8])])
         return Err(not_onnx("it names no operator set".to_owned()));
     }
 
-    let files = given.iter().map(|(name, bytes)| (name.into(), Bytes::copy_from_slice(bytes))).collect();
+    let files = given.iter().map(|&(name, bytes)| (name.into(), bytes.into())).collect();
     let mut side_files = SideFiles { model: path, files, bytes_read: 0, bytes_claimed: 0 };
-    for tensor in external_tensors(&mut model) {
+    for tensor in all_tensors(&mut model) {
+        if tensor.data_location != EXTERNAL {
+            tensor.align()?;
+            continue;
+        }
         tensor.raw_data = Some(side_files.data_of(tensor)?);
         tensor.external_data.clear();
         tensor.data_location = 0;
@@ -48,13 +60,13 @@ pub(crate) fn decode(bytes: Bytes, path: Option<&Path>, given: &[(&str, &[u8])])
 pub(crate) fn side_files(path: &Path) -> Vec<PathBuf> {
     // A pipe can be read only once.
     let bytes = path.is_file().then(|| read_file(path).ok()).flatten();
-    let mut model = bytes.and_then(|bytes| ModelProto::decode(bytes).ok()).unwrap_or_default();
-    let names: BTreeSet<&String> =
-        external_tensors(&mut model).into_iter().filter_map(|tensor| entry(tensor, "location")).collect();
+    let mut model = bytes.and_then(|bytes| ModelProto::decode(Bytes::from(bytes)).ok()).unwrap_or_default();
+    let external = all_tensors(&mut model).into_iter().filter(|tensor| tensor.data_location == EXTERNAL);
+    let names: BTreeSet<&String> = external.filter_map(|tensor| entry(tensor, "location")).collect();
     names.into_iter().filter_map(|name| locate(path, Path::new(name)).ok().flatten()).collect()
 }
 
-fn external_tensors(model: &mut ModelProto) -> Vec<&mut TensorProto> {
+fn all_tensors(model: &mut ModelProto) -> Vec<&mut TensorProto> {
     let graph = model.graph.get_or_insert_default();
     let mut tensors: Vec<&mut TensorProto> = graph.initializer.iter_mut().collect();
     let bodies = model.functions.iter_mut().flat_map(|function| &mut function.node);
@@ -68,7 +80,6 @@ fn external_tensors(model: &mut ModelProto) -> Vec<&mut TensorProto> {
             }
         }
     }
-    tensors.retain(|tensor| tensor.data_location == EXTERNAL);
     tensors
 }
 
@@ -78,7 +89,7 @@ fn entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<&'a String> {
 
 struct SideFiles<'a> {
     model: Option<&'a Path>,
-    files: HashMap<PathBuf, Bytes>,
+    files: HashMap<PathBuf, Cow<'a, [u8]>>,
     bytes_read: usize,
     /// Counted apart, since the ranges of tensors can overlap.
     bytes_claimed: usize,
@@ -108,7 +119,7 @@ impl SideFiles<'_> {
         if !self.files.contains_key(&path) {
             let file = read_file(&path)?;
             self.bytes_read += file.len();
-            self.files.insert(path.clone(), file);
+            self.files.insert(path.clone(), file.into());
         }
 
         let file = &self.files[&path];
@@ -125,7 +136,7 @@ impl SideFiles<'_> {
                 "the side files hold more than the limit of {MAX_BYTES} bytes"
             )));
         }
-        Ok(file.slice(start..end))
+        room::aligned(&file[start..end])
     }
 }
 

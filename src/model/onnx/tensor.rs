@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::proto::TensorProto;
 use crate::base::limits::{MAX_ELEMENTS, MAX_RANK, MAX_WHOLE};
-use crate::base::{Array, Error, Result};
+use crate::base::{Array, Error, Result, room};
 use crate::graph::Bounds;
 
 /// The element types that nilgrad reads, with ONNX's numbers.
@@ -116,7 +116,7 @@ impl TensorProto {
             name: name.to_owned(),
             dims: array.shape().iter().map(|&len| len as i64).collect(),
             data_type: Type::F32 as i32,
-            raw_data: Some(array.values().iter().flat_map(|value| value.to_le_bytes()).collect()),
+            raw_data: Some(array.bytes()),
             ..Self::default()
         }
     }
@@ -169,8 +169,25 @@ impl TensorProto {
         Ok(elements)
     }
 
+    /// Whether its bytes are those of an [`Array`].
+    pub fn is_raw_f32(&self) -> bool {
+        self.data_type == Type::F32 as i32 && self.raw_data.is_some()
+    }
+
+    /// A view of its own bytes, where those can serve.
     pub fn to_array(&self) -> Result<Array> {
-        Array::new(self.shape()?, self.elements(|value| value as f32)?)
+        let shape = self.shape()?;
+        match self.raw_data.as_ref().filter(|_| self.is_raw_f32()).and_then(|raw| Array::viewing(&shape, raw))
+        {
+            Some(view) => Ok(view),
+            None => Array::new(shape, self.elements(|value| value as f32)?),
+        }
+    }
+
+    /// Gives its bytes memory of their own that starts on a cache line. They then keep no file alive.
+    pub fn align(&mut self) -> Result<()> {
+        self.raw_data = self.raw_data.as_deref().map(room::aligned).transpose()?;
+        Ok(())
     }
 
     /// Replaces the elements, and keeps the element type.

@@ -8,7 +8,7 @@ use super::read::read_file;
 use super::tensor::Type;
 use crate::base::safetensors::{self, ElementKind};
 use crate::base::text::quoted;
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, room};
 
 /// The tensors of a safetensors file, sorted by name.
 pub(crate) fn read(path: &Path) -> Result<Vec<TensorProto>> {
@@ -37,7 +37,7 @@ pub(crate) fn read(path: &Path) -> Result<Vec<TensorProto>> {
             name: array.name,
             dims: array.shape.iter().map(|&len| len as i64).collect(),
             data_type: element_type as i32,
-            raw_data: Some(bytes.slice_ref(array.data)),
+            raw_data: Some(room::aligned(array.data)?),
             ..TensorProto::default()
         });
     }

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::index::{LoopCounter, Stride, expression, stride};
+use super::index::{LoopCounter, expression};
 use crate::backend::plan::kernel::{Atomic, Kernel};
+use crate::backend::plan::strides::{Stride, stride};
 use crate::program::formula::{Primitive, Step, hash_factors};
 use crate::program::{Fold, Instr, Read, Size, TensorId};
 
@@ -135,7 +136,7 @@ impl<'a> Body<'a> {
             );
             if instr.fold.puts() { format!("if {index} >= 0.0 {{ {store} }}") } else { store }
         };
-        Vec::from_iter((0..super::width(wide)).map(lane)).join("\n")
+        Vec::from_iter((0..width(wide)).map(lane)).join("\n")
     }
 
     /// A tensor in f16 is rounded where it is computed, so that all who read it see the same value.
@@ -352,4 +353,8 @@ impl<'a> Body<'a> {
             Primitive::Lookup(_) => unreachable!("a look-up needs its table"),
         }
     }
+}
+
+pub(super) fn width(wide: bool) -> usize {
+    if wide { 4 } else { 1 }
 }

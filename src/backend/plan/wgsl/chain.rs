@@ -2,10 +2,10 @@
 
 use super::access::Buffer;
 use super::body::{Body, Needs, type_name};
+use super::printer::{Printer, assemble};
 use super::template::{Values, with_prefix};
-use super::{Printer, assemble};
 use crate::backend::plan::chain::{Chain, Kind, WORDS};
-use crate::backend::plan::method::Split;
+use crate::backend::plan::tiles::Split;
 use crate::program::Contraction;
 
 /// Each kind comes with the numbers of its tensors' bindings. The first stage is of the first kind.

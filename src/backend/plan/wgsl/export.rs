@@ -1,18 +1,19 @@
 //! Prints phases for one row as plain WGSL functions, which an app's own shader can call.
 
 use super::access::{Buffer, Storage};
-use super::body::{Needs, literal};
+use super::body::{Needs, literal, width};
+use super::printer::{MATH, Printer};
 use super::template::with_prefix;
-use super::{MATH, Printer, width};
 use crate::backend::plan::fuse::{Room, fuse};
 use crate::backend::plan::kernel::{Draft, Kernel, Operand};
-use crate::backend::plan::method::{FoldMethod, Split, choose_fold};
-use crate::backend::plan::{AdapterClass, Target};
+use crate::backend::plan::method::{FoldMethod, choose_fold};
+use crate::backend::plan::target::{AdapterClass, Target};
+use crate::backend::plan::tiles::Split;
 use crate::base::{Error, Result};
 use crate::program::{Fold, Program, SlotId};
 
 /// Lavapipe 22 silently ends an invocation's loops after 65,535 turns in all. This leaves the app some.
-const MOST_TURNS: usize = 1 << 15;
+pub(crate) const MOST_TURNS: usize = 1 << 15;
 /// Values that an invocation holds, and constants written into the source.
 const MOST_VALUES: usize = 1 << 13;
 const UNPACK: &str =

@@ -1,10 +1,12 @@
 //! Fills in the templates of the matrix product.
 
-use super::Printer;
 use super::body::{Body, extent};
-use super::index::{LoopCounter, Stride, expression, loads_quads, stride};
+use super::index::{LoopCounter, expression};
+use super::printer::Printer;
 use crate::backend::plan::method::product_shape;
-use crate::backend::plan::tiles::{Matrices, ProductMethod, Sharing};
+use crate::backend::plan::strides::{Stride, loads_quads, stride};
+use crate::backend::plan::target::Matrices;
+use crate::backend::plan::tiles::{ProductMethod, Sharing};
 use crate::program::Read;
 
 const STAGING: &str = include_str!("../../../../shaders/staging.wgsl");

@@ -1,14 +1,14 @@
 //! The optimizers' rules, for some weights and their running averages.
 
-use super::update::Decision;
-use super::{Optimizer, ParameterGroup, Training};
+use super::decision::Decision;
+use super::settings::{Optimizer, ParameterGroup, Training};
 use crate::program::formula::Expr;
 use crate::program::{View, Writer};
 
 /// Adam takes a gradient as no larger than this, so that its square is finite and the step bounded.
 const ADAM_LIMIT: f64 = 1e18;
 
-pub(super) struct Descent<'a> {
+pub(crate) struct Descent<'a> {
     pub training: &'a Training,
     pub group: Option<&'a ParameterGroup>,
     pub decision: &'a Decision,

@@ -10,7 +10,7 @@ use crate::system::norms::Sample;
 use crate::system::weights::runs;
 
 /// What a batch has shown of the statistics: each one's node and momentum, and its value for that batch.
-pub(super) struct Observed(Vec<(NodeId, f64, View)>);
+pub(crate) struct Observed(Vec<(NodeId, f64, View)>);
 
 impl Observed {
     /// Keeps the values in slots, since an app may run other phases before the update.
@@ -64,7 +64,7 @@ impl Observed {
 
 /// Writes a phase that moves the averages a `share` of the way to the trained weights and the statistics. Returns
 /// each one's node and place.
-pub(super) fn write_averages(
+pub(crate) fn write_averages(
     w: &mut Writer,
     system: &System,
     share: &View,
@@ -78,7 +78,8 @@ pub(super) fn write_averages(
             w.program.add_shared_slot(format!("average of bank {bank}"), w.program.slots[gradients].len),
         );
     }
-    let mut places = Vec::from_iter(system.trained.iter().map(|(node, own)| (*node, own.within(&slots))));
+    let mut places =
+        Vec::from_iter(system.trained.iter().map(|(node, stretch)| (*node, stretch.within(&slots))));
     let stretches = runs(system.trained.iter().map(|&(_, stretch)| stretch), span).into_iter();
     let mut stretches = Vec::from_iter(stretches.map(|run| (run.weights, run.within(&slots), run.len)));
     for node in graph.statistics() {

@@ -14,7 +14,7 @@ use crate::system::System;
 const ENTRIES_A_TOUCH: usize = 4;
 
 /// The parameters that grids and embeddings look values up in.
-pub(super) fn tables(graph: &Graph) -> Vec<NodeId> {
+pub(crate) fn tables(graph: &Graph) -> Vec<NodeId> {
     let layers = (0..graph.nodes.len()).filter_map(|node| graph.layer(node));
     let weights = layers.filter(|layer| matches!(layer.kind, LayerKind::Grid | LayerKind::Embedding));
     let source = |&node: &NodeId| match graph.nodes[node].op {
@@ -26,7 +26,7 @@ pub(super) fn tables(graph: &Graph) -> Vec<NodeId> {
 
 /// A table whose gradient exists only where it has been touched. All of it lies in slots, since an app may run other
 /// phases before the update.
-pub(super) struct Touched {
+pub(crate) struct Touched {
     pub node: NodeId,
     /// The table's axes as the touches see them, the one that they index, and each one's entry.
     dims: Vec<usize>,
@@ -61,9 +61,9 @@ impl Touched {
         w.label = system.graph.nodes[node].name.as_str().into();
         let (axis, index) = (terms.axis, w.keep(&terms.index));
         // The numbers are left where the gradient would lie.
-        let (mut entries, own) = (vec![1; terms.dims.len()], numbers(w, &index));
+        let (mut entries, touches) = (vec![1; terms.dims.len()], numbers(w, &index));
         entries[axis] = terms.dims[axis];
-        let left = w.put((location, &entries), axis, &own, &index);
+        let left = w.put((location, &entries), axis, &touches, &index);
         let mut listed = Scattered { index: w.gather(&left, axis, &index), ..terms.clone() };
         listed.dims[axis] = index.len() * rows;
         let list = listed.clone().sum(w);
@@ -77,8 +77,8 @@ impl Touched {
 
     /// Updates the entries in the arrays at these places, which are laid out as the table is.
     pub fn update(&self, w: &mut Writer, descent: &Descent, places: &[Location]) {
-        let own = numbers(w, &self.index);
-        let gradient = w.gather(&self.list, self.axis, &own);
+        let touches = numbers(w, &self.index);
+        let gradient = w.gather(&self.list, self.axis, &touches);
         let load = |&location: &Location| {
             let all = w.load(location, &self.dims);
             w.gather(&all, self.axis, &self.index)

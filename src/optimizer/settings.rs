@@ -18,12 +18,13 @@ pub enum Optimizer {
 }
 
 /// The settings of a [`Trainer`](crate::Trainer). Start from [`Training::new`], and set fields as needed.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Training {
     /// The rule of an update.
     pub optimizer: Optimizer,
     /// The rate, or its start where it decays.
+    #[serde(rename = "lr")]
     pub learning_rate: f64,
     /// Lets the rate fall to 0 along half a cosine over this many steps. By default it is constant.
     pub cosine_steps: Option<u64>,
@@ -50,31 +51,38 @@ pub struct Training {
     /// In the tables of hash grids and embeddings, updates only the values whose gradient is not 0. The others don't
     /// decay or follow their momentum, and a step on a large table costs no more than on a small one.
     pub sparse: bool,
-    /// Lets each [`Recorder::gradients`](crate::Recorder::gradients) add to those before it, until a step applies them.
+    /// Lets [`Trainer::accumulate`](crate::Trainer::accumulate) and [`Recorder::gradients`](crate::Recorder::gradients) add
+    /// gradients up over several batches, until a step applies them.
     pub accumulate: bool,
 }
 
 /// Settings for some of the parameters.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ParameterGroup {
     /// Matches their names, with `*` and `?`.
     pub pattern: String,
     /// Their rate, as a multiple of the present one; 1 by default.
+    #[serde(default = "usual_factor")]
     pub rate_factor: f64,
     /// In place of [`Training::weight_decay`].
     pub weight_decay: Option<f64>,
 }
 
+fn usual_factor() -> f64 {
+    1.0
+}
+
 impl ParameterGroup {
     /// A group that is trained like the rest, until its fields are set.
     pub fn new(pattern: impl Into<String>) -> Self {
-        Self { pattern: pattern.into(), rate_factor: 1.0, weight_decay: None }
+        Self { pattern: pattern.into(), rate_factor: usual_factor(), weight_decay: None }
     }
 }
 
 /// The device counts steps in `f32`, which is exact up to here.
-pub(super) const MOST_COUNTED: u64 = 1 << 24;
+pub(crate) const MOST_COUNTED: u64 = 1 << 24;
 
 impl Training {
     /// An optimizer with its usual settings, at a constant rate.
@@ -97,7 +105,7 @@ impl Training {
         }
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let (any, share, positive) =
             ((0.0..1e30, "0 or more"), (0.0..1.0, "from 0 to below 1"), (1e-30..1e30, "above 0"));
         let counted = (1.0..MOST_COUNTED as f64 + 1.0, "from 1 to 16,777,216");
@@ -135,12 +143,12 @@ impl Training {
     }
 
     /// The number of the group that a parameter belongs to.
-    pub(super) fn group_of(&self, name: &str) -> Option<usize> {
+    pub(crate) fn group_of(&self, name: &str) -> Option<usize> {
         self.groups.iter().rposition(|group| WildMatch::new(&group.pattern).matches(name))
     }
 
     /// The running averages kept for each weight.
-    pub(super) fn moments(&self) -> usize {
+    pub(crate) fn moments(&self) -> usize {
         match self.optimizer {
             Optimizer::Sgd => usize::from(self.momentum > 0.0),
             Optimizer::Adam | Optimizer::AdamW => 2,

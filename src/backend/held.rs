@@ -1,0 +1,154 @@
+//! The weights that programs only read. They stay the model's own until somebody replaces one.
+//!
+//! The CPU path reads them where they lie on the host. A GPU has them in [banks](SharedBank) that all its users share,
+//! and whoever replaces a weight first takes a copy of its bank.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::backend::gpu::{Gpu, SharedBank};
+use crate::base::{Array, Result};
+use crate::program::banks::{Placement, SharedPlace};
+use crate::program::{Location, Program};
+
+/// Clones see each other's changes.
+#[derive(Clone)]
+pub(crate) struct HeldWeights {
+    gpu: Option<Gpu>,
+    holdings: Arc<Mutex<Holdings>>,
+}
+
+#[derive(Default)]
+struct Holdings {
+    /// By the names of their slots.
+    banks: HashMap<String, Bank>,
+    places: Placement,
+    /// The present values, by the weights' names.
+    values: HashMap<String, Array>,
+    changes: u64,
+}
+
+enum Bank {
+    Host(Array),
+    Shared(Arc<SharedBank>),
+    Private(wgpu::Buffer),
+}
+
+impl Holdings {
+    /// The name of a shared bank's slot, if it has one here.
+    fn slot_of(&self, bank: &Arc<SharedBank>) -> Option<&String> {
+        let is_it = |held: &Bank| matches!(held, Bank::Shared(held) if Arc::ptr_eq(held, bank));
+        self.banks.iter().find(|(_, held)| is_it(held)).map(|(slot, _)| slot)
+    }
+
+    fn add_bank(&mut self, bank: Bank) -> String {
+        let slot = format!("held weights {}", self.banks.len());
+        self.banks.insert(slot.clone(), bank);
+        slot
+    }
+
+    fn add_on_gpu(&mut self, gpu: &Gpu, weights: &[(&str, &Array)]) {
+        let tensors = Vec::from_iter(weights.iter().map(|&(_, values)| values));
+        let is_taken = |bank: &Arc<SharedBank>, offset: usize| {
+            let is_there =
+                |slot| self.places.values().any(|place| place.slot == slot && place.offset == offset);
+            self.slot_of(bank).is_some_and(|slot| is_there(slot.as_str()))
+        };
+        let places = gpu.banks.place(&tensors, is_taken);
+        for (&(name, _), (bank, offset)) in weights.iter().zip(places) {
+            let len = bank.len;
+            let slot = self.slot_of(&bank).cloned().unwrap_or_else(|| self.add_bank(Bank::Shared(bank)));
+            self.places.insert(name.to_owned(), SharedPlace { slot, len, offset });
+        }
+    }
+}
+
+impl HeldWeights {
+    pub(super) fn new(gpu: Option<Gpu>) -> Self {
+        Self { gpu, holdings: Arc::default() }
+    }
+
+    fn holdings(&self) -> MutexGuard<'_, Holdings> {
+        self.holdings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds the weights whose names are new. Those that a GPU lacks get banks that they share with no others.
+    pub fn add<'a>(&self, weights: impl Iterator<Item = (&'a str, &'a Array)>) {
+        let mut holdings = self.holdings();
+        let new = Vec::from_iter(weights.filter(|(name, _)| !holdings.values.contains_key(*name)));
+        holdings.values.extend(new.iter().map(|&(name, values)| (name.to_owned(), values.clone())));
+        if let Some(gpu) = &self.gpu {
+            return holdings.add_on_gpu(gpu, &new);
+        }
+        for (name, values) in new {
+            let slot = holdings.add_bank(Bank::Host(values.clone()));
+            holdings
+                .places
+                .insert(name.to_owned(), SharedPlace { slot, len: values.values().len(), offset: 0 });
+        }
+    }
+
+    pub fn placement(&self) -> Placement {
+        self.holdings().places.clone()
+    }
+
+    /// A weight's present values, as the host knows them.
+    pub fn get(&self, name: &str) -> Option<Array> {
+        self.holdings().values.get(name).cloned()
+    }
+
+    /// The present values of all those in a program's slots, for a machine that has no store.
+    pub fn contents_of(&self, program: &Program) -> Vec<(Location, Array)> {
+        let holdings = self.holdings();
+        let slots = HashMap::<_, _>::from_iter(program.shared.iter().map(|(&slot, name)| (name, slot)));
+        let locate = |(name, place): (&String, &SharedPlace)| {
+            let location = Location { slot: *slots.get(&place.slot)?, offset: place.offset };
+            Some((location, holdings.values[name].clone()))
+        };
+        holdings.places.iter().filter_map(locate).collect()
+    }
+
+    /// Rises whenever a weight or a bank is replaced.
+    pub fn changes(&self) -> u64 {
+        self.holdings().changes
+    }
+
+    /// Takes a weight's new values. On a GPU, somebody must also write them there.
+    pub fn remember(&self, name: &str, values: Array) {
+        let holdings = &mut *self.holdings();
+        if let Some(Bank::Host(held)) = holdings.banks.get_mut(&holdings.places[name].slot) {
+            *held = values.clone();
+        }
+        holdings.values.insert(name.to_owned(), values);
+        holdings.changes += 1;
+    }
+
+    pub(super) fn has_slot(&self, slot: &str) -> bool {
+        self.holdings().banks.contains_key(slot)
+    }
+
+    /// Makes a slot safe to write on a GPU.
+    pub(super) fn make_private(&self, slot: &str) -> Result<()> {
+        let holdings = &mut *self.holdings();
+        if let (Some(gpu), Some(bank)) = (&self.gpu, holdings.banks.get_mut(slot))
+            && let Bank::Shared(shared) = bank
+        {
+            *bank = Bank::Private(shared.copy(gpu)?);
+            holdings.changes += 1;
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_host(&self, slot: &str) -> Array {
+        let Bank::Host(values) = &self.holdings().banks[slot] else { unreachable!("the store is on a GPU") };
+        values.clone()
+    }
+
+    pub(super) fn on_gpu(&self, gpu: &Gpu, slot: &str) -> Result<wgpu::Buffer> {
+        match &self.holdings().banks[slot] {
+            Bank::Shared(bank) => bank.buffer(gpu),
+            Bank::Private(buffer) => Ok(buffer.clone()),
+            Bank::Host(_) => unreachable!("the store is on the CPU path"),
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Starts a run: settles its rules and its plan, and compiles its trainer.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::log::Log;
+use super::plan::{RunOptions, RunPlan, stretch};
+use super::record::{RunRecord, Settings};
+use super::run::{DIVERGING, Run};
+use super::scaling::Scaling;
+use super::task::Task;
+use super::{agreement, earlier, examples, settings};
+use crate::backend::device::Device;
+use crate::base::{self, Error};
+use crate::data::dataset::Dataset;
+use crate::data::messages::{Notices, typed};
+use crate::data::rules::Rules;
+use crate::data::schema::{self, Schema};
+use crate::data::targets::classifies;
+use crate::engine::key::Key;
+use crate::engine::options::Options;
+use crate::engine::team::{Team, gather_json};
+use crate::engine::train::checkpoint;
+use crate::engine::train::trainer::Trainer;
+use crate::graph::Mode;
+use crate::model::Model;
+use crate::optimizer::settings::Training;
+use crate::system::loss::Loss;
+
+impl<'a> Run<'a> {
+    /// Compiles the step, reads all the data once so that no fault in it waits for an epoch's end, and resumes from
+    /// the checkpoint or discards it. `options.batch` is the rows in a batch. A loss that is not finite always ends the run.
+    pub fn new(
+        device: &Device,
+        task: &'a Task,
+        options: &Options,
+        training: &Training,
+        run: &RunOptions,
+        notices: &Notices,
+    ) -> base::Result<Self> {
+        Self::in_team(device, task, options, training, run, notices, None)
+    }
+
+    /// The same as one of a [`Team`]'s processes, which all make the same calls. `options.batch` is the whole batch. The
+    /// first process writes the checkpoint and the log, and all read the checkpoint to resume.
+    pub fn in_team(
+        device: &Device,
+        task: &'a Task,
+        options: &Options,
+        training: &Training,
+        run: &RunOptions,
+        notices: &Notices,
+        team: Option<Arc<dyn Team>>,
+    ) -> base::Result<Self> {
+        options.validate()?;
+        if let Some(data) = task.test.iter().chain([&task.data]).find(|data| data.loss != options.loss) {
+            return Err(Error::Options(format!(
+                "the data is for {}, but the loss is {}",
+                data.loss, options.loss
+            )));
+        }
+        Self::start(device, task, options, training, run, notices, team).map_err(typed)
+    }
+
+    fn start(
+        device: &Device,
+        task: &'a Task,
+        options: &Options,
+        training: &Training,
+        run: &RunOptions,
+        notices: &Notices,
+        team: Option<Arc<dyn Team>>,
+    ) -> Result<Self> {
+        let notes = run.checkpoint.as_deref().filter(|_| run.resume).and_then(checkpoint::notes_of);
+        let saved = notes.as_deref().and_then(|notes| RunRecord::from_notes(notes).ok());
+        let rules = saved.as_ref().map(|saved| saved.rules).unwrap_or_default();
+        let task = task.by_rules(rules)?;
+        let (mut options, run) = (options.clone(), &mut run.clone());
+        if let Some(saved) = &saved {
+            keep_defaults_of(saved, &mut options, run);
+        }
+        task.model.mode_notices(options.mode).iter().for_each(|notice| notices.tell(notice));
+        let (model, trained) = with_adapters(task, &options, run)?;
+        let model = trained.training_form(&model)?;
+        if options.mode == Mode::Auto {
+            options.mode = model.mode();
+        }
+        let plan = RunPlan::new(task, &model, options.batch, run, notices)?;
+        options.batch = plan.batches.size;
+        let cosine_steps = if run.cosine { Some(plan.steps()) } else { training.cosine_steps };
+        let accumulate = training.accumulate || run.batches_per_step > 1;
+        let training = Training { cosine_steps, stop_on_bad_loss: true, accumulate, ..training.clone() };
+        let mut settings = settings::of(&plan, task, &options, &training, run)?;
+        if rules.are_earlier() {
+            earlier::respell(&mut settings, &options, &training);
+        }
+        if let Some(team) = team.as_deref() {
+            agreement::require(team, settings.clone(), &options, notes.as_deref())?;
+            if model.graph(options.batch)?.thinnest_norm().is_some() {
+                notices.tell("batch norm uses the statistics of each process's own rows, so the result depends on their number");
+            }
+            options.batch =
+                if plan.batches.exact { options.batch } else { plan.batches.largest_share(team.size()) };
+        }
+
+        options.parameters = trained.parameters;
+        options.last_layers = trained.last_layers;
+        let (inputs, targets) = plan.examples.batch(&Vec::from_iter(0..options.batch))?;
+        let (model, first) = options.bind(&model, &inputs, &targets)?;
+        // A scaling in a model from elsewhere is a part of it, and is trained through as PyTorch would.
+        let is_ours = task.recipe().is_some()
+            || !task.head.is_empty()
+            || model.metadata(schema::KEY).is_some() && model.summary().producer.starts_with("nilgrad");
+        options.units = Scaling::units_of(&first.graph).filter(|_| {
+            is_ours && rules != Rules::One && !classifies(options.loss) && options.normal_loss.is_none()
+        });
+        let trainer = Trainer::for_key(device, &model, &options, &training, Key::of(&first), team.clone())?;
+        let statistics = trainer.statistics();
+        statistics.fallbacks.iter().for_each(|fallback| notices.tell(fallback));
+        let stretch = stretch(device.info(), &statistics, options.batch.saturating_mul(run.batches_per_step));
+        // All must look at the loss after the same steps, whatever their devices.
+        let stretch = team.map_or(Ok(stretch), |team| gather_json(&*team, &stretch).map(|all| all[0]))?;
+        let mut started = Self::with_trainer(plan, trainer, settings, stretch)?;
+        started.schema = task.data.schema.clone();
+        started.record.rules = rules;
+        let first_loss = started.loss_on(&Vec::from_iter(0..started.batch()))?;
+        started.loss_limit = DIVERGING * first_loss.max(untrained_loss(&task.data));
+        started.pick_up(run, notices)?;
+        Ok(started)
+    }
+
+    pub(super) fn with_trainer(
+        plan: RunPlan<'a>,
+        mut trainer: Trainer,
+        settings: Settings,
+        stretch: usize,
+    ) -> Result<Self> {
+        if let Some((inputs, targets)) = plan.examples.whole().filter(|_| plan.is_loaded()) {
+            trainer.load_named_data(&inputs, &targets)?;
+        }
+        for (name, data) in [("the validation data", plan.validation), ("the test data", plan.test)] {
+            data.map(|data| examples::score(&mut trainer, data, plan.batches)).transpose().context(name)?;
+        }
+        let leads = trainer.membership.as_ref().is_none_or(|membership| membership.team.rank() == 0);
+        let log = plan.log.clone().filter(|_| leads).map(|path| Log::new(path, plan.validation.is_some()));
+        let record = RunRecord { settings, ..RunRecord::default() };
+        Ok(Self {
+            plan,
+            trainer,
+            record,
+            schema: Schema::default(),
+            stretch,
+            saved: None,
+            saved_at: None,
+            loss_limit: f64::INFINITY,
+            log,
+        })
+    }
+}
+
+/// Gives a resumed run the rules that it began with, wherever the caller has left the choice to a default.
+fn keep_defaults_of(saved: &RunRecord, options: &mut Options, run: &mut RunOptions) {
+    if saved.rules.are_earlier() {
+        earlier::keep_defaults(saved, options);
+    } else if options.mode == Mode::Auto {
+        options.mode = saved.setting("--mode").unwrap_or_default();
+    }
+    if run.epochs == RunOptions::ENOUGH_EPOCHS {
+        run.epochs = saved.setting("--epochs").unwrap_or(run.epochs);
+    }
+}
+
+/// The task's model with any adapters that the run asks for, and options that choose what is then trained.
+fn with_adapters(task: &Task, options: &Options, run: &RunOptions) -> Result<(Model, Options)> {
+    let mut model = task.model.clone();
+    let Some(rank) = run.lora_rank else { return Ok((model, options.clone())) };
+    let graph = task.model.any_graph()?;
+    let chosen =
+        Vec::from_iter(options.wanted(graph)?.into_iter().map(|number| &*graph.parameters[number].name));
+    let is_chosen = |name: &str| chosen.contains(&name) && task.head.iter().all(|new| new != name);
+    let size = (rank, run.lora_alpha.unwrap_or(rank as f64));
+    let adapters = model.adapt(is_chosen, !options.parameters.is_empty(), size, run.seed)?;
+    let parameters = [adapters, task.head.clone()].concat();
+    Ok((model, Options { parameters, last_layers: None, ..options.clone() }))
+}
+
+/// About the loss of a model that has learnt nothing.
+fn untrained_loss(data: &Dataset) -> f64 {
+    let deviations = Scaling::of(&data.target).deviation;
+    let deviation = f64::from(deviations.values().iter().copied().fold(0.0, f32::max));
+    match data.loss {
+        Loss::Mse => deviation * deviation,
+        Loss::L1 | Loss::Huber => deviation,
+        Loss::CrossEntropy | Loss::Bce => 1.0,
+        _ => f64::INFINITY,
+    }
+}

@@ -81,10 +81,12 @@ fn main() -> Result<()> {
     let lent = Device::from_wgpu(&device, &queue)?;
 
     let mut options = Options::new(Loss::L1, POINTS);
-    (options.row_weights, options.normal_loss, options.normals) =
-        (true, Some(NormalLoss::Eikonal(1.0)), true);
+    options.row_weights = true;
+    options.normal_loss = Some(NormalLoss::Eikonal(1.0));
+    options.normals = true;
     let mut adam = Training::new(Optimizer::Adam, 0.02);
-    (adam.cosine_steps, adam.betas) = (Some(FRAMES), [0.9, 0.99]);
+    adam.cosine_steps = Some(FRAMES);
+    adam.betas = [0.9, 0.99];
     let model = network()?;
     let mut trainer = Trainer::new(&lent, &model, &options, &adam)?;
     let mut exported = WgslOptions::default();
@@ -153,7 +155,8 @@ fn main() -> Result<()> {
         pass.record(&mut encoder);
         queue.submit([encoder.finish()]);
     }
-    let (mut predictor, mut readings) = (trainer.predictor(POINTS)?, [(); 3].map(|()| Reading::new()));
+    let mut predictor = trainer.predictor(POINTS)?;
+    let mut readings = [(); 3].map(|()| Reading::new());
     let mut encoder = device.create_command_encoder(&Default::default());
     let mut recorder = predictor.record(&mut encoder)?;
     recorder.input(points.slice(..), POINTS)?.forward()?.read(Part::Normals, &mut readings[0])?;

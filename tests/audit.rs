@@ -67,7 +67,8 @@ fn a_chain_has_one_path_length_and_a_residual_network_many() {
     assert_eq!(residual.layers[0].blocks, [1, 2, 3]);
     for audit in [chain, residual] {
         assert_eq!((audit.nilpotency_index, non_zero(&audit.term_norms)), (4, vec![0, 1, 2, 3]));
-        let (errors, terms) = (&audit.truncation_errors, audit.terms_for_10_percent.unwrap());
+        let errors = &audit.truncation_errors;
+        let terms = audit.terms_for_10_percent.unwrap();
         assert!(errors[terms] < 0.1 && errors[terms - 1] >= 0.1, "{terms} of {errors:?}");
     }
 }
@@ -150,7 +151,8 @@ fn dead_and_saturated_units_are_counted() {
 fn a_parameter_behind_a_comparison_gets_no_gradient() {
     let model = build(&[4], |b, x| {
         let threshold = b.parameter("threshold", Array::from_fn([4], |_| 0.0));
-        let (keep, other) = (b.op("Greater", &[x, threshold], &[]), b.linear("fc", x, 4));
+        let keep = b.op("Greater", &[x, threshold], &[]);
+        let other = b.linear("fc", x, 4);
         b.op("Where", &[keep, x, other], &[])
     });
     let got = audit(&model);
@@ -162,7 +164,8 @@ fn a_parameter_behind_a_comparison_gets_no_gradient() {
 #[test]
 fn a_perfect_fit_has_no_finding() {
     let model = stack(2, |b, name, x| dense(b, name, x, "Tanh"));
-    let ([input, _], cpu) = (batch(&model, 8), Device::cpu());
+    let [input, _] = batch(&model, 8);
+    let cpu = Device::cpu();
     let target = Predictor::new(&cpu, &model, 8).unwrap().predict(&input).unwrap();
     let got = Audit::new(&cpu, &model, &Options::new(Loss::Mse, 8), &input, &target).unwrap();
     assert_eq!((got.loss, findings(&got)), (0.0, vec![]));
@@ -220,7 +223,8 @@ fn the_most_critical_layer_is_the_one_whose_loss_changes_the_output_most() {
     let predict =
         |model: &Model| Predictor::new(&Device::cpu(), model, ROWS).unwrap().predict(&input).unwrap();
     let mut damage = |&at: &usize| {
-        let (before, name) = (predict(&model), format!("{}.weight", got.layers[at].name));
+        let before = predict(&model);
+        let name = format!("{}.weight", got.layers[at].name);
         change(&mut model, &name, |_, _| 0.0);
         before.values().iter().zip(predict(&model).values()).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
     };

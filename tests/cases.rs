@@ -127,14 +127,16 @@ fn bytes_and_futures_give_the_same_gradients() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/cases/digits-mlp-external-data");
     let bytes = |name: &str| fs::read(folder.join(name)).unwrap();
     let parse = |bytes: &[u8]| data::parse_arrays(bytes, "data", &data::Notices::new(|_| ())).unwrap();
-    let (onnx, weights) = (bytes("model.onnx"), bytes("model.onnx.data"));
+    let onnx = bytes("model.onnx");
+    let weights = bytes("model.onnx.data");
     let missing = Model::from_onnx_with(&onnx, &[("other.data", &weights)]).err().unwrap();
     assert!(missing.to_string().contains("side file \"model.onnx.data\""), "{missing}");
     assert!(Model::from_onnx_with(&onnx, &[("model.onnx.data", &weights[..100])]).is_err());
 
     let model = Model::from_onnx_with(&onnx, &[("model.onnx.data", &weights)]).unwrap();
     let [inputs, targets] = ["input.npy", "target.npy"].map(|name| parse(&bytes(name)));
-    let (device, options) = (sendable(Device::gpu_async()).unwrap(), Options::new(Loss::CrossEntropy, 64));
+    let device = sendable(Device::gpu_async()).unwrap();
+    let options = Options::new(Loss::CrossEntropy, 64);
     let mut solver = Solver::new(&device, &model, &options).unwrap();
     let got = sendable(solver.gradients_async(&inputs, &targets)).unwrap();
     assert!(sendable(solver.check_async(&inputs, &targets)).unwrap().passed);

@@ -58,7 +58,9 @@ impl Solver {
         options: String,
         inputs: Option<Named>,
     ) -> PyResult<Self> {
-        let (device, model, inputs) = (device.0.clone(), model.0.clone(), inputs.map(all_taken).transpose()?);
+        let device = device.0.clone();
+        let model = model.0.clone();
+        let inputs = inputs.map(all_taken).transpose()?;
         work(py, move || {
             let options = Keywords::new(&options)?.options()?;
             Ok(Self(Shared::new(match inputs {
@@ -70,7 +72,8 @@ impl Solver {
 
     /// Another for `forward` and `backward`, which shares this one's weights.
     fn beside(&self, py: Python, model: &Model, options: String, inputs: Named) -> PyResult<Self> {
-        let (model, inputs) = (model.0.clone(), all_taken(inputs)?);
+        let model = model.0.clone();
+        let inputs = all_taken(inputs)?;
         let solver = self
             .0
             .work(py, move |solver| solver.beside(&model, &Keywords::new(&options)?.options()?, &inputs))?;
@@ -83,7 +86,8 @@ impl Solver {
         inputs: Named,
         targets: Named,
     ) -> PyResult<(f32, Bound<'py, PyDict>)> {
-        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
+        let inputs = all_taken(inputs)?;
+        let targets = all_taken(targets)?;
         let gradients = self.0.work(py, move |solver| solver.gradients_named(&inputs, &targets))?;
         Ok((gradients.loss(), given(py, gradients)?))
     }
@@ -94,7 +98,8 @@ impl Solver {
         inputs: Named,
         direction: Named,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let (inputs, direction) = (all_taken(inputs)?, all_taken(direction)?);
+        let inputs = all_taken(inputs)?;
+        let direction = all_taken(direction)?;
         given(py, owned(self.0.work(py, move |solver| solver.jacobian_product(&inputs, &direction))?))
     }
 
@@ -105,14 +110,17 @@ impl Solver {
         targets: Named,
         direction: Named,
     ) -> PyResult<(f32, Bound<'py, PyDict>)> {
-        let (inputs, targets, direction) = (all_taken(inputs)?, all_taken(targets)?, all_taken(direction)?);
+        let inputs = all_taken(inputs)?;
+        let targets = all_taken(targets)?;
+        let direction = all_taken(direction)?;
         let product = self.0.work(py, move |solver| solver.hessian_product(&inputs, &targets, &direction))?;
         Ok((product.loss(), given(py, product)?))
     }
 
     fn check(&self, py: Python, inputs: Named, targets: Named, direction: Option<Named>) -> PyResult<String> {
-        let (inputs, targets, direction) =
-            (all_taken(inputs)?, all_taken(targets)?, direction.map(all_taken).transpose()?);
+        let inputs = all_taken(inputs)?;
+        let targets = all_taken(targets)?;
+        let direction = direction.map(all_taken).transpose()?;
         self.0.work(py, move |solver| {
             Ok(json(&match direction {
                 Some(direction) => solver.check_products(&inputs, &targets, &direction)?,
@@ -189,7 +197,8 @@ pub struct Predictor(Shared<nilgrad::Predictor>);
 impl Predictor {
     #[new]
     fn new(py: Python, device: &Device, model: &Model, options: String) -> PyResult<Self> {
-        let (device, model) = (device.0.clone(), model.0.clone());
+        let device = device.0.clone();
+        let model = model.0.clone();
         work(py, move || {
             let options = Keywords::new(&options)?.inference()?;
             Ok(Self(Shared::new(nilgrad::Predictor::with_options(&device, &model, &options)?)))
@@ -217,8 +226,10 @@ pub fn audit(
     inputs: Named,
     targets: Named,
 ) -> PyResult<(String, String)> {
-    let (device, model, inputs, targets) =
-        (device.0.clone(), model.0.clone(), all_taken(inputs)?, all_taken(targets)?);
+    let device = device.0.clone();
+    let model = model.0.clone();
+    let inputs = all_taken(inputs)?;
+    let targets = all_taken(targets)?;
     work(py, move || {
         let audit =
             Audit::new_named(&device, &model, &Keywords::new(&options)?.options()?, &inputs, &targets)?;

@@ -16,7 +16,8 @@ pub struct Trainer(Shared<nilgrad::Trainer>);
 impl Trainer {
     #[new]
     fn new(py: Python, device: &Device, model: &Model, settings: String) -> PyResult<Self> {
-        let (device, model) = (device.0.clone(), model.0.clone());
+        let device = device.0.clone();
+        let model = model.0.clone();
         work(py, move || {
             let (options, training) = Keywords::new(&settings)?.options_and_training()?;
             Ok(Self(Shared::new(nilgrad::Trainer::new(&device, &model, &options, &training)?)))
@@ -24,17 +25,20 @@ impl Trainer {
     }
 
     fn step(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
-        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
+        let inputs = all_taken(inputs)?;
+        let targets = all_taken(targets)?;
         self.0.work(py, move |trainer| trainer.step_named(&inputs, &targets))
     }
 
     fn accumulate(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
-        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
+        let inputs = all_taken(inputs)?;
+        let targets = all_taken(targets)?;
         self.0.work(py, move |trainer| trainer.accumulate(inputs, targets))
     }
 
     fn load_data(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
-        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
+        let inputs = all_taken(inputs)?;
+        let targets = all_taken(targets)?;
         self.0.work(py, move |trainer| trainer.load_named_data(&inputs, &targets))
     }
 
@@ -52,7 +56,8 @@ impl Trainer {
 
     /// The evaluation, and its classes.
     fn evaluate(&self, py: Python, inputs: Named, targets: Named) -> PyResult<(String, String)> {
-        let (inputs, targets) = (all_taken(inputs)?, all_taken(targets)?);
+        let inputs = all_taken(inputs)?;
+        let targets = all_taken(targets)?;
         let evaluation = self.0.work(py, move |trainer| trainer.evaluate_named(&inputs, &targets))?;
         Ok((json(&evaluation), json(&evaluation.classes())))
     }

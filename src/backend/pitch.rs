@@ -35,7 +35,8 @@ pub(super) fn pad(program: &mut Program, capacity: usize, Pitch { grain, slots_h
     for (phase, at) in all {
         let instr = &program.phases[phase][at];
         let Some(width) = awkward_width(instr, &widths, capacity, grain) else { continue };
-        let (out, mut size) = (instr.out, program.tensors[instr.out].size);
+        let out = instr.out;
+        let mut size = program.tensors[instr.out].size;
         size.len = size.len / width * width.next_multiple_of(grain);
         if program.tensors[out].location.is_some() || size.for_rows(capacity) > limit {
             continue;
@@ -96,8 +97,8 @@ fn widened(mut instr: Instr, width: usize, grain: usize, has_room: impl Fn(Tenso
 
 /// `instr` for when the lines of `tensor` are padded. `None` if it cannot tell lines from columns.
 fn readdressed(instr: &Instr, tensor: TensorId, width: usize, grain: usize) -> Option<Instr> {
-    let (mut instr, [old, new]) =
-        (instr.clone(), [width, width.next_multiple_of(grain)].map(|len| len as isize));
+    let mut instr = instr.clone();
+    let [old, new] = [width, width.next_multiple_of(grain)].map(|len| len as isize);
     for number in 0..instr.reads.len() {
         let read = &instr.reads[number];
         if read.tensor != Some(tensor) {

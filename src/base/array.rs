@@ -58,7 +58,8 @@ impl fmt::Debug for Storage {
 impl Array {
     /// An array of this shape. Fails unless there is exactly one value for each element.
     pub fn new(shape: impl Into<Vec<usize>>, values: impl Into<Vec<f32>>) -> Result<Self> {
-        let (shape, values) = (shape.into(), values.into());
+        let shape = shape.into();
+        let values = values.into();
         if element_count(&shape) != Some(values.len()) {
             return Err(Error::Data(format!("{} values do not fill the shape {shape:?}", values.len())));
         }

@@ -87,7 +87,8 @@ fn own_stream(path: &Path) -> Option<File> {
 
 /// Reads a file, unless it is larger than the `limit` for one that starts as it does.
 pub(crate) fn read_at_most(path: &Path, limit: impl FnOnce(&[u8]) -> u64) -> Result<Vec<u8>> {
-    let (mut file, mut bytes) = (File::open(path).map_err(Error::io(path))?, Vec::new());
+    let mut file = File::open(path).map_err(Error::io(path))?;
+    let mut bytes = Vec::new();
     let stated = file.metadata().map_err(Error::io(path))?.len();
     (&mut file).take(16).read_to_end(&mut bytes).map_err(Error::io(path))?;
     let limit = limit(&bytes);

@@ -3,7 +3,8 @@
 /// The Euclidean norm. It is right over the whole range of `f64`.
 pub(crate) fn norm(values: impl IntoIterator<Item = impl Into<f64>>) -> f64 {
     // In units of the largest magnitude so far, as in LAPACK.
-    let (mut unit, mut squares) = (0.0_f64, 0.0);
+    let mut unit = 0.0_f64;
+    let mut squares = 0.0;
     for size in values.into_iter().map(|value| value.into().abs()) {
         if size > unit {
             (unit, squares) = (size, 1.0 + squares * (unit / size).powi(2));

@@ -69,7 +69,8 @@ pub(crate) fn encode<'a>(
     arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,
 ) -> Result<Vec<u8>, String> {
     // The format keeps this one name for itself.
-    let (mut names, mut tensors) = (HashSet::from(["__metadata__".to_owned()]), Vec::new());
+    let mut names = HashSet::from(["__metadata__".to_owned()]);
+    let mut tensors = Vec::new();
     for (name, array) in arrays {
         let name = name.as_ref().to_owned();
         if !names.insert(name.clone()) {

@@ -76,7 +76,8 @@ impl SeedFlags {
     pub fn or_targets(&self, data: &DataFlags) -> Result<(Files, Loss)> {
         let mut files = data.files();
         let Some((first, more)) = self.output_grad.split_first() else { return Ok((files, data.loss()?)) };
-        (files.target, files.more_targets) = (Some(first.clone()), more.to_vec());
+        files.target = Some(first.clone());
+        files.more_targets = more.to_vec();
         Ok((files, Loss::OutputGradient))
     }
 }

@@ -40,8 +40,10 @@ impl ModelFlags {
     /// The model that was named, with the weights, lengths and output that the flags give it.
     pub fn source(&self, named: &ModelSource) -> ModelSource {
         let mut source = named.clone();
-        (source.weights, source.seed) = (self.weights.clone(), self.seed);
-        (source.lengths, source.output) = (self.dim.clone(), self.output.clone());
+        source.weights = self.weights.clone();
+        source.seed = self.seed;
+        source.lengths = self.dim.clone();
+        source.output = self.output.clone();
         source
     }
 }

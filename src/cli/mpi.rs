@@ -37,8 +37,10 @@ impl World {
         if self.failure.get().is_some() {
             return self.failure.get();
         }
-        let (world, started) = (SimpleCommunicator::world(), Instant::now());
-        let (vote, mut first) = (if own.is_some() { self.rank } else { self.size }, 0);
+        let world = SimpleCommunicator::world();
+        let started = Instant::now();
+        let vote = if own.is_some() { self.rank } else { self.size };
+        let mut first = 0;
         mpi::request::scope(|scope| {
             let mut request =
                 world.immediate_all_reduce_into(scope, &vote, &mut first, SystemOperation::min());
@@ -57,7 +59,8 @@ impl World {
         if first == self.size {
             return None;
         }
-        let (teller, mut message) = (world.process_at_rank(first), own.unwrap_or_default().into_bytes());
+        let teller = world.process_at_rank(first);
+        let mut message = own.unwrap_or_default().into_bytes();
         let mut len = message.len();
         teller.broadcast_into(&mut len);
         message.resize(len, 0);
@@ -94,7 +97,8 @@ pub fn run<T>(expected: usize, json: bool, command: impl FnOnce(Seat) -> Result<
     let (universe, threading) =
         mpi::initialize_with_threading(Threading::Serialized).context("MPI was started twice")?;
     ensure!(threading >= Threading::Serialized, "this MPI library takes no calls from a second thread");
-    let (rank, size) = (universe.world().rank(), universe.world().size());
+    let rank = universe.world().rank();
+    let size = universe.world().size();
     ensure!(
         size as usize == expected,
         "{expected} processes were started, but MPI joins {size}; use the launcher of the MPI that nilgrad was built with, or srun --mpi=pmix"

@@ -59,7 +59,8 @@ impl ObjectiveFlags {
     pub fn apply(&self, options: &mut Options, source: &ModelSource, task: &Task) -> Result<()> {
         options.mode = self.mode.unwrap_or(source.default_mode());
         options.class_axis = self.class_axis;
-        (options.seed, options.label_smoothing) = (source.seed, self.label_smoothing.unwrap_or(0.0));
+        options.seed = source.seed;
+        options.label_smoothing = self.label_smoothing.unwrap_or(0.0);
         options.class_weights = match &self.class_weights {
             Some(ClassWeights::Balanced) => task.data().balanced_weights(task.model())?,
             Some(ClassWeights::Listed(weights)) => weights.clone(),

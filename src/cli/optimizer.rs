@@ -97,11 +97,14 @@ impl OptimizerFlags {
         let mut training = Training::new(optimizer, self.lr);
         training.momentum = self.momentum.unwrap_or(training.momentum);
         training.weight_decay = self.weight_decay.unwrap_or(training.weight_decay);
-        (training.clip_norm, training.warmup_steps, training.average) = (self.clip, self.warmup, self.ema);
+        training.clip_norm = self.clip;
+        training.warmup_steps = self.warmup;
+        training.average = self.ema;
         training.sparse = self.sparse;
         for GroupFlag { pattern, lr, decay } in &self.group {
             let mut group = ParameterGroup::new(pattern);
-            (group.rate_factor, group.weight_decay) = (lr.map_or(1.0, |lr| lr / self.lr), *decay);
+            group.rate_factor = lr.map_or(1.0, |lr| lr / self.lr);
+            group.weight_decay = *decay;
             training.groups.push(group);
         }
         training

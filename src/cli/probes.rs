@@ -52,8 +52,10 @@ const PROBES: [Probe; 6] = [
         kind: "scatter",
         row: &[2],
         layers: |b, x| {
-            let (point, mut grid) = (b.sigmoid(x), HashGrid::new(64));
-            (grid.levels, grid.table_size) = (4, 256);
+            let point = b.sigmoid(x);
+            let mut grid = HashGrid::new(64);
+            grid.levels = 4;
+            grid.table_size = 256;
             b.hash_grid("grid", point, &grid)
         },
     },
@@ -152,7 +154,8 @@ mod tests {
     fn a_result_that_differs_from_the_reference_is_a_fault() {
         // In f32 the offset swallows the input.
         let layers = |b: &mut Builder, x| {
-            let (x, offset) = (scaled(b, x), b.constant(Array::from_fn([1], |_| 1e9)));
+            let x = scaled(b, x);
+            let offset = b.constant(Array::from_fn([1], |_| 1e9));
             let sum = b.add(x, offset);
             b.sub(sum, offset)
         };

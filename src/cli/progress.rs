@@ -44,8 +44,8 @@ impl RunDisplay {
         let pace = self.start.1.elapsed().div_f64((done - self.start.0).max(1) as f64);
         let steps = self.bar.length().unwrap_or(done);
         let left = HumanDuration(pace.mul_f64(steps.saturating_sub(done) as f64));
-        let (place, state) =
-            (self.place(epoch), format!("loss {}  rate {rate:.1e}  {left:#} left", loss_text(loss)));
+        let place = self.place(epoch);
+        let state = format!("loss {}  rate {rate:.1e}  {left:#} left", loss_text(loss));
         if self.bar.is_hidden() && self.last_line.elapsed() > SILENCE {
             self.line(&format!("{place}  step {done}/{steps}  {state}"));
         }

@@ -18,7 +18,8 @@ pub fn summarise(report: &mut Report, run: &Run, seconds: f64) -> Result<()> {
     report.set("steps", last.steps)?;
     report.set("skipped_steps", last.skipped_steps)?;
     report.set("seconds", seconds)?;
-    let (epochs, steps) = (counted(last.epoch, "epoch"), counted(last.steps as usize, "step"));
+    let epochs = counted(last.epoch, "epoch");
+    let steps = counted(last.steps as usize, "step");
     let early = if last.steps < run.planned_steps() { ", and stopped early" } else { "" };
     report.line(format_args!("Trained for {epochs} ({steps}) in {} s{early}", text::figure(seconds)));
     if last.skipped_steps > 0 {

@@ -30,7 +30,8 @@ impl TimeBudget {
 
     /// Spends the budget on `call`.
     pub fn measure<T>(self, mut call: impl FnMut() -> Result<T>) -> Result<Timing> {
-        let (start, mut times) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut times = Vec::new();
         loop {
             let before = Instant::now();
             call()?;

@@ -73,7 +73,8 @@ fn count(count: Option<usize>) -> Cell {
 }
 
 fn summary(audit: &Audit) -> Result<String> {
-    let (gain, attributions) = (audit.amplification.as_ref(), audit.attributions.as_ref());
+    let gain = audit.amplification.as_ref();
+    let attributions = audit.attributions.as_ref();
     table(
         [audit],
         &[

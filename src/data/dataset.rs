@@ -80,7 +80,8 @@ impl Dataset {
     /// The inputs and the targets: all, or at most `most` rows. Those are spread evenly, since files are
     /// often sorted by class.
     pub fn arrays(&self, most: Option<usize>) -> base::Result<(Arrays, Arrays)> {
-        let (rows, targets) = (self.rows(), self.target.rows());
+        let rows = self.rows();
+        let targets = self.target.rows();
         let Some(count) = most.filter(|&most| most < rows) else {
             return Ok((self.input.all().map_err(typed)?, self.targets()));
         };
@@ -123,10 +124,12 @@ impl Dataset {
     /// The rows to train on, and those that are held out.
     pub(crate) fn split(&self, held_out: HeldOut) -> Result<[Self; 2]> {
         ensure!(!self.is_indivisible, "no rows can be held out, since an input ties them all together");
-        let (inputs, targets) = (self.rows(), self.target.rows());
+        let inputs = self.rows();
+        let targets = self.target.rows();
         ensure!(inputs == targets, "the training data has {inputs} inputs, but {targets} targets");
         let part = |rows: Vec<usize>| -> Result<Self> {
-            let (input, target) = (self.input.subset(&rows)?, self.target.select_rows(&rows)?);
+            let input = self.input.subset(&rows)?;
+            let target = self.target.select_rows(&rows)?;
             Ok(Self { input, target, others: self.others.select_rows(&rows, |_| true)?, ..self.clone() })
         };
         let [training, rest] = held_out.rows(&self.target, self.loss)?;

@@ -121,7 +121,8 @@ impl Opened {
         for (name, source) in self.0 {
             let rows = match source {
                 InputSource::Images(folder) if parts.is_empty() => {
-                    (schema.columns, schema.features) = (None, None);
+                    schema.columns = None;
+                    schema.features = None;
                     InputRows::Images(files.images.prepare(folder, schema, notices)?)
                 }
                 InputSource::Images(_) => {

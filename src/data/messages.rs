@@ -61,7 +61,8 @@ impl Display for DataFile {
 /// For `map_err` in a public function. Inside, an error gathers its context as a chain, which here becomes
 /// one message. An [`Error`] that gained no context stays as it is, and so does a device's, which callers act on.
 pub(crate) fn typed(error: anyhow::Error) -> Error {
-    let (message, is_bare) = (format!("{error:#}"), error.chain().len() == 1);
+    let message = format!("{error:#}");
+    let is_bare = error.chain().len() == 1;
     match error.downcast() {
         Ok(own) if is_bare => own,
         Ok(own @ (Error::OutOfMemory(_) | Error::Device(_))) => own,

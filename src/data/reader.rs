@@ -94,8 +94,8 @@ impl<'a> DataReader<'a> {
         schema.classes = targets.classes.or(schema.classes.filter(|_| classifies(loss)));
         schema.numbered = schema.classes.is_some() && (schema.numbered || targets.numbered);
         if let Some(images) = input.images() {
-            (schema.images, schema.input_shape) =
-                (Some(images.preparation.clone()), Some(images.row_shape().to_vec()));
+            schema.images = Some(images.preparation.clone());
+            schema.input_shape = Some(images.row_shape().to_vec());
         }
         let input_names = schema.input_names();
         Ok(Dataset {

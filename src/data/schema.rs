@@ -57,7 +57,8 @@ pub(crate) struct Schema {
 impl Schema {
     /// The model's entry. For a model that has none, only its shapes are known.
     pub(crate) fn of(model: &Model) -> Result<Self> {
-        let (summary, is_open) = (model.summary(), model.input_is_open());
+        let summary = model.summary();
+        let is_open = model.input_is_open();
         let read = |text| {
             let (mut schema, rules): (Self, _) = versioned::read(text)?;
             // An entry that needed nothing of version 2 was written as version 1.

@@ -16,7 +16,8 @@ pub(crate) struct HeldOut {
 
 /// Each row's class, where it has just one.
 pub(super) fn classes_of(target: &Array, loss: Loss) -> Option<Vec<i64>> {
-    let (values, width) = (target.values(), target.values().len() / target.rows().max(1));
+    let values = target.values();
+    let width = target.values().len() / target.rows().max(1);
     let is_one_hot = || target.shape().len() == 2 && values.iter().all(|value| (0.0..=1.0).contains(value));
     match loss {
         Loss::CrossEntropy | Loss::Bce if width == 1 => {
@@ -32,7 +33,8 @@ pub(super) fn classes_of(target: &Array, loss: Loss) -> Option<Vec<i64>> {
 impl HeldOut {
     /// The rows to train on and those held out, each in order. Each class gives its share, but never its last row.
     pub(super) fn rows(self, target: &Array, loss: Loss) -> Result<[Vec<usize>; 2]> {
-        let (Self { share, seed }, count) = (self, target.rows());
+        let Self { share, seed } = self;
+        let count = target.rows();
         ensure!(
             share > 0.0 && share < 1.0,
             Error::Usage(format!("--validation is {share}, but must lie between 0 and 1"))
@@ -43,7 +45,8 @@ impl HeldOut {
         }
         // A stream apart from those of the weights and of the epochs.
         let mut random = fastrand::Rng::with_seed(!seed);
-        let ([mut training, mut held], mut seen) = ([Vec::new(), Vec::new()], 0);
+        let [mut training, mut held] = [Vec::new(), Vec::new()];
+        let mut seen = 0;
         for mut rows in classes.into_values() {
             random.shuffle(&mut rows);
             seen += rows.len();

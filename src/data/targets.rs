@@ -136,7 +136,8 @@ impl TargetReader<'_> {
     }
 
     fn column(&self, column: &Column) -> Result<Targets> {
-        let (Self { loss, known, notices, .. }, names) = (*self, Some(vec![column.name().to_owned()]));
+        let Self { loss, known, notices, .. } = *self;
+        let names = Some(vec![column.name().to_owned()]);
         // Where a class is called 1, a cell that says 1 means that class, whatever its number.
         let has_numeric_name =
             !known.numbered && known.classes.iter().flatten().any(|class| class.parse::<u64>().is_ok());

@@ -60,7 +60,8 @@ impl Guards {
         if guards.is_empty() {
             return Ok(None);
         }
-        let (mut cut, nothing) = (Graph::clone(graph), Array::from_fn([], |_| 0.0));
+        let mut cut = Graph::clone(graph);
+        let nothing = Array::from_fn([], |_| 0.0);
         for (id, node) in cut.nodes.iter_mut().enumerate() {
             match node.op {
                 Op::Input(_) => {}
@@ -87,9 +88,10 @@ impl Guards {
             Some((number, seen.values().iter().position(is_outside)?))
         });
         let Some((number, at)) = fault else { return Ok(()) };
-        let ((guard, Bounds { least, most, of_axis }), value) =
-            (self.guards[number], seen[number].values()[at]);
-        let (graph, node) = (self.graph.clone(), &self.graph.nodes[guard].name);
+        let (guard, Bounds { least, most, of_axis }) = self.guards[number];
+        let value = seen[number].values()[at];
+        let graph = self.graph.clone();
+        let node = &self.graph.nodes[guard].name;
         let rule = match of_axis {
             true => format!("node \"{node}\" indexes {} elements, from {least} to {most}", most + 1.0),
             false => format!("node \"{node}\" is exact only for whole numbers from {least} to {most}"),
@@ -97,7 +99,8 @@ impl Guards {
         let number_of = |node: NodeId| graph.inputs.iter().position(|input| input.node == node);
         let Some(input) = graph.moved_input(guard).and_then(number_of) else {
             let sources = BTreeSet::from_iter(graph.ancestors(guard).into_iter().filter_map(number_of));
-            let (names, place) = (graph.input_names(), place_of(at, seen[number].shape()));
+            let names = graph.input_names();
+            let place = place_of(at, seen[number].shape());
             let sources = quoted(sources.into_iter().map(|input| names[input]));
             return Err(Error::Data(format!(
                 "{rule}, but gets {value} at index {place:?}, computed from the input {sources}"
@@ -108,7 +111,8 @@ impl Guards {
         counting[input] = Array::from_fn(inputs[input].shape(), |at| at as f32);
         let at =
             self.inference.run(&mut self.executable, &counting, rows).await?[number].values()[at] as usize;
-        let (name, place) = (graph.input_names()[input], place_of(at, inputs[input].shape()));
+        let name = graph.input_names()[input];
+        let place = place_of(at, inputs[input].shape());
         Err(Error::Data(format!("the input \"{name}\" holds {value} at index {place:?}, but {rule}")))
     }
 }

@@ -169,8 +169,8 @@ impl Options {
                     Self::NORMAL_GRADIENT
                 ))
             };
-            let (gradient, input) =
-                (given.get(Self::NORMAL_GRADIENT).ok_or_else(missing)?, normals::source(&graph)?);
+            let gradient = given.get(Self::NORMAL_GRADIENT).ok_or_else(missing)?;
+            let input = normals::source(&graph)?;
             batch.add("the normals' gradient", gradient, (&graph.nodes[input].shape, true))?;
         }
         Ok(batch)

@@ -66,8 +66,8 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn plan(&self, target: Target, choices: &Choices) -> Result<Plan> {
-        let (StepProgram { system, program, .. }, options) =
-            (&self.solver.variants.current().code, &self.solver.variants.options);
+        let StepProgram { system, program, .. } = &self.solver.variants.current().code;
+        let options = &self.solver.variants.options;
         sizing::plan(
             &program.clone().pruned(&[]),
             system.graph.rows_for(options.batch),
@@ -144,8 +144,8 @@ impl Device {
             .gpu
             .clone()
             .ok_or_else(|| Error::Options("the CPU path has no kernels to tune; choose a GPU".to_owned()))?;
-        let (usual, none) =
-            (Target { class: options.kernels_for.unwrap_or(gpu.class), ..gpu.target() }, Choices::new());
+        let usual = Target { class: options.kernels_for.unwrap_or(gpu.class), ..gpu.target() };
+        let none = Choices::new();
         let solver = Solver::for_batch(self, model, options, inputs, targets)?;
         let (of_products, of_plans): (Vec<_>, Vec<_>) =
             candidates(usual).into_iter().partition(|target| target.candidate.or(target.splitting).is_some());
@@ -178,15 +178,18 @@ impl Device {
             }
         }
         // The winners count only if they also win together, with chains or without.
-        let (mut fastest, mut chaining) = (default.total * CLEARLY_FASTER, None);
+        let mut fastest = default.total * CLEARLY_FASTER;
+        let mut chaining = None;
         for target in of_plans {
             let trial = bench.trial(target, &found)?;
             if let Some(trial) = trial.filter(|trial| trial.total < fastest) {
-                (fastest, chaining) = (trial.total, target.chaining);
+                fastest = trial.total;
+                chaining = target.chaining;
             }
         }
 
-        let (planned, mut kept) = (bench.plan(usual, &none)?.target, Choices::clone(&bench.gpu.choices));
+        let planned = bench.plan(usual, &none)?.target;
+        let mut kept = Choices::clone(&bench.gpu.choices);
         let chaining_key = choices::chaining_key(&planned);
         let keys_of = |product: &String| [product.clone(), choices::splitting_key(product)];
         let outdated = Vec::from_iter(best.keys().flat_map(keys_of));
@@ -208,8 +211,8 @@ impl Device {
         }
         bench.gpu.choices = Arc::new(kept);
         self.gpu = Some(bench.gpu);
-        let (default_ms, tuned_ms) =
-            (1e3 * default.total, 1e3 * if changes.is_empty() { default.total } else { fastest });
+        let default_ms = 1e3 * default.total;
+        let tuned_ms = 1e3 * if changes.is_empty() { default.total } else { fastest };
         Ok(Tuning { candidates: bench.tried, rejected: bench.rejected, default_ms, tuned_ms, changes })
     }
 

@@ -107,8 +107,9 @@ impl Model {
                 4 * len
             )));
         }
-        let (inputs, bank, half) =
-            (Port::for_inputs(&mut w, &graph), stored.banks.first().copied(), options.half);
+        let inputs = Port::for_inputs(&mut w, &graph);
+        let bank = stored.banks.first().copied();
+        let half = options.half;
         let mut functions = Vec::new();
         for (name, has_normals) in
             [("forward", false)].into_iter().chain(options.normals.then_some(("normal", true)))

@@ -44,15 +44,18 @@ impl Augmentation {
             -preparation.mean[channel % preparation.mean.len()]
                 / preparation.std[channel % preparation.std.len()]
         };
-        let (black, input) = ((0..axes.channels()).map(black).collect(), data.input.parts[0].0.clone());
+        let black = (0..axes.channels()).map(black).collect();
+        let input = data.input.parts[0].0.clone();
         Ok(Some(Self { flip: run.flip, crop: run.crop, input, axes, black }))
     }
 
     /// Changes a batch that holds these `rows`.
     pub(super) fn apply(&self, inputs: Arrays, rows: &[usize], seed: u64, epoch: usize) -> Result<Arrays> {
         let images = inputs.get(&self.input).context("the batch has no images")?;
-        let ([width, height], [pixel_step, channel_step]) = (self.axes.size(), self.axes.steps());
-        let (len, mut values) = (width * height * self.black.len(), images.values().to_vec());
+        let [width, height] = self.axes.size();
+        let [pixel_step, channel_step] = self.axes.steps();
+        let len = width * height * self.black.len();
+        let mut values = images.values().to_vec();
         let stream = fastrand::Rng::with_seed(seed).fork().u64(..).wrapping_add((epoch as u64) << 32);
         for ((to, from), &row) in values.chunks_mut(len).zip(images.values().chunks(len)).zip(rows) {
             let mut random = fastrand::Rng::with_seed(stream.wrapping_add(row as u64)).fork();
@@ -60,7 +63,8 @@ impl Augmentation {
                 [(); 2].map(|()| random.u32(..=2 * self.crop as u32) as isize - self.crop as isize);
             let mirrors = self.flip && random.bool();
             for pixel in 0..width * height {
-                let (x, y) = (pixel % width, pixel / width);
+                let x = pixel % width;
+                let y = pixel / width;
                 let x = (if mirrors { width - 1 - x } else { x })
                     .checked_add_signed(right)
                     .filter(|&x| x < width);

@@ -57,7 +57,8 @@ impl Dataset {
 
     /// The same, with the scaling that standardises a table's quantities and a regression's targets.
     pub(crate) fn standardised_ends(&self, scales_arrays: bool) -> Ends {
-        let (mut ends, Schema { columns, features, .. }) = (self.ends(), &self.schema);
+        let mut ends = self.ends();
+        let Schema { columns, features, .. } = &self.schema;
         if let (Some(InputRows::Array(table)), Some(_)) = (self.input.main(), columns) {
             let inputs = features.iter().flatten().flat_map(|feature| feature.inputs(""));
             let quantities = inputs.map(|(_, is_quantity)| is_quantity).chain(std::iter::repeat(true));

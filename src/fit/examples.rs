@@ -123,8 +123,8 @@ pub(crate) fn score_rows(
     rows: &[usize],
     batching: BatchCut,
 ) -> Result<Evaluation> {
-    let (team, batching) =
-        (trainer.membership.as_ref().map(|own| own.team.clone()), BatchCut { least: 1, ..batching });
+    let team = trainer.membership.as_ref().map(|own| own.team.clone());
+    let batching = BatchCut { least: 1, ..batching };
     let part = |rows| {
         examples.batch(rows).and_then(|(inputs, targets)| Ok(trainer.evaluate_named(&inputs, &targets)?))
     };

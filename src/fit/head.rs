@@ -50,7 +50,8 @@ fn head_axis(model: &Model) -> Result<usize> {
     if row.len() < 2 {
         return Ok(0);
     }
-    let (mut trial, telling) = (model.clone(), row.iter().max().map_or(1, |longest| longest + 1));
+    let mut trial = model.clone();
+    let telling = row.iter().max().map_or(1, |longest| longest + 1);
     trial.replace_head(telling, 0)?;
     Ok(trial.output_shape().iter().position(|&len| len == telling).unwrap_or(0))
 }

@@ -82,7 +82,9 @@ impl Picture {
         let grid = b.hash_grid("grid", uv, &HashGrid::new(self.width.max(self.height)));
         let colour = mlp(&mut b, grid, &[64, 64], self.channels());
         let mut adam = Training::new(Optimizer::Adam, 0.01);
-        (adam.cosine_steps, adam.betas, adam.epsilon) = (Some(steps as u64), [0.9, 0.99], 1e-15);
+        adam.cosine_steps = Some(steps as u64);
+        adam.betas = [0.9, 0.99];
+        adam.epsilon = 1e-15;
         adam.sparse = true;
         let mut trainer =
             Trainer::new(device, &b.finish(colour)?, &Options { loss: Loss::Mse, ..options.clone() }, &adam)?;
@@ -149,7 +151,8 @@ impl Picture {
 
     /// The network's colour for every pixel, rounded as this picture is.
     fn as_learnt_by(&self, trainer: &mut Trainer) -> Result<Self> {
-        let (mut samples, white) = (Vec::with_capacity(self.samples.len()), self.white());
+        let mut samples = Vec::with_capacity(self.samples.len());
+        let white = self.white();
         for first in self.pixels().step_by(STRIP) {
             let colours = trainer.predict(&self.places(first..self.pixels().end.min(first + STRIP)))?;
             ensure!(colours.values().iter().all(|value| value.is_finite()), "a learnt colour is not finite");
@@ -169,7 +172,8 @@ impl Picture {
             true => bytemuck::pod_collect_to_vec(&self.samples),
             false => self.samples.iter().map(|&sample| sample as u8).collect(),
         };
-        let (mut png, [width, height]) = (Vec::new(), [self.width, self.height].map(|side| side as u32));
+        let mut png = Vec::new();
+        let [width, height] = [self.width, self.height].map(|side| side as u32);
         PngEncoder::new(&mut png).write_image(&bytes, width, height, self.colour.into())?;
         Ok(png)
     }

@@ -187,7 +187,8 @@ fn batches(task: &Task, model: &Model, mut size: usize, notices: &Notices) -> Re
     let exact = model.mixes_rows();
     let sets = [("training", Some(data)), ("validation", validation.as_ref()), ("test", test.as_ref())];
     for (name, data) in sets.into_iter().filter_map(|(name, data)| Some((name, data?))) {
-        let (rows, targets) = (data.rows(), data.target.rows());
+        let rows = data.rows();
+        let targets = data.target.rows();
         ensure!(rows > 0, "the {name} data has no rows");
         ensure!(rows == targets, "the {name} data has {rows} inputs, but {targets} targets");
         let rule = format!("the model mixes the rows of a batch, and so needs exactly {size} at a time");

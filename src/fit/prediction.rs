@@ -53,15 +53,14 @@ impl Prediction {
     /// Runs the model on all the inputs, a batch at a time, and fails if an output is not finite. The options
     /// shape the kernels and limit the memory; their loss and batch play no part.
     pub fn new(device: &Device, model: &Model, inputs: &Inputs, options: &Options) -> base::Result<Self> {
-        let (schema, mut model) = (Schema::of(model).map_err(typed)?, model.clone());
+        let schema = Schema::of(model).map_err(typed)?;
+        let mut model = model.clone();
         let all =
             inputs.fit(&mut model).and_then(|()| predict(device, &model, inputs, options)).map_err(typed)?;
         for (name, array) in all.iter() {
             if let Some(at) = array.values().iter().position(|value| !value.is_finite()) {
-                let (what, row) = (
-                    titled("the output", name, all.iter().count()),
-                    at * array.rows() / array.values().len() + 1,
-                );
+                let what = titled("the output", name, all.iter().count());
+                let row = at * array.rows() / array.values().len() + 1;
                 return Err(Error::Data(format!(
                     "{what} for row {row} of the data (from 1, without a header) is not finite"
                 )));
@@ -185,7 +184,8 @@ impl Prediction {
 fn predict(device: &Device, model: &Model, input: &Inputs, options: &Options) -> Result<Arrays> {
     // For an empty input, the predictor's message about its shape is the clearer one.
     let rows = input.rows().max(1);
-    let (mixes_rows, on_disk) = (model.mixes_rows(), input.images().is_some());
+    let mixes_rows = model.mixes_rows();
+    let on_disk = input.images().is_some();
     let most = if on_disk { IMAGE_BATCH } else { BATCH };
     let batch = model.fixed_batch().unwrap_or(if mixes_rows { rows } else { rows.min(most) });
     let mut predictor = Predictor::with_options(device, model, &Options { batch, ..options.clone() })?;

@@ -16,9 +16,12 @@ pub fn random_batch(model: &Model, rows: usize, seed: u64) -> Result<(Arrays, Ar
     // Box and Muller's transform; 1 − u keeps the logarithm finite.
     let normal =
         |random: &mut fastrand::Rng| (-2.0 * (1.0 - random.f32()).ln()).sqrt() * (TAU * random.f32()).cos();
-    let (mut inputs, mut targets, rows) = (Arrays::new(), Arrays::new(), graph.rows_for(rows));
+    let mut inputs = Arrays::new();
+    let mut targets = Arrays::new();
+    let rows = graph.rows_for(rows);
     for input in &graph.inputs {
-        let (node, most) = (&graph.nodes[input.node], greatest_index(&graph, input.node));
+        let node = &graph.nodes[input.node];
+        let most = greatest_index(&graph, input.node);
         let value = || match input.whole {
             Some(bounds) => most.map_or(1.0, |most| random.u32(..=most.min(bounds.most as u32)) as f32),
             None => normal(&mut random),
@@ -44,7 +47,8 @@ fn greatest_index(graph: &Graph, input: NodeId) -> Option<u32> {
 }
 
 fn filled(node: &Node, rows: usize, value: impl FnMut() -> f32) -> Result<Array> {
-    let (mut shape, mut values) = (node.shape.clone(), Vec::new());
+    let mut shape = node.shape.clone();
+    let mut values = Vec::new();
     shape.iter_mut().take(node.batched.into()).for_each(|len| *len = len.saturating_mul(rows));
     let count = element_count(&shape).filter(|&count| values.try_reserve_exact(count).is_ok());
     let count =

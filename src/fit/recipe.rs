@@ -136,7 +136,8 @@ impl FromStr for Recipe {
             let known: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
             format!("there is no such file, and no recipe \"{name}\"; the recipes are {}", known.join(", "))
         })?;
-        let (mut list, mut keys) = (Vec::new(), HashMap::new());
+        let mut list = Vec::new();
+        let mut keys = HashMap::new();
         for item in items.split(',').filter(|_| !items.is_empty()) {
             let Some((key, value)) = item.split_once('=') else {
                 list.push(size(item)?);
@@ -182,15 +183,16 @@ impl Recipe {
 
     /// What is known of the model before its data is read.
     pub(crate) fn schema(&self, has_images: bool) -> Schema {
-        let (longest_side, class_count) =
-            (self.convolves().then_some(IMAGE_SIDE), self.outputs.filter(|_| !has_images));
+        let longest_side = self.convolves().then_some(IMAGE_SIDE);
+        let class_count = self.outputs.filter(|_| !has_images);
         Schema { longest_side, class_count, ..Schema::default() }
     }
 
     /// Builds the model. Its ends have the sizes that the keys give, or else the data's, or else
     /// the first and last hidden widths.
     pub(crate) fn build(&self, data: Option<Ends>, seed: u64) -> Result<Model> {
-        let (first, last) = (self.hidden[0], self.hidden[self.hidden.len() - 1]);
+        let first = self.hidden[0];
+        let last = self.hidden[self.hidden.len() - 1];
         let row = if self.convolves() { vec![3, IMAGE_SIDE, IMAGE_SIDE] } else { vec![first] };
         let data = data.unwrap_or(Ends { input: End::plain(row), output: End::plain(vec![last]) });
         let End { shape: input, scaling: input_scaling } = data.input.sized(self.inputs);
@@ -226,7 +228,8 @@ impl Recipe {
 
 /// Scales the blocks' weights down, so that their random start does not drown the input.
 fn damped(model: &Model, blocks: usize) -> Result<Model> {
-    let (mut damped, factor) = (model.clone(), (UNDAMPED_BLOCKS as f32 / blocks as f32).sqrt().min(1.0));
+    let mut damped = model.clone();
+    let factor = (UNDAMPED_BLOCKS as f32 / blocks as f32).sqrt().min(1.0);
     for (name, values) in model.parameters().filter(|(name, _)| name.starts_with("block")) {
         damped.set_parameter(name, Array::from_fn(values.shape(), |at| factor * values.values()[at]))?;
     }

@@ -64,7 +64,8 @@ impl Run<'_> {
             "{} is damaged: its place is beyond the end of the run",
             path.display()
         );
-        (self.record.history, self.record.current) = (saved.history, saved.current);
+        self.record.history = saved.history;
+        self.record.current = saved.current;
         let loss = self.loss_on(&Vec::from_iter(0..self.plan.batches.size))?;
         self.saved = Some((self.steps(), loss <= self.loss_limit));
         self.log.iter_mut().try_for_each(|log| log.update(&self.record.history, true))

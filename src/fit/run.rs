@@ -149,7 +149,8 @@ impl<'a> Run<'a> {
             let epoch_steps = self.plan.cut_into_steps(&order);
             for part in epoch_steps[self.record.current.steps..].chunks(self.stretch) {
                 let progress = self.take_steps(part)?;
-                let (steps, loss) = (self.steps(), self.record.current.mean_loss());
+                let steps = self.steps();
+                let loss = self.record.current.mean_loss();
                 let now =
                     RunProgress { epoch, steps, loss, learning_rate: progress.learning_rate, finished: None };
                 report(&now);
@@ -186,7 +187,8 @@ impl<'a> Run<'a> {
     }
 
     fn is_over(&self) -> bool {
-        let (done, best) = (self.record.history.len(), self.record.best().map_or(0, |best| best.epoch));
+        let done = self.record.history.len();
+        let best = self.record.best().map_or(0, |best| best.epoch);
         done >= self.plan.epochs || self.plan.patience.is_some_and(|patience| done - best >= patience)
     }
 

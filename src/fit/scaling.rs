@@ -15,7 +15,8 @@ pub(crate) struct Scaling {
 impl Scaling {
     /// Measures a table of `[rows, columns]`, or a single column.
     pub(crate) fn of(table: &Array) -> Self {
-        let (rows, width) = (table.rows() as f64, table.values().len() / table.rows());
+        let rows = table.rows() as f64;
+        let width = table.values().len() / table.rows();
         let means = |term: &dyn Fn(usize, f64) -> f64| {
             let mut sums = vec![0.0; width];
             for row in table.values().chunks(width) {
@@ -43,7 +44,8 @@ impl Scaling {
     /// One for all the values, unless they are of about the size that a new layer gives.
     pub(crate) fn if_extreme(values: &Array) -> Option<Self> {
         let all = Self::of(&values.reshape([values.values().len()]).ok()?);
-        let (mean, deviation) = (all.mean.values()[0], all.deviation.values()[0]);
+        let mean = all.mean.values()[0];
+        let deviation = all.deviation.values()[0];
         (!(0.1..10.0).contains(&deviation) || mean.abs() > 10.0).then_some(all)
     }
 

@@ -135,8 +135,8 @@ impl ModelSource {
         match &self.name {
             ModelName::File(_) => {
                 let mut model = self.load()?;
-                let (known, freedom) =
-                    (Schema::of(&model)?, if reader.trains { Freedom::Fills } else { Freedom::None });
+                let known = Schema::of(&model)?;
+                let freedom = if reader.trains { Freedom::Fills } else { Freedom::None };
                 let mut data = DataReader { freedom, ..reader }.read(&if self.new_head {
                     known.of_inputs()
                 } else {

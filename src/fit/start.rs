@@ -76,7 +76,8 @@ impl<'a> Run<'a> {
         let saved = notes.as_deref().and_then(|notes| RunRecord::from_notes(notes).ok());
         let rules = saved.as_ref().map(|saved| saved.rules).unwrap_or_default();
         let task = task.by_rules(rules)?;
-        let (mut options, run) = (options.clone(), &mut run.clone());
+        let mut options = options.clone();
+        let run = &mut run.clone();
         if let Some(saved) = &saved {
             keep_defaults_of(saved, &mut options, run);
         }

@@ -118,7 +118,8 @@ impl Task {
     /// the model of the epoch with the least loss on them.
     pub fn hold_out(&mut self, share: f64, seed: u64) -> Result<()> {
         let [data, validation] = self.data.split(HeldOut { share, seed }).map_err(typed)?;
-        (self.data, self.validation) = (data, Some(validation));
+        self.data = data;
+        self.validation = Some(validation);
         self.origin.iter_mut().for_each(|origin| origin.held_out_later.push(HeldOut { share, seed }));
         self.earlier.take();
         Ok(())

@@ -95,9 +95,11 @@ fn finished(mut run: Run) -> (Vec<u8>, Vec<Epoch>) {
 
 #[test]
 fn batches_made_on_demand_train_as_data_in_memory_does() {
-    let (data, file) = (data(), tempfile::NamedTempFile::new().unwrap().into_temp_path());
+    let data = data();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let (model, history) = finished(start(&plan(&data, &data, &file)));
-    let (stream, test) = (Streamed::new(&data, 0), Streamed::new(&data, 0));
+    let stream = Streamed::new(&data, 0);
+    let test = Streamed::new(&data, 0);
     let (streamed_model, streamed_history) = finished(start(&plan(&stream, &test, &file)));
     assert_eq!(streamed_model, model);
     for (got, want) in streamed_history.iter().zip(&history) {
@@ -114,7 +116,8 @@ fn batches_made_on_demand_train_as_data_in_memory_does() {
 
 #[test]
 fn a_stop_at_any_step_resumes_to_the_same_weights_and_history() {
-    let (data, file) = (data(), tempfile::NamedTempFile::new().unwrap().into_temp_path());
+    let data = data();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let whole = plan(&data, &data, &file);
     let unbroken = finished(start(&whole));
     let mut places = Vec::new();
@@ -191,7 +194,9 @@ fn run<'a>(task: &'a Task, training: &Training, run: &RunOptions) -> Result<Run<
 
 #[test]
 fn a_run_with_no_checkpoint_stops_when_asked_and_goes_on_in_memory() {
-    let (task, adam, options) = (task(), Training::new(Optimizer::Adam, 0.05), RunOptions::default());
+    let task = task();
+    let adam = Training::new(Optimizer::Adam, 0.05);
+    let options = RunOptions::default();
     let mut broken = run(&task, &adam, &options).unwrap();
     let error = broken.finish(&true.into(), |_| ()).unwrap_err();
     assert!(matches!(error, Error::Interrupted(_)), "{error}");
@@ -203,7 +208,8 @@ fn a_run_with_no_checkpoint_stops_when_asked_and_goes_on_in_memory() {
 
 #[test]
 fn a_checkpoint_is_refused_if_a_setting_without_a_flag_has_changed() {
-    let (task, folder) = (task(), tempfile::tempdir().unwrap());
+    let task = task();
+    let folder = tempfile::tempdir().unwrap();
     let options =
         RunOptions { checkpoint: Some(folder.path().join("run")), resume: true, ..RunOptions::default() };
     let adam = Training::new(Optimizer::Adam, 0.05);

@@ -56,7 +56,8 @@ fn transformer_block(b: &mut Builder, x: Value, number: usize) -> Value {
             let heads = b.reshape(all, &[0, 128, 4, 64]);
             b.op("Transpose", &[heads], &[("perm", order.into())])
         });
-    let (scores, scale) = (b.matmul(query, key), b.constant(Array::from_fn([], |_| 0.125)));
+    let scores = b.matmul(query, key);
+    let scale = b.constant(Array::from_fn([], |_| 0.125));
     let scaled = b.mul(scores, scale);
     let weights = b.softmax(scaled, -1);
     let mixed = b.matmul(weights, value);

@@ -39,7 +39,8 @@ impl Adapter {
 
     /// W + scale · B A.
     pub fn merged(&self, weight: &Array, [a, b]: [&Array; 2]) -> Array {
-        let (inputs, outputs) = (a.values().len() / self.rank, b.rows());
+        let inputs = a.values().len() / self.rank;
+        let outputs = b.rows();
         Array::from_fn(weight.shape(), |at| {
             let (output, input) =
                 if self.transposed { (at % outputs, at / outputs) } else { (at / inputs, at % inputs) };
@@ -63,7 +64,8 @@ impl Graph {
             }
         };
         while matches!(&self.nodes[weight].op, Op::Transpose(order) if order[..] == [1, 0]) {
-            (weight, transposed) = (self.nodes[weight].operands[0], !transposed);
+            weight = self.nodes[weight].operands[0];
+            transposed = !transposed;
         }
         matches!(self.nodes[weight].op, Op::Parameter(_)).then_some((weight, transposed))
     }
@@ -73,9 +75,11 @@ impl Graph {
     pub fn adapted(&self, adapters: &[Adapter], values: impl Fn(&str) -> Option<Array>) -> Result<Self> {
         let mut new =
             Self { fixed_batch: self.fixed_batch, parameters: self.parameters.clone(), ..Self::default() };
-        let (mut images, mut pairs) = (Vec::<NodeId>::new(), HashMap::new());
+        let mut images = Vec::<NodeId>::new();
+        let mut pairs = HashMap::new();
         for (id, node) in self.nodes.iter().enumerate() {
-            let (name, operands) = (&node.name, Vec::from_iter(node.operands.iter().map(|&old| images[old])));
+            let name = &node.name;
+            let operands = Vec::from_iter(node.operands.iter().map(|&old| images[old]));
             let pair =
                 self.layer(id).filter(|layer| layer.input == 0).and_then(|layer| self.plain_weight(layer));
             let pair = pair.and_then(|(weight, transposed)| Some((pairs.get(&weight)?, transposed)));
@@ -138,7 +142,8 @@ impl Pair {
     }
 
     fn sum(&self, graph: &mut Graph) -> Result<NodeId> {
-        let (name, shape) = (graph.nodes[self.weight].name.clone(), graph.nodes[self.weight].shape.clone());
+        let name = graph.nodes[self.weight].name.clone();
+        let shape = graph.nodes[self.weight].shape.clone();
         let mut matrices = Vec::new();
         for factor in self.factors.into_iter().rev() {
             let own = &graph.nodes[factor].shape;
@@ -163,7 +168,9 @@ impl Pair {
         mut operands: Vec<NodeId>,
         transposed: bool,
     ) -> Result<NodeId> {
-        let (mut weight, mut factors, mut second) = (self.weight, self.factors, op.clone());
+        let mut weight = self.weight;
+        let mut factors = self.factors;
+        let mut second = op.clone();
         let mut flip = |node: NodeId| graph.add(name, Op::Transpose(vec![1, 0]), &[node]);
         match &mut second {
             Op::Conv { windows, .. } => windows.iter_mut().for_each(|window| {

@@ -31,7 +31,8 @@ impl Graph {
         }
         // A table's gradient is summed in 64 bits.
         let is_large = |id: NodeId| {
-            let (node, most) = (&self.nodes[id], if is_table[id] { limit / 2 } else { limit });
+            let node = &self.nodes[id];
+            let most = if is_table[id] { limit / 2 } else { limit };
             matches!(node.op, Op::Parameter(_)) && node.shape.iter().product::<usize>() > most
         };
         if !(0..self.nodes.len()).any(is_large) {
@@ -39,7 +40,8 @@ impl Graph {
         }
         let graph =
             Graph { parameters: self.parameters.clone(), fixed_batch: self.fixed_batch, ..Graph::default() };
-        let (mut cutter, mut images) = (Cutter { graph, name: "" }, Vec::<Image>::new());
+        let mut cutter = Cutter { graph, name: "" };
+        let mut images = Vec::<Image>::new();
         for (id, node) in self.nodes.iter().enumerate() {
             cutter.name = &node.name;
             let image = match cutter

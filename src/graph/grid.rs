@@ -52,7 +52,8 @@ pub(crate) fn layout(dims: usize, resolutions: &[usize], lattice: Lattice) -> Re
     if !(1..=MOST_LEVELS).contains(&resolutions.len()) {
         return Err(format!("a hash grid has 1 to {MOST_LEVELS} levels, not {}", resolutions.len()));
     }
-    let (mut levels, mut entries) = (Vec::new(), 0);
+    let mut levels = Vec::new();
+    let mut entries = 0;
     for &resolution in resolutions {
         if !(1..=FINEST).contains(&resolution) {
             return Err(format!("a hash grid's resolution must be from 1 to {FINEST}, not {resolution}"));

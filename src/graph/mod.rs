@@ -236,12 +236,14 @@ impl Graph {
     pub fn add(&mut self, name: &str, op: Op, operands: &[NodeId]) -> Result<NodeId> {
         let shape = shapes::infer(self, &op, operands)
             .map_err(|why| crate::base::Error::Model(format!("node \"{name}\": {why}")))?;
-        let (is_input, is_parameter) = (matches!(op, Op::Input(_)), matches!(op, Op::Parameter(_)));
+        let is_input = matches!(op, Op::Input(_));
+        let is_parameter = matches!(op, Op::Parameter(_));
         let any = |holds: fn(&Node) -> bool| operands.iter().any(|&operand| holds(&self.nodes[operand]));
         let batched = matches!(op, Op::Dropout { per_row: true, .. }) || any(|node| node.batched);
         let varies = is_input || batched || any(|node| node.varies);
         let learns = is_parameter || any(|node| node.learns);
-        let (name, operands) = (name.to_owned(), operands.to_vec());
+        let name = name.to_owned();
+        let operands = operands.to_vec();
         self.nodes.push(Node { name, op, operands, shape, batched, varies, learns });
         Ok(self.nodes.len() - 1)
     }
@@ -338,7 +340,8 @@ impl Graph {
 
     /// `start` and the nodes that it is computed from, in the graph's order.
     pub fn ancestors(&self, start: NodeId) -> BTreeSet<NodeId> {
-        let (mut open, mut seen) = (vec![start], BTreeSet::from([start]));
+        let mut open = vec![start];
+        let mut seen = BTreeSet::from([start]);
         while let Some(node) = open.pop() {
             open.extend(self.nodes[node].operands.iter().filter(|&&operand| seen.insert(operand)));
         }

@@ -53,7 +53,8 @@ impl Model {
                     .to_owned(),
             ));
         }
-        let (mut random, mut adapters) = (fastrand::Rng::with_seed(seed).fork(), Vec::new());
+        let mut random = fastrand::Rng::with_seed(seed).fork();
+        let mut adapters = Vec::new();
         for (weight, transposed) in chosen {
             let adapter = Adapter { weight, rank, scale: alpha / rank as f64, transposed };
             let shape = self.known(&adapter.weight).shape();
@@ -163,7 +164,8 @@ impl Model {
 
     /// The file's matrices and filters that layers use, each with whether its inputs lie along its first axis.
     fn adaptable(&self, embeddings: bool) -> Vec<(String, bool)> {
-        let (graph, adapters) = (&self.graph, &self.facts.selection.adapters);
+        let graph = &self.graph;
+        let adapters = &self.facts.selection.adapters;
         let mut found = Vec::from_iter(adapters.iter().map(|own| (own.weight.clone(), own.transposed)));
         let factors = Vec::from_iter(adapters.iter().flat_map(|own| Adapter::names(&own.weight)));
         let layers = (0..graph.nodes.len()).filter_map(|node| graph.layer(node));

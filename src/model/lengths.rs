@@ -48,7 +48,8 @@ impl Model {
             )));
         }
         let outputs = names.iter().map(|&name| name.to_owned()).collect();
-        let (facts, selection) = (&self.facts, Selection { outputs, ..self.facts.selection.clone() });
+        let facts = &self.facts;
+        let selection = Selection { outputs, ..self.facts.selection.clone() };
         // Without the others, the rows may no longer mix.
         let import = self.import(&selection)?;
         *self = match &facts.unbound {

@@ -104,10 +104,8 @@ impl Model {
             Err(Error::Model(why)) if is_open => (Imported::default(), Some(why)),
             lowered => (lowered?, None),
         };
-        let (kept, all) = (
-            Vec::from_iter(selection.outputs.iter().map(String::as_str)),
-            Selection { outputs: Vec::new(), ..selection.clone() },
-        );
+        let kept = Vec::from_iter(selection.outputs.iter().map(String::as_str));
+        let all = Selection { outputs: Vec::new(), ..selection.clone() };
         let mut model = Self::assemble(&proto, &import, lowered, unbound, copies, all);
         if !kept.is_empty() {
             model.keep_outputs(&kept)?;
@@ -171,8 +169,8 @@ impl Model {
         let number = self.facts.numbers.get(name);
         let &number =
             number.ok_or_else(|| Error::Options(format!("the model has no parameter \"{name}\"")))?;
-        let (what, expected) =
-            (format!("the weight \"{name}\""), self.graph.parameters[number].values.shape());
+        let what = format!("the weight \"{name}\"");
+        let expected = self.graph.parameters[number].values.shape();
         if values.shape() != expected {
             return Err(Error::Shape { what, expected: expected.to_vec(), found: values.shape().to_vec() });
         }

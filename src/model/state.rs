@@ -83,7 +83,8 @@ impl Model {
 
     /// The tensors that [`save_weights`](Self::save_weights) writes.
     pub fn state_dict(&self) -> Result<Arrays> {
-        let (mut proto, mut all) = (ModelProto::clone(&self.proto), self.statistics()?);
+        let mut proto = ModelProto::clone(&self.proto);
+        let mut all = self.statistics()?;
         let stored = weights::stored_tensors(proto.graph.get_or_insert_default());
         for Parameter { name, values } in self.merged_parameters() {
             // Exporters store plain numbers as they do a module's scalars.

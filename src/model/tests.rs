@@ -161,7 +161,8 @@ fn the_summary_counts_uses_and_notices_renamed_weights() {
 fn the_summary_notices_a_folded_batch_norm() {
     let mut sketch = Sketch::new(&[0, 2]).weight("w", &[2, 2]).nodes("y = Gemm x w");
     assert!(sketch.load().unwrap().summary().notices.is_empty());
-    let (key, value) = ("pkg.onnxscript.rewriter.rule_name".to_owned(), "FuseBatchNormIntoGemm".to_owned());
+    let key = "pkg.onnxscript.rewriter.rule_name".to_owned();
+    let value = "FuseBatchNormIntoGemm".to_owned();
     sketch.graph().node[0].metadata_props.push(Entry { key, value });
     assert!(sketch.load().unwrap().summary().notices[0].starts_with("batch norm seems to have been folded"));
 }

@@ -118,7 +118,8 @@ impl Model {
         if rows(self) != rows(&edited) {
             return Err(refuse(&"a reshape would change the number of rows"));
         }
-        let (rows, has_lengths) = (after.summary.outputs.clone(), after.signature.symbols().next().is_some());
+        let rows = after.summary.outputs.clone();
+        let has_lengths = after.signature.symbols().next().is_some();
         for output in &mut std::sync::Arc::make_mut(&mut edited.proto).graph.get_or_insert_default().output {
             if let Some(row) = rows.iter().find(|row| row.name == output.name) {
                 edit::declare_row(output, &row.shape, has_lengths);

@@ -29,7 +29,8 @@ impl Bucket {
 
 /// The last one is not full, and has room for the step's other results.
 pub(crate) fn of(system: &System) -> Vec<Bucket> {
-    let (mut buckets, mut open) = (Vec::new(), Bucket::default());
+    let mut buckets = Vec::new();
+    let mut open = Bucket::default();
     for (_, stretch) in system.trained.iter().rev() {
         let at = stretch.within(&system.gradients);
         let after = open.places.pop_if(|(next, _)| *next == at.plus(stretch.len));

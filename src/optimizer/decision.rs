@@ -54,7 +54,8 @@ pub(crate) fn decide(
     (loss, rows): (SlotId, &View),
     gradients: &[[&View; 2]],
 ) -> (Decision, View) {
-    let (old, loss) = (whole(w, counters), whole(w, loss));
+    let old = whole(w, counters);
+    let loss = whole(w, loss);
     let counter = |which: Counter| old.along(0, which as isize, 1, 1);
     let peak = w.peak(&Vec::from_iter(gradients.iter().map(|&[gradient, _]| gradient.clone())));
     let clip = match training.clip_norm {
@@ -74,7 +75,8 @@ pub(crate) fn decide(
         None => w.map(&[&peak], |v| v[0].constant(1.0)),
     };
 
-    let (steps, bad_step) = (counter(Counter::Steps), counter(Counter::BadStep));
+    let steps = counter(Counter::Steps);
+    let bad_step = counter(Counter::BadStep);
     let frozen = w.map(&[&bad_step], |v| v[0] * f64::from(u8::from(training.stop_on_bad_loss)));
     // An app may hand over no rows at all. Momentum must not move the weights then.
     let active = w.map(&[&frozen, rows], |v| v[0].select(0.0, v[1].above(0.0)));

@@ -21,8 +21,8 @@ impl Descent<'_> {
     pub fn write(&self, w: &mut Writer, gradient: &View, old: &[View]) -> Vec<View> {
         let Decision { apply, clip, rate, corrections, .. } = self.decision;
         let &Training { optimizer, momentum, betas, epsilon, weight_decay, .. } = self.training;
-        let (weights, weight_decay) =
-            (&old[0], self.group.and_then(|group| group.weight_decay).unwrap_or(weight_decay));
+        let weights = &old[0];
+        let weight_decay = self.group.and_then(|group| group.weight_decay).unwrap_or(weight_decay);
         let (coupled, decoupled) =
             if optimizer == Optimizer::AdamW { (0.0, weight_decay) } else { (weight_decay, 0.0) };
         // Each result forms these two for itself, before the weights change, and so needs no memory for them.
@@ -36,7 +36,8 @@ impl Descent<'_> {
             })
         };
         let average = |w: &mut Writer, old: &View, rule: &dyn for<'a> Fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
-            let (applies, g) = (applies(w), g(w));
+            let applies = applies(w);
+            let g = g(w);
             w.map(&[&applies, old, &g], |v| v[0].select(rule(v[1], v[2]), v[1]))
         };
         let (direction, averages) = match &old[1..] {

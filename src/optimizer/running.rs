@@ -72,7 +72,8 @@ pub(crate) fn write_averages(
 ) -> Vec<(NodeId, Location)> {
     w.next_phase();
     w.label = "average".into();
-    let (graph, mut slots) = (&system.graph, Vec::new());
+    let graph = &system.graph;
+    let mut slots = Vec::new();
     for (bank, &gradients) in system.gradients.iter().enumerate() {
         slots.push(
             w.program.add_shared_slot(format!("average of bank {bank}"), w.program.slots[gradients].len),
@@ -83,7 +84,8 @@ pub(crate) fn write_averages(
     let stretches = runs(system.trained.iter().map(|&(_, stretch)| stretch), span).into_iter();
     let mut stretches = Vec::from_iter(stretches.map(|run| (run.weights, run.within(&slots), run.len)));
     for node in graph.statistics() {
-        let (name, len) = (&graph.nodes[node].name, graph.nodes[node].shape[0]);
+        let name = &graph.nodes[node].name;
+        let len = graph.nodes[node].shape[0];
         let place = Location::start(w.program.add_shared_slot(format!("average of statistic {name}"), len));
         places.push((node, place));
         stretches.extend(system.weights.locations[node].map(|present| (present, place, len)));

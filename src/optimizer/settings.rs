@@ -106,8 +106,9 @@ impl Training {
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
-        let (any, share, positive) =
-            ((0.0..1e30, "0 or more"), (0.0..1.0, "from 0 to below 1"), (1e-30..1e30, "above 0"));
+        let any = (0.0..1e30, "0 or more");
+        let share = (0.0..1.0, "from 0 to below 1");
+        let positive = (1e-30..1e30, "above 0");
         let counted = (1.0..MOST_COUNTED as f64 + 1.0, "from 1 to 16,777,216");
         let settings = [
             ("the learning rate", Some(self.learning_rate), &any),

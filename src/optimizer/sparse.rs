@@ -59,9 +59,11 @@ impl Touched {
             dims.iter().product::<usize>() == len && picks_entries && w.is_batched(index) && is_sparse
         })?;
         w.label = system.graph.nodes[node].name.as_str().into();
-        let (axis, index) = (terms.axis, w.keep(&terms.index));
+        let axis = terms.axis;
+        let index = w.keep(&terms.index);
         // The numbers are left where the gradient would lie.
-        let (mut entries, touches) = (vec![1; terms.dims.len()], numbers(w, &index));
+        let mut entries = vec![1; terms.dims.len()];
+        let touches = numbers(w, &index);
         entries[axis] = terms.dims[axis];
         let left = w.put((location, &entries), axis, &touches, &index);
         let mut listed = Scattered { index: w.gather(&left, axis, &index), ..terms.clone() };

@@ -63,8 +63,8 @@ impl Update {
         w.label = "optimizer".into();
         let counters = w.program.add_shared_slot("counters".to_owned(), COUNTERS);
         let summed = |slot: SlotId| totals.map_or(slot, |totals| totals.slot(slot));
-        let (loss, gradients) =
-            (summed(system.loss.slot), &Vec::from_iter(system.gradients.iter().copied().map(summed)));
+        let loss = summed(system.loss.slot);
+        let gradients = &Vec::from_iter(system.gradients.iter().copied().map(summed));
         let summed_rows = totals.and_then(|totals| totals.rows);
         let rows = match summed_rows {
             Some(slot) => whole(w, slot),
@@ -77,7 +77,8 @@ impl Update {
         let (decision, next) = decide(w, training, counters, (loss, &rows), &parts);
 
         let halvings = system.scale.map(|scale| {
-            let (old, loss) = (w.load(scale.halvings, &[1]), whole(w, loss));
+            let old = w.load(scale.halvings, &[1]);
+            let loss = whole(w, loss);
             let next = w.map(&[&old, &loss, &decision.peak], |v| {
                 let overflows = v[1].finite() * v[2].at_least(OVERFLOW);
                 overflows.select((v[0] + 2.0).min(f64::from(MOST_HALVINGS)), (v[0] - RECOVERY).max(0.0))

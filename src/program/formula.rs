@@ -99,7 +99,9 @@ impl Formula {
                 from.iter().for_each(|&earlier| needed[earlier] = true);
             }
         }
-        let (mut steps, mut used, mut renumbered) = (Vec::new(), Vec::new(), vec![0; last + 1]);
+        let mut steps = Vec::new();
+        let mut used = Vec::new();
+        let mut renumbered = vec![0; last + 1];
         for step in (0..=last).filter(|&step| needed[step]) {
             renumbered[step] = steps.len();
             steps.push(match recorded[step] {

@@ -15,7 +15,8 @@ where
     Step: Iterator<Item = usize>,
 {
     let mut spans: Vec<Option<(usize, usize)>> = vec![None; tensors];
-    let (mut start, mut cycle_start) = (0, 0);
+    let mut start = 0;
+    let mut cycle_start = 0;
     for (number, phase) in phases.enumerate() {
         if number == cycle.phases.start {
             cycle_start = start;

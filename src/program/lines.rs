@@ -26,14 +26,17 @@ impl Instr {
         if self.extent(self.side(cut)).batched != size.batched {
             return None;
         }
-        let (mut rest, mut span, mut lines) = (self.dims.clone(), size.len as isize, 1);
+        let mut rest = self.dims.clone();
+        let mut span = size.len as isize;
+        let mut lines = 1;
         // A look-up may go anywhere in its row, and a guarded address may lie outside it.
         let is_plain = read.guards.is_empty() && !self.looks_up(read);
         for axis in self.side(cut).take_while(|_| is_plain) {
             if read.at.strides[axis] * self.dims[axis] as isize != span {
                 break;
             }
-            (span, rest[axis]) = (read.at.strides[axis], 1);
+            span = read.at.strides[axis];
+            rest[axis] = 1;
             let (low, high) = read.at.bounds(&rest);
             if low >= 0 && high < span {
                 lines = size.len / span as usize;
@@ -45,7 +48,8 @@ impl Instr {
 
 /// The most lines into which two counts of lines can both be gathered.
 pub(crate) fn common_lines(a: Size, b: Size) -> Option<Size> {
-    let (mut divisor, mut rest) = (a.len, b.len);
+    let mut divisor = a.len;
+    let mut rest = b.len;
     while rest > 0 {
         (divisor, rest) = (rest, divisor % rest);
     }

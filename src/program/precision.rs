@@ -42,8 +42,8 @@ impl Program {
     /// from, since f16 holds whole numbers only up to 2,048.
     pub fn store_in_halves(&mut self, stages: Stages) {
         let phases = self.stages.phases(stages);
-        let (mut is_exact, mut is_choice) =
-            (vec![false; self.tensors.len()], vec![false; self.tensors.len()]);
+        let mut is_exact = vec![false; self.tensors.len()];
+        let mut is_choice = vec![false; self.tensors.len()];
         self.kinks.iter().for_each(|kink| is_choice[kink.choice] = true);
         let instrs = || self.phases[phases.clone()].iter().flatten();
         for instr in instrs().rev() {

@@ -5,11 +5,15 @@ use super::real::Real;
 
 #[inline(always)]
 pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], out: &mut [T]) {
-    let (a, b, c) = (&a[..out.len()], &b[..out.len()], &c[..out.len()]);
+    let a = &a[..out.len()];
+    let b = &b[..out.len()];
+    let c = &c[..out.len()];
     macro_rules! each {
         (|$x:tt, $y:tt, $z:tt| $value:expr) => {
             for i in 0..out.len() {
-                let ($x, $y, $z) = (a[i], b[i], c[i]);
+                let $x = a[i];
+                let $y = b[i];
+                let $z = c[i];
                 out[i] = $value;
             }
         };

@@ -26,7 +26,9 @@ impl Scattered {
 
     /// Writes the sums. Fixed point has no infinity and no NaN, so a sum beyond its range is made one by its unit.
     pub fn sum(self, w: &mut Writer) -> View {
-        let (axis, values, index) = ([self.axis], &self.values, &self.index);
+        let axis = [self.axis];
+        let values = &self.values;
+        let index = &self.index;
         let over = Over::sum(&axis).and_rows(self.rows);
         let sums = if let Some(peak) = &self.peak {
             let unit = w.map(&[peak], |v| v[0].max(UNITS[0]).min(UNITS[1]));

@@ -9,7 +9,8 @@ type Tangent<'a> = Option<Expr<'a>>;
 impl Formula {
     /// How fast its value changes while the operands do at these rates. `None` stands for a rate of 0.
     pub(super) fn tangent<'a>(&self, operands: &[Expr<'a>], rates: &[Tangent<'a>]) -> Tangent<'a> {
-        let (values, mut tangents) = (self.replay_steps(operands[0], operands), Vec::new());
+        let values = self.replay_steps(operands[0], operands);
+        let mut tangents = Vec::new();
         for (&step, &value) in self.steps.iter().zip(&values) {
             tangents.push(match step {
                 Step::Operand(number) => rates[number],
@@ -45,7 +46,8 @@ fn chain<'a>(
         )?,
         Primitive::Select => {
             // A test of a moving number only spares a 0 its infinite factor. Once it leaves 0, the first branch holds.
-            let (test, zero) = (dx.map_or(x, |dx| x.select(x, dx)), x.constant(0.0));
+            let test = dx.map_or(x, |dx| x.select(x, dx));
+            let zero = x.constant(0.0);
             dy.or(dz)?;
             test.select(dy.unwrap_or(zero), dz.unwrap_or(zero))
         }

@@ -57,7 +57,8 @@ impl Writer {
 
     /// Writes the tangents into the present phase. Each pair is a whole tensor, and the rate at which it changes.
     pub fn tangents(&mut self, moving: &[(View, View)]) -> Tangents {
-        let (instrs, mut tangents) = (self.program.phases.concat(), Tangents::default());
+        let instrs = self.program.phases.concat();
+        let mut tangents = Tangents::default();
         moving.iter().for_each(|(value, rate)| tangents.set(self, value, rate));
         for instr in &instrs {
             self.label = self.program.tensors[instr.out].label.clone();
@@ -104,7 +105,8 @@ impl Writer {
 
 /// The loop of `instr`, with the part of its tangent that comes from the reads of these numbers.
 fn term(instr: &Instr, rates: &[Option<Read>], numbers: &[usize]) -> Option<Instr> {
-    let (count, mut moves) = (instr.reads.len(), false);
+    let count = instr.reads.len();
+    let mut moves = false;
     if let (true, &[number]) = (instr.formula.is_product(), numbers) {
         let mut term = instr.clone();
         term.reads[number] = rates[number].clone()?;

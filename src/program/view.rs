@@ -66,12 +66,14 @@ impl View {
     /// The same elements in another shape, if no new axis spans old ones that lie apart.
     pub fn reshaped(&self, dims: &[usize]) -> Option<Self> {
         let mut runs = self.read.runs(&self.dims, 0..self.dims.len());
-        let (mut run, mut used) = (runs.pop(), 1);
+        let mut run = runs.pop();
+        let mut used = 1;
         // For each new axis: the old one whose stride it multiplies, and by how much.
         let mut steps = vec![None; dims.len()];
         for (step, &len) in steps.iter_mut().zip(dims).rev() {
             if len > 1 && run.is_some_and(|run| run.len == used) {
-                (run, used) = (runs.pop(), 1);
+                run = runs.pop();
+                used = 1;
             }
             let Some(run) = run else { continue };
             *step = Some((run.axis, used as isize));

@@ -133,7 +133,8 @@ impl Writer {
 
     /// Fills a whole slot with one value.
     pub fn fill(&mut self, slot: SlotId, value: f64) {
-        let (size, formula) = (self.program.slots[slot], Formula::record(1, |v| v[0].constant(value)).0);
+        let size = self.program.slots[slot];
+        let formula = Formula::record(1, |v| v[0].constant(value)).0;
         let out = self.tensor(size, Some(Location::start(slot)));
         self.add(Instr::map(out, vec![size.len], size.batched, formula, Vec::new()));
     }
@@ -155,7 +156,8 @@ impl Writer {
 
     /// The same values in a tensor like the one that `whole` covers: in its order, and with rows if that has them.
     pub fn laid_like(&mut self, view: &View, whole: &View) -> View {
-        let (view, len) = (view.broadcast(&whole.dims).transposed(&whole.order()), whole.len());
+        let view = view.broadcast(&whole.dims).transposed(&whole.order());
+        let len = whole.len();
         let fits = |&tensor: &TensorId| view.is_contiguous() && self.program.tensors[tensor].size.len == len;
         let mut tensor = view.read.tensor.filter(fits).unwrap_or_else(|| self.copy(&view));
         if self.is_batched(whole) && !self.is_batched(&view) {
@@ -277,7 +279,8 @@ impl Writer {
     }
 
     fn join(&mut self, dims: &[usize], over: Over, join: Join, values: &View, index: &View) -> View {
-        let (axis, len) = (over.axes[0], dims.iter().product());
+        let axis = over.axes[0];
+        let len = dims.iter().product();
         let places = View::counting(dims, 0, 1);
         let fold = Fold::Scatter { stride: places.read.at.strides[axis] as usize, join };
         let views = [values, index, &places.along(axis, 0, 1, 1)];
@@ -356,11 +359,13 @@ impl Writer {
         };
         // Neighbouring axes become one wherever every read runs evenly across both.
         let mut axes: Vec<(usize, Vec<isize>)> = Vec::new();
-        let (mut kept, mut rows_axis) = (0, None);
+        let mut kept = 0;
+        let mut rows_axis = None;
         for folded in [false, true] {
             kept = axes.len();
             for axis in side(folded) {
-                let (len, strides) = (axis.map_or(1, |axis| dims[axis]), strides_on(axis));
+                let len = axis.map_or(1, |axis| dims[axis]);
+                let strides = strides_on(axis);
                 rows_axis = rows_axis.or(axis.is_none().then_some(axes.len()));
                 match axes[kept..].last_mut() {
                     Some(outer) if outer.1.iter().zip(&strides).all(|(&o, &s)| o == s * len as isize) => {

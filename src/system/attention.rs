@@ -25,7 +25,8 @@ fn has_queries(number: usize, view: &View) -> bool {
 
 /// A block's part of a view that has an entry for each query.
 fn part(attention: &Attention, view: &View, block: usize) -> View {
-    let (axis, start) = (view.dims.len() - 2, block * attention.block);
+    let axis = view.dims.len() - 2;
+    let start = block * attention.block;
     view.along(axis, start as isize, 1, attention.block.min(view.dims[axis] - start))
 }
 
@@ -43,7 +44,8 @@ impl<'a> QueryBlock<'a> {
         let mut block =
             Self { attention, scores: vec![product(w, &operands[0], &operands[1], None)], operands };
         for (step, adjustment) in attention.adjustments.iter().enumerate() {
-            let (function, settings) = (adjustment.function, adjustment.settings);
+            let function = adjustment.function;
+            let settings = adjustment.settings;
             let adjusted =
                 w.map(&block.of_step(step), |v| (function.value)(Point::new(v, v.len(), settings)));
             block.scores.push(adjusted);
@@ -77,7 +79,8 @@ impl<'a> QueryBlock<'a> {
         dims: &[usize],
         rows: bool,
     ) -> View {
-        let (adjustment, out) = (&self.attention.adjustments[step], &self.scores[step + 1]);
+        let adjustment = &self.attention.adjustments[step];
+        let out = &self.scores[step + 1];
         let rule = adjustment.function.pulls[own].expect("the operand is differentiable");
         let views = [self.of_step(step), vec![out, out, g]].concat();
         sum_to(w, dims, rows, &views, |v| {
@@ -88,10 +91,12 @@ impl<'a> QueryBlock<'a> {
 
 /// The result, and for each block the peaks and the masses.
 pub(super) fn forward(w: &mut Writer, attention: &Attention, operands: &[&View]) -> (View, Vec<View>) {
-    let (mut parts, mut saved) = (Vec::new(), Vec::new());
+    let mut parts = Vec::new();
+    let mut saved = Vec::new();
     for number in 0..count(attention, operands[0]) {
         let block = QueryBlock::new(w, attention, operands, number);
-        let (scores, keys) = (block.adjusted(), [block.adjusted().dims.len() - 1]);
+        let scores = block.adjusted();
+        let keys = [block.adjusted().dims.len() - 1];
         let peak = w.fold(Over::max(&keys), &[scores], |v| v[0].max(-OVERFLOW));
         let mass = w.fold(Over::sum(&keys), &[scores, &peak], |v| (v[0] - v[1]).exp());
         let kept = [peak, mass];
@@ -113,7 +118,8 @@ pub(super) fn backward(
 ) -> Vec<View> {
     let mut parts: Vec<Vec<View>> = vec![Vec::new(); wanted.len()];
     for (number, kept) in saved.as_chunks().0.iter().enumerate() {
-        let (block, g) = (QueryBlock::new(w, attention, operands, number), part(attention, g, number));
+        let block = QueryBlock::new(w, attention, operands, number);
+        let g = part(attention, g, number);
         let weights = block.weights(w, kept);
         let mixing = [&weights, operands[2]];
         let to_weights = product_gradient(w, mixing, 0, &g, false);

@@ -29,7 +29,8 @@ impl B {
             .outputs
             .iter()
             .for_each(|output| crossings[output.node] = Some(Crossings { fewest: 0, most: 0 }));
-        let (mut layers, mut depth) = (Vec::new(), 0);
+        let mut layers = Vec::new();
+        let mut depth = 0;
         for node in (0..graph.nodes.len()).rev() {
             let Some(here) = crossings[node] else { continue };
             if graph.crossing(node).is_some() {
@@ -37,7 +38,8 @@ impl B {
                 depth = depth.max(here.most + 1);
             }
             for (operand, crossed) in edges(graph, node) {
-                let (fewest, most) = (here.fewest + crossed, here.most + crossed);
+                let fewest = here.fewest + crossed;
+                let most = here.most + crossed;
                 let known = crossings[operand].get_or_insert(Crossings { fewest, most });
                 *known = Crossings { fewest: known.fewest.min(fewest), most: known.most.max(most) };
             }

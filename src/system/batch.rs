@@ -32,7 +32,8 @@ impl Batch {
     pub fn new(graph: Arc<Graph>, criterion: &Criterion, inputs: Vec<Array>, given: &Arrays) -> Result<Self> {
         let loss = criterion.loss;
         let rows = accept_inputs(&graph, &inputs)?;
-        let (mut goals, mut targets) = (Vec::new(), Vec::new());
+        let mut goals = Vec::new();
+        let mut targets = Vec::new();
         for (output, target) in given.matched(&graph.output_names(), "output")?.into_iter().enumerate() {
             let Some(target) = target else { continue };
             let what = if loss == Loss::OutputGradient { "the output's gradient" } else { "the target" };
@@ -77,7 +78,8 @@ impl Batch {
 pub(crate) fn accept_inputs(graph: &Graph, arrays: &[Array]) -> Result<usize> {
     let rows = if graph.fixed_batch.is_some() { 1 } else { arrays[graph.main_input()].rows() };
     for (Input { node, whole, has_lengths, .. }, array) in graph.inputs.iter().zip(arrays) {
-        let (node, found) = (&graph.nodes[*node], array.shape());
+        let node = &graph.nodes[*node];
+        let found = array.shape();
         let what = titled("the input", &node.name, arrays.len());
         let expected = stacked(&node.shape, if node.batched { rows } else { 1 });
         // Rows of a fixed shape may come flattened, or unflattened for a model that takes vectors.
@@ -138,7 +140,8 @@ impl TargetRule<'_> {
             None => loss == Loss::Bce && !(0.0..=1.0).contains(&value),
         };
         if let Some(at) = target.values().iter().position(is_wrong) {
-            let (value, row) = (target.values()[at], at / (target.values().len() / target.rows()));
+            let value = target.values()[at];
+            let row = at / (target.values().len() / target.rows());
             let rule = match classes {
                 Some(classes) => format!("the model's {classes} classes are numbered 0 to {}", classes - 1),
                 None => "bce needs values from 0 to 1".to_owned(),

@@ -22,8 +22,8 @@ pub(crate) struct Criterion {
 impl Criterion {
     /// Checks the adjustments against an output with these axes.
     pub(super) fn validate(&self, form: Form, output: &[usize]) -> Result<()> {
-        let (Self { loss, smoothing, weights, .. }, classes) =
-            (self, form.axis().map_or(2, |axis| output[axis]));
+        let Self { loss, smoothing, weights, .. } = self;
+        let classes = form.axis().map_or(2, |axis| output[axis]);
         let is_weight = |weight: &f64| (0.0..1e30).contains(weight);
         Err(Error::Options(if !(0.0..1.0).contains(smoothing) {
             format!("the label smoothing is {smoothing}, but must be from 0 to below 1")
@@ -109,7 +109,8 @@ impl Criterion {
         scale: Option<&View>,
     ) -> View {
         let weights = self.load_weights(w, dims[axis]).placed(dims, |_| axis);
-        let (index, spread) = (View::index(dims, axis), self.smoothing / dims[axis] as f64);
+        let index = View::index(dims, axis);
+        let spread = self.smoothing / dims[axis] as f64;
         w.map(&Vec::from_iter([target, &index, &weights].into_iter().chain(scale)), |v| {
             let own = if matches!(form, Form::Shares { .. }) { v[0] } else { v[0].equals(v[1]) };
             let share = v[2] * (own * (1.0 - self.smoothing) + spread);
@@ -121,7 +122,8 @@ impl Criterion {
     fn two_classes(&self, w: &mut Writer, [output, target]: [&View; 2]) -> (View, View) {
         let [no, yes] = [0, 1].map(|class| self.weights.get(class).copied().unwrap_or(1.0));
         let smoothed = w.map(&[target], |v| v[0] * (1.0 - self.smoothing) + self.smoothing / 2.0);
-        let (pair, count) = ([output, &smoothed], target.len());
+        let pair = [output, &smoothed];
+        let count = target.len();
         (
             w.map(&pair, |v| {
                 mean(yes * v[1] * (-v[0]).softplus() + no * (1.0 - v[1]) * v[0].softplus(), count)

@@ -35,7 +35,8 @@ fn derivative(w: &mut Writer, graph: &Graph, forward: &Forward, id: NodeId, numb
     let node = &graph.nodes[id];
     let target = &graph.nodes[node.operands[number]];
     let operands = forward.operands(node);
-    let (out, saved) = (&forward.values[id], &forward.saved[id]);
+    let out = &forward.values[id];
+    let saved = &forward.saved[id];
     let rows = node.batched && !target.batched;
     match &node.op {
         Op::Input(_) | Op::Parameter(_) | Op::Constant(_) | Op::Statistic(_) => {
@@ -136,7 +137,8 @@ pub(super) fn broadcast_axes(from: &[usize], to: &[usize]) -> Vec<usize> {
 
 /// Puts `g` back where a slice took it from an axis of length `len`, with zeros elsewhere.
 fn unslice(w: &mut Writer, g: &View, axis: usize, range: Range, len: usize) -> View {
-    let (mut g, mut start) = (g.clone(), range.start as isize);
+    let mut g = g.clone();
+    let mut start = range.start as isize;
     if range.step < 0 {
         g = g.along(axis, range.len as isize - 1, -1, range.len);
         start += range.step * (range.len as isize - 1);

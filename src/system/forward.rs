@@ -84,7 +84,8 @@ pub(super) fn joined(w: &mut Writer, axis: usize, parts: &[View]) -> View {
     }
     let group = parts.len().div_ceil(AT_ONCE);
     let parts: Vec<View> = parts.chunks(group).map(|some| joined(w, axis, some)).collect();
-    let (len, mut start) = (parts.iter().map(|part| part.dims[axis]).sum(), 0);
+    let len = parts.iter().map(|part| part.dims[axis]).sum();
+    let mut start = 0;
     let pad = |part: &View| {
         start += part.dims[axis] as isize;
         part.along(axis, part.dims[axis] as isize - start, 1, len)

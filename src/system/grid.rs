@@ -22,7 +22,8 @@ struct Space {
 impl Space {
     fn new(w: &mut Writer, operands: &[&View], lattice: Lattice) -> Self {
         let &[x, table, levels] = operands else { unreachable!("the graph checked the operands") };
-        let (coordinates, features) = (x.dims[x.dims.len() - 1], table.dims[1]);
+        let coordinates = x.dims[x.dims.len() - 1];
+        let features = table.dims[1];
         let corners = [if lattice.interpolation == Interpolation::Nearest { 1 } else { 2 }; MOST_COORDINATES];
         let dims = [&[x.len() / coordinates, levels.dims[0]], &corners[..coordinates], &[features]].concat();
         let [resolution, first_entry] =
@@ -83,7 +84,8 @@ fn entry<'a>(Lattice { table_size, tile, .. }: Lattice, vertex: &[Expr<'a>], sid
             counted(&Vec::from_iter(wrapped), side.constant(tile))
         }
         None => {
-            let (hash, size) = (vertex[0].hash(&vertex[1..]), table_size as f64);
+            let hash = vertex[0].hash(&vertex[1..]);
+            let size = table_size as f64;
             hash - (hash * (1.0 / size)).floor() * size
         }
     };
@@ -99,7 +101,8 @@ pub(super) fn forward(
     shape: &[usize],
 ) -> (View, Vec<View>) {
     let space = Space::new(w, operands, lattice);
-    let (count, interpolation) = (space.coordinates, lattice.interpolation);
+    let count = space.coordinates;
+    let interpolation = lattice.interpolation;
     let x = w.reshape(operands[0], &[space.dims[0], 1, count]);
     let resolution = operands[2].along(1, 0, 1, 1);
     let position = w.map(&[&x, &resolution], |v| v[0] * v[1]);
@@ -143,7 +146,8 @@ pub(super) fn to_table(
 ) -> View {
     let space = Space::new(w, operands, lattice);
     let g = space.gradient(w, g);
-    let (peak, values) = (w.peak(std::slice::from_ref(&g)), w.map(&[&g, &saved[1]], |v| v[0] * v[1]));
+    let peak = w.peak(std::slice::from_ref(&g));
+    let values = w.map(&[&g, &saved[1]], |v| v[0] * v[1]);
     let mut table = space.table.dims.clone();
     table[0] = operands[1].dims[0];
     let sums = Scattered { peak: Some(peak), ..Scattered::new(&table, (0, true), &values, &saved[0]) }.sum(w);
@@ -159,7 +163,8 @@ pub(super) fn to_points(
     g: &View,
 ) -> View {
     let space = Space::new(w, operands, lattice);
-    let (count, last) = (space.coordinates, space.dims.len() - 1);
+    let count = space.coordinates;
+    let last = space.dims.len() - 1;
     let g = space.gradient(w, g);
     let pull = w.fold(Over::sum(&[last]), &[&g, &space.table, &saved[0]], |v| {
         v[0] * v[1].lookup(space.features, v[2])

@@ -17,7 +17,9 @@ pub(super) fn scatter_sum(
 /// The largest of `x` along some axes, and the elements that equal it. Those share its gradient and its tangent.
 pub(super) fn largest(w: &mut Writer, x: &View, axes: &[usize]) -> (View, Vec<View>) {
     let peak = w.compute(Over::max(axes), &[x], |v| v[0]);
-    let (ties, x, axes) = (ties(w, x, &peak), x.clone(), axes.to_vec());
+    let ties = ties(w, x, &peak);
+    let x = x.clone();
+    let axes = axes.to_vec();
     let saved = vec![ties.clone()];
     w.set_tangent(&peak, move |w, tangents| {
         let sum = w.fold(Over::sum(&axes), &[&ties, &tangents.of(&x)?], |v| v[0].select(v[1], 0.0));
@@ -36,7 +38,10 @@ pub(super) fn scatter_largest(
 ) -> (View, Vec<View>) {
     let peaks = w.scatter(dims, Over::max(&[axis]), x, index);
     let own = w.gather(&peaks, axis, index);
-    let (ties, x, index, dims) = (ties(w, x, &own), x.clone(), index.clone(), dims.to_vec());
+    let ties = ties(w, x, &own);
+    let x = x.clone();
+    let index = index.clone();
+    let dims = dims.to_vec();
     let saved = vec![ties.clone()];
     w.set_tangent(&peaks, move |w, tangents| {
         let shares = w.map(&[&ties, &tangents.of(&x)?], |v| v[0].select(v[1], 0.0));
@@ -56,7 +61,8 @@ fn ties(w: &mut Writer, x: &View, peak: &View) -> View {
 pub(super) fn resample(w: &mut Writer, x: &View, axis: usize, taps: &[&View]) -> View {
     let last = x.dims.len();
     let mut space = vec![1; last + 1];
-    (space[axis], space[last]) = (taps[0].dims[0], taps[0].dims[1]);
+    space[axis] = taps[0].dims[0];
+    space[last] = taps[0].dims[1];
     let [index, weight] = [0, 1].map(|part| taps[part].placed(&space, |own| [axis, last][own]));
     let (first, stride) = w.table(x, axis);
     let first = first.placed(&[&first.dims[..], &[1]].concat(), |own| own);

@@ -154,7 +154,8 @@ impl Loss {
         target: &View,
         scale: Option<&View>,
     ) -> (View, View) {
-        let (pair, count) = ([output, target], target.len());
+        let pair = [output, target];
+        let count = target.len();
         let mut plain = |value: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>,
                          slope: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
             (
@@ -207,8 +208,8 @@ impl Loss {
         views: &[&View],
         size: for<'a> fn(&[Expr<'a>]) -> Expr<'a>,
     ) -> (View, View) {
-        let ((terms, seed), divisor) =
-            (self.write(w, Form::Values, output, target, None), w.map(views, |v| size(v) + FLOOR));
+        let (terms, seed) = self.write(w, Form::Values, output, target, None);
+        let divisor = w.map(views, |v| size(v) + FLOOR);
         let divisor = w.detached(&divisor);
         [terms, seed].map(|view| w.map(&[&view, &divisor], |v| v[0] / v[1])).into()
     }
@@ -241,7 +242,8 @@ fn cross_entropy(
             _ => mean(term, count),
         }
     }
-    let (count, along) = (class.len(), [axis]);
+    let count = class.len();
+    let along = [axis];
     let rest = scale.map_or(Vec::new(), |scale| vec![class, scale]);
     let index = View::index(&logits.dims, axis);
     let peak = w.fold(Over::max(&along), &[logits], |v| v[0]);
@@ -259,7 +261,8 @@ fn cross_entropy(
 
 /// −Σ t · log p, whose gradient is p · Σ t − t.
 pub(super) fn soft_cross_entropy(w: &mut Writer, logits: &View, shares: &View, axis: usize) -> (View, View) {
-    let (count, along) = (Form::Shares { axis }.terms(&shares.dims), [axis]);
+    let count = Form::Shares { axis }.terms(&shares.dims);
+    let along = [axis];
     let peak = w.fold(Over::max(&along), &[logits], |v| v[0]);
     let mass = w.fold(Over::sum(&along), &[logits, &peak], |v| (v[0] - v[1]).exp());
     let whole = w.fold(Over::sum(&along), &[shares], |v| v[0]);

@@ -318,7 +318,8 @@ impl System {
 
     /// The rest of a step with a loss on the [`normals`].
     fn step_with(&self, w: &mut Writer, forward: &Forward, Normals { loss, input, port, given }: &Normals) {
-        let (probes, x) = (normals::probes(w, forward), &forward.values[*input]);
+        let probes = normals::probes(w, forward);
+        let x = &forward.values[*input];
         let (_, leaves) = self.solve(w, forward, probes.clone());
         let normals = normals::or_zeros(w, leaves.get(input), x);
         let normals = w.store(&normals, port.location());

@@ -28,8 +28,10 @@ pub enum NormalLoss {
 
 /// The input that has the normals.
 pub(crate) fn source(graph: &Graph) -> Result<NodeId> {
-    let (input, output) = (&graph.inputs[graph.main_input()], &graph.nodes[graph.output()]);
-    let (node, rows) = (&graph.nodes[input.node], graph.fixed_batch.unwrap_or(1));
+    let input = &graph.inputs[graph.main_input()];
+    let output = &graph.nodes[graph.output()];
+    let node = &graph.nodes[input.node];
+    let rows = graph.fixed_batch.unwrap_or(1);
     let is_list = output.shape.first() == Some(&rows)
         && output.shape.iter().skip(1).filter(|&&len| len > 1).count() < 2;
     Err(Error::Options(if input.whole.is_some() || !node.batched || node.shape.first() != Some(&rows) {
@@ -65,8 +67,9 @@ pub(super) fn or_zeros(w: &mut Writer, gradient: Option<&View>, input: &View) ->
 
 /// Writes the normals alone, by sweeps that form no parameter's gradient.
 pub(crate) fn alone(w: &mut Writer, graph: &Graph, forward: &Forward) -> Result<View> {
-    let (input, probes, mut backward) =
-        (source(graph)?, probes(w, forward), Backward::new(graph, forward, Plain));
+    let input = source(graph)?;
+    let probes = probes(w, forward);
+    let mut backward = Backward::new(graph, forward, Plain);
     backward.seed(w, probes);
     backward.solve(w, &Sweeps::new(graph, &B::of(graph), &[input], Schedule::Substitution, None));
     let gradient = backward.take(w, input);
@@ -76,7 +79,8 @@ pub(crate) fn alone(w: &mut Writer, graph: &Graph, forward: &Forward) -> Result<
 /// The eikonal loss, and its ∂loss/∂normals. As in PyTorch, the length's slope at 0 counts as 0.
 pub(crate) fn eikonal(w: &mut Writer, normals: &View, weight: f64) -> (View, View) {
     w.label = "eikonal loss".into();
-    let (axes, rows) = (Vec::from_iter(1..normals.dims.len()), normals.dims[0]);
+    let axes = Vec::from_iter(1..normals.dims.len());
+    let rows = normals.dims[0];
     let square = w.fold(Over::sum(&axes), &[normals], |v| v[0] * v[0]);
     let length = w.map(&[&square], |v| v[0].sqrt());
     let loss = w.total(&[&length], |v| mean(weight * (v[0] - 1.0) * (v[0] - 1.0), rows));

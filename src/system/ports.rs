@@ -105,8 +105,8 @@ impl Ports {
         goals: &[Goal],
         noise: Option<Noise>,
     ) -> Result<Self> {
-        let (inputs, forms) =
-            (Port::for_inputs(w, graph), Vec::from_iter(goals.iter().map(|goal| goal.form)));
+        let inputs = Port::for_inputs(w, graph);
+        let forms = Vec::from_iter(goals.iter().map(|goal| goal.form));
         let outputs = graph.outputs.iter().map(|output| &graph.nodes[output.node]).zip(&forms);
         outputs.clone().try_for_each(|(node, &form)| criterion.validate(form, &node.shape))?;
         let targets =

@@ -8,7 +8,9 @@ use crate::program::{Over, View, Writer};
 fn product_space(a: &View, b: &View) -> (View, View) {
     let out = shapes::product(&a.dims, &b.dims).expect("the graph checked the shapes");
     let space = [&out, &a.dims[a.dims.len() - 1..]].concat();
-    let (m, n, k) = (out.len() - 2, out.len() - 1, out.len());
+    let m = out.len() - 2;
+    let n = out.len() - 1;
+    let k = out.len();
     let lay = |view: &View, last_two: [usize; 2]| {
         let rank = view.dims.len();
         view.placed(
@@ -40,7 +42,9 @@ pub(super) fn product_gradient(
 ) -> View {
     let (a, b) = product_space(factors[0], factors[1]);
     let g = g.placed(&a.dims, |axis| axis);
-    let (m, n, k) = (a.dims.len() - 3, a.dims.len() - 2, a.dims.len() - 1);
+    let m = a.dims.len() - 3;
+    let n = a.dims.len() - 2;
+    let k = a.dims.len() - 1;
     let (other, own, inner) = if number == 0 { (&b, [m, k], n) } else { (&a, [k, n], m) };
     let stacks = factors[number].dims.len() - 2;
     let axes: Vec<usize> = (m - stacks..m).chain(own).collect();

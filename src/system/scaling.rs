@@ -31,7 +31,8 @@ impl LossScale {
         let inside =
             |seed: &View| units.as_ref().map_or(seed.clone(), |units| w.map(&[seed, units], |v| v[0] * v[1]));
         let inside = Vec::from_iter(seeds.iter().map(inside));
-        let (peak, halvings) = (w.peak(&inside), w.load(self.halvings, &[]));
+        let peak = w.peak(&inside);
+        let halvings = w.load(self.halvings, &[]);
         let factor = w.map(&[&peak, &halvings], |v| {
             PEAK / v[0].max(1e-30).min(1e30).binade() * (-v[1]).floor().power_of_two()
         });

@@ -17,7 +17,8 @@ struct Kept {
 
 impl Kept {
     fn new(w: &mut Writer, (graph, forward): (&Graph, &Forward), node: NodeId) -> Self {
-        let (value, order) = (&forward.values[node], forward.values[node].order());
+        let value = &forward.values[node];
+        let order = forward.values[node].order();
         let slot = w.program.add_slot(Size { len: value.len(), batched: graph.nodes[node].batched });
         Self { node, location: Location::start(slot), dims: value.transposed(&order).dims, order }
     }
@@ -40,7 +41,8 @@ pub(super) fn repeat(
     seeds: Vec<View>,
     times: usize,
 ) -> Vec<Option<View>> {
-    let (sweep, flag) = (&sweeps.list[0], w.program.add_slot(Size::fixed(1)));
+    let sweep = &sweeps.list[0];
+    let flag = w.program.add_slot(Size::fixed(1));
     let terms = Vec::from_iter(sweep.cross.iter().map(|&layer| Kept::new(w, network, layer)));
     terms.iter().for_each(|term| w.fill(term.location.slot, 0.0));
     w.fill(flag, 1.0);

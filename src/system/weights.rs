@@ -136,7 +136,8 @@ pub(super) fn place_gradients(
     weights: &Weights,
     nodes: impl Iterator<Item = NodeId>,
 ) -> (Vec<SlotId>, Vec<(NodeId, Trained)>) {
-    let (mut sources, mut banks) = (Vec::new(), Vec::new());
+    let mut sources = Vec::new();
+    let mut banks = Vec::new();
     let place = |node: NodeId| {
         let weights = weights.locations[node].expect("a parameter is stored");
         let bank = sources.iter().position(|&slot| slot == weights.slot).unwrap_or_else(|| {
@@ -144,7 +145,8 @@ pub(super) fn place_gradients(
             banks.push(program.add_slot(Size::fixed(0)));
             banks.len() - 1
         });
-        let (offset, len) = (program.slots[banks[bank]].len, padded_len(&graph.nodes[node].shape));
+        let offset = program.slots[banks[bank]].len;
+        let len = padded_len(&graph.nodes[node].shape);
         program.slots[banks[bank]].len += len;
         (node, Trained { weights, bank, offset, len })
     };

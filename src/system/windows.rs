@@ -125,8 +125,10 @@ impl<'a> Sliding<'a> {
 
     /// Each window's largest value, and the number of the first tap that has it.
     pub fn peaks(&self, w: &mut Writer, x: &View) -> (View, Vec<View>) {
-        let (patches, inside) = (self.patches(x, 1), self.patches(&View::counting(&x.dims, 1, 0), 1));
-        let (numbers, taps) = (lay_filters(&self.tap_numbers(), &patches.dims, self.plain(1)), self.set(1));
+        let patches = self.patches(x, 1);
+        let inside = self.patches(&View::counting(&x.dims, 1, 0), 1);
+        let numbers = lay_filters(&self.tap_numbers(), &patches.dims, self.plain(1));
+        let taps = self.set(1);
         let over = Over::max(&taps);
         let peak = w.compute(over, &[&patches, &inside], |v| v[1].select(v[0], f64::NEG_INFINITY));
         let choice = w.fold(over, &[&patches, &inside, &numbers, &peak], |v| {
@@ -137,7 +139,8 @@ impl<'a> Sliding<'a> {
         });
         w.mark_kink(&choice, &shortfall, &peak);
         w.set_tangent(&peak, {
-            let (choice, taps) = (choice.clone(), taps.clone());
+            let choice = choice.clone();
+            let taps = taps.clone();
             move |w, tangents| {
                 let views = [&tangents.of(&patches)?, &numbers, &choice];
                 Some(w.fold(Over::sum(&taps), &views, |v| v[1].equals(v[2]).select(v[0], 0.0)))
@@ -169,14 +172,16 @@ impl<'a> Sliding<'a> {
         rows: bool,
         rule: for<'e> fn(&[Expr<'e>]) -> Expr<'e>,
     ) -> View {
-        let (mut filters, mut windows) = (filters.clone(), self.windows.to_vec());
+        let mut filters = filters.clone();
+        let mut windows = self.windows.to_vec();
         for (spatial, window) in
             windows.iter_mut().enumerate().filter(|(_, w)| w.stride > 1 && w.dilation > 1)
         {
             // Both at once are rare, and the dilation is written out as zeros.
             let copy = w.map(&[&filters], |v| v[0] + 0.0);
             filters = spread(w, &copy, spatial + 2, window.dilation);
-            (window.taps, window.dilation) = ((window.taps - 1) * window.dilation + 1, 1);
+            window.taps = (window.taps - 1) * window.dilation + 1;
+            window.dilation = 1;
         }
         let this = Sliding { windows: &windows, groups: self.groups };
         let phases = Vec::from_iter(windows.iter().map(Phases::of));
@@ -228,7 +233,8 @@ struct Phases {
 
 impl Phases {
     fn of(&Window { taps, stride, padding, len, .. }: &Window) -> Self {
-        let (turns, over) = (taps.div_ceil(stride), padding % stride);
+        let turns = taps.div_ceil(stride);
+        let over = padding % stride;
         // Counted from the image's own edge, the result needs no cutting. It is taken unless it costs a turn.
         let from_edge = over > 0 && taps + stride - over <= turns * stride;
         let start = if from_edge { 0 } else { over };

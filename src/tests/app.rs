@@ -32,8 +32,8 @@ impl App {
     }
 
     pub fn buffer<T: bytemuck::Pod>(&self, values: &[T]) -> wgpu::Buffer {
-        let (contents, usage) =
-            (bytemuck::cast_slice(values), Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST);
+        let contents = bytemuck::cast_slice(values);
+        let usage = Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST;
         self.device.create_buffer_init(&wgpu::util::BufferInitDescriptor { label: None, contents, usage })
     }
 

@@ -31,7 +31,9 @@ fn assert_near(got: f64, want: f64, slack: f64, what: &str) {
 /// Term k is the difference between the series cut after k + 1 terms and after k.
 fn assert_matches_cut_series(case: &Case, device: &Device) {
     let case = case.with(|options| options.input_gradient = true);
-    let (audit, exact, name) = (case.audit(device), case.exact(), &case.name);
+    let audit = case.audit(device);
+    let exact = case.exact();
+    let name = &case.name;
     let gradients = |terms: usize| {
         let mut all = case.with(|options| options.terms = Some(terms)).exact().0;
         let input = all.pop().unwrap().1;
@@ -39,7 +41,8 @@ fn assert_matches_cut_series(case: &Case, device: &Device) {
     };
     let depth = audit.nilpotency_index;
     let (full, input) = gradients(depth + 1);
-    let (whole, slack) = (norm(full.iter().copied()), 1e-5 * norm(input.iter().copied()));
+    let whole = norm(full.iter().copied());
+    let slack = 1e-5 * norm(input.iter().copied());
     let mut last = (vec![0.0; full.len()], vec![0.0; input.len()]);
     for k in 0..=depth {
         let next = gradients(k + 1);
@@ -79,8 +82,8 @@ fn the_gpu_matches_the_cut_series_too() {
 /// The outputs of a case's graph in f64, for any input.
 fn function(case: &Case) -> impl FnMut(&[f32]) -> Vec<f64> {
     let (system, program) = case.with(|options| options.loss = Loss::OutputGradient).program();
-    let (output, rows) =
-        (system.outputs[0].clone(), case.input.values().len() / system.ports.inputs[0].len());
+    let output = system.outputs[0].clone();
+    let rows = case.input.values().len() / system.ports.inputs[0].len();
     let mut cpu = Interpreter::<f64>::new(program, rows).unwrap();
     move |input| {
         cpu.write(system.ports.inputs[0].location(), input);
@@ -91,12 +94,15 @@ fn function(case: &Case) -> impl FnMut(&[f32]) -> Vec<f64> {
 
 #[test]
 fn no_perturbation_and_no_gain_found_exceeds_the_bound() {
-    let (mut random, mut bounded) = (fastrand::Rng::with_seed(5), 0);
+    let mut random = fastrand::Rng::with_seed(5);
+    let mut bounded = 0;
     for case in every_operation().chain((0..40).map(random_graphs::graph)) {
         let amplification = case.audit(&Device::cpu()).amplification.unwrap();
         let Some(bound) = amplification.bound else { continue };
-        let (mut f, x) = (function(&case), case.input.values());
-        let (y, mut gains) = (f(x), vec![amplification.largest_found.unwrap()]);
+        let mut f = function(&case);
+        let x = case.input.values();
+        let y = f(x);
+        let mut gains = vec![amplification.largest_found.unwrap()];
         for size in [1e-3, 0.1, 1.0, 30.0] {
             let moved: Vec<f32> = x.iter().map(|x| x + size * (random.f32() - 0.5)).collect();
             gains.push(
@@ -152,7 +158,8 @@ fn a_matrix_of_known_singular_values_has_them_and_amplifies_by_the_largest() {
     let weight = net.parameter("w", Array::new([2, 3], [3.0, 2.0, 2.0, 2.0, 3.0, -2.0]).unwrap());
     let y = net.op(Op::MatMul, &[x, weight]);
     let audit = net.case("one layer", y, Loss::Mse, 3).audit(&Device::cpu());
-    let (layer, gain) = (&audit.layers[0], audit.amplification.as_ref().unwrap());
+    let layer = &audit.layers[0];
+    let gain = audit.amplification.as_ref().unwrap();
     let figures = [
         layer.largest_singular_value,
         layer.smallest_singular_value,
@@ -190,7 +197,8 @@ fn a_layer_far_below_the_others_in_the_same_term_is_measured() {
             net.op(Op::MatMul, &[x, weight])
         })
     };
-    let (faint, strong) = (branch(1e-30), branch(1.0));
+    let faint = branch(1e-30);
+    let strong = branch(1.0);
     let y = net.apply("Add", &[faint, strong]);
     let audit = net.case("two branches", y, Loss::Mse, 4).audit(&Device::cpu());
     assert_near(audit.layers[0].term_norms[2], 1e-60 * audit.layers[3].term_norms[2], 0.0, "the faint term");
@@ -200,7 +208,8 @@ fn a_layer_far_below_the_others_in_the_same_term_is_measured() {
 fn integrated_gradients_sum_to_the_change_in_the_output() {
     let mut case = chain(&[6, 16, 16, 1], "Tanh", 5);
     case.input = uniform(&mut fastrand::Rng::with_seed(1), &[5, 6], 20.0);
-    let (x, mut f) = (case.input.values(), function(&case));
+    let x = case.input.values();
+    let mut f = function(&case);
     let mean: Vec<f32> = (0..30).map(|at| x[at % 6..].iter().step_by(6).sum::<f32>() / 5.0).collect();
     let changes: Vec<f64> = f(x).iter().zip(f(&mean)).map(|(y, base)| (y - base) / 5.0).collect();
     let (change, size) =

@@ -62,7 +62,8 @@ fn the_same_batch_gives_the_same_bits() {
         case.run(solver).0.into_iter().flat_map(|(_, values)| values).map(f64::to_bits).collect()
     };
     for device in devices() {
-        let (full, other) = (case(PLANNED), case(100));
+        let full = case(PLANNED);
+        let other = case(100);
         let mut solver = full.solver(&device);
         let first = bits(&full, &mut solver);
         assert_eq!(f64::from(solver.repeat().unwrap()).to_bits(), first[0]);
@@ -129,7 +130,8 @@ fn bounds_checks_change_no_result() {
     checked.gpu.as_mut().unwrap().bounds_checks = true;
     for class in [AdapterClass::Software, AdapterClass::Discrete] {
         let planned = case(PLANNED).with(|options| options.kernels_for = Some(class));
-        let (mut with, mut without) = (planned.solver(&checked), planned.solver(gpu()));
+        let mut with = planned.solver(&checked);
+        let mut without = planned.solver(gpu());
         for case in [PLANNED, 5].map(case) {
             assert_eq!(case.run(&mut with).0, case.run(&mut without).0, "{} for {class}", case.name);
         }

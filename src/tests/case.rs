@@ -39,7 +39,8 @@ pub struct Results(pub Vec<(String, Vec<f64>)>);
 #[track_caller]
 pub fn assert_close(got: &[f64], want: &[f64], tolerance: f64, what: &str) {
     assert_eq!(got.len(), want.len(), "{what}");
-    let (error, size) = (norm(got.iter().zip(want).map(|(a, b)| a - b)), norm(want.iter().copied()));
+    let error = norm(got.iter().zip(want).map(|(a, b)| a - b));
+    let size = norm(want.iter().copied());
     assert!(size.is_finite() && error <= tolerance * size, "{what} is off by {error:e}, of {size:e}");
 }
 
@@ -150,7 +151,8 @@ impl Case {
     /// A solver that runs `plan` in place of its own.
     pub fn solver_playing(&self, plan: Plan) -> Solver {
         let mut solver = self.solver(&Device::cpu());
-        let (variants, gpu) = (&mut solver.variants, super::gpu().gpu.as_ref().unwrap());
+        let variants = &mut solver.variants;
+        let gpu = super::gpu().gpu.as_ref().unwrap();
         variants.store = Store::new(super::gpu());
         variants.current_mut().code = self.step();
         variants.current_mut().executable =

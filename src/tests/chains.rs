@@ -111,7 +111,8 @@ fn inference_keeps_its_activations_on_the_chip() {
         x = b.relu(z);
     }
     let y = b.linear("last", x, 1);
-    let (model, rows) = (b.finish(y).unwrap(), 1000);
+    let model = b.finish(y).unwrap();
+    let rows = 1000;
     let options = Options { kernels_for: Some(AdapterClass::Integrated), ..Options::new(Loss::Mse, rows) };
     let mut predictor = Predictor::with_options(gpu(), &model, &options).unwrap();
     let compiled = predictor.variants.current();

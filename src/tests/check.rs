@@ -119,7 +119,8 @@ fn values_within_rounding_of_a_kink_are_followed_and_counted() {
 /// can round to exactly zero.
 fn cancellation() -> Case {
     let (mut net, x) = Net::new(4, &[1, 12]);
-    let (logits, shift) = (net.linear("fc", x, 72), net.weight(&[8, 1]));
+    let logits = net.linear("fc", x, 72);
+    let shift = net.weight(&[8, 1]);
     let logits = net.op(Op::Reshape(vec![1, 8, 9]), &[logits]);
     let shifted = net.apply("Add", &[logits, shift]);
     let output = net.op(Op::Softmax(2), &[shifted]);
@@ -178,7 +179,8 @@ fn digits_that_f32_loses_fail_with_their_true_error_and_their_place() {
         [700.0, 1e4, 1e7].map(naive_variance).iter().flat_map(|case| devices().map(|device| (case, device)))
     {
         let mut solver = case.solver(&device);
-        let (got, exact) = (case.run(&mut solver), case.exact());
+        let got = case.run(&mut solver);
+        let exact = case.exact();
         let check = check(case, solver);
         let [got, exact] = [&got, &exact].map(|all| all.get(&check.worst_tensor));
         let error = super::case::norm(got.iter().zip(exact).map(|(a, b)| a - b))

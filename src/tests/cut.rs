@@ -14,9 +14,10 @@ const LIMIT: usize = 1024;
 fn tied() -> Case {
     let (mut net, ids) = Net::new(0, &[1, 2, 1]);
     let table = net.weight(&[WORDS, 8]);
-    let (stacked, transposed) =
-        (net.op(Op::Reshape(vec![1, WORDS, 8]), &[table]), net.op(Op::Transpose(vec![1, 0]), &[table]));
-    let (found, bias) = (net.op(Op::Gather(1), &[stacked, ids]), net.weight(&[WORDS]));
+    let stacked = net.op(Op::Reshape(vec![1, WORDS, 8]), &[table]);
+    let transposed = net.op(Op::Transpose(vec![1, 0]), &[table]);
+    let found = net.op(Op::Gather(1), &[stacked, ids]);
+    let bias = net.weight(&[WORDS]);
     let logits = net.op(Op::MatMul, &[found, transposed, bias]);
     let shares = net.op(Op::Softmax(2), &[logits]);
     let output = net.op(Op::MatMul, &[shares, table]);

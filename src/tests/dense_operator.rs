@@ -44,14 +44,15 @@ impl Dense {
         let case = case().with(|options| options.schedule = Some(schedule));
         let mut w = Writer::new();
         let system = case.key().system(&mut w, &case.options, usize::MAX, &Default::default()).unwrap();
-        let (graph, layers) = (&case.graph, &system.b.layers);
+        let graph = &case.graph;
+        let layers = &system.b.layers;
         assert_eq!((layers.len(), system.b.depth, system.sweeps.count), (LAYERS, DEPTH, DEPTH));
         let [vector, image, g, x_star] = [(); 4]
             .map(|()| [(); LAYERS].map(|()| Location::start(w.program.add_slot(Size::per_row(WIDTH)))));
         let forward = system.forward(&mut w);
 
-        let (mut from_loss, mut from_layers) =
-            (Backward::new(graph, &forward, Plain), Backward::new(graph, &forward, Plain));
+        let mut from_loss = Backward::new(graph, &forward, Plain);
+        let mut from_layers = Backward::new(graph, &forward, Plain);
         let seeds = system.seeds(&mut w, &forward);
         from_loss.seed(&mut w, seeds);
         for (&layer, location) in layers.iter().zip(vector) {
@@ -150,7 +151,8 @@ fn a_direct_solve_gives_the_x_star_of_both_schedules() {
 #[test]
 fn terms_are_the_partial_sums_of_the_dense_series() {
     let b = Dense::new(Schedule::Neumann);
-    let (mut term, mut sum) = (b.g.clone(), vec![0.0; ORDER]);
+    let mut term = b.g.clone();
+    let mut sum = vec![0.0; ORDER];
     for terms in 1..=DEPTH {
         sum.iter_mut().zip(&term).for_each(|(sum, value)| *sum += value);
         term = b.apply(&term);

@@ -49,7 +49,8 @@ fn it_is_built_imported_and_planned_for_every_class_in_proportion_to_its_length(
 #[test]
 fn its_gradient_reaches_the_first_layer_and_it_trains() {
     let [x, y] = [[1.0, 2.0], [0.0, 0.0]].map(|row| Array::new([1, 2], row).unwrap());
-    let (options, device) = (Options::new(Loss::Mse, 1), Device::cpu());
+    let options = Options::new(Loss::Mse, 1);
+    let device = Device::cpu();
     assert_in_proportion(|layers| {
         let model = Model::from_onnx(&swaps(layers)).unwrap();
         let (gradients, solving) =

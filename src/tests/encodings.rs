@@ -22,9 +22,10 @@ fn variants() -> impl Iterator<Item = (usize, HashGrid)> {
     let kinds = [GridKind::Hashed, GridKind::Tiled, GridKind::Dense];
     let interpolations = [Interpolation::Linear, Interpolation::Smoothstep, Interpolation::Nearest];
     (0..12).map(move |at| {
-        let (kind, interpolation) = (kinds[at / 4], interpolations[(at + at / 4) % 3]);
-        let (table_size, finest) =
-            (if at % 4 == 0 { 8 } else { 128 }, if kind == GridKind::Dense { 8 } else { 18 });
+        let kind = kinds[at / 4];
+        let interpolation = interpolations[(at + at / 4) % 3];
+        let table_size = if at % 4 == 0 { 8 } else { 128 };
+        let finest = if kind == GridKind::Dense { 8 } else { 18 };
         (1 + at % 4, HashGrid { kind, interpolation, table_size, finest, ..settings(2) })
     })
 }
@@ -79,10 +80,11 @@ pub fn tall_case(rows: usize) -> Case {
 #[test]
 fn a_grid_interpolates_the_entries_that_the_paper_names() {
     for (dims, grid) in variants().chain([(2, settings(2)), (3, settings(2))]) {
-        let (model, size) = (model_of(&[dims], &grid, |_, x| x), grid.table_size as u32);
+        let model = model_of(&[dims], &grid, |_, x| x);
+        let size = grid.table_size as u32;
         let tile = (1_u32..).take_while(|side| side.pow(dims as u32) <= size).last().unwrap();
-        let (table, mut input) =
-            (model.parameter("grid.table").unwrap().values(), case(&model, Loss::Mse, 50).input);
+        let table = model.parameter("grid.table").unwrap().values();
+        let mut input = case(&model, Loss::Mse, 50).input;
         input = Array::from_fn(input.shape(), |at| {
             if at < 2 * dims { (at / dims) as f32 } else { input.values()[at] }
         });
@@ -90,10 +92,14 @@ fn a_grid_interpolates_the_entries_that_the_paper_names() {
         for point in input.values().chunks(dims) {
             let mut first = 0;
             for cells in [2_u32, (2 * grid.finest as u32).isqrt(), grid.finest as u32] {
-                let (mut sums, vertices) = ([0.0; 2], (cells + 1).pow(dims as u32));
+                let mut sums = [0.0; 2];
+                let vertices = (cells + 1).pow(dims as u32);
                 let fits = vertices <= size || grid.kind == GridKind::Dense;
                 for corner in 0..1 << dims {
-                    let (mut weight, mut dense, mut hash, mut tiled) = (1.0, 0, 0, 0);
+                    let mut weight = 1.0;
+                    let mut dense = 0;
+                    let mut hash = 0;
+                    let mut tiled = 0;
                     for (axis, factor) in
                         [1, 2_654_435_761_u32, 805_459_861, 3_674_653_429].into_iter().enumerate().take(dims)
                     {
@@ -195,7 +201,8 @@ fn frequencies_are_the_sines_and_cosines_of_each_octave() {
     let mut b = Builder::new(0);
     let x = b.input("x", &[2]);
     let y = b.frequencies(x, 5);
-    let (model, input) = (b.finish(y).unwrap(), uniform(&mut fastrand::Rng::with_seed(0), &[7, 2], 1.0));
+    let model = b.finish(y).unwrap();
+    let input = uniform(&mut fastrand::Rng::with_seed(0), &[7, 2], 1.0);
     let waves = |&x: &f32| {
         let angles = (0..5).map(move |octave| PI * f64::from(1 << octave) * f64::from(x));
         angles.clone().map(f64::sin).chain(angles.map(f64::cos))
@@ -215,7 +222,8 @@ fn encoded<const N: usize>(
     let mut b = Builder::new(0);
     let x = b.input("x", &[N]);
     let y = encode(&mut b, x);
-    let (model, input) = (b.finish(y).unwrap(), Array::new([rows.len(), N], rows.as_flattened()).unwrap());
+    let model = b.finish(y).unwrap();
+    let input = Array::new([rows.len(), N], rows.as_flattened()).unwrap();
     let [on_cpu, on_gpu] = devices().map(|device| predict(&device, &model, &input));
     assert_close(&on_gpu, &on_cpu, 1e-5, "the encoding");
     on_cpu
@@ -226,7 +234,8 @@ fn triangle_waves_and_blobs_have_the_values_of_their_definitions() {
     let waves = encoded(&[[0.0, 0.25]], |b, x| b.triangle_waves(x, 3));
     assert_eq!(waves, [1.0, 0.0, -1.0, 0.5, -1.0, 1.0]);
     // A quartic bump has 53/512 of its mass beyond half its radius.
-    let (blobs, tail) = (encoded(&[[0.375, 0.0]], |b, x| b.one_blob(x, 4)), 53.0 / 512.0);
+    let blobs = encoded(&[[0.375, 0.0]], |b, x| b.one_blob(x, 4));
+    let tail = 53.0 / 512.0;
     assert_close(&blobs, &[tail, 1.0 - 2.0 * tail, tail, 0.0, 0.5, 0.0, 0.0, 0.5], 1e-6, "the blobs");
 }
 
@@ -242,8 +251,8 @@ fn spherical_harmonics_are_orthonormal_and_start_as_the_tables_do() {
 
     // Equal steps of height have equal areas.
     let point = |at: usize| {
-        let (z, angle) =
-            (((at / 16) as f32 + 0.5) / 200.0 - 1.0, (at % 16) as f32 * std::f32::consts::PI / 8.0);
+        let z = ((at / 16) as f32 + 0.5) / 200.0 - 1.0;
+        let angle = (at % 16) as f32 * std::f32::consts::PI / 8.0;
         [(1.0 - z * z).sqrt() * angle.cos(), (1.0 - z * z).sqrt() * angle.sin(), z]
     };
     let all = encoded(&Vec::from_iter((0..6400).map(point)), |b, x| b.spherical_harmonics(x, 8));
@@ -257,8 +266,8 @@ fn spherical_harmonics_are_orthonormal_and_start_as_the_tables_do() {
 fn a_model_with_both_encodings_is_the_same_after_saving() {
     let both = |b: &mut Builder, x| b.frequencies(x, 2);
     let model = model(&[3], 2, both);
-    let (loaded, input) =
-        (Model::from_onnx(&model.to_onnx().unwrap()).unwrap(), case(&model, Loss::Mse, 9).input);
+    let loaded = Model::from_onnx(&model.to_onnx().unwrap()).unwrap();
+    let input = case(&model, Loss::Mse, 9).input;
     assert_eq!(predict(&Device::cpu(), &loaded, &input), predict(&Device::cpu(), &model, &input));
 }
 

@@ -60,8 +60,8 @@ fn render(function: &str, weights: &wgpu::Buffer) -> impl Iterator<Item = f32> +
         usage: wgpu::TextureUsages::RENDER_ATTACHMENT | wgpu::TextureUsages::COPY_SRC,
         view_formats: &[],
     });
-    let (view, pixels) =
-        (texture.create_view(&Default::default()), app().buffer(&[0.0_f32; (4 * SIDE * SIDE) as usize]));
+    let view = texture.create_view(&Default::default());
+    let pixels = app().buffer(&[0.0_f32; (4 * SIDE * SIDE) as usize]);
     let draw = |encoder: &mut wgpu::CommandEncoder| {
         let target = wgpu::RenderPassColorAttachment {
             view: &view,
@@ -96,7 +96,8 @@ fn a_fragment_shader_draws_what_predict_gives_while_training_goes_on() {
         ([at / 2 % side, at / 2 / side][at % 2] as f32 + 0.5) / SIDE as f32
     });
     let wgsl = field().to_wgsl("net_", 1, 3).unwrap();
-    let (training, (x, y)) = (Training::new(Optimizer::Adam, 0.1), batch(0, 64));
+    let training = Training::new(Optimizer::Adam, 0.1);
+    let (x, y) = batch(0, 64);
     let mut trainer = Trainer::new(&app().lent, &field(), &Options::new(Loss::Mse, 64), &training).unwrap();
     let copy = app().buffer(&wgsl.weights);
     assert_same(render(&wgsl.source, &copy), &trainer.predict(&centres).unwrap());
@@ -130,7 +131,8 @@ fn two_models_with_arrays_folds_and_constants_share_a_compute_shader() {
     let y = b.linear("fc", h, 1);
     let second = b.finish(y).unwrap();
 
-    let (a, b) = (first.to_wgsl("a_", 0, 0).unwrap(), second.to_wgsl("b", 0, 1).unwrap());
+    let a = first.to_wgsl("a_", 0, 0).unwrap();
+    let b = second.to_wgsl("b", 0, 1).unwrap();
     let x = uniform(&mut fastrand::Rng::with_seed(0), &[9, 5], 1.0);
     let source = format!(
         "{}{}
@@ -154,7 +156,8 @@ fn two_models_with_arrays_folds_and_constants_share_a_compute_shader() {
 
 #[test]
 fn exported_normals_are_the_predictors_also_with_the_weights_in_f16() {
-    let (mut model, x) = (field(), batch(0, 9).0);
+    let mut model = field();
+    let x = batch(0, 9).0;
     let table =
         uniform(&mut fastrand::Rng::with_seed(1), model.parameter("grid.table").unwrap().shape(), 1.0);
     model.set_parameter("grid.table", table).unwrap();

@@ -41,7 +41,9 @@ fn assert_lost(error: Option<Error>) {
 
 #[test]
 fn every_call_on_a_lost_device_says_so_and_a_checkpoint_stays_whole() {
-    let (model, x, app) = (model(0, 3), rows(3), App::new(Default::default()));
+    let model = model(0, 3);
+    let x = rows(3);
+    let app = App::new(Default::default());
     let checkpoint = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     for device in [Device::gpu().unwrap(), app.lent.clone()] {
         let (Ok(mut solver), Ok(mut trainer), Ok(mut predictor)) = compile(&device, &model) else { panic!() };
@@ -98,7 +100,8 @@ fn a_reading_from_a_lost_device_fails_and_does_not_wait_for_ever() {
 #[test]
 fn a_matrix_beyond_one_binding_trains_in_parts() {
     let app = App::new(wgpu::Limits { max_storage_buffer_binding_size: 1 << 16, ..Default::default() });
-    let (model, x) = (model(0, 200), rows(200));
+    let model = model(0, 200);
+    let x = rows(200);
     let [got, want] = [&app.lent, &Device::cpu()].map(|device| {
         let (Ok(mut solver), Ok(mut trainer), Ok(_)) = compile(device, &model) else {
             panic!("{:?}", errors(device, &model))
@@ -135,7 +138,8 @@ fn a_batch_beyond_the_hosts_memory_is_a_typed_error() {
 #[test]
 fn threads_that_share_a_device_get_the_bits_that_each_gets_alone() {
     let run = |device: &Device, seed: u64| {
-        let (model, x) = (model(seed, 3), rows(3));
+        let model = model(seed, 3);
+        let x = rows(3);
         let (Ok(mut solver), Ok(mut trainer), Ok(mut predictor)) = compile(device, &model) else { panic!() };
         let round = |count: usize| {
             let x = x.select_rows(&Vec::from_iter(0..=count % ROWS)).unwrap();

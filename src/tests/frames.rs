@@ -60,7 +60,8 @@ fn a_batch_in_pieces_steps_as_a_whole_one_whatever_the_count_of_valid_rows() {
             for (seed, (rows, count)) in
                 (0..).zip([(ROWS, None), (ROWS, Some(170)), (ROWS, Some(0)), (5, None), (ROWS, Some(3))])
             {
-                let (data, mut recorder) = (batch(seed, rows), trainer.record(encoder)?);
+                let data = batch(seed, rows);
+                let mut recorder = trainer.record(encoder)?;
                 give(&mut recorder, &data)?;
                 if let Some(count) = count {
                     recorder.valid_rows(app().buffer(&[count as u32]).slice(..))?;
@@ -80,7 +81,9 @@ fn a_batch_in_pieces_steps_as_a_whole_one_whatever_the_count_of_valid_rows() {
 
 #[test]
 fn a_solver_in_pieces_takes_the_apps_losses_on_outputs_and_normals() {
-    let (model, (x, seed), rate) = (field(), batch(0, ROWS), batch(1, ROWS).0);
+    let model = field();
+    let (x, seed) = batch(0, ROWS);
+    let rate = batch(1, ROWS).0;
     let own = |options| Options { input_gradient: true, normal_loss: Some(NormalLoss::Gradient), ..options };
     let mut solver =
         Solver::new(&app().lent, &model, &own(cramped(Loss::OutputGradient, AdapterClass::Software)))
@@ -118,10 +121,8 @@ fn a_solver_in_pieces_takes_the_apps_losses_on_outputs_and_normals() {
     assert_same(&app().read(&normals), predictor.normals(&x).unwrap().values());
     // The gradient is the seed's, plus the Hessian's product for the first output alone.
     let options = Options { input_gradient: true, ..Options::new(Loss::OutputGradient, ROWS) };
-    let (mut plain, probe) = (
-        Solver::new(&Device::cpu(), &model, &options).unwrap(),
-        Array::from_fn([ROWS, 3], |at| f32::from(at % 3 == 0)),
-    );
+    let mut plain = Solver::new(&Device::cpu(), &model, &options).unwrap();
+    let probe = Array::from_fn([ROWS, 3], |at| f32::from(at % 3 == 0));
     assert_same(&app().read(&normals), plain.gradients(&x, &probe).unwrap().get("x").unwrap().values());
     let parts = [
         plain.gradients(&x, &seed),
@@ -148,7 +149,9 @@ fn a_full_frame_is_recorded_under_the_default_limits() {
     let h =
         b.hash_grid("grid", x, &crate::HashGrid { levels: 20, table_size: 256, ..crate::HashGrid::new(64) });
     let y = b.linear("fc", h, 3);
-    let (model, data, options) = (b.finish(y).unwrap(), batch(0, FULL), Options::new(Loss::Mse, FULL));
+    let model = b.finish(y).unwrap();
+    let data = batch(0, FULL);
+    let options = Options::new(Loss::Mse, FULL);
     let [mut trainer, mut want] =
         [&app().lent, &Device::cpu()].map(|device| Trainer::new(device, &model, &options, &sgd()).unwrap());
     assert!(trainer.statistics().rows_at_once < FULL);
@@ -161,13 +164,14 @@ fn a_full_frame_is_recorded_under_the_default_limits() {
 
 #[test]
 fn gradients_added_up_over_frames_step_as_one_batch_of_all_their_rows() {
-    let (model, (x, y)) = (field(), batch(0, ROWS + 30));
+    let model = field();
+    let (x, y) = batch(0, ROWS + 30);
     let part = |rows: std::ops::Range<usize>| {
         [&x, &y].map(|all| all.select_rows(&Vec::from_iter(rows.clone())).unwrap()).into()
     };
     for loss in [Loss::Mse, Loss::OutputGradient] {
-        let (training, options) =
-            (Training { accumulate: true, ..sgd() }, cramped(loss, AdapterClass::Software));
+        let training = Training { accumulate: true, ..sgd() };
+        let options = cramped(loss, AdapterClass::Software);
         let mut trainer = Trainer::new(&app().lent, &model, &options, &training).unwrap();
         let mut want = Trainer::new(&Device::cpu(), &model, &Options::new(loss, x.rows()), &sgd()).unwrap();
         for turn in 0..2 {
@@ -197,8 +201,9 @@ fn each_batch_that_is_added_up_has_its_own_masks_and_a_mean_is_not_added_to_a_su
     let x = b.input("x", &[2]);
     let h = b.linear("fc", x, 3);
     let y = b.dropout(h, 0.5);
-    let (model, data, training) =
-        (b.finish(y).unwrap(), batch(0, 20), Training { accumulate: true, ..sgd() });
+    let model = b.finish(y).unwrap();
+    let data = batch(0, 20);
+    let training = Training { accumulate: true, ..sgd() };
     let options = Options { mode: Mode::Train, ..Options::new(Loss::Mse, 20) };
     let mut trainer = Trainer::new(&app().lent, &model, &options, &training).unwrap();
     let mut loss = || {
@@ -219,7 +224,9 @@ fn each_batch_that_is_added_up_has_its_own_masks_and_a_mean_is_not_added_to_a_su
 
 #[test]
 fn a_rows_weight_counts_as_so_many_copies_of_it() {
-    let (model, data, options) = (field(), batch(0, 4), Options::new(Loss::RelativeL2, 4));
+    let model = field();
+    let data = batch(0, 4);
+    let options = Options::new(Loss::RelativeL2, 4);
     let [x, y] = [&data.0, &data.1].map(|all| all.select_rows(&[0, 0, 0, 2]).unwrap());
     let want = Solver::new(&Device::cpu(), &model, &options).unwrap().gradients(&x, &y).unwrap();
     let mut solver = Solver::new(&app().lent, &model, &Options { row_weights: true, ..options }).unwrap();
@@ -243,11 +250,12 @@ fn flat(model: &Model) -> Vec<f32> {
 #[test]
 fn written_weights_and_a_reset_optimizer_go_on_as_a_new_trainer_does() {
     let options = Options { parameters: vec!["fc*".to_owned()], ..Options::new(Loss::Mse, ROWS) };
-    let (adam, data) =
-        (Training { average: Some(0.9), ..Training::new(Optimizer::Adam, 0.1) }, batch(0, ROWS));
+    let adam = Training { average: Some(0.9), ..Training::new(Optimizer::Adam, 0.1) };
+    let data = batch(0, ROWS);
     let [mut recorded, mut on_host, mut new] =
         [0; 3].map(|_| Trainer::new(&app().lent, &field(), &options, &adam).unwrap());
-    let (first, spoilt) = (app().buffer(&flat(&field())), app().buffer(&vec![9.0_f32; flat(&field()).len()]));
+    let first = app().buffer(&flat(&field()));
+    let spoilt = app().buffer(&vec![9.0_f32; flat(&field()).len()]);
     let record = |encoder: &mut wgpu::CommandEncoder| {
         let mut r = recorded.record(encoder)?;
         assert!(
@@ -273,8 +281,8 @@ fn written_weights_and_a_reset_optimizer_go_on_as_a_new_trainer_does() {
     }
 
     // The live weights are bound whole, though the table is frozen.
-    let (mut live, mut averaged) =
-        (recorded.predictor(7).unwrap(), recorded.averaged_predictor(500).unwrap());
+    let mut live = recorded.predictor(7).unwrap();
+    let mut averaged = recorded.averaged_predictor(500).unwrap();
     recorded.step(&data.0, &data.1).unwrap();
     let snapshots = [&mut live, &mut averaged].map(|predictor| {
         app().read(
@@ -295,9 +303,10 @@ fn written_weights_and_a_reset_optimizer_go_on_as_a_new_trainer_does() {
 
 #[test]
 fn the_check_follows_weights_that_an_app_has_written() {
-    let (mut solver, (x, y)) =
-        (Solver::new(&app().lent, &field(), &Options::new(Loss::Mse, 9)).unwrap(), batch(0, 9));
-    let (before, bias) = (solver.gradients(&x, &y).unwrap().loss(), app().buffer(&[5.0_f32; 3]));
+    let mut solver = Solver::new(&app().lent, &field(), &Options::new(Loss::Mse, 9)).unwrap();
+    let (x, y) = batch(0, 9);
+    let before = solver.gradients(&x, &y).unwrap().loss();
+    let bias = app().buffer(&[5.0_f32; 3]);
     app()
         .frame(|encoder| solver.record(encoder)?.write(Part::Parameter("fc2.bias"), bias.slice(..)).map(drop))
         .unwrap();
@@ -311,7 +320,8 @@ fn recorded_steps_move_batch_norms_statistics_as_plain_ones_do() {
     let x = b.input("x", &[2]);
     let h = b.linear("fc", x, 3);
     let y = b.batch_norm("norm", h);
-    let (model, data) = (b.finish(y).unwrap(), batch(0, 20));
+    let model = b.finish(y).unwrap();
+    let data = batch(0, 20);
     let options = Options { mode: Mode::Train, ..Options::new(Loss::Mse, 20) };
     let [mut recorded, mut plain] =
         [0; 2].map(|_| Trainer::new(&app().lent, &model, &options, &sgd()).unwrap());

@@ -104,7 +104,8 @@ fn each_rows_facts_hold_for_its_values() {
     let steepest = |f: &dyn Fn(f64) -> f64| points().map(|x| slope(f, x)).fold(0.0, f64::max);
     let is_tight = |found: f64, bound: f64| (0.99..=1.0 + 1e-9).contains(&(found / bound));
     for function in FUNCTIONS.iter().filter(|function| function.arity() == 1) {
-        let (name, settings) = (function.name, function.default_settings());
+        let name = function.name;
+        let settings = function.default_settings();
         let evaluate = function.evaluator(settings);
         let f = |x: f64| evaluate([x, 0.0, 0.0]);
         if let Gain::Slope(bound) = function.gain {

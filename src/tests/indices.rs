@@ -49,7 +49,8 @@ fn the_padding_row_that_pytorch_notes_is_read_and_gets_no_gradient() {
 
 /// What each way to run a model says of `x`.
 fn refusals(device: &Device, model: &Model, x: &Array) -> Vec<Error> {
-    let (options, y) = (Options::new(Loss::Mse, 2), counting(&[&[2], model.output_shape()].concat()));
+    let options = Options::new(Loss::Mse, 2);
+    let y = counting(&[&[2], model.output_shape()].concat());
     let mut trainer = Trainer::new(device, model, &options, &Training::new(Optimizer::Sgd, 0.1)).unwrap();
     vec![
         Solver::new(device, model, &options).unwrap().gradients(x, &y).unwrap_err(),
@@ -101,13 +102,15 @@ fn an_integer_that_outgrows_its_type_is_an_error_whatever_computes_it() {
 
 #[test]
 fn a_trainer_refuses_a_bad_token_before_it_steps() {
-    let (model, options) = (lookup(Type::I64, "y = Gather table x"), Options::new(Loss::Mse, 2));
+    let model = lookup(Type::I64, "y = Gather table x");
+    let options = Options::new(Loss::Mse, 2);
     let mut trainer =
         Trainer::new(&Device::cpu(), &model, &options, &Training::new(Optimizer::Sgd, 0.1)).unwrap();
     for (bad, cause) in
         [(-6.0, "holds -6 at index [0, 1]"), (0.5, "takes whole numbers"), (16_777_216.0, "to 16777215")]
     {
-        let (x, y) = (ids([0.0, bad, 0.0, 0.0, 0.0, 0.0]), counting(&[2, 3, 1]));
+        let x = ids([0.0, bad, 0.0, 0.0, 0.0, 0.0]);
+        let y = counting(&[2, 3, 1]);
         for error in [trainer.step(&x, &y).unwrap_err(), trainer.load_data(&x, &y).unwrap_err()] {
             assert!(error.to_string().contains(cause), "{error}");
         }

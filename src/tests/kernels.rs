@@ -50,7 +50,9 @@ impl Sample {
         let b = if transposed { b } else { b.transposed(&[0, 1, 3, 2]) };
         let product = w.fold(Over::sum(&[3]), &[&a, &b], |v| v[0] * v[1]);
         let element = |at: usize| {
-            let (row, column, start) = (at / n, at % n, at / (m * n) * n * k);
+            let row = at / n;
+            let column = at % n;
+            let start = at / (m * n) * n * k;
             let place = |step: usize| start + if transposed { column * k + step } else { step * n + column };
             (0..k).map(|step| left.values()[row * k + step] * right.values()[place(step)]).sum()
         };
@@ -110,7 +112,8 @@ pub fn for_each_tile(target: Target, mut visit: impl FnMut(&Sample, Plan)) {
         let sample = Sample::product(sizes, transposed);
         for (number, method) in product_candidates(&target, sizes, true).into_iter().enumerate() {
             let plan = Plan::new(&sample.program, Target { candidate: Some(number), ..target });
-            let ([lanes_m, lanes_n], [tile_m, tile_n]) = (method.lanes, method.tile);
+            let [lanes_m, lanes_n] = method.lanes;
+            let [tile_m, tile_n] = method.tile;
             let labels = Vec::from_iter(plan.phases[0].iter().map(|dispatch| &dispatch.label[..])).join("\n");
             assert!(labels.contains(&format!(" {lanes_m}×{lanes_n} tiles of {tile_m}×{tile_n}")), "{labels}");
             assert!(sizes[3] <= 4096 || labels.contains("chunks"), "{labels}");

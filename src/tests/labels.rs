@@ -73,7 +73,8 @@ fn labels_that_mean_nothing_are_refused() {
 #[test]
 fn accuracy_leaves_ignored_labels_out() {
     let model = Sketch::new(&[0, 2, 3]).floats("w", &[1], &[1.0]).nodes("y = Mul x w").load().unwrap();
-    let (options, training) = (Options::new(Loss::CrossEntropy, 2), Training::new(Optimizer::Sgd, 0.1));
+    let options = Options::new(Loss::CrossEntropy, 2);
+    let training = Training::new(Optimizer::Sgd, 0.1);
     let case = logits(Array::new([3, 2], [2.0, -100.0, -100.0, 2.0, 2.0, 1.0]).unwrap());
     let evaluation = Trainer::new(&Device::cpu(), &model, &options, &training)
         .unwrap()

@@ -103,9 +103,11 @@ fn probabilities_with_no_logits_for_the_loss_are_refused() {
 
 #[test]
 fn a_trainer_scores_the_logits_and_predicts_the_probabilities() {
-    let (x, labels) = (waves(&[4, 3]), Array::new([4, 1], [0.0, 1.0, 1.0, 0.0]).unwrap());
+    let x = waves(&[4, 3]);
+    let labels = Array::new([4, 1], [0.0, 1.0, 1.0, 0.0]).unwrap();
     let [plain, squashed] = ["y = Identity z", "y = Sigmoid z"].map(|nodes| ending_in(nodes, "3", 1));
-    let (options, sgd) = (Options::new(Loss::Bce, 4), Training::new(Optimizer::Sgd, 0.5));
+    let options = Options::new(Loss::Bce, 4);
+    let sgd = Training::new(Optimizer::Sgd, 0.5);
     for device in devices() {
         let [want, got] = [&plain, &squashed].map(|model| {
             let mut trainer = Trainer::new(&device, model, &options, &sgd).unwrap();
@@ -132,7 +134,8 @@ fn the_model_tells_the_axis_of_the_classes_at_every_length() {
     for length in [3, 4, 5] {
         let x = waves(&[2, length, 3]);
         let labels = Array::from_fn([2, length], |at| (at * 7 % 4) as f32);
-        let (rows, list) = (x.reshape([2 * length, 3]).unwrap(), labels.reshape([2 * length]).unwrap());
+        let rows = x.reshape([2 * length, 3]).unwrap();
+        let list = labels.reshape([2 * length]).unwrap();
         let want = solve(&ending_in("y = Identity z", "3", 4), &options, &rows, &list).unwrap();
         for nodes in [
             "y = Identity z",
@@ -152,7 +155,8 @@ fn an_axis_that_the_model_does_not_tell_must_be_named() {
     let along = |axis| Options { class_axis: Some(axis), ..by_default.clone() };
     let labels = Array::from_fn([2, 4], |at| (at % 3) as f32);
 
-    let (square, x) = (ending_in("y = Reshape z [0,4,4]", "3", 16), waves(&[2, 3]));
+    let square = ending_in("y = Reshape z [0,4,4]", "3", 16);
+    let x = waves(&[2, 3]);
     assert_refused(solve(&square, &by_default, &x, &labels), "set the class axis");
     assert_refused(solve(&square, &along(3), &x, &labels), "the class axis 3 is none");
     let turned = ending_in("r = Reshape z [0,4,4]; y = Transpose r perm=0,2,1", "3", 16);
@@ -160,7 +164,8 @@ fn an_axis_that_the_model_does_not_tell_must_be_named() {
     assert_same(&solve(&square, &along(-1), &x, &labels).unwrap(), &want, "the last axis");
 
     // Places are the classes here. At a length of 4 the same target would mean the features.
-    let (pointer, x) = (ending_in("y = Identity z", "length,3", 4), waves(&[2, 5, 3]));
+    let pointer = ending_in("y = Identity z", "length,3", 4);
+    let x = waves(&[2, 5, 3]);
     assert_refused(solve(&pointer, &by_default, &x, &labels), "set the class axis");
     let want = solve(&pointer, &along(1), &x, &labels).unwrap();
     let fixed = ending_in("y = Identity z", "5,3", 4);
@@ -171,8 +176,10 @@ fn an_axis_that_the_model_does_not_tell_must_be_named() {
 fn a_model_that_takes_whole_batches_is_evaluated_on_every_row_once() {
     // The last term mixes the rows, and changes nothing.
     let mixing = ending_in("m = ReduceMean z [0]; d = Sub m m; y = Add z d", "3", 4);
-    let (x, labels) = (waves(&[7, 3]), Array::new([7], [0.0, 1.0, -100.0, 3.0, 2.0, 2.0, 1.0]).unwrap());
-    let (options, sgd) = (Options::new(Loss::CrossEntropy, 4), Training::new(Optimizer::Sgd, 0.5));
+    let x = waves(&[7, 3]);
+    let labels = Array::new([7], [0.0, 1.0, -100.0, 3.0, 2.0, 2.0, 1.0]).unwrap();
+    let options = Options::new(Loss::CrossEntropy, 4);
+    let sgd = Training::new(Optimizer::Sgd, 0.5);
     let [got, want] = [mixing, ending_in("y = Identity z", "3", 4)].map(|model| {
         Trainer::new(&Device::cpu(), &model, &options, &sgd).unwrap().evaluate(&x, &labels).unwrap()
     });

@@ -42,7 +42,8 @@ const PRODUCTS: &[Row] = &[
         n.op(Op::MatMul, &[x, weight])
     }),
     ("a weight on the left", 3, &[1, 67, 4], |n, x| {
-        let (weight, bias) = (n.weight(&[77, 67]), n.weight(&[77, 1]));
+        let weight = n.weight(&[77, 67]);
+        let bias = n.weight(&[77, 1]);
         n.op(Op::MatMul, &[weight, x, bias])
     }),
     ("a product of two activations", 3, &[1, 3, 7, 12], |n, x| {
@@ -55,8 +56,10 @@ const PRODUCTS: &[Row] = &[
         n.op(Op::MatMul, &[x, weight])
     }),
     ("a product of reversed and padded operands", 5, &[1, 9], |n, x| {
-        let (reversed, weight) = (n.slice(x, 1, 8, -2, 4), n.weight(&[13, 8]));
-        let (joined, weight) = (n.op(Op::Concat(1), &[reversed, x]), n.slice(weight, 1, 7, -1, 8));
+        let reversed = n.slice(x, 1, 8, -2, 4);
+        let weight = n.weight(&[13, 8]);
+        let joined = n.op(Op::Concat(1), &[reversed, x]);
+        let weight = n.slice(weight, 1, 7, -1, 8);
         let product = n.op(Op::MatMul, &[joined, weight]);
         n.slice(product, 1, 2, 1, 5)
     }),
@@ -83,7 +86,8 @@ const MOVEMENTS: &[Row] = &[
     ("a slice of one element", 1, &[1, 3], |n, x| n.slice(x, 1, 2, -5, 1)),
     ("an expansion", 3, &[1, 1, 67], |n, x| both(n, x, Op::Expand(vec![2, 1, 3, 67]))),
     ("a ragged concatenation", 3, &[1, 3, 67], |n, x| {
-        let (weight, fixed) = (n.weight(&[1, 3, 1]), uniform(&mut n.random, &[1, 3, 3], 1.0));
+        let weight = n.weight(&[1, 3, 1]);
+        let fixed = uniform(&mut n.random, &[1, 3, 3], 1.0);
         let fixed = n.op(Op::Constant(fixed), &[]);
         n.op(Op::Concat(2), &[x, weight, fixed, x])
     }),

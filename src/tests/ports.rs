@@ -89,14 +89,16 @@ fn a_step_on_one_output_leaves_the_other_heads_weights_alone() {
         let model = trainer.model().unwrap();
         ["w", "v"].map(|name| model.parameter(name).unwrap().clone())
     };
-    let (first, second) = (step("z"), step("y"));
+    let first = step("z");
+    let second = step("y");
     assert!(first[0] == counting(&[2, 1]) && first[1] != counting(&[2, 1]));
     assert!(second[0] != first[0] && second[1] == first[1]);
 }
 
 #[test]
 fn a_new_length_uses_the_weights_on_the_device() {
-    let (options, new) = (Options::new(Loss::Mse, 3), Array::new([2, 1], [0.1, 0.9]).unwrap());
+    let options = Options::new(Loss::Mse, 3);
+    let new = Array::new([2, 1], [0.1, 0.9]).unwrap();
     let mut solver = Solver::new(gpu(), &summing(), &options).unwrap();
     solver.set_parameter("w", new.clone()).unwrap();
     let weights = |solver: &Solver| {
@@ -105,10 +107,12 @@ fn a_new_length_uses_the_weights_on_the_device() {
         let (_, location) = system.weights.parameter(&system.graph, "w").unwrap();
         variant.executable.player().unwrap().buffers[location.slot].clone()
     };
-    let (buffer, mut model) = (weights(&solver), summing());
+    let buffer = weights(&solver);
+    let mut model = summing();
     model.set_parameter("w", new).unwrap();
     for len in [5, 2, 5] {
-        let (x, y) = (wave(&[3, len, 2]), wave(&[3, 1]));
+        let x = wave(&[3, len, 2]);
+        let y = wave(&[3, 1]);
         let want = Solver::for_batch(&Device::cpu(), &model, &options, &(&x).into(), &(&y).into())
             .unwrap()
             .gradients(&x, &y)
@@ -125,11 +129,13 @@ fn a_new_length_uses_the_weights_on_the_device() {
 
 #[test]
 fn training_goes_on_across_lengths_and_keeps_only_some_programs() {
-    let (options, training) = (Options::new(Loss::Mse, 3), Training::new(Optimizer::Adam, 0.05));
+    let options = Options::new(Loss::Mse, 3);
+    let training = Training::new(Optimizer::Adam, 0.05);
     let [mut padded, mut exact] =
         [(); 2].map(|()| Trainer::new(&Device::cpu(), &summing(), &options, &training).unwrap());
     for len in (1..14).chain([2, 13]) {
-        let (x, y) = (wave(&[3, len, 2]), wave(&[3, 1]));
+        let x = wave(&[3, len, 2]);
+        let y = wave(&[3, 1]);
         exact.step(&x, &y).unwrap();
         // Zeros add nothing to the sum.
         let value = |at: usize| if at % 32 < 2 * len { x.values()[at / 32 * 2 * len + at % 32] } else { 0.0 };
@@ -145,9 +151,11 @@ fn training_goes_on_across_lengths_and_keeps_only_some_programs() {
 #[test]
 fn a_model_that_suits_no_trial_gets_its_lengths_from_data_or_by_name() {
     let sketch = Sketch::new(&[0]).input("x", Type::F32, "n,length").weight("w", &[7, 1]);
-    let (mut model, options) = (sketch.nodes("y = MatMul x w").load().unwrap(), Options::new(Loss::Mse, 1));
+    let mut model = sketch.nodes("y = MatMul x w").load().unwrap();
+    let options = Options::new(Loss::Mse, 1);
     assert!(Solver::new(&Device::cpu(), &model, &options).unwrap_err().to_string().contains("--dim"));
-    let (x, y) = (counting(&[1, 7]), Array::from_fn([1, 1], |_| 139.0));
+    let x = counting(&[1, 7]);
+    let y = Array::from_fn([1, 1], |_| 139.0);
     let mut solver = Solver::for_batch(&Device::cpu(), &model, &options, &(&x).into(), &(&y).into()).unwrap();
     assert_eq!(solver.gradients(&x, &y).unwrap().loss(), 1.0);
     model.set_lengths([("length", 7)]).unwrap();
@@ -162,11 +170,12 @@ fn a_recorder_takes_each_input_and_gives_each_output_by_name() {
     use crate::{Part, Reading};
     let own = gpu().gpu.as_ref().unwrap();
     let [x, shift] = [&[3, 2][..], &[1]].map(counting).map(|array| {
-        let (contents, usage) = (bytemuck::cast_slice(array.values()), wgpu::BufferUsages::COPY_SRC);
+        let contents = bytemuck::cast_slice(array.values());
+        let usage = wgpu::BufferUsages::COPY_SRC;
         own.device.create_buffer_init(&BufferInitDescriptor { label: None, contents, usage })
     });
-    let (mut predictor, mut readings) =
-        (Predictor::new(gpu(), &two_heads(), 3).unwrap(), [Reading::new(), Reading::new()]);
+    let mut predictor = Predictor::new(gpu(), &two_heads(), 3).unwrap();
+    let mut readings = [Reading::new(), Reading::new()];
     let mut encoder = own.device.create_command_encoder(&Default::default());
     let mut recorder = predictor.record(&mut encoder).unwrap();
     let early = recorder.input(x.slice(..), 3).unwrap().forward().unwrap_err().to_string();

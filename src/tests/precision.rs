@@ -56,8 +56,8 @@ fn steep_batch() -> [Array; 2] {
 
 #[test]
 fn a_solver_lowers_the_scale_until_nothing_overflows() {
-    let (options, [x, y]) =
-        (Options { precision: Precision::Mixed, ..Options::new(Loss::Mse, 6) }, steep_batch());
+    let options = Options { precision: Precision::Mixed, ..Options::new(Loss::Mse, 6) };
+    let [x, y] = steep_batch();
     let mut solver = crate::Solver::new(gpu(), &steep(), &options).unwrap();
     let batch = solver.variants.batch(&(&x).into(), &(&y).into()).unwrap();
     pollster::block_on(solver.solve(&batch)).unwrap();
@@ -67,10 +67,12 @@ fn a_solver_lowers_the_scale_until_nothing_overflows() {
 
 #[test]
 fn a_trainer_skips_the_steps_that_overflow_and_resumes_with_its_scale() {
-    let (options, [x, y]) =
-        (Options { precision: Precision::Mixed, ..Options::new(Loss::Mse, 6) }, steep_batch());
+    let options = Options { precision: Precision::Mixed, ..Options::new(Loss::Mse, 6) };
+    let [x, y] = steep_batch();
     let new = || Trainer::new(gpu(), &steep(), &options, &Training::new(Optimizer::Adam, 1e-6)).unwrap();
-    let (mut trainer, mut resumed, folder) = (new(), new(), tempfile::tempdir().unwrap());
+    let mut trainer = new();
+    let mut resumed = new();
+    let folder = tempfile::tempdir().unwrap();
     (0..10).for_each(|_| trainer.step(&x, &y).unwrap());
     let skipped = trainer.progress().unwrap().skipped_steps;
     assert!((1..8).contains(&skipped), "{skipped}");
@@ -87,10 +89,8 @@ fn a_trainer_skips_the_steps_that_overflow_and_resumes_with_its_scale() {
 fn an_index_that_a_product_computes_stays_exact() {
     let (mut net, x) = Net::new(0, &[1, 2]);
     let whole = net.apply("Floor", &[x]);
-    let (identity, table) = (
-        net.op(Op::Constant(Array::new([2, 2], [1.0, 0.0, 0.0, 1.0]).unwrap()), &[]),
-        net.weight(&[1, 5000]),
-    );
+    let identity = net.op(Op::Constant(Array::new([2, 2], [1.0, 0.0, 0.0, 1.0]).unwrap()), &[]);
+    let table = net.weight(&[1, 5000]);
     let index = net.op(Op::MatMul, &[whole, identity]);
     let picked = net.op(Op::Gather(1), &[table, index]);
     let mut case =

@@ -15,15 +15,16 @@ const GRAPHS: u64 = 200;
 fn indices(net: &mut Net, len: usize) -> NodeId {
     let feature = net.random.usize(..8);
     let feature = net.slice(net.graph.inputs[0].node, 2, feature, 1, 1);
-    let (size, len_as_factor) =
-        (net.apply("Abs", &[feature]), net.op(Op::Constant(Array::from_fn([], |_| len as f32 - 0.01)), &[]));
+    let size = net.apply("Abs", &[feature]);
+    let len_as_factor = net.op(Op::Constant(Array::from_fn([], |_| len as f32 - 0.01)), &[]);
     let scaled = net.apply("Mul", &[size, len_as_factor]);
     net.apply("Floor", &[scaled])
 }
 
 /// Adds an operation on `x`, and perhaps on one of the `earlier` values.
 fn grow(net: &mut Net, x: NodeId, earlier: &[NodeId]) -> NodeId {
-    let (width, name) = (net.width(x), format!("fc{}", net.graph.nodes.len()));
+    let width = net.width(x);
+    let name = format!("fc{}", net.graph.nodes.len());
     let alike: Vec<NodeId> = earlier.iter().copied().filter(|&other| net.width(other) == width).collect();
     let other = net.random.choice(alike).unwrap();
     match net.random.u8(..22) {
@@ -41,8 +42,8 @@ fn grow(net: &mut Net, x: NodeId, earlier: &[NodeId]) -> NodeId {
             let shape = [width, width];
             let known = net.graph.nodes.iter().position(|node| !node.batched && node.shape == shape);
             let weight = known.unwrap_or_else(|| net.weight(&shape));
-            let (once, transposed) =
-                (net.op(Op::MatMul, &[x, weight]), net.op(Op::Transpose(vec![1, 0]), &[weight]));
+            let once = net.op(Op::MatMul, &[x, weight]);
+            let transposed = net.op(Op::Transpose(vec![1, 0]), &[weight]);
             let once = net.apply("Sigmoid", &[once]);
             net.op(Op::MatMul, &[once, transposed])
         }
@@ -67,7 +68,8 @@ fn grow(net: &mut Net, x: NodeId, earlier: &[NodeId]) -> NodeId {
         9 if width >= 10 => net.slice(x, 2, width - 1, -2, width / 2),
         9 => net.slice(x, 2, width - 1, -1, width),
         10 => {
-            let (scale, shift) = (net.weight(&[width]), net.weight(&[width]));
+            let scale = net.weight(&[width]);
+            let shift = net.weight(&[width]);
             let normal = net.op(Op::Normalize { first_axis: 2, epsilon: 1e-2 }, &[x]);
             let scaled = net.apply("Mul", &[normal, scale]);
             net.apply("Add", &[scaled, shift])
@@ -88,7 +90,8 @@ fn grow(net: &mut Net, x: NodeId, earlier: &[NodeId]) -> NodeId {
         }
         14 => {
             // An embedding, which all rows and places share.
-            let (table, indices) = (net.weight(&[1, 5, width]), indices(net, 5));
+            let table = net.weight(&[1, 5, width]);
+            let indices = indices(net, 5);
             let found = net.op(Op::Gather(1), &[table, indices]);
             net.apply("Add", &[x, found])
         }
@@ -113,10 +116,10 @@ fn grow(net: &mut Net, x: NodeId, earlier: &[NodeId]) -> NodeId {
             net.apply("Sin", &[shifted])
         }
         18 | 19 => {
-            let (queries, keys) =
-                (net.linear(&name, x, width), net.op(Op::Transpose(vec![0, 2, 1]), &[other]));
-            let (scale, bias) =
-                (net.op(Op::Constant(Array::from_fn([], |_| 0.1)), &[]), net.weight(&[net.shape(x)[1]; 2]));
+            let queries = net.linear(&name, x, width);
+            let keys = net.op(Op::Transpose(vec![0, 2, 1]), &[other]);
+            let scale = net.op(Op::Constant(Array::from_fn([], |_| 0.1)), &[]);
+            let bias = net.weight(&[net.shape(x)[1]; 2]);
             let adjustment =
                 |name| Adjustment { function: Function::named(name).unwrap(), settings: [0.0; 2], scores: 0 };
             let attention = Attention {
@@ -182,7 +185,8 @@ fn a_gradient_does_not_depend_on_which_others_are_wanted() {
         let ways = SCHEDULES.map(|schedule| (Some(schedule), None));
         for way in ways.into_iter().chain([1, 2, 3].map(|terms| (None, Some(terms)))) {
             let case = graph(seed).with(|options| (options.schedule, options.terms) = way);
-            let (some, mut all) = (subset(&case, seed), case.exact());
+            let some = subset(&case, seed);
+            let mut all = case.exact();
             let Case { options, .. } = &some;
             all.0.retain(|(name, _)| {
                 name == "loss"
@@ -215,7 +219,9 @@ fn assert_every_class_and_schedule_match_f64(fusion: bool) {
     let pairings = CLASSES.into_iter().flat_map(|class| SCHEDULES.map(|schedule| (class, schedule)));
     for (seed, (class, schedule)) in (0..).zip(pairings) {
         assert_gpu_matches_f64(&graph(seed).with(|options| {
-            (options.kernels_for, options.schedule, options.fusion) = (Some(class), Some(schedule), fusion);
+            options.kernels_for = Some(class);
+            options.schedule = Some(schedule);
+            options.fusion = fusion;
         }));
     }
 }

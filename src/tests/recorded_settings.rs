@@ -48,13 +48,15 @@ fn assert_same_weights(got: &mut Trainer, want: &mut Trainer) {
 
 #[test]
 fn a_setting_takes_effect_in_its_place_among_the_recorded_steps() {
-    let (x, y) = (points(4), Array::from_fn([4, 1], |at| at as f32));
+    let x = points(4);
+    let y = Array::from_fn([4, 1], |at| at as f32);
     let folder = tempfile::tempdir().unwrap();
     let start = folder.path().join("start");
     let [mut got, mut want] =
         pair(&linear(1), &Options::new(Loss::Mse, 4), &Training::new(Optimizer::Sgd, 0.1));
     want.save_checkpoint(&start, "").unwrap();
-    let settings: [&dyn Fn(&mut Trainer) -> Result<()>; 5] = [
+    type Setting<'a> = &'a dyn Fn(&mut Trainer) -> Result<()>;
+    let settings: [Setting; 5] = [
         &|trainer| trainer.set_learning_rate(1e-6),
         &|trainer| trainer.set_learning_rate(0.05),
         &|trainer| trainer.set_parameter("fc.bias", Array::new([1], [7.0])?),
@@ -98,7 +100,8 @@ fn a_new_parameter_reaches_a_follower_and_the_weight_buffer_in_its_place() {
 #[test]
 fn recorded_labels_are_ignored_and_weighted_as_those_from_the_host() {
     const ROWS: usize = 300;
-    let (model, x) = (linear(3), points(ROWS));
+    let model = linear(3);
+    let x = points(ROWS);
     let labels = Array::from_fn([ROWS], |at| if at % 7 < 3 || at > 250 { -100.0 } else { (at % 3) as f32 });
     let plain = Options::new(Loss::CrossEntropy, ROWS);
     let weighted =
@@ -120,7 +123,8 @@ fn recorded_labels_are_ignored_and_weighted_as_those_from_the_host() {
 
 #[test]
 fn a_solver_counts_the_labels_of_its_valid_rows_alone() {
-    let (model, options) = (linear(3), Options::new(Loss::CrossEntropy, 4));
+    let model = linear(3);
+    let options = Options::new(Loss::CrossEntropy, 4);
     let mut solver = Solver::new(&app().lent, &model, &options).unwrap();
     let [x, labels] = [points(4).values(), &[2.0, -100.0, 1.0, 0.0]].map(|values| app().buffer(values));
     let loss = app().buffer(&[0.0_f32]);
@@ -138,7 +142,8 @@ fn a_solver_counts_the_labels_of_its_valid_rows_alone() {
 
 #[test]
 fn batches_that_are_added_up_count_by_their_labels() {
-    let (model, x) = (linear(3), points(8));
+    let model = linear(3);
+    let x = points(8);
     let labels = Array::new([8], [0.0, -100.0, -100.0, -100.0, 2.0, 1.0, -100.0, 0.0]).unwrap();
     let training = Training { accumulate: true, ..Training::new(Optimizer::Sgd, 0.5) };
     let [mut got, mut want] = pair(&model, &Options::new(Loss::CrossEntropy, 8), &training);

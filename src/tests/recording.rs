@@ -45,7 +45,8 @@ fn steps_of_changing_size_in_one_encoder_give_the_bits_of_separate_steps() {
             let options = options.clone();
             move || trainer(&options)
         });
-        let (mut plain, mut recorded) = (trainer(&options), compiling.join().unwrap());
+        let mut plain = trainer(&options);
+        let mut recorded = compiling.join().unwrap();
         // The rows given, and the count that a shader wrote.
         let sizes =
             [(MOST, None), (1, None), (MOST, Some(33)), (9, Some(0)), (20, Some(u32::MAX)), (47, None)];
@@ -90,7 +91,8 @@ fn steps_of_changing_size_in_one_encoder_give_the_bits_of_separate_steps() {
 
 #[test]
 fn a_loss_in_the_apps_shader_gives_the_gradients_of_the_same_loss_built_in() {
-    let (model, (x, y)) = (field(), batch(1, 64));
+    let model = field();
+    let (x, y) = batch(1, 64);
     let options = |loss| Options { input_gradient: true, ..Options::new(loss, MOST) };
     let want = Solver::new(&Device::cpu(), &model, &options(Loss::Mse)).unwrap().gradients(&x, &y).unwrap();
     let mut solver = Solver::new(&app().lent, &model, &options(Loss::OutputGradient)).unwrap();
@@ -132,7 +134,8 @@ fn a_reading_arrives_by_poll_or_as_a_future() {
     let mut reading = Reading::new();
     for rows in [3, MOST] {
         let x = batch(0, rows).0;
-        let (want, input) = (predictor.predict(&x).unwrap(), app().buffer(x.values()));
+        let want = predictor.predict(&x).unwrap();
+        let input = app().buffer(x.values());
         let mut record = |encoder: &mut wgpu::CommandEncoder, reading: &mut Reading| {
             predictor
                 .record(encoder)?
@@ -162,7 +165,8 @@ fn a_reading_arrives_by_poll_or_as_a_future() {
 #[test]
 fn a_reading_carries_a_range_of_the_apps_own() {
     let mut predictor = Predictor::new(&app().lent, &field(), 1).unwrap();
-    let (values, mut reading) = (app().buffer(&[1.0_f32, 2.0, 3.0, 4.0]), Reading::new());
+    let values = app().buffer(&[1.0_f32, 2.0, 3.0, 4.0]);
+    let mut reading = Reading::new();
     let mut read = |range| {
         app().frame(|encoder| {
             predictor.record(encoder)?.read_buffer(values.slice(range), &mut reading).map(drop)
@@ -193,8 +197,10 @@ fn a_second_seed_after_one_forward_pass_gets_its_own_gradients() {
             ..Options::new(Loss::OutputGradient, MOST)
         };
         let mut solver = Solver::new(&app().lent, &model, &options).unwrap();
-        let (x, seeds) = (batch(0, MOST).0, [1, 2].map(|seed| batch(seed, MOST).1));
-        let (input, result) = (app().buffer(x.values()), app().buffer(x.values()));
+        let x = batch(0, MOST).0;
+        let seeds = [1, 2].map(|seed| batch(seed, MOST).1);
+        let input = app().buffer(x.values());
+        let result = app().buffer(x.values());
         let record = |encoder: &mut wgpu::CommandEncoder| {
             let mut recorder = solver.record(encoder)?;
             recorder.input(input.slice(..), MOST)?.forward()?;

@@ -24,7 +24,8 @@ fn grid() -> Model {
 /// Each of the input's two values picks one of the first ten of 500 words.
 fn embedding() -> Model {
     let mut b = Builder::new(5);
-    let (x, ten) = (b.input("x", &[2]), b.constant(Array::from_fn([], |_| 10.0)));
+    let x = b.input("x", &[2]);
+    let ten = b.constant(Array::from_fn([], |_| 10.0));
     let scaled = b.mul(x, ten);
     let words = b.op("Cast", &[scaled], &[("to", 7.into())]);
     let table = b.parameter("grid.table", Array::from_fn([500, 3], |at| (at as f32).sin()));
@@ -78,7 +79,8 @@ fn updating_the_touched_entries_is_updating_all_that_have_a_gradient() {
 
 #[test]
 fn an_entry_that_no_batch_reaches_keeps_its_bits_and_the_others_step_as_in_a_dense_update() {
-    let (model, options) = (embedding(), Options::new(Loss::Mse, ROWS));
+    let model = embedding();
+    let options = Options::new(Loss::Mse, ROWS);
     let dense = Training { weight_decay: 0.5, ..Training::new(Optimizer::AdamW, 0.1) };
     for device in devices() {
         let [dense, sparse] = [dense.clone(), Training { sparse: true, ..dense.clone() }].map(|training| {
@@ -98,7 +100,8 @@ fn an_entry_that_no_batch_reaches_keeps_its_bits_and_the_others_step_as_in_a_den
 
 #[test]
 fn both_devices_draw_the_same_rows_and_draw_them_evenly() {
-    let ((x, y), sgd) = (batch(0, 1000), Training::new(Optimizer::Sgd, 0.1));
+    let (x, y) = batch(0, 1000);
+    let sgd = Training::new(Optimizer::Sgd, 0.1);
     let [on_cpu, on_gpu] = devices().map(|device| {
         let mut trainer = Trainer::new(&device, &grid(), &Options::new(Loss::Mse, ROWS), &sgd).unwrap();
         trainer.load_data(&x, &y).unwrap();

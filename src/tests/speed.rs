@@ -98,13 +98,16 @@ fn a_repeated_sweep_is_cut_after_its_terms() {
 
 #[test]
 fn a_deep_network_takes_two_dispatches_a_layer_and_memory_in_proportion() {
-    let (shallow, deep) = (residual(64, 20), residual(64, 200));
+    let shallow = residual(64, 20);
+    let deep = residual(64, 200);
     for class in CLASSES {
         let size = |model: &Model, batch: usize| {
             let options = Options { kernels_for: Some(class), ..Options::new(Loss::Mse, batch) };
             Inspection::new(model, &options).unwrap().statistics
         };
-        let (base, deeper, taller) = (size(&shallow, 64), size(&deep, 64), size(&shallow, 640));
+        let base = size(&shallow, 64);
+        let deeper = size(&deep, 64);
+        let taller = size(&shallow, 640);
         assert!(deeper.dispatches <= 2 * 200 + 16, "{class}: {}", deeper.dispatches);
         assert!(deeper.device_bytes.max(taller.device_bytes) <= 11 * base.device_bytes, "{class}");
     }

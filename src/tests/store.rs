@@ -124,13 +124,16 @@ fn a_solver_a_trainer_and_two_predictors_at_three_lengths_hold_the_frozen_weight
 
 #[test]
 fn new_values_of_a_shared_weight_reach_only_the_one_that_gets_them() {
-    let (model, x, y) = (model(), waves(&[4, 3]), waves(&[4, 5]));
+    let model = model();
+    let x = waves(&[4, 3]);
+    let y = waves(&[4, 5]);
     let new = Array::from_fn([5, 5], |at| (at as f32).cos());
     let mut changed = model.clone();
     changed.set_parameter("b.weight", new.clone()).unwrap();
     for device in [Device::cpu(), app().lent.clone()] {
         let solver = |model: &Model| Solver::new(&device, model, &Options::new(Loss::Mse, 4)).unwrap();
-        let (mut first, mut second) = (solver(&model), solver(&model));
+        let mut first = solver(&model);
+        let mut second = solver(&model);
         let before = second.gradients(&x, &y).unwrap();
         first.set_parameter("b.weight", new.clone()).unwrap();
         assert_eq!(
@@ -160,7 +163,9 @@ fn new_values_of_a_shared_weight_reach_only_the_one_that_gets_them() {
 
 #[test]
 fn two_parameters_with_one_array_can_get_values_of_their_own() {
-    let (mut model, x, y) = (model(), waves(&[4, 3]), waves(&[4, 5]));
+    let mut model = model();
+    let x = waves(&[4, 3]);
+    let y = waves(&[4, 5]);
     model.set_parameter("c.weight", model.parameter("b.weight").unwrap().clone()).unwrap();
     for (device, trained) in devices().into_iter().flat_map(|device| [(device.clone(), "*"), (device, "b.*")])
     {
@@ -174,7 +179,8 @@ fn two_parameters_with_one_array_can_get_values_of_their_own() {
 
 #[test]
 fn a_solver_beside_another_follows_its_weights_even_between_two_passes() {
-    let (x, seed) = (Arrays::from(waves(&[4, 3])), Arrays::from(waves(&[4, 5])));
+    let x = Arrays::from(waves(&[4, 3]));
+    let seed = Arrays::from(waves(&[4, 5]));
     let options = Options::new(Loss::OutputGradient, 4);
     for device in devices() {
         let mut first = Solver::for_inputs(&device, &model(), &options, &x).unwrap();

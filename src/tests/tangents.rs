@@ -13,7 +13,8 @@ type Named = Vec<(String, Vec<f64>)>;
 
 /// A random one, in which all moves that gets a gradient.
 fn direction(case: &Case, seed: u64) -> Arrays {
-    let (mut random, graph) = (fastrand::Rng::with_seed(seed), &case.graph);
+    let mut random = fastrand::Rng::with_seed(seed);
+    let graph = &case.graph;
     let parameters = graph.parameters.iter().map(|own| (&own.name[..], own.values.shape()));
     let input = case.options.input_gradient.then(|| (graph.input_names()[0], case.input.shape()));
     parameters.chain(input).map(|(name, shape)| (name, uniform(&mut random, shape, 1.0))).collect()
@@ -21,7 +22,8 @@ fn direction(case: &Case, seed: u64) -> Arrays {
 
 /// In `f64`, the gradients' and then the outputs' derivatives along `directions`, after a `step` along `shift`.
 fn exact(case: &Case, directions: &[Arrays], shift: &Arrays, step: f64) -> Named {
-    let (mut batch, mut w) = (case.batch().unwrap(), Writer::new());
+    let mut batch = case.batch().unwrap();
+    let mut w = Writer::new();
     for direction in directions {
         batch.along.directions.push(direction.iter().map(|(name, _)| name.to_owned()).collect());
         batch.targets.extend(direction.iter().map(|(_, array)| array.clone()));
@@ -139,7 +141,8 @@ fn a_gradient_of_exactly_zero_still_has_its_tangent() {
     let table = net.parameter("table", Array::from_fn([3, 2], |_| 0.0));
     let logits = net.op(Op::Gather(0), &[table, ids]);
     let y = net.op(Op::Softmax(1), &[logits]);
-    let (input, target) = (Array::from_fn([2, 1], |_| 1.0), Array::from_fn([2, 2], |_| 0.5));
+    let input = Array::from_fn([2, 1], |_| 1.0);
+    let target = Array::from_fn([2, 2], |_| 0.5);
     let case =
         Case { input, target, ..net.case("a fit", y, Loss::Mse, 2) }.with(|o| o.input_gradient = false);
     let far = Arrays::new().with("table", Array::from_fn([3, 2], |at| if at == 2 { 800.0 } else { 0.0 }));
@@ -211,13 +214,12 @@ fn products_in_pieces_along_a_few_arrays_and_of_a_repeated_series_are_the_same()
     let few =
         Arrays::from_iter(direction(&case, 0).iter().skip(117).map(|(name, array)| (name, array.clone())));
     let want = exact(&case, std::slice::from_ref(&few), &Arrays::new(), 0.0);
-    let (input, target) = ((&case.input).into(), (&case.target).into());
+    let input = (&case.input).into();
+    let target = (&case.target).into();
     let mut solver =
         case.with(|o| (o.batch, o.schedule) = (3, Some(Schedule::Neumann))).solver(&Device::cpu());
-    let (product, tangent) = (
-        solver.hessian_product(&input, &target, &few).unwrap(),
-        solver.jacobian_product(&input, &few).unwrap(),
-    );
+    let product = solver.hessian_product(&input, &target, &few).unwrap();
+    let tangent = solver.jacobian_product(&input, &few).unwrap();
     let got = Vec::from_iter(
         product.iter().chain(tangent.iter()).flat_map(|(_, array)| array.values()).map(|&value| value.into()),
     );
@@ -232,7 +234,9 @@ fn products_in_pieces_along_a_few_arrays_and_of_a_repeated_series_are_the_same()
 #[test]
 fn what_has_no_second_derivative_here_is_refused_with_the_cause() {
     let case = chain(&[3, 4, 1], "Tanh", 2);
-    let (input, target, one) = ((&case.input).into(), (&case.target).into(), Array::from_fn([3], |_| 1.0));
+    let input = (&case.input).into();
+    let target = (&case.target).into();
+    let one = Array::from_fn([3], |_| 1.0);
     let refusal = |case: &Case, direction: Arrays| {
         case.solver(&Device::cpu()).hessian_product(&input, &target, &direction).unwrap_err().to_string()
     };

@@ -35,7 +35,8 @@ fn translate(source: &str, subgroups: bool) -> Result<(), Box<dyn Error>> {
 
     let shader_model = if subgroups { hlsl::ShaderModel::V6_0 } else { hlsl::ShaderModel::V5_1 };
     let options = hlsl::Options { shader_model, ..Default::default() };
-    let (mut text, pipeline) = (String::new(), Default::default());
+    let mut text = String::new();
+    let pipeline = Default::default();
     let direct = hlsl::Writer::new(&mut text, &options, &pipeline).write(&module, &info, None)?;
     direct.entry_point_names.into_iter().next().ok_or("no entry point in HLSL")??;
     Ok(())

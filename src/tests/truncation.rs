@@ -53,7 +53,8 @@ fn only_the_work_that_wanted_gradients_need_is_scheduled() {
         let wanting = |pattern: &str, input: bool| {
             work(&even_chain().with(|options| {
                 options.schedule = Some(schedule);
-                (options.parameters, options.input_gradient) = (vec![pattern.to_owned()], input);
+                options.parameters = vec![pattern.to_owned()];
+                options.input_gradient = input;
             }))
         };
         assert_eq!(wanting("fc3.bias", false), (1, 0, 0.0));

@@ -203,7 +203,8 @@ fn assert_loss(loss: Loss, output: &[f32], target: &[f32], value: f64, slopes: &
 
 #[test]
 fn losses_have_pytorchs_values_and_its_slopes_at_kinks() {
-    let (output, target) = ([1.0, 1.5, 2.0, -2.0], [1.0; 4]);
+    let output = [1.0, 1.5, 2.0, -2.0];
+    let target = [1.0; 4];
     assert_loss(Loss::Mse, &output, &target, 10.25 / 4.0, &[0.0, 0.25, 0.5, -1.5]);
     assert_loss(Loss::L1, &output, &target, 4.5 / 4.0, &[0.0, 0.25, 0.25, -0.25]);
     assert_loss(Loss::Huber, &output, &target, 3.125 / 4.0, &[0.0, 0.125, 0.25, -0.25]);
@@ -213,7 +214,9 @@ fn losses_have_pytorchs_values_and_its_slopes_at_kinks() {
 
 #[test]
 fn a_relative_loss_divides_by_a_size_that_gets_no_gradient() {
-    let (output, target, gaps) = ([1.0, -2.0, 0.5], [3.0, -2.5, 0.0], [-2.0_f64, 0.5, 0.5]);
+    let output = [1.0, -2.0, 0.5];
+    let target = [3.0, -2.5, 0.0];
+    let gaps = [-2.0_f64, 0.5, 0.5];
     let luminance = 0.299 - 2.0 * 0.587 + 0.5 * 0.114;
     for (loss, power, sizes) in [
         (Loss::RelativeL1, 1, [1.0, 2.0, 0.5]),
@@ -241,7 +244,8 @@ fn losses_on_logits_are_right_at_extremes() {
 /// The values of `op` on one row, and the gradient of the first of them.
 fn assert_row(op: Op, row: &[f32], values: &[f64], slopes: &[f64]) {
     let (mut net, x) = Net::new(0, &[1, row.len()]);
-    let (name, output) = (format!("{op:?} of {row:?}"), net.op(op, &[x]));
+    let name = format!("{op:?} of {row:?}");
+    let output = net.op(op, &[x]);
     let case = probe(net, &name, output, row.to_vec(), |_| 1.0);
     assert_elements(&case, &[("value", values.to_vec())]);
     let target = Array::from_fn([1, row.len()], |at| f32::from(at == 0));

@@ -27,7 +27,8 @@ fn paths_and_truncation_errors_are_pytorchs() {
         ));
         assert_eq!(report["nilpotency_index"], facts["weight_depth"]);
         for key in ["path_norms", "truncation_errors"] {
-            let (got, want) = (numbers(&report[key]), numbers(&facts[key]));
+            let got = numbers(&report[key]);
+            let want = numbers(&facts[key]);
             let close =
                 got.len() == want.len() && got.iter().zip(&want).all(|(a, b)| (a - b).abs() <= 1e-3 * b);
             assert!(close, "{case}: {key} are {got:?}, not {want:?}");

@@ -56,7 +56,8 @@ fn a_failed_check_exits_with_3() {
 #[test]
 fn a_profile_covers_every_dispatch_and_has_the_peaks() {
     let report = Folder::new().json("bench mlp:8 --batch 16 --steps 1 --device gpu --profile");
-    let (result, profile) = (&report["results"][0], &report["results"][0]["profile"]);
+    let result = &report["results"][0];
+    let profile = &report["results"][0]["profile"];
     let kernels = profile["kernels"].as_array().unwrap();
     assert_eq!(
         kernels.iter().map(|kernel| number(&kernel["dispatches"])).sum::<f64>(),

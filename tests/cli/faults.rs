@@ -15,7 +15,8 @@ fn contents(folder: &Folder) -> BTreeMap<String, Vec<u8>> {
 
 #[test]
 fn a_second_run_with_the_same_output_is_refused_while_the_first_lives() {
-    let (folder, train) = (Folder::with_pets(), format!("{TRAIN} --batch 1 --device cpu"));
+    let folder = Folder::with_pets();
+    let train = format!("{TRAIN} --batch 1 --device cpu");
     let mut first =
         folder.command(&format!("{train} --epochs 200000")).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(first.stderr.take().unwrap()).lines();
@@ -34,7 +35,8 @@ fn a_second_run_with_the_same_output_is_refused_while_the_first_lives() {
 #[test]
 fn a_side_file_of_any_name_is_never_overwritten() {
     let folder = Folder::with_case("digits-mlp-external-data");
-    let (old, new) = ("model.onnx.data", "all-weights.npy");
+    let old = "model.onnx.data";
+    let new = "all-weights.npy";
     let mut model = folder.read("model.onnx");
     while let Some(at) = model.windows(old.len()).position(|word| word == old.as_bytes()) {
         model[at..at + new.len()].copy_from_slice(new.as_bytes());
@@ -50,7 +52,8 @@ fn a_side_file_of_any_name_is_never_overwritten() {
 
 #[test]
 fn training_goes_on_when_nobody_reads_its_progress() {
-    let (folder, (reader, writer)) = (Folder::with_pets(), std::io::pipe().unwrap());
+    let folder = Folder::with_pets();
+    let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let mut command = folder.command(&format!("{TRAIN} --device cpu"));
     assert_eq!(Outcome::of(command.stdout(writer.try_clone().unwrap()).stderr(writer)).status, Some(0));
@@ -136,7 +139,9 @@ mod unix {
     fn running_out_of_memory_is_told_with_its_remedy() {
         let folder = Folder::new();
         let mut b = nilgrad::Builder::new(0);
-        let (x, repeats, axes) = (b.input("x", &[1]), b.integers(&[1, 1 << 28]), b.integers(&[1]));
+        let x = b.input("x", &[1]);
+        let repeats = b.integers(&[1, 1 << 28]);
+        let axes = b.integers(&[1]);
         let h = b.linear("fc", x, 1);
         let wide = b.op("Expand", &[h, repeats], &[]);
         let gigabyte = b.tanh(wide);

@@ -10,7 +10,8 @@ const FIT: &str = "fit-image in.png --out out.png --batch 256";
 /// A folder with `in.png`: 20 × 12 pixels, whose channels all differ and which no flip leaves the same.
 fn with_picture(convert: fn(DynamicImage) -> DynamicImage) -> Folder {
     let picture = Rgba32FImage::from_fn(20, 12, |x, y| {
-        let (x, y) = (x as f32, y as f32);
+        let x = x as f32;
+        let y = y as f32;
         Rgba([x / 19.0, y / 11.0, 0.5 + 0.5 * (0.9 * x + 0.05 * y * y).sin(), 1.0 - x * y / 300.0])
     });
     let folder = Folder::new();
@@ -114,7 +115,8 @@ fn the_shader_with_the_weights_beside_it_gives_the_written_image() {
     });
     device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
 
-    let (drawn, (_, written)) = (receiver.recv().unwrap(), read(&folder, "out.png"));
+    let drawn = receiver.recv().unwrap();
+    let (_, written) = read(&folder, "out.png");
     for (&drawn, written) in drawn.iter().flat_map(|pixel| &pixel[..3]).zip(written) {
         assert!((f64::from(drawn) - written).abs() < 0.51 / 255.0, "{drawn} is written as {written}");
     }

@@ -37,7 +37,8 @@ fn assert_gives_the_modules_gradients(folder: &Folder, flags: &str, what: &str) 
     let case: Value = serde_json::from_slice(&folder.read("case.json")).unwrap();
     let error = (number(&report["loss"]) - number(&case["loss_value"])).abs();
     assert!(error <= 1e-4 * number(&case["loss_scale"]), "{what}: the loss is off by {error}");
-    let (got, want) = (folder.tensors("g"), folder.tensors("gradients.safetensors"));
+    let got = folder.tensors("g");
+    let want = folder.tensors("gradients.safetensors");
     let largest = want.values().map(|(_, values)| norm(values.iter().copied())).fold(0.0, f64::max);
     for (name, (shape, want)) in &want {
         assert_eq!(&got[name].0, shape, "{what}: {name}");
@@ -92,7 +93,8 @@ fn every_model_can_be_inspected_timed_and_run() {
 #[test]
 fn an_audit_of_any_model_agrees_with_its_gradients_and_with_a_cut_series() {
     for path in all_models() {
-        let (folder, what) = (Folder::with_copy_of(&path), path.display());
+        let folder = Folder::with_copy_of(&path);
+        let what = path.display();
         let [audit, full, cut] = ["audit", "grad --out full", "grad --out cut --terms 2"]
             .map(|command| folder.json(&format!("{command} {} --device cpu", problem(&folder))));
         assert_eq!(audit["nilpotency_index"], full["weight_depth"], "{what}");

@@ -51,7 +51,8 @@ fn weights_alone_go_to_a_safetensors_file_unless_they_would_lack_their_scaling()
 
 #[test]
 fn running_out_of_memory_is_an_error_like_any_other() {
-    let (folder, words) = (Folder::with_pets(), TRAIN.replace("mlp:8", "mlp:12000,12000"));
+    let folder = Folder::with_pets();
+    let words = TRAIN.replace("mlp:8", "mlp:12000,12000");
     let outcome = shell(
         &folder,
         &format!("ulimit -v 1000000; RAYON_NUM_THREADS=2 nilgrad {words} --device cpu --json"),

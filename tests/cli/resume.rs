@@ -25,7 +25,8 @@ fn kill(child: &mut Child) {
 fn a_killed_run_resumes_to_the_same_model_and_log() {
     // The runs are long enough to be under way when the signal comes.
     for flags in ["--device cpu --epochs 150", "--device gpu --epochs 20"] {
-        let (folder, words) = (Folder::with_pets(), format!("{TRAIN} --batch 1 --log log.csv {flags}"));
+        let folder = Folder::with_pets();
+        let words = format!("{TRAIN} --batch 1 --log log.csv {flags}");
         let outcome = folder.run(&format!("{words} --resume"));
         assert_has(&outcome.stderr, &["no m.onnx.checkpoint, so the run starts from the beginning"]);
         let unbroken = [folder.read("m.onnx"), folder.read("log.csv")];
@@ -46,7 +47,8 @@ fn a_killed_run_resumes_to_the_same_bits_with_dropout_augmentation_an_average_an
     for device in ["cpu", "gpu"] {
         let words =
             format!("train cnn:4 --input photos --loss cross-entropy --out m.onnx {flags} --device {device}");
-        let (unbroken, model) = (folder.json(&words), folder.read("m.onnx"));
+        let unbroken = folder.json(&words);
+        let model = folder.read("m.onnx");
         assert!(number(&unbroken["epochs"]) < 200.0);
         broken(&folder, &words, kill);
         let resumed = folder.json(&format!("{words} --resume"));
@@ -58,8 +60,10 @@ fn a_killed_run_resumes_to_the_same_bits_with_dropout_augmentation_an_average_an
 #[cfg(unix)]
 #[test]
 fn a_signal_saves_the_step_that_it_stops_at_and_the_model_so_far() {
-    let (folder, words) = (Folder::with_pets(), format!("{TRAIN} --batch 1 --epochs 300 --device cpu"));
-    let (unbroken, model) = (folder.json(&words), folder.read("m.onnx"));
+    let folder = Folder::with_pets();
+    let words = format!("{TRAIN} --batch 1 --epochs 300 --device cpu");
+    let unbroken = folder.json(&words);
+    let model = folder.read("m.onnx");
     for signal in ["INT", "TERM", "HUP"] {
         std::fs::remove_file(folder.path("m.onnx")).unwrap();
         let (status, said) = broken(&folder, &words, |child| {
@@ -90,7 +94,8 @@ fn weights_that_are_diverging_do_not_replace_the_checkpoint() {
 
 #[test]
 fn a_checkpoint_is_kept_from_other_runs_until_forced() {
-    let (folder, words) = (Folder::with_pets(), format!("{TRAIN} --batch 1 --epochs 9000 --device cpu"));
+    let folder = Folder::with_pets();
+    let words = format!("{TRAIN} --batch 1 --epochs 9000 --device cpu");
     broken(&folder, &words, kill);
     let checkpoint = folder.read("m.onnx.checkpoint");
     folder.write("other.csv", String::from_utf8(folder.read("pets.csv")).unwrap().replacen("bird", "cat", 1));

@@ -21,7 +21,8 @@ fn validation_is_stratified_and_the_best_epochs_model_is_kept() {
         + " --validation 0.25 --lr 0.02 --lr-schedule constant --device cpu";
     let report = folder.json(&format!("{words} --patience 4 --epochs 500 --html r.html --log log.csv"));
     assert_eq!(each(&report["validation_classes"], "support"), json!([20, 5]));
-    let (best, losses) = (number(&report["best_epoch"]), each(&report["history"], "validation_loss"));
+    let best = number(&report["best_epoch"]);
+    let losses = each(&report["history"], "validation_loss");
     assert_eq!(number(&report["epochs"]), best + 4.0);
     assert_eq!(
         number(&report["validation_loss"]),
@@ -43,7 +44,8 @@ fn what_is_learnt_of_the_data_comes_from_the_training_rows_alone() {
     folder.json("train mlp:4 --input t.csv --target-column y --loss mse --out m.onnx --validation 0.5 --epochs 300 --lr 0.01 --device cpu");
     let model = Model::load(folder.path("m.onnx")).unwrap();
     let entry: serde_json::Value = serde_json::from_str(model.metadata("nilgrad.data").unwrap()).unwrap();
-    let (fill, file) = (number(&entry["features"][0]["fill"]) as f32, folder.read("m.onnx"));
+    let fill = number(&entry["features"][0]["fill"]) as f32;
+    let file = folder.read("m.onnx");
     let has = |value: f32| file.windows(4).any(|bytes| bytes == value.to_le_bytes());
     assert!([10.0, 30.0].contains(&fill) && has(fill) && !has(20.0));
 }
@@ -63,7 +65,8 @@ fn precision_and_recall_count_each_class() {
 impl Folder {
     /// Images of 8 × 8 pixels in `photos/train` and `photos/test`, with stripes that run `across` or `down`.
     pub fn with_stripes() -> Self {
-        let (folder, mut random) = (Self::new(), fastrand::Rng::with_seed(0));
+        let folder = Self::new();
+        let mut random = fastrand::Rng::with_seed(0);
         for (part, count) in [("train", 16), ("test", 4)] {
             for (class, step) in [("across", 8), ("down", 1), ("@eaDir", 2)] {
                 std::fs::create_dir_all(folder.path(&format!("photos/{part}/{class}"))).unwrap();
@@ -102,7 +105,8 @@ fn a_divided_folder_trains_the_convolutional_recipe_with_no_other_flag() {
 #[test]
 fn images_with_numbers_for_names_are_matched_by_their_id_and_not_by_a_counter() {
     let folder = Folder::with_stripes();
-    let (grad, mut rows) = ("grad mlp:4 --loss cross-entropy --device cpu", String::new());
+    let grad = "grad mlp:4 --loss cross-entropy --device cpu";
+    let mut rows = String::new();
     let want = folder.json(&format!("{grad} --input photos/test"))["loss"].clone();
     std::fs::create_dir(folder.path("flat")).unwrap();
     for (row, id) in [7, 2, 5, 0, 3, 6, 1, 4].into_iter().enumerate() {

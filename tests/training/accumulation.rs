@@ -7,7 +7,8 @@ use crate::harness::*;
 #[test]
 fn accumulated_batches_give_the_step_of_all_their_rows() {
     let model = mlp(0, &[3, 8, 2]);
-    let (x, y) = (uniform(1, &[19, 3]), uniform(2, &[19, 2]));
+    let x = uniform(1, &[19, 3]);
+    let y = uniform(2, &[19, 2]);
     let rows = Vec::from_iter(0..19);
     let mut training = Training::new(Optimizer::Sgd, 0.5);
     let mut whole = Trainer::new(&Device::cpu(), &model, &Options::new(Loss::Mse, 19), &training).unwrap();

@@ -13,7 +13,8 @@ fn network() -> Model {
     let x = b.reshape(x, &[0, -1]);
     let x = b.linear("fc", x, 6);
     let tied = b.parameter("tied", uniform(3, &[6, 5]));
-    let (x, back) = (b.matmul(x, tied), b.op("Transpose", &[tied], &[]));
+    let x = b.matmul(x, tied);
+    let back = b.op("Transpose", &[tied], &[]);
     let x = b.tanh(x);
     let x = b.matmul(x, back);
     let wide = b.parameter("wide", uniform(4, &[6, 8]));
@@ -30,7 +31,8 @@ fn assert_near(got: &Array, want: &Array) {
 
 #[test]
 fn only_the_adapters_learn_and_they_act_alike_merged_or_apart() {
-    let (base, file) = (network(), tempfile::NamedTempFile::new().unwrap().into_temp_path());
+    let base = network();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let task = Task::new(base.clone(), 43)
         .with(|task| task.options.parameters = task.model.add_adapters(&[], 2, 4.0, 0).unwrap());
     assert_eq!(task.options.parameters.len(), 8);
@@ -42,7 +44,8 @@ fn only_the_adapters_learn_and_they_act_alike_merged_or_apart() {
         let mut trainer = task.trained(&device, 5);
         assert!(trainer.evaluate(&task.inputs, &task.targets).unwrap().loss < 0.7 * before);
         assert!(state(&mut trainer).keys().all(|name| name.contains(".lora_")));
-        let (tuned, want) = (trainer.model().unwrap(), trainer.predict(&task.inputs).unwrap());
+        let tuned = trainer.model().unwrap();
+        let want = trainer.predict(&task.inputs).unwrap();
         let merged = Model::from_onnx(&tuned.to_onnx().unwrap()).unwrap();
         assert_eq!(changed(&base, &merged), ["conv.weight", "fc.weight", "tied", "wide"]);
         assert_eq!(merged.summary().operations, base.summary().operations);

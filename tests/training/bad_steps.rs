@@ -13,7 +13,8 @@ const BAD_LOSS: &[usize] = &[3, 1];
 /// √(x · gain), and then two layers, of which one is orthogonal.
 fn roots(optimizer: Optimizer) -> Task {
     let mut b = Builder::new(0);
-    let (x, gain) = (b.input("input", &[2]), b.parameter("gain", Array::from_fn([2], |_| 1.0)));
+    let x = b.input("input", &[2]);
+    let gain = b.parameter("gain", Array::from_fn([2], |_| 1.0));
     let scaled = b.mul(x, gain);
     let root = b.op("Sqrt", &[scaled], &[]);
     let turned = b.orthogonal("turn", root);
@@ -126,8 +127,8 @@ fn the_first_layer_that_overflows_is_named_whatever_the_sign_and_the_row() {
 fn a_mask_of_minus_infinity_is_no_fault() {
     let mut b = Builder::new(0);
     let x = b.input("input", &[1]);
-    let (scores, mask) =
-        (b.linear("scores", x, 2), b.constant(Array::new([2], [0.0, f32::NEG_INFINITY]).unwrap()));
+    let scores = b.linear("scores", x, 2);
+    let mask = b.constant(Array::new([2], [0.0, f32::NEG_INFINITY]).unwrap());
     let masked = b.add(scores, mask);
     let y = b.softmax(masked, -1);
     let mut trainer = sgd(&Device::cpu(), &b.finish(y).unwrap(), 0.1, None);
@@ -156,7 +157,8 @@ fn clipping_copes_with_a_gradient_whose_square_overflows_and_with_zero() {
     let want = line([1.0 - 0.5 / 3.0_f32.sqrt(); 3]);
     for device in devices() {
         let mut trainer = sgd(&device, &start, 0.5, Some(1.0));
-        let (one, huge) = (column(&[1.0]), column(&[1e30]));
+        let one = column(&[1.0]);
+        let huge = column(&[1e30]);
         let exact = trainer.predict(&one).unwrap();
         trainer.step(&one, &exact).unwrap();
         trainer.step(&huge, &one).unwrap();
@@ -168,7 +170,8 @@ fn clipping_copes_with_a_gradient_whose_square_overflows_and_with_zero() {
 #[test]
 fn adam_moves_by_its_rate_even_if_the_gradients_square_overflows() {
     let start = line([1.0; 3]);
-    let (options, training) = (Options::new(Loss::L1, 1), Training::new(Optimizer::Adam, 0.25));
+    let options = Options::new(Loss::L1, 1);
+    let training = Training::new(Optimizer::Adam, 0.25);
     for device in devices() {
         let mut trainer = Trainer::new(&device, &start, &options, &training).unwrap();
         trainer.step(&column(&[1e30]), &column(&[0.0])).unwrap();

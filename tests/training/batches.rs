@@ -100,7 +100,8 @@ fn progress_and_evaluation_agree_with_the_predictions() {
         assert_eq!((logits.shape(), again.shape()), (&[43, 3][..], &[43, 3][..]));
         assert!(logits.values().iter().zip(again.values()).all(|(a, b)| (a - b).abs() < 1e-5));
 
-        let (mut loss, mut right) = (0.0, 0.0);
+        let mut loss = 0.0;
+        let mut right = 0.0;
         for (row, &class) in logits.values().chunks(3).zip(task.targets.values()) {
             loss +=
                 f64::from(row.iter().map(|logit| logit.exp()).sum::<f32>().ln() - row[class as usize]) / 43.0;

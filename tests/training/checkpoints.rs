@@ -37,10 +37,12 @@ fn a_resumed_run_ends_in_the_bits_of_an_unbroken_one() {
 
 #[test]
 fn a_checkpoint_moves_between_devices() {
-    let (task, folder) = (task(Optimizer::Adam), tempfile::tempdir().unwrap());
+    let task = task(Optimizer::Adam);
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("run");
     for (from, to) in [(&Device::cpu(), gpu()), (gpu(), &Device::cpu())] {
-        let (mut stayed, mut moved) = (task.trained(from, 2), task.trainer(to));
+        let mut stayed = task.trained(from, 2);
+        let mut moved = task.trainer(to);
         stayed.save_checkpoint(&path, "").unwrap();
         moved.load_checkpoint(&path).unwrap();
         assert_eq!(state(&mut moved), state(&mut stayed));
@@ -55,7 +57,8 @@ fn a_checkpoint_moves_between_devices() {
 
 #[test]
 fn a_wrong_file_is_refused_and_leaves_the_trainer_as_it_was() {
-    let (task, folder) = (task(Optimizer::Adam), tempfile::tempdir().unwrap());
+    let task = task(Optimizer::Adam);
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("run");
     let saved = |task: &Task| {
         task.trained(&Device::cpu(), 1).save_checkpoint(&path, "epoch 1").unwrap();
@@ -99,7 +102,8 @@ fn a_wrong_file_is_refused_and_leaves_the_trainer_as_it_was() {
 
 #[test]
 fn a_change_of_any_byte_is_noticed() {
-    let (task, folder) = (Task::new(mlp(0, &[3, 3]), 43), tempfile::tempdir().unwrap());
+    let task = Task::new(mlp(0, &[3, 3]), 43);
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("run");
     let mut trainer = task.trained(&Device::cpu(), 1);
     trainer.save_checkpoint(&path, "epoch 1").unwrap();

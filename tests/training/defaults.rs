@@ -14,7 +14,8 @@ fn in_mode(task: &Task, mode: Mode) -> Task {
 
 #[test]
 fn a_trainer_runs_in_training_mode_and_a_solver_does_not() {
-    let (task, cpu) = (Task::new(network(true, 0.3), 43), Device::cpu());
+    let task = Task::new(network(true, 0.3), 43);
+    let cpu = Device::cpu();
     let [by_default, train, eval] = [Mode::Auto, Mode::Train, Mode::Eval].map(|mode| in_mode(&task, mode));
     assert_eq!(task.options.mode, Mode::Auto);
     let ends = [&by_default, &train, &eval].map(|task| state(&mut task.trained(&cpu, 1)));
@@ -27,7 +28,8 @@ fn a_trainer_runs_in_training_mode_and_a_solver_does_not() {
 
 #[test]
 fn a_frozen_batch_norm_keeps_its_statistics_unless_training_mode_is_asked_for() {
-    let (task, cpu) = (Task::new(network(true, 0.0), 43), Device::cpu());
+    let task = Task::new(network(true, 0.0), 43);
+    let cpu = Device::cpu();
     let freezings: [fn(&mut Task); 4] = [
         |task| task.options.last_layers = Some(1),
         |task| task.options.terms = Some(1),
@@ -83,7 +85,8 @@ fn a_checkpoint_of_version_2_keeps_eval_mode_and_takes_the_output_for_logits() {
 #[test]
 fn a_checkpoint_of_version_3_loads() {
     let task = Task::new(network(true, 0.3), 43).with(|task| task.options.last_layers = Some(1));
-    let (sample, mut trainer) = (fixture("formats/checkpoint-3.safetensors"), task.trainer(&Device::cpu()));
+    let sample = fixture("formats/checkpoint-3.safetensors");
+    let mut trainer = task.trainer(&Device::cpu());
     assert_eq!(trainer.load_checkpoint(&sample).unwrap(), "notes");
     assert_eq!(trainer.progress().unwrap().steps, 6);
     assert!(state(&mut trainer) == tensors(&sample));
@@ -91,7 +94,9 @@ fn a_checkpoint_of_version_3_loads() {
 
 #[test]
 fn an_evaluation_gives_the_loss_that_is_trained_with_its_eikonal_term() {
-    let (model, x, y) = (mlp(0, &[3, 8, 1]), uniform(1, &[40, 3]), uniform(2, &[40, 1]));
+    let model = mlp(0, &[3, 8, 1]);
+    let x = uniform(1, &[40, 3]);
+    let y = uniform(2, &[40, 1]);
     let mut options = Options::new(Loss::Mse, 16);
     options.normal_loss = Some(NormalLoss::Eikonal(0.7));
     let want = Solver::new(&Device::cpu(), &model, &options).unwrap().gradients(&x, &y).unwrap().loss();

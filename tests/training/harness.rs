@@ -56,8 +56,8 @@ impl Task {
         let inputs = uniform(1, &[&[rows], model.input_shape()].concat());
         let row = |row: usize| &inputs.values()[row * inputs.values().len() / rows..][..3];
         let targets = Array::from_fn([rows], |at| largest(row(at)) as f32);
-        let (options, training) =
-            (Options::new(Loss::CrossEntropy, BATCH), Training::new(Optimizer::Adam, 0.01));
+        let options = Options::new(Loss::CrossEntropy, BATCH);
+        let training = Training::new(Optimizer::Adam, 0.01);
         Self { model, options, training, inputs, targets }
     }
 

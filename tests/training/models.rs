@@ -130,8 +130,8 @@ fn a_model_with_each_version_of_the_hash_grid_gives_what_onnx_runtime_gave() {
         let model = Model::load(fixture(&format!("{name}.onnx"))).unwrap();
         let sample: HashMap<String, Vec<Vec<f32>>> =
             serde_json::from_slice(&std::fs::read(fixture(&format!("{name}.json"))).unwrap()).unwrap();
-        let (input, want) =
-            (Array::new([6, 5], sample["input"].concat()).unwrap(), sample["output"].concat());
+        let input = Array::new([6, 5], sample["input"].concat()).unwrap();
+        let want = sample["output"].concat();
         for device in devices() {
             let got = Predictor::new(&device, &model, 6).unwrap().predict(&input).unwrap();
             assert_eq!(got.shape(), [6, 20]);

@@ -39,11 +39,16 @@ fn steps_with_every_adjustment_give_pytorchs_weights_statistics_and_average() {
     let [x, y] = [(vec![16, 5], "inputs"), (vec![16], "targets")]
         .map(|(shape, key)| Array::new(shape, numbers(&want[key])).unwrap());
     let mut options = in_training(Loss::CrossEntropy, 16);
-    (options.label_smoothing, options.class_weights) = (0.1, vec![0.5, 2.0, 1.0]);
-    let (mut training, mut group) = (Training::new(Optimizer::Sgd, 0.1), ParameterGroup::new("fc2.*"));
-    (group.rate_factor, group.weight_decay) = (3.0, Some(0.0));
-    (training.weight_decay, training.warmup_steps, training.cosine_steps, training.groups) =
-        (0.05, 3, Some(8), vec![group]);
+    options.label_smoothing = 0.1;
+    options.class_weights = vec![0.5, 2.0, 1.0];
+    let mut training = Training::new(Optimizer::Sgd, 0.1);
+    let mut group = ParameterGroup::new("fc2.*");
+    group.rate_factor = 3.0;
+    group.weight_decay = Some(0.0);
+    training.weight_decay = 0.05;
+    training.warmup_steps = 3;
+    training.cosine_steps = Some(8);
+    training.groups = vec![group];
     let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     for (device, (key, average)) in
         devices().iter().flat_map(|device| [("end", None), ("average", Some(0.7))].map(|run| (device, run)))
@@ -81,9 +86,10 @@ fn masks(device: &Device, batch: usize, seed: u64) -> [Vec<f32>; 2] {
     let x = b.input("x", &[250]);
     let y = b.dropout(x, 0.2);
     let mut options = in_training(Loss::OutputGradient, batch);
-    (options.input_gradient, options.seed) = (true, seed);
-    let (mut solver, ones) =
-        (Solver::new(device, &b.finish(y).unwrap(), &options).unwrap(), Array::from_fn([40, 250], |_| 1.0));
+    options.input_gradient = true;
+    options.seed = seed;
+    let mut solver = Solver::new(device, &b.finish(y).unwrap(), &options).unwrap();
+    let ones = Array::from_fn([40, 250], |_| 1.0);
     [(); 2].map(|()| {
         let gradients = solver.gradients(&ones, &ones).unwrap();
         let mask = gradients.get("x").unwrap().values().to_vec();
@@ -110,7 +116,8 @@ fn masks_are_independent_and_the_same_on_each_device_and_in_pieces() {
 
 #[test]
 fn gradients_in_training_mode_pass_the_check_and_the_audit_agrees() {
-    let (model, task) = (network(true, 0.3), Task::small());
+    let model = network(true, 0.3);
+    let task = Task::small();
     let mut options = in_training(Loss::CrossEntropy, 43);
     for (device, class) in [(&Device::cpu(), None), (gpu(), None), (gpu(), "discrete".parse().ok())] {
         options.kernels_for = class;
@@ -166,7 +173,8 @@ fn batch_norm_refuses_pieces_and_a_single_value() {
 fn version_2_of_the_checkpoint_is_read() {
     let task = Task::new(network(true, 0.3), 43)
         .with(|task| (task.options.mode, task.training.average) = (Mode::Train, Some(0.9)));
-    let (sample, mut trainer) = (fixture("formats/checkpoint-2.safetensors"), task.trainer(&Device::cpu()));
+    let sample = fixture("formats/checkpoint-2.safetensors");
+    let mut trainer = task.trainer(&Device::cpu());
     assert_eq!(trainer.load_checkpoint(&sample).unwrap(), "notes");
     assert!(state(&mut trainer) == tensors(&sample));
     assert!(tensors(&sample).contains_key("average/bn.running_var"));
@@ -174,7 +182,8 @@ fn version_2_of_the_checkpoint_is_read() {
 
 #[test]
 fn a_tape_gives_the_gradients_of_its_pass_whether_or_not_another_came_between() {
-    let (model, options) = (network(false, 0.5), in_training(Loss::OutputGradient, 6));
+    let model = network(false, 0.5);
+    let options = in_training(Loss::OutputGradient, 6);
     let [a, b] = [1, 2].map(|seed| Arrays::new().with("input", uniform(seed, &[6, 5])));
     let seed = uniform(3, &[6, 3]);
     let dot = |a: &Array, b: &Array| a.values().iter().zip(b.values()).map(|(a, b)| a * b).sum::<f32>();

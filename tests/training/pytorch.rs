@@ -39,7 +39,8 @@ impl Run {
         training.betas = self.betas.unwrap_or(training.betas);
         training.epsilon = self.epsilon.unwrap_or(training.epsilon);
         training.weight_decay = self.weight_decay.unwrap_or(training.weight_decay);
-        (training.clip_norm, training.cosine_steps) = (self.clip_norm, self.cosine_steps);
+        training.clip_norm = self.clip_norm;
+        training.cosine_steps = self.cosine_steps;
         training
     }
 }
@@ -64,7 +65,8 @@ fn assert_runs_match(device: &Device, chosen: fn(&Run) -> bool, change: fn(&mut 
     let runs: Vec<&Run> = fixture.runs.iter().filter(|run| chosen(run)).collect();
     assert!(!runs.is_empty() && fixture.batches.len() == 20);
 
-    let (mut worst_loss, mut worst_change) = (0.0_f64, 0.0_f64);
+    let mut worst_loss = 0.0_f64;
+    let mut worst_change = 0.0_f64;
     for run in runs {
         task.training = run.training();
         let what = format!("{:?} on {}", task.training, device.info());

@@ -35,7 +35,8 @@ impl Team for Thread {
 
 /// What each of so many threads makes of its place in a team.
 fn in_team<T: Send>(size: usize, work: impl Fn(Arc<Thread>) -> T + Sync) -> Vec<T> {
-    let (parts, work) = (Arc::new((Mutex::new(vec![Vec::new(); size]), Barrier::new(size))), &work);
+    let parts = Arc::new((Mutex::new(vec![Vec::new(); size]), Barrier::new(size)));
+    let work = &work;
     std::thread::scope(|scope| {
         let teams = (0..size).map(|rank| Arc::new(Thread { rank, parts: parts.clone() }));
         let threads = Vec::from_iter(teams.map(|team| scope.spawn(move || work(team))));
@@ -46,7 +47,8 @@ fn in_team<T: Send>(size: usize, work: impl Fn(Arc<Thread>) -> T + Sync) -> Vec<
 /// An epoch on three threads, of which the second takes the GPU. The shares are uneven, and some are empty.
 fn trained(task: &Task) -> Vec<(Model, Progress)> {
     in_team(3, |team| {
-        let (rank, device) = (team.rank, devices()[team.rank % 2].clone());
+        let rank = team.rank;
+        let device = devices()[team.rank % 2].clone();
         let mut trainer =
             Trainer::in_team(&device, &task.model, &task.options, &task.training, team).unwrap();
         trainer.load_data(&task.inputs, &task.targets).unwrap();
@@ -87,7 +89,8 @@ fn uneven_shares_on_different_devices_give_one_trainers_weights_and_progress() {
     for (name, task) in tasks {
         let mut alone = task.trained(&Device::cpu(), 1);
         assert_eq!(alone.statistics().rows_at_once < 9, name == "pieces");
-        let (want, progress) = (alone.model().unwrap(), alone.progress().unwrap());
+        let want = alone.model().unwrap();
+        let progress = alone.progress().unwrap();
         for (got, own) in trained(&task) {
             assert_same_change(&task.model, &got, &want, name);
             assert_eq!((own.steps, own.rows), (progress.steps, progress.rows));

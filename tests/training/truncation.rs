@@ -30,7 +30,8 @@ fn in_a_chain_terms_patterns_and_last_layers_train_the_same_layers_with_less_wor
         let whole = task.trainer(&device).statistics();
         let models = choices.map(|choose| {
             let mut trainer = task.with(|task| choose(&mut task.options)).trained(&device, 1);
-            let (model, part) = (trainer.model().unwrap(), trainer.statistics());
+            let model = trainer.model().unwrap();
+            let part = trainer.statistics();
             assert_eq!(changed(&task.model, &model), ["fc3.weight", "fc3.bias", "fc4.weight", "fc4.bias"]);
             assert_less_work(&part, &whole);
             // The forward pass, two weight gradients and one Wᵀ.
@@ -76,7 +77,8 @@ fn two_terms_reach_every_block_of_a_residual_network_by_its_skips() {
         let model = part.model().unwrap();
         assert_eq!(changed(&task.model, &model).len(), 10);
         assert!(changed(&whole.model().unwrap(), &model).contains(&"block0.weight"));
-        let (part, whole) = (part.statistics(), whole.statistics());
+        let part = part.statistics();
+        let whole = whole.statistics();
         assert_eq!(whole.flops - part.flops, f64::from(3 * 2 * 16 * 8 * 8), "three blocks' Wᵀ are left out");
         assert!(part.dispatches < whole.dispatches || whole.dispatches == 0, "{part:?} against {whole:?}");
     }
@@ -85,7 +87,8 @@ fn two_terms_reach_every_block_of_a_residual_network_by_its_skips() {
 #[test]
 fn a_choice_that_leaves_nothing_to_train_is_refused() {
     let mut task = chain();
-    (task.options.terms, task.options.parameters) = (Some(1), vec!["fc1.*".to_owned()]);
+    task.options.terms = Some(1);
+    task.options.parameters = vec!["fc1.*".to_owned()];
     assert_refused(
         Trainer::new(&Device::cpu(), &task.model, &task.options, &task.training),
         "nothing to train",

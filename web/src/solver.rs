@@ -81,7 +81,8 @@ pub fn audit(
     title: Option<String>,
 ) -> Promise {
     let arguments = options_of(options).and_then(|options| Ok((options, batch_of(inputs, targets)?)));
-    let (device, model) = (device.0.clone(), model.0.clone());
+    let device = device.0.clone();
+    let model = model.0.clone();
     promise(arguments, async move |(options, (inputs, targets))| {
         let model = model.bound_to(&inputs).map_err(thrown)?;
         let audit = Audit::new_async(&device, &model, &options, &inputs, &targets).await.map_err(thrown)?;

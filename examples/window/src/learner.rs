@@ -22,7 +22,9 @@ impl Picture {
     pub fn fractal(side: usize) -> Self {
         let pixel = |at: usize| {
             let place = |index: usize| 2.0 * (index as f32 + 0.5) / side as f32 - 1.0;
-            let (mut x, mut y, mut turns) = (place(at % side), place(at / side), 0.0_f32);
+            let mut x = place(at % side);
+            let mut y = place(at / side);
+            let mut turns = 0.0_f32;
             while x * x + y * y < 4.0 && turns < 250.0 {
                 (x, y, turns) = (x * x - y * y - 0.8, 2.0 * x * y + 0.156, turns + 1.0);
             }
@@ -84,9 +86,12 @@ impl Learner {
         target: wgpu::TextureFormat,
         picture: &Picture,
     ) -> Result<Self> {
-        let (model, options) = (network(picture)?, Options::new(Loss::Mse, MOST_PIXELS));
+        let model = network(picture)?;
+        let options = Options::new(Loss::Mse, MOST_PIXELS);
         let mut adam = Training::new(Optimizer::Adam, 0.01);
-        (adam.cosine_steps, adam.betas, adam.epsilon) = (Some(STEPS), [0.9, 0.99], 1e-15);
+        adam.cosine_steps = Some(STEPS);
+        adam.betas = [0.9, 0.99];
+        adam.epsilon = 1e-15;
         let trainer = Trainer::new(&Device::from_wgpu(device, queue)?, &model, &options, &adam)?;
         let draw = shader(device, &(model.to_wgsl("net_", 0, 0)?.source + include_str!("draw.wgsl")))?;
         let canvas = Canvas::new(device, target, &draw, trainer.weight_buffer()?);
@@ -108,7 +113,8 @@ impl Learner {
         });
         let buffers = [&buffer(&picture.bytes), &random_states, &places, &colours];
         let group = bind(device, &pipeline.get_bind_group_layout(0), &buffers);
-        let (sampler, reading) = ((pipeline, group), Reading::new());
+        let sampler = (pipeline, group);
+        let reading = Reading::new();
         Ok(Self { trainer, sampler, places, colours, reading, canvas, steps: 0, psnr: None })
     }
 

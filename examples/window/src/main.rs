@@ -48,9 +48,11 @@ impl App {
 
     /// Compiles on another thread, so that the window stays alive.
     fn restart(&mut self) {
-        let (gpu, picture) = (self.gpu.clone(), self.picture.clone());
+        let gpu = self.gpu.clone();
+        let picture = self.picture.clone();
         let compile = move || Learner::new(&gpu.device, &gpu.queue, gpu.target_format, &picture);
-        (self.compiling, self.learner) = (Some(std::thread::spawn(compile)), None);
+        self.compiling = Some(std::thread::spawn(compile));
+        self.learner = None;
     }
 
     /// Submits this frame's steps, ahead of egui's drawing. Says whether another frame is needed.

@@ -70,7 +70,8 @@ pub(super) struct Compiled {
 impl Compiled {
     pub fn new(instr: &Instr, dims: &[usize], axes: &[usize]) -> Self {
         let count = instr.formula.steps.len();
-        let (mut actions, mut last_use) = (vec![Action::Nothing; count], vec![None; count]);
+        let mut actions = vec![Action::Nothing; count];
+        let mut last_use = vec![None; count];
         for number in (0..count).rev() {
             if number + 1 == count || last_use[number].is_some() {
                 actions[number] = Action::of(&instr.formula.steps, number);
@@ -105,7 +106,8 @@ impl Compiled {
 
     /// Where the block from step `at` ends: with a run if it can, so that the next one lies alike.
     pub fn block_end(&self, at: usize, end: usize) -> usize {
-        let (most, behind) = (at + BLOCK, (at + BLOCK) % self.run);
+        let most = at + BLOCK;
+        let behind = (at + BLOCK) % self.run;
         if end <= most { end } else { most - if behind < BLOCK { behind } else { 0 } }
     }
 }
@@ -175,7 +177,8 @@ impl<'a> Evaluator<'a> {
                     (_, other) => &above[other - register - 1].0,
                 };
             }
-            let ([a, b, c, d], state) = (operands, &mut self.states[number]);
+            let [a, b, c, d] = operands;
+            let state = &mut self.states[number];
             let mut must_fill = |phase: usize| {
                 let is_held = matches!(*state, Whereabouts::Held { phase: known, len: held } if known == phase && held >= len);
                 if is_direct || !is_held {
@@ -188,7 +191,10 @@ impl<'a> Evaluator<'a> {
                 Action::Fetch(read) if steady[number] => walks[read].fetch(self.sources[read], at, to),
                 Action::Apply(primitive, _) => apply::<FUSED>(primitive, [a, b, c], to),
                 Action::ChooseAbove(_) => {
-                    let (a, b, c, d) = (&a[..to.len()], &b[..to.len()], &c[..to.len()], &d[..to.len()]);
+                    let a = &a[..to.len()];
+                    let b = &b[..to.len()];
+                    let c = &c[..to.len()];
+                    let d = &d[..to.len()];
                     for i in 0..to.len() {
                         to[i] = std::hint::select_unpredictable(a[i] > b[i], c[i], d[i]);
                     }

@@ -13,11 +13,13 @@ const DOUBLE_ROUNDER: f64 = 6_755_399_441_055_744.0;
 /// `FUSED` says that the processor multiplies and adds in one instruction.
 #[inline(always)]
 pub(super) fn apply<const FUSED: bool>(primitive: Primitive, operands: [&[f32]; 3], out: &mut [f32]) {
-    let (a, b) = (&operands[0][..out.len()], &operands[1][..out.len()]);
+    let a = &operands[0][..out.len()];
+    let b = &operands[1][..out.len()];
     macro_rules! each {
         (|$x:tt, $y:tt| $value:expr) => {
             for i in 0..out.len() {
-                let ($x, $y) = (a[i], b[i]);
+                let $x = a[i];
+                let $y = b[i];
                 out[i] = $value;
             }
         };
@@ -157,7 +159,8 @@ fn wave<const FUSED: bool>(x: f32, quarters: u32) -> f32 {
     let rounded = f64::from(x) * double::FRAC_2_PI + DOUBLE_ROUNDER;
     let n = rounded - DOUBLE_ROUNDER;
     let r = (f64::from(x) - n * QUARTER[0] - n * QUARTER[1]) as f32;
-    let (q, quarter) = (r * r, (rounded.to_bits() as u32).wrapping_add(quarters));
+    let q = r * r;
+    let quarter = (rounded.to_bits() as u32).wrapping_add(quarters);
     let odd = r + r * q * polynomial!(q; -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0);
     let even = polynomial!(q; 1.0, -0.5, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40320.0);
     let size = choose(quarter & 1 == 0, odd, even);
@@ -188,7 +191,8 @@ mod tests {
     use Primitive::*;
 
     fn assert_like_the_library(primitive: Primitive, a: &[f32], b: f32, tolerance: impl Fn(f32) -> f64) {
-        let (mut fast, mut exact) = (a.to_vec(), vec![0.0; a.len()]);
+        let mut fast = a.to_vec();
+        let mut exact = vec![0.0; a.len()];
         apply::<true>(primitive, [a, &vec![b; a.len()], a], &mut fast);
         let wide = Vec::from_iter(a.iter().map(|&x| f64::from(x)));
         primitives::apply(primitive, [&wide, &vec![b.into(); a.len()], &wide], &mut exact);

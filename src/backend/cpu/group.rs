@@ -120,7 +120,8 @@ impl Group {
                 .filter_map(|tensor| number.get(&tensor).copied())
         });
         let deaths = last_uses(inner.len(), std::iter::once(uses), &Default::default());
-        let (mut live, mut widest) = (0, 1);
+        let mut live = 0;
+        let mut widest = 1;
         for (member, dying) in members.iter().zip(&deaths) {
             live += if is_inner(&member.instr.out) { width(member.instr.out) } else { 0 };
             widest = widest.max(live).max(member.touched / count);
@@ -131,8 +132,11 @@ impl Group {
         let height = round_down((CACHED / widest).max(efficient)).min(count);
         let least = (TASK.saturating_mul(count) / cycles.max(1)).max(efficient / 4).clamp(1, height);
 
-        let (mut slabs, mut offsets) = (Slabs::unlimited(), HashMap::new());
-        let (mut steps, mut packed, mut sums) = (Vec::new(), 0, 0);
+        let mut slabs = Slabs::unlimited();
+        let mut offsets = HashMap::new();
+        let mut steps = Vec::new();
+        let mut packed = 0;
+        let mut sums = 0;
         for (member, dying) in members.into_iter().zip(deaths) {
             let out = member.instr.out;
             if is_inner(&out) {
@@ -181,7 +185,8 @@ impl Group {
     pub unsafe fn run(&self, memory: &Memory, places: &[Home], rows: Rows, workspace: &mut [f32]) {
         let (packed, sums) = workspace.split_at_mut(self.packed);
         let whole = |tensor: TensorId| (places[tensor].location, 0..places[tensor].size.for_rows(rows.here));
-        let (mut rest, mut packs) = (&mut *packed, Vec::new());
+        let mut rest = &mut *packed;
+        let mut packs = Vec::new();
         for Placed { runner, reads, offset, .. } in self.steps.iter().rev() {
             let Runner::Product { product, shares_b: true } = runner else { continue };
             let Access::Whole(b) = reads[product.reads[1]] else {
@@ -209,7 +214,8 @@ impl Group {
             wanted.min(self.runs),
             grain(count / wanted.clamp(1, self.runs)),
         ));
-        let (mut rest, mut tasks) = (&mut *sums, Vec::new());
+        let mut rest = &mut *sums;
+        let mut tasks = Vec::new();
         for lines in &runs {
             let own;
             (own, rest) = rest.split_at_mut(self.sums);
@@ -257,7 +263,8 @@ impl Group {
         Worker { scratch, registers, buffers }: &mut Worker,
     ) {
         assert!(lines.len() <= self.height);
-        let (scratch, mut sources) = (Memory::new([scratch.room(self.scratch)]), Vec::new());
+        let scratch = Memory::new([scratch.room(self.scratch)]);
+        let mut sources = Vec::new();
         let scaled = |width: usize| lines.start * width..lines.end * width;
         // The memory, the place in it, the range there, and the number in its tensor of that range's first element.
         let find = |access: Access| match access {
@@ -309,8 +316,8 @@ impl Group {
                         (_, true) => Portion { m: share(product.m.size), ..whole },
                         (_, false) => Portion { g: share(product.g.size), ..whole },
                     };
-                    let (operands, add) =
-                        ((&sources[..], shares_b.then(|| &packed[*offset..])), *cut == Cut::Terms);
+                    let operands = (&sources[..], shares_b.then(|| &packed[*offset..]));
+                    let add = *cut == Cut::Terms;
                     product.run(
                         operands,
                         (&mut Destination::new(out, first), add),

@@ -68,11 +68,13 @@ fn multiply(
 ) {
     let whole = product.whole(rows);
     let chunks = Vec::from_iter(pieces(whole.k.clone(), chunks, 1));
-    let (threads, worth) = (rayon::current_num_threads(), product.cycles(rows) / TASK);
+    let threads = rayon::current_num_threads();
+    let worth = product.cycles(rows) / TASK;
     // More parts than threads let a fast thread take over from a slow one, but must not copy B much more often.
     let cheap = chunks.len() * whole.g.len() * whole.n.len() * whole.m.len().div_ceil(4 * ROWS);
     let wanted = (threads * (cheap.min(worth / 2) / threads).clamp(1, 8)).min(worth.max(1));
-    let (parts, len) = (product.parts(rows, wanted.div_ceil(chunks.len().max(1))), out.len());
+    let parts = product.parts(rows, wanted.div_ceil(chunks.len().max(1)));
+    let len = out.len();
     let results = if chunks.len() == 1 { &mut *out } else { &mut *partial };
     results.par_chunks_mut(len.max(1)).zip(&chunks).with_max_len(1).for_each(|(result, k)| {
         let result = Destination::new(result, 0);

@@ -23,7 +23,8 @@ pub(super) struct Loop {
 impl Loop {
     pub fn new(instr: &Instr, capacity: usize) -> Self {
         let dims = instr.dims_for(capacity);
-        let (kept, folded) = (0..instr.kept, instr.kept..dims.len());
+        let kept = 0..instr.kept;
+        let folded = instr.kept..dims.len();
         let [width, depth] = [&kept, &folded].map(|axes| dims[axes.clone()].iter().product());
         let runs_along = |axis: usize| instr.reads.iter().filter(|read| read.at.strides[axis] == 1).count();
         let downwards = instr.folds()
@@ -107,8 +108,8 @@ impl Loop {
         if lines == 1 && terms.len() <= SHORT_SUM {
             return fold_some(terms, out);
         }
-        let (mut totals, mut sums) =
-            (Vec::from_iter(out.iter().copied().map(f64::from)), Register([0.0; BLOCK]));
+        let mut totals = Vec::from_iter(out.iter().copied().map(f64::from));
+        let mut sums = Register([0.0; BLOCK]);
         let sums = &mut sums.0[..lines * out.len()];
         for start in terms.clone().step_by(SHORT_SUM * lines) {
             sums.fill(fold.identity() as f32);

@@ -31,7 +31,8 @@ impl Offsets {
         self.bounds = (isize::MAX, isize::MIN);
         while self.offsets.len() < steps.len() {
             let step = steps.start + self.offsets.len();
-            let (first, count) = (offset_of(axes, step), (steps.end - step).min(run - step % run) as isize);
+            let first = offset_of(axes, step);
+            let count = (steps.end - step).min(run - step % run) as isize;
             let last = first + (count - 1) * stride;
             self.bounds = (self.bounds.0.min(first).min(last), self.bounds.1.max(first).max(last));
             let mut next = first - stride;
@@ -78,7 +79,8 @@ impl<'a> Matrix<'a> {
 
     fn within(slice: *const [f32], offset: isize, [rows, columns]: [&'a Offsets; 2], width: usize) -> Self {
         assert!(!rows.offsets.is_empty() && !columns.offsets.is_empty() && width > 0);
-        let (low, high) = (rows.bounds.0 + columns.bounds.0, rows.bounds.1 + columns.bounds.1);
+        let low = rows.bounds.0 + columns.bounds.0;
+        let high = rows.bounds.1 + columns.bounds.1;
         assert!(
             offset + low >= 0 && (offset + high) as usize + width <= slice.len(),
             "a matrix leaves its tensor"
@@ -184,10 +186,12 @@ impl Transfer<'_> {
 
     #[inline(always)]
     fn by_runs(&self) {
-        let (Self { to, from, .. }, mut column) = (self, 0);
+        let Self { to, from, .. } = self;
+        let mut column = 0;
         while column < to.columns.len() {
             let len = run_at(to.columns, column).min(run_at(from.columns, column));
-            let (to_column, from_column) = (to.columns[column], from.columns[column]);
+            let to_column = to.columns[column];
+            let from_column = from.columns[column];
             for (row, (to_row, from_row)) in to.rows.iter().zip(from.rows).enumerate() {
                 if let Some(ahead) = from.rows.get(row + 8) {
                     prefetch(from.start.wrapping_offset(ahead + from_column), len);
@@ -202,8 +206,8 @@ impl Transfer<'_> {
     /// In squares of a cache line's side, and within those by 4 × 4 blocks wherever the tables allow it.
     #[inline(always)]
     fn by_blocks(&self) {
-        let (rows, columns) =
-            (quads(self.from.rows, self.to.rows), quads(self.to.columns, self.from.columns));
+        let rows = quads(self.from.rows, self.to.rows);
+        let columns = quads(self.to.columns, self.from.columns);
         for columns in columns.chunks(4) {
             for rows in rows.chunks(4) {
                 for &(to_column, from_columns) in columns {
@@ -240,7 +244,8 @@ impl Transfer<'_> {
 
 /// Cuts `offsets` into runs of four and single ones. Gives the first of each, and its part of `others`.
 fn quads<'a>(offsets: &[isize], others: &'a [isize]) -> Vec<(isize, &'a [isize])> {
-    let (mut quads, mut at) = (Vec::with_capacity(offsets.len()), 0);
+    let mut quads = Vec::with_capacity(offsets.len());
+    let mut at = 0;
     while at < offsets.len() {
         let follow = |&[a, b, c, d]: &[isize; 4]| [b, c, d] == [a + 1, a + 2, a + 3];
         let len = if offsets[at..].first_chunk().is_some_and(follow) { 4 } else { 1 };

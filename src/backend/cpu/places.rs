@@ -65,7 +65,8 @@ pub(super) fn prefetch(start: *const f32, len: usize) {
 /// For short runs, where a call of `memcpy` would take longer than the copy.
 #[inline(always)]
 pub(super) fn copy(from: &[f32], to: &mut [f32]) {
-    let ((lines, rest), (to_lines, to_rest)) = (from.as_chunks::<LINE>(), to.as_chunks_mut::<LINE>());
+    let (lines, rest) = from.as_chunks::<LINE>();
+    let (to_lines, to_rest) = to.as_chunks_mut::<LINE>();
     for (to, from) in to_lines.iter_mut().zip(lines) {
         *to = *std::hint::black_box(from);
     }

@@ -115,7 +115,8 @@ struct Coordinate {
 
 /// Points a guarded read at a copy that has its zeros in it, and returns the instruction that makes that.
 fn write_out_padding(instr: &mut Instr, number: usize, tensors: &mut Vec<Tensor>) -> Option<Instr> {
-    let (read, dims) = (&instr.reads[number], &instr.dims);
+    let read = &instr.reads[number];
+    let dims = &instr.dims;
     let source = read.tensor.filter(|_| !read.guards.is_empty())?;
     let batched = tensors[source].size.batched;
     let coordinate = |index: &Vec<isize>| {

@@ -105,7 +105,8 @@ impl Product {
     }
 
     fn new(instr: &Instr, mut shape: Contraction, lanewise: bool, capacity: usize) -> Self {
-        let (dims, reads) = (instr.dims_for(capacity), [shape.a, shape.b]);
+        let dims = instr.dims_for(capacity);
+        let reads = [shape.a, shape.b];
         let result = instr.result();
         let operands = [&instr.reads[shape.a], &instr.reads[shape.b], &result];
         // The terms go as they lie in B, so that a filter is read once and in order.
@@ -120,7 +121,8 @@ impl Product {
             size: instr.extent(axes.iter().copied()),
             axes,
         });
-        let (unit, columns) = (Unit::here(), n.size.for_rows(capacity));
+        let unit = Unit::here();
+        let columns = n.size.for_rows(capacity);
         let vectors = columns.div_ceil(unit.lanes);
         let even = vectors.div_ceil(vectors.div_ceil(unit.vectors()));
         let panel = unit.lanes * if lanewise { even.min(columns / unit.lanes) } else { even };
@@ -164,10 +166,9 @@ impl Product {
 
     /// Whether B serves as it lies: its rows are whole vectors, and near each other or used only a few times.
     fn reads_b_in_place(&self) -> bool {
-        let (whole, (_, pitch)) = (
-            !self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes) || self.b_has_room,
-            self.k.inner(B),
-        );
+        let whole =
+            !self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes) || self.b_has_room;
+        let (_, pitch) = self.k.inner(B);
         let is_brief = !self.m.size.batched && self.m.size.len <= 32;
         whole
             && self.n.contiguous(B) == self.n.size.len
@@ -238,8 +239,8 @@ impl Product {
         let wanted = wanted.div_ceil(stacks.max(1));
         // Each part copies its columns of B, which costs several times what reading its rows of A does.
         let cost = |&across: &usize| {
-            let (m, n) =
-                (whole.m.len().div_ceil(wanted / across), whole.n.len().div_ceil(across) * self.panel);
+            let m = whole.m.len().div_ceil(wanted / across);
+            let n = whole.n.len().div_ceil(across) * self.panel;
             m * n + 16 * n + 6 * m
         };
         let across =
@@ -267,7 +268,8 @@ impl Product {
         rows: usize,
         buffers: &mut Buffers,
     ) {
-        let (whole, [a, b]) = (self.whole(rows), self.reads.map(|read| sources[read]));
+        let whole = self.whole(rows);
+        let [a, b] = self.reads.map(|read| sources[read]);
         let in_place = self.reads_b_in_place();
         let [a_block, b_block, c_block] = &mut buffers.blocks;
         for g in part.g.clone() {
@@ -280,8 +282,8 @@ impl Product {
                     }
                     let panel_of = |panel: usize, width: usize| match packed {
                         _ if in_place => {
-                            let (pitch, first) =
-                                (self.k.inner(B).1, self.offsets[B] + offset_of(&self.g.runs[B], g));
+                            let pitch = self.k.inner(B).1;
+                            let first = self.offsets[B] + offset_of(&self.g.runs[B], g);
                             let at = first + k.start as isize * pitch + (panel * self.panel) as isize;
                             Panel {
                                 values: b.get(at, (k.len() - 1) * pitch as usize + width),
@@ -319,7 +321,8 @@ impl Product {
         let copies_a = !self.lanewise && self.k.inner(A).1.abs() >= 128 && self.m.contiguous(A) >= LINE;
         one.evenly(1, 0);
         for (number, m) in pieces(m.clone(), m.len().div_ceil(ROWS), 24).enumerate() {
-            let (mut a, mut a_offset) = (a, a_offset + self.offsets[A]);
+            let mut a = a;
+            let mut a_offset = a_offset + self.offsets[A];
             a_m.fill(&self.m.runs[A], m.clone());
             c_m.fill(&self.m.runs[C], m.clone());
             if copies_a || number == 0 {

@@ -22,13 +22,15 @@ pub(super) struct Scatter {
 impl Scatter {
     pub fn of(instr: &Instr, capacity: usize) -> Option<Self> {
         let Fold::Scatter { stride, .. } = instr.fold else { return None };
-        let (dims, axes) = (instr.dims_for(capacity), Vec::from_iter(0..instr.dims.len()));
+        let dims = instr.dims_for(capacity);
+        let axes = Vec::from_iter(0..instr.dims.len());
         let walks = instr.reads.iter().map(|read| Walk::new(read, &dims, &axes)).collect();
         Some(Self { walks, steps: instr.extent(axes), stride, fold: instr.fold })
     }
 
     pub fn run(&self, sources: &[Elements], rows: usize, out: &mut [f32]) {
-        let (steps, last) = (self.steps.for_rows(rows), out.len().saturating_sub(1));
+        let steps = self.steps.for_rows(rows);
+        let last = out.len().saturating_sub(1);
         let threads = ((steps + out.len()) / TASK).clamp(1, rayon::current_num_threads());
         let share = out.len().div_ceil(threads).max(1).next_multiple_of(PAGE);
         out.par_chunks_mut(share).enumerate().for_each(|(number, own)| {

@@ -69,8 +69,8 @@ impl Agenda {
             JobKind::Group(group) => group.scratch * group.runs.min(rayon::current_num_threads()),
             _ => 0,
         });
-        let (scratch, arena) =
-            (scratch.max().unwrap_or(0), slabs.lens.into_iter().fold(0, usize::saturating_add));
+        let scratch = scratch.max().unwrap_or(0);
+        let arena = slabs.lens.into_iter().fold(0, usize::saturating_add);
         Self { places: tensors.iter().zip(places).map(home).collect(), phases, capacity, arena, scratch }
     }
 
@@ -146,7 +146,9 @@ impl Scheduler {
         self.replaced = instrs.iter().flat_map(Instr::tensors_read).filter(is_replaced).collect();
         self.gather(instrs);
 
-        let (mut waves, mut written, mut open) = (Vec::<Wave>::new(), HashSet::new(), false);
+        let mut waves = Vec::<Wave>::new();
+        let mut written = HashSet::new();
+        let mut open = false;
         for job in self.jobs.drain(..) {
             let small = job.cycles < SMALL && !job.reads.iter().any(|tensor| self.replaced.contains(tensor));
             let has_room = waves.last().is_some_and(|wave| wave.cycles < CORES * SMALL);
@@ -156,7 +158,8 @@ impl Scheduler {
             }
             written.extend(job.writes.iter().copied());
             let wave = waves.last_mut().expect("one was added");
-            (wave.cycles, open) = (wave.cycles.saturating_add(job.cycles), small);
+            wave.cycles = wave.cycles.saturating_add(job.cycles);
+            open = small;
             wave.jobs.push(job);
         }
         waves
@@ -166,7 +169,8 @@ impl Scheduler {
         let mut open = Open::default();
         for instr in instrs {
             let reads = |set: &HashSet<TensorId>| instr.tensors_read().any(|tensor| set.contains(&tensor));
-            let (is_late, is_free) = (reads(&open.late), !reads(&open.made));
+            let is_late = reads(&open.late);
+            let is_free = !reads(&open.made);
             let by_rows = open.lines.is_some_and(|lines| lines.batched);
             if !is_late && self.join(&mut open, &instr) {
                 continue;
@@ -216,11 +220,9 @@ impl Scheduler {
             else {
                 continue;
             };
-            let (count, touched, cycles) = (
-                lines.for_rows(self.capacity),
-                open.touched.max(member.touched),
-                open.cycles.saturating_add(member.cycles),
-            );
+            let count = lines.for_rows(self.capacity);
+            let touched = open.touched.max(member.touched);
+            let cycles = open.cycles.saturating_add(member.cycles);
             let mut held = open.held;
             if let Runner::Product { product, shares_b: true } = &member.runner {
                 held += product.packed_len(self.capacity);
@@ -230,7 +232,10 @@ impl Scheduler {
             }
             let spreads = (count >= CORES || cycles < 2 * TASK) && touched / count <= 2 * CACHED;
             if spreads || open.lines.is_none() && matches!(member.runner, Runner::Loop(_)) {
-                (open.lines, open.touched, open.cycles, open.held) = (Some(lines), touched, cycles, held);
+                open.lines = Some(lines);
+                open.touched = touched;
+                open.cycles = cycles;
+                open.held = held;
                 if member.cut == Cut::Terms { &mut open.late } else { &mut open.made }.insert(instr.out);
                 open.members.push(member);
                 return true;
@@ -241,7 +246,8 @@ impl Scheduler {
 
     /// `instr` as a member that is cut this way, with the most lines that it allows. `None` if it runs better alone.
     fn member(&self, instr: &Instr, runner: &Runner, cut: Cut) -> Option<(Member, Size)> {
-        let (side, capacity) = (instr.side(cut), self.capacity);
+        let side = instr.side(cut);
+        let capacity = self.capacity;
         let steps = instr.steps(capacity) as usize;
         let moves = instr.reads.iter().filter(|read| side.is_empty() || read.varies_with(side.start));
         let touched = moves.filter_map(|read| Some(self.len(read.tensor?).min(steps))).sum::<usize>()
@@ -254,8 +260,8 @@ impl Scheduler {
         let sides = if cut == Cut::Terms { vec![&product.k] } else { vec![&product.m, &product.g] };
         let along = sides.iter().position(|own| own.axes.first() == Some(&side.start))?;
         let leading = sides[along].axes.iter().zip(side).take_while(|(axis, next)| **axis == *next);
-        let (lines, len) =
-            (instr.extent(leading.map(|(_, axis)| axis)), sides[along].size.for_rows(capacity));
+        let lines = instr.extent(leading.map(|(_, axis)| axis));
+        let len = sides[along].size.for_rows(capacity);
         let shares_b = cut == Cut::Results && along == 0;
         let pays = match (cut, product.packed_len(capacity)) {
             (Cut::Terms, _) => len >= CORES * 2 * ROWS,
@@ -287,7 +293,8 @@ impl Scheduler {
     }
 
     fn add_alone(&mut self, instr: Instr) {
-        let (tensors, len) = ((instr.tensors_read().collect(), vec![instr.out]), self.len(instr.out));
+        let tensors = (instr.tensors_read().collect(), vec![instr.out]);
+        let len = self.len(instr.out);
         if let Some(scatter) = Scatter::of(&instr, self.capacity) {
             let cycles = (4.0 * instr.steps(self.capacity) + (len / 8) as f64) as usize;
             return self.add(0, JobKind::Scatter(instr, scatter), tensors, cycles);
@@ -297,7 +304,8 @@ impl Scheduler {
         };
         // Few results leave too few parts for all cores, unless their sums are cut too.
         let chunks = (2 * CACHED / len).min(product.k.size.for_rows(self.capacity) / 256).clamp(1, CORES);
-        let (chunks, cycles) = (1 << chunks.ilog2(), product.cycles(self.capacity));
+        let chunks = 1 << chunks.ilog2();
+        let cycles = product.cycles(self.capacity);
         self.add(
             if chunks > 1 { chunks * len } else { 0 },
             JobKind::Product(instr, product, chunks),

@@ -41,7 +41,9 @@ impl Unit {
     /// C = A · B, or C += A · B. `c` has one column as wide as B. If A is as wide too, each
     /// column of B has an A of its own, as each channel has in a depthwise convolution.
     pub fn multiply(self, c: MatrixMut, a: Matrix, b: Panel, add: bool) {
-        let (a_width, vectors, arch) = (a.parts().3, b.width / self.lanes, Arch::new());
+        let a_width = a.parts().3;
+        let vectors = b.width / self.lanes;
+        let arch = Arch::new();
         macro_rules! tiles {
             ($rows:literal, $vectors:literal, $lanewise:literal) => {
                 arch.dispatch(Tiles::<$rows, $vectors, $lanewise> { c, a, b, add })

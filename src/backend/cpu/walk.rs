@@ -16,7 +16,8 @@ pub(super) struct Walk {
 impl Walk {
     /// Walks `axes` of a loop with `dims`, the last fastest.
     pub fn new(read: &Read, dims: &[usize], axes: &[usize]) -> Self {
-        let (runs, mut read) = (read.runs(dims, axes.iter().copied()), read.clone());
+        let runs = read.runs(dims, axes.iter().copied());
+        let mut read = read.clone();
         let missing = 2_usize.saturating_sub(runs.len());
         for linear in read.linears_mut() {
             linear.strides = std::iter::repeat_n(0, missing)
@@ -58,11 +59,14 @@ impl Walk {
         stride: usize,
         mut visit: impl FnMut(usize, usize),
     ) {
-        let ([down, along], mut done) = (last_two(&self.read.at), 0);
-        let (run, area) = (self.run(), self.run() * self.dims[self.dims.len() - 2]);
+        let [down, along] = last_two(&self.read.at);
+        let mut done = 0;
+        let run = self.run();
+        let area = self.run() * self.dims[self.dims.len() - 2];
         // A run may be as short as an entry's two features, so only each rectangle's address is worked out anew.
         while done < indices.len() {
-            let (mut at, mut column) = (self.at(&self.read.at, start + done), (start + done) % run);
+            let mut at = self.at(&self.read.at, start + done);
+            let mut column = (start + done) % run;
             let end = indices.len().min(done + area - (start + done) % area);
             for (step, &index) in (done..).zip(&indices[done..end]) {
                 visit(step, at as usize + index as u32 as usize * stride);
@@ -79,7 +83,8 @@ impl Walk {
     /// Fills `out` with the values from step `start` on, a rectangle of the last two axes at a time.
     #[inline(always)]
     pub fn fetch(&self, source: Elements, mut start: usize, mut out: &mut [f32]) {
-        let (run, height) = (self.run(), self.dims[self.dims.len() - 2]);
+        let run = self.run();
+        let height = self.dims[self.dims.len() - 2];
         let [down, along] = last_two(&self.read.at);
         while !out.is_empty() {
             let width = out.len().min(run - start % run);
@@ -87,9 +92,11 @@ impl Walk {
             let lines = if whole { (out.len() / run).min(height - start / run % height) } else { 1 };
             let block;
             (block, out) = out.split_at_mut(lines * width);
-            let (mut rows, mut columns) = (0..lines, 0..width);
+            let mut rows = 0..lines;
+            let mut columns = 0..width;
             for (guard, len) in &self.read.guards {
-                let (first, [down, along]) = (self.at(guard, start), last_two(guard));
+                let first = self.at(guard, start);
+                let [down, along] = last_two(guard);
                 let (range, stride) = if along == 0 { (&mut rows, down) } else { (&mut columns, along) };
                 let inside = steps_inside(first, stride, *len);
                 *range = range.start.max(inside.start)..range.end.min(inside.end);
@@ -99,7 +106,8 @@ impl Walk {
             }
             let first = self.at(&self.read.at, start) + columns.start as isize * along;
             for row in rows.filter(|_| !columns.is_empty()) {
-                let (at, to) = (first + row as isize * down, &mut block[row * width..][columns.clone()]);
+                let at = first + row as isize * down;
+                let to = &mut block[row * width..][columns.clone()];
                 let steps = to.iter_mut().zip((0..).map(|step| at + step * along));
                 match (self.read.tensor, along) {
                     (None, 0) => to.fill(at as f32),

@@ -47,7 +47,8 @@ impl Gpu {
         // is left unread. The pipeline is then invalid, and its first use is an error of validation.
         let answers = [memory.pop(), validation.pop()];
         drop(internal);
-        let (earlier, fault) = (answered(), self.fault.clone());
+        let earlier = answered();
+        let fault = self.fault.clone();
         ANSWERED.set(future_to_promise(async move {
             earlier.await?;
             for answer in answers {

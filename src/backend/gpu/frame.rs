@@ -158,13 +158,14 @@ impl Player {
 
     /// Records work on the batch that has been started.
     pub fn record(&self, encoder: &mut CommandEncoder, work: &FrameWork, rows: usize) {
-        let (frame, capacity) =
-            (self.frame.as_ref().expect("the batch has been started"), self.plan.target.capacity);
+        let frame = self.frame.as_ref().expect("the batch has been started");
+        let capacity = self.plan.target.capacity;
         let count = rows.div_ceil(capacity);
         // With nothing to do for each piece, the last one stands for the batch.
         let start = if work.each.is_empty() { count - 1 } else { 0 };
         for number in start..count {
-            let (first, is_last) = (number * capacity, number + 1 == count);
+            let first = number * capacity;
+            let is_last = number + 1 == count;
             let here = capacity.min(rows - first);
             self.record_counts(encoder, frame, [first, here, rows]);
             for location in &work.first_rows {
@@ -211,7 +212,8 @@ impl Player {
     ) {
         frame.record_numbers(encoder, &[here, rows, here, rows], &self.run, 0);
         if self.recorded_for_app.is_counted {
-            let ([settings, _, counts], (pipeline, bindings)) = (&frame.counting, &frame.counter);
+            let [settings, _, counts] = &frame.counting;
+            let (pipeline, bindings) = &frame.counter;
             frame.record_numbers(encoder, &piece, settings, 1);
             let dispatches = self.plan.phases.iter().map(Vec::len).sum::<usize>();
             launch(

@@ -35,7 +35,8 @@ impl Recorded {
 
     /// For when the weights may have changed.
     pub fn outdate(&mut self) {
-        (self.fresh_activations, self.fresh_gradients) = (false, false);
+        self.fresh_activations = false;
+        self.fresh_gradients = false;
     }
 }
 
@@ -55,7 +56,9 @@ impl Stretch {
 
 /// Checks that `len` elements can be copied from or to an app's range.
 pub(super) fn require_fit(range: &BufferSlice, what: &str, len: usize, usage: Usage) -> Result<()> {
-    let (offset, needed, found) = (range.offset(), 4 * len as u64, range.size());
+    let offset = range.offset();
+    let needed = 4 * len as u64;
+    let found = range.size();
     if !range.buffer().usage().contains(usage) {
         let needed = if usage == Usage::COPY_SRC { "COPY_SRC" } else { "COPY_DST" };
         Err(Error::BufferUsage { what: what.to_owned(), needed })
@@ -99,7 +102,8 @@ impl Player {
     ) -> Result<()> {
         require_fit(&into, what, reach(stretches), Usage::COPY_DST)?;
         for &Stretch { from, to, len } in stretches {
-            let (source, offset) = (self.whole(from.slot), into.offset() + 4 * to as u64);
+            let source = self.whole(from.slot);
+            let offset = into.offset() + 4 * to as u64;
             encoder.copy_buffer_to_buffer(
                 source,
                 4 * from.offset as u64,

@@ -72,7 +72,8 @@ impl Gpu {
         let (device, queue) =
             adapter.request_device(&descriptor).await.map_err(|cause| Error::Device(cause.to_string()))?;
         let gpu = Self { lent: false, matrices, ..Self::borrow(device, queue)? };
-        let (lost, failed) = (gpu.fault.clone(), gpu.fault.clone());
+        let lost = gpu.fault.clone();
+        let failed = gpu.fault.clone();
         gpu.device.set_device_lost_callback(move |reason, message| {
             drop(lost.set(format!("{LOST} ({reason:?}) {message}")))
         });
@@ -113,11 +114,13 @@ impl Gpu {
 
     /// What the planner needs to know of this device.
     pub fn target(&self) -> Target {
-        let (limits, info) = (self.device.limits(), self.device.adapter_info());
+        let limits = self.device.limits();
+        let info = self.device.adapter_info();
         let bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31);
         let subgroups = self.device.features().contains(wgpu::Features::SUBGROUP);
         let eight_lanes = subgroups && [info.subgroup_min_size, info.subgroup_max_size] == [8, 8];
-        let (halves, matrices) = (self.device.features().contains(wgpu::Features::SHADER_F16), self.matrices);
+        let halves = self.device.features().contains(wgpu::Features::SHADER_F16);
+        let matrices = self.matrices;
         Target {
             binding_limit: (bytes / 4) as usize,
             subgroups,

@@ -73,7 +73,8 @@ impl Gpu {
             .spawn(move || keep_polling(&awaited).map_err(|error| drop(sender.send(error))))
             .map_err(|cause| Error::Device(format!("no thread could be started to poll it: {cause}")))?;
         // On a lost device the event may never come.
-        let (mut event, mut failure) = (pin!(event), pin!(failure.receive()));
+        let mut event = pin!(event);
+        let mut failure = pin!(failure.receive());
         let either = |context: &mut Context| match event.as_mut().poll(context) {
             Poll::Ready(outcome) => Poll::Ready(Ok(outcome)),
             Poll::Pending => failure.as_mut().poll(context).map(|error| Err(error.unwrap_or_else(lost))),

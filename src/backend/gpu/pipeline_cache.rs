@@ -60,8 +60,8 @@ mod tests {
 
     #[test]
     fn what_is_saved_is_read_back_unless_it_is_damaged() {
-        let (folder, device) =
-            (tempfile::tempdir().unwrap(), &crate::tests::gpu().gpu.as_ref().unwrap().device);
+        let folder = tempfile::tempdir().unwrap();
+        let device = &crate::tests::gpu().gpu.as_ref().unwrap().device;
         // Only Vulkan has such a cache.
         let Some(cache) = PipelineCache::open(device, folder.path().join("new")) else {
             return assert_ne!(device.adapter_info().backend, wgpu::Backend::Vulkan);

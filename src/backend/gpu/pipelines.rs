@@ -41,7 +41,8 @@ pub(super) fn bind_group<'a>(
     let entries: Vec<_> = (0..)
         .zip(ranges)
         .map(|(binding, (buffer, range))| {
-            let (offset, size) = (range.start as u64, NonZeroU64::new(range.len() as u64));
+            let offset = range.start as u64;
+            let size = NonZeroU64::new(range.len() as u64);
             wgpu::BindGroupEntry {
                 binding,
                 resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size }),

@@ -166,7 +166,8 @@ impl Player {
         self.recorded_for_app.outdate();
         self.settle()?;
         self.submit()?;
-        let (gpu, buffer) = (&self.gpu, &self.buffers[location.slot]);
+        let gpu = &self.gpu;
+        let buffer = &self.buffers[location.slot];
         gpu.guarded(|| {
             gpu.queue.write_buffer(buffer, 4 * location.offset as u64, bytemuck::cast_slice(values))
         })

@@ -34,7 +34,8 @@ impl Player {
         let all: Vec<_> = phases
             .flat_map(|phase| (0..self.plan.phases[phase].len()).map(move |number| (phase, number)))
             .collect();
-        let (mut seconds, mut staging) = (Vec::new(), Staging::default());
+        let mut seconds = Vec::new();
+        let mut staging = Staging::default();
         for some in all.chunks(AT_ONCE) {
             let mut encoder = gpu.encoder();
             for (first, &(phase, number)) in (0..).step_by(2).zip(some) {

@@ -62,7 +62,8 @@ impl Bound {
             self.bindings.push((binding, storage));
             self.bindings.len() - 1
         });
-        let (is_narrow, known) = (storage == storage.narrowed(), &mut self.bindings[number].1);
+        let is_narrow = storage == storage.narrowed();
+        let known = &mut self.bindings[number].1;
         if is_narrow && stored {
             number_in(&mut self.narrow, number);
             *known = storage;
@@ -91,7 +92,9 @@ impl<'a> Assembler<'a> {
             Work::Chain(chain) => return Some(vec![self.chain(chain)?]),
             Work::Kernels(steps) => steps,
         };
-        let (mut dispatches, mut parts, mut bound) = (Vec::new(), Vec::new(), Bound::default());
+        let mut dispatches = Vec::new();
+        let mut parts = Vec::new();
+        let mut bound = Bound::default();
         for step in steps {
             let number = self.print(step);
             // One kernel serves only layers whose tensors lie in the same bindings.
@@ -128,8 +131,8 @@ impl<'a> Assembler<'a> {
 
     /// A tensor's whole buffer, which others can share, unless that is more than one binding covers.
     fn binding(&self, tensor: TensorId) -> Binding {
-        let (Location { slot, offset }, len) =
-            (self.places[tensor], self.plan.buffers[self.places[tensor].slot]);
+        let Location { slot, offset } = self.places[tensor];
+        let len = self.plan.buffers[self.places[tensor].slot];
         let own = offset / ALIGNMENT * ALIGNMENT..(offset + self.len(tensor)).next_multiple_of(4);
         Binding { buffer: slot, range: if len <= self.plan.target.binding_limit { 0..len } else { own } }
     }
@@ -156,7 +159,8 @@ impl<'a> Assembler<'a> {
         layers: &[Vec<TensorId>],
     ) -> Option<(Bound, Vec<usize>)> {
         [true, false].into_iter().find_map(|vectors| {
-            let (mut bound, mut bindings) = (before.clone(), Vec::new());
+            let mut bound = before.clone();
+            let mut bindings = Vec::new();
             for layer in layers {
                 let bind = |(local, &tensor): (usize, &TensorId)| {
                     let operand = &step.kernel.tensors[local];
@@ -219,7 +223,8 @@ impl<'a> Assembler<'a> {
     }
 
     fn chain(&mut self, chain: &Chain) -> Option<Dispatch> {
-        let (mut bound, mut kinds) = (Bound::default(), Vec::new());
+        let mut bound = Bound::default();
+        let mut kinds = Vec::new();
         for (number, stage) in chain.stages.iter().enumerate() {
             let bind = |(&(local, _), &tensor): (&(usize, bool), &TensorId)| {
                 let operand = &stage.kind.kernel.tensors[local];

@@ -92,8 +92,11 @@ impl Chain {
         readers: &[usize],
         target: &Target,
     ) -> Option<Self> {
-        let (mut links, mut kernels) = (Vec::<Link>::new(), Vec::new());
-        let (mut stored, mut spent, mut width) = (0, 0, WIDTH / 2);
+        let mut links = Vec::<Link>::new();
+        let mut kernels = Vec::new();
+        let mut stored = 0;
+        let mut spent = 0;
+        let mut width = WIDTH / 2;
         for (number, group) in groups.iter().rev().enumerate().take(MOST_STAGES) {
             let [draft] = &group[..] else { break };
             let head = &draft.instrs[0];
@@ -114,7 +117,8 @@ impl Chain {
             if let (Some(last), Some(shape)) = (links.last_mut(), Contraction::of_rows(head)) {
                 let rows = whole_rows(head, &head.reads[shape.a], shape.k[0], tensors);
                 let Some(carried) = rows.filter(|tensor| last.draft.stored.contains(tensor)) else { break };
-                (last.carried, takes) = (Some(carried), Some(shape.a));
+                last.carried = Some(carried);
+                takes = Some(shape.a);
             }
             stored +=
                 draft.stored.iter().map(|&out| tensors[out].size.for_rows(target.capacity)).sum::<usize>();
@@ -139,7 +143,8 @@ impl Chain {
         tensors: &mut Vec<Tensor>,
         target: &Target,
     ) {
-        let (blocks, most) = (target.capacity.div_ceil(self.rows), target.class.busy() / 128);
+        let blocks = target.capacity.div_ceil(self.rows);
+        let most = target.class.busy() / 128;
         if blocks < most / 2 || links.len() > LONG {
             return;
         }
@@ -217,7 +222,8 @@ impl Chain {
         let mut scratch = HashSet::new();
         for Link { draft, carried, takes, gathers } in links {
             let (mut kernel, all) = draft.kernel(tensors);
-            let (mut bound, mut own) = (Vec::new(), Vec::new());
+            let mut bound = Vec::new();
+            let mut own = Vec::new();
             let locals = Vec::from_iter(kernel.bound());
             for (&local, &tensor) in locals.iter().zip(&all) {
                 if only(&taken, tensor) {

@@ -83,7 +83,8 @@ pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draf
         false => program.tensors[instr.out].size,
     };
     for &number in roots.iter().rev() {
-        let (instr, tree) = (instrs[number], &trees[number]);
+        let instr = instrs[number];
+        let tree = &trees[number];
         let accepts = |&kernel: &usize| {
             let members = [&kernels[kernel][..], &[number]].concat();
             let made_here = |tensor: TensorId| kernel_of[tensor] == Some(kernel);

@@ -104,7 +104,8 @@ impl Draft {
         for &tensor in std::iter::once(&self.instrs[0].out).chain(&self.stored).chain(&self.passes) {
             number(tensor, &mut order);
         }
-        let (mut instrs, mut next) = (Vec::new(), 0);
+        let mut instrs = Vec::new();
+        let mut next = 0;
         while let Some(&tensor) = order.get(next) {
             if let Some(mut instr) = self.instrs.iter().find(|instr| instr.out == tensor).cloned() {
                 instr.out = next;
@@ -134,7 +135,8 @@ impl Draft {
     /// rest, and one for the side sums.
     pub fn split(&self, count: usize, capacity: usize, tensors: &mut Vec<Tensor>) -> Vec<Self> {
         let mut in_chunks = |out: TensorId| {
-            let (size, partial) = (tensors[out].size, tensors.len());
+            let size = tensors[out].size;
+            let partial = tensors.len();
             let pitch = size.for_rows(capacity);
             tensors.push(tensors[out].helper(Size::fixed(pitch * count)));
             let join = Instr {
@@ -163,9 +165,11 @@ impl Draft {
 
     /// Three plain loops for a scatter: they clear the sums, add to them, and do the rest with them.
     pub fn scatter(&self, tensors: &mut Vec<Tensor>) -> Vec<Self> {
-        let (sums, result) = (tensors.len(), self.instrs[0].out);
+        let sums = tensors.len();
+        let result = self.instrs[0].out;
         let is_max = matches!(self.instrs[0].fold, Fold::Scatter { join: Join::Max, .. });
-        let (atomic, size) = (if is_max { Atomic::Peaks } else { Atomic::Sums }, tensors[result].size);
+        let atomic = if is_max { Atomic::Peaks } else { Atomic::Sums };
+        let size = tensors[result].size;
         let words = Size { len: atomic.words() * size.len, ..size };
         tensors.push(tensors[result].helper(words));
         let zero = Formula::record(1, |v| v[0].constant(0.0)).0;
@@ -176,7 +180,8 @@ impl Draft {
         };
         let mut rest = Self { atomic: Some((sums, atomic)), ..self.clone() };
         let mut add = Self { stored: vec![sums], ..rest.clone() };
-        (add.instrs[0].out, add.instrs[0].kept) = (sums, add.instrs[0].dims.len());
+        add.instrs[0].out = sums;
+        add.instrs[0].kept = add.instrs[0].dims.len();
         rest.instrs[0] = Instr::copy(result, size, sums);
         vec![clear, add, rest]
     }

@@ -16,7 +16,8 @@ const MOST_INSTRS: usize = 24;
 
 /// `readers` counts the reads of each tensor from memory, and is kept up to date.
 pub(super) fn join(drafts: Vec<Draft>, room: Room, readers: &mut [usize], target: &Target) -> Vec<Draft> {
-    let (mut joined, mut open) = (Vec::new(), None::<Draft>);
+    let mut joined = Vec::new();
+    let mut open = None::<Draft>;
     for draft in drafts {
         if let Some(known) = &mut open {
             if let Some(both) = together(known, &draft, room, readers) {
@@ -61,7 +62,9 @@ fn sides(head: &Instr) -> (Size, Size) {
 }
 
 fn together(known: &Draft, next: &Draft, room: Room, readers: &[usize]) -> Option<Draft> {
-    let (tensors, head, (lines, width)) = (room.tensors, &next.instrs[0], sides(&known.instrs[0]));
+    let tensors = room.tensors;
+    let head = &next.instrs[0];
+    let (lines, width) = sides(&known.instrs[0]);
     let shape_fits = match head.folds() {
         true => is_plain_fold(head) && sides(head) == (lines, width),
         false => [lines, Size { len: lines.len * width.len, ..lines }].contains(&sides(head).0),

@@ -73,7 +73,8 @@ fn arrange(
     if target.fusion {
         phases = phases.into_iter().map(|drafts| bias::join(drafts, room, target.capacity)).collect();
     }
-    let (mut tensors, mut readers) = (program.tensors.clone(), vec![0; program.tensors.len()]);
+    let mut tensors = program.tensors.clone();
+    let mut readers = vec![0; program.tensors.len()];
     phases.iter().flatten().flat_map(Draft::loads).for_each(|tensor| readers[tensor] += 1);
     let arrange_phase = |drafts: Vec<Draft>| {
         let mut groups = match target.fusion {
@@ -128,8 +129,8 @@ fn add_steps(
             add_steps(&group, target, product, tensors, works);
             continue;
         };
-        let (kernel, instances) =
-            (group[0].kernel(tensors).0, group.iter().map(|draft| draft.kernel(tensors).1).collect());
+        let kernel = group[0].kernel(tensors).0;
+        let instances = group.iter().map(|draft| draft.kernel(tensors).1).collect();
         works.push(Work::Kernels(vec![KernelGroup {
             kernel,
             method,

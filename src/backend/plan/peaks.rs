@@ -18,7 +18,8 @@ pub(crate) fn plan(target: Target) -> Plan {
         cycle: Default::default(),
     };
     for (name, groups, turns) in [("arithmetic", multiplying.min(len / 256), 64), ("copy", len / 4096, 16)] {
-        let (arithmetic, mut values) = (name == "arithmetic", Values::default());
+        let arithmetic = name == "arithmetic";
+        let mut values = Values::default();
         let source = values
             .text("ARITHMETIC", arithmetic)
             .count("TURNS", turns)

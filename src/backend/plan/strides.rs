@@ -16,7 +16,8 @@ pub(super) enum Stride {
 pub(super) fn runs(strides: &[isize], dims: &[usize], axes: &[usize]) -> Vec<(usize, isize)> {
     let mut runs: Vec<(usize, isize)> = Vec::new();
     for &axis in axes {
-        let (len, stride) = (dims[axis], strides[axis]);
+        let len = dims[axis];
+        let stride = strides[axis];
         let outer = runs.pop_if(|outer| outer.1 == stride * len as isize);
         runs.push((outer.map_or(len, |outer| outer.0 * len), stride));
     }

@@ -15,7 +15,8 @@ const TASK: usize = 1 << 15;
 
 pub(super) fn run<T: Real>(instr: &Instr, rows: Rows, sources: &[&[T]], out: &mut [T]) {
     let dims = instr.dims_for(rows.here);
-    let (kept, folded) = (0..instr.kept, instr.kept..dims.len());
+    let kept = 0..instr.kept;
+    let folded = instr.kept..dims.len();
     let depth: usize = dims[folded.clone()].iter().product();
     // Walk the folded axes outermost where the data runs along the kept ones, as for a bias.
     let runs_along = |axis: usize| instr.reads.iter().filter(|read| read.at.strides[axis] == 1).count();

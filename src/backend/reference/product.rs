@@ -49,7 +49,8 @@ pub(super) fn run<T: Real>(instr: &Instr, shape: &Contraction, rows: usize, sour
             sum + index as isize * strides[axis]
         })
     };
-    let (a, b) = (&instr.reads[shape.a], &instr.reads[shape.b]);
+    let a = &instr.reads[shape.a];
+    let b = &instr.reads[shape.b];
 
     if [&shape.m, &shape.n, &shape.k].iter().all(|axes| axes.len() <= 1)
         && a.guards.is_empty()
@@ -72,7 +73,8 @@ pub(super) fn run<T: Real>(instr: &Instr, shape: &Contraction, rows: usize, sour
     let panel = |read: &Read, source, own: &[usize]| {
         CopiedOperand::new(source, read, &dims, [&shape.g, own, &shape.k])
     };
-    let (a, b) = (panel(a, sources[shape.a], &shape.m), panel(b, sources[shape.b], &shape.n));
+    let a = panel(a, sources[shape.a], &shape.m);
+    let b = panel(b, sources[shape.b], &shape.n);
     let blocks =
         |len: usize, side: usize| (0..len).step_by(side).map(move |start| start..len.min(start + side));
     let tiles: Vec<_> = (0..g)

@@ -14,7 +14,8 @@ pub(super) struct PlainWalk<'a, T> {
 impl<'a, T: Real> PlainWalk<'a, T> {
     /// Walks `axes` of a loop with `dims`, the last fastest.
     pub fn new(source: &'a [T], read: &Read, dims: &[usize], axes: &[usize]) -> Self {
-        let (runs, mut read) = (read.runs(dims, axes.iter().copied()), read.clone());
+        let runs = read.runs(dims, axes.iter().copied());
+        let mut read = read.clone();
         let mut lens = Vec::from_iter(runs.iter().map(|run| run.len));
         for linear in read.linears_mut() {
             linear.strides = runs.iter().map(|run| linear.strides[run.axis]).collect();
@@ -41,7 +42,8 @@ impl<'a, T: Real> PlainWalk<'a, T> {
         stride: usize,
         mut visit: impl FnMut(usize, usize),
     ) {
-        let (last, mut done) = (self.dims.len() - 1, 0);
+        let last = self.dims.len() - 1;
+        let mut done = 0;
         while done < indices.len() {
             let run = (indices.len() - done).min(self.dims[last] - (start + done) % self.dims[last]);
             let first = self.read.at.at(start + done, &self.dims);
@@ -65,10 +67,12 @@ impl<'a, T: Real> PlainWalk<'a, T> {
         while !out.is_empty() {
             let run;
             (run, out) = out.split_at_mut(out.len().min(self.dims[last] - start % self.dims[last]));
-            let (mut from, mut to) = (0, run.len());
+            let mut from = 0;
+            let mut to = run.len();
             for (guard, len) in &self.read.guards {
                 let inside = steps_inside(guard.at(start, &self.dims), guard.strides[last], *len);
-                (from, to) = (from.max(inside.start), to.min(inside.end));
+                from = from.max(inside.start);
+                to = to.min(inside.end);
             }
             if from > 0 || to < run.len() {
                 run.fill(T::ZERO);

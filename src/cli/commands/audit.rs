@@ -56,10 +56,12 @@ pub struct AuditFlags {
 }
 
 pub fn run(flags: &AuditFlags) -> Result<Report> {
-    let (source, (files, loss)) = (flags.weights.source(&flags.model), flags.seeds.or_targets(&flags.data)?);
+    let source = flags.weights.source(&flags.model);
+    let (files, loss) = flags.seeds.or_targets(&flags.data)?;
     flags.require_outputs(&[files.paths(), source.paths()].concat())?;
     let task = Task::load(&source, &files, loss, &notices())?;
-    let (model, data) = (task.model(), task.data());
+    let model = task.model();
+    let data = task.data();
     let (input, target) = data.arrays(flags.batch.map(NonZeroUsize::get))?;
     let rows = flags.batch.map_or(data.rows(), |most| data.rows().min(most.get()));
     let mut options = flags.device.plan.options(data.loss(), rows.max(1));

@@ -105,7 +105,8 @@ impl Problem {
         let sample =
             |all: Array| Array::from_fn([&[ROWS], &all.shape()[1..]].concat(), |at| all.values()[at]);
         let (images, labels) = digits::load()?;
-        let (input, target) = (sample(images), sample(labels));
+        let input = sample(images);
+        let target = sample(labels);
         let hidden = HIDDEN.map(|width| width.to_string()).join(",");
         let recipe =
             ModelSource::parse(format!("mlp:{hidden},inputs={},outputs={CLASSES}", input.shape()[1]))?;

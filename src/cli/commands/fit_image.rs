@@ -57,7 +57,8 @@ pub fn run(flags: &FitImageFlags) -> Result<Report> {
     let device = flags.device.open()?;
     let start = Instant::now();
     let LearntPicture { model, picture: learnt, psnr, .. } = learn(flags, &device, &picture)?;
-    let (seconds, [width, height]) = (start.elapsed().as_secs_f64(), picture.size());
+    let seconds = start.elapsed().as_secs_f64();
+    let [width, height] = picture.size();
     let weights: usize = model.parameters().map(|(_, values)| values.values().len()).sum();
 
     let mut report = Report::default();

@@ -74,7 +74,8 @@ struct GradientRow<'a> {
 }
 
 pub fn run(flags: &GradFlags) -> Result<Report> {
-    let (source, (files, loss)) = (flags.weights.source(&flags.model), flags.seeds.or_targets(&flags.data)?);
+    let source = flags.weights.source(&flags.model);
+    let (files, loss) = flags.seeds.or_targets(&flags.data)?;
     if let Some(out) = &flags.out {
         require_writable(
             out,
@@ -82,12 +83,13 @@ pub fn run(flags: &GradFlags) -> Result<Report> {
         )?;
     }
     let task = Task::load(&source, &files, loss, &notices())?;
-    let (data, rows) = (task.data(), task.data().rows());
+    let data = task.data();
+    let rows = task.data().rows();
     let (input, target) = data.arrays(None)?;
     // For an empty input, the solver's message about its shape is the clearer one.
     let mut options = flags.series.options(loss, rows.max(1), &flags.device.plan)?;
-    (options.input_gradient, options.parameter_gradients) =
-        (flags.input_grad || flags.input_grad_only, !flags.input_grad_only);
+    options.input_gradient = flags.input_grad || flags.input_grad_only;
+    options.parameter_gradients = !flags.input_grad_only;
     options.normal_loss = flags.normals.loss();
     let direction = flags.direction.as_deref().map(|path| read_arrays(path, &notices())).transpose()?;
     flags.objective.apply(&mut options, &source, &task)?;

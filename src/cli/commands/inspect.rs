@@ -62,7 +62,8 @@ pub fn run(flags: &InspectFlags) -> Result<Report> {
     let batch = flags.batch.map_or_else(|| flags.model.default_batch(&model), NonZeroUsize::get);
     let mut options = flags.series.options(flags.loss, batch, &flags.kernels)?;
     options.input_gradient = flags.input_grad;
-    let (summary, inspection) = (model.summary(), Inspection::new(&model, &options)?);
+    let summary = model.summary();
+    let inspection = Inspection::new(&model, &options)?;
 
     let mut report = Report::default();
     report.set("model", flags.model.to_string())?;

@@ -51,7 +51,8 @@ pub struct PredictFlags {
 }
 
 pub fn run(flags: &PredictFlags) -> Result<Report> {
-    let (source, files) = (flags.weights.source(&flags.model), flags.reading.files(&flags.input));
+    let source = flags.weights.source(&flags.model);
+    let files = flags.reading.files(&flags.input);
     ensure!(
         source.is_file(),
         Usage(format!("{} is untrained; predict takes an ONNX file, such as train writes", flags.model))
@@ -75,7 +76,8 @@ pub fn run(flags: &PredictFlags) -> Result<Report> {
     let inputs = Inputs::read(&files, &model, &notices())?;
     let device = flags.device.open()?;
     let answers = Prediction::new(&device, &model, &inputs, &flags.device.plan.options(Loss::Mse, 1))?;
-    let (outputs, files) = (answers.outputs(), answers.files());
+    let outputs = answers.outputs();
+    let files = answers.files();
 
     let mut report = Report::default();
     report.set_device(device.info())?;

@@ -102,11 +102,14 @@ pub struct TrainFlags {
 pub fn run(flags: &TrainFlags) -> Result<Report> {
     let started = Instant::now();
     flags.optimizer.validate()?;
-    let (mut source, mut files) = (flags.weights.source(&flags.model), flags.data.files());
-    (source.standardise, source.new_head) = (true, flags.new_head);
+    let mut source = flags.weights.source(&flags.model);
+    let mut files = flags.data.files();
+    source.standardise = true;
+    source.new_head = flags.new_head;
     let test = flags.test_files(&files)?;
     let inputs = [files.paths(), test.iter().flat_map(Files::paths).collect(), source.paths()].concat();
-    let (leads, team) = (processes::leads(), processes::seat().map(|seat| seat.team.clone()));
+    let leads = processes::leads();
+    let team = processes::seat().map(|seat| seat.team.clone());
     let _lock = leads.then(|| flags.files.claim(&inputs)).transpose()?;
     if leads {
         flags.files.require_fitting_start(flags.resume, flags.force)?;
@@ -115,7 +118,8 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     if flags.resume {
         files.read_as_in(&flags.files.checkpoint());
     }
-    let (loss, notices) = (flags.data.loss()?, notices());
+    let loss = flags.data.loss()?;
+    let notices = notices();
     let mut task = match flags.validation {
         Some(share) => Task::load_holding_out(&source, &files, loss, share, &notices)?,
         None => Task::load(&source, &files, loss, &notices)?,
@@ -129,7 +133,8 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     options.normal_loss = flags.normals.loss();
     let device = flags.device.open()?;
     let count = team.as_ref().map_or(1, |team| team.size());
-    let (training, plan) = (flags.optimizer.training(), flags.run_options());
+    let training = flags.optimizer.training();
+    let plan = flags.run_options();
     let mut run = loop {
         match Run::in_team(&device, &task, &options, &training, &plan, &notices, team.clone()) {
             // Batch norm cannot run in pieces, so the default batch gives way.
@@ -145,7 +150,9 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
         }
     };
     let epochs = run.planned_epochs();
-    let (first_step, steps, statistics) = (run.steps(), run.planned_steps(), run.statistics());
+    let first_step = run.steps();
+    let steps = run.planned_steps();
+    let statistics = run.statistics();
     let stop = interrupt::watch();
     if !leads {
         run.finish(stop, |_| ())?;
@@ -220,8 +227,9 @@ impl TrainFlags {
             Usage("--test-input needs --test-target, unless it is a folder of classes".to_owned())
         );
         let mut test = training.clone();
-        (test.input, test.target, test.ignore_columns) =
-            (input.clone(), self.test_target.clone(), Vec::new());
+        test.input = input.clone();
+        test.target = self.test_target.clone();
+        test.ignore_columns = Vec::new();
         test.more_inputs = more.to_vec();
         if training.target.is_some() != test.target.is_some() {
             test.target_column = None;
@@ -231,13 +239,19 @@ impl TrainFlags {
 
     fn run_options(&self) -> RunOptions {
         let mut run = RunOptions::default();
-        (run.patience, run.flip, run.crop) = (self.patience.map(NonZeroUsize::get), self.flip, self.crop);
-        (run.lora_rank, run.lora_alpha) = (self.lora.map(NonZeroUsize::get), self.lora_alpha);
+        run.patience = self.patience.map(NonZeroUsize::get);
+        run.flip = self.flip;
+        run.crop = self.crop;
+        run.lora_rank = self.lora.map(NonZeroUsize::get);
+        run.lora_alpha = self.lora_alpha;
         run.batches_per_step = self.accumulate.map_or(1, NonZeroUsize::get);
         run.epochs = self.epochs.map_or(run.epochs, NonZeroUsize::get);
-        (run.seed, run.cosine) = (self.weights.seed, self.optimizer.has_cosine());
-        (run.checkpoint, run.log) = (Some(self.files.checkpoint()), self.files.log.clone());
-        (run.resume, run.force) = (self.resume, self.force);
+        run.seed = self.weights.seed;
+        run.cosine = self.optimizer.has_cosine();
+        run.checkpoint = Some(self.files.checkpoint());
+        run.log = self.files.log.clone();
+        run.resume = self.resume;
+        run.force = self.force;
         run
     }
 }

@@ -76,7 +76,8 @@ impl StoredArray {
     }
 
     fn check_size(&self, available: usize) -> Result<()> {
-        let (shape, needed) = (&self.shape, self.size()?);
+        let shape = &self.shape;
+        let needed = self.size()?;
         let fault = if available < needed { "is cut off" } else { "holds more than its header says" };
         ensure!(
             available == needed,
@@ -122,7 +123,8 @@ impl StoredArray {
         let mut index = vec![0; rank];
         for step in 0..rank {
             let axis = if self.column_major { step } else { rank - 1 - step };
-            (index[axis], at) = (at % self.shape[axis], at / self.shape[axis]);
+            index[axis] = at % self.shape[axis];
+            at /= self.shape[axis];
         }
         index
     }

@@ -19,7 +19,8 @@ const MAX_RATIO: usize = 200;
 const GRACE: usize = 32 << 20;
 
 pub(crate) fn gzip(packed: &[u8]) -> Result<Vec<u8>> {
-    let (mut decoder, mut bytes) = (MultiGzDecoder::new(packed), Vec::new());
+    let mut decoder = MultiGzDecoder::new(packed);
+    let mut bytes = Vec::new();
     append(&mut decoder, STEP, &mut bytes)?;
     if let Some((storage, data)) = array_header(&bytes)? {
         let header = bytes.len() - data.len();
@@ -56,7 +57,8 @@ fn rest_of_array(
     storage: &StoredArray,
     packed: usize,
 ) -> Result<Vec<u8>> {
-    let (shape, size) = (&storage.shape, header as u64 + storage.size()? as u64);
+    let shape = &storage.shape;
+    let size = header as u64 + storage.size()? as u64;
     ensure!(size <= MAX_UNPACKED_BYTES, "its {size} bytes are over the limit of {MAX_UNPACKED_BYTES}");
     ensure!(
         size <= packed as u64 * DEFLATE_RATIO,

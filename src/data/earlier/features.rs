@@ -129,7 +129,8 @@ fn holds_numbers(column: &Column) -> bool {
     if words.is_empty() || column.is_truth() {
         return true;
     }
-    let (count, rows) = (words.values().sum::<usize>(), column.present().flatten().count());
+    let count = words.values().sum::<usize>();
+    let rows = column.present().flatten().count();
     let distinct = HashSet::<_>::from_iter(column.present().flatten()).len();
     if distinct <= FEW {
         // Such as 2, 4 and "more".

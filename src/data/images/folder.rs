@@ -65,7 +65,8 @@ impl Folder {
             self.require_clear_order()?;
             return Ok(None);
         };
-        let (column, mut rows) = (table.take_column(&name)?, HashMap::new());
+        let column = table.take_column(&name)?;
+        let mut rows = HashMap::new();
         for (row, name) in column.texts()?.into_iter().enumerate() {
             ensure!(
                 rows.insert(unpadded(as_path(name)), row).is_none(),
@@ -203,7 +204,9 @@ pub(crate) fn is_image(path: &Path) -> bool {
 
 fn list(root: &Path, source: &DataFile) -> Result<Vec<PathBuf>> {
     let entries = WalkDir::new(root).min_depth(1).follow_links(true).sort_by_file_name().into_iter();
-    let (mut files, mut folders, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    let mut folders = Vec::new();
+    let mut skipped = Vec::new();
     for entry in entries.filter_entry(|entry| !is_hidden(&entry.file_name().to_string_lossy())) {
         // The error's text has its cause already.
         let entry = entry.map_err(|error| anyhow::anyhow!("{error}"))?;

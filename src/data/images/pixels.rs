@@ -69,12 +69,14 @@ impl PixelAxes {
 
 /// Resizes by linear interpolation, averaging over all the pixels that one of the result covers.
 pub(super) fn fitted(mut image: DynamicImage, [width, height]: [u32; 2], fit: ImageFit) -> DynamicImage {
-    let (own_width, own_height) = (image.width(), image.height());
+    let own_width = image.width();
+    let own_height = image.height();
     let scale = (f64::from(own_width) / f64::from(width)).min(f64::from(own_height) / f64::from(height));
     let [kept_width, kept_height] =
         [width, height].map(|len| ((f64::from(len) * scale).round() as u32).max(1));
     if fit == ImageFit::Crop && (kept_width, kept_height) != (own_width, own_height) {
-        let (left, top) = ((own_width - kept_width) / 2, (own_height - kept_height) / 2);
+        let left = (own_width - kept_width) / 2;
+        let top = (own_height - kept_height) / 2;
         image = image.crop_imm(left, top, kept_width, kept_height);
     }
     image.resize_exact(width, height, FilterType::Triangle)

@@ -83,7 +83,8 @@ impl ImageOptions {
         };
         let Preparation { mean, std, .. } = &preparation;
         for (flag, values) in [("--image-mean", mean), ("--image-std", std)] {
-            let (count, channels) = (values.len(), axes.channels());
+            let count = values.len();
+            let channels = axes.channels();
             ensure!(
                 count == 1 || count == channels,
                 Error::Usage(format!(

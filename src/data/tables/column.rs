@@ -171,9 +171,11 @@ impl Column {
 
     /// Keeps these rows, in this order.
     pub(crate) fn keep_rows(&mut self, rows: &[usize], origin: &Rc<ColumnOrigin>) {
-        let (all, mut cells) = (Vec::from_iter(self.cells()), Cells::default());
+        let all = Vec::from_iter(self.cells());
+        let mut cells = Cells::default();
         rows.iter().for_each(|&row| cells.push(all[row]));
-        (self.cells, self.origin) = (cells, origin.clone());
+        self.cells = cells;
+        self.origin = origin.clone();
     }
 
     pub(crate) fn notice(&self, message: impl Display) {
@@ -295,7 +297,8 @@ pub(crate) struct NameIndex<'a> {
 
 impl<'a> NameIndex<'a> {
     pub(crate) fn new(names: impl Iterator<Item = &'a str>) -> Self {
-        let (mut exact, mut loose) = (HashMap::new(), HashMap::new());
+        let mut exact = HashMap::new();
+        let mut loose = HashMap::new();
         for (index, name) in names.enumerate() {
             exact.insert(name, index);
             loose.entry(folded(name)).and_modify(|found| *found = None).or_insert(Some(index));

@@ -24,7 +24,9 @@ fn has_numbers(records: &[TableRow], column: usize) -> bool {
 /// Under a single name, `1,5` is either one number, or two numbers below a title.
 pub(super) fn refuse_lone_decimal_column(sample: &[TableRow]) -> Result<()> {
     let Some(first) = sample.iter().position(|record| record.len() == 2) else { return Ok(()) };
-    let (row, whole, fraction) = (sample[first].row, sample[first].cell(0), sample[first].cell(1));
+    let row = sample[first].row;
+    let whole = sample[first].cell(0);
+    let fraction = sample[first].cell(1);
     let could_be_one = |record: &TableRow| {
         record.len() <= 2 && is_integer(record.cell(0)) && record.cell(1).bytes().all(|b| b.is_ascii_digit())
     };

@@ -31,7 +31,8 @@ pub(crate) fn read(bytes: &[u8], source: &DataFile) -> Result<Table> {
         source.notice(format_args!("skipped row {}, a title: {text}", record.row));
     }
     let has_header = is_header(&body[0], &body[1..], source)?;
-    let (first_row, width) = (body[0].row, body[0].len());
+    let first_row = body[0].row;
+    let width = body[0].len();
     let names = has_header.then(|| header_names(&body[0]));
     let skipped = title.len() + usize::from(has_header);
     let needed = body[0].width();

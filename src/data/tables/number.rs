@@ -57,7 +57,8 @@ pub(crate) fn parse(cell: &str) -> Option<Number> {
         let sign = if cell.starts_with('-') { -1.0 } else { 1.0 };
         let digits =
             whole.iter().chain(&[a, b, c]).fold(0.0, |sum, digit| sum * 10.0 + f64::from(digit - b'0'));
-        let (mark, as_thousands) = (Marks::of(mark.into()), sign * digits);
+        let mark = Marks::of(mark.into());
+        let as_thousands = sign * digits;
         return Some(Number::Ambiguous { mark, as_decimal: as_thousands / 1000.0, as_thousands });
     }
     if let Ok(value) = cell.parse() {

@@ -15,7 +15,8 @@ const MARGIN: f64 = 1e-6;
 /// The bound, or what prevents one.
 pub(super) fn lipschitz(graph: &Graph, fixed: &Fixed) -> Result<f64, String> {
     let mut bounds = Gains { graph, fixed, gains: Vec::new(), peaks: Vec::new(), moves: Vec::new() };
-    let (input, needed) = (graph.inputs[graph.main_input()].node, graph.ancestors(graph.output()));
+    let input = graph.inputs[graph.main_input()].node;
+    let needed = graph.ancestors(graph.output());
     for (id, node) in graph.nodes.iter().enumerate() {
         bounds.moves.push(
             id == input || needed.contains(&id) && node.operands.iter().any(|&operand| bounds.moves[operand]),

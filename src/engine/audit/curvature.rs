@@ -38,8 +38,11 @@ async fn iterate(store: Store, options: &Options, batch: &Batch) -> Result<Optio
         Solver::for_key(store, None, &Options { batch: batch.rows, ..options.clone() }, Key::of(&moved))?;
 
     let mut random = fastrand::Rng::with_seed(0);
-    let (mut next, mut last) = (Vec::from_iter((0..side).map(|_| random.f64() - 0.5)), vec![0.0; side]);
-    let (mut diagonal, mut beside, mut estimates) = (Vec::new(), Vec::new(), Vec::new());
+    let mut next = Vec::from_iter((0..side).map(|_| random.f64() - 0.5));
+    let mut last = vec![0.0; side];
+    let mut diagonal = Vec::new();
+    let mut beside = Vec::new();
+    let mut estimates = Vec::new();
     let is_settled = loop {
         let length = dot(&next, &next).sqrt();
         // Nothing is left once the vectors span an invariant subspace.
@@ -47,7 +50,8 @@ async fn iterate(store: Store, options: &Options, batch: &Batch) -> Result<Optio
             break true;
         }
         beside.push(if diagonal.is_empty() { 0.0 } else { length });
-        let (v, mut at) = (Vec::from_iter(next.iter().map(|value| value / length)), 0);
+        let v = Vec::from_iter(next.iter().map(|value| value / length));
+        let mut at = 0;
         moved.targets.truncate(batch.targets.len());
         for parameter in &parameters {
             moved.targets.push(Array::from_fn(parameter.values.shape(), |index| v[at + index] as f32));
@@ -71,7 +75,8 @@ async fn iterate(store: Store, options: &Options, batch: &Batch) -> Result<Optio
             break has_settled;
         }
     };
-    let (largest_eigenvalue, scale) = (estimates[estimates.len() - 1], dot(&diagonal, &diagonal).sqrt());
+    let largest_eigenvalue = estimates[estimates.len() - 1];
+    let scale = dot(&diagonal, &diagonal).sqrt();
     let stable_rate = (largest_eigenvalue > 1e-6 * scale).then(|| 2.0 / largest_eigenvalue);
     Ok(Some(Curvature { largest_eigenvalue, stable_rate, products: estimates.len(), is_settled }))
 }

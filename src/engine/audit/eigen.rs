@@ -27,10 +27,12 @@ pub(super) struct Symmetric {
 impl Symmetric {
     /// M·Mᵀ, for an M with `side` rows and these strides.
     pub fn gram(matrix: &[f64], side: usize, strides: [isize; 2]) -> Self {
-        let (mut values, depth) = (vec![0.0; side * side], matrix.len() / side);
+        let mut values = vec![0.0; side * side];
+        let depth = matrix.len() / side;
         let transposed = MatrixStrides { offset: 0, strides: [strides[1], strides[0]] };
         values.par_chunks_mut(2 * BLOCK * side).enumerate().with_max_len(1).for_each(|(number, band)| {
-            let (first, rows) = (number * 2 * BLOCK, band.len() / side);
+            let first = number * 2 * BLOCK;
+            let rows = band.len() / side;
             let own = MatrixStrides { offset: first as isize * strides[0], strides };
             multiply(
                 [rows, first + rows, depth],
@@ -85,7 +87,8 @@ impl Symmetric {
 
     /// The L with L·Lᵀ = `sign` · A + `shift` · I, if that is positive definite.
     fn factor(&self, sign: f64, shift: f64) -> Option<Self> {
-        let (side, mut values) = (self.side, vec![0.0; self.values.len()]);
+        let side = self.side;
+        let mut values = vec![0.0; self.values.len()];
         for first in (0..side).step_by(BLOCK) {
             let width = BLOCK.min(side - first);
             // What the columns before this block have explained already.
@@ -141,15 +144,20 @@ impl Symmetric {
 /// the latest ends with a basis of the whole space.
 fn greatest(side: usize, map: impl Fn(&[f64]) -> Vec<f64>, accept: impl Fn(f64) -> bool) -> f64 {
     let mut random = fastrand::Rng::with_seed(0);
-    let (mut basis, mut diagonal, mut beside) = (Vec::<Vec<f64>>::new(), Vec::new(), Vec::new());
-    let (mut next, mut known, mut refused) = (vec![0.0; side], 0.0, 0.0);
+    let mut basis = Vec::<Vec<f64>>::new();
+    let mut diagonal = Vec::new();
+    let mut beside = Vec::new();
+    let mut next = vec![0.0; side];
+    let mut known = 0.0;
+    let mut refused = 0.0;
     // Twice, since the first time leaves its own rounding behind.
     let orthogonalise = |v: &mut [f64], basis: &[Vec<f64>]| {
         basis.iter().chain(basis).for_each(|other| subtract(v, dot(v, other), other));
         dot(v, v).sqrt()
     };
     for step in 1..=side {
-        let (whole, mut length) = (dot(&next, &next).sqrt(), orthogonalise(&mut next, &basis));
+        let whole = dot(&next, &next).sqrt();
+        let mut length = orthogonalise(&mut next, &basis);
         // Where the basis spans an invariant subspace, it goes on in any new direction.
         let is_closed = length <= 1e-14 * whole;
         beside.push(if is_closed { 0.0 } else { length });
@@ -199,7 +207,8 @@ pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
 
         #[inline(always)]
         fn with_simd<S: Simd>(self, simd: S) -> f64 {
-            let ((a, a_rest), (b, b_rest)) = (S::as_simd_f64s(self.0), S::as_simd_f64s(self.1));
+            let (a, a_rest) = S::as_simd_f64s(self.0);
+            let (b, b_rest) = S::as_simd_f64s(self.1);
             let mut sum = simd.splat_f64s(0.0);
             for (&a, &b) in a.iter().zip(b) {
                 sum = simd.add_f64s(sum, simd.mul_f64s(a, b));
@@ -250,7 +259,8 @@ mod tests {
     #[test]
     fn an_eigenvalue_that_the_start_all_but_misses_is_still_found() {
         // I + 10⁻⁶·uuᵀ, with u at right angles to the iteration's first vector, on which it therefore settles at 1.
-        let (side, mut random) = (200, fastrand::Rng::with_seed(0));
+        let side = 200;
+        let mut random = fastrand::Rng::with_seed(0);
         let [a, b] = [(); 2].map(|()| random.f64() - 0.5);
         let u = |i: usize| [b, -a].get(i).map_or(0.0, |value| value / a.hypot(b));
         let [least, greatest] = extremes(side, |i, j| f64::from(i == j) + 1e-6 * u(i) * u(j));
@@ -259,7 +269,8 @@ mod tests {
 
     #[test]
     fn a_gram_matrix_is_that_of_the_rows_in_either_layout() {
-        let (side, depth) = (200, 7);
+        let side = 200;
+        let depth = 7;
         let matrix = Vec::from_iter((0..side * depth).map(|at| (at % 11) as f64));
         for [down, along] in [[depth, 1], [1, side]] {
             for (i, row) in Symmetric::gram(&matrix, side, [down as isize, along as isize]).rows() {

@@ -81,7 +81,8 @@ fn vanishing(audit: &Audit) -> Option<Finding> {
     let share = |layer: &LayerAudit| layer.gradient_norm / audit.term_norms[0];
     let faint = audit.layers.iter().take_while(|layer| share(layer) < 1.0 / RANGE);
     let faint: Vec<&LayerAudit> = faint.filter(|layer| layer.gradient_norm > 0.0).collect();
-    let (first, layer) = (faint.first()?, faint.last()?);
+    let first = faint.first()?;
+    let layer = faint.last()?;
     let mut message = format!(
         "The gradient vanishes: at \"{}\" it is {:.1e} of what leaves the loss",
         layer.name,

@@ -94,7 +94,8 @@ impl InputProbe {
         constraints: Constraints,
         bytes: usize,
     ) -> Result<Option<Self>> {
-        let (given, mut inputs) = (batch.inputs[graph.main_input()].clone(), batch.inputs.clone());
+        let given = batch.inputs[graph.main_input()].clone();
+        let mut inputs = batch.inputs.clone();
         let graph = &match can_vary(graph) {
             true => graph.clone(),
             false => {
@@ -106,10 +107,12 @@ impl InputProbe {
                 graph
             }
         };
-        let (w, main) = (&mut Writer::new(), graph.main_input());
-        let (weights, ports) =
-            (Weights::new(&mut w.program, graph, &store.weights.placement()), Port::for_inputs(w, graph));
-        let (forward, node) = (Forward::new(w, graph, &weights, &ports), graph.inputs[main].node);
+        let w = &mut Writer::new();
+        let main = graph.main_input();
+        let weights = Weights::new(&mut w.program, graph, &store.weights.placement());
+        let ports = Port::for_inputs(w, graph);
+        let forward = Forward::new(w, graph, &weights, &ports);
+        let node = graph.inputs[main].node;
         let [output, seed, gradient] =
             [graph.output(), graph.output(), node].map(|node| Port::of(w, &graph.nodes[node]));
         w.store(&forward.outputs[0], output.location());
@@ -122,7 +125,8 @@ impl InputProbe {
             w.store(&arrived, gradient.location());
         }
 
-        let (program, rows) = (std::mem::take(&mut w.program).pruned(&[]), batch.rows);
+        let program = std::mem::take(&mut w.program).pruned(&[]);
+        let rows = batch.rows;
         let wanted = if ports[main].batched { (ROWS_AT_ONCE / rows).min(2 * STEPS[0]) } else { 1 };
         let within = Constraints { memory_limit: Some(bytes), ..constraints };
         let room = (wanted > 1)
@@ -136,7 +140,8 @@ impl InputProbe {
             executable
                 .write(port.location(), &array.values().repeat(if port.batched { copies } else { 1 }))?;
         }
-        let (input, varied) = (ports[main].clone(), inputs.swap_remove(main));
+        let input = ports[main].clone();
+        let varied = inputs.swap_remove(main);
         Ok(Some(Self { executable, input, output, seed, gradient, given, varied, copies }))
     }
 
@@ -157,7 +162,9 @@ impl InputProbe {
     /// for J, and only steers: each gain is one that the Jacobian really has.
     pub async fn largest_gain(&mut self) -> Result<f64> {
         let input = self.varied.clone();
-        let (x, inputs, outputs) = (input.values(), self.input.len(), self.output.len());
+        let x = input.values();
+        let inputs = self.input.len();
+        let outputs = self.output.len();
         let y = self.value(x).await?;
         let mut random = fastrand::Rng::with_seed(0);
         let mut u: Vec<f32> = y.iter().map(|_| random.f32() - 0.5).collect();
@@ -182,7 +189,8 @@ impl InputProbe {
     }
 
     pub async fn attributions(&mut self) -> Result<Attributions> {
-        let (input, examples) = (self.varied.clone(), self.given.rows());
+        let input = self.varied.clone();
+        let examples = self.given.rows();
         let x = input.values();
         let means = |values: &[f64], part: fn(f64) -> f64| {
             let mut means = vec![0.0; values.len() / examples];
@@ -196,11 +204,14 @@ impl InputProbe {
         let mean =
             means(&Vec::from_iter(x.iter().map(|&x| if examples > 1 { x.into() } else { 0.0 })), |x| x);
         let baseline: Vec<f32> = mean.iter().map(|&mean| mean as f32).cycle().take(x.len()).collect();
-        let (y, y_base) = (self.value(x).await?, self.value(&baseline).await?);
+        let y = self.value(x).await?;
+        let y_base = self.value(&baseline).await?;
 
         let width = if y.len() % examples == 0 { y.len() / examples } else { y.len() };
-        let (mut seed, mut changes) = (vec![0.0; y.len()], vec![0.0; x.len() / self.input.len()]);
-        let (mut all_changes, mut sizes) = (0.0, 0.0);
+        let mut seed = vec![0.0; y.len()];
+        let mut changes = vec![0.0; x.len() / self.input.len()];
+        let mut all_changes = 0.0;
+        let mut sizes = 0.0;
         for first in (0..y.len()).step_by(width) {
             let at = first + argmax(y[first..][..width].iter().copied());
             let change = f64::from(y[at]) - f64::from(y_base[at]);
@@ -214,12 +225,15 @@ impl InputProbe {
         let gradient = self.pull(x, &seed).await?;
         let product = |at: usize| f64::from(gradient[at]) * f64::from(x[at]);
         let way = |at: usize| f64::from(x[at]) - f64::from(baseline[at]);
-        let (mut sums, mut steps, mut gap) = (vec![0.0; x.len()], 0, f64::INFINITY);
+        let mut sums = vec![0.0; x.len()];
+        let mut steps = 0;
+        let mut gap = f64::INFINITY;
         for finer in STEPS {
             let new = Vec::from_iter((0..finer).filter(|step| steps == 0 || step % 3 != 1));
             for some in new.chunks(self.copies) {
                 let point = |&step: &usize| {
-                    let (share, baseline) = ((step as f64 + 0.5) / finer as f64, &baseline);
+                    let share = (step as f64 + 0.5) / finer as f64;
+                    let baseline = &baseline;
                     (0..x.len()).map(move |at| (f64::from(baseline[at]) + share * way(at)) as f32)
                 };
                 let slopes =
@@ -241,7 +255,8 @@ impl InputProbe {
                 (0..x.len()).step_by(features).map(|first| (first..first + features).map(value).sum::<f64>()),
             )
         };
-        let (products, integrals) = (by_element(&product), by_element(&|at| sums[at] / steps as f64));
+        let products = by_element(&product);
+        let integrals = by_element(&|at| sums[at] / steps as f64);
         let width = integrals.len() / examples;
         let rows = self.given.values().chunks(width).zip(integrals.chunks(width)).take(EXAMPLES);
         Ok(Attributions {

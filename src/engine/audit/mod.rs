@@ -230,16 +230,19 @@ impl Details {
         batch: &Batch,
         terms: &[Term],
     ) -> Result<()> {
-        let (graph, layers) = (&system.model_graph(), &system.b.layers);
+        let graph = &system.model_graph();
+        let layers = &system.b.layers;
         let full: Vec<f64> = audit.parameters.iter().map(|parameter| parameter.gradient_norm).collect();
         audit.truncation_errors = series::truncation_errors(terms, &full);
 
-        let (fixed, units) = (Fixed::of(graph)?, self.units.read(&mut executable, batch.rows).await?);
+        let fixed = Fixed::of(graph)?;
+        let units = self.units.read(&mut executable, batch.rows).await?;
         let gradients = self.solution.gradients.read(&mut executable).await?;
         let outputs = self.solution.outputs.read(&mut executable).await?;
         let mismatches = self.solution.mismatches.read(&mut executable).await?;
         for (at, (&layer, blocks)) in layers.iter().zip(structure::blocks(graph, layers)).enumerate() {
-            let (sources, singular) = (structure::sources(graph, layer), fixed.singular[layer]);
+            let sources = structure::sources(graph, layer);
+            let singular = fixed.singular[layer];
             let parameters = system
                 .wanted
                 .iter()
@@ -272,7 +275,8 @@ impl Details {
             audit.critical_layers.sort_by(|&a, &b| sensitivity(b).total_cmp(&sensitivity(a)));
             audit.findings = findings::all(audit, system, &fixed, &units);
             drop(executable);
-            let (first, constraints) = (graph.keeping(&[0]), options.constraints());
+            let first = graph.keeping(&[0]);
+            let constraints = options.constraints();
             if let Some(mut probe) =
                 InputProbe::new(&first, store, batch, constraints, audit.device_bytes).await?
             {

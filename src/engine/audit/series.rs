@@ -53,7 +53,9 @@ impl Series {
         seeds: &[View],
         rests: Option<&Norms>,
     ) -> Self {
-        let (start, graph, sweeps) = (w.begin(Stage::Series(0)), &*system.graph, full_sweeps(system));
+        let start = w.begin(Stage::Series(0));
+        let graph = &*system.graph;
+        let sweeps = full_sweeps(system);
         let numbers =
             |nodes: &mut dyn Iterator<Item = NodeId>| HashMap::<NodeId, usize>::from_iter(nodes.zip(0..));
         let layer_numbers = numbers(&mut system.b.layers.iter().copied());
@@ -85,8 +87,8 @@ impl Series {
                 let arriving = Sweep { cross: Vec::new(), ..sweep.clone() };
                 backward.sweep(w, &arriving, |node| sweeps.needs(node, 0));
                 for &layer in &sweep.reach {
-                    let (number, term) =
-                        (layer_numbers[&layer], backward.term[layer].take().expect("it was reached"));
+                    let number = layer_numbers[&layer];
+                    let term = backward.term[layer].take().expect("it was reached");
                     backward.finish(w, &sweeps, layer, &term);
                     layers.measure(w, &mut later, number, &term);
                     later.store(&term.values, terms[number].location());
@@ -159,7 +161,8 @@ impl Series {
 /// sum of the terms still to come, and so no larger than the sum of their norms.
 pub(super) fn truncation_errors(terms: &[Term], full: &[f64]) -> Vec<f64> {
     let whole = norm(full.iter().copied());
-    let (mut tails, mut errors) = (vec![0.0; full.len()], vec![0.0; terms.len()]);
+    let mut tails = vec![0.0; full.len()];
+    let mut errors = vec![0.0; terms.len()];
     if whole == 0.0 {
         return errors;
     }

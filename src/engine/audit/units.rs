@@ -46,9 +46,11 @@ impl Units {
     pub fn write(w: &mut Writer, graph: &Graph, layers: &[NodeId], forward: &Forward) -> Self {
         w.begin(Stage::Measures);
         let count = |(&layer, node): (&NodeId, Option<NodeId>)| {
-            let (node, axis) = (node?, unit_axis(graph, layer)?);
+            let node = node?;
+            let axis = unit_axis(graph, layer)?;
             let (usual, saturates) = activation(&graph.nodes[node].op)?;
-            let (x, own) = (graph.nodes[node].operands[0], &graph.nodes[layer].shape);
+            let x = graph.nodes[node].operands[0];
+            let own = &graph.nodes[layer].shape;
             let shape = &graph.nodes[x].shape;
             if shape.len() != own.len() || shape[axis] != own[axis] {
                 return None;
@@ -77,8 +79,8 @@ impl Units {
         let mut all = vec![None; self.layers.len()];
         for (shares, counts) in all.iter_mut().zip(&self.layers) {
             let Some(counts) = counts else { continue };
-            let (live, samples) =
-                (executable.read(counts.location, counts.units).await?, counts.samples.for_rows(rows));
+            let live = executable.read(counts.location, counts.units).await?;
+            let samples = counts.samples.for_rows(rows);
             let share = |most: f64| {
                 live.iter().filter(|&&count| f64::from(count) <= most).count() as f64 / counts.units as f64
             };
@@ -93,7 +95,8 @@ impl Units {
 
 /// The axis of a layer's output that counts its units: a convolution's are its channels.
 fn unit_axis(graph: &Graph, node: NodeId) -> Option<usize> {
-    let (layer, last) = (graph.layer(node)?, graph.nodes[node].shape.len() - 1);
+    let layer = graph.layer(node)?;
+    let last = graph.nodes[node].shape.len() - 1;
     Some(match layer.kind {
         LayerKind::Filters { .. } => 1,
         LayerKind::Matrix | LayerKind::Grid => last - layer.input,

@@ -176,7 +176,8 @@ fn measures<'a>(
 }
 
 fn verdict(all: &[Measure], tolerance: f64, is_excused: impl Fn(usize, &Measure) -> bool) -> Check {
-    let (mut worst, mut excused) = (("loss", 0.0), Vec::new());
+    let mut worst = ("loss", 0.0);
+    let mut excused = Vec::new();
     for (number, measure) in all.iter().enumerate() {
         match measure.relative_error() {
             error if error > tolerance && is_excused(number, measure) => {
@@ -186,7 +187,8 @@ fn verdict(all: &[Measure], tolerance: f64, is_excused: impl Fn(usize, &Measure)
             _ => {}
         }
     }
-    let (worst_tensor, relative_error) = (worst.0.to_owned(), worst.1);
+    let worst_tensor = worst.0.to_owned();
+    let relative_error = worst.1;
     Check {
         passed: relative_error <= tolerance,
         worst_tensor,

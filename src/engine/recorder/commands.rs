@@ -75,12 +75,15 @@ impl<'a> Recorder<'a> {
                 "the input has {rows} rows, but there is room for {least} to {most}"
             )));
         }
-        let (main, rows, capacity) = (graph.main_input(), graph.rows_for(rows), self.executable.capacity());
+        let main = graph.main_input();
+        let rows = graph.rows_for(rows);
+        let capacity = self.executable.capacity();
         system
             .filter(|_| rows > capacity)
             .map_or(Ok(()), |system| system.require_statistics(rows, capacity))?;
         self.copy_in(values, "the input", &inputs[main], rows)?;
-        let (missing_inputs, missing_targets) = (!all - (1 << main), !targets);
+        let missing_inputs = !all - (1 << main);
+        let missing_targets = !targets;
         *self.recorded_mut() =
             Recorded { rows: Some(rows), missing_inputs, missing_targets, ..Recorded::default() };
         Ok(self)
@@ -90,7 +93,9 @@ impl<'a> Recorder<'a> {
     pub fn named_input(&mut self, name: &str, values: BufferSlice) -> Result<&mut Self> {
         let number = self.script.graph.input_names().iter().position(|&known| known == name);
         let number = number.ok_or_else(|| Error::Options(format!("the model has no input \"{name}\"")))?;
-        let (port, rows, what) = (&self.script.inputs[number], self.rows()?, format!("the input \"{name}\""));
+        let port = &self.script.inputs[number];
+        let rows = self.rows()?;
+        let what = format!("the input \"{name}\"");
         self.copy_in(values, &what, port, rows)?;
         self.recorded_mut().missing_inputs &= !(1 << number);
         self.recorded_mut().renew();
@@ -234,7 +239,8 @@ impl<'a> Recorder<'a> {
         self.copy_in(values, what, &self.script.system()?.ports.targets[number], self.rows()?)?;
         let recorded = self.recorded_mut();
         recorded.missing_targets &= !(1 << number);
-        (recorded.fresh_gradients, recorded.is_summed) = (false, false);
+        recorded.fresh_gradients = false;
+        recorded.is_summed = false;
         Ok(self)
     }
 
@@ -250,7 +256,9 @@ impl<'a> Recorder<'a> {
     }
 
     fn solve(&mut self, updates: bool) -> Result<&mut Self> {
-        let (system, rows, recorded) = (self.script.system()?, self.complete_rows()?, self.recorded());
+        let system = self.script.system()?;
+        let rows = self.complete_rows()?;
+        let recorded = self.recorded();
         let missing = match recorded.missing_targets.trailing_zeros() as usize {
             0 => Some("no target yet; call Recorder::target"),
             number if Some(number) == system.ports.row_weights => {

@@ -15,7 +15,8 @@ use crate::graph::Op;
 impl Predictor {
     /// Records inference into `encoder`.
     pub fn record<'a>(&'a mut self, encoder: &'a mut CommandEncoder) -> Result<Recorder<'a>> {
-        let (batch, follows) = (self.variants.options.batch, self.variants.setup.is_some());
+        let batch = self.variants.options.batch;
+        let follows = self.variants.setup.is_some();
         let Variant { code, executable, .. } = self.variants.switch_to_first()?;
         let script = Script::new(&code.graph, &code.weights, &code.inputs, batch);
         Recorder::new(encoder, executable, Script { inference: Some(code), follows, ..script })
@@ -28,8 +29,8 @@ impl Solver {
         // The app's input replaces the one that `repeat` would find on the device.
         self.forget_batch();
         self.has_recorded = true;
-        let (batch, Variant { key, code, executable, .. }) =
-            (self.variants.options.batch, self.variants.switch_to_first()?);
+        let batch = self.variants.options.batch;
+        let Variant { key, code, executable, .. } = self.variants.switch_to_first()?;
         if code.system.graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. })) {
             return Err(refusal(
                 "a recorded Solver would repeat dropout's masks; record a Trainer, whose steps renew them",
@@ -46,8 +47,8 @@ impl Trainer {
         if self.membership.is_some() {
             return Err(refusal("a team sums its gradients on the host, so its steps cannot be recorded"));
         }
-        let (batch, Variant { key, code, executable, .. }) =
-            (self.variants.options.batch, self.variants.switch_to_first()?);
+        let batch = self.variants.options.batch;
+        let Variant { key, code, executable, .. } = self.variants.switch_to_first()?;
         let script = Script {
             inference: Some(&code.inference),
             label_count: code.label_count.as_ref(),

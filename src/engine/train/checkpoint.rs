@@ -159,7 +159,8 @@ impl Trainer {
             let name = format!("{kind}/{}", node.name);
             let tensor = file.tensor(&name).map_err(|_| misfit(format!("it lacks \"{name}\"")))?;
             if tensor.shape() != node.shape || tensor.dtype() != Dtype::F32 {
-                let (dtype, shape) = (tensor.dtype(), tensor.shape());
+                let dtype = tensor.dtype();
+                let shape = tensor.shape();
                 return Err(misfit(format!("\"{name}\" is {dtype} {shape:?}, not F32 {:?}", node.shape)));
             }
             let elements = tensor.data().as_chunks().0;

@@ -110,7 +110,8 @@ impl Trainer {
 
     /// [`evaluate_named`](Self::evaluate_named) as a future, for [a browser](crate#in-a-browser).
     pub async fn evaluate_async(&mut self, inputs: &Arrays, targets: &Arrays) -> Result<Evaluation> {
-        let (rows, size) = (self.model.rows_in(inputs)?, self.variants.options.batch);
+        let rows = self.model.rows_in(inputs)?;
+        let size = self.variants.options.batch;
         if !self.model.mixes_rows() || self.model.is_indivisible() || rows == size {
             return self.evaluate_batch(inputs, targets, 0).await;
         }
@@ -204,7 +205,8 @@ impl Trainer {
 
     pub(crate) fn first_non_finite_named(&mut self, inputs: &Arrays) -> Result<Option<String>> {
         let (graph, inputs) = self.variants.graph_for(inputs)?;
-        let (rows, mut graph) = (accept_inputs(&graph, &inputs)?, Graph::clone(&graph));
+        let rows = accept_inputs(&graph, &inputs)?;
+        let mut graph = Graph::clone(&graph);
         for (name, values) in blocking(self.read_state(State::Weights))? {
             if values.require_finite(&name).is_err() {
                 return Ok(Some(name));
@@ -216,8 +218,8 @@ impl Trainer {
                 .for_each(|parameter| parameter.values = values.clone());
         }
         let mut w = Writer::new();
-        let (weights, ports) =
-            (Weights::new(&mut w.program, &graph, &Default::default()), Port::for_inputs(&mut w, &graph));
+        let weights = Weights::new(&mut w.program, &graph, &Default::default());
+        let ports = Port::for_inputs(&mut w, &graph);
         let forward = Forward::new(&mut w, &graph, &weights, &ports);
         let watched: Vec<_> = forward.values.iter().filter_map(|view| view.read.tensor).collect();
         let program = w.program.pruned(&watched);

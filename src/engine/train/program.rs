@@ -195,8 +195,8 @@ impl TrainingProgram {
 
     /// The node and the place of each tensor of one kind.
     pub(super) fn places(&self, state: State) -> Vec<(NodeId, Location)> {
-        let (System { graph, weights, trained, .. }, Update { moments, averages, .. }) =
-            (&self.system, &self.update);
+        let System { graph, weights, trained, .. } = &self.system;
+        let Update { moments, averages, .. } = &self.update;
         match state {
             State::Weights => {
                 let nodes = trained.iter().map(|(node, _)| *node).chain(graph.statistics());

@@ -63,7 +63,8 @@ impl Comparison {
             for column in 0..width {
                 let sums = self.columns.entry((number, column)).or_default();
                 for (&y, &t) in outputs.iter().zip(targets).skip(column).step_by(width) {
-                    let (y, t) = (f64::from(y), f64::from(t));
+                    let y = f64::from(y);
+                    let t = f64::from(t);
                     add_to(sums, [1.0, t, t * t, (y - t) * (y - t)]);
                 }
             }

@@ -72,7 +72,8 @@ impl Trainer {
                 )));
             }
         } else {
-            let (batch, limit) = (self.variants.batch(inputs, targets)?, self.variants.options.memory_limit);
+            let batch = self.variants.batch(inputs, targets)?;
+            let limit = self.variants.options.memory_limit;
             let is_alone = self.membership.is_none();
             let Variant { key, code, executable, .. } =
                 self.variants.select(Key::of(&batch), &batch.inputs, batch.rows)?;

@@ -189,8 +189,8 @@ impl Trainer {
     /// [`predictor`](Self::predictor).
     pub fn predict(&mut self, input: &Array) -> Result<Array> {
         let (graph, inputs) = self.variants.graph_for(&input.into())?;
-        let (rows, goals) =
-            (accept_inputs(&graph, &inputs)?, self.variants.options.criterion().usual_goals(&graph)?);
+        let rows = accept_inputs(&graph, &inputs)?;
+        let goals = self.variants.options.criterion().usual_goals(&graph)?;
         let Variant { code, executable, .. } = self.variants.select(Key::new(graph, goals), &inputs, rows)?;
         let mut outputs = blocking(code.inference.run(executable, &inputs, rows))?;
         blocking(self.variants.explain_nan(&outputs[..1], &inputs, rows))?;
@@ -286,7 +286,8 @@ impl Trainer {
 
     /// Lets inference go back to that model.
     pub(crate) fn return_to_best(&mut self) -> Result<()> {
-        let (state, Variant { code, executable, .. }) = (self.results(), self.variants.current_mut());
+        let state = self.results();
+        let Variant { code, executable, .. } = self.variants.current_mut();
         let mut kept = code.places(state).into_iter().zip(&self.best);
         kept.try_for_each(|((_, location), (_, values))| executable.write(location, values.values()))
     }

@@ -87,7 +87,8 @@ impl Builder {
     /// interpolates its entries, and the result has `levels × features` values. The entries
     /// are the parameter `name.table`, and start uniform within ±10⁻⁴.
     pub fn hash_grid(&mut self, name: &str, x: Value, settings: &HashGrid) -> Value {
-        let (dims, lattice) = (self.width(x), settings.lattice(self.width(x)));
+        let dims = self.width(x);
+        let lattice = settings.lattice(self.width(x));
         let laid_out = match settings.levels {
             _ if settings.kind == GridKind::Dense
                 && settings.finest.saturating_add(1).saturating_pow(dims as u32) > lattice.table_size =>

@@ -46,7 +46,8 @@ impl Builder {
             polar = self.with("Add", raised, coefficients(k));
         }
         let is_of_order = |m: i64| Array::from_fn([terms.len()], |at| f32::from(terms[at].1 == m));
-        let (mut azimuthal, mut power) = (self.constant(is_of_order(0)), [x, y]);
+        let mut azimuthal = self.constant(is_of_order(0));
+        let mut power = [x, y];
         for m in 1..degree as i64 {
             if m > 1 {
                 let [xx, yy, xy, yx] =

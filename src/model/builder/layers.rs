@@ -72,7 +72,8 @@ impl Builder {
     /// keeps it orthogonal, so it changes no gradient's length. It starts as the identity: many
     /// random rotations with activations between them would scramble the input.
     pub fn orthogonal(&mut self, name: &str, x: Value) -> Value {
-        let (width, weight_name) = (self.width(x), format!("{name}.weight"));
+        let width = self.width(x);
+        let weight_name = format!("{name}.weight");
         let weight = self.layer_parameter(&weight_name, &[width, width], |_, count| {
             (0..count).map(|at| f32::from(at / width == at % width)).collect()
         });

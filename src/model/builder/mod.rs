@@ -212,7 +212,8 @@ impl Builder {
         let shape = self.shape(output).to_vec();
         let element_type = self.lowering.value(&name).map_or(Type::F32, |value| value.element_type);
         if self.lowering.value("output").is_none() {
-            let (input, output) = (vec![name], vec!["output".to_owned()]);
+            let input = vec![name];
+            let output = vec!["output".to_owned()];
             name = output[0].clone();
             self.graph.node.push(NodeProto {
                 input,
@@ -284,7 +285,8 @@ impl Builder {
             let input =
                 inputs.iter().map(|&value| b.name(value).map(str::to_owned)).collect::<Result<_>>()?;
             let domain = table::domain_of(op_type).to_owned();
-            let (output, op_type) = (vec![output.clone()], op_type.to_owned());
+            let output = vec![output.clone()];
+            let op_type = op_type.to_owned();
             let node = NodeProto { input, output, op_type, attribute, domain, ..NodeProto::default() };
             b.lowering.node(Some(number), &node)?;
             b.graph.node.push(node);

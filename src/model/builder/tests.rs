@@ -58,7 +58,8 @@ fn a_name_used_again_shares_its_weights_at_any_rank() {
 fn a_constant_is_no_parameter() {
     let mut b = Builder::new(0);
     let x = b.input("x", &[2]);
-    let (scale, shift) = (b.constant(counting(&[2])), b.parameter("shift", counting(&[2])));
+    let scale = b.constant(counting(&[2]));
+    let shift = b.parameter("shift", counting(&[2]));
     let h = b.mul(x, scale);
     let y = b.sub(h, shift);
     assert_eq!(b.finish(y).unwrap().parameters().map(|(name, _)| name).collect::<Vec<_>>(), ["shift"]);

@@ -126,7 +126,8 @@ impl Lowering {
     }
 
     pub fn mean(&mut self, x: &OnnxValue, axes: &[usize]) -> Lowered {
-        let (sum, count) = (self.sum(x, axes)?, axes.iter().map(|&axis| x.shape[axis]).product::<usize>());
+        let sum = self.sum(x, axes)?;
+        let count = axes.iter().map(|&axis| x.shape[axis]).product::<usize>();
         match x.element_type.is_float() {
             true => self.scaled(&sum, 1.0 / count as f64),
             false => self.whole_quotient(&sum, &OnnxValue::scalar(x.element_type, count as f64)),
@@ -139,7 +140,8 @@ impl Lowering {
         if is_natural(x) && is_natural(y) {
             return self.map("FloorDiv", [x, y]);
         }
-        let (above, below) = (self.map("Abs", [x])?, self.map("Abs", [y])?);
+        let above = self.map("Abs", [x])?;
+        let below = self.map("Abs", [y])?;
         let size = self.map("FloorDiv", [&above, &below])?;
         [x, y].into_iter().try_fold(size, |quotient, operand| {
             let sign = self.map("Sign", [operand])?;
@@ -163,7 +165,8 @@ impl Lowering {
         if len == 1 {
             return Ok(vec![self.without_axes(&x, &[axis])?]);
         }
-        let (mut steps, each) = (Vec::new(), FAN.pow(len.saturating_sub(1).max(1).ilog(FAN)));
+        let mut steps = Vec::new();
+        let each = FAN.pow(len.saturating_sub(1).max(1).ilog(FAN));
         for start in (0..len).step_by(each) {
             let part = self.part(&x, axis, start, each.min(len - start))?;
             let part = if x.known().is_some() { part } else { self.map("Copy", [&part])? };

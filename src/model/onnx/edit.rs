@@ -88,8 +88,10 @@ pub(crate) fn replace_initializer(graph: &mut GraphProto, name: &str, values: &A
 /// pooling does, only a softmax or a sigmoid at the very end goes.
 pub(crate) fn end_in_logits(model: &mut ModelProto, head: &Head) -> Result<()> {
     let import = Import::new(model)?;
-    let (mut nodes, output) = (Vec::from_iter(import.needed_nodes().cloned()), import.outputs[0].to_owned());
-    let (count, layer) = (nodes.len(), last_reader(&nodes, head).unwrap_or(nodes.len() - 1));
+    let mut nodes = Vec::from_iter(import.needed_nodes().cloned());
+    let output = import.outputs[0].to_owned();
+    let count = nodes.len();
+    let layer = last_reader(&nodes, head).unwrap_or(nodes.len() - 1);
     if head.has_output_shape {
         nodes.truncate(layer + 1);
     }
@@ -100,7 +102,8 @@ pub(crate) fn end_in_logits(model: &mut ModelProto, head: &Head) -> Result<()> {
     let Some(last) = nodes.last_mut() else { return Ok(()) };
     // A stored shape would hold the old number of outputs.
     if last.is("Reshape") && head.output_is_flat {
-        (last.op_type, last.attribute) = ("Flatten".to_owned(), Vec::new());
+        last.op_type = "Flatten".to_owned();
+        last.attribute = Vec::new();
         last.input.truncate(1);
     } else if unchanged {
         return Ok(());
@@ -134,7 +137,8 @@ fn remove_unneeded(model: &mut ModelProto) -> Result<()> {
     let graph = model.graph.get_or_insert_default();
     let stored: HashSet<&String> = graph.initializer.iter().map(|tensor| &tensor.name).collect();
     graph.input.retain(|input| !stored.contains(&input.name));
-    (graph.node, graph.initializer) = (nodes, initializers);
+    graph.node = nodes;
+    graph.initializer = initializers;
     Ok(())
 }
 
@@ -176,7 +180,8 @@ pub(crate) fn append(graph: &mut GraphProto, steps: [(&str, &Array); 2]) -> Resu
         let mut tensor = TensorProto::from_array("", values);
         tensor.data_type = declared.map_or(tensor.data_type, |declared| declared.elem_type);
         tensor.store(values.values().iter().map(|&value| value.into()))?;
-        let (name, t) = ("value".to_owned(), Some(Box::new(tensor)));
+        let name = "value".to_owned();
+        let t = Some(Box::new(tensor));
         let value = AttributeProto { name, r#type: AttributeProto::TENSOR, t, ..Default::default() };
         let node = |op_type: &str, input, output: &String, attribute| NodeProto {
             op_type: op_type.to_owned(),

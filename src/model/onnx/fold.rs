@@ -82,8 +82,8 @@ pub(crate) fn fold(op: &Op, operands: &[OnnxValue], limit: usize) -> Result<Fold
         }
         Op::Gather(axis) => {
             let first = numbers(x).along(*axis, 0, 1, 1).broadcast(&shape);
-            let (indices, stride) =
-                (numbers(&operands[1]).broadcast(&shape), numbers(x).read.at.strides[*axis]);
+            let indices = numbers(&operands[1]).broadcast(&shape);
+            let stride = numbers(x).read.at.strides[*axis];
             let index =
                 |element: usize| (known[1][at(&indices, element)].value as usize).min(x.shape[*axis] - 1);
             (0..count)

@@ -121,7 +121,8 @@ impl<'a> Import<'a> {
 
     /// The graph for one row of inputs with these shapes if there is one, else that for the whole batch.
     pub fn lower_for(&self, shapes: &[Vec<usize>]) -> Result<Imported> {
-        let (baked, rows) = (self.signature.baked_batch(), shapes[self.signature.leader][0]);
+        let baked = self.signature.baked_batch();
+        let rows = shapes[self.signature.leader][0];
         let by_row =
             |with_rows| self.lower(baked.map_or(BatchMode::Dynamic, BatchMode::Baked), shapes, with_rows);
         let [most, fewest] = [false, true].map(|strictly| self.signature.with_rows(shapes, strictly));
@@ -212,7 +213,8 @@ fn require_supported<'a>(nodes: impl Iterator<Item = &'a NodeProto>) -> Result<(
         missing.entry(domain + &node.op_type).or_default().push(node.label());
     }
     let describe = |(name, nodes): (String, Vec<&str>)| {
-        let (noun, advice) = (if nodes.len() == 1 { "node" } else { "nodes" }, operators::advice(&name));
+        let noun = if nodes.len() == 1 { "node" } else { "nodes" };
+        let advice = operators::advice(&name);
         format!("{name} ({noun} {}): {advice}", quoted(nodes))
     };
     if missing.is_empty() {

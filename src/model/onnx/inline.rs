@@ -45,7 +45,8 @@ impl Inliner<'_> {
         if depth > MAX_CALL_DEPTH {
             return Err(Error::Limit(format!("the model's subgraphs lie more than {MAX_CALL_DEPTH} deep")));
         }
-        let (mut pending, mut inlined) = (Vec::from_iter(nodes.iter().rev().map(Cow::Borrowed)), Vec::new());
+        let mut pending = Vec::from_iter(nodes.iter().rev().map(Cow::Borrowed));
+        let mut inlined = Vec::new();
         while let Some(mut node) = pending.pop() {
             self.calls += 1;
             if let Some(&function) = self.functions.get(&callee(&node)) {
@@ -72,7 +73,8 @@ fn measure<'a>(
     depth: usize,
     known: &mut HashMap<Name<'a>, (usize, usize)>,
 ) -> Result<(usize, usize)> {
-    let (mut count, mut deepest) = (nodes.len(), 0);
+    let mut count = nodes.len();
+    let mut deepest = 0;
     for name in nodes.iter().map(callee) {
         let Some(function) = functions.get(&name) else { continue };
         if depth + known.get(&name).map_or(0, |inner| inner.1) >= MAX_CALL_DEPTH {
@@ -86,7 +88,8 @@ fn measure<'a>(
             None => measure(&function.node, functions, depth + 1, known)?,
         };
         known.insert(name, inner);
-        (count, deepest) = (count.saturating_add(inner.0), deepest.max(inner.1 + 1));
+        count = count.saturating_add(inner.0);
+        deepest = deepest.max(inner.1 + 1);
     }
     Ok((count, deepest))
 }

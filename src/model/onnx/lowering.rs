@@ -91,10 +91,12 @@ impl Lowering {
         shape: &[usize],
         has_rows: bool,
     ) -> Result<&mut Input> {
-        let (mut shape, mut places) = (shape.to_vec(), Vec::new());
+        let mut shape = shape.to_vec();
+        let mut places = Vec::new();
         let is_whole = matches!(self.batch, BatchMode::Whole(_));
         if has_rows && !is_whole {
-            (shape[0], places) = (1, vec![Place { axis: 0, inner: 1 }]);
+            shape[0] = 1;
+            places = vec![Place { axis: 0, inner: 1 }];
         }
         let node = self.graph.add_input(name, &shape, has_rows || is_whole, element_type.bounds())?;
         self.define(name, OnnxValue { source: Source::Node(node), element_type, shape, places })?;
@@ -104,7 +106,8 @@ impl Lowering {
     }
 
     pub fn initializer(&mut self, tensor: &TensorProto) -> Result<()> {
-        let (element_type, shape) = (tensor.element_type()?, tensor.shape()?);
+        let element_type = tensor.element_type()?;
+        let shape = tensor.shape()?;
         let value = if element_type.is_float() && !shape.contains(&0) {
             self.initializers.push((tensor.clone(), None));
             let source = Source::Initializer(self.initializers.len() - 1);
@@ -244,7 +247,8 @@ impl Lowering {
 
     /// A tensor of the file as a constant.
     pub fn stored_constant(&mut self, tensor: &TensorProto) -> Lowered {
-        let (element_type, shape) = (tensor.element_type()?, tensor.shape()?);
+        let element_type = tensor.element_type()?;
+        let shape = tensor.shape()?;
         let count = shape.iter().product();
         // Integers stay known at any size, since they may be indices.
         if count > MAX_FOLDED && (element_type.is_float() || element_type == Type::Bool) {
@@ -264,8 +268,10 @@ impl Lowering {
             Source::Node(node) if !self.varies(value) => return self.evaluated(node, value),
             _ => return Ok(value.clone()),
         };
-        let (tensor, element_type) = (self.initializers[number].0.clone(), value.element_type);
-        let (initializer, shape) = (tensor.name.clone(), value.shape.clone());
+        let tensor = self.initializers[number].0.clone();
+        let element_type = value.element_type;
+        let initializer = tensor.name.clone();
+        let shape = value.shape.clone();
         self.reserve(shape.iter().product())?;
         let elements = tensor.elements(|value| Element::plain(element_type.round(value)))?;
         match call.number {

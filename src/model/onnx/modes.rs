@@ -41,7 +41,8 @@ pub(crate) fn statistic_names(model: &ModelProto) -> Vec<(String, String)> {
     let nodes = model.graph.iter().flat_map(|graph| &graph.node).filter(|node| is_norm(node));
     let names = |node: &NodeProto| {
         STATISTICS.map(|(input, own)| {
-            let (name, layer) = (&node.input[input], node.input[1].strip_suffix(".weight"));
+            let name = &node.input[input];
+            let layer = node.input[1].strip_suffix(".weight");
             (name.clone(), layer.map_or(name.clone(), |layer| format!("{layer}.{own}")))
         })
     };

@@ -254,7 +254,8 @@ impl Lowering {
         let lens: Vec<usize> = target.iter().map(|len| len.value as usize).collect();
         let from = self.full_shape(x);
         let full = broadcast(&from, &lens)?;
-        let (rank, factor) = (full.len(), self.batch.factor());
+        let rank = full.len();
+        let factor = self.batch.factor();
         let old_len = |axis: usize| (axis + from.len()).checked_sub(rank).map_or(1, |own| from[own]);
         let from_batch = |axis: &usize| {
             (axis + target.len()).checked_sub(rank).is_some_and(|own| target[own].follows_batch())

@@ -136,7 +136,8 @@ impl Signature {
                 |(len, found): (&Length, &usize)| len.symbol().is_some() || *len == Length::Fixed(*found);
             let fits = found.len() == input.dims.len() && input.dims.iter().zip(found).skip(1).all(agrees);
             if input.has_lengths() && !fits {
-                let (name, needed) = (&input.name, input.describe());
+                let name = &input.name;
+                let needed = input.describe();
                 return Err(Error::Data(format!(
                     "the input \"{name}\" has shape {found:?}, but {needed} is needed"
                 )));

@@ -87,7 +87,8 @@ pub struct ParameterSummary {
 impl Summary {
     /// `copies` are the initializers that the file held as Identity nodes.
     pub(crate) fn new(model: &ModelProto, import: &Import, lowered: &Imported, copies: &[String]) -> Self {
-        let (Imported { graph, constant_uses, obstacle, lengths }, signature) = (lowered, &import.signature);
+        let Imported { graph, constant_uses, obstacle, lengths } = lowered;
+        let signature = &import.signature;
         // A model whose lengths are still to come has names, and no graph.
         let row = |name: &str, node: Option<NodeId>| TensorSummary {
             name: name.to_owned(),

@@ -43,7 +43,8 @@ impl Type {
 
     /// For integers and truth values: those that the type and `f32` both hold.
     pub fn bounds(self) -> Option<Bounds> {
-        let (most, span) = (MAX_WHOLE as f64, 256_f64.powi(self.bytes() as i32));
+        let most = MAX_WHOLE as f64;
+        let span = 256_f64.powi(self.bytes() as i32);
         let [least, greatest] = match self {
             Self::F16 | Self::Bf16 | Self::F32 | Self::F64 => return None,
             Self::Bool => [0.0, 1.0],
@@ -143,7 +144,8 @@ impl TensorProto {
 
     /// The elements, each passed through `convert`. Only what the file really holds is allocated.
     pub fn elements<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
-        let (shape, kind) = (self.shape()?, self.element_type()?);
+        let shape = self.shape()?;
+        let kind = self.element_type()?;
         let count: usize = shape.iter().product();
         let read = |bits: u64| convert(kind.decode(bits));
         let elements: Vec<T> = match (&self.raw_data, kind) {

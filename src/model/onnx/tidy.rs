@@ -133,7 +133,8 @@ impl Patterns<'_> {
 
     /// How `id` follows from queries and keys: the adjustments, and those two with the adjustments' operands.
     fn scores(&self, id: NodeId, softmax: NodeId, most: usize) -> Option<(Vec<Adjustment>, Vec<NodeId>)> {
-        let (node, like) = (&self.graph.nodes[id], &self.graph.nodes[softmax]);
+        let node = &self.graph.nodes[id];
+        let like = &self.graph.nodes[softmax];
         if self.uses[id] != 1 || node.shape != like.shape || node.batched != like.batched {
             return None;
         }

@@ -29,7 +29,9 @@ pub(crate) fn read(path: &Path) -> Result<Vec<TensorProto>> {
             Some((ElementKind::Signed, 4)) => Type::I32,
             Some((ElementKind::Signed, 8)) => Type::I64,
             _ => {
-                let (path, name, dtype) = (path.display(), array.name, array.dtype);
+                let path = path.display();
+                let name = array.name;
+                let dtype = array.dtype;
                 return Err(Error::Format(format!("{path}: \"{name}\" has the unsupported type {dtype}")));
             }
         };
@@ -58,7 +60,8 @@ pub(crate) fn require_match(
     new: &[TensorProto],
     stored: &HashMap<String, &mut TensorProto>,
 ) -> Result<()> {
-    let (mut unknown, mut faults) = (Vec::new(), Vec::new());
+    let mut unknown = Vec::new();
+    let mut faults = Vec::new();
     for tensor @ TensorProto { name, dims, .. } in new {
         match stored.get(name) {
             None => unknown.push(&**name),

@@ -119,7 +119,8 @@ impl Buffer {
                     .join(" "),
             ),
         };
-        let (get, put) = (convert("f32", &one), format!("{one} = {};", convert("f16", "value")));
+        let get = convert("f32", &one);
+        let put = format!("{one} = {};", convert("f16", "value"));
         let mut functions = Vec::new();
         if needs.scalars.contains(&t) {
             functions.push(format!("fn get_{t}(i: u32) -> f32 {{ return {get}; }}"));

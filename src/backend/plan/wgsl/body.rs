@@ -118,7 +118,8 @@ impl<'a> Body<'a> {
 
     /// The statements that join step `i` of a scatter, or four from there, into its result.
     fn scatter(&mut self, instr: &Instr, stride: usize, wide: bool) -> String {
-        let (axes, out) = (Vec::from_iter(0..instr.dims.len()), &self.kernel.tensors[instr.out]);
+        let axes = Vec::from_iter(0..instr.dims.len());
+        let out = &self.kernel.tensors[instr.out];
         let size = extent(Size { len: out.size.len / out.atomic.map_or(1, Atomic::words), ..out.size });
         let counters = [LoopCounter { axes: &axes, value: "i" }];
         let pair = [0, 1].map(|read| self.read(instr, &instr.reads[read], &counters, wide.then_some(0)));

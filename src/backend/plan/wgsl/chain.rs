@@ -14,7 +14,8 @@ pub(in crate::backend::plan) fn chain(
     kinds: &[(&Kind, Vec<usize>)],
     buffers: &[Buffer],
 ) -> String {
-    let (mut math, mut parts) = (false, Vec::new());
+    let mut math = false;
+    let mut parts = Vec::new();
     for (number, (kind, bindings)) in kinds.iter().enumerate() {
         let mut needs = Needs::default();
         let mut printer = Printer::new(&kind.kernel, &mut needs);
@@ -29,7 +30,8 @@ pub(in crate::backend::plan) fn chain(
         }
         let mut lines = vec![printer.values.expand(include_str!("../../../../shaders/stage.wgsl"))];
         for (place, (&(t, is_scratch), &binding)) in kind.bound.iter().zip(bindings).enumerate() {
-            let (operand, mut base) = (&kind.kernel.tensors[t], format!("bases{}[{}]", place / 4, place % 4));
+            let operand = &kind.kernel.tensors[t];
+            let mut base = format!("bases{}[{}]", place / 4, place % 4);
             if is_scratch {
                 let len = operand.size.len * chain.rows;
                 base += &format!(" + (workgroup_number - i / {len}u) * {len}u");
@@ -56,7 +58,8 @@ pub(in crate::backend::plan) fn chain(
 impl Printer<'_> {
     fn layer_stage(&mut self, kind: &Kind, is_first: bool) {
         let head = self.head;
-        let (shape, width) = (Contraction::of_rows(head), self.kernel.tensors[head.out].size.len);
+        let shape = Contraction::of_rows(head);
+        let width = self.kernel.tensors[head.out].size.len;
         let depth = shape.as_ref().map_or(0, |shape| head.dims[shape.k[0]]);
         if let Some(shape) = &shape {
             let (weights, along_k) = self.block_load(&head.reads[shape.b], [&[], &shape.n, &shape.k], false);
@@ -67,25 +70,28 @@ impl Printer<'_> {
             }
         }
         let split = shape.is_some().then_some(Split { count: 1, chunk: depth });
-        self.finish(width % 4 == 0, split, Some(kind.carried.unwrap_or(head.out)));
+        self.finish(width.is_multiple_of(4), split, Some(kind.carried.unwrap_or(head.out)));
         self.values
             .text("MULTIPLIES", shape.is_some())
             .text("SIDE_SUMS", false)
-            .text("VECTOR_STORE", width % 4 == 0);
+            .text("VECTOR_STORE", width.is_multiple_of(4));
         self.values.count("N", width).count("K", depth).count("ROW_STRIDE", width).count("COLUMN_STRIDE", 1);
     }
 
     /// `taken` is the number of the read that is in workgroup memory.
     fn gradient_stage(&mut self, taken: usize) {
-        let (kernel, head) = (self.kernel, self.head);
+        let kernel = self.kernel;
+        let head = self.head;
         let own = usize::from(head.reads[taken].varies_with(1));
         let (load, along_k) = self.block_load(&head.reads[1 - taken], [&[], &[1 - own], &[2]], true);
-        let ([m, n], strides) = ([own, 1 - own].map(|axis| head.dims[axis]), head.result().at.strides);
+        let [m, n] = [own, 1 - own].map(|axis| head.dims[axis]);
+        let strides = head.result().at.strides;
         let wide = own == 0 && n % 4 == 0;
         // A workgroup's first block of rows starts its sums.
         let mut add = |tensor: usize, len: usize, (index, value): (&str, &str), wide: bool| {
             let mut body = Body::new(kernel, self.needs);
-            let (at, kind) = (body.name(format!("workgroup_number * {len}u + {index}")), type_name(wide));
+            let at = body.name(format!("workgroup_number * {len}u + {index}"));
+            let kind = type_name(wide);
             let before = body.load(tensor, &at, wide);
             let sum =
                 format!("{value} + select({before}, {kind}(), first == workgroup_number * ROW_QUADS * 4u)");

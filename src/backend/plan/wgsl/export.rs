@@ -33,7 +33,8 @@ pub(crate) struct Export {
 
 /// A phase's loops.
 fn print_phase(program: &Program, drafts: &[Draft], needs: &mut Needs) -> Result<String> {
-    let (mut loops, mut turns) = (String::new(), 0_usize);
+    let mut loops = String::new();
+    let mut turns = 0_usize;
     for draft in drafts {
         if let Fold::Scatter { .. } = draft.instrs[0].fold {
             let node = &program.tensors[draft.instrs[0].out].label;
@@ -66,7 +67,8 @@ pub(crate) fn export(program: &Program, export: &Export, prefix: &str) -> Result
     let &Export { input, weights, binding: (group, binding), half, .. } = export;
     let phases = fuse(program, Room { tensors: &program.tensors, shares_bindings: true }, true);
     let slots = || program.slots.iter().enumerate().filter(|&(slot, _)| Some(slot) != weights);
-    let (mut needs, mut functions) = (Needs::default(), Vec::new());
+    let mut needs = Needs::default();
+    let mut functions = Vec::new();
     for &(name, phase, output) in &export.functions {
         let loops = print_phase(program, &phases[phase], &mut needs)?;
         let stored = phases[phase].iter().flat_map(|draft| &draft.stored).map(|&t| &program.tensors[t]);
@@ -126,7 +128,8 @@ fn require_small(count: usize, limit: usize, what: &str) -> Result<()> {
 /// One kernel as a loop, and how many turns it takes.
 fn print_loop(kernel: &Kernel, needs: &mut Needs) -> (String, usize) {
     let head = kernel.head();
-    let (results, depth) = (head.extent(0..head.kept).len, head.extent(head.kept..head.dims.len()).len);
+    let results = head.extent(0..head.kept).len;
+    let depth = head.extent(head.kept..head.dims.len()).len;
     let mut printer = Printer::new(kernel, needs);
     let turns = if head.folds() {
         let method = FoldMethod {
@@ -143,8 +146,8 @@ fn print_loop(kernel: &Kernel, needs: &mut Needs) -> (String, usize) {
         printer.values.text("FOLDED", if method.wide && method.along_fold { &four_parts } else { "sum" });
         results + results.saturating_mul(depth) / width(method.wide)
     } else {
-        printer.finish(results % 4 == 0, None, None);
-        printer.values.count("RESULT_WIDTH", width(results % 4 == 0));
+        printer.finish(results.is_multiple_of(4), None, None);
+        printer.values.count("RESULT_WIDTH", width(results.is_multiple_of(4)));
         results
     };
     printer.values.text("FOLDS", head.folds());

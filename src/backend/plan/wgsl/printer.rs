@@ -79,9 +79,11 @@ pub(in crate::backend::plan) fn module(
     kernels: &[(&Printed, usize, &[usize])],
     buffers: &[Buffer],
 ) -> String {
-    let (mut parts, mut words) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut words = 0;
     for (number, &(Printed { code, needs, bound, .. }, layers, bindings)) in kernels.iter().enumerate() {
-        let (mut lines, mut finding) = (vec![format!("const LAYERS = {layers}u;")], String::new());
+        let mut lines = vec![format!("const LAYERS = {layers}u;")];
+        let mut finding = String::new();
         for (place, (&(t, stored), &binding)) in bound.iter().zip(bindings).enumerate() {
             lines.push(format!("var<private> base{t}: u32;"));
             lines.extend(buffers[binding].accessors(
@@ -159,7 +161,8 @@ impl<'a> Printer<'a> {
             }
             self.values.count("SPLITS", split.count).count("CHUNK", split.chunk);
         }
-        let (kernel, side_sums) = (self.kernel, self.kernel.side_sums.map(|sums| sums.out));
+        let kernel = self.kernel;
+        let side_sums = self.kernel.side_sums.map(|sums| sums.out);
         let mut stores = body.stores(|t| Some(t) != side_sums && !kernel.is_spread(t), &index, wide);
         stores.extend(result.map(|tensor| format!("return {};", body.element(tensor, "i", wide))));
         self.values.text("FINISH", body.end(stores.join("\n"))).text("RESULT_TYPE", type_name(wide));
@@ -177,7 +180,8 @@ impl<'a> Printer<'a> {
     }
 
     pub fn fold(&mut self, method: &FoldMethod) -> &'static str {
-        let (kernel, head) = (self.kernel, self.head);
+        let kernel = self.kernel;
+        let head = self.head;
         let four_parts = method.wide && method.along_fold;
         self.finish(method.wide_results(), Some(method.split), None);
         self.values

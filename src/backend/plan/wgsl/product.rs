@@ -47,7 +47,8 @@ impl Printer<'_> {
             self.values.text("SUMS", len).text("STORE_SUM", store);
         }
 
-        let ([tile_m, tile_n], [lanes_m, lanes_n]) = (method.tile, method.lanes);
+        let [tile_m, tile_n] = method.tile;
+        let [lanes_m, lanes_n] = method.lanes;
         let register = |row: usize, j: usize| format!("c{}_{}_{j}", row / 4, row % 4);
         let move_up: Vec<String> = (1..tile_m)
             .map(|row| {

@@ -74,7 +74,9 @@ impl Values {
 
 /// Takes the lines up to the matching `#end`, split at the matching `#else`.
 fn split_block<'a>(lines: &mut &'a [&'static str]) -> (&'a [&'static str], &'a [&'static str]) {
-    let (all, mut depth, mut otherwise) = (*lines, 0, None);
+    let all = *lines;
+    let mut depth = 0;
+    let mut otherwise = None;
     for (number, line) in all.iter().enumerate() {
         match line.split_whitespace().next() {
             Some("#if" | "#for") => depth += 1,

@@ -11,7 +11,8 @@ const OF_SEQUENCES: [&str; 5] = ["LSTM", "GRU", "RNN", "Attention", "LayerNormal
 impl AuditPage<'_> {
     /// None where a row is a plain list of numbers.
     pub(super) fn examples(&self) -> Vec<Value> {
-        let (summary, shape) = (self.model.summary(), self.model.input_shape());
+        let summary = self.model.summary();
+        let shape = self.model.input_shape();
         let has_tokens = summary
             .inputs
             .iter()
@@ -46,7 +47,8 @@ fn heats(values: Vec<f64>) -> Vec<i32> {
 
 /// Up to three channels as bytes, and each pixel's attribution over all its channels.
 fn image(example: &Example, size: [usize; 2], channels: usize, channels_first: bool) -> Option<Value> {
-    let (Example { input, integrated }, pixels) = (example, size[0] * size[1]);
+    let Example { input, integrated } = example;
+    let pixels = size[0] * size[1];
     let at = |pixel: usize, channel: usize| {
         if channels_first { channel * pixels + pixel } else { pixel * channels + channel }
     };

@@ -49,8 +49,10 @@ pub(super) fn attention(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Onn
         require(past.rank() == 4, || format!("its past must have 4 axes, not the shape {:?}", past.shape))?;
         lowering.concat(&[past.clone(), new], 2)
     };
-    let (keys, values) = (with_past(1)?, with_past(2)?);
-    let (heads, shared) = (queries.shape[1], keys.shape[1]);
+    let keys = with_past(1)?;
+    let values = with_past(2)?;
+    let heads = queries.shape[1];
+    let shared = keys.shape[1];
     require(shared > 0 && heads.is_multiple_of(shared), || {
         format!("its {heads} heads cannot share {shared}")
     })?;
@@ -60,7 +62,8 @@ pub(super) fn attention(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Onn
     let scaled = lowering.scaled(&queries, call.float("scale", (queries.shape[3] as f64).sqrt().recip())?)?;
     let turned = lowering.transpose(&all_keys, &[0, 1, 3, 2])?;
     let scores = lowering.matmul(&scaled, &turned)?;
-    let (mut capped, cap) = (scores.clone(), call.float("softcap", 0.0)?);
+    let mut capped = scores.clone();
+    let cap = call.float("softcap", 0.0)?;
     if cap != 0.0 {
         let shrunk = lowering.scaled(&scores, cap.recip())?;
         let bounded = lowering.map("Tanh", [&shrunk])?;
@@ -81,10 +84,12 @@ pub(super) fn attention(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Onn
 
 /// The scores with the mask, causality and the keys' true lengths applied.
 fn masked(lowering: &mut Lowering, call: &Call, scores: &OnnxValue) -> Lowered {
-    let (mut result, keys) = (scores.clone(), lowering.indices_along(scores, 3)?);
+    let mut result = scores.clone();
+    let keys = lowering.indices_along(scores, 3)?;
     let mut shut = Vec::new();
     if let Some(mask) = call.optional(3) {
-        let (last, is_truth) = (mask.axis(-1)?, mask.element_type == Type::Bool);
+        let last = mask.axis(-1)?;
+        let is_truth = mask.element_type == Type::Bool;
         let missing = scores.shape[3].saturating_sub(mask.shape[last]);
         let mask =
             lowering.padded(mask, last, [0, missing], if is_truth { 0.0 } else { f64::NEG_INFINITY })?;
@@ -123,7 +128,8 @@ pub(super) fn rotary(lowering: &mut Lowering, call: &Call) -> Lowered {
     require(turned <= width && turned.is_multiple_of(2), || {
         format!("it cannot turn {turned} of {width} values")
     })?;
-    let (half, interleaved) = (turned / 2, call.flag("interleaved", false)?);
+    let half = turned / 2;
+    let interleaved = call.flag("interleaved", false)?;
     // As [batch, 1, length, half].
     let mut angles = |input: usize| {
         let cache = call.input(input)?;
@@ -140,12 +146,14 @@ pub(super) fn rotary(lowering: &mut Lowering, call: &Call) -> Lowered {
         let table = lowering.regroup(&cache, 0..0, &[1, 1])?;
         lowering.look_up(&table, 2, &positions)
     };
-    let (cos, sin) = (angles(1)?, angles(2)?);
+    let cos = angles(1)?;
+    let sin = angles(2)?;
     let (step, second) = if interleaved { (2, 1) } else { (1, half) };
     let a = lowering.take(&x, 3, Range { start: 0, step, len: half })?;
     let b = lowering.take(&x, 3, Range { start: second, step, len: half })?;
     let mut turn = |join: &str, own: &OnnxValue, other: &OnnxValue| {
-        let (along, across) = (lowering.map("Mul", [own, &cos])?, lowering.map("Mul", [other, &sin])?);
+        let along = lowering.map("Mul", [own, &cos])?;
+        let across = lowering.map("Mul", [other, &sin])?;
         lowering.map(join, [&along, &across])
     };
     let halves = [turn("Sub", &a, &b)?, turn("Add", &b, &a)?];

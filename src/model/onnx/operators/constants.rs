@@ -58,7 +58,8 @@ pub(super) fn shape(lowering: &mut Lowering, call: &Call) -> Lowered {
     let lengths = lengths(lowering, call.input(0)?);
     let rank = lengths.len() as i64;
     let clamp = |axis: i64| (if axis < 0 { axis + rank } else { axis }).clamp(0, rank) as usize;
-    let (start, end) = (clamp(call.int("start")?.unwrap_or(0)), clamp(call.int("end")?.unwrap_or(rank)));
+    let start = clamp(call.int("start")?.unwrap_or(0));
+    let end = clamp(call.int("end")?.unwrap_or(rank));
     let lengths = lengths.get(start..end).unwrap_or_default();
     Ok(OnnxValue::constant(Type::I64, vec![lengths.len()], lengths.to_vec()))
 }
@@ -76,7 +77,8 @@ pub(super) fn range(lowering: &mut Lowering, call: &Call) -> Lowered {
             "its input {input} must be one number that is known at import; {STATIC_SHAPES}"
         ))),
     };
-    let (all, kind) = ([number(0)?, number(1)?, number(2)?], call.input(0)?.element_type);
+    let all = [number(0)?, number(1)?, number(2)?];
+    let kind = call.input(0)?.element_type;
     if all == [Element::plain(0.0), length(lowering.batch.factor() as f64, true), Element::plain(1.0)] {
         let places = vec![Place { axis: 0, inner: 1 }];
         let [first, step] = [0.0, 1.0]
@@ -99,8 +101,8 @@ pub(super) fn range(lowering: &mut Lowering, call: &Call) -> Lowered {
 fn against_diagonal(lowering: &mut Lowering, comparison: &str, x: &OnnxValue, diagonal: i64) -> Lowered {
     let axes = [x.axis(-2)?, x.axis(-1)?];
     across(x, &axes)?;
-    let (rows, columns) =
-        (lowering.numbers(diagonal as f64, x.shape[axes[0]], 1)?, lowering.indices_along(x, axes[1])?);
+    let rows = lowering.numbers(diagonal as f64, x.shape[axes[0]], 1)?;
+    let columns = lowering.indices_along(x, axes[1])?;
     lowering.map(comparison, [&columns, &rows])
 }
 

@@ -85,7 +85,8 @@ pub(super) fn repeat(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxVa
 
 pub(super) fn scan(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
     require(call.opset > 8, || "Scan is read from opset 9 on; use onnx.version_converter".to_owned())?;
-    let (mut carried, count) = (call.operands()?, call.required_count("num_scan_inputs")?);
+    let mut carried = call.operands()?;
+    let count = call.required_count("num_scan_inputs")?;
     require(count <= carried.len(), || format!("it has fewer than {count} inputs to scan"))?;
     let mut scanned = Vec::new();
     for (number, x) in carried.split_off(carried.len() - count).iter().enumerate() {

@@ -40,10 +40,12 @@ pub(super) fn lower(lowering: &mut Lowering, call: &Call) -> Lowered<Option<Onnx
         _ if Function::named(name).is_some() => Vec::new(),
         _ => return Err(USES_BATCH_SIZE),
     };
-    let (mut firsts, mut steps) = (call.clone(), call.clone());
+    let mut firsts = call.clone();
+    let mut steps = call.clone();
     for &input in counting.iter().chain(&linear) {
         let (first, step) = split(lowering, call.input(input)?)?;
-        (firsts.inputs[input], steps.inputs[input]) = (Some(first), step);
+        firsts.inputs[input] = Some(first);
+        steps.inputs[input] = step;
     }
     let first = lower_plainly(lowering, &firsts)?.remove(0);
     let has_step = !linear.is_empty() && linear.iter().all(|&input| steps.inputs[input].is_some());

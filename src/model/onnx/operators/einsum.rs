@@ -79,7 +79,8 @@ impl Factor {
         let twice = (0..rank)
             .find_map(|late| Some([self.axis(self.labels[late]).filter(|&early| early < late)?, late]));
         let Some(pair) = twice else { return Ok(self) };
-        let (x, len) = (across(&self.value, &pair)?, self.value.shape[pair[0]]);
+        let x = across(&self.value, &pair)?;
+        let len = self.value.shape[pair[0]];
         require(x.shape[pair[1]] == len, || format!("shape {:?} has no diagonal", x.shape))?;
         let order = Vec::from_iter((0..rank).filter(|axis| !pair.contains(axis)).chain(pair));
         let turned = lowering.transpose(&x, &order)?;
@@ -109,7 +110,8 @@ impl Factor {
                 || lens[0] == lens[1]
                 || lens.iter().all(|len| len.is_some_and(|len| len > 1))
         };
-        let (a, b) = (self.keeping(lowering, stays)?, other.keeping(lowering, stays)?);
+        let a = self.keeping(lowering, stays)?;
+        let b = other.keeping(lowering, stays)?;
         let (both, rows): (Vec<Label>, Vec<Label>) =
             a.labels.iter().partition(|label| b.labels.contains(label));
         let (stacks, inner): (Vec<Label>, Vec<Label>) = both.iter().partition(|label| later.contains(label));
@@ -127,7 +129,8 @@ impl Factor {
             let merged = lowering.merge(&ordered, at + first.len()..ordered.rank())?;
             lowering.merge(&merged, at..at + first.len())
         };
-        let (left, right) = (matrices(&a, &rows, &inner)?, matrices(&b, &inner, &columns)?);
+        let left = matrices(&a, &rows, &inner)?;
+        let right = matrices(&b, &inner, &columns)?;
         let product = if inner.is_empty() {
             lowering.map("Mul", [&left, &right])?
         } else {

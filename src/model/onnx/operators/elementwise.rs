@@ -23,7 +23,8 @@ pub(super) fn clip(lowering: &mut Lowering, call: &Call) -> Lowered {
 }
 
 pub(super) fn pow(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, exponent) = (call.input(0)?, call.input(1)?);
+    let x = call.input(0)?;
+    let exponent = call.input(1)?;
     let squares = exponent.known() == Some(&[Element::plain(2.0)]) && exponent.places.is_empty();
     if squares && exponent.rank() <= x.rank() {
         return lowering.map("Mul", [x, x]);
@@ -50,7 +51,8 @@ pub(super) fn div(lowering: &mut Lowering, call: &Call) -> Lowered {
 }
 
 pub(super) fn modulo(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, y) = (call.input(0)?, divisor(call)?);
+    let x = call.input(0)?;
+    let y = divisor(call)?;
     let times = if call.flag("fmod", false)? {
         lowering.whole_quotient(x, y)?
     } else {
@@ -69,7 +71,8 @@ fn divisor<'a>(call: &'a Call) -> Lowered<&'a OnnxValue> {
 
 /// Min, Max, Sum and Mean, of any number of operands.
 pub(super) fn variadic(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (operands, op_type) = (call.operands()?, call.node.op_type.as_str());
+    let operands = call.operands()?;
+    let op_type = call.node.op_type.as_str();
     let name = if matches!(op_type, "Sum" | "Mean") { "Add" } else { op_type };
     let all = operands[1..].iter().try_fold(operands[0].clone(), |all, x| lowering.map(name, [&all, x]))?;
     if op_type != "Mean" {
@@ -86,7 +89,8 @@ pub(super) fn cast(lowering: &mut Lowering, call: &Call) -> Lowered {
         let to = call.required_int("to")?;
         Type::numbered(to).ok_or_else(|| format!("ONNX's element type {to} is not supported"))?
     };
-    let (mut x, from) = (call.input(0)?.clone(), call.input(0)?.element_type);
+    let mut x = call.input(0)?.clone();
+    let from = call.input(0)?.element_type;
     if from.is_float() && !element_type.is_float() && lowering.is_fixed(&x) {
         x = lowering.setting(call, 0)?;
     }

@@ -14,7 +14,8 @@ impl Lowering {
     /// it is known, and otherwise when the model runs.
     pub fn checked(&mut self, indices: &OnnxValue, bounds: Bounds) -> Lowered {
         require(indices.element_type.is_integer(), || "its indices must be integers".to_owned())?;
-        let (known, len) = (indices.known().unwrap_or_default(), bounds.most + 1.0);
+        let known = indices.known().unwrap_or_default();
+        let len = bounds.most + 1.0;
         if known.iter().any(Element::follows_batch) {
             return Err(USES_BATCH_SIZE);
         }
@@ -49,7 +50,8 @@ impl Lowering {
             lowering.apply(Op::Scatter { axis, len, max }, &operands, places)
         };
         let widened = |lowering: &mut Self, part: OnnxValue, number: f64| {
-            let (have, need) = (lowering.full_shape(updates), lowering.full_shape(&x));
+            let have = lowering.full_shape(updates);
+            let need = lowering.full_shape(&x);
             let mut short = (0..x.rank()).filter(|&own| own != axis && have[own] < need[own]);
             short.try_fold(part, |part, own| lowering.padded(&part, own, [0, need[own] - have[own]], number))
         };
@@ -64,10 +66,12 @@ impl Lowering {
                 let order = self.indices_along(updates, axis)?;
                 let order = self.regroup(&order, 0..0, &vec![1; axis])?;
                 let last = scatter(self, &order, true)?;
-                let (written, last) = (self.with("Greater", &last, -1.0)?, self.with("Max", &last, 0.0)?);
+                let written = self.with("Greater", &last, -1.0)?;
+                let last = self.with("Max", &last, 0.0)?;
                 let new = self.look_up(updates, axis, &last)?;
                 let written = self.apply(Op::Expand(new.shape.clone()), &[written], new.places.clone())?;
-                let (written, new) = (widened(self, written, 0.0)?, widened(self, new, 0.0)?);
+                let written = widened(self, written, 0.0)?;
+                let new = widened(self, new, 0.0)?;
                 self.map("Where", [&written, &new, &x])
             }
             extreme => {
@@ -100,7 +104,9 @@ impl Tuples {
         (first, matched): (usize, bool),
         components: &[(OnnxValue, Option<OnnxValue>)],
     ) -> Lowered<Self> {
-        let (like, end, own) = (&components[0].0, first + components.len(), if matched { first } else { 0 });
+        let like = &components[0].0;
+        let end = first + components.len();
+        let own = if matched { first } else { 0 };
         let shape = [&x.shape[..first], &like.shape[own..], &x.shape[end..]].concat();
         // Whether each row's indices lead into that row, which begins `inner` further along `axis` than the last.
         let steps_by = |axis: Option<usize>, inner: usize| {
@@ -114,7 +120,8 @@ impl Tuples {
         let moved = |place: &Place| Place { axis: place.axis + first - own, ..*place };
         let of_indices = Vec::from_iter(like.places.iter().filter(|place| place.axis >= own).map(moved));
         let is_plain = steps_by(None, 0);
-        let (mut places, mut counted) = (Vec::new(), None);
+        let mut places = Vec::new();
+        let mut counted = None;
         if x.places.is_empty() && is_plain {
             places.clone_from(&of_indices);
         }
@@ -201,7 +208,9 @@ fn no_step(indices: &OnnxValue) -> Option<OnnxValue> {
 }
 
 pub(super) fn gather(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, indices, axis) = (call.input(0)?, call.input(1)?, call.axis(0)?);
+    let x = call.input(0)?;
+    let indices = call.input(1)?;
+    let axis = call.axis(0)?;
     if let Some(sliced) = pick(lowering, call, axis)? {
         return Ok(sliced);
     }
@@ -231,7 +240,8 @@ pub(super) fn gather_nd(lowering: &mut Lowering, call: &Call) -> Lowered {
 }
 
 pub(super) fn scatter_nd(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, updates) = (call.input(0)?, call.input(2)?);
+    let x = call.input(0)?;
+    let updates = call.input(2)?;
     let Tuples { table, indices, shape, places } = Tuples::along_last(lowering, x, call.input(1)?, 0)?;
     if x.places.is_empty() != places.is_empty()
         || !updates.places.is_empty() && !updates.places.iter().any(|own| places.contains(own))
@@ -246,8 +256,11 @@ pub(super) fn scatter_nd(lowering: &mut Lowering, call: &Call) -> Lowered {
 
 /// The axis, and the indices of input 1, which have the rank of input 0 and on its other axes no greater lengths.
 fn element_indices(lowering: &mut Lowering, call: &Call) -> Lowered<(usize, OnnxValue)> {
-    let (x, indices, axis) = (call.input(0)?, call.input(1)?, call.axis(0)?);
-    let (have, need) = (lowering.full_shape(x), lowering.full_shape(indices));
+    let x = call.input(0)?;
+    let indices = call.input(1)?;
+    let axis = call.axis(0)?;
+    let have = lowering.full_shape(x);
+    let need = lowering.full_shape(indices);
     let fits = have.len() == need.len() && (0..have.len()).all(|own| own == axis || need[own] <= have[own]);
     require(fits, || format!("indices of shape {need:?} do not fit shape {have:?}"))?;
     across(x, &[axis])?;
@@ -263,7 +276,8 @@ pub(super) fn gather_elements(lowering: &mut Lowering, call: &Call) -> Lowered {
 }
 
 pub(super) fn scatter_elements(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let ((axis, indices), updates) = (element_indices(lowering, call)?, call.input(2)?);
+    let (axis, indices) = element_indices(lowering, call)?;
+    let updates = call.input(2)?;
     require(lowering.full_shape(updates) == lowering.full_shape(&indices), || {
         format!("its updates have shape {:?}, and its indices {:?}", updates.shape, indices.shape)
     })?;
@@ -280,28 +294,31 @@ pub(super) fn one_hot(lowering: &mut Lowering, call: &Call) -> Lowered {
             ));
         }
     };
-    let (given, values) = (call.input(0)?, lowering.setting(call, 2)?);
+    let given = call.input(0)?;
+    let values = lowering.setting(call, 2)?;
     require(values.shape == [2], || "it needs two values, for off and on".to_owned())?;
     let whole = if given.element_type.is_float() { lowering.map("Trunc", [given])? } else { given.clone() };
     let indices = lowering.checked(&whole.of_type(Type::I64), Bounds::of_axis(depth))?;
     let axis = lowering.new_axis(&indices, 0)?.axis(call.int("axis")?.unwrap_or(-1))?;
-    let (indices, all) =
-        (lowering.new_axis(&indices, axis)?, lowering.numbers(0.0, depth, given.rank() - axis)?);
+    let indices = lowering.new_axis(&indices, axis)?;
+    let all = lowering.numbers(0.0, depth, given.rank() - axis)?;
     let is_on = lowering.map("Equal", [&across(&indices, &[axis])?, &all])?;
-    let (off, on) = (lowering.part(&values, 0, 0, 1)?, lowering.part(&values, 0, 1, 1)?);
+    let off = lowering.part(&values, 0, 0, 1)?;
+    let on = lowering.part(&values, 0, 1, 1)?;
     lowering.map("Where", [&is_on, &on, &off])
 }
 
 pub(super) fn reverse_sequence(lowering: &mut Lowering, call: &Call) -> Lowered {
     let x = call.input(0)?;
-    let (time, batch) =
-        (x.axis(call.int("time_axis")?.unwrap_or(0))?, x.axis(call.int("batch_axis")?.unwrap_or(1))?);
+    let time = x.axis(call.int("time_axis")?.unwrap_or(0))?;
+    let batch = x.axis(call.int("batch_axis")?.unwrap_or(1))?;
     let mut shape = vec![1; x.rank()];
     shape[batch] = lowering.full_shape(x)[batch];
     let lens = lowering.reshape(call.input(1)?, shape)?;
     let lens = lowering.checked(&lens, Bounds { least: 0.0, ..Bounds::of_axis(x.shape[time] + 1) })?;
     let steps = lowering.indices_along(x, time)?;
-    let (inside, left) = (lowering.map("Less", [&steps, &lens])?, lowering.map("Sub", [&lens, &steps])?);
+    let inside = lowering.map("Less", [&steps, &lens])?;
+    let left = lowering.map("Sub", [&lens, &steps])?;
     let mirrored = lowering.with("Sub", &left, 1.0)?;
     let indices = lowering.map("Where", [&inside, &mirrored, &steps])?;
     lowering.look_up(x, time, &indices)

@@ -62,7 +62,8 @@ pub(super) fn upgrade(lowering: &mut Lowering, call: &mut Call) -> Lowered<()> {
         false => (call.opset < 7 && call.node.is("PRelu") && call.input(0)?.rank() > 1).then_some(1),
     };
     if let Some(axis) = axis {
-        let (x, y) = (call.input(0)?, call.input(1)?);
+        let x = call.input(0)?;
+        let y = call.input(1)?;
         let end = x.axis(axis)? + y.rank();
         require(end <= x.rank(), || {
             format!("shape {:?} does not fit {:?} from axis {axis}", y.shape, x.shape)

@@ -7,7 +7,8 @@ use crate::model::onnx::value::{Lowered, OnnxValue, require};
 
 /// NegativeLogLikelihoodLoss, and SoftmaxCrossEntropyLoss, which also gives its log-probabilities.
 pub(super) fn loss(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
-    let (mut x, labels) = (call.input(0)?.clone(), call.input(1)?);
+    let mut x = call.input(0)?.clone();
+    let labels = call.input(1)?;
     let mut shape = lowering.full_shape(&x);
     let classes = shape.remove(x.axis(1)?);
     require(lowering.full_shape(labels) == shape, || format!("its labels must have the shape {shape:?}"))?;
@@ -33,7 +34,8 @@ pub(super) fn loss(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValu
     let own = lowering.look_up(&x, 1, &labels)?;
     let negated = lowering.map("Neg", [&own])?;
     let weighted = lowering.map("Mul", [&negated, &weights])?;
-    let (losses, all) = (lowering.filled(&ignored, 0.0, &weighted)?, Vec::from_iter(0..x.rank()));
+    let losses = lowering.filled(&ignored, 0.0, &weighted)?;
+    let all = Vec::from_iter(0..x.rank());
     let reduction = call.choice("reduction", &["mean", "sum", "none"])?;
     if reduction == "none" {
         return Ok(vec![lowering.without_axes(&losses, &[1])?, x]);

@@ -42,12 +42,14 @@ pub(super) fn dropout(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxV
 }
 
 pub(super) fn reshape(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, target) = (call.input(0)?, call.per_axis(1)?);
+    let x = call.input(0)?;
+    let target = call.per_axis(1)?;
     let from = lowering.full_shape(x);
     let lens: Vec<i64> = target.iter().map(|len| len.value as i64).collect();
     let misfit = || Fault::Invalid(format!("cannot reshape {from:?} to {lens:?}"));
     let zero_copies = !call.flag("allowzero", false)?;
-    let (mut full, mut open) = (Vec::new(), None);
+    let mut full = Vec::new();
+    let mut open = None;
     for (axis, &len) in lens.iter().enumerate() {
         full.push(match len {
             0 if zero_copies => *from.get(axis).ok_or_else(misfit)?,
@@ -70,7 +72,8 @@ pub(super) fn reshape(lowering: &mut Lowering, call: &Call) -> Lowered {
 }
 
 pub(super) fn flatten(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, axis) = (call.input(0)?, call.int("axis")?.unwrap_or(1));
+    let x = call.input(0)?;
+    let axis = call.int("axis")?.unwrap_or(1);
     let axis = if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? };
     let shape = lowering.full_shape(x);
     lowering.reshape(x, vec![joined(&shape[..axis])?, joined(&shape[axis..])?])
@@ -122,7 +125,8 @@ pub(super) fn expand(lowering: &mut Lowering, call: &Call) -> Lowered {
 
 /// For each axis: adds one in front of it, expands that, and merges the two.
 pub(super) fn tile(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (mut x, repeats) = (call.input(0)?.clone(), call.per_axis(1)?);
+    let mut x = call.input(0)?.clone();
+    let repeats = call.per_axis(1)?;
     require(repeats.len() == x.rank(), || format!("it has {} repeats for {} axes", repeats.len(), x.rank()))?;
     for (axis, &count) in repeats.iter().enumerate().filter(|(_, count)| **count != Element::plain(1.0)) {
         let mut shape = lowering.full_shape(&x);

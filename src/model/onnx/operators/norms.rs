@@ -12,13 +12,15 @@ use crate::model::onnx::value::{Element, Lowered, OnnxValue, require};
 
 /// LogSoftmax and Hardmax too. Before opset 13, they work on all axes from theirs on.
 pub(super) fn softmax(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (given, axis) = (call.input(0)?, call.axis(if call.opset < 13 { 1 } else { -1 })?);
+    let given = call.input(0)?;
+    let axis = call.axis(if call.opset < 13 { 1 } else { -1 })?;
     let x = if call.opset < 13 { lowering.merge(given, axis..given.rank())? } else { given.clone() };
     let result = match &*call.node.op_type {
         "Softmax" => lowering.along(Op::Softmax(axis), &x, &[axis])?,
         "LogSoftmax" => lowering.along(Op::LogSoftmax(axis), &x, &[axis])?,
         _ => {
-            let (chosen, all) = (first_largest(lowering, &x, axis, None)?, lowering.indices_along(&x, axis)?);
+            let chosen = first_largest(lowering, &x, axis, None)?;
+            let all = lowering.indices_along(&x, axis)?;
             lowering.map("Equal", [&chosen, &all])?.of_type(x.element_type)
         }
     };
@@ -72,9 +74,11 @@ pub(super) fn rms_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
 /// The mode is the user's choice, whichever the file was exported in.
 pub(super) fn batch_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
     require(call.flag("spatial", true)?, || "its statistics must be those of whole channels".to_owned())?;
-    let (x, epsilon) = (call.input(0)?, epsilon(call)?);
+    let x = call.input(0)?;
+    let epsilon = epsilon(call)?;
 
-    let (mean, variance) = (lowering.setting(call, 3)?, lowering.setting(call, 4)?);
+    let mean = lowering.setting(call, 3)?;
+    let variance = lowering.setting(call, 4)?;
     for (statistic, input, floor) in [(&mean, 3, f64::NEG_INFINITY), (&variance, 4, -epsilon)] {
         let name = &call.node.input[input];
         let elements = statistic.known().ok_or_else(|| format!("its statistic \"{name}\" is not stored"))?;
@@ -83,20 +87,22 @@ pub(super) fn batch_norm(lowering: &mut Lowering, call: &Call) -> Lowered {
         }
     }
 
-    let (scale, shift) =
-        (per_channel(lowering, x, call.input(1)?)?, per_channel(lowering, x, call.input(2)?)?);
+    let scale = per_channel(lowering, x, call.input(1)?)?;
+    let shift = per_channel(lowering, x, call.input(2)?)?;
     let normal = if lowering.forms.trains(call.node) {
         require(call.number.is_some(), || {
             "batch norm inside a branch or a loop has no training mode; use the mode eval".to_owned()
         })?;
         let momentum = call.float("momentum", 0.9)?;
         require((0.0..=1.0).contains(&momentum), || format!("its momentum, {momentum}, is not from 0 to 1"))?;
-        let (x, names) = (across(x, &[x.axis(1)?])?, &call.node.input);
+        let x = across(x, &[x.axis(1)?])?;
+        let names = &call.node.input;
         let operands =
             [x.clone(), lowering.statistic(&names[3], &mean)?, lowering.statistic(&names[4], &variance)?];
         lowering.apply(Op::BatchNorm { epsilon, momentum }, &operands, x.places)?
     } else {
-        let (mean, variance) = (per_channel(lowering, x, &mean)?, per_channel(lowering, x, &variance)?);
+        let mean = per_channel(lowering, x, &mean)?;
+        let variance = per_channel(lowering, x, &variance)?;
         let padded = lowering.map("Add", [&variance, &OnnxValue::scalar(x.element_type, epsilon)])?;
         let deviation = lowering.map("Sqrt", [&padded])?;
         let inverse = lowering.map("Reciprocal", [&deviation])?;
@@ -165,7 +171,8 @@ pub(super) fn scaler(lowering: &mut Lowering, call: &Call) -> Lowered {
 
 /// A vector of zeros stays one.
 pub(super) fn lp_normalization(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, axis) = (call.input(0)?, call.axis(-1)?);
+    let x = call.input(0)?;
+    let axis = call.axis(-1)?;
     let length = norm(lowering, x, call.count("p")?.unwrap_or(2), |lowering, x| lowering.sum(x, &[axis]))?;
     let is_zero = lowering.map("Not", [&length])?;
     let divisor = lowering.filled(&is_zero, 1.0, &length)?;
@@ -183,7 +190,8 @@ pub(super) fn mean_variance(lowering: &mut Lowering, call: &Call) -> Lowered {
 
 /// x / (bias + α · the mean square of the neighbouring channels)^β.
 pub(super) fn local_response(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, size) = (call.input(0)?, call.required_count("size")?);
+    let x = call.input(0)?;
+    let size = call.required_count("size")?;
     let channels = x.shape[x.axis(1)?];
     let [before, after] = [(size - 1) / 2, size / 2].map(|reach| reach.min(channels));
     let squares = lowering.map("Mul", [x, x])?;

@@ -29,7 +29,8 @@ pub(super) fn max_min(lowering: &mut Lowering, call: &Call) -> Lowered {
 
 /// HashGrid(points, table). Points outside the unit square or cube are moved onto it.
 pub(super) fn hash_grid(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, table) = (call.input(0)?, call.input(1)?);
+    let x = call.input(0)?;
+    let table = call.input(1)?;
     let last = x.axis(-1)?;
     let count =
         |value: i64| usize::try_from(value).map_err(|_| format!("a hash grid's sizes cannot be {value}"));
@@ -37,10 +38,8 @@ pub(super) fn hash_grid(lowering: &mut Lowering, call: &Call) -> Lowered {
     let resolutions: Vec<usize> = resolutions.collect::<Result<_, _>>()?;
     let table_size = count(call.required_int("table_size")?)?;
     let tile = Some(count(call.int("tile")?.unwrap_or(0))?).filter(|&side| side > 0);
-    let (number, known) = (
-        call.int("interpolation")?.unwrap_or(0),
-        [Interpolation::Linear, Interpolation::Smoothstep, Interpolation::Nearest],
-    );
+    let number = call.int("interpolation")?.unwrap_or(0);
+    let known = [Interpolation::Linear, Interpolation::Smoothstep, Interpolation::Nearest];
     let interpolation = known.into_iter().find(|&own| own as i64 == number);
     let interpolation =
         interpolation.ok_or(format!("its interpolation is {number}, but must be 0, 1 or 2"))?;

@@ -13,7 +13,8 @@ pub(super) fn axes_of(x: &OnnxValue, listed: Option<&[i64]>) -> Lowered<Vec<usiz
 
 pub(super) fn pad(lowering: &mut Lowering, call: &Call) -> Lowered {
     let mut x = call.input(0)?.clone();
-    let (axes, pads) = (axes_of(&x, call.integers(3)?.as_deref())?, call.integers(1)?.unwrap_or_default());
+    let axes = axes_of(&x, call.integers(3)?.as_deref())?;
+    let pads = call.integers(1)?.unwrap_or_default();
     require(pads.len() == 2 * axes.len(), || format!("it has {} pads for {} axes", pads.len(), axes.len()))?;
     let mode = call.text("mode")?.unwrap_or("constant".to_owned());
     let filling = match call.optional(2).filter(|value| !value.shape.contains(&0)) {
@@ -27,8 +28,8 @@ pub(super) fn pad(lowering: &mut Lowering, call: &Call) -> Lowered {
             continue;
         }
         // A negative pad cuts.
-        let ([before, after], [start, end]) =
-            (pads.map(|pad| pad.max(0) as usize), pads.map(|pad| (-pad).max(0) as usize));
+        let [before, after] = pads.map(|pad| pad.max(0) as usize);
+        let [start, end] = pads.map(|pad| (-pad).max(0) as usize);
         x = across(&x, &[axis])?;
         let len = x.shape[axis].saturating_sub(start + end);
         let most = match &mode[..] {
@@ -63,12 +64,14 @@ pub(super) fn pad(lowering: &mut Lowering, call: &Call) -> Lowered {
 /// CenterCropPad.
 pub(super) fn centre(lowering: &mut Lowering, call: &Call) -> Lowered {
     let mut x = call.input(0)?.clone();
-    let (axes, lens) = (axes_of(&x, call.ints("axes")?)?, call.integers(1)?.unwrap_or_default());
+    let axes = axes_of(&x, call.ints("axes")?)?;
+    let lens = call.integers(1)?.unwrap_or_default();
     require(lens.len() == axes.len() && lens.iter().all(|&len| len > 0), || {
         format!("it cannot give {} axes the lengths {lens:?}", axes.len())
     })?;
     for (axis, len) in axes.into_iter().zip(lens) {
-        let (old, new) = (lowering.full_shape(&x)[axis], len as usize);
+        let old = lowering.full_shape(&x)[axis];
+        let new = len as usize;
         x = match new.checked_sub(old) {
             Some(more) => lowering.padded(&x, axis, [more / 2, more - more / 2], 0.0)?,
             None => lowering.part(&x, axis, (old - new) / 2, new)?,

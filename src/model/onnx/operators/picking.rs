@@ -41,7 +41,8 @@ pub(super) fn even_parts(total: usize, each: usize, parts: usize) -> Vec<i64> {
 
 pub(super) fn split(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
     let (x, axis) = along_axis(call)?;
-    let (total, parts) = (x.shape[axis], call.node.output.len());
+    let total = x.shape[axis];
+    let parts = call.node.output.len();
     let lens = call.integers(1)?.unwrap_or_else(|| even_parts(total, total.div_ceil(parts.max(1)), parts));
     let counted = call.int("num_outputs")?.is_none_or(|count| count == parts as i64);
     require(counted && lens.len() == parts, || format!("its parts are not as many as its {parts} outputs"))?;
@@ -49,7 +50,9 @@ pub(super) fn split(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxVal
 }
 
 pub(super) fn slice(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, starts, ends) = (call.input(0)?, call.per_axis(1)?, call.per_axis(2)?);
+    let x = call.input(0)?;
+    let starts = call.per_axis(1)?;
+    let ends = call.per_axis(2)?;
     let axes = call.integers(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
     let steps = call.integers(4)?.unwrap_or_else(|| vec![1; starts.len()]);
     require([ends.len(), axes.len(), steps.len()] == [starts.len(); 3], || {

@@ -11,7 +11,8 @@ pub(super) fn gemm(lowering: &mut Lowering, call: &Call) -> Lowered {
         require(x.rank() == 2, || format!("Gemm needs matrices, not the shape {:?}", x.shape))?;
         if call.flag(transposed, false)? { lowering.transpose(x, &[1, 0]) } else { Ok(x.clone()) }
     };
-    let (a, b) = (matrix(0, "transA")?, matrix(1, "transB")?);
+    let a = matrix(0, "transA")?;
+    let b = matrix(1, "transB")?;
     let product = lowering.matmul(&a, &b)?;
     let product = lowering.scaled(&product, call.float("alpha", 1.0)?)?;
     let Some(bias) = call.optional(2) else { return Ok(product) };
@@ -21,14 +22,16 @@ pub(super) fn gemm(lowering: &mut Lowering, call: &Call) -> Lowered {
 
 /// The function `name` of `x` and an operand that is broadcast to it.
 pub(super) fn combine(lowering: &mut Lowering, name: &str, x: &OnnxValue, operand: &OnnxValue) -> Lowered {
-    let (to, from) = (lowering.full_shape(x), lowering.full_shape(operand));
+    let to = lowering.full_shape(x);
+    let from = lowering.full_shape(operand);
     let result = lowering.map(name, [x, operand])?;
     require(broadcast(&from, &to)? == to, || format!("shape {from:?} does not broadcast to {to:?}"))?;
     Ok(result)
 }
 
 pub(super) fn matmul(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (a, b) = (call.input(0)?, call.input(1)?);
+    let a = call.input(0)?;
+    let b = call.input(1)?;
     require(a.rank() > 0 && b.rank() > 0, || "MatMul cannot take a scalar".to_owned())?;
     // A vector is a row on the left and a column on the right, and the result lacks that axis.
     let mut matrix = |x: &OnnxValue, new_axis: usize| {
@@ -36,7 +39,8 @@ pub(super) fn matmul(lowering: &mut Lowering, call: &Call) -> Lowered {
         shape.insert(new_axis, 1);
         if x.rank() == 1 { lowering.reshape(x, shape) } else { Ok(x.clone()) }
     };
-    let (left, right) = (matrix(a, 0)?, matrix(b, 1)?);
+    let left = matrix(a, 0)?;
+    let right = matrix(b, 1)?;
     let product = lowering.matmul(&left, &right)?;
     let added = [(a, product.rank() - 2), (b, product.rank() - 1)];
     let added: Vec<usize> = added.iter().filter(|(x, _)| x.rank() == 1).map(|&(_, axis)| axis).collect();

@@ -19,7 +19,8 @@ pub(super) fn first_largest(
     };
     let left = without(lowering, &x, f64::NEG_INFINITY)?;
     let peak = lowering.largest(&left, &[axis])?;
-    let (is_peak, is_nan) = (lowering.map("Equal", [&x, &peak])?, lowering.map("IsNaN", [&x])?);
+    let is_peak = lowering.map("Equal", [&x, &peak])?;
+    let is_nan = lowering.map("IsNaN", [&x])?;
     let wins = lowering.map("Or", [&is_peak, &is_nan])?;
     let wins = without(lowering, &wins, 0.0)?;
     let indices = lowering.indices_along(&x, axis)?;
@@ -32,7 +33,8 @@ pub(super) fn first_largest(
 
 /// ArgMax and ArgMin.
 pub(super) fn extreme(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (axis, last) = (call.axis(0)?, call.flag("select_last_index", false)?);
+    let axis = call.axis(0)?;
+    let last = call.flag("select_last_index", false)?;
     let mut x = lowering.scaled(call.input(0)?, if call.node.op_type == "ArgMax" { 1.0 } else { -1.0 })?;
     if last {
         x = lowering.reversed(&x, axis)?;
@@ -46,12 +48,14 @@ pub(super) fn extreme(lowering: &mut Lowering, call: &Call) -> Lowered {
 
 /// Takes the largest k times. Of equal elements the first comes first.
 pub(super) fn top_k(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
-    let (x, axis) = (across(call.input(0)?, &[call.axis(-1)?])?, call.axis(-1)?);
+    let x = across(call.input(0)?, &[call.axis(-1)?])?;
+    let axis = call.axis(-1)?;
     let count = call.integer(1)?.filter(|count| (1..=x.shape[axis] as i64).contains(count));
     let count = count.ok_or_else(|| format!("its k must be from 1 to {}", x.shape[axis]))?;
     let keys = lowering.scaled(&x, if call.flag("largest", true)? { 1.0 } else { -1.0 })?;
     let all = lowering.indices_along(&x, axis)?;
-    let (mut found, mut taken) = (Vec::new(), None);
+    let mut found = Vec::new();
+    let mut taken = None;
     for _ in 0..count {
         let index = first_largest(lowering, &keys, axis, taken.as_ref())?;
         let here = lowering.map("Equal", [&index, &all])?;

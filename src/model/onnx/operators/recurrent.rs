@@ -47,7 +47,8 @@ pub(super) fn recurrent(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Onn
     };
     let direction = call.choice("direction", &["forward", "reverse", "bidirectional"])?;
     let directions = if direction == "bidirectional" { 2 } else { 1 };
-    let (x, batch_first) = (call.input(0)?, usize::from(call.flag("layout", false)?));
+    let x = call.input(0)?;
+    let batch_first = usize::from(call.flag("layout", false)?);
     let width = call.input(2)?.shape.last().copied().unwrap_or(0);
     require(x.rank() == 3 && width > 0, || {
         format!("it needs an input of 3 axes, not the shape {:?}", x.shape)
@@ -67,7 +68,8 @@ pub(super) fn recurrent(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Onn
     let lens = call.optional(4).map(|lens| lowering.checked(lens, bounds)).transpose()?;
     let lens = lens.map(|lens| lowering.new_axis(&lens, lens.rank())).transpose()?;
 
-    let (mut outputs, mut last) = (Vec::new(), [Vec::new(), Vec::new()]);
+    let mut outputs = Vec::new();
+    let mut last = [Vec::new(), Vec::new()];
     for (number, activations) in activations.chunks(usual.len()).enumerate() {
         let mut own = |input: usize, axis: usize| {
             let part = |all: &OnnxValue| {
@@ -76,7 +78,9 @@ pub(super) fn recurrent(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Onn
             };
             call.optional(input).map(part).transpose()
         };
-        let (matrices, biases, peepholes) = ([own(1, 0)?, own(2, 0)?], own(3, 0)?, own(7, 0)?);
+        let matrices = [own(1, 0)?, own(2, 0)?];
+        let biases = own(3, 0)?;
+        let peepholes = own(7, 0)?;
         let mut state = [own(5, batch_first)?, own(6, batch_first)?];
         let mut layer = |side: usize| -> Lowered<_> {
             let matrix = matrices[side].as_ref().ok_or_else(|| "its weights are missing".to_owned())?;
@@ -157,7 +161,8 @@ impl Recurrence<'_> {
         x: &OnnxValue,
         gates: [usize; 2],
     ) -> Lowered {
-        let ((matrix, bias), [start, len]) = (&self.layers[side], gates.map(|count| count * self.width));
+        let (matrix, bias) = &self.layers[side];
+        let [start, len] = gates.map(|count| count * self.width);
         lowering.label = format!("{name}.{}", ["W", "R"][side]);
         let matrix = lowering.part(matrix, 1, start, len)?;
         let mut z = lowering.matmul(x, &matrix)?;
@@ -174,7 +179,8 @@ impl Recurrence<'_> {
     }
 
     fn activate(&self, lowering: &mut Lowering, number: usize, z: &OnnxValue) -> Lowered {
-        let ((function, settings), mut z) = (self.activations[number], z.clone());
+        let (function, settings) = self.activations[number];
+        let mut z = z.clone();
         let limit = self.call.float("clip", 0.0)?;
         // The third is that of an LSTM's cell, which is no gate.
         if limit > 0.0 && number < 2 {
@@ -203,7 +209,8 @@ impl Recurrence<'_> {
                 let z = l.map("Add", [&parts[0], &parts[1]])?;
                 self.activate(l, 0, &z)
             };
-            let (update, reset) = (gate(0)?, gate(1)?);
+            let update = gate(0)?;
+            let reset = gate(1)?;
             let remembered = if resets_first {
                 let kept = l.map("Mul", [&reset, h])?;
                 self.layer(l, name, 1, &kept, [2, 1])?
@@ -213,7 +220,8 @@ impl Recurrence<'_> {
             };
             let fresh = self.gate(l, &from_input, 2)?;
             let z = l.map("Add", [&fresh, &remembered])?;
-            let (candidate, share) = (self.activate(l, 1, &z)?, l.map("Sub", [&one, &update])?);
+            let candidate = self.activate(l, 1, &z)?;
+            let share = l.map("Sub", [&one, &update])?;
             return Ok([blend(l, [&update, h], [&share, &candidate])?, c.clone()]);
         }
         let z = l.map("Add", [&from_input, &from_state])?;
@@ -239,13 +247,15 @@ impl Recurrence<'_> {
         let candidate = self.gate(l, &z, 3)?;
         let candidate = self.activate(l, 1, &candidate)?;
         let cell = blend(l, [&forget, c], [&input, &candidate])?;
-        let (output, shown) = (gate(l, 1, &cell)?, self.activate(l, 2, &cell)?);
+        let output = gate(l, 1, &cell)?;
+        let shown = self.activate(l, 2, &cell)?;
         Ok([l.map("Mul", [&output, &shown])?, cell])
     }
 }
 
 /// The sum of two products.
 fn blend(lowering: &mut Lowering, old: [&OnnxValue; 2], new: [&OnnxValue; 2]) -> Lowered {
-    let (old, new) = (lowering.map("Mul", old)?, lowering.map("Mul", new)?);
+    let old = lowering.map("Mul", old)?;
+    let new = lowering.map("Mul", new)?;
     lowering.map("Add", [&old, &new])
 }

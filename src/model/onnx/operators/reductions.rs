@@ -65,7 +65,8 @@ fn product(lowering: &mut Lowering, x: &OnnxValue, axis: usize) -> Lowered {
     while x.shape[axis] != 1 {
         let half = x.shape[axis].div_ceil(2).max(1);
         let even = lowering.padded(&x, axis, [0, 2 * half - x.shape[axis]], 1.0)?;
-        let (low, high) = (lowering.part(&even, axis, 0, half)?, lowering.part(&even, axis, half, half)?);
+        let low = lowering.part(&even, axis, 0, half)?;
+        let high = lowering.part(&even, axis, half, half)?;
         x = lowering.map("Mul", [&low, &high])?;
     }
     Ok(x)
@@ -87,7 +88,8 @@ fn log_sum_exp(lowering: &mut Lowering, x: &OnnxValue, axes: &[usize]) -> Lowere
 /// CumSum and CumProd. Each round joins every element with the one twice as far back as in the last round.
 pub(super) fn cumulative(lowering: &mut Lowering, call: &Call) -> Lowered {
     let axis = call.input(0)?.axis(call.integer(1)?.ok_or_else(|| "its axis is missing".to_owned())?)?;
-    let (mut x, reverse) = (across(call.input(0)?, &[axis])?, call.flag("reverse", false)?);
+    let mut x = across(call.input(0)?, &[axis])?;
+    let reverse = call.flag("reverse", false)?;
     let (function, neutral) = if call.node.op_type == "CumSum" { ("Add", 0.0) } else { ("Mul", 1.0) };
     let len = x.shape[axis];
     let shifted = |lowering: &mut Lowering, x: &OnnxValue, by: usize| {

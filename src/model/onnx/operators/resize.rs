@@ -37,8 +37,9 @@ struct Resampling {
 
 pub(super) fn resize(lowering: &mut Lowering, call: &Call) -> Lowered {
     let mut x = call.input(0)?.clone();
-    let (axes, shape, method) =
-        (axes_of(&x, call.ints("axes")?)?, lowering.full_shape(&x), Resampling::of(call)?);
+    let axes = axes_of(&x, call.ints("axes")?)?;
+    let shape = lowering.full_shape(&x);
+    let method = Resampling::of(call)?;
     let by_size = call.optional(3).is_some_and(|sizes| !sizes.shape.contains(&0));
     let given = lowering.setting(
         call,
@@ -127,7 +128,8 @@ impl Resampling {
             };
             return vec![(inside(nearest), 1.0)];
         }
-        let (is_cubic, a) = (self.mode == "cubic", self.cubic);
+        let is_cubic = self.mode == "cubic";
+        let a = self.cubic;
         let width = if self.antialias { scale.recip().clamp(1.0, from.max(1.0) * 2.0) } else { 1.0 };
         let weight = |index: f64| match (index - source).abs() / width {
             _ if self.exclude_outside && !(0.0..from).contains(&index) => 0.0,
@@ -145,8 +147,10 @@ impl Resampling {
 
 /// Repeats elements where that is all there is to do.
 fn resample(lowering: &mut Lowering, x: &OnnxValue, axis: usize, taps: &[Taps]) -> Lowered {
-    let (from, to) = (x.shape[axis], taps.len());
-    if to % from == 0 && taps.iter().enumerate().all(|(place, taps)| taps[..] == [(place / (to / from), 1.0)])
+    let from = x.shape[axis];
+    let to = taps.len();
+    if to.is_multiple_of(from)
+        && taps.iter().enumerate().all(|(place, taps)| taps[..] == [(place / (to / from), 1.0)])
     {
         return lowering.interleaved(x, axis, to / from);
     }

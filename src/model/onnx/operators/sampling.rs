@@ -17,22 +17,25 @@ struct Axis {
 
 /// Works on the axes [images, channels, one of taps for each axis of the image, points].
 pub(super) fn grid_sample(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, grid) = (call.input(0)?, call.input(1)?);
-    let (shape, points, axes) =
-        (lowering.full_shape(x), lowering.full_shape(grid), x.rank().saturating_sub(2));
+    let x = call.input(0)?;
+    let grid = call.input(1)?;
+    let shape = lowering.full_shape(x);
+    let points = lowering.full_shape(grid);
+    let axes = x.rank().saturating_sub(2);
     require(
         axes > 0 && points.len() == shape.len() && points[axes + 1] == axes && points[0] == shape[0],
         || format!("a grid of shape {:?} does not fit the shape {:?}", grid.shape, x.shape),
     )?;
     let inner = Vec::from_iter(1..x.rank());
-    let (x, grid) = (across(x, &inner)?, across(grid, &inner)?);
+    let x = across(x, &inner)?;
+    let grid = across(grid, &inner)?;
     let mode =
         call.choice("mode", &["linear", "bilinear", "nearest", "cubic", "bicubic"])?.trim_start_matches("bi");
     let padding = call.choice("padding_mode", &["zeros", "border", "reflection"])?;
     let count = points[1..=axes].iter().product();
 
-    let (mut index, mut weight) =
-        (OnnxValue::scalar(x.element_type, 0.0), OnnxValue::scalar(x.element_type, 1.0));
+    let mut index = OnnxValue::scalar(x.element_type, 0.0);
+    let mut weight = OnnxValue::scalar(x.element_type, 1.0);
     for (number, &len) in shape[2..].iter().enumerate() {
         let axis = Axis { len: len as f64, align_corners: call.flag("align_corners", false)?, padding };
         let coordinate = lowering.part(&grid, axes + 1, axes - 1 - number, 1)?;
@@ -40,7 +43,8 @@ pub(super) fn grid_sample(lowering: &mut Lowering, call: &Call) -> Lowered {
             lowering.reshape(&coordinate, [vec![shape[0]], vec![1; axes + 1], vec![count]].concat())?;
         let (taps, shares) = axis.taps(lowering, mode, &coordinate, axes - number)?;
         let outer = lowering.scaled(&index, axis.len)?;
-        (index, weight) = (lowering.map("Add", [&outer, &taps])?, lowering.map("Mul", [&weight, &shares])?);
+        index = lowering.map("Add", [&outer, &taps])?;
+        weight = lowering.map("Mul", [&weight, &shares])?;
     }
     let table =
         lowering.reshape(&x, [&shape[..2], &vec![1; axes], &[shape[2..].iter().product()]].concat())?;
@@ -129,7 +133,8 @@ impl Axis {
 }
 
 pub(super) fn affine_grid(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (theta, size) = (call.input(0)?, call.per_axis(1)?);
+    let theta = call.input(0)?;
+    let size = call.per_axis(1)?;
     let lens = Vec::from_iter(size.iter().skip(2).map(|len| len.value as usize));
     require(
         theta.rank() == 3 && theta.shape[1..] == [lens.len(), lens.len() + 1] && !lens.contains(&0),
@@ -149,7 +154,8 @@ pub(super) fn affine_grid(lowering: &mut Lowering, call: &Call) -> Lowered {
     let points =
         OnnxValue::plain(theta.element_type, vec![count, lens.len() + 1], (0..count).flat_map(point));
     // As a sum of products, so that the points do not count as a layer's weights.
-    let (points, theta) = (lowering.new_axis(&points, 1)?, lowering.new_axis(theta, 1)?);
+    let points = lowering.new_axis(&points, 1)?;
+    let theta = lowering.new_axis(theta, 1)?;
     let products = lowering.map("Mul", [&theta, &points])?;
     let moved = lowering.sum(&products, &[3])?;
     lowering.regroup(&moved, 1..4, &[&lens[..], &[lens.len()]].concat())

@@ -51,8 +51,8 @@ pub(super) fn insert(lowering: &mut Lowering, call: &Call) -> Lowered {
 }
 
 pub(super) fn at(_: &mut Lowering, call: &Call) -> Lowered {
-    let (parts, position) =
-        (parts(call)?, call.integer(1)?.ok_or_else(|| "its position is missing".to_owned())?);
+    let parts = parts(call)?;
+    let position = call.integer(1)?.ok_or_else(|| "its position is missing".to_owned())?;
     Ok(parts[index_below(position, parts.len())?].clone())
 }
 
@@ -61,7 +61,8 @@ pub(super) fn length(_: &mut Lowering, call: &Call) -> Lowered {
 }
 
 pub(super) fn concat(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (parts, axis) = (parts(call)?, call.required_int("axis")?);
+    let parts = parts(call)?;
+    let axis = call.required_int("axis")?;
     let first = parts.first().ok_or_else(|| "its sequence is empty".to_owned())?;
     if !call.flag("new_axis", false)? {
         return lowering.concat(parts, first.axis(axis)?);

@@ -39,26 +39,34 @@ fn sizes(call: &Call, name: &str, len: usize, least: usize) -> Lowered<Option<Ve
 fn windows(call: &Call, x: &OnnxValue, taps: &[usize]) -> Lowered<Vec<(Window, usize)>> {
     let axes = taps.len();
     let list = |name, len, least| Lowered::Ok(sizes(call, name, len, least)?.unwrap_or(vec![least; len]));
-    let (strides, dilations, pads) =
-        (list("strides", axes, 1)?, list("dilations", axes, 1)?, list("pads", 2 * axes, 0)?);
-    let (extra, wanted) = (list("output_padding", axes, 0)?, sizes(call, "output_shape", axes, 1)?);
+    let strides = list("strides", axes, 1)?;
+    let dilations = list("dilations", axes, 1)?;
+    let pads = list("pads", 2 * axes, 0)?;
+    let extra = list("output_padding", axes, 0)?;
+    let wanted = sizes(call, "output_shape", axes, 1)?;
     let auto = call.text("auto_pad")?.filter(|mode| !["", "NOTSET", "VALID"].contains(&&mode[..]));
-    let (same, upper) = (auto.is_some(), auto.as_deref() == Some("SAME_UPPER"));
+    let same = auto.is_some();
+    let upper = auto.as_deref() == Some("SAME_UPPER");
     require(!same || upper || auto.as_deref() == Some("SAME_LOWER"), || {
         format!("its auto_pad, {auto:?}, is unknown")
     })?;
     let shared =
         |total: usize| if upper { (total / 2, total - total / 2) } else { (total - total / 2, total / 2) };
-    let (transposed, ceil) = (call.node.op_type == "ConvTranspose", call.flag("ceil_mode", false)?);
+    let transposed = call.node.op_type == "ConvTranspose";
+    let ceil = call.flag("ceil_mode", false)?;
 
     let window = |axis: usize| {
-        let (given, taps, stride, dilation) = (x.shape[axis + 2], taps[axis], strides[axis], dilations[axis]);
+        let given = x.shape[axis + 2];
+        let taps = taps[axis];
+        let stride = strides[axis];
+        let dilation = dilations[axis];
         require(given > 0 && taps > 0, || {
             format!("its input, of shape {:?}, or its window is empty", x.shape)
         })?;
         let reach = (taps - 1) * dilation + 1;
         let covered = |count: usize| (count - 1) * stride + reach;
-        let (mut before, mut after) = (pads[axis], pads[axis + axes]);
+        let mut before = pads[axis];
+        let mut after = pads[axis + axes];
         let (count, len) = if transposed {
             let whole = covered(given) + extra[axis];
             let fixed = wanted.as_ref().map(|lens| lens[axis]).or(same.then_some(given * stride));
@@ -101,7 +109,8 @@ fn images(call: &Call) -> Lowered {
 }
 
 pub(super) fn conv(lowering: &mut Lowering, call: &Call) -> Lowered {
-    let (x, filters) = (images(call)?, call.input(1)?);
+    let x = images(call)?;
+    let filters = call.input(1)?;
     let filters = across(filters, &Vec::from_iter(0..filters.rank()))?;
     require(filters.rank() == x.rank(), || {
         format!("filters of shape {:?} do not fit the shape {:?}", filters.shape, x.shape)
@@ -140,7 +149,8 @@ pub(super) fn pool(lowering: &mut Lowering, call: &Call) -> Lowered {
     if !averages {
         return Ok(result);
     }
-    let (with_padding, mut factor) = (call.flag("count_include_pad", false)?, 1.0);
+    let with_padding = call.flag("count_include_pad", false)?;
+    let mut factor = 1.0;
     for (axis, (window, after)) in windows.iter().zip(after).enumerate() {
         let end = window.padding + window.len;
         let counted = if with_padding { 0..end + after } else { window.padding..end };
@@ -180,11 +190,13 @@ pub(super) fn global_pool(lowering: &mut Lowering, call: &Call) -> Lowered {
 
 /// A convolution of each channel with its own past. It also gives the past for the next call.
 pub(super) fn causal_conv(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValue>> {
-    let (x, filters) = (images(call)?, call.input(1)?);
+    let x = images(call)?;
+    let filters = call.input(1)?;
     require(x.rank() == 3 && filters.rank() == 3 && filters.shape[2] > 0, || {
         format!("filters of shape {:?} do not fit the shape {:?}", filters.shape, x.shape)
     })?;
-    let (count, taps) = (x.shape[2], filters.shape[2]);
+    let count = x.shape[2];
+    let taps = filters.shape[2];
     let all = match call.optional(3) {
         Some(past) if past.rank() == 3 => lowering.concat(&[past.clone(), x.clone()], 2)?,
         Some(past) => return Err(format!("its past cannot have the shape {:?}", past.shape).into()),

@@ -37,7 +37,8 @@ fn samples() -> [ModelProto; 3] {
 /// Seeded variants of a file, each with a few bytes changed or put in.
 fn mutants(file: &[u8], count: u64) -> impl Iterator<Item = Vec<u8>> {
     (0..count).map(move |seed| {
-        let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), file.to_vec());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut bytes = file.to_vec();
         for _ in 0..random.usize(1..3) {
             let at = random.usize(..bytes.len());
             match random.u8(..13) {
@@ -104,7 +105,8 @@ fn a_model_with_any_odd_size_is_refused_or_gives_a_gradient() {
             if Inspection::new(&model, &options).is_ok_and(|plan| plan.statistics.device_bytes < 1 << 16) {
                 let mut solver = Solver::new(&Device::cpu(), &model, &options).unwrap();
                 let system = &solver.variants.current().code.system;
-                let (ports, rows) = (&system.ports, system.graph.rows_for(2));
+                let ports = &system.ports;
+                let rows = system.graph.rows_for(2);
                 let [x, y] = [&ports.inputs[0], &ports.targets[0]].map(|port| counting(&port.shape(rows)));
                 solver.gradients(&x, &y).unwrap();
                 solved += 1;
@@ -136,7 +138,8 @@ fn damaged_weights_and_checkpoints_are_refused_and_change_nothing_or_are_finite(
     }
     assert!((1..500).contains(&accepted), "{accepted}");
 
-    let (options, training) = (Options::new(Loss::Mse, 2), Training::new(Optimizer::Adam, 0.1));
+    let options = Options::new(Loss::Mse, 2);
+    let training = Training::new(Optimizer::Adam, 0.1);
     let mut trainer = Trainer::new(&Device::cpu(), &model, &options, &training).unwrap();
     trainer.step(&counting(&[2, 2]), &Array::from_fn([2, 2], |_| 0.0)).unwrap();
     trainer.save_checkpoint(&path, "notes").unwrap();

@@ -52,7 +52,8 @@ fn an_old_opset_is_refused() {
 }
 
 pub(super) fn function(name: &str, body: &[&str]) -> FunctionProto {
-    let (input, output) = (vec!["a".to_owned()], vec!["b".to_owned()]);
+    let input = vec!["a".to_owned()];
+    let output = vec!["b".to_owned()];
     let node = body.iter().map(|text| node(text)).collect();
     FunctionProto { name: name.to_owned(), input, output, node, ..FunctionProto::default() }
 }
@@ -60,7 +61,8 @@ pub(super) fn function(name: &str, body: &[&str]) -> FunctionProto {
 #[test]
 fn local_functions_are_inlined_with_their_attributes() {
     let mut leaky = function("Leaky", &["t = Neg a", "b = LeakyRelu t"]);
-    let (name, ref_attr_name) = ("alpha".to_owned(), "slope".to_owned());
+    let name = "alpha".to_owned();
+    let ref_attr_name = "slope".to_owned();
     leaky.node[1].attribute.push(AttributeProto { name, ref_attr_name, ..AttributeProto::default() });
     leaky.attribute_proto.push(crate::Attribute::Float(0.5).named("slope"));
     let mut sketch = Sketch::new(&[0, 2]).nodes("y = Twice x");

@@ -46,7 +46,8 @@ fn gemm_with_every_attribute_is_right_in_each_float_type_with_its_initializers_a
                 shape.map(Dimension::fixed).into(),
             ));
         }
-        let (model, x) = (sketch.load().unwrap(), counting(&[2, 2]));
+        let model = sketch.load().unwrap();
+        let x = counting(&[2, 2]);
         let y = Predictor::new(&Device::cpu(), &model, 2).unwrap().predict(&x).unwrap();
         assert_eq!(y.values(), [10.5, 23.0, 35.5, 22.5, 51.0, 79.5], "{kind:?}");
         let mut solver = Solver::new(&Device::cpu(), &model, &Options::new(Loss::OutputGradient, 2)).unwrap();
@@ -62,7 +63,8 @@ fn a_model_with_a_fixed_batch_trains_on_whole_batches_and_is_evaluated_on_every_
     let sketch = Sketch::new(&[2, 1]).weight("w", &[1]);
     let model = sketch.nodes("m = ReduceMean x [0]; c = Sub x m; y = Mul c w").load().unwrap();
     assert_eq!(model.fixed_batch(), Some(2));
-    let (x, y) = (counting(&[6, 1]), Array::new([6], [-1.5, 1.5, -0.5, 0.5, -2.5, 2.5]).unwrap());
+    let x = counting(&[6, 1]);
+    let y = Array::new([6], [-1.5, 1.5, -0.5, 0.5, -2.5, 2.5]).unwrap();
     for device in crate::tests::devices() {
         let mut training = Training::new(Optimizer::Sgd, 1.0);
         training.momentum = 0.0;

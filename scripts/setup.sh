@@ -72,6 +72,14 @@ set_up_python() {
     export PIP_DISABLE_PIP_VERSION_CHECK=1
     python3 -c 'import ensurepip' 2>/dev/null || ! is_debian || install_packages python3 python3-venv
     [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+    export PYO3_PYTHON="$PWD/$venv/bin/python" PYO3_BUILD_EXTENSION_MODULE=1
+}
+
+# Runs a cargo command on the library and the Python module. Named together, they share one build of each dependency.
+cargo_with_python() {
+    verb=$1
+    shift
+    cargo "$verb" --locked --package nilgrad --package nilgrad-python "$@"
 }
 
 # Puts a Rust that has the standard library for WebAssembly on the path. Where rustup cannot add that, it

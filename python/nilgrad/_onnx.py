@@ -63,7 +63,9 @@ def store(
 
     read = {name for node in _nodes(graph) for name in node.input}
     stored = [
-        (_in_side_file if side_files and name in requires_grad else onnx.numpy_helper.from_array)(values, name)
+        (_in_side_file if side_files and name in requires_grad else onnx.numpy_helper.from_array)(
+            values, name
+        )
         for name, values in tensors.items()
         if name in read
     ]

@@ -1,6 +1,6 @@
 """Gradients, predictions and the audit.
 
-Their further keyword arguments are the options in docs/training.md, such as parameters, terms or memory_limit.
+Their further keyword arguments are the options in docs/training.md, such as terms or memory_limit.
 """
 
 from collections.abc import Mapping

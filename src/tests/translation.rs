@@ -13,7 +13,7 @@ use crate::backend::plan::Matrices;
 use crate::backend::plan::{Module, Plan, Target, for_naga};
 use crate::{Builder, Loss, Optimizer, Options, Trainer, Training};
 
-/// `scripts/check_wgsl.py` names a folder, to have Chromium compile the same kernels.
+/// `python/tests/browser/test_wgsl.py` names a folder, to have Chromium compile the same kernels.
 fn parse(source: &str) -> Result<naga::Module, Box<dyn Error>> {
     if let Some(folder) = std::env::var_os("NILGRAD_KEEP_KERNELS") {
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(source);

@@ -1,4 +1,4 @@
-//! `nilgrad audit`. `scripts/check_report.py` loads its HTML report in a browser.
+//! `nilgrad audit`. `python/tests/browser/test_report.py` loads its HTML report in a browser.
 
 use nilgrad::{Array, Builder};
 use serde_json::{Value, json};

@@ -114,7 +114,9 @@ def _exported(module: nn.Module, example: Any, lengths: Mapping[str, int], train
         data, kept = translate(_with_dropout_alone), "only its dropout layers"
     except Exception:
         data, kept = translate(nn.Module.eval), "no dropout"
-    warnings.warn(f"the module's train() mode cannot be exported, so the file has {kept}: {cause}", stacklevel=3)
+    warnings.warn(
+        f"the module's train() mode cannot be exported, so the file has {kept}: {cause}", stacklevel=3
+    )
     return data
 
 

@@ -46,7 +46,13 @@ class Graph:
     """A module in one mode, for the arguments that its guards allow."""
 
     def __init__(
-        self, module: nn.Module, kind: Any, arguments: Frame, inputs: list[Tensor], axes: list[set[int]], earlier: "Graph | None"
+        self,
+        module: nn.Module,
+        kind: Any,
+        arguments: Frame,
+        inputs: list[Tensor],
+        axes: list[set[int]],
+        earlier: "Graph | None",
     ) -> None:
         self.kind, self.shapes, self.axes = kind, [x.shape for x in inputs], axes
         self.capture = Capture(module, arguments, inputs, [sorted(own) for own in axes])
@@ -59,7 +65,9 @@ class Graph:
         )
         self.guards = [shape_guard(own, len(inputs)) for own in (self.capture.program, program)]
         weights = [(tensor.name, translation.bytes_of(tensor.name)) for tensor in proto.graph.initializer]
-        self.model: _native.Model = _native.Model.from_parts(proto.SerializeToString(), weights, earlier.model if earlier else None)
+        self.model: _native.Model = _native.Model.from_parts(
+            proto.SerializeToString(), weights, earlier.model if earlier else None
+        )
         self.changed, self.counts = translation.effects.changed, translation.effects.counts
         self.stored = [own.name for own in proto.graph.initializer if self.model.has_parameter(own.name)]
         self.trained = [name for name in self.stored if state[name].requires_grad]
@@ -92,7 +100,10 @@ class Graph:
         """One that does not learn has no sweeps, and keeps no activations. A new one shares `other`'s weights."""
         rows = rows_of(inputs)
         if learns not in self.solvers or self.solvers[learns][1] < rows:
-            wanted = {"parameters": self.trained if learns else [], "input_gradient": learns and input_gradient}
+            wanted = {
+                "parameters": self.trained if learns else [],
+                "input_gradient": learns and input_gradient,
+            }
             given = settings({"batch": rows, "mode": "train", **options, **wanted})
             if other:
                 self.solvers[learns] = other.beside(self.model, given, inputs), rows

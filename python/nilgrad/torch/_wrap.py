@@ -86,7 +86,9 @@ class Wrapped(nn.Module):
             with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, lambda x: x):
                 with suppress(RuntimeError, ValueError):
                     graph = Graph(self._module, kind, arguments, inputs, axes, earlier)
-                graph = graph or Graph(self._module, kind, arguments, inputs, [set() for _ in inputs], earlier)
+                graph = graph or Graph(
+                    self._module, kind, arguments, inputs, [set() for _ in inputs], earlier
+                )
             # Tracing may leave equal attributes as new objects.
             graph.kind = (*kind[:2], settings_of(self._module))
         self._graphs = [graph, *(other for other in self._graphs if other is not graph)][:_MOST_GRAPHS]
@@ -98,7 +100,9 @@ class Wrapped(nn.Module):
         named = [(name, as_array(x)) for name, x in zip(graph.inputs, inputs, strict=True)]
         learns = torch.is_grad_enabled() and any(graph.capture.differentiable)
         input_gradient = any(x.requires_grad for x in inputs)
-        solver = self._solver = graph.solver(self._device, self._options, named, learns, input_gradient, self._solver)
+        solver = self._solver = graph.solver(
+            self._device, self._options, named, learns, input_gradient, self._solver
+        )
         # So that manual_seed and checkpointing get the same masks again.
         step = int(torch.randint(2**62, ())) if graph.is_random else 0
         self._make_way()

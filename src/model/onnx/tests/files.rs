@@ -159,7 +159,7 @@ fn tensors_that_share_a_side_file_need_no_length() {
     assert_eq!(["w", "b"].map(|name| model.parameter(name).unwrap().values()), [[1.0, 2.0], [3.0, 4.0]]);
 }
 
-/// The command builds no hash grid for `scripts/check_onnxruntime.py`, so that runs the sample.
+/// The command builds no hash grid for `python/tests/test_onnxruntime.py`, so that runs the sample.
 #[test]
 fn a_saved_hash_grid_has_the_definition_that_is_checked_against_onnx_runtime() {
     let mut b = crate::Builder::new(0);

@@ -1,18 +1,7 @@
-"""Compares `nilgrad train` with the same training in PyTorch.
-
-    python scripts/check_training.py target/release/nilgrad [--device gpu] [modes] [lora] [fashion]
-
-modes    Five steps of SGD with batch norm, from each exporter's file: the weights, the running statistics,
-         and the saved model in ONNX Runtime.
-lora     Twenty steps of LoRA on a pretrained DistilBERT classifier: the losses, and the device's memory.
-fashion  A convolutional network with batch norm and dropout, from scratch on Fashion-MNIST.
-
-Needs what check_torch.py needs.
-"""
+"""`nilgrad train` against the same training in PyTorch."""
 
 import copy
 import gzip
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -22,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from check_torch import FASHION, Command, expect, run_checks
+from command import FASHION, expect
 from nilgrad.torch import export
 
 
@@ -30,19 +19,19 @@ def distance(got: torch.Tensor, want: torch.Tensor) -> float:
     return float((got.double() - want).norm() / want.norm())
 
 
-def in_onnxruntime(path: Path, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+def in_onnxruntime(path, inputs):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return torch.from_numpy(session.run(None, {name: x.numpy() for name, x in inputs.items()})[0])
 
 
-def modes(nilgrad: Command) -> None:
+def test_batch_norm_from_each_exporters_file(command):
     stage = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8, momentum=0.3), nn.ReLU(), nn.Conv2d(8, 8, 3)]
     head = [nn.Flatten(), nn.Linear(128, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 4)]
     module = nn.Sequential(*stage, nn.BatchNorm2d(8), nn.ReLU(), *head)
-    x, y, folder = 1 + 2 * torch.randn(24, 3, 8, 8), torch.arange(24) % 4, nilgrad.folder
+    x, y, folder = 1 + 2 * torch.randn(24, 3, 8, 8), torch.arange(24) % 4, command.folder
     np.save(folder / "x.npy", x.numpy())
     np.save(folder / "y.npy", y.numpy())
-    export(module, x, folder / "script.onnx", training=True)
+    export(module, x, folder / "script.onnx")
     torch.onnx.export(
         copy.deepcopy(module),
         (x,),
@@ -61,10 +50,10 @@ def modes(nilgrad: Command) -> None:
     want = {name: value for name, value in trained.state_dict().items() if value.is_floating_point()}
     save_file(module.state_dict(), folder / "start")
 
-    flags = "--input x.npy --target y.npy --loss cross-entropy --mode train --weights start --optimizer sgd"
+    flags = "--input x.npy --target y.npy --loss cross-entropy --weights start --optimizer sgd"
     for name in ("script.onnx", "older.onnx"):
         for out in ("out.onnx", "out.safetensors"):
-            nilgrad.run(f"train {name} {flags} --lr 0.05 --lr-schedule constant --epochs 5 --out {out}")
+            command.run(f"train {name} {flags} --lr 0.05 --lr-schedule constant --epochs 5 --out {out}")
         loaded = copy.deepcopy(module)
         loaded.load_state_dict(load_file(folder / "out.safetensors"))
         error = max(distance(loaded.state_dict()[key], value) for key, value in want.items())
@@ -75,8 +64,8 @@ def modes(nilgrad: Command) -> None:
         expect(error <= 1e-4, f"{name}: the saved model in ONNX Runtime is within {error:.1e}")
 
 
-class Adapted(nn.Module):  # type: ignore[misc, unused-ignore]
-    def __init__(self, layer: nn.Linear, rank: int) -> None:
+class Adapted(nn.Module):
+    def __init__(self, layer: nn.Linear, rank: int):
         super().__init__()
         self.layer = layer
         self.lora_A = nn.Linear(layer.in_features, rank, bias=False)
@@ -84,12 +73,11 @@ class Adapted(nn.Module):  # type: ignore[misc, unused-ignore]
         nn.init.zeros_(self.lora_B.weight)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = self.layer(x) + 2 * self.lora_B(self.lora_A(x))
-        return result
+        return self.layer(x) + 2 * self.lora_B(self.lora_A(x))
 
 
-def lora(nilgrad: Command) -> None:
-    name, folder = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", nilgrad.folder
+def test_lora_on_a_pretrained_classifier(command):
+    name, folder = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", command.folder
     module = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
     # The task is new to the model: whether a sentence is about food.
     things = ["soup", "film", "bread", "novel", "cheese", "concert", "salad", "play"]
@@ -117,20 +105,23 @@ def lora(nilgrad: Command) -> None:
         want.append(loss.item())
 
     train = "train model.onnx --input x --target y.npy --loss cross-entropy --lr 2e-4 --lr-schedule constant"
+    # The two would draw different dropout masks.
+    train += " --mode eval"
     flags = "--lora 8 --lora-alpha 16 --params *.q_lin.* --params *.v_lin.* --weights start --adapters apart"
-    report = nilgrad.run(f"{train} {flags} --epochs 20 --out merged.onnx")
+    report = command.run(f"{train} {flags} --epochs 20 --out merged.onnx")
     error = max(abs(epoch["loss"] / loss - 1) for epoch, loss in zip(report["history"], want, strict=True))
     expect(error <= 1e-3, f"the loss goes from {want[0]:.3f} to {want[-1]:.3f}, each step within {error:.1e}")
     logits = module(**inputs).logits.detach().double()
-    nilgrad.run("predict model.onnx --weights apart --input x --out apart.npy")
+    command.run("predict model.onnx --weights apart --input x --out apart.npy")
     apart = torch.from_numpy(np.load(folder / "apart.npy"))
     error = max(distance(got, logits) for got in (in_onnxruntime(folder / "merged.onnx", inputs), apart))
     expect(error <= 1e-3, f"merged and apart, the logits are within {error:.1e}")
-    own, full = report["device_bytes"], nilgrad.run(f"{train} --epochs 1 --out full.onnx")["device_bytes"]
-    expect(own <= full / 2, f"LoRA takes {own / 2**20:.0f} MiB, and full training {full / 2**20:.0f}")
+    adapted = report["device_bytes"]
+    full = command.run(f"{train} --epochs 1 --out full.onnx")["device_bytes"]
+    expect(adapted <= full / 2, f"LoRA takes {adapted / 2**20:.0f} MiB, and full training {full / 2**20:.0f}")
 
 
-def fashion(nilgrad: Command) -> None:
+def test_batch_norm_and_dropout_from_scratch_on_fashion_mnist(command):
     def read(name: str, header: int) -> torch.Tensor:
         return torch.tensor(np.frombuffer(gzip.decompress((FASHION / name).read_bytes())[header:], np.uint8))
 
@@ -140,7 +131,7 @@ def fashion(nilgrad: Command) -> None:
     files = [(f"{part}-images-idx3-ubyte.gz", f"{part}-labels-idx1-ubyte.gz") for part in ("train", "t10k")]
     (x, y), (test_x, test_y) = ((read(a, 16).view(-1, 1, 28, 28) / 255, read(b, 8).long()) for a, b in files)
     module = nn.Sequential(*stage(1, 16), *stage(16, 32), nn.Flatten(), nn.Dropout(0.25), nn.Linear(1568, 10))
-    export(module, x[:2], nilgrad.folder / "model.onnx", training=True)
+    export(module, x[:2], command.folder / "model.onnx")
     optimizer = torch.optim.Adam(module.parameters(), 0.003)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * 469)
     for rows in [rows for _ in range(2) for rows in torch.randperm(len(x)).split(128)]:
@@ -154,12 +145,6 @@ def fashion(nilgrad: Command) -> None:
     data = " ".join(
         f"{flag} {FASHION / name}" for flag, name in zip(flags, [*files[0], *files[1]], strict=True)
     )
-    report = nilgrad.run(
-        f"train model.onnx {data} --loss cross-entropy --mode train --lr 0.003 --epochs 2 --out m"
-    )
+    report = command.run(f"train model.onnx {data} --loss cross-entropy --lr 0.003 --epochs 2 --out m")
     got = report["test_accuracy"]
     expect(abs(got - want) <= 0.01, f"the test accuracy is {got:.2%}, and PyTorch's {want:.2%}")
-
-
-if __name__ == "__main__":
-    run_checks(__doc__, [modes, lora, fashion])

@@ -15,9 +15,9 @@ from ._values import Array, Data, FilePath, named, rows_of, settings
 class Trainer:
     """Trains a Model, or a PyTorch module with an `example` of its inputs, which is left as it is.
 
-    Further keyword arguments are the options and the settings of training in docs/training.md. By default it runs in
-    training mode, in which a batch norm with frozen parameters keeps its statistics. A module that is all in
-    eval() stays so.
+    Further keyword arguments are the options and the settings of training in docs/training.md. By default it
+    runs in training mode, in which a batch norm with frozen parameters keeps its statistics. A module that is
+    all in eval() stays so.
     """
 
     def __init__(

@@ -24,23 +24,36 @@ pub fn taken(array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
     Array::new(array.shape(), values).map_err(raised)
 }
 
-pub fn all_taken(arrays: Named) -> PyResult<Arrays> {
-    arrays.into_iter().map(|(name, array)| Ok((name, taken(&array)?))).collect()
-}
+/// An argument: a list of names with their arrays.
+pub struct Given(pub Arrays);
 
-pub fn given(
-    py: Python<'_>,
-    arrays: impl IntoIterator<Item = (String, Array)>,
-) -> PyResult<Bound<'_, PyDict>> {
-    let dict = PyDict::new(py);
-    for (name, array) in arrays {
-        let shape = array.shape().to_vec();
-        dict.set_item(name, PyArray1::from_vec(py, array.into_values()).reshape(shape)?)?;
+impl FromPyObject<'_, '_> for Given {
+    type Error = PyErr;
+
+    fn extract(list: Borrowed<PyAny>) -> PyResult<Self> {
+        let arrays = list.extract::<Named>()?.into_iter().map(|(name, array)| Ok((name, taken(&array)?)));
+        arrays.collect::<PyResult<_>>().map(Self)
     }
-    Ok(dict)
 }
 
-/// The arrays as their only owners.
-pub fn owned(arrays: Arrays) -> Vec<(String, Array)> {
-    arrays.iter().map(|(name, array)| (name.to_owned(), array.clone())).collect()
+/// A result: a dict of arrays.
+pub struct Found(Vec<(String, Array)>);
+
+pub fn found(arrays: impl IntoIterator<Item = (String, Array)>) -> Found {
+    Found(arrays.into_iter().collect())
+}
+
+impl<'py> IntoPyObject<'py> for Found {
+    type Target = PyDict;
+    type Output = Bound<'py, PyDict>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        let dict = PyDict::new(py);
+        for (name, array) in self.0 {
+            let shape = array.shape().to_vec();
+            dict.set_item(name, PyArray1::from_vec(py, array.into_values()).reshape(shape)?)?;
+        }
+        Ok(dict)
+    }
 }

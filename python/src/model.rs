@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyDict;
 
-use crate::arrays::{Named, all_taken, given, owned};
+use crate::arrays::{Found, Given, found};
 use crate::work::{json, raised, work};
 
-#[pyclass(frozen, weakref)]
+#[pyclass(frozen, weakref, from_py_object)]
+#[derive(Clone)]
 pub struct Device(pub nilgrad::Device);
 
 #[pymethods]
@@ -30,7 +30,8 @@ impl Device {
     }
 }
 
-#[pyclass(frozen)]
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone)]
 pub struct Model(pub nilgrad::Model);
 
 impl Model {
@@ -92,16 +93,15 @@ impl Model {
         self.work(py, |mut model| model.load_weights(path).map(|()| Self(model)))
     }
 
-    fn with_parameters(&self, py: Python, parameters: Named) -> PyResult<Self> {
-        let parameters = owned(all_taken(parameters)?);
+    fn with_parameters(&self, py: Python, parameters: Given) -> PyResult<Self> {
         self.work(py, |mut model| {
-            parameters.into_iter().try_for_each(|(name, values)| model.set_parameter(&name, values))?;
+            parameters.0.into_iter().try_for_each(|(name, values)| model.set_parameter(&name, values))?;
             Ok(Self(model))
         })
     }
 
-    fn state_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        given(py, owned(self.work(py, |model| model.state_dict())?))
+    fn state_dict(&self, py: Python) -> PyResult<Found> {
+        self.work(py, |model| model.state_dict().map(found))
     }
 
     fn has_parameter(&self, name: &str) -> bool {

@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 
-use nilgrad::{Array, Arrays, Audit, AuditPage, Keywords};
+use nilgrad::{Array, Audit, AuditPage, Keywords};
 use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 use rayon::prelude::*;
 
-use crate::arrays::{Named, all_taken, given, in_order, owned, taken};
+use crate::arrays::{Found, Given, Named, found, in_order, taken};
 use crate::model::{Device, Model};
 use crate::work::{Shared, json, work};
 
@@ -28,24 +27,9 @@ fn send(solver: &mut nilgrad::Solver, parameters: Parameters) -> nilgrad::Result
 pub struct Solver(Shared<nilgrad::Solver>);
 
 /// A forward pass, with the parameters that it had.
-#[pyclass(frozen)]
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone)]
 pub struct Tape(nilgrad::Tape, Parameters);
-
-impl Solver {
-    /// Works on a tape, with the parameters of its forward pass.
-    fn with_tape<T: Send + 'static>(
-        &self,
-        py: Python,
-        tape: &Tape,
-        seeds: Named,
-        task: impl FnOnce(&mut nilgrad::Solver, &nilgrad::Tape, &Arrays) -> nilgrad::Result<T> + Send + 'static,
-    ) -> PyResult<T> {
-        let seeds = all_taken(seeds)?;
-        let parameters = tape.1.clone();
-        let tape = tape.0.clone();
-        self.0.work(py, move |solver| send(solver, parameters).and_then(|()| task(solver, &tape, &seeds)))
-    }
-}
 
 #[pymethods]
 impl Solver {
@@ -53,78 +37,54 @@ impl Solver {
     #[new]
     fn new(
         py: Python,
-        device: &Device,
-        model: &Model,
+        device: Device,
+        model: Model,
         options: String,
-        inputs: Option<Named>,
+        inputs: Option<Given>,
     ) -> PyResult<Self> {
-        let device = device.0.clone();
-        let model = model.0.clone();
-        let inputs = inputs.map(all_taken).transpose()?;
         work(py, move || {
             let options = Keywords::new(&options)?.options()?;
             Ok(Self(Shared::new(match inputs {
-                Some(inputs) => nilgrad::Solver::for_inputs(&device, &model, &options, &inputs)?,
-                None => nilgrad::Solver::new(&device, &model, &options)?,
+                Some(inputs) => nilgrad::Solver::for_inputs(&device.0, &model.0, &options, &inputs.0)?,
+                None => nilgrad::Solver::new(&device.0, &model.0, &options)?,
             })))
         })
     }
 
     /// Another for `forward` and `backward`, which shares this one's weights.
-    fn beside(&self, py: Python, model: &Model, options: String, inputs: Named) -> PyResult<Self> {
-        let model = model.0.clone();
-        let inputs = all_taken(inputs)?;
-        let solver = self
-            .0
-            .work(py, move |solver| solver.beside(&model, &Keywords::new(&options)?.options()?, &inputs))?;
-        Ok(Self(Shared::new(solver)))
+    fn beside(&self, py: Python, model: Model, options: String, inputs: Given) -> PyResult<Self> {
+        self.0.work(py, move |solver| {
+            let options = Keywords::new(&options)?.options()?;
+            Ok(Self(Shared::new(solver.beside(&model.0, &options, &inputs.0)?)))
+        })
     }
 
-    fn gradients<'py>(
+    fn gradients(&self, py: Python, inputs: Given, targets: Given) -> PyResult<(f32, Found)> {
+        let gradients = self.0.work(py, move |solver| solver.gradients_named(&inputs.0, &targets.0))?;
+        Ok((gradients.loss(), found(gradients)))
+    }
+
+    fn jacobian_product(&self, py: Python, inputs: Given, direction: Given) -> PyResult<Found> {
+        self.0.work(py, move |solver| solver.jacobian_product(&inputs.0, &direction.0).map(found))
+    }
+
+    fn hessian_product(
         &self,
-        py: Python<'py>,
-        inputs: Named,
-        targets: Named,
-    ) -> PyResult<(f32, Bound<'py, PyDict>)> {
-        let inputs = all_taken(inputs)?;
-        let targets = all_taken(targets)?;
-        let gradients = self.0.work(py, move |solver| solver.gradients_named(&inputs, &targets))?;
-        Ok((gradients.loss(), given(py, gradients)?))
+        py: Python,
+        inputs: Given,
+        targets: Given,
+        along: Given,
+    ) -> PyResult<(f32, Found)> {
+        let product =
+            self.0.work(py, move |solver| solver.hessian_product(&inputs.0, &targets.0, &along.0))?;
+        Ok((product.loss(), found(product)))
     }
 
-    fn jacobian_product<'py>(
-        &self,
-        py: Python<'py>,
-        inputs: Named,
-        direction: Named,
-    ) -> PyResult<Bound<'py, PyDict>> {
-        let inputs = all_taken(inputs)?;
-        let direction = all_taken(direction)?;
-        given(py, owned(self.0.work(py, move |solver| solver.jacobian_product(&inputs, &direction))?))
-    }
-
-    fn hessian_product<'py>(
-        &self,
-        py: Python<'py>,
-        inputs: Named,
-        targets: Named,
-        direction: Named,
-    ) -> PyResult<(f32, Bound<'py, PyDict>)> {
-        let inputs = all_taken(inputs)?;
-        let targets = all_taken(targets)?;
-        let direction = all_taken(direction)?;
-        let product = self.0.work(py, move |solver| solver.hessian_product(&inputs, &targets, &direction))?;
-        Ok((product.loss(), given(py, product)?))
-    }
-
-    fn check(&self, py: Python, inputs: Named, targets: Named, direction: Option<Named>) -> PyResult<String> {
-        let inputs = all_taken(inputs)?;
-        let targets = all_taken(targets)?;
-        let direction = direction.map(all_taken).transpose()?;
+    fn check(&self, py: Python, inputs: Given, targets: Given, direction: Option<Given>) -> PyResult<String> {
         self.0.work(py, move |solver| {
             Ok(json(&match direction {
-                Some(direction) => solver.check_products(&inputs, &targets, &direction)?,
-                None => solver.check_named(&inputs, &targets)?,
+                Some(direction) => solver.check_products(&inputs.0, &targets.0, &direction.0)?,
+                None => solver.check_named(&inputs.0, &targets.0)?,
             }))
         })
     }
@@ -159,34 +119,33 @@ impl Solver {
         self.0.work(py, move |solver| send(solver, changed).map(|()| count))
     }
 
-    fn forward<'py>(
-        &self,
-        py: Python<'py>,
-        inputs: Named,
-        step: u64,
-    ) -> PyResult<(Bound<'py, PyDict>, Tape)> {
-        let inputs = all_taken(inputs)?;
-        let ((outputs, tape), held) =
-            self.0.work(py, move |solver| Ok((solver.forward_at(&inputs, step)?, parameters_of(solver))))?;
-        Ok((given(py, owned(outputs))?, Tape(tape, held)))
+    fn forward(&self, py: Python, inputs: Given, step: u64) -> PyResult<(Found, Tape)> {
+        self.0.work(py, move |solver| {
+            let (outputs, tape) = solver.forward_at(&inputs.0, step)?;
+            Ok((found(outputs), Tape(tape, parameters_of(solver))))
+        })
     }
 
-    fn backward<'py>(&self, py: Python<'py>, tape: &Tape, seeds: Named) -> PyResult<Bound<'py, PyDict>> {
-        given(py, self.with_tape(py, tape, seeds, |solver, tape, seeds| solver.backward(tape, seeds))?)
+    fn backward(&self, py: Python, tape: Tape, seeds: Given) -> PyResult<Found> {
+        self.0.work(py, move |solver| {
+            send(solver, tape.1)?;
+            solver.backward(&tape.0, &seeds.0).map(found)
+        })
     }
 
-    fn backward_along<'py>(
+    fn backward_along(
         &self,
-        py: Python<'py>,
-        tape: &Tape,
-        seeds: Named,
-        directions: Vec<Named>,
-    ) -> PyResult<(Bound<'py, PyDict>, Bound<'py, PyDict>)> {
-        let directions = directions.into_iter().map(all_taken).collect::<PyResult<Vec<_>>>()?;
-        let (tangents, gradients) = self.with_tape(py, tape, seeds, move |solver, tape, seeds| {
-            solver.backward_along(tape, seeds, &directions)
-        })?;
-        Ok((given(py, owned(tangents))?, given(py, gradients)?))
+        py: Python,
+        tape: Tape,
+        seeds: Given,
+        along: Vec<Given>,
+    ) -> PyResult<(Found, Found)> {
+        let directions = Vec::from_iter(along.into_iter().map(|direction| direction.0));
+        self.0.work(py, move |solver| {
+            send(solver, tape.1)?;
+            let (tangents, gradients) = solver.backward_along(&tape.0, &seeds.0, &directions)?;
+            Ok((found(tangents), found(gradients)))
+        })
     }
 }
 
@@ -196,23 +155,19 @@ pub struct Predictor(Shared<nilgrad::Predictor>);
 #[pymethods]
 impl Predictor {
     #[new]
-    fn new(py: Python, device: &Device, model: &Model, options: String) -> PyResult<Self> {
-        let device = device.0.clone();
-        let model = model.0.clone();
+    fn new(py: Python, device: Device, model: Model, options: String) -> PyResult<Self> {
         work(py, move || {
             let options = Keywords::new(&options)?.inference()?;
-            Ok(Self(Shared::new(nilgrad::Predictor::with_options(&device, &model, &options)?)))
+            Ok(Self(Shared::new(nilgrad::Predictor::with_options(&device.0, &model.0, &options)?)))
         })
     }
 
-    fn predict<'py>(&self, py: Python<'py>, inputs: Named) -> PyResult<Bound<'py, PyDict>> {
-        let inputs = all_taken(inputs)?;
-        given(py, owned(self.0.work(py, move |predictor| predictor.predict_named(&inputs))?))
+    fn predict(&self, py: Python, inputs: Given) -> PyResult<Found> {
+        self.0.work(py, move |predictor| predictor.predict_named(&inputs.0).map(found))
     }
 
-    fn normals<'py>(&self, py: Python<'py>, inputs: Named) -> PyResult<Bound<'py, PyDict>> {
-        let inputs = all_taken(inputs)?;
-        given(py, [("normals".to_owned(), self.0.work(py, move |predictor| predictor.normals(inputs))?)])
+    fn normals(&self, py: Python, inputs: Given) -> PyResult<Found> {
+        self.0.work(py, move |predictor| Ok(found([("normals".to_owned(), predictor.normals(inputs.0)?)])))
     }
 }
 
@@ -220,21 +175,17 @@ impl Predictor {
 #[pyfunction]
 pub fn audit(
     py: Python,
-    device: &Device,
-    model: &Model,
+    device: Device,
+    model: Model,
     options: String,
-    inputs: Named,
-    targets: Named,
+    inputs: Given,
+    targets: Given,
 ) -> PyResult<(String, String)> {
-    let device = device.0.clone();
-    let model = model.0.clone();
-    let inputs = all_taken(inputs)?;
-    let targets = all_taken(targets)?;
     work(py, move || {
-        let audit =
-            Audit::new_named(&device, &model, &Keywords::new(&options)?.options()?, &inputs, &targets)?;
-        let model = model.bound_to(&inputs)?;
-        let run = [format!("Device: {}", device.info()), format!("Loss: {:?}", audit.loss)];
+        let options = Keywords::new(&options)?.options()?;
+        let audit = Audit::new_named(&device.0, &model.0, &options, &inputs.0, &targets.0)?;
+        let model = model.0.bound_to(&inputs.0)?;
+        let run = [format!("Device: {}", device.0.info()), format!("Loss: {:?}", audit.loss)];
         Ok((json(&audit), AuditPage::new(&audit, &model, None).html("a model", &run)))
     })
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use nilgrad::Keywords;
 use pyo3::prelude::*;
 
-use crate::arrays::{Named, all_taken};
+use crate::arrays::Given;
 use crate::model::{Device, Model};
 use crate::work::{Shared, json, work};
 
@@ -15,31 +15,23 @@ pub struct Trainer(Shared<nilgrad::Trainer>);
 #[pymethods]
 impl Trainer {
     #[new]
-    fn new(py: Python, device: &Device, model: &Model, settings: String) -> PyResult<Self> {
-        let device = device.0.clone();
-        let model = model.0.clone();
+    fn new(py: Python, device: Device, model: Model, settings: String) -> PyResult<Self> {
         work(py, move || {
             let (options, training) = Keywords::new(&settings)?.options_and_training()?;
-            Ok(Self(Shared::new(nilgrad::Trainer::new(&device, &model, &options, &training)?)))
+            Ok(Self(Shared::new(nilgrad::Trainer::new(&device.0, &model.0, &options, &training)?)))
         })
     }
 
-    fn step(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
-        let inputs = all_taken(inputs)?;
-        let targets = all_taken(targets)?;
-        self.0.work(py, move |trainer| trainer.step_named(&inputs, &targets))
+    fn step(&self, py: Python, inputs: Given, targets: Given) -> PyResult<()> {
+        self.0.work(py, move |trainer| trainer.step_named(&inputs.0, &targets.0))
     }
 
-    fn accumulate(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
-        let inputs = all_taken(inputs)?;
-        let targets = all_taken(targets)?;
-        self.0.work(py, move |trainer| trainer.accumulate(inputs, targets))
+    fn accumulate(&self, py: Python, inputs: Given, targets: Given) -> PyResult<()> {
+        self.0.work(py, move |trainer| trainer.accumulate(inputs.0, targets.0))
     }
 
-    fn load_data(&self, py: Python, inputs: Named, targets: Named) -> PyResult<()> {
-        let inputs = all_taken(inputs)?;
-        let targets = all_taken(targets)?;
-        self.0.work(py, move |trainer| trainer.load_named_data(&inputs, &targets))
+    fn load_data(&self, py: Python, inputs: Given, targets: Given) -> PyResult<()> {
+        self.0.work(py, move |trainer| trainer.load_named_data(&inputs.0, &targets.0))
     }
 
     fn step_on(&self, py: Python, rows: Vec<usize>) -> PyResult<()> {
@@ -55,10 +47,8 @@ impl Trainer {
     }
 
     /// The evaluation, and its classes.
-    fn evaluate(&self, py: Python, inputs: Named, targets: Named) -> PyResult<(String, String)> {
-        let inputs = all_taken(inputs)?;
-        let targets = all_taken(targets)?;
-        let evaluation = self.0.work(py, move |trainer| trainer.evaluate_named(&inputs, &targets))?;
+    fn evaluate(&self, py: Python, inputs: Given, targets: Given) -> PyResult<(String, String)> {
+        let evaluation = self.0.work(py, move |trainer| trainer.evaluate_named(&inputs.0, &targets.0))?;
         Ok((json(&evaluation), json(&evaluation.classes())))
     }
 

@@ -48,6 +48,15 @@ impl From<&Array> for Arrays {
     }
 }
 
+impl IntoIterator for Arrays {
+    type Item = (String, Array);
+    type IntoIter = std::vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
 impl<S: Into<String>> FromIterator<(S, Array)> for Arrays {
     fn from_iter<I: IntoIterator<Item = (S, Array)>>(pairs: I) -> Self {
         pairs.into_iter().fold(Self::new(), |all, (name, array)| all.with(name, array))

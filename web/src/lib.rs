@@ -14,6 +14,17 @@ type Result<T> = std::result::Result<T, JsValue>;
 #[wasm_bindgen(typescript_custom_section)]
 const TYPES: &str = include_str!("types.d.ts");
 
+/// Arguments, which `types.d.ts` describes.
+#[wasm_bindgen]
+extern "C" {
+    #[wasm_bindgen(typescript_type = "Data")]
+    pub type Data;
+    #[wasm_bindgen(typescript_type = "Options")]
+    pub type Options;
+    #[wasm_bindgen(typescript_type = "Training")]
+    pub type Training;
+}
+
 /// A panic would otherwise say only "unreachable".
 #[wasm_bindgen(start, private)]
 fn start() {

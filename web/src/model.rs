@@ -6,7 +6,7 @@ use nilgrad::{Builder, HashGrid, Inspection};
 use wasm_bindgen::prelude::*;
 
 use crate::arrays::{arrays_of, tensors};
-use crate::{Result, options_of, plain, thrown};
+use crate::{Data, Options, Result, options_of, plain, thrown};
 
 /// A network and its weights.
 #[wasm_bindgen]
@@ -73,14 +73,10 @@ impl Model {
 
     /// The sweeps that a solver would run, for inputs like these if there are any. It needs no device.
     #[wasm_bindgen(unchecked_return_type = "Inspection")]
-    pub fn inspect(
-        &self,
-        #[wasm_bindgen(unchecked_param_type = "Options")] options: &JsValue,
-        #[wasm_bindgen(unchecked_optional_param_type = "Data")] inputs: &JsValue,
-    ) -> Result<JsValue> {
-        let model = match inputs.is_undefined() {
-            true => self.0.clone(),
-            false => self.0.bound_to(&arrays_of(inputs)?).map_err(thrown)?,
+    pub fn inspect(&self, options: &Options, inputs: Option<Data>) -> Result<JsValue> {
+        let model = match inputs {
+            None => self.0.clone(),
+            Some(inputs) => self.0.bound_to(&arrays_of(&inputs)?).map_err(thrown)?,
         };
         plain(&Inspection::new(&model, &options_of(options)?).map_err(thrown)?)
     }

@@ -4,10 +4,10 @@ use js_sys::Promise;
 use nilgrad::{Audit, AuditPage};
 use wasm_bindgen::prelude::*;
 
-use crate::arrays::{arrays_of, batch_of, tensors};
+use crate::arrays::{batch_of, tensors};
 use crate::model::Model;
 use crate::turns::{Turns, promise};
-use crate::{Device, Result, object, options_of, plain, thrown};
+use crate::{Data, Device, Options, Result, object, options_of, plain, thrown};
 
 /// A model compiled for a device.
 #[wasm_bindgen]
@@ -20,31 +20,24 @@ impl Solver {
     pub fn new(
         device: &Device,
         model: &Model,
-        #[wasm_bindgen(unchecked_param_type = "Options")] options: &JsValue,
+        options: &Options,
         #[wasm_bindgen(unchecked_optional_param_type = "Data")] inputs: &JsValue,
         #[wasm_bindgen(unchecked_optional_param_type = "Data")] targets: &JsValue,
     ) -> Result<Solver> {
         let options = options_of(options)?;
         let solver = match inputs.is_undefined() {
             true => nilgrad::Solver::new(&device.0, &model.0, &options),
-            false => nilgrad::Solver::for_batch(
-                &device.0,
-                &model.0,
-                &options,
-                &arrays_of(inputs)?,
-                &arrays_of(targets)?,
-            ),
+            false => {
+                let (inputs, targets) = batch_of(inputs, targets)?;
+                nilgrad::Solver::for_batch(&device.0, &model.0, &options, &inputs, &targets)
+            }
         };
         Ok(Self(Turns::new(solver.map_err(thrown)?)))
     }
 
     /// The loss, and each gradient under its parameter's name.
     #[wasm_bindgen(unchecked_return_type = "Promise<{ loss: number; gradients: Tensors }>")]
-    pub fn gradients(
-        &self,
-        #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue,
-        #[wasm_bindgen(unchecked_param_type = "Data")] targets: &JsValue,
-    ) -> Promise {
+    pub fn gradients(&self, inputs: &Data, targets: &Data) -> Promise {
         self.0.take(batch_of(inputs, targets), async |solver, (inputs, targets)| {
             let found = solver.gradients_async(&inputs, &targets).await.map_err(thrown)?;
             object([("loss", found.loss().into()), ("gradients", tensors(found.iter())?)])
@@ -53,11 +46,7 @@ impl Solver {
 
     /// Compares the loss and every gradient with the same sweeps on the CPU in f64.
     #[wasm_bindgen(unchecked_return_type = "Promise<Check>")]
-    pub fn check(
-        &self,
-        #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue,
-        #[wasm_bindgen(unchecked_param_type = "Data")] targets: &JsValue,
-    ) -> Promise {
+    pub fn check(&self, inputs: &Data, targets: &Data) -> Promise {
         self.0.take(batch_of(inputs, targets), async |solver, (inputs, targets)| {
             plain(&solver.check_async(&inputs, &targets).await.map_err(thrown)?)
         })
@@ -75,9 +64,9 @@ impl Solver {
 pub fn audit(
     device: &Device,
     model: &Model,
-    #[wasm_bindgen(unchecked_param_type = "Options")] options: &JsValue,
-    #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue,
-    #[wasm_bindgen(unchecked_param_type = "Data")] targets: &JsValue,
+    options: &Options,
+    inputs: &Data,
+    targets: &Data,
     title: Option<String>,
 ) -> Promise {
     let arguments = options_of(options).and_then(|options| Ok((options, batch_of(inputs, targets)?)));

@@ -6,7 +6,7 @@ use wasm_bindgen::prelude::*;
 use crate::arrays::{arrays_of, batch_of, tensors};
 use crate::model::Model;
 use crate::turns::Turns;
-use crate::{Device, Result, keywords_of, options_of, plain, thrown};
+use crate::{Data, Device, Options, Result, Training, keywords_of, options_of, plain, thrown};
 
 /// A model being trained on a device. A step is only queued; `progress` waits for the steps.
 #[wasm_bindgen]
@@ -15,12 +15,7 @@ pub struct Trainer(Turns<nilgrad::Trainer>);
 #[wasm_bindgen]
 impl Trainer {
     #[wasm_bindgen(constructor)]
-    pub fn new(
-        device: &Device,
-        model: &Model,
-        #[wasm_bindgen(unchecked_param_type = "Options")] options: &JsValue,
-        #[wasm_bindgen(unchecked_param_type = "Training")] training: &JsValue,
-    ) -> Result<Trainer> {
+    pub fn new(device: &Device, model: &Model, options: &Options, training: &Training) -> Result<Trainer> {
         let training = keywords_of(training)?.training().map_err(thrown)?;
         let trainer = nilgrad::Trainer::new(&device.0, &model.0, &options_of(options)?, &training);
         Ok(Self(Turns::new(trainer.map_err(thrown)?)))
@@ -28,11 +23,7 @@ impl Trainer {
 
     /// Queues a step on this batch.
     #[wasm_bindgen(unchecked_return_type = "Promise<void>")]
-    pub fn step(
-        &self,
-        #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue,
-        #[wasm_bindgen(unchecked_param_type = "Data")] targets: &JsValue,
-    ) -> Promise {
+    pub fn step(&self, inputs: &Data, targets: &Data) -> Promise {
         self.0.take(batch_of(inputs, targets), async |trainer, (inputs, targets)| {
             done(trainer.step_named(&inputs, &targets))
         })
@@ -40,11 +31,7 @@ impl Trainer {
 
     /// Queues a batch's gradients, which the next step applies with its own. It needs the setting `accumulate`.
     #[wasm_bindgen(unchecked_return_type = "Promise<void>")]
-    pub fn accumulate(
-        &self,
-        #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue,
-        #[wasm_bindgen(unchecked_param_type = "Data")] targets: &JsValue,
-    ) -> Promise {
+    pub fn accumulate(&self, inputs: &Data, targets: &Data) -> Promise {
         self.0.take(batch_of(inputs, targets), async |trainer, (inputs, targets)| {
             done(trainer.accumulate(inputs, targets))
         })
@@ -52,11 +39,7 @@ impl Trainer {
 
     /// Keeps a data set for `stepOnSample`: on the device, if it fits.
     #[wasm_bindgen(js_name = loadData, unchecked_return_type = "Promise<void>")]
-    pub fn load_data(
-        &self,
-        #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue,
-        #[wasm_bindgen(unchecked_param_type = "Data")] targets: &JsValue,
-    ) -> Promise {
+    pub fn load_data(&self, inputs: &Data, targets: &Data) -> Promise {
         self.0.take(batch_of(inputs, targets), async |trainer, (inputs, targets)| {
             done(trainer.load_named_data(&inputs, &targets))
         })
@@ -78,11 +61,7 @@ impl Trainer {
 
     /// The loss and the accuracy on data of any size.
     #[wasm_bindgen(unchecked_return_type = "Promise<Evaluation>")]
-    pub fn evaluate(
-        &self,
-        #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue,
-        #[wasm_bindgen(unchecked_param_type = "Data")] targets: &JsValue,
-    ) -> Promise {
+    pub fn evaluate(&self, inputs: &Data, targets: &Data) -> Promise {
         self.0.take(batch_of(inputs, targets), async |trainer, (inputs, targets)| {
             plain(&trainer.evaluate_async(&inputs, &targets).await.map_err(thrown)?)
         })
@@ -120,7 +99,7 @@ impl Predictor {
 
     /// Every output under its name.
     #[wasm_bindgen(unchecked_return_type = "Promise<Tensors>")]
-    pub fn predict(&self, #[wasm_bindgen(unchecked_param_type = "Data")] inputs: &JsValue) -> Promise {
+    pub fn predict(&self, inputs: &Data) -> Promise {
         self.0.take(arrays_of(inputs), async |predictor, inputs| {
             tensors(predictor.predict_async(&inputs).await.map_err(thrown)?.iter())
         })

@@ -97,7 +97,7 @@ class Graph:
         input_gradient: bool,
         other: _native.Solver | None,
     ) -> _native.Solver:
-        """One that does not learn has no sweeps, and keeps no activations. A new one shares `other`'s weights."""
+        """One that does not learn has no sweeps or activations. A new one shares `other`'s weights."""
         rows = rows_of(inputs)
         if learns not in self.solvers or self.solvers[learns][1] < rows:
             wanted = {

@@ -2,6 +2,7 @@
 //! kernel with the CPU path or the planner, and in `f64` it is the reference that both are checked against.
 
 pub(crate) mod dense;
+pub(crate) mod eigen;
 mod elementwise;
 mod product;
 mod walk;

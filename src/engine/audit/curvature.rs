@@ -3,8 +3,8 @@
 //! A vector has all the parameters, so only the last two are kept. Those lose their orthogonality once an eigenvalue
 //! has been found, which brings copies of that and no wrong one.
 
-use super::eigen::{dot, greatest_of_tridiagonal, subtract};
 use super::report::Curvature;
+use crate::backend::reference::eigen::{dot, greatest_of_tridiagonal, subtract};
 use crate::backend::store::Store;
 use crate::base::{Array, Error, Result};
 use crate::engine::key::Key;

@@ -5,7 +5,6 @@
 
 mod bound;
 mod curvature;
-mod eigen;
 mod findings;
 mod flow;
 mod inputs;

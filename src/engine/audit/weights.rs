@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
-use super::eigen::Symmetric;
 use crate::backend::device::Device;
 use crate::backend::executable::Executable;
+use crate::backend::reference::eigen::Symmetric;
 use crate::backend::sizing::Constraints;
 use crate::backend::store::Store;
 use crate::base::Result;

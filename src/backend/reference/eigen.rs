@@ -6,7 +6,7 @@
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
-use crate::backend::reference::dense::{MatrixStrides, multiply};
+use super::dense::{MatrixStrides, multiply};
 
 /// The columns of a block, and the rows that a thread takes at least.
 const BLOCK: usize = 96;
@@ -19,7 +19,7 @@ const STEPS_APART: usize = 6;
 const PROVEN: f64 = 1e-8;
 
 /// The lower triangle of a symmetric matrix, in a square of `side` rows.
-pub(super) struct Symmetric {
+pub(crate) struct Symmetric {
     values: Vec<f64>,
     side: usize,
 }
@@ -185,7 +185,7 @@ fn greatest(side: usize, map: impl Fn(&[f64]) -> Vec<f64>, accept: impl Fn(f64) 
 
 /// By bisection: all eigenvalues lie below x if the factorisation of T − x·I has only negative pivots. `beside`
 /// has the element before the diagonal in each row.
-pub(super) fn greatest_of_tridiagonal(diagonal: &[f64], beside: &[f64]) -> f64 {
+pub(crate) fn greatest_of_tridiagonal(diagonal: &[f64], beside: &[f64]) -> f64 {
     let peak = |values: &[f64]| values.iter().fold(0.0, |peak: f64, value| peak.max(value.abs()));
     let is_above = |x: f64| {
         let next = |pivot: f64, (own, beside): (&f64, &f64)| {
@@ -200,7 +200,7 @@ pub(super) fn greatest_of_tridiagonal(diagonal: &[f64], beside: &[f64]) -> f64 {
     (0..HALVINGS).fold((0.0, peak(diagonal) + 2.0 * peak(beside)), halve).1
 }
 
-pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub(crate) fn dot(a: &[f64], b: &[f64]) -> f64 {
     struct Dot<'a>(&'a [f64], &'a [f64]);
     impl WithSimd for Dot<'_> {
         type Output = f64;
@@ -220,7 +220,7 @@ pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
 }
 
 /// Takes a multiple of `vector` off `from`.
-pub(super) fn subtract(from: &mut [f64], factor: f64, vector: &[f64]) {
+pub(crate) fn subtract(from: &mut [f64], factor: f64, vector: &[f64]) {
     from.iter_mut().zip(vector).for_each(|(from, value)| *from -= factor * value);
 }
 

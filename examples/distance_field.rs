@@ -164,9 +164,9 @@ fn main() -> Result<()> {
         .read_buffer(normals.slice(..), &mut readings[1])?
         .read_buffer(colours.slice(..), &mut readings[2])?;
     queue.submit([encoder.finish()]);
-    let [own, shaders, colours] = readings.map(|mut reading| pollster::block_on(reading.wait()));
+    let [library_normals, shaders, colours] = readings.map(|mut reading| pollster::block_on(reading.wait()));
     save(&path, &colours?)?;
-    report(&own?, &shaders?)
+    report(&library_normals?, &shaders?)
 }
 
 fn save(path: &str, colours: &Array) -> Result<()> {
@@ -179,11 +179,13 @@ fn save(path: &str, colours: &Array) -> Result<()> {
 }
 
 /// Judges the library's normals at fresh points, and the exported shader's at the same.
-fn report(own: &Array, shaders: &Array) -> Result<()> {
-    let lengths =
-        own.values().chunks(3).map(|normal| normal.iter().map(|part| part * part).sum::<f32>().sqrt());
+fn report(library_normals: &Array, shaders: &Array) -> Result<()> {
+    let lengths = library_normals
+        .values()
+        .chunks(3)
+        .map(|normal| normal.iter().map(|part| part * part).sum::<f32>().sqrt());
     let deviation = lengths.map(|length| (length - 1.0).abs()).sum::<f32>() / POINTS as f32;
-    let gap = own
+    let gap = library_normals
         .values()
         .iter()
         .zip(shaders.values())

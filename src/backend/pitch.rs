@@ -24,8 +24,11 @@ pub(super) struct Pitch {
 
 pub(super) fn pad(program: &mut Program, capacity: usize, Pitch { grain, slots_have_room, limit }: Pitch) {
     let mut readers = vec![Vec::new(); program.tensors.len()];
-    let all =
-        program.phases.iter().enumerate().flat_map(|(phase, own)| (0..own.len()).map(move |at| (phase, at)));
+    let all = program
+        .phases
+        .iter()
+        .enumerate()
+        .flat_map(|(phase, phase_instrs)| (0..phase_instrs.len()).map(move |at| (phase, at)));
     let all = Vec::from_iter(all);
     for &(phase, at) in &all {
         program.phases[phase][at].tensors_read().for_each(|tensor| readers[tensor].push((phase, at)));

@@ -18,7 +18,7 @@ impl Arrays {
     /// These and one more, which replaces any of the same name.
     pub fn with(mut self, name: impl Into<String>, array: Array) -> Self {
         let name = name.into();
-        match self.0.iter_mut().find(|(own, _)| *own == name) {
+        match self.0.iter_mut().find(|(known, _)| *known == name) {
             Some((_, old)) => *old = array,
             None => self.0.push((name, array)),
         }
@@ -27,7 +27,7 @@ impl Arrays {
 
     /// The array of this name.
     pub fn get(&self, name: &str) -> Option<&Array> {
-        self.iter().find(|(own, _)| *own == name).map(|(_, array)| array)
+        self.iter().find(|(known, _)| *known == name).map(|(_, array)| array)
     }
 
     /// Each array with its name, in the order in which they were given.
@@ -70,7 +70,7 @@ impl Arrays {
         for (name, array) in self.iter() {
             let place = names
                 .iter()
-                .position(|&own| own == name)
+                .position(|&known| known == name)
                 .or((name.is_empty() && names.len() == 1).then_some(0));
             let place = place.ok_or_else(|| match name {
                 "" => Error::Data(format!(

@@ -16,8 +16,9 @@ pub(crate) fn element_count(shape: &[usize]) -> Option<usize> {
 /// The shape that two shapes broadcast to, by NumPy's rule.
 pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Result<Vec<usize>, String> {
     let rank = a.len().max(b.len());
-    let len =
-        |shape: &[usize], axis: usize| (axis + shape.len()).checked_sub(rank).map_or(1, |own| shape[own]);
+    let len = |shape: &[usize], axis: usize| {
+        (axis + shape.len()).checked_sub(rank).map_or(1, |shape_axis| shape[shape_axis])
+    };
     (0..rank)
         .map(|axis| match (len(a, axis), len(b, axis)) {
             (1, other) | (other, 1) => Ok(other),

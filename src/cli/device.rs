@@ -14,9 +14,10 @@ pub fn open(name: &str) -> nilgrad::Result<Device> {
         processes::seat().filter(|_| device.info().class.is_some() && name.parse::<u8>().is_err())
     {
         let is_named = ["auto", "gpu", "hardware"].iter().all(|word| !name.eq_ignore_ascii_case(word));
-        let is_alike = |own: &DeviceInfo| {
+        let is_alike = |candidate: &DeviceInfo| {
             let best = device.info();
-            (own.class, &own.backend) == (best.class, &best.backend) && (!is_named || own.name == best.name)
+            (candidate.class, &candidate.backend) == (best.class, &best.backend)
+                && (!is_named || candidate.name == best.name)
         };
         if let Some(number) = other_adapter(&Device::adapters(), is_alike, seat.local_rank) {
             device = Device::named(&number.to_string())?;
@@ -121,7 +122,7 @@ mod tests {
     #[test]
     fn a_machines_processes_take_its_like_adapters_in_turn() {
         let taken = [0, 1, 2, 3]
-            .map(|rank| other_adapter(&["card", "chip", "card", "card"], |&own| own == "card", rank));
+            .map(|rank| other_adapter(&["card", "chip", "card", "card"], |&adapter| adapter == "card", rank));
         assert_eq!(taken, [None, Some(2), Some(3), None]);
     }
 

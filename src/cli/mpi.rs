@@ -33,13 +33,13 @@ struct World {
 
 impl World {
     /// Waits for all. Returns the message of the first that has one.
-    fn meet(&self, own: Option<String>) -> Option<&String> {
+    fn meet(&self, local_failure: Option<String>) -> Option<&String> {
         if self.failure.get().is_some() {
             return self.failure.get();
         }
         let world = SimpleCommunicator::world();
         let started = Instant::now();
-        let vote = if own.is_some() { self.rank } else { self.size };
+        let vote = if local_failure.is_some() { self.rank } else { self.size };
         let mut first = 0;
         mpi::request::scope(|scope| {
             let mut request =
@@ -60,7 +60,7 @@ impl World {
             return None;
         }
         let teller = world.process_at_rank(first);
-        let mut message = own.unwrap_or_default().into_bytes();
+        let mut message = local_failure.unwrap_or_default().into_bytes();
         let mut len = message.len();
         teller.broadcast_into(&mut len);
         message.resize(len, 0);
@@ -109,7 +109,7 @@ pub fn run<T>(expected: usize, json: bool, command: impl FnOnce(Seat) -> Result<
     let outcome = command(Seat { team: world.clone(), local_rank: machine.rank() as usize });
     let was_told = world.failure.get().is_some();
     match (world.meet(outcome.as_ref().err().map(|error| format!("{error:#}"))), outcome) {
-        (Some(_), Err(own)) if !was_told => Err(own),
+        (Some(_), Err(local_error)) if !was_told => Err(local_error),
         (Some(failure), _) => Err(anyhow!("{failure}")),
         (None, outcome) => outcome,
     }

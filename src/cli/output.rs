@@ -15,7 +15,7 @@ pub fn is_same(a: &Path, b: &Path) -> bool {
 }
 
 pub fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
 pub fn make_folder(folder: &Path) -> Result<()> {

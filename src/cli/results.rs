@@ -42,7 +42,7 @@ impl ResultFlags {
     /// Where an interrupted run leaves its model, so that a finished one at `out` stays.
     fn unfinished(&self) -> PathBuf {
         let path = self.out.with_extension("partial");
-        self.out.extension().map_or(path.clone(), |own| path.with_added_extension(own))
+        self.out.extension().map_or(path.clone(), |extension| path.with_added_extension(extension))
     }
 
     /// Refuses to start afresh where that would lose an earlier run's work unasked.
@@ -113,7 +113,7 @@ impl ResultFlags {
         }
         let summary = model.summary();
         summary.notices.iter().for_each(notice);
-        if let Some(tied) = summary.parameters.iter().find(|own| own.uses > 1) {
+        if let Some(tied) = summary.parameters.iter().find(|parameter| parameter.uses > 1) {
             notice(format_args!(
                 "{} is used more than once; if the module has it under several names, load with strict=False",
                 tied.name

@@ -73,13 +73,23 @@ pub fn add(
             ("recall", Align::Right),
             ("labels", Align::Right),
         ];
-        let rows = classes.iter().map(|own| {
-            vec![name(own.class), percent(own.precision), percent(own.recall), own.support.to_string()]
+        let rows = classes.iter().map(|scored| {
+            vec![
+                name(scored.class),
+                percent(scored.precision),
+                percent(scored.recall),
+                scored.support.to_string(),
+            ]
         });
         report.lines(text::abridged(text::table(&columns, rows), TABLE_LINES));
     }
-    let entries = classes.iter().map(|own| {
-        json!({ "class": name(own.class), "precision": own.precision, "recall": own.recall, "support": own.support })
+    let entries = classes.iter().map(|scored| {
+        json!({
+            "class": name(scored.class),
+            "precision": scored.precision,
+            "recall": scored.recall,
+            "support": scored.support,
+        })
     });
     report.set(&format!("{set}_classes"), Vec::from_iter(entries))
 }

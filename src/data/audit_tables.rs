@@ -91,8 +91,10 @@ fn summary(audit: &Audit) -> Result<String> {
             ("amplification_largest_found", &|_| number(gain.and_then(|gain| gain.largest_found))),
             ("attributions_output_change", &|_| number(attributions.map(|all| all.output_change))),
             ("attributions_gap", &|_| number(attributions.map(|all| all.gap))),
-            ("largest_eigenvalue", &|a| number(a.curvature.as_ref().map(|own| own.largest_eigenvalue))),
-            ("stable_rate", &|a| number(a.curvature.as_ref().and_then(|own| own.stable_rate))),
+            ("largest_eigenvalue", &|a| {
+                number(a.curvature.as_ref().map(|curvature| curvature.largest_eigenvalue))
+            }),
+            ("stable_rate", &|a| number(a.curvature.as_ref().and_then(|curvature| curvature.stable_rate))),
         ],
     )
 }
@@ -112,8 +114,9 @@ fn findings(audit: &Audit) -> Result<String> {
 
 fn layers(audit: &Audit) -> Result<String> {
     let rank = |at: usize| Some(audit.critical_layers.iter().position(|&other| other == at)? + 1);
-    let parameters =
-        |layer: &LayerAudit| layer.parameters.iter().map(|own| own.gradient_norm).reduce(f64::hypot);
+    let parameters = |layer: &LayerAudit| {
+        layer.parameters.iter().map(|parameter| parameter.gradient_norm).reduce(f64::hypot)
+    };
     table(
         audit.layers.iter().enumerate(),
         &[

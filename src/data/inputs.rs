@@ -47,14 +47,17 @@ impl Opened {
         let format = TableFormat::new(files, known.rules)?;
         let mut sources = Vec::new();
         for (name, path) in files.inputs().map(|path| split_port(path)) {
-            let named = |own: String| name.map_or(own, str::to_owned);
+            let named = |name_in_file: String| name.map_or(name_in_file, str::to_owned);
             match Folder::open(path, files.rules, notices)? {
                 Some(folder) => sources.push((named(String::new()), InputSource::Images(folder))),
                 None => {
                     let wanted = name.map_or(known.inputs.clone(), |name| vec![name.to_owned()]);
                     let found = read(path, &wanted, format, notices)?;
-                    sources
-                        .extend(found.into_iter().map(|(own, data)| (named(own), InputSource::File(data))));
+                    sources.extend(
+                        found
+                            .into_iter()
+                            .map(|(name_in_file, data)| (named(name_in_file), InputSource::File(data))),
+                    );
                 }
             }
         }
@@ -210,7 +213,7 @@ impl Inputs {
     }
 
     pub(crate) fn select(&self, rows: &[usize]) -> Result<Arrays> {
-        self.select_by(rows, |name| !self.shared.iter().any(|own| own == name))
+        self.select_by(rows, |name| !self.shared.iter().any(|shared| shared == name))
     }
 
     /// The examples with these numbers. Images stay on disk.

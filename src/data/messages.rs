@@ -64,8 +64,8 @@ pub(crate) fn typed(error: anyhow::Error) -> Error {
     let message = format!("{error:#}");
     let is_bare = error.chain().len() == 1;
     match error.downcast() {
-        Ok(own) if is_bare => own,
-        Ok(own @ (Error::OutOfMemory(_) | Error::Device(_))) => own,
+        Ok(typed_error) if is_bare => typed_error,
+        Ok(typed_error @ (Error::OutOfMemory(_) | Error::Device(_))) => typed_error,
         _ => Error::Data(message),
     }
 }

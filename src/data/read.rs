@@ -59,7 +59,7 @@ pub fn parse_arrays(bytes: &[u8], name: &str, notices: &Notices) -> base::Result
 pub fn read_arrays(path: &Path, notices: &Notices) -> base::Result<Arrays> {
     let name = path.display().to_string();
     let arrays = parse_arrays(&load(path).map_err(typed)?, &name, notices)?;
-    if arrays.iter().all(|(own, _)| own.is_empty()) {
+    if arrays.iter().all(|(array_name, _)| array_name.is_empty()) {
         return Err(typed(anyhow!("{name}: it has no named arrays, as .npz and safetensors files do")));
     }
     Ok(arrays)

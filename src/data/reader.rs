@@ -182,8 +182,10 @@ impl<'a> DataReader<'a> {
 fn label_column(table: &Table, loss: Loss, known: &Schema) -> Result<Option<String>> {
     const USUAL: [&str; 6] = ["label", "labels", "class", "category", "target", "y"];
     let names = table.names();
-    if let Some([name]) =
-        known.targets.as_deref().filter(|own| names.len() > 1 && own.iter().all(|name| names.contains(name)))
+    if let Some([name]) = known
+        .targets
+        .as_deref()
+        .filter(|targets| names.len() > 1 && targets.iter().all(|name| names.contains(name)))
     {
         return Ok(Some(name.clone()));
     }
@@ -213,8 +215,8 @@ fn read_targets(files: &Files, loss: Loss, known: &Schema, notices: &Notices) ->
     for (name, path) in files.targets().map(|path| split_port(path)) {
         // Beside the labels, a file may well hold another model's answers under the output's name.
         let by_name = name.is_none() && (loss == Loss::OutputGradient || known.outputs.len() > 1);
-        for (own, data) in read(path, if by_name { &known.outputs } else { &[] }, format, notices)? {
-            let name = name.map_or(own, str::to_owned);
+        for (name_in_file, data) in read(path, if by_name { &known.outputs } else { &[] }, format, notices)? {
+            let name = name.map_or(name_in_file, str::to_owned);
             ensure!(
                 all.iter().all(|(other, _)| *other != name),
                 "{} is for an output that has a file already",

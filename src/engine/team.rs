@@ -18,25 +18,25 @@ pub trait Team: Send + Sync {
 }
 
 /// Each process's bytes, by rank. A process adds its own to the others' zeros.
-fn gather(team: &dyn Team, own: &[u8]) -> Result<Vec<Vec<u8>>> {
-    let exchange = |all: usize, start: usize, own: &[u8]| -> Result<Vec<u8>> {
+fn gather(team: &dyn Team, local_bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+    let exchange = |all: usize, start: usize, part: &[u8]| -> Result<Vec<u8>> {
         let mut values = vec![0.0; all];
-        values[start..].iter_mut().zip(own).for_each(|(value, &byte)| *value = byte.into());
+        values[start..].iter_mut().zip(part).for_each(|(value, &byte)| *value = byte.into());
         team.sum(&mut values)?;
         Ok(values.into_iter().map(|value| value as u8).collect())
     };
-    let lens = exchange(8 * team.size(), 8 * team.rank(), &(own.len() as u64).to_le_bytes())?;
+    let lens = exchange(8 * team.size(), 8 * team.rank(), &(local_bytes.len() as u64).to_le_bytes())?;
     let lens = Vec::from_iter(lens.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes) as usize));
-    let mut all = exchange(lens.iter().sum(), lens[..team.rank()].iter().sum(), own)?.into_iter();
+    let mut all = exchange(lens.iter().sum(), lens[..team.rank()].iter().sum(), local_bytes)?.into_iter();
     Ok(lens.into_iter().map(|len| all.by_ref().take(len).collect()).collect())
 }
 
 /// The same for any value that JSON holds exactly.
 pub(crate) fn gather_json<T: serde::Serialize + serde::de::DeserializeOwned>(
     team: &dyn Team,
-    own: &T,
+    local_value: &T,
 ) -> Result<Vec<T>> {
     let garbled = |cause| Error::Format(format!("the processes don't understand each other: {cause}"));
-    let all = gather(team, &serde_json::to_vec(own).map_err(garbled)?)?;
+    let all = gather(team, &serde_json::to_vec(local_value).map_err(garbled)?)?;
     all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(garbled)).collect()
 }

@@ -21,9 +21,9 @@ pub(super) fn require(
     ];
     settings.extend(more.map(|(name, value)| (name.to_owned(), value)));
     let all = gather_json(team, &settings)?;
-    let Some(rank) = all.iter().position(|own| *own != all[0]) else { return Ok(()) };
+    let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };
     let phrase = |(name, values): (&str, Option<[&str; 2]>)| match values {
-        Some([first, own]) => format!("{name} ({first} against {own})"),
+        Some([first, other]) => format!("{name} ({first} against {other})"),
         None => name.to_owned(),
     };
     let phrases = Vec::from_iter(differences(&all[0], &all[rank]).into_iter().map(phrase));

@@ -123,7 +123,7 @@ pub(crate) fn score_rows(
     rows: &[usize],
     batching: BatchCut,
 ) -> Result<Evaluation> {
-    let team = trainer.membership.as_ref().map(|own| own.team.clone());
+    let team = trainer.membership.as_ref().map(|membership| membership.team.clone());
     let batching = BatchCut { least: 1, ..batching };
     let part = |rows| {
         examples.batch(rows).and_then(|(inputs, targets)| Ok(trainer.evaluate_named(&inputs, &targets)?))

@@ -44,7 +44,10 @@ impl Log {
             Some((file, done)) => (file, Some(done)),
             None => match open_stream(&self.path).map_err(failed())? {
                 Some(stream)
-                    if resumes && stream.metadata().is_ok_and(|own| own.is_file() && own.len() > 0) =>
+                    if resumes
+                        && stream
+                            .metadata()
+                            .is_ok_and(|metadata| metadata.is_file() && metadata.len() > 0) =>
                 {
                     (stream, Some(history.len()))
                 }

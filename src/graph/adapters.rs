@@ -146,10 +146,10 @@ impl Pair {
         let shape = graph.nodes[self.weight].shape.clone();
         let mut matrices = Vec::new();
         for factor in self.factors.into_iter().rev() {
-            let own = &graph.nodes[factor].shape;
+            let factor_shape = &graph.nodes[factor].shape;
             matrices.push(graph.add(
                 &name,
-                Op::Reshape(vec![own[0], own[1..].iter().product()]),
+                Op::Reshape(vec![factor_shape[0], factor_shape[1..].iter().product()]),
                 &[factor],
             )?);
         }

@@ -28,13 +28,13 @@ impl Attention {
     /// For each operand after the values: the number of its adjustment, and its number there.
     pub fn extras(&self) -> impl Iterator<Item = (usize, usize)> {
         self.adjustments.iter().enumerate().flat_map(|(step, adjustment)| {
-            let others = (0..adjustment.function.arity()).filter(|&own| own != adjustment.scores);
-            others.map(move |own| (step, own))
+            let others = (0..adjustment.function.arity()).filter(|&argument| argument != adjustment.scores);
+            others.map(move |argument| (step, argument))
         })
     }
 
     pub fn is_differentiable(&self, operand: usize) -> bool {
         let extra = operand.checked_sub(OWN_OPERANDS).and_then(|extra| self.extras().nth(extra));
-        extra.is_none_or(|(step, own)| self.adjustments[step].function.pulls[own].is_some())
+        extra.is_none_or(|(step, argument)| self.adjustments[step].function.pulls[argument].is_some())
     }
 }

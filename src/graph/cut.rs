@@ -135,7 +135,10 @@ impl Cutter<'_> {
                 Image::Whole(self.graph.nodes.len() - 1)
             }
             (Op::Transpose(order), [Image::Cut(axis, parts)]) => {
-                let moved = order.iter().position(|own| own == axis).expect("an order has every axis");
+                let moved = order
+                    .iter()
+                    .position(|source_axis| source_axis == axis)
+                    .expect("an order has every axis");
                 Image::Cut(
                     moved,
                     self.map(*axis, parts, |cutter, part, _| cutter.add(node.op.clone(), &[part]))?,
@@ -153,9 +156,9 @@ impl Cutter<'_> {
                 let mut found = None;
                 self.map(*axis, parts, |cutter, part, [start, len]| {
                     let [start, len] = [cutter.number(start)?, cutter.number(len)?];
-                    let own = cutter.apply("Sub", &[*indices, start])?;
-                    let own = cutter.apply("Wrap", &[own, len])?;
-                    let mut values = cutter.add(node.op.clone(), &[part, own])?;
+                    let part_indices = cutter.apply("Sub", &[*indices, start])?;
+                    let part_indices = cutter.apply("Wrap", &[part_indices, len])?;
+                    let mut values = cutter.add(node.op.clone(), &[part, part_indices])?;
                     if let Some(earlier) = found {
                         let is_earlier = cutter.apply("Less", &[*indices, start])?;
                         values = cutter.apply("Where", &[is_earlier, earlier, values])?;
@@ -196,6 +199,7 @@ impl Cutter<'_> {
     fn kept_axis(&self, axis: usize, parts: &[NodeId], shape: &[usize]) -> Option<usize> {
         let len: usize = parts.iter().map(|&part| self.graph.nodes[part].shape[axis]).sum();
         let outer: usize = self.graph.nodes[parts[0]].shape[..axis].iter().product();
-        (0..shape.len()).find(|&own| shape[own] == len && shape[..own].iter().product::<usize>() == outer)
+        (0..shape.len())
+            .find(|&new_axis| shape[new_axis] == len && shape[..new_axis].iter().product::<usize>() == outer)
     }
 }

@@ -127,7 +127,7 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
         Op::Guard(_) | Op::Dropout { .. } => x.to_vec(),
         Op::BatchNorm { .. } => {
             require_axis(1)?;
-            require(shapes[1..].iter().all(|&own| own == [x[1]]), || {
+            require(shapes[1..].iter().all(|&statistic| statistic == [x[1]]), || {
                 format!("it has {} channels, but statistics of shapes {:?}", x[1], &shapes[1..])
             })?;
             x.to_vec()

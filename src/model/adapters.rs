@@ -85,8 +85,10 @@ impl Model {
         if adapters.is_empty() {
             return Err(Error::Options("the model has no adapters".to_owned()));
         }
-        let named = |own: &Adapter| {
-            Adapter::names(&own.weight).into_iter().zip(self.factors(&own.weight).into_iter().flatten())
+        let named = |adapter: &Adapter| {
+            Adapter::names(&adapter.weight)
+                .into_iter()
+                .zip(self.factors(&adapter.weight).into_iter().flatten())
         };
         let all = Vec::from_iter(adapters.iter().flat_map(named).chain(self.statistics()?));
         safetensors::write(path.as_ref(), all.iter().map(|(name, values)| (name, values)))
@@ -99,7 +101,7 @@ impl Model {
         for (weight, transposed) in if has_any { self.adaptable(true) } else { Vec::new() } {
             let names = Adapter::names(&weight);
             let [Some(a), Some(b)] =
-                names.each_ref().map(|name| tensors.iter().find(|own| own.name == *name))
+                names.each_ref().map(|name| tensors.iter().find(|tensor| tensor.name == *name))
             else {
                 continue;
             };
@@ -166,11 +168,12 @@ impl Model {
     fn adaptable(&self, embeddings: bool) -> Vec<(String, bool)> {
         let graph = &self.graph;
         let adapters = &self.facts.selection.adapters;
-        let mut found = Vec::from_iter(adapters.iter().map(|own| (own.weight.clone(), own.transposed)));
-        let factors = Vec::from_iter(adapters.iter().flat_map(|own| Adapter::names(&own.weight)));
+        let mut found =
+            Vec::from_iter(adapters.iter().map(|adapter| (adapter.weight.clone(), adapter.transposed)));
+        let factors = Vec::from_iter(adapters.iter().flat_map(|adapter| Adapter::names(&adapter.weight)));
         let layers = (0..graph.nodes.len()).filter_map(|node| graph.layer(node));
         let mut layers = Vec::from_iter(
-            layers.map(|own| (own, matches!(own.kind, LayerKind::Embedding | LayerKind::Grid))),
+            layers.map(|layer| (layer, matches!(layer.kind, LayerKind::Embedding | LayerKind::Grid))),
         );
         // A table that is tied to a product lies as that has it, whether or not tables are chosen.
         layers.sort_by_key(|&(_, is_table)| is_table);

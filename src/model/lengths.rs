@@ -120,9 +120,9 @@ impl Model {
             self.give_parameters_to(&mut lowered.graph)?;
         }
         // Saving writes the outputs that are left out too.
-        let own = &self.facts.constant_uses;
-        lowered.constant_uses.retain(|used| !own.contains(used));
-        lowered.constant_uses.extend_from_slice(own);
+        let earlier_uses = &self.facts.constant_uses;
+        lowered.constant_uses.retain(|used| !earlier_uses.contains(used));
+        lowered.constant_uses.extend_from_slice(earlier_uses);
         Ok(Self::assemble(&self.proto, import, lowered, None, self.facts.copies.clone(), selection))
     }
 

@@ -35,7 +35,7 @@ impl Model {
     }
 
     pub(crate) fn has_rows(&self, input: &str) -> bool {
-        self.facts.summary.inputs.iter().all(|own| own.name != input || own.has_rows)
+        self.facts.summary.inputs.iter().all(|port| port.name != input || port.has_rows)
     }
 
     /// The number of examples in these inputs.

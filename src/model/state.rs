@@ -31,14 +31,15 @@ impl Model {
     fn with_tensors(&self, path: &Path, mut tensors: Vec<TensorProto>) -> Result<Self> {
         let mut proto = ModelProto::clone(&self.proto);
         // Where that cannot be done, the statistics are found by their names in the file alone.
-        let is_statistic =
-            |tensor: &TensorProto| statistic_names(&proto).iter().any(|(_, own)| *own == tensor.name);
+        let is_statistic = |tensor: &TensorProto| {
+            statistic_names(&proto).iter().any(|(_, state_name)| *state_name == tensor.name)
+        };
         if tensors.iter().any(is_statistic) && separate_statistics(&mut proto, &Default::default()).is_ok() {
             let names = statistic_names(&proto);
             for tensor in &mut tensors {
                 names
                     .iter()
-                    .find(|(_, own)| *own == tensor.name)
+                    .find(|(_, state_name)| *state_name == tensor.name)
                     .inspect(|(name, _)| tensor.name.clone_from(name));
             }
         }
@@ -71,7 +72,7 @@ impl Model {
         let mut proto = ModelProto::clone(&self.proto);
         let names = statistic_names(&proto);
         let stored = weights::stored_tensors(proto.graph.get_or_insert_default());
-        let found = names.into_iter().filter_map(|(name, own)| Some((own, stored.get(&name)?)));
+        let found = names.into_iter().filter_map(|(name, state_name)| Some((state_name, stored.get(&name)?)));
         found.map(|(name, tensor)| Ok((name, tensor.to_array()?))).collect()
     }
 

@@ -134,10 +134,10 @@ pub(crate) struct Cycle {
 impl Cycle {
     /// The order in which some phases run. They include all of the cycle, or none.
     pub fn order(&self, phases: Range<usize>) -> impl Iterator<Item = usize> + use<> {
-        let Self { phases: own, times } = self.clone();
+        let Self { phases: repeated, times } = self.clone();
         phases.flat_map(move |phase| {
-            let again = if phase + 1 == own.end { times - 1 } else { 0 };
-            std::iter::once(phase).chain(std::iter::repeat_n(own.clone(), again).flatten())
+            let again = if phase + 1 == repeated.end { times - 1 } else { 0 };
+            std::iter::once(phase).chain(std::iter::repeat_n(repeated.clone(), again).flatten())
         })
     }
 

@@ -113,9 +113,9 @@ fn term(instr: &Instr, rates: &[Option<Read>], numbers: &[usize]) -> Option<Inst
         return Some(term);
     }
     let (formula, used) = Formula::record(2 * count, |v| {
-        let own =
+        let operand_tangents =
             Vec::from_iter((0..count).map(|number| numbers.contains(&number).then_some(v[count + number])));
-        instr.formula.tangent(&v[..count], &own).inspect(|_| moves = true).unwrap_or(v[0])
+        instr.formula.tangent(&v[..count], &operand_tangents).inspect(|_| moves = true).unwrap_or(v[0])
     });
     let read = |number: usize| instr.reads.get(number).or_else(|| rates[number - count].as_ref()).cloned();
     let reads = used.into_iter().map(read).collect::<Option<_>>()?;

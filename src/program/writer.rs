@@ -218,9 +218,11 @@ impl Writer {
         let mut peak: Option<View> = None;
         for view in views {
             let all = Vec::from_iter(0..view.dims.len());
-            let own = self.fold(Over::max(&all).and_rows(true), &[view], |v| v[0].magnitude());
-            let own = self.reshape(&own, &[]);
-            peak = Some(peak.map_or(own.clone(), |peak| self.map(&[&peak, &own], |v| v[0].max(v[1]))));
+            let view_peak = self.fold(Over::max(&all).and_rows(true), &[view], |v| v[0].magnitude());
+            let view_peak = self.reshape(&view_peak, &[]);
+            peak = Some(
+                peak.map_or(view_peak.clone(), |peak| self.map(&[&peak, &view_peak], |v| v[0].max(v[1]))),
+            );
         }
         peak.expect("there is a view")
     }
@@ -340,11 +342,11 @@ impl Writer {
 
         // An axis is `Some(number)`, or `None` for the rows.
         let side = |folded: bool| {
-            let own = order
+            let side_axes = order
                 .iter()
                 .copied()
                 .filter(move |axis| dims[*axis] > 1 && over.axes.contains(axis) == folded);
-            (batched && over.rows == folded).then_some(None).into_iter().chain(own.map(Some))
+            (batched && over.rows == folded).then_some(None).into_iter().chain(side_axes.map(Some))
         };
         let strides_on = |axis: Option<usize>| -> Vec<isize> {
             let mut strides = Vec::new();

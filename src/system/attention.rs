@@ -36,11 +36,11 @@ fn count(attention: &Attention, queries: &View) -> usize {
 
 impl<'a> QueryBlock<'a> {
     fn new(w: &mut Writer, attention: &'a Attention, operands: &[&View], block: usize) -> Self {
-        let own = |(number, &view): (usize, &&View)| match has_queries(number, view) {
+        let block_part = |(number, &view): (usize, &&View)| match has_queries(number, view) {
             true => part(attention, view, block),
             false => view.clone(),
         };
-        let operands: Vec<View> = operands.iter().enumerate().map(own).collect();
+        let operands: Vec<View> = operands.iter().enumerate().map(block_part).collect();
         let mut block =
             Self { attention, scores: vec![product(w, &operands[0], &operands[1], None)], operands };
         for (step, adjustment) in attention.adjustments.iter().enumerate() {
@@ -56,7 +56,8 @@ impl<'a> QueryBlock<'a> {
     /// The operands of an adjustment.
     fn of_step(&self, step: usize) -> Vec<&View> {
         let extras = self.attention.extras().zip(&self.operands[OWN_OPERANDS..]);
-        let mut views: Vec<&View> = extras.filter(|(own, _)| own.0 == step).map(|(_, view)| view).collect();
+        let mut views: Vec<&View> =
+            extras.filter(|(extra, _)| extra.0 == step).map(|(_, view)| view).collect();
         views.insert(self.attention.adjustments[step].scores, &self.scores[step]);
         views
     }
@@ -74,14 +75,14 @@ impl<'a> QueryBlock<'a> {
     fn pull(
         &self,
         w: &mut Writer,
-        (step, own): (usize, usize),
+        (step, argument): (usize, usize),
         g: &View,
         dims: &[usize],
         rows: bool,
     ) -> View {
         let adjustment = &self.attention.adjustments[step];
         let out = &self.scores[step + 1];
-        let rule = adjustment.function.pulls[own].expect("the operand is differentiable");
+        let rule = adjustment.function.pulls[argument].expect("the operand is differentiable");
         let views = [self.of_step(step), vec![out, out, g]].concat();
         sum_to(w, dims, rows, &views, |v| {
             rule(Point::new(v, adjustment.function.arity(), adjustment.settings))
@@ -130,11 +131,19 @@ pub(super) fn backward(
                 .insert(0, block.pull(w, (step, adjustment.scores), &to_scores[0], &weights.dims, false));
         }
         for (parts, &(operand, rows)) in parts.iter_mut().zip(wanted) {
-            let own = &block.operands;
+            let block_operands = &block.operands;
             let gradient = match operand.checked_sub(OWN_OPERANDS).and_then(|at| attention.extras().nth(at)) {
-                Some(extra) => block.pull(w, extra, &to_scores[extra.0 + 1], &own[operand].dims, rows),
+                Some(extra) => {
+                    block.pull(w, extra, &to_scores[extra.0 + 1], &block_operands[operand].dims, rows)
+                }
                 None if operand == 2 => product_gradient(w, mixing, 1, &g, rows),
-                None => product_gradient(w, [&own[0], &own[1]], operand, &to_scores[0], rows),
+                None => product_gradient(
+                    w,
+                    [&block_operands[0], &block_operands[1]],
+                    operand,
+                    &to_scores[0],
+                    rows,
+                ),
             };
             let sum = parts.pop_if(|_| !has_queries(operand, operands[operand]));
             parts.push(sum.map_or(gradient.clone(), |sum| w.map(&[&sum, &gradient], |v| v[0] + v[1])));

@@ -112,8 +112,8 @@ impl Criterion {
         let index = View::index(dims, axis);
         let spread = self.smoothing / dims[axis] as f64;
         w.map(&Vec::from_iter([target, &index, &weights].into_iter().chain(scale)), |v| {
-            let own = if matches!(form, Form::Shares { .. }) { v[0] } else { v[0].equals(v[1]) };
-            let share = v[2] * (own * (1.0 - self.smoothing) + spread);
+            let unsmoothed = if matches!(form, Form::Shares { .. }) { v[0] } else { v[0].equals(v[1]) };
+            let share = v[2] * (unsmoothed * (1.0 - self.smoothing) + spread);
             v.get(3).map_or(share, |&scale| v[0].equals(f64::from(IGNORED)).select(0.0, share * scale))
         })
     }

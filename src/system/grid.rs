@@ -35,8 +35,9 @@ impl Space {
     /// From [point, level, coordinate], a view for each coordinate; then the corner's 0 or 1 for each.
     fn by_coordinate(&self, values: &View) -> Vec<View> {
         let all = 0..self.coordinates;
-        let own = all.clone().map(|axis| lay(&values.along(2, axis as isize, 1, 1), &self.dims, &[0, 1, 0]));
-        own.chain(all.map(|axis| index(&self.dims, CORNERS + axis))).collect()
+        let coordinates =
+            all.clone().map(|axis| lay(&values.along(2, axis as isize, 1, 1), &self.dims, &[0, 1, 0]));
+        coordinates.chain(all.map(|axis| index(&self.dims, CORNERS + axis))).collect()
     }
 
     /// The gradient at the grid's result.
@@ -74,13 +75,15 @@ fn entry<'a>(Lattice { table_size, tile, .. }: Lattice, vertex: &[Expr<'a>], sid
             .iter()
             .rev()
             .copied()
-            .reduce(|outer, own| outer * side + own)
+            .reduce(|outer, coordinate| outer * side + coordinate)
             .expect("a point has a coordinate")
     };
     let folded = match tile.map(|tile| tile as f64) {
         // Adding a half keeps an inexact quotient off the whole numbers.
         Some(tile) => {
-            let wrapped = vertex.iter().map(|&own| own - ((own + 0.5) * (1.0 / tile)).floor() * tile);
+            let wrapped = vertex
+                .iter()
+                .map(|&coordinate| coordinate - ((coordinate + 0.5) * (1.0 / tile)).floor() * tile);
             counted(&Vec::from_iter(wrapped), side.constant(tile))
         }
         None => {
@@ -175,8 +178,8 @@ pub(super) fn to_points(
     let views: Vec<&View> = shares.iter().chain([&coordinate, &pull, &space.resolution]).collect();
     let gradient = w.fold(Over::sum(&Vec::from_iter(1..last)), &views, |v| {
         (0..count).fold(v[2 * count + 1] * v[2 * count + 2], |slope, axis| {
-            let [share, own] = share(lattice.interpolation, v[axis], v[count + axis]);
-            slope * v[2 * count].equals(axis as f64).select(own, share)
+            let [share, share_slope] = share(lattice.interpolation, v[axis], v[count + axis]);
+            slope * v[2 * count].equals(axis as f64).select(share_slope, share)
         })
     });
     w.reshape(&gradient, &operands[0].dims)

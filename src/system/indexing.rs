@@ -37,8 +37,8 @@ pub(super) fn scatter_largest(
     [x, index]: [&View; 2],
 ) -> (View, Vec<View>) {
     let peaks = w.scatter(dims, Over::max(&[axis]), x, index);
-    let own = w.gather(&peaks, axis, index);
-    let ties = ties(w, x, &own);
+    let gathered_peaks = w.gather(&peaks, axis, index);
+    let ties = ties(w, x, &gathered_peaks);
     let x = x.clone();
     let index = index.clone();
     let dims = dims.to_vec();
@@ -63,9 +63,9 @@ pub(super) fn resample(w: &mut Writer, x: &View, axis: usize, taps: &[&View]) ->
     let mut space = vec![1; last + 1];
     space[axis] = taps[0].dims[0];
     space[last] = taps[0].dims[1];
-    let [index, weight] = [0, 1].map(|part| taps[part].placed(&space, |own| [axis, last][own]));
+    let [index, weight] = [0, 1].map(|part| taps[part].placed(&space, |tap_axis| [axis, last][tap_axis]));
     let (first, stride) = w.table(x, axis);
-    let first = first.placed(&[&first.dims[..], &[1]].concat(), |own| own);
+    let first = first.placed(&[&first.dims[..], &[1]].concat(), |same_axis| same_axis);
     // A tap of weight 0 only fills the table, and must not bring a NaN.
     let sum = w.fold(Over::sum(&[last]), &[&first, &index, &weight], |v| {
         v[2].select(v[2] * v[0].lookup(stride, v[1]), 0.0)

@@ -248,12 +248,12 @@ fn cross_entropy(
     let index = View::index(&logits.dims, axis);
     let peak = w.fold(Over::max(&along), &[logits], |v| v[0]);
     let views = [logits, &peak, &index, class];
-    let own = w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(v[0] - v[1], 0.0));
+    let class_logit = w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(v[0] - v[1], 0.0));
     let others = w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(0.0, (v[0] - v[1]).exp()));
-    let loss = w.map(&[&[&own, &others], &rest[..]].concat(), |v| {
+    let loss = w.map(&[&[&class_logit, &others], &rest[..]].concat(), |v| {
         weighted(v[0].equals(0.0).select(v[1].log_1p(), (v[0].exp() + v[1]).log() - v[0]), count, &v[2..])
     });
-    let seed = w.map(&[&views[..], &[&own, &others], &rest[..]].concat(), |v| {
+    let seed = w.map(&[&views[..], &[&class_logit, &others], &rest[..]].concat(), |v| {
         weighted(v[2].equals(v[3]).select(-v[5], (v[0] - v[1]).exp()) / (v[4].exp() + v[5]), count, &v[6..])
     });
     (loss, seed)

@@ -259,8 +259,10 @@ impl System {
                 backward.solve(w, &self.sweeps)
             }
         };
-        let nodes =
-            self.destinations().map(|(node, _)| node).chain(self.normals.as_ref().map(|own| own.input));
+        let nodes = self
+            .destinations()
+            .map(|(node, _)| node)
+            .chain(self.normals.as_ref().map(|normals| normals.input));
         (x_star, nodes.filter_map(|node| Some((node, backward.take(w, node)?))).collect())
     }
 

@@ -68,8 +68,9 @@ pub(super) fn cancelled_biases(graph: &Graph) -> Vec<bool> {
     };
     let mut cancelled = Vec::from_iter(graph.nodes.iter().map(has_bias_by_channel));
     let others = graph.nodes.iter().filter(|node| !matches!(node.op, Op::BatchNorm { .. }));
-    let read =
-        others.flat_map(|node| node.operands.iter().copied()).chain(graph.outputs.iter().map(|own| own.node));
+    let read = others
+        .flat_map(|node| node.operands.iter().copied())
+        .chain(graph.outputs.iter().map(|output| output.node));
     read.for_each(|node| cancelled[node] = false);
     cancelled
 }

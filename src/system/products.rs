@@ -45,9 +45,9 @@ pub(super) fn product_gradient(
     let m = a.dims.len() - 3;
     let n = a.dims.len() - 2;
     let k = a.dims.len() - 1;
-    let (other, own, inner) = if number == 0 { (&b, [m, k], n) } else { (&a, [k, n], m) };
+    let (other, matrix_axes, inner) = if number == 0 { (&b, [m, k], n) } else { (&a, [k, n], m) };
     let stacks = factors[number].dims.len() - 2;
-    let axes: Vec<usize> = (m - stacks..m).chain(own).collect();
+    let axes: Vec<usize> = (m - stacks..m).chain(matrix_axes).collect();
     let mut folded = broadcast_axes(&factors[number].dims[..stacks], &a.dims[..m]);
     folded.push(inner);
     contract(w, [&g, other], Over::sum(&folded).and_rows(rows), &axes, &factors[number].order())
@@ -59,5 +59,5 @@ fn contract(w: &mut Writer, factors: [&View; 2], over: Over, axes: &[usize], ord
     loops.extend((0..factors[0].dims.len()).filter(|axis| !axes.contains(axis)));
     let product = w.fold(over.in_order(&loops), &factors, |v| v[0] * v[1]);
     let dims = Vec::from_iter(axes.iter().map(|&axis| product.dims[axis]));
-    product.placed(&dims, |axis| axes.iter().position(|&own| own == axis).expect("the others are folded"))
+    product.placed(&dims, |axis| axes.iter().position(|&kept| kept == axis).expect("the others are folded"))
 }

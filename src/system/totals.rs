@@ -51,7 +51,7 @@ impl Totals {
 
     /// The slot with the sums of this one's results, or else itself.
     pub fn slot(&self, result: SlotId) -> SlotId {
-        self.sums.iter().find(|(own, _)| *own == result).map_or(result, |&(_, sum)| sum)
+        self.sums.iter().find(|(summed, _)| *summed == result).map_or(result, |&(_, sum)| sum)
     }
 }
 

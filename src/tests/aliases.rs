@@ -8,8 +8,9 @@ use crate::{AdapterClass, Precision};
 fn has_aliases(plan: &Plan) -> bool {
     plan.phases.iter().flatten().any(|dispatch| {
         let written = dispatch.bindings.iter().zip(&plan.modules[dispatch.module].writable);
-        let sharers = |own: &Binding| dispatch.bindings.iter().filter(|other| other.overlaps(own)).count();
-        written.into_iter().any(|(own, &writable)| writable && sharers(own) > 1)
+        let sharers =
+            |binding: &Binding| dispatch.bindings.iter().filter(|other| other.overlaps(binding)).count();
+        written.into_iter().any(|(binding, &writable)| writable && sharers(binding) > 1)
     })
 }
 

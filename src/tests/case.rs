@@ -88,7 +88,7 @@ impl Results {
     }
 
     pub fn get(&self, name: &str) -> &[f64] {
-        &self.0.iter().find(|(own, _)| own == name).unwrap_or_else(|| panic!("\"{name}\" is missing")).1
+        &self.0.iter().find(|(known, _)| known == name).unwrap_or_else(|| panic!("\"{name}\" is missing")).1
     }
 
     pub fn names(&self) -> Vec<&str> {

@@ -32,13 +32,14 @@ fn check_scaled(case: &Case, parameter: &str, factor: &str) -> Check {
         // Each dispatch has one kernel here, whose tensors have their offsets in the order of their accessors.
         let writes = |dispatch: &crate::backend::plan::Dispatch| {
             let source = &plan.modules[dispatch.module].source;
-            let binding = dispatch.bindings.iter().enumerate().filter(|(_, own)| own.buffer == location.slot);
+            let binding =
+                dispatch.bindings.iter().enumerate().filter(|(_, bound)| bound.buffer == location.slot);
             let bases = source
                 .lines()
                 .filter_map(|line| line.strip_prefix("var<private> k0_base")?.split(':').next());
-            let mut own =
+            let mut at_offset =
                 bases.zip(&dispatch.offsets).filter(|(_, offset)| **offset as usize == location.offset);
-            let place = own.find_map(|(t, _)| {
+            let place = at_offset.find_map(|(t, _)| {
                 let mut places = binding
                     .clone()
                     .map(|(number, _)| [format!(" buffer{number}["), format!("k0_base{t} + i")]);

@@ -241,12 +241,12 @@ fn triangle_waves_and_blobs_have_the_values_of_their_definitions() {
 
 #[test]
 fn spherical_harmonics_are_orthonormal_and_start_as_the_tables_do() {
-    let [x, y, z] = [2.0, 3.0, 6.0].map(|own| own / 7.0);
+    let [x, y, z] = [2.0, 3.0, 6.0].map(|coordinate| coordinate / 7.0);
     let [first, second] = [(3.0 / (4.0 * PI)).sqrt(), (15.0 / (4.0 * PI)).sqrt()];
     let band_1 = [0.5 / PI.sqrt(), -first * y, first * z, -first * x];
     let band_2 = [x * y, -y * z, (3.0 * z * z - 1.0) / 12f64.sqrt(), -x * z, 0.5 * (x * x - y * y)]
-        .map(|own| second * own);
-    let got = encoded(&[[x, y, z].map(|own| own as f32)], |b, x| b.spherical_harmonics(x, 3));
+        .map(|term| second * term);
+    let got = encoded(&[[x, y, z].map(|coordinate| coordinate as f32)], |b, x| b.spherical_harmonics(x, 3));
     assert_close(&got, &[&band_1[..], &band_2].concat(), 1e-6, "the first bands");
 
     // Equal steps of height have equal areas.

@@ -47,14 +47,14 @@ fn first_word(text: &str) -> &str {
 
 #[test]
 fn each_folder_imports_only_from_the_floors_below_it() {
-    let floor = |name: &str| FLOORS.iter().find(|(own, _)| *own == name).map(|(_, floor)| *floor);
+    let floor = |name: &str| FLOORS.iter().find(|(listed, _)| *listed == name).map(|(_, floor)| *floor);
     let mut wrong = Vec::new();
-    for (folder, own) in FLOORS {
+    for (folder, folder_floor) in FLOORS {
         for (path, text) in sources(&source_folder().join(folder)) {
             // A name that is no floor is one of the re-exports of `lib.rs`.
             let imports = text.split("crate::").skip(1).map(first_word);
-            let upward =
-                imports.filter(|&name| name != folder && floor(name).is_none_or(|other| other >= own));
+            let upward = imports
+                .filter(|&name| name != folder && floor(name).is_none_or(|other| other >= folder_floor));
             wrong.extend(upward.map(|name| format!("{} uses crate::{name}", path.display())));
         }
     }
@@ -63,8 +63,9 @@ fn each_folder_imports_only_from_the_floors_below_it() {
 
 #[test]
 fn every_folder_has_a_floor() {
-    let known =
-        |name: &str| ["cli", "tests", "lib.rs"].contains(&name) || FLOORS.iter().any(|(own, _)| *own == name);
+    let known = |name: &str| {
+        ["cli", "tests", "lib.rs"].contains(&name) || FLOORS.iter().any(|(listed, _)| *listed == name)
+    };
     for entry in std::fs::read_dir(source_folder()).unwrap() {
         let name = entry.unwrap().file_name();
         assert!(known(name.to_str().unwrap()), "{name:?}");

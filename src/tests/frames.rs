@@ -84,10 +84,14 @@ fn a_solver_in_pieces_takes_the_apps_losses_on_outputs_and_normals() {
     let model = field();
     let (x, seed) = batch(0, ROWS);
     let rate = batch(1, ROWS).0;
-    let own = |options| Options { input_gradient: true, normal_loss: Some(NormalLoss::Gradient), ..options };
-    let mut solver =
-        Solver::new(&app().lent, &model, &own(cramped(Loss::OutputGradient, AdapterClass::Software)))
-            .unwrap();
+    let with_normals =
+        |options| Options { input_gradient: true, normal_loss: Some(NormalLoss::Gradient), ..options };
+    let mut solver = Solver::new(
+        &app().lent,
+        &model,
+        &with_normals(cramped(Loss::OutputGradient, AdapterClass::Software)),
+    )
+    .unwrap();
     assert!(solver.statistics().rows_at_once < ROWS);
     let record = |encoder: &mut wgpu::CommandEncoder| {
         let mut r = solver.record(encoder)?;
@@ -189,7 +193,7 @@ fn gradients_added_up_over_frames_step_as_one_batch_of_all_their_rows() {
             want.step(&x, &y).unwrap();
         }
         assert_same_weights(&mut trainer, &mut want);
-        let [got, want] = [trainer, want].map(|mut own| own.progress().unwrap());
+        let [got, want] = [trainer, want].map(|mut trained| trained.progress().unwrap());
         assert_eq!((got.steps, got.rows), (want.steps, want.rows));
         assert_same(&[got.loss.unwrap() as f32], &[want.loss.unwrap() as f32]);
     }

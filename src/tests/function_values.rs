@@ -82,7 +82,7 @@ const VALUES: &[(&str, &[f32], f64)] = &[
 fn every_function_has_a_value_from_outside() {
     for function in FUNCTIONS {
         let name = function.name;
-        let found = VALUES.iter().find(|(own, ..)| *own == name);
+        let found = VALUES.iter().find(|(listed, ..)| *listed == name);
         let &(_, operands, want) = found.unwrap_or_else(|| panic!("{name} needs a line in VALUES"));
         let (mut net, input) = Net::new(0, &[1, operands.len()]);
         let parts: Vec<NodeId> =

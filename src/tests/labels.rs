@@ -39,8 +39,9 @@ fn assert_cross_entropy(target: Array, shares: [Option<[f64; 3]>; 6]) {
 #[test]
 fn an_ignored_label_counts_neither_in_the_sum_nor_in_the_mean() {
     let classes = [2.0, -100.0, -100.0, -100.0, 0.0, 1.0];
-    let one_hot =
-        classes.map(|class: f32| (class >= 0.0).then(|| [0.0, 1.0, 2.0].map(|own| f64::from(own == class))));
+    let one_hot = classes.map(|class: f32| {
+        (class >= 0.0).then(|| [0.0, 1.0, 2.0].map(|candidate| f64::from(candidate == class)))
+    });
     assert_cross_entropy(Array::new([3, 2], classes).unwrap(), one_hot);
 }
 

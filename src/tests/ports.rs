@@ -168,15 +168,15 @@ fn a_recorder_takes_each_input_and_gives_each_output_by_name() {
     use wgpu::util::{BufferInitDescriptor, DeviceExt};
 
     use crate::{Part, Reading};
-    let own = gpu().gpu.as_ref().unwrap();
+    let context = gpu().gpu.as_ref().unwrap();
     let [x, shift] = [&[3, 2][..], &[1]].map(counting).map(|array| {
         let contents = bytemuck::cast_slice(array.values());
         let usage = wgpu::BufferUsages::COPY_SRC;
-        own.device.create_buffer_init(&BufferInitDescriptor { label: None, contents, usage })
+        context.device.create_buffer_init(&BufferInitDescriptor { label: None, contents, usage })
     });
     let mut predictor = Predictor::new(gpu(), &two_heads(), 3).unwrap();
     let mut readings = [Reading::new(), Reading::new()];
-    let mut encoder = own.device.create_command_encoder(&Default::default());
+    let mut encoder = context.device.create_command_encoder(&Default::default());
     let mut recorder = predictor.record(&mut encoder).unwrap();
     let early = recorder.input(x.slice(..), 3).unwrap().forward().unwrap_err().to_string();
     assert!(early.contains("lacks \"shift\""), "{early}");
@@ -186,7 +186,7 @@ fn a_recorder_takes_each_input_and_gives_each_output_by_name() {
         .unwrap()
         .read(Part::NamedOutput("z"), &mut readings[1])
         .unwrap();
-    own.queue.submit([encoder.finish()]);
+    context.queue.submit([encoder.finish()]);
     let got = readings.map(|mut reading| pollster::block_on(reading.wait()).unwrap().values().to_vec());
     assert_eq!(got, [[6.0, 12.0, 18.0], [5.0, 11.0, 17.0]]);
 }

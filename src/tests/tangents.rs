@@ -15,7 +15,7 @@ type Named = Vec<(String, Vec<f64>)>;
 fn direction(case: &Case, seed: u64) -> Arrays {
     let mut random = fastrand::Rng::with_seed(seed);
     let graph = &case.graph;
-    let parameters = graph.parameters.iter().map(|own| (&own.name[..], own.values.shape()));
+    let parameters = graph.parameters.iter().map(|parameter| (&parameter.name[..], parameter.values.shape()));
     let input = case.options.input_gradient.then(|| (graph.input_names()[0], case.input.shape()));
     parameters.chain(input).map(|(name, shape)| (name, uniform(&mut random, shape, 1.0))).collect()
 }
@@ -114,7 +114,7 @@ fn slope_and_bend(name: &str, operands: &[f32], (loss, target): (Loss, f32)) -> 
 
 #[test]
 fn smooth_functions_keep_their_derivatives_at_zero_and_kinks_follow_pytorch() {
-    let own = (Loss::OutputGradient, 1.0);
+    let unit_seed = (Loss::OutputGradient, 1.0);
     for (name, want) in [
         ("Sigmoid", [0.5 * 0.5, 0.0]),
         ("Softplus", [0.5, 0.25]),
@@ -126,9 +126,9 @@ fn smooth_functions_keep_their_derivatives_at_zero_and_kinks_follow_pytorch() {
         ("Elu", [1.0, 1.0]),
         ("Detach", [0.0, 0.0]),
     ] {
-        assert_close(&slope_and_bend(name, &[0.0], own), &want, DOUBLE, name);
+        assert_close(&slope_and_bend(name, &[0.0], unit_seed), &want, DOUBLE, name);
     }
-    assert_eq!(slope_and_bend("Pow", &[0.0, 2.0], own), [0.0, 2.0]);
+    assert_eq!(slope_and_bend("Pow", &[0.0, 2.0], unit_seed), [0.0, 2.0]);
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn the_tables_hold_the_json_figures() {
     let report = folder.json(&format!("audit residual:width=4,depth=2 {PETS} --csv out"));
     let column = |file: &str, name: &str| -> Vec<f64> {
         let rows = folder.rows(&format!("out/{file}.csv"));
-        let at = rows[0].iter().position(|own| own.trim_start_matches('\u{feff}') == name).unwrap();
+        let at = rows[0].iter().position(|heading| heading.trim_start_matches('\u{feff}') == name).unwrap();
         rows[1..].iter().map(|row| row[at].parse().unwrap()).collect()
     };
     assert_eq!(column("terms", "truncation_error"), numbers(&report["truncation_errors"]));

@@ -118,7 +118,7 @@ fn a_model_with_version_2_of_our_operators_keeps_its_modules_gradient() {
         let gradients = solver.gradients(&x, &ones).unwrap();
         // Σ x · h · frozen, with a scale of 2 and (3, 4) frozen. Without Detach it would be twice that.
         assert_eq!(
-            Vec::from_iter(gradients.iter().map(|(name, own)| (name, own.values()))),
+            Vec::from_iter(gradients.iter().map(|(name, gradient)| (name, gradient.values()))),
             [("scale", &[38.0][..])]
         );
     }

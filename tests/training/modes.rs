@@ -75,8 +75,8 @@ fn steps_with_every_adjustment_give_pytorchs_weights_statistics_and_average() {
             });
         }
         let plain = nilgrad::Predictor::new(device, &saved, 16).unwrap().predict(&x).unwrap();
-        let own = trainer.predict(&x).unwrap();
-        assert!(own.values().iter().zip(plain.values()).all(|(a, b)| (a - b).abs() < 1e-5));
+        let from_trainer = trainer.predict(&x).unwrap();
+        assert!(from_trainer.values().iter().zip(plain.values()).all(|(a, b)| (a - b).abs() < 1e-5));
     }
 }
 
@@ -127,8 +127,9 @@ fn gradients_in_training_mode_pass_the_check_and_the_audit_agrees() {
         assert!(check.passed, "{check:?}");
         assert_eq!(gradients.get("fc1.bias").unwrap().norm(), 0.0);
         let audit = Audit::new(device, &model, &options, &task.inputs, &task.targets).unwrap();
-        let own = audit.parameters.iter().find(|own| own.name == "fc1.weight").unwrap().gradient_norm;
-        assert!((own / gradients.get("fc1.weight").unwrap().norm() - 1.0).abs() < 1e-4);
+        let audited_norm =
+            audit.parameters.iter().find(|parameter| parameter.name == "fc1.weight").unwrap().gradient_norm;
+        assert!((audited_norm / gradients.get("fc1.weight").unwrap().norm() - 1.0).abs() < 1e-4);
         assert!(audit.attributions.unwrap().gap <= 0.01);
     }
 }
@@ -195,7 +196,7 @@ fn a_tape_gives_the_gradients_of_its_pass_whether_or_not_another_came_between() 
             let gradients = solver.backward(tape, &Arrays::new().with(name, seed.clone())).unwrap();
             // The output is linear in the last layer's parameters, so this holds with the same mask alone.
             let sum = ["fc2.weight", "fc2.bias"]
-                .map(|own| dot(gradients.get(own).unwrap(), model.parameter(own).unwrap()));
+                .map(|parameter| dot(gradients.get(parameter).unwrap(), model.parameter(parameter).unwrap()));
             assert!(
                 (sum[0] + sum[1] - dot(output, &seed)).abs() < 1e-5,
                 "{sum:?} and {}",

@@ -91,10 +91,10 @@ fn uneven_shares_on_different_devices_give_one_trainers_weights_and_progress() {
         assert_eq!(alone.statistics().rows_at_once < 9, name == "pieces");
         let want = alone.model().unwrap();
         let progress = alone.progress().unwrap();
-        for (got, own) in trained(&task) {
+        for (got, team_progress) in trained(&task) {
             assert_same_change(&task.model, &got, &want, name);
-            assert_eq!((own.steps, own.rows), (progress.steps, progress.rows));
-            assert!((own.loss.unwrap() / progress.loss.unwrap() - 1.0).abs() < 1e-5, "{name}");
+            assert_eq!((team_progress.steps, team_progress.rows), (progress.steps, progress.rows));
+            assert!((team_progress.loss.unwrap() / progress.loss.unwrap() - 1.0).abs() < 1e-5, "{name}");
         }
     }
 }

@@ -165,10 +165,10 @@ impl<'a> Evaluator<'a> {
         let Compiled { steps, steady, walks, .. } = self.formula;
         for (number, (action, register)) in steps.iter().enumerate() {
             let (below, rest) = self.registers.split_at_mut(*register);
-            let (own, above) = rest.split_first_mut().expect("the registers were counted");
+            let (written, above) = rest.split_first_mut().expect("the registers were counted");
             let direct = out.take_if(|_| number + 1 == steps.len());
             let is_direct = direct.is_some();
-            let to = direct.unwrap_or(&mut own.0[..len]);
+            let to = direct.unwrap_or(&mut written.0[..len]);
             let mut operands: [&[f32]; 4] = [&[]; 4];
             for (operand, &step) in operands.iter_mut().zip(action.operands()) {
                 *operand = match (&self.states[step], steps[step].1) {

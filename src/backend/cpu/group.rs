@@ -217,9 +217,9 @@ impl Group {
         let mut rest = &mut *sums;
         let mut tasks = Vec::new();
         for lines in &runs {
-            let own;
-            (own, rest) = rest.split_at_mut(self.sums);
-            tasks.push((lines.clone(), own));
+            let run_sums;
+            (run_sums, rest) = rest.split_at_mut(self.sums);
+            tasks.push((lines.clone(), run_sums));
         }
         let run = |(lines, sums): (Range<usize>, &mut [f32])| {
             self.summing().for_each(|(step, out)| {
@@ -295,14 +295,14 @@ impl Group {
             };
             let share = |size: Size| scaled(size.len / self.lines.len);
             match runner {
-                Runner::Loop(own) => {
+                Runner::Loop(loop_runner) => {
                     let terms = depth.map(|depth| {
                         if *cut == Cut::Terms { share(depth) } else { 0..depth.for_rows(rows.here) }
                     });
                     if *cut == Cut::Results && terms.is_some() {
                         out.fill(fold.identity() as f32);
                     }
-                    own.run(
+                    loop_runner.run(
                         (&sources, rows.batch),
                         (first, out),
                         (*cut, terms.unwrap_or_default()),
@@ -338,7 +338,7 @@ impl Member {
         let (wanted, size) = match (&self.runner, self.cut) {
             (Runner::Product { product, .. }, Cut::Terms) => (2 * ROWS, product.k.size),
             (Runner::Product { product, shares_b: true }, _) => (ROWS, product.m.size),
-            (Runner::Loop(own), Cut::Results) if own.downwards => {
+            (Runner::Loop(loop_runner), Cut::Results) if loop_runner.downwards => {
                 (256, self.instr.extent(0..self.instr.kept))
             }
             _ => return 1,

@@ -88,9 +88,9 @@ fn inlined(inner: &Instr, outer: &Instr) -> Option<Instr> {
         .flat_map(|instr| instr.reads.iter().map(move |read| on_that_loop(instr, read)));
     let reads: Vec<Read> = reads.collect::<Option<_>>()?;
     let (formula, used) = Formula::record(reads.len(), |all| {
-        let mut own = all[..outer.reads.len()].to_vec();
-        own[number] = inner.formula.replay(all[0], &all[outer.reads.len()..]);
-        outer.formula.replay(all[0], &own)
+        let mut outer_operands = all[..outer.reads.len()].to_vec();
+        outer_operands[number] = inner.formula.replay(all[0], &all[outer.reads.len()..]);
+        outer.formula.replay(all[0], &outer_operands)
     });
     let reads = used.into_iter().map(|number| reads[number].clone()).collect();
     Some(Instr::map(outer.out, dims.clone(), size(outer).batched, formula, reads))
@@ -98,8 +98,8 @@ fn inlined(inner: &Instr, outer: &Instr) -> Option<Instr> {
 
 /// Whether two tensors are stored in the same place.
 pub(super) fn overlap(a: &Tensor, b: &Tensor) -> bool {
-    let before = |own: &Tensor, at: Location, other: Location| {
-        !own.size.batched && at.offset + own.size.len <= other.offset
+    let before = |tensor: &Tensor, at: Location, other: Location| {
+        !tensor.size.batched && at.offset + tensor.size.len <= other.offset
     };
     a.location.zip(b.location).is_some_and(|(x, y)| x.slot == y.slot && !before(a, x, y) && !before(b, y, x))
 }
@@ -137,15 +137,17 @@ fn write_out_padding(instr: &mut Instr, number: usize, tensors: &mut Vec<Tensor>
         let is_new = coordinates.iter().all(|known| known.index.iter().zip(&index).all(|(a, b)| a * b == 0));
         coordinates.extend(coordinate(&index).filter(|_| is_new));
     }
-    let has_rows = |own: &Coordinate| instr.rows_axis.is_some_and(|axis| own.index[axis] != 0);
-    coordinates.sort_by_key(|own| std::cmp::Reverse((has_rows(own), own.steps[0].abs())));
+    let has_rows = |coordinate: &Coordinate| instr.rows_axis.is_some_and(|axis| coordinate.index[axis] != 0);
+    coordinates
+        .sort_by_key(|coordinate| std::cmp::Reverse((has_rows(coordinate), coordinate.steps[0].abs())));
 
     let mut from = read.clone();
     for (place, linear) in from.linears_mut().enumerate() {
-        linear.offset += coordinates.iter().map(|own| own.first * own.steps[place]).sum::<isize>();
-        linear.strides = coordinates.iter().map(|own| own.steps[place]).collect();
+        linear.offset +=
+            coordinates.iter().map(|coordinate| coordinate.first * coordinate.steps[place]).sum::<isize>();
+        linear.strides = coordinates.iter().map(|coordinate| coordinate.steps[place]).collect();
     }
-    let mut lens = Vec::from_iter(coordinates.iter().map(|own| own.len));
+    let mut lens = Vec::from_iter(coordinates.iter().map(|coordinate| coordinate.len));
     // Pixels that lie a power of two apart would share a few sets of the cache.
     if let [_, .., last] = &mut lens[..]
         && last.is_multiple_of(256)
@@ -157,9 +159,9 @@ fn write_out_padding(instr: &mut Instr, number: usize, tensors: &mut Vec<Tensor>
     tensors.push(tensors[source].helper(Size { len: lens.iter().product(), batched }));
     let laid = || coordinates.iter().zip(contiguous_strides(&lens));
     let at = Linear {
-        offset: laid().map(|(own, pitch)| -own.first * pitch).sum(),
+        offset: laid().map(|(coordinate, pitch)| -coordinate.first * pitch).sum(),
         strides: (0..dims.len())
-            .map(|axis| laid().map(|(own, pitch)| own.index[axis] * pitch).sum())
+            .map(|axis| laid().map(|(coordinate, pitch)| coordinate.index[axis] * pitch).sum())
             .collect(),
     };
     instr.reads[number] = Read { tensor: Some(out), at, guards: Vec::new() };

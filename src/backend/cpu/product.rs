@@ -186,10 +186,10 @@ impl Product {
     /// The columns of C that a panel forms, and those that it spans: a whole number of vectors. Where A is read
     /// along them too, the last panel overlaps the one before it, and so stays inside A.
     fn columns(&self, panel: usize, rows: usize) -> (Range<usize>, Range<usize>) {
-        let own = panel * self.panel..self.n.size.for_rows(rows).min((panel + 1) * self.panel);
-        let width = own.len().next_multiple_of(self.unit.lanes);
-        let start = if self.lanewise { own.end - width } else { own.start };
-        (own, start..start + width)
+        let formed = panel * self.panel..self.n.size.for_rows(rows).min((panel + 1) * self.panel);
+        let width = formed.len().next_multiple_of(self.unit.lanes);
+        let start = if self.lanewise { formed.end - width } else { formed.start };
+        (formed, start..start + width)
     }
 
     /// Copies these terms of one of B's panels.
@@ -201,14 +201,14 @@ impl Product {
         to: &mut [f32],
         [from_k, from_n, to_k, to_n]: &mut [Offsets; 4],
     ) {
-        let (own, span) = self.columns(panel, rows);
+        let (formed, span) = self.columns(panel, rows);
         let to = &mut to[..k.len() * span.len()];
-        if own != span {
+        if formed != span {
             to.fill(0.0);
         }
-        let dense = [to_k.evenly(k.len(), span.len()), to_n.evenly(own.len(), 1)];
-        let offset = (own.start - span.start) as isize;
-        let from = [from_k.fill(&self.k.runs[B], k), from_n.fill(&self.n.runs[B], own)];
+        let dense = [to_k.evenly(k.len(), span.len()), to_n.evenly(formed.len(), 1)];
+        let offset = (formed.start - span.start) as isize;
+        let from = [from_k.fill(&self.k.runs[B], k), from_n.fill(&self.n.runs[B], formed)];
         let from = Matrix::new(b, self.offsets[B] + offset_of(&self.g.runs[B], g), from, 1);
         Destination::new(to, 0).matrix(offset, dense, 1).take(from, false);
     }
@@ -342,19 +342,21 @@ impl Product {
             }
 
             for panel in n.clone() {
-                let (own, span) = self.columns(panel, rows);
+                let (formed, span) = self.columns(panel, rows);
                 let b = panel_of(panel, span.len());
                 let a = match self.lanewise {
                     true => Matrix::new(a, a_offset + span.start as isize, [a_m, a_k], span.len()),
                     false => Matrix::new(a, a_offset, [a_m, a_k], 1),
                 };
-                if own == span && own.start % self.n.contiguous(C) + own.len() <= self.n.contiguous(C) {
-                    let offset = c_offset + offset_of(&self.n.runs[C], own.start);
+                if formed == span
+                    && formed.start % self.n.contiguous(C) + formed.len() <= self.n.contiguous(C)
+                {
+                    let offset = c_offset + offset_of(&self.n.runs[C], formed.start);
                     self.unit.multiply(c.matrix(offset, [c_m, one], span.len()), a, b, add);
                     continue;
                 }
                 let tile = c_block.room(m.len() * span.len());
-                let dense = [dense_m.evenly(m.len(), span.len()), dense_n.evenly(own.len(), 1)];
+                let dense = [dense_m.evenly(m.len(), span.len()), dense_n.evenly(formed.len(), 1)];
                 self.unit.multiply(
                     Destination::new(tile, 0).matrix(0, [dense[0], one], span.len()),
                     a,
@@ -363,11 +365,11 @@ impl Product {
                 );
                 let tile = Matrix::new(
                     Elements { values: tile, first: 0 },
-                    (own.start - span.start) as isize,
+                    (formed.start - span.start) as isize,
                     dense,
                     1,
                 );
-                c.matrix(c_offset, [c_m, c_n.fill(&self.n.runs[C], own)], 1).take(tile, add);
+                c.matrix(c_offset, [c_m, c_n.fill(&self.n.runs[C], formed)], 1).take(tile, add);
             }
         }
     }

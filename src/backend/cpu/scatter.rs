@@ -33,8 +33,8 @@ impl Scatter {
         let last = out.len().saturating_sub(1);
         let threads = ((steps + out.len()) / TASK).clamp(1, rayon::current_num_threads());
         let share = out.len().div_ceil(threads).max(1).next_multiple_of(PAGE);
-        out.par_chunks_mut(share).enumerate().for_each(|(number, own)| {
-            let mut pages: Vec<Vec<f64>> = vec![Vec::new(); own.len().div_ceil(PAGE)];
+        out.par_chunks_mut(share).enumerate().for_each(|(number, chunk)| {
+            let mut pages: Vec<Vec<f64>> = vec![Vec::new(); chunk.len().div_ceil(PAGE)];
             let [mut values, mut indices] = [[0.0; BLOCK]; 2];
             for start in (0..steps).step_by(BLOCK) {
                 let count = BLOCK.min(steps - start);
@@ -43,8 +43,8 @@ impl Scatter {
                 self.walks[2].each_place(start, &indices[..count], self.stride, |step, place| {
                     let place = place.min(last).wrapping_sub(number * share);
                     if self.fold.puts() {
-                        if let Some(own) = own.get_mut(place).filter(|_| indices[step] >= 0.0) {
-                            *own = values[step];
+                        if let Some(element) = chunk.get_mut(place).filter(|_| indices[step] >= 0.0) {
+                            *element = values[step];
                         }
                         return;
                     }
@@ -55,7 +55,7 @@ impl Scatter {
                     page[place % PAGE] = self.fold.join(page[place % PAGE], values[step].into());
                 });
             }
-            for (out, page) in own.chunks_mut(PAGE).zip(pages).filter(|_| !self.fold.puts()) {
+            for (out, page) in chunk.chunks_mut(PAGE).zip(pages).filter(|_| !self.fold.puts()) {
                 out.fill(self.fold.identity() as f32);
                 out.iter_mut().zip(page).for_each(|(out, sum)| *out = sum as f32);
             }

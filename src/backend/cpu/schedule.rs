@@ -210,13 +210,15 @@ impl Scheduler {
         let prefers_terms =
             few_results && terms.for_rows(self.capacity) >= if open.lines.is_some() { 1 } else { 4 * CORES };
         let cuts = [prefers_terms.then_some(Cut::Terms), Some(Cut::Results)];
-        for (member, own) in cuts.into_iter().flatten().filter_map(|cut| self.member(instr, &runner, cut)) {
+        for (member, member_lines) in
+            cuts.into_iter().flatten().filter_map(|cut| self.member(instr, &runner, cut))
+        {
             let by_lines = |tensor: &TensorId| open.made.contains(tensor) || self.replaced.contains(tensor);
             let reads = instr.reads.iter().filter_map(|read| Some((read, read.tensor.filter(by_lines)?)));
             let read_lines =
                 reads.map(|(read, tensor)| instr.lines(member.cut, read, self.tensors[tensor].size));
             let Some(lines) =
-                read_lines.chain(open.lines.map(Some)).try_fold(own, |a, b| common_lines(a, b?))
+                read_lines.chain(open.lines.map(Some)).try_fold(member_lines, |a, b| common_lines(a, b?))
             else {
                 continue;
             };
@@ -258,7 +260,7 @@ impl Scheduler {
             return Some((member(runner.clone(), cycles), instr.extent(side)));
         };
         let sides = if cut == Cut::Terms { vec![&product.k] } else { vec![&product.m, &product.g] };
-        let along = sides.iter().position(|own| own.axes.first() == Some(&side.start))?;
+        let along = sides.iter().position(|candidate| candidate.axes.first() == Some(&side.start))?;
         let leading = sides[along].axes.iter().zip(side).take_while(|(axis, next)| **axis == *next);
         let lines = instr.extent(leading.map(|(_, axis)| axis));
         let len = sides[along].size.for_rows(capacity);

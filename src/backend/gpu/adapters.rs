@@ -85,7 +85,9 @@ pub(super) fn matrices(adapter: &wgpu::Adapter) -> Option<Matrices> {
     let offered = adapter.cooperative_matrix_properties();
     let is_offered = |&side: &u32| {
         let wanted = ([side; 3], Scalar::F16, Scalar::F32);
-        offered.iter().any(|own| ([own.m_size, own.n_size, own.k_size], own.ab_type, own.cr_type) == wanted)
+        offered
+            .iter()
+            .any(|offer| ([offer.m_size, offer.n_size, offer.k_size], offer.ab_type, offer.cr_type) == wanted)
     };
     // They take 25 KiB of workgroup memory, and a fold in their dispatch 4 more.
     let fits = units >= 4 && adapter.limits().max_compute_workgroup_storage_size >= 29 << 10;

@@ -180,8 +180,8 @@ impl Player {
                 let (len, whole) = frame.whole.get(slot).filter(|_| !work.each.is_empty())?;
                 Some((&self.buffers[*slot], whole, (4 * len * first) as u64, (4 * len * here) as u64))
             };
-            for (own, whole, offset, bytes) in work.given.iter().filter_map(staged) {
-                encoder.copy_buffer_to_buffer(whole, offset, own, 0, bytes);
+            for (piece_buffer, whole, offset, bytes) in work.given.iter().filter_map(staged) {
+                encoder.copy_buffer_to_buffer(whole, offset, piece_buffer, 0, bytes);
             }
             let timestamp_writes =
                 work.timestamps.and_then(|queries| queries.of_pass(number == start, is_last));
@@ -197,8 +197,8 @@ impl Player {
                 }
             }
             drop(pass);
-            for (own, whole, offset, bytes) in work.results.iter().filter_map(staged) {
-                encoder.copy_buffer_to_buffer(own, 0, whole, offset, bytes);
+            for (piece_buffer, whole, offset, bytes) in work.results.iter().filter_map(staged) {
+                encoder.copy_buffer_to_buffer(piece_buffer, 0, whole, offset, bytes);
             }
         }
     }

@@ -48,16 +48,23 @@ impl Bound {
 
     /// Whether it writes a buffer that two bindings share a part of.
     fn has_aliases(&self) -> bool {
-        let written =
-            || self.bindings.iter().map(|(own, _)| own).filter(|own| self.written.contains(&own.buffer));
-        written().enumerate().any(|(number, own)| written().take(number).any(|other| other.overlaps(own)))
+        let written = || {
+            self.bindings
+                .iter()
+                .map(|(binding, _)| binding)
+                .filter(|binding| self.written.contains(&binding.buffer))
+        };
+        written()
+            .enumerate()
+            .any(|(number, binding)| written().take(number).any(|other| other.overlaps(binding)))
     }
 
     /// One binding for scalars and vectors alike. It is of vectors, which can also be read by the element, where
     /// that helps a tensor and none is written by the element.
     fn share(&mut self, binding: Binding, storage: Storage, stored: bool) -> usize {
-        let alike =
-            |(own, known): &(Binding, Storage)| *own == binding && known.narrowed() == storage.narrowed();
+        let alike = |(known_binding, known): &(Binding, Storage)| {
+            *known_binding == binding && known.narrowed() == storage.narrowed()
+        };
         let number = self.bindings.iter().position(alike).unwrap_or_else(|| {
             self.bindings.push((binding, storage));
             self.bindings.len() - 1
@@ -133,8 +140,11 @@ impl<'a> Assembler<'a> {
     fn binding(&self, tensor: TensorId) -> Binding {
         let Location { slot, offset } = self.places[tensor];
         let len = self.plan.buffers[self.places[tensor].slot];
-        let own = offset / ALIGNMENT * ALIGNMENT..(offset + self.len(tensor)).next_multiple_of(4);
-        Binding { buffer: slot, range: if len <= self.plan.target.binding_limit { 0..len } else { own } }
+        let tensor_range = offset / ALIGNMENT * ALIGNMENT..(offset + self.len(tensor)).next_multiple_of(4);
+        Binding {
+            buffer: slot,
+            range: if len <= self.plan.target.binding_limit { 0..len } else { tensor_range },
+        }
     }
 
     /// Adds a tensor's offset, and returns the number of its binding.
@@ -182,9 +192,10 @@ impl<'a> Assembler<'a> {
         bound: Bound,
     ) -> Dispatch {
         let key = (Vec::from_iter(parts.iter().map(|(_, _, part)| part.clone())), bound.buffers());
-        let module = *self.known_modules.entry(key).or_insert_with_key(|(own, buffers)| {
-            let kernels =
-                own.iter().map(|(number, layers, bindings)| (&self.printed[*number], *layers, &bindings[..]));
+        let module = *self.known_modules.entry(key).or_insert_with_key(|(key_parts, buffers)| {
+            let kernels = key_parts
+                .iter()
+                .map(|(number, layers, bindings)| (&self.printed[*number], *layers, &bindings[..]));
             let name = if let [(step, ..)] = parts[..] { step.method.name() } else { "bundle" };
             self.plan.add_module(name, wgsl::printer::module(&Vec::from_iter(kernels), buffers), buffers)
         });

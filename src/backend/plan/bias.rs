@@ -32,7 +32,7 @@ fn summed_operand(product: &Instr, sum: &Instr) -> Option<bool> {
     let shape = product_shape(product).filter(|shape| shape.g.is_empty())?;
     let [read] = &sum.reads[..] else { return None };
     let (kept, folded): (Vec<usize>, Vec<usize>) = (0..sum.dims.len()).partition(|&axis| axis < sum.kept);
-    let same_walk = |operand: usize, own: &[usize]| {
+    let same_walk = |operand: usize, side_axes: &[usize]| {
         let theirs = &product.reads[operand];
         let alike = |(ours, theirs_axes): (&[usize], &[usize])| {
             runs(&read.at.strides, &sum.dims, ours) == runs(&theirs.at.strides, &product.dims, theirs_axes)
@@ -40,10 +40,10 @@ fn summed_operand(product: &Instr, sum: &Instr) -> Option<bool> {
         };
         (theirs.tensor, theirs.at.offset) == (read.tensor, read.at.offset)
             && theirs.guards.is_empty()
-            && [(&kept[..], own), (&folded, &shape.k)].into_iter().all(alike)
+            && [(&kept[..], side_axes), (&folded, &shape.k)].into_iter().all(alike)
     };
     let plain = sum.fold == Fold::Sum && sum.formula.steps == [Step::Operand(0)] && read.guards.is_empty();
     [(true, shape.a, &shape.m), (false, shape.b, &shape.n)]
         .into_iter()
-        .find_map(|(of_a, operand, own)| (plain && same_walk(operand, own)).then_some(of_a))
+        .find_map(|(of_a, operand, side_axes)| (plain && same_walk(operand, side_axes)).then_some(of_a))
 }

@@ -48,14 +48,14 @@ pub(super) fn bundle(works: Vec<Work>) -> Vec<Work> {
         let ready = uses.iter().filter_map(|(tensor, _)| Some(written_by.get(tensor)? + 1)).max();
         let mut within_reach = ready.unwrap_or(0).max(bundles.len().saturating_sub(REACH))..bundles.len();
         let place = within_reach.find(|&place| match (&work, &bundles[place]) {
-            (Work::Kernels(own), Work::Kernels(others)) => own[0].fits_beside(others),
+            (Work::Kernels(new_steps), Work::Kernels(others)) => new_steps[0].fits_beside(others),
             _ => false,
         });
         let writes = uses.into_iter().filter(|&(_, stored)| stored);
         written_by.extend(writes.map(|(tensor, _)| (tensor, place.unwrap_or(bundles.len()))));
         match (work, place.map(|place| &mut bundles[place])) {
-            (Work::Kernels(own), Some(Work::Kernels(others))) => {
-                for step in own {
+            (Work::Kernels(new_steps), Some(Work::Kernels(others))) => {
+                for step in new_steps {
                     match others.iter_mut().find(|other| other.is_like(&step)) {
                         Some(like) => like.instances.extend(step.instances),
                         None => others.push(step),

@@ -100,7 +100,8 @@ impl Chain {
         for (number, group) in groups.iter().rev().enumerate().take(MOST_STAGES) {
             let [draft] = &group[..] else { break };
             let head = &draft.instrs[0];
-            let Some(own) = narrow_width(head, tensors).filter(|_| draft.passes.is_empty() && !draft.puts())
+            let Some(head_width) =
+                narrow_width(head, tensors).filter(|_| draft.passes.is_empty() && !draft.puts())
             else {
                 break;
             };
@@ -122,7 +123,7 @@ impl Chain {
             }
             stored +=
                 draft.stored.iter().map(|&out| tensors[out].size.for_rows(target.capacity)).sum::<usize>();
-            width = width.max(own.next_power_of_two());
+            width = width.max(head_width.next_power_of_two());
             links.push(Link { draft: draft.clone(), carried: None, takes, gathers: false });
         }
         if links.iter().filter(|link| link.draft.instrs[0].folds()).count() < 2 {
@@ -165,7 +166,7 @@ impl Chain {
             let operands = [rows(&head.reads[0])?, rows(&head.reads[1])?];
             let taken = usize::from(maker(operands[1]) > maker(operands[0]));
             let stage = maker(operands[taken])
-                .filter(|&at| links[at].carried.is_none_or(|own| own == operands[taken]))?;
+                .filter(|&at| links[at].carried.is_none_or(|carried| carried == operands[taken]))?;
             let sums_taken = draft.side_sums.is_none_or(|sums| sums.of_a == head.reads[taken].varies_with(0));
             sums_taken.then_some((stage, taken))
         };
@@ -223,7 +224,7 @@ impl Chain {
         for Link { draft, carried, takes, gathers } in links {
             let (mut kernel, all) = draft.kernel(tensors);
             let mut bound = Vec::new();
-            let mut own = Vec::new();
+            let mut bound_tensors = Vec::new();
             let locals = Vec::from_iter(kernel.bound());
             for (&local, &tensor) in locals.iter().zip(&all) {
                 if only(&taken, tensor) {
@@ -233,11 +234,11 @@ impl Chain {
                 let is_scratch = self.workgroups.is_some() && only(&inner, tensor);
                 scratch.extend(is_scratch.then_some(tensor));
                 bound.push((local, is_scratch));
-                own.push(tensor);
+                bound_tensors.push(tensor);
             }
             let carried = all.iter().position(|&tensor| Some(tensor) == carried).map(|place| locals[place]);
             let kind = Kind { kernel, carried, gathers: takes.filter(|_| gathers), bound };
-            self.stages.push(Stage { kind, tensors: own });
+            self.stages.push(Stage { kind, tensors: bound_tensors });
         }
         for tensor in scratch {
             tensors[tensor].size =

@@ -122,7 +122,7 @@ impl Draft {
             size: tensors[tensor].size,
             stored: self.stored.contains(&tensor),
             half: tensors[tensor].half,
-            atomic: self.atomic.filter(|(own, _)| *own == tensor).map(|(_, atomic)| atomic),
+            atomic: self.atomic.filter(|(target, _)| *target == tensor).map(|(_, atomic)| atomic),
         };
         let side_sums = self.side_sums.map(|sums| SideSums { out: numbers[&sums.out], ..sums });
         let passes = self.passes.iter().map(|fold| numbers[fold]).collect();

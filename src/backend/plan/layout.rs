@@ -24,8 +24,8 @@ pub(super) fn add_copies(program: &mut Program, target: &Target) {
                 && let (Some(shape), Some([_, m, n, _])) =
                     (product_shape(&instr), product_sizes(&instr, capacity))
             {
-                for (read, own, reuse) in [(shape.a, &shape.m, n), (shape.b, &shape.n, m)] {
-                    let sides = [&shape.g[..], &shape.k, own];
+                for (read, side_axes, reuse) in [(shape.a, &shape.m, n), (shape.b, &shape.n, m)] {
+                    let sides = [&shape.g[..], &shape.k, side_axes];
                     let fits = |size: Size| size.for_rows(capacity) <= binding_limit;
                     instrs.extend(copy(&mut instr, read, sides, reuse, fits, &mut program.tensors));
                 }
@@ -40,7 +40,7 @@ pub(super) fn add_copies(program: &mut Program, target: &Target) {
 fn copy(
     instr: &mut Instr,
     number: usize,
-    [g, k, own]: [&[usize]; 3],
+    [g, k, side_axes]: [&[usize]; 3],
     reuse: usize,
     fits: impl Fn(Size) -> bool,
     tensors: &mut Vec<Tensor>,
@@ -48,13 +48,13 @@ fn copy(
     let read = &instr.reads[number];
     let source = &tensors[read.tensor?];
     let batched = source.size.batched;
-    let is_slow = [own, k].iter().all(|axes| !loads_quads(read, instr, axes));
+    let is_slow = [side_axes, k].iter().all(|axes| !loads_quads(read, instr, axes));
     if !is_slow || reuse < if batched { REUSE_OF_ROWS } else { REUSE_OF_WEIGHTS } {
         return None;
     }
     let runs_along_k = matches!(*k, [axis] if read.at.strides[axis] == 1 && instr.rows_axis != Some(axis));
-    let inner = if runs_along_k || instr.extent(own.iter().copied()).batched { k } else { own };
-    let outer = if inner == k { own } else { k };
+    let inner = if runs_along_k || instr.extent(side_axes.iter().copied()).batched { k } else { side_axes };
+    let outer = if inner == k { side_axes } else { k };
     let axes = Vec::from_iter([g, outer, inner].concat().into_iter().filter(|&axis| read.varies_with(axis)));
     let mut dims = Vec::from_iter(axes.iter().map(|&axis| instr.dims[axis]));
     let mut from = read.clone();

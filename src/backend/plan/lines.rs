@@ -72,9 +72,9 @@ fn together(known: &Draft, next: &Draft, room: Room, readers: &[usize]) -> Optio
     let instrs = [&known.instrs[..], &next.instrs].concat();
     let made = HashSet::<TensorId>::from_iter(instrs.iter().map(|instr| instr.out));
     let keeps_to_its_line = |instr: &Instr| {
-        let mut own =
+        let mut inner_reads =
             instr.reads.iter().filter_map(|read| Some((read, read.tensor.filter(|t| made.contains(t))?)));
-        own.all(|(read, tensor)| {
+        inner_reads.all(|(read, tensor)| {
             let common = instr.lines(Cut::Results, read, tensors[tensor].size);
             common
                 .is_some_and(|common| common.batched == lines.batched && common.len.is_multiple_of(lines.len))

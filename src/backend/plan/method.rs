@@ -140,14 +140,14 @@ impl fmt::Display for Method {
 /// filter's gradient that is the image's channels, though the result has the taps last.
 pub(super) fn product_shape(head: &Instr) -> Option<Contraction> {
     let mut shape = Contraction::of(head)?;
-    for (read, own) in [(&head.reads[shape.a], &mut shape.m), (&head.reads[shape.b], &mut shape.n)] {
-        let mut turned = own.clone();
+    for (read, side_axes) in [(&head.reads[shape.a], &mut shape.m), (&head.reads[shape.b], &mut shape.n)] {
+        let mut turned = side_axes.clone();
         turned.sort_by_key(|&axis| read.at.strides[axis] == 1 && head.rows_axis != Some(axis));
-        if !loads_quads(read, head, own)
+        if !loads_quads(read, head, side_axes)
             && !loads_quads(read, head, &shape.k)
             && loads_quads(read, head, &turned)
         {
-            *own = turned;
+            *side_axes = turned;
         }
     }
     Some(shape)

@@ -33,11 +33,11 @@ impl Symmetric {
         values.par_chunks_mut(2 * BLOCK * side).enumerate().with_max_len(1).for_each(|(number, band)| {
             let first = number * 2 * BLOCK;
             let rows = band.len() / side;
-            let own = MatrixStrides { offset: first as isize * strides[0], strides };
+            let band_strides = MatrixStrides { offset: first as isize * strides[0], strides };
             multiply(
                 [rows, first + rows, depth],
                 (band, MatrixStrides::dense(side)),
-                (matrix, own),
+                (matrix, band_strides),
                 (matrix, transposed),
                 false,
                 false,
@@ -133,8 +133,8 @@ impl Symmetric {
         self.rows().for_each(|(i, row)| x[i] = (x[i] - dot(&row[..i], &x[..i])) / row[i]);
         for (i, row) in self.rows().rev() {
             x[i] /= row[i];
-            let own = x[i];
-            subtract(&mut x[..i], own, row);
+            let solved = x[i];
+            subtract(&mut x[..i], solved, row);
         }
         x
     }
@@ -188,8 +188,8 @@ fn greatest(side: usize, map: impl Fn(&[f64]) -> Vec<f64>, accept: impl Fn(f64) 
 pub(crate) fn greatest_of_tridiagonal(diagonal: &[f64], beside: &[f64]) -> f64 {
     let peak = |values: &[f64]| values.iter().fold(0.0, |peak: f64, value| peak.max(value.abs()));
     let is_above = |x: f64| {
-        let next = |pivot: f64, (own, beside): (&f64, &f64)| {
-            Some(own - x - beside / pivot * beside).filter(|&pivot| pivot < 0.0)
+        let next = |pivot: f64, (on_diagonal, beside): (&f64, &f64)| {
+            Some(on_diagonal - x - beside / pivot * beside).filter(|&pivot| pivot < 0.0)
         };
         diagonal.iter().zip(beside).try_fold(1.0, next).is_some()
     };

@@ -70,8 +70,8 @@ pub(super) fn run<T: Real>(instr: &Instr, shape: &Contraction, rows: usize, sour
     }
 
     // Otherwise, as in a convolution, blocks of both operands are copied into plain matrices.
-    let panel = |read: &Read, source, own: &[usize]| {
-        CopiedOperand::new(source, read, &dims, [&shape.g, own, &shape.k])
+    let panel = |read: &Read, source, side_axes: &[usize]| {
+        CopiedOperand::new(source, read, &dims, [&shape.g, side_axes, &shape.k])
     };
     let a = panel(a, sources[shape.a], &shape.m);
     let b = panel(b, sources[shape.b], &shape.n);
@@ -116,7 +116,7 @@ struct CopiedOperand<'a, T> {
 }
 
 impl<'a, T: Real> CopiedOperand<'a, T> {
-    fn new(source: &'a [T], read: &Read, dims: &[usize], [g, own, k]: [&[usize]; 3]) -> Self {
+    fn new(source: &'a [T], read: &Read, dims: &[usize], [g, side_axes, k]: [&[usize]; 3]) -> Self {
         let run = |axes: &[usize]| {
             let joins = |pair: &[usize]| {
                 read.linears().all(|l| l.strides[pair[0]] == l.strides[pair[1]] * dims[pair[1]] as isize)
@@ -125,15 +125,21 @@ impl<'a, T: Real> CopiedOperand<'a, T> {
             let len: usize = axes.iter().rev().take(joined + 1).map(|&axis| dims[axis]).product();
             (len.min(16), axes.last().is_some_and(|&axis| read.at.strides[axis] == 1))
         };
-        let along_depth = run(k) > run(own);
-        let [major, minor] = if along_depth { [own, k] } else { [k, own] };
+        let along_depth = run(k) > run(side_axes);
+        let [major, minor] = if along_depth { [side_axes, k] } else { [k, side_axes] };
         let sides = [major, minor].map(|axes| axes.iter().map(|&axis| dims[axis]).product());
         Self { walk: PlainWalk::new(source, read, dims, &[g, major, minor].concat()), along_depth, sides }
     }
 
-    /// Copies a block into `to`, and returns its layout as an `own` × `depth` matrix.
-    fn copy(&self, stack: usize, own: &Range<usize>, depth: &Range<usize>, to: &mut Vec<T>) -> MatrixStrides {
-        let (major, minor) = if self.along_depth { (own, depth) } else { (depth, own) };
+    /// Copies a block into `to`, and returns its layout as a `side` × `depth` matrix.
+    fn copy(
+        &self,
+        stack: usize,
+        side: &Range<usize>,
+        depth: &Range<usize>,
+        to: &mut Vec<T>,
+    ) -> MatrixStrides {
+        let (major, minor) = if self.along_depth { (side, depth) } else { (depth, side) };
         to.resize(major.len() * minor.len(), T::ZERO);
         for (line, values) in major.clone().zip(to.chunks_mut(minor.len())) {
             self.walk.fetch((stack * self.sides[0] + line) * self.sides[1] + minor.start, values);

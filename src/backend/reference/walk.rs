@@ -48,8 +48,8 @@ impl<'a, T: Real> PlainWalk<'a, T> {
             let run = (indices.len() - done).min(self.dims[last] - (start + done) % self.dims[last]);
             let first = self.read.at.at(start + done, &self.dims);
             for (step, &index) in indices[done..][..run].iter().enumerate() {
-                let own = first + step as isize * self.read.at.strides[last];
-                visit(done + step, own as usize + index.into() as u32 as usize * stride);
+                let base = first + step as isize * self.read.at.strides[last];
+                visit(done + step, base as usize + index.into() as u32 as usize * stride);
             }
             done += run;
         }

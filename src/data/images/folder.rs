@@ -172,7 +172,7 @@ pub(super) fn is_hidden(name: &str) -> bool {
         "System Volume Information",
         "lost+found",
     ];
-    name.starts_with('.') || OWN.iter().any(|own| own.eq_ignore_ascii_case(name))
+    name.starts_with('.') || OWN.iter().any(|reserved| reserved.eq_ignore_ascii_case(name))
 }
 
 fn as_path(name: &str) -> PathBuf {

@@ -60,7 +60,9 @@ pub(super) fn title_rows(sample: &[TableRow]) -> usize {
             _ if !is_word(opening) => false,
             1 if width > 1 => true,
             // As wide as the table, it could be the header, with a word in the first row of data.
-            own if own == width => (next.row > record.row + 1 || opening.starts_with('#')) && names_follow(),
+            field_count if field_count == width => {
+                (next.row > record.row + 1 || opening.starts_with('#')) && names_follow()
+            }
             _ => names_follow(),
         }
     };

@@ -89,7 +89,7 @@ impl Gains<'_> {
             Op::Gather(axis) => (self.repeats(id, *axis) * self.spread(id, x, *axis)).sqrt(),
             Op::Scatter { axis, max, .. } => {
                 let [values, indices] =
-                    [x, node.operands[1]].map(|own| self.graph.nodes[own].shape[*axis] as f64);
+                    [x, node.operands[1]].map(|operand| self.graph.nodes[operand].shape[*axis] as f64);
                 let terms = if *max { 1.0 } else { self.repeats(id, *axis) };
                 (terms * indices / values * self.spread(id, x, *axis)).sqrt()
             }
@@ -160,9 +160,11 @@ impl Gains<'_> {
                 return (0..operands.len()).all(is_steady).then(|| norm(gains));
             }
             Gain::Product => {
-                let share =
-                    |own: usize| if is_fixed(own) { 0.0 } else { gains[own] * self.peaks[operands[1 - own]] };
-                let bounded = |own: usize| is_fixed(own) || self.peaks[operands[1 - own]].is_finite();
+                let share = |factor: usize| {
+                    if is_fixed(factor) { 0.0 } else { gains[factor] * self.peaks[operands[1 - factor]] }
+                };
+                let bounded =
+                    |factor: usize| is_fixed(factor) || self.peaks[operands[1 - factor]].is_finite();
                 return (bounded(0) && bounded(1)).then(|| share(0) + share(1));
             }
             Gain::Quotient => {

@@ -159,7 +159,8 @@ fn no_gradient(audit: &Audit, system: &System, fixed: &Fixed) -> Option<Finding>
 
     // The last is the nearest to the cause.
     let name = *names.last()?;
-    let owner = audit.layers.iter().rfind(|layer| layer.parameters.iter().any(|own| own.name == name));
+    let owner =
+        audit.layers.iter().rfind(|layer| layer.parameters.iter().any(|parameter| parameter.name == name));
     let message = match names.len() {
         1 => format!("The parameter \"{name}\" gets no gradient."),
         count => format!("\"{name}\" and {} get no gradient.", others(count - 1, "parameter")),

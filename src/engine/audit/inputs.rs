@@ -261,7 +261,7 @@ impl InputProbe {
         let rows = self.given.values().chunks(width).zip(integrals.chunks(width)).take(EXAMPLES);
         Ok(Attributions {
             examples: rows
-                .map(|(input, own)| Example { input: input.to_vec(), integrated: own.to_vec() })
+                .map(|(input, integrated)| Example { input: input.to_vec(), integrated: integrated.to_vec() })
                 .collect(),
             gradient_times_input: means(&products, |x| x),
             gradient_times_input_size: means(&products, f64::abs),

@@ -50,9 +50,9 @@ impl Units {
             let axis = unit_axis(graph, layer)?;
             let (usual, saturates) = activation(&graph.nodes[node].op)?;
             let x = graph.nodes[node].operands[0];
-            let own = &graph.nodes[layer].shape;
+            let layer_shape = &graph.nodes[layer].shape;
             let shape = &graph.nodes[x].shape;
-            if shape.len() != own.len() || shape[axis] != own[axis] {
+            if shape.len() != layer_shape.len() || shape[axis] != layer_shape[axis] {
                 return None;
             }
             let mut backward = Backward::new(graph, forward, Plain);

@@ -27,13 +27,13 @@ impl Run<'_> {
                 |label, answer| evaluation.comparison.confusion.get(&(label, answer)).copied().unwrap_or(0);
             let row = |label: usize| Vec::from_iter(classes.iter().map(|answer| count(label, answer.class)));
             let confusion = (classes.len() <= MOST_CLASSES)
-                .then(|| Vec::from_iter(classes.iter().map(|own| row(own.class))));
-            let named = classes.iter().map(|own| {
-                let mut entry = json!(own);
+                .then(|| Vec::from_iter(classes.iter().map(|scored| row(scored.class))));
+            let named = classes.iter().map(|scored| {
+                let mut entry = json!(scored);
                 entry["name"] = self
                     .classes()
-                    .and_then(|names| names.get(own.class).cloned())
-                    .unwrap_or(own.class.to_string())
+                    .and_then(|names| names.get(scored.class).cloned())
+                    .unwrap_or(scored.class.to_string())
                     .into();
                 entry
             });

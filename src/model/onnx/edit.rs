@@ -36,12 +36,13 @@ impl Head {
                 return Err(refuse("is neither a linear layer nor a convolution without groups"));
             }
         };
-        let own = |id| own_parameter(graph, id).ok_or_else(|| refuse("shares or computes its weights"));
-        let (weight, order) = own(weight)?;
+        let unshared_parameter =
+            |id| own_parameter(graph, id).ok_or_else(|| refuse("shares or computes its weights"));
+        let (weight, order) = unshared_parameter(weight)?;
         let axis = order.ok_or_else(|| refuse("reshapes its weight"))?[weight_axis];
         let mut parameters = vec![(weight.name.clone(), weight.shape.clone(), axis)];
         if let Some(&bias) = node.operands.get(2) {
-            let (bias, _) = own(bias)?;
+            let (bias, _) = unshared_parameter(bias)?;
             let axis = bias.shape.iter().rposition(|&len| len == weight.shape[axis]);
             let axis = axis.ok_or_else(|| refuse("has no bias for each output"))?;
             parameters.push((bias.name.clone(), bias.shape.clone(), axis));

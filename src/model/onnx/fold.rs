@@ -46,11 +46,11 @@ pub(crate) fn fold(op: &Op, operands: &[OnnxValue], limit: usize) -> Result<Fold
             let evaluate = function.evaluator(*settings);
             let views = Vec::from_iter(operands.iter().map(|x| numbers(x).broadcast(&shape)));
             let element = |index: usize| {
-                let own =
+                let arguments =
                     [0, 1, 2].map(|n| views.get(n).map_or(Element::plain(0.0), |v| known[n][at(v, index)]));
                 Element {
-                    value: evaluate(own.map(|e| e.value)),
-                    origin: origin(function.name, own.map(|e| e.origin)),
+                    value: evaluate(arguments.map(|e| e.value)),
+                    origin: origin(function.name, arguments.map(|e| e.origin)),
                 }
             };
             (0..count).map(element).collect()

@@ -60,8 +60,9 @@ impl<'a> Import<'a> {
         let mut given: HashSet<&str> = graph.initializer.iter().map(|tensor| &*tensor.name).collect();
         let signature = Signature::new(graph.input.iter().filter(|input| !given.contains(&*input.name)))?;
         let mut seen = HashSet::new();
-        let is_wanted =
-            |name: &&'a str| (kept.is_empty() || kept.iter().any(|own| own == name)) && seen.insert(*name);
+        let is_wanted = |name: &&'a str| {
+            (kept.is_empty() || kept.iter().any(|kept_name| kept_name == name)) && seen.insert(*name)
+        };
         let outputs = Vec::from_iter(graph.output.iter().map(|output| &*output.name).filter(is_wanted));
         if outputs.is_empty() {
             return Err(Error::Model("the model has no output".to_owned()));
@@ -111,8 +112,9 @@ impl<'a> Import<'a> {
         self.order.iter().try_for_each(|&number| lowering.node(Some(number), &self.nodes[number]))?;
         let (mut graph, constant_uses) = lowering.finish(&self.outputs)?;
         if !self.adapters.is_empty() {
-            let known =
-                |name: &str| Some(self.parameters.iter().find(|own| own.name == name)?.values.clone());
+            let known = |name: &str| {
+                Some(self.parameters.iter().find(|parameter| parameter.name == name)?.values.clone())
+            };
             graph = tidy(&graph.adapted(&self.adapters, known)?, &[])?;
         }
         graph.defaults.clone_from(&self.defaults);

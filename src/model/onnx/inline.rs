@@ -125,7 +125,9 @@ fn instantiate(
         function.attribute_proto.iter().chain(&call.attribute).map(|given| (&*given.name, given)).collect();
 
     let rename = |name: &mut String| {
-        *name = names.get(&**name).map_or_else(|| format!("call#{number}/{name}"), |&own| own.to_owned());
+        *name = names
+            .get(&**name)
+            .map_or_else(|| format!("call#{number}/{name}"), |&outer_name| outer_name.to_owned());
         name.len()
     };
     let mut body = function.node.clone();

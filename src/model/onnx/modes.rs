@@ -40,10 +40,10 @@ fn is_norm(node: &NodeProto) -> bool {
 pub(crate) fn statistic_names(model: &ModelProto) -> Vec<(String, String)> {
     let nodes = model.graph.iter().flat_map(|graph| &graph.node).filter(|node| is_norm(node));
     let names = |node: &NodeProto| {
-        STATISTICS.map(|(input, own)| {
+        STATISTICS.map(|(input, suffix)| {
             let name = &node.input[input];
             let layer = node.input[1].strip_suffix(".weight");
-            (name.clone(), layer.map_or(name.clone(), |layer| format!("{layer}.{own}")))
+            (name.clone(), layer.map_or(name.clone(), |layer| format!("{layer}.{suffix}")))
         })
     };
     nodes.flat_map(names).collect()
@@ -100,7 +100,7 @@ pub(crate) fn separate_statistics(model: &mut ModelProto, held: &BTreeSet<String
             continue;
         }
         let before = node.input[1..].to_vec();
-        for (input, own) in STATISTICS {
+        for (input, suffix) in STATISTICS {
             let name = node.input[input].clone();
             let tensor = stored.get(&name).ok_or_else(|| {
                 let node = node.label();
@@ -110,7 +110,7 @@ pub(crate) fn separate_statistics(model: &mut ModelProto, held: &BTreeSet<String
             })?;
             if !taken.insert(name) {
                 let mut name =
-                    format!("{}.{own}", node.input[1].strip_suffix(".weight").unwrap_or(&node.input[1]));
+                    format!("{}.{suffix}", node.input[1].strip_suffix(".weight").unwrap_or(&node.input[1]));
                 while stored.contains_key(&name) || !taken.insert(name.clone()) {
                     name.push('_');
                 }

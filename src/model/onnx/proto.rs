@@ -284,13 +284,13 @@ impl GraphProto {
         let made = self.node.iter().flat_map(|node| &node.output);
         let given =
             self.input.iter().map(|input| &input.name).chain(self.initializer.iter().map(|t| &t.name));
-        let own: HashSet<&str> = made.chain(given).map(String::as_str).collect();
+        let defined: HashSet<&str> = made.chain(given).map(String::as_str).collect();
         let results = self.output.iter().map(|output| &*output.name);
         self.node
             .iter()
             .flat_map(NodeProto::given_inputs)
             .chain(results)
-            .filter(|name| !own.contains(name))
+            .filter(|name| !defined.contains(name))
             .collect()
     }
 }

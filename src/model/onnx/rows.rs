@@ -98,11 +98,12 @@ impl Lowering {
         let leader = operands.iter().filter(|x| !x.places.is_empty()).min_by_key(|x| !self.is_batched(x));
         let Some(leader) = leader.cloned() else { return Ok(Vec::new()) };
         let mut places: Vec<Place> = shifted(&leader, rank).collect();
-        let len =
-            |x: &OnnxValue, place: &Place| (place.axis + x.rank()).checked_sub(rank).map(|own| x.shape[own]);
+        let len = |x: &OnnxValue, place: &Place| {
+            (place.axis + x.rank()).checked_sub(rank).map(|x_axis| x.shape[x_axis])
+        };
         for x in operands {
             let agrees = |x: &OnnxValue, place: &Place| {
-                shifted(x, rank).any(|own| own == *place) && len(x, place) == len(&leader, place)
+                shifted(x, rank).any(|x_place| x_place == *place) && len(x, place) == len(&leader, place)
             };
             if !x.places.is_empty() && !places.iter().any(|place| agrees(x, place)) {
                 *x = self.without_batch(x)?;
@@ -256,9 +257,12 @@ impl Lowering {
         let full = broadcast(&from, &lens)?;
         let rank = full.len();
         let factor = self.batch.factor();
-        let old_len = |axis: usize| (axis + from.len()).checked_sub(rank).map_or(1, |own| from[own]);
+        let old_len =
+            |axis: usize| (axis + from.len()).checked_sub(rank).map_or(1, |from_axis| from[from_axis]);
         let from_batch = |axis: &usize| {
-            (axis + target.len()).checked_sub(rank).is_some_and(|own| target[own].follows_batch())
+            (axis + target.len())
+                .checked_sub(rank)
+                .is_some_and(|target_axis| target[target_axis].follows_batch())
         };
 
         let mut places: Vec<Place> =

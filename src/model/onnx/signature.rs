@@ -165,8 +165,8 @@ impl Signature {
     pub fn with_rows(&self, shapes: &[Vec<usize>], strictly: bool) -> Vec<bool> {
         let has_rows = |(number, input): (usize, &DeclaredInput)| {
             let is_alike = match (input.dims.first(), self.batch()) {
-                (Some(Length::Open(own)), Length::Open(batch)) => {
-                    own == batch || !strictly && !self.symbols().any(|symbol| symbol == own)
+                (Some(Length::Open(leading)), Length::Open(batch)) => {
+                    leading == batch || !strictly && !self.symbols().any(|symbol| symbol == leading)
                 }
                 (Some(Length::Fixed(_)), Length::Fixed(_)) => !strictly || number == self.leader,
                 _ => false,

@@ -127,11 +127,11 @@ impl<'a> Body<'a> {
             let [value, index] =
                 pair.each_ref().map(|all| if wide { format!("{all}[{lane}]") } else { all.clone() });
             let step = self.step_on("i", lane, instr.extent(0..axes.len()));
-            let own =
+            let base =
                 expression(&instr.reads[2].at, &instr.dims, &[LoopCounter { axes: &axes, value: &step }]);
             let store = self.store(
                 instr.out,
-                &format!("min({own} + u32({index}) * {stride}u, {size} - 1u)"),
+                &format!("min({base} + u32({index}) * {stride}u, {size} - 1u)"),
                 false,
                 &value,
             );
@@ -298,8 +298,8 @@ impl<'a> Body<'a> {
         let tensor = table.tensor.expect("a table is a tensor");
         let size = extent(self.kernel.tensors[tensor].size);
         let element = |body: &mut Self, counters: &[LoopCounter], index: &str| {
-            let own = expression(&table.at, &instr.dims, counters);
-            let place = body.name(format!("min({own} + u32({index}) * {stride}u, {size} - 1u)"));
+            let base = expression(&table.at, &instr.dims, counters);
+            let place = body.name(format!("min({base} + u32({index}) * {stride}u, {size} - 1u)"));
             body.element(tensor, &place, false)
         };
         let Some(along) = along else { return element(self, counters, index) };

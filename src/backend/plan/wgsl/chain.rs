@@ -82,11 +82,11 @@ impl Printer<'_> {
     fn gradient_stage(&mut self, taken: usize) {
         let kernel = self.kernel;
         let head = self.head;
-        let own = usize::from(head.reads[taken].varies_with(1));
-        let (load, along_k) = self.block_load(&head.reads[1 - taken], [&[], &[1 - own], &[2]], true);
-        let [m, n] = [own, 1 - own].map(|axis| head.dims[axis]);
+        let taken_axis = usize::from(head.reads[taken].varies_with(1));
+        let (load, along_k) = self.block_load(&head.reads[1 - taken], [&[], &[1 - taken_axis], &[2]], true);
+        let [m, n] = [taken_axis, 1 - taken_axis].map(|axis| head.dims[axis]);
         let strides = head.result().at.strides;
-        let wide = own == 0 && n % 4 == 0;
+        let wide = taken_axis == 0 && n % 4 == 0;
         // A workgroup's first block of rows starts its sums.
         let mut add = |tensor: usize, len: usize, (index, value): (&str, &str), wide: bool| {
             let mut body = Body::new(kernel, self.needs);
@@ -109,7 +109,7 @@ impl Printer<'_> {
         self.values.text("FINISH", finish).text("RESULT_TYPE", type_name(wide)).text("VECTOR_STORE", wide);
         self.values.text("SIDE_SUMS", total.is_some()).text("ADD_TOTAL", total.unwrap_or_default());
         self.values
-            .count("ROW_STRIDE", strides[own] as usize)
-            .count("COLUMN_STRIDE", strides[1 - own] as usize);
+            .count("ROW_STRIDE", strides[taken_axis] as usize)
+            .count("COLUMN_STRIDE", strides[1 - taken_axis] as usize);
     }
 }

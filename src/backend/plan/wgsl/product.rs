@@ -15,12 +15,12 @@ impl Printer<'_> {
     pub(super) fn product(&mut self, method: &ProductMethod) -> &'static str {
         let head = self.head;
         let shape = product_shape(head).expect("the method was chosen for a product");
-        for (names, read, own) in
+        for (names, read, side_axes) in
             [(["LOAD_A", "A_ALONG_K"], shape.a, &shape.m), (["LOAD_B", "B_ALONG_K"], shape.b, &shape.n)]
         {
             let (load, along_k) = self.block_load(
                 &head.reads[read],
-                [&shape.g, own, &shape.k],
+                [&shape.g, side_axes, &shape.k],
                 method.sharing.stage().is_some(),
             );
             self.values.text(names[0], load).text(names[1], along_k);
@@ -111,12 +111,12 @@ impl Printer<'_> {
     pub(super) fn block_load(
         &mut self,
         read: &Read,
-        [g, own, k]: [&[usize]; 3],
+        [g, side_axes, k]: [&[usize]; 3],
         staged: bool,
     ) -> (String, bool) {
         let head = self.head;
-        let along_k = !loads_quads(read, head, own) && loads_quads(read, head, k);
-        let sizes = [own, k].map(|axes| head.extent(axes.iter().copied()));
+        let along_k = !loads_quads(read, head, side_axes) && loads_quads(read, head, k);
+        let sizes = [side_axes, k].map(|axes| head.extent(axes.iter().copied()));
         let mut body = Body::new(self.kernel, self.needs);
         let mut first = [("own", sizes[0]), ("k", sizes[1])]
             .map(|(name, size)| body.name(format!("min({name}, ({} - 1u) & ~3u)", extent(size))));
@@ -124,9 +124,9 @@ impl Printer<'_> {
         let start = first[across].clone();
         let lines = [0, 1, 2, 3].map(|lane| {
             first[across] = body.step_on(&start, lane, sizes[across]);
-            let counters =
-                [(g, "g"), (own, &first[0]), (k, &first[1])].map(|(axes, value)| LoopCounter { axes, value });
-            match along_k || loads_quads(read, head, own) {
+            let counters = [(g, "g"), (side_axes, &first[0]), (k, &first[1])]
+                .map(|(axes, value)| LoopCounter { axes, value });
+            match along_k || loads_quads(read, head, side_axes) {
                 true => body.fetch(head, read, &counters, true),
                 false => body.read(head, read, &counters, Some(1)),
             }

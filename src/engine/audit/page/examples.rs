@@ -16,7 +16,7 @@ impl AuditPage<'_> {
         let has_tokens = summary
             .inputs
             .iter()
-            .any(|own| own.name == self.model.input_name() && own.element_type != "float");
+            .any(|input| input.name == self.model.input_name() && input.element_type != "float");
         let is_sequence = OF_SEQUENCES.iter().any(|name| summary.operations.contains_key(*name));
         let show = |example: &Example| match *shape {
             _ if has_tokens => {

@@ -151,8 +151,8 @@ pub(super) fn rotary(lowering: &mut Lowering, call: &Call) -> Lowered {
     let (step, second) = if interleaved { (2, 1) } else { (1, half) };
     let a = lowering.take(&x, 3, Range { start: 0, step, len: half })?;
     let b = lowering.take(&x, 3, Range { start: second, step, len: half })?;
-    let mut turn = |join: &str, own: &OnnxValue, other: &OnnxValue| {
-        let along = lowering.map("Mul", [own, &cos])?;
+    let mut turn = |join: &str, component: &OnnxValue, other: &OnnxValue| {
+        let along = lowering.map("Mul", [component, &cos])?;
         let across = lowering.map("Mul", [other, &sin])?;
         lowering.map(join, [&along, &across])
     };

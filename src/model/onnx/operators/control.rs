@@ -74,8 +74,9 @@ pub(super) fn repeat(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxVa
         if call.optional(1).is_some() && !holds(&condition)? {
             break;
         }
-        let own = [OnnxValue::scalar(Type::I64, round as f64), condition];
-        let mut results = lowering.subgraph(call.graph("body")?, [&own[..], &rounds.carried].concat())?;
+        let round_and_condition = [OnnxValue::scalar(Type::I64, round as f64), condition];
+        let mut results =
+            lowering.subgraph(call.graph("body")?, [&round_and_condition[..], &rounds.carried].concat())?;
         require(!results.is_empty(), || "its body gives no condition".to_owned())?;
         condition = results.remove(0);
         rounds.add(results)?;

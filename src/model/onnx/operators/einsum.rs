@@ -61,7 +61,7 @@ pub(super) fn einsum(lowering: &mut Lowering, call: &Call) -> Lowered {
 
 impl Factor {
     fn axis(&self, label: Label) -> Option<usize> {
-        self.labels.iter().position(|&own| own == label)
+        self.labels.iter().position(|&known| known == label)
     }
 
     fn len(&self, lowering: &Lowering, label: Label) -> Option<usize> {
@@ -119,7 +119,7 @@ impl Factor {
         let lens = |term: &Self, labels: &[Label]| {
             Vec::from_iter(labels.iter().filter_map(|&l| term.len(lowering, l)))
         };
-        let own = [lens(&a, &rows), lens(&b, &columns)].concat();
+        let outer_lens = [lens(&a, &rows), lens(&b, &columns)].concat();
         require(lens(&a, &inner) == lens(&b, &inner), || {
             "its inputs differ on an axis that it sums".to_owned()
         })?;
@@ -137,7 +137,7 @@ impl Factor {
             lowering.matmul(&left, &right)?
         };
         Ok(Self {
-            value: lowering.regroup(&product, at..at + 2, &own)?,
+            value: lowering.regroup(&product, at..at + 2, &outer_lens)?,
             labels: [stacks, rows, columns].concat(),
         })
     }

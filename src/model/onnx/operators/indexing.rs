@@ -52,8 +52,11 @@ impl Lowering {
         let widened = |lowering: &mut Self, part: OnnxValue, number: f64| {
             let have = lowering.full_shape(updates);
             let need = lowering.full_shape(&x);
-            let mut short = (0..x.rank()).filter(|&own| own != axis && have[own] < need[own]);
-            short.try_fold(part, |part, own| lowering.padded(&part, own, [0, need[own] - have[own]], number))
+            let mut short =
+                (0..x.rank()).filter(|&other_axis| other_axis != axis && have[other_axis] < need[other_axis]);
+            short.try_fold(part, |part, other_axis| {
+                lowering.padded(&part, other_axis, [0, need[other_axis] - have[other_axis]], number)
+            })
         };
         match call.choice("reduction", &["none", "add", "max", "min"])? {
             "add" => {
@@ -106,19 +109,20 @@ impl Tuples {
     ) -> Lowered<Self> {
         let like = &components[0].0;
         let end = first + components.len();
-        let own = if matched { first } else { 0 };
-        let shape = [&x.shape[..first], &like.shape[own..], &x.shape[end..]].concat();
+        let matched_axes = if matched { first } else { 0 };
+        let shape = [&x.shape[..first], &like.shape[matched_axes..], &x.shape[end..]].concat();
         // Whether each row's indices lead into that row, which begins `inner` further along `axis` than the last.
         let steps_by = |axis: Option<usize>, inner: usize| {
-            components.iter().zip(first..).all(|((_, step), own)| {
-                let wanted = Element::plain(if Some(own) == axis { inner as f64 } else { 0.0 });
+            components.iter().zip(first..).all(|((_, step), indexed_axis)| {
+                let wanted = Element::plain(if Some(indexed_axis) == axis { inner as f64 } else { 0.0 });
                 step.as_ref()
                     .and_then(OnnxValue::known)
                     .is_some_and(|all| all.iter().all(|&step| step == wanted))
             })
         };
-        let moved = |place: &Place| Place { axis: place.axis + first - own, ..*place };
-        let of_indices = Vec::from_iter(like.places.iter().filter(|place| place.axis >= own).map(moved));
+        let moved = |place: &Place| Place { axis: place.axis + first - matched_axes, ..*place };
+        let of_indices =
+            Vec::from_iter(like.places.iter().filter(|place| place.axis >= matched_axes).map(moved));
         let is_plain = steps_by(None, 0);
         let mut places = Vec::new();
         let mut counted = None;
@@ -131,7 +135,7 @@ impl Tuples {
                     places.extend(&of_indices);
                     counted = Some(place.axis);
                 }
-            } else if is_plain && place.axis < own {
+            } else if is_plain && place.axis < matched_axes {
                 places.extend(like.places.contains(&place).then_some(place));
             } else if is_plain && like.places.is_empty() {
                 let axis = if place.axis < first { place.axis } else { place.axis + shape.len() - x.rank() };
@@ -141,7 +145,7 @@ impl Tuples {
         if places.is_empty() && !(x.places.is_empty() && like.places.is_empty()) {
             return Err(if like.places.is_empty() { ALONG_BATCH } else { PAIRS_ROWS });
         }
-        require(like.shape[..own] == x.shape[..own], || {
+        require(like.shape[..matched_axes] == x.shape[..matched_axes], || {
             format!("its indices do not fit shape {:?}", x.shape)
         })?;
 
@@ -163,7 +167,7 @@ impl Tuples {
         let count = |lens: &[usize]| lens.iter().product::<usize>();
         let linear = linear.ok_or_else(|| "its tuples of indices are empty".to_owned())?;
         let table = vec![count(&x.shape[..first]), count(&x.shape[first..end]), count(&x.shape[end..])];
-        let indices = vec![count(&like.shape[..own]), count(&like.shape[own..]), 1];
+        let indices = vec![count(&like.shape[..matched_axes]), count(&like.shape[matched_axes..]), 1];
         let table = lowering.reshape_row(x, table, Vec::new())?;
         Ok(Self { table, indices: lowering.reshape_row(&linear, indices, Vec::new())?, shape, places })
     }
@@ -244,7 +248,7 @@ pub(super) fn scatter_nd(lowering: &mut Lowering, call: &Call) -> Lowered {
     let updates = call.input(2)?;
     let Tuples { table, indices, shape, places } = Tuples::along_last(lowering, x, call.input(1)?, 0)?;
     if x.places.is_empty() != places.is_empty()
-        || !updates.places.is_empty() && !updates.places.iter().any(|own| places.contains(own))
+        || !updates.places.is_empty() && !updates.places.iter().any(|place| places.contains(place))
     {
         return Err(PAIRS_ROWS);
     }
@@ -261,7 +265,8 @@ fn element_indices(lowering: &mut Lowering, call: &Call) -> Lowered<(usize, Onnx
     let axis = call.axis(0)?;
     let have = lowering.full_shape(x);
     let need = lowering.full_shape(indices);
-    let fits = have.len() == need.len() && (0..have.len()).all(|own| own == axis || need[own] <= have[own]);
+    let fits = have.len() == need.len()
+        && (0..have.len()).all(|other_axis| other_axis == axis || need[other_axis] <= have[other_axis]);
     require(fits, || format!("indices of shape {need:?} do not fit shape {have:?}"))?;
     across(x, &[axis])?;
     Ok((axis, lowering.checked(indices, Bounds::of_axis(have[axis]))?))
@@ -270,7 +275,9 @@ fn element_indices(lowering: &mut Lowering, call: &Call) -> Lowered<(usize, Onnx
 pub(super) fn gather_elements(lowering: &mut Lowering, call: &Call) -> Lowered {
     let (axis, indices) = element_indices(lowering, call)?;
     let lens = lowering.full_shape(&indices).into_iter().enumerate();
-    let cut = |x: OnnxValue, (own, len)| if own == axis { Ok(x) } else { lowering.part(&x, own, 0, len) };
+    let cut = |x: OnnxValue, (other_axis, len)| {
+        if other_axis == axis { Ok(x) } else { lowering.part(&x, other_axis, 0, len) }
+    };
     let x = { lens }.try_fold(call.input(0)?.clone(), cut)?;
     lowering.look_up(&x, axis, &indices)
 }

@@ -31,10 +31,10 @@ const DROPPED: &[(&[&str], &str, i64, Option<usize>)] = &[
 ];
 
 fn dropped<'a>(call: &'a Call) -> impl Iterator<Item = (&'static str, Option<usize>)> + 'a {
-    let own = DROPPED
+    let applicable = DROPPED
         .iter()
         .filter(|(operators, _, end, _)| call.opset < *end && operators.iter().any(|op| call.node.is(op)));
-    own.map(|&(_, attribute, _, input)| (attribute, input))
+    applicable.map(|&(_, attribute, _, input)| (attribute, input))
 }
 
 /// Whether the node's operator had this attribute in the file's opset.

@@ -31,8 +31,8 @@ pub(super) fn loss(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<OnnxValu
         }
         None => OnnxValue::scalar(x.element_type, 1.0),
     };
-    let own = lowering.look_up(&x, 1, &labels)?;
-    let negated = lowering.map("Neg", [&own])?;
+    let at_label = lowering.look_up(&x, 1, &labels)?;
+    let negated = lowering.map("Neg", [&at_label])?;
     let weighted = lowering.map("Mul", [&negated, &weights])?;
     let losses = lowering.filled(&ignored, 0.0, &weighted)?;
     let all = Vec::from_iter(0..x.rank());

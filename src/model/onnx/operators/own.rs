@@ -40,7 +40,7 @@ pub(super) fn hash_grid(lowering: &mut Lowering, call: &Call) -> Lowered {
     let tile = Some(count(call.int("tile")?.unwrap_or(0))?).filter(|&side| side > 0);
     let number = call.int("interpolation")?.unwrap_or(0);
     let known = [Interpolation::Linear, Interpolation::Smoothstep, Interpolation::Nearest];
-    let interpolation = known.into_iter().find(|&own| own as i64 == number);
+    let interpolation = known.into_iter().find(|&kind| kind as i64 == number);
     let interpolation =
         interpolation.ok_or(format!("its interpolation is {number}, but must be 0, 1 or 2"))?;
     let lattice = Lattice { table_size, tile, interpolation };
@@ -69,10 +69,10 @@ pub(crate) fn complete(operator: &str, attributes: &mut Vec<AttributeProto>) {
 /// which other runtimes can run those nodes.
 pub(crate) fn declare(nodes: &[NodeProto], opsets: &mut Vec<OperatorSetId>) -> Vec<FunctionProto> {
     let standard = opsets.clone();
-    let own = || nodes.iter().filter(|node| node.domain == DOMAIN);
-    if own().next().is_some() {
+    let nilgrad_nodes = || nodes.iter().filter(|node| node.domain == DOMAIN);
+    if nilgrad_nodes().next().is_some() {
         opsets.push(OperatorSetId { domain: DOMAIN.to_owned(), version: VERSION });
     }
     let used = definitions::all(&standard).into_iter();
-    used.filter(|function| own().any(|node| node.op_type == function.name)).collect()
+    used.filter(|function| nilgrad_nodes().any(|node| node.op_type == function.name)).collect()
 }

@@ -71,17 +71,17 @@ pub(super) fn recurrent(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Onn
     let mut outputs = Vec::new();
     let mut last = [Vec::new(), Vec::new()];
     for (number, activations) in activations.chunks(usual.len()).enumerate() {
-        let mut own = |input: usize, axis: usize| {
+        let mut of_direction = |input: usize, axis: usize| {
             let part = |all: &OnnxValue| {
                 let one = lowering.part(all, all.axis(axis as i64)?, number, 1)?;
                 lowering.without_axes(&one, &[axis])
             };
             call.optional(input).map(part).transpose()
         };
-        let matrices = [own(1, 0)?, own(2, 0)?];
-        let biases = own(3, 0)?;
-        let peepholes = own(7, 0)?;
-        let mut state = [own(5, batch_first)?, own(6, batch_first)?];
+        let matrices = [of_direction(1, 0)?, of_direction(2, 0)?];
+        let biases = of_direction(3, 0)?;
+        let peepholes = of_direction(7, 0)?;
+        let mut state = [of_direction(5, batch_first)?, of_direction(6, batch_first)?];
         let mut layer = |side: usize| -> Lowered<_> {
             let matrix = matrices[side].as_ref().ok_or_else(|| "its weights are missing".to_owned())?;
             let bias = biases.as_ref().map(|both| lowering.part(both, 0, side * all, all)).transpose()?;
@@ -117,7 +117,7 @@ pub(super) fn recurrent(lowering: &mut Lowering, call: &Call) -> Lowered<Vec<Onn
         }
         call.node.label().clone_into(&mut lowering.label);
         outputs.push(lowering.stack(&results, batch_first)?);
-        last.iter_mut().zip(state).for_each(|(all, own)| all.push(own));
+        last.iter_mut().zip(state).for_each(|(all, final_state)| all.push(final_state));
     }
     let mut results = vec![lowering.stack(&outputs, 1 + batch_first)?];
     for part in &last[..if kind == CellKind::Lstm { 2 } else { 1 }] {

@@ -26,6 +26,8 @@ struct Holdings {
     /// The present values, by the weights' names.
     values: HashMap<String, Array>,
     changes: u64,
+    /// Whether an app has had a recorder, through which it can write weights that the host has not seen.
+    is_lent: bool,
 }
 
 enum Bank {
@@ -106,6 +108,14 @@ impl HeldWeights {
             Some((location, holdings.values[name].clone()))
         };
         holdings.places.iter().filter_map(locate).collect()
+    }
+
+    pub fn lend_to_app(&self) {
+        self.holdings().is_lent = true;
+    }
+
+    pub fn is_lent(&self) -> bool {
+        self.holdings().is_lent
     }
 
     /// Rises whenever a weight or a bank is replaced.

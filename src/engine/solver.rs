@@ -33,8 +33,6 @@ pub struct Solver {
     pub(crate) halvings: f32,
     /// The forward pass that has just run alone, so that its activations are on the device.
     pub(super) live: Option<LivePass>,
-    /// Whether an app has had a recorder, through which it can write weights that the host has not seen.
-    pub(super) has_recorded: bool,
 }
 
 /// Tells a forward pass from all others.
@@ -141,7 +139,7 @@ impl Solver {
         key.hold(&store, |number| wanted.binary_search(&number).is_ok());
         key.hold(&store, |_| true);
         let variants = Variants::new(model, store, options, (), key)?;
-        Ok(Self { variants, last: None, batches: 0, halvings: 0.0, live: None, has_recorded: false })
+        Ok(Self { variants, last: None, batches: 0, halvings: 0.0, live: None })
     }
 
     /// The loss and the gradients for a batch. With [`Loss::OutputGradient`](crate::Loss), `target`
@@ -189,9 +187,8 @@ impl Solver {
 
     /// Gives a parameter new values, with no new compilation. The model and its other users keep the old ones.
     pub fn set_parameter(&mut self, name: &str, values: Array) -> Result<()> {
-        let is_held =
-            !self.has_recorded && self.variants.store.weights.get(name).is_some_and(|held| held.is(&values));
-        if is_held {
+        let held = &self.variants.store.weights;
+        if !held.is_lent() && held.get(name).is_some_and(|held| held.is(&values)) {
             return Ok(());
         }
         let Variant { code, executable, .. } = self.variants.current_mut();

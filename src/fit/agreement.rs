@@ -5,17 +5,20 @@ use anyhow::{Result, bail};
 use super::record::{Fingerprint, Settings, differences};
 use crate::engine::options::Options;
 use crate::engine::team::{Team, gather_json};
+use crate::optimizer::settings::Training;
 
 /// Fails in every process, unless all have the same settings, and the same checkpoint's notes if they resume.
 pub(super) fn require(
     team: &dyn Team,
     mut settings: Settings,
     options: &Options,
+    training: &Training,
     notes: Option<&str>,
 ) -> Result<()> {
     let print = Fingerprint::default().bytes(notes.unwrap_or_default().as_bytes()).finish();
     let more = [
         ("the checkpoint", print),
+        ("--optimizer", format!("{:?}", training.optimizer).to_lowercase()),
         ("--precision", options.precision.to_string()),
         ("nilgrad's version", env!("CARGO_PKG_VERSION").to_owned()),
     ];

@@ -97,7 +97,7 @@ impl<'a> Run<'a> {
             earlier::respell(&mut settings, &options, &training);
         }
         if let Some(team) = team.as_deref() {
-            agreement::require(team, settings.clone(), &options, notes.as_deref())?;
+            agreement::require(team, settings.clone(), &options, &training, notes.as_deref())?;
             if model.graph(options.batch)?.thinnest_norm().is_some() {
                 notices.tell("batch norm uses the statistics of each process's own rows, so the result depends on their number");
             }

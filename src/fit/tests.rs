@@ -215,5 +215,5 @@ fn a_checkpoint_is_refused_if_a_setting_without_a_flag_has_changed() {
     let adam = Training::new(Optimizer::Adam, 0.05);
     finished(run(&task, &adam, &options).unwrap());
     let error = run(&task, &Training { betas: [0.5, 0.9], ..adam }, &options).unwrap_err();
-    assert!(error.to_string().contains("betas was not given, and is now [0.5, 0.9]"), "{error}");
+    assert!(error.to_string().contains("betas was not given, and is now 0.5 0.9"), "{error}");
 }

@@ -10,6 +10,7 @@ use crate::system::norms::Sample;
 use crate::system::weights::runs;
 
 /// What a batch has shown of the statistics: each one's node and momentum, and its value for that batch.
+#[derive(Default)]
 pub(crate) struct Observed(Vec<(NodeId, f64, View)>);
 
 impl Observed {

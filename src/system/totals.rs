@@ -2,7 +2,6 @@
 
 use super::System;
 use super::loss::Loss;
-use super::ports::Ports;
 use crate::program::{Location, Size, SlotId, Stage, View, Writer};
 
 pub(crate) struct Totals {
@@ -24,7 +23,7 @@ impl Totals {
         let rows = lasting.then(|| w.program.add_shared_slot("summed rows".to_owned(), 1));
         let is_later = w.load(first_row, &[]);
         let [kept, share] = match rows {
-            Some(rows) => weigh(w, &system.ports, rows, &is_later),
+            Some(rows) => weigh(w, system, rows, &is_later),
             None => [w.map(&[&is_later], |v| v[0].above(0.0)), View::counting(&[], 1, 0)],
         };
         let shared_inputs = system.input_gradients.iter().filter(|(_, port)| !port.batched);
@@ -56,18 +55,26 @@ impl Totals {
 }
 
 /// Counts a batch's rows at its first piece, and starts a phase. Returns the factors of the sums and of the piece.
-fn weigh(w: &mut Writer, ports: &Ports, rows: SlotId, is_later: &View) -> [View; 2] {
+fn weigh(w: &mut Writer, system: &System, rows: SlotId, is_later: &View) -> [View; 2] {
+    let ports = &system.ports;
     let is_mean = ports.criterion.loss != Loss::OutputGradient;
-    let before = w.load(Location::start(rows), &[]);
-    // Where labels are ignored, a batch counts for as many rows as the others would fill.
+    let rows = Location::start(rows);
+    let rows_before = w.load(rows, &[]);
+    let all_rows = w.map(&[&rows_before, is_later], |v| v[1].select(v[0], v[0] + v[0].batch_rows()));
+
+    // A batch's mass is what its mean has divided by. Several means have only the rows in common.
+    let mass = Location::start(w.program.add_shared_slot("summed mass".to_owned(), 1));
+    let per_row = if system.has_several_means() { 1 } else { ports.forms[0].terms(&ports.targets[0].dims) };
     let scale = match ports.scales {
         Some(slot) => w.load(Location::start(slot), &[]),
         None => View::counting(&[], 1, 0),
     };
     let here = w.map(&[&scale], |v| {
-        let rows = v[0].batch_rows();
-        v[0].finite().select(v[0].select(rows / v[0], 0.0), rows)
+        let terms = v[0].batch_rows() * per_row as f64;
+        v[0].finite().select(v[0].select(terms / v[0], 0.0), terms)
     });
+    let stored = w.load(mass, &[]);
+    let before = w.map(&[&rows_before, &stored], |v| v[0].select(v[1], 0.0));
     let all = w.map(&[&before, is_later, &here], |v| v[1].select(v[0], v[0] + v[2]));
     let mut factor = |part: &View| {
         w.map(&[part, &all], |v| if is_mean { v[0].select(v[0] / v[1], 0.0) } else { v[0].above(0.0) })
@@ -75,6 +82,15 @@ fn weigh(w: &mut Writer, ports: &Ports, rows: SlotId, is_later: &View) -> [View;
     let kept = factor(&before);
     let share = factor(&here);
     w.next_phase();
-    w.store(&all, Location::start(rows));
+    w.store(&all, mass);
+    w.store(&all_rows, rows);
     [kept, share]
+}
+
+impl System {
+    /// Whether the loss adds up means that each have a divisor of their own.
+    pub fn has_several_means(&self) -> bool {
+        self.ports.criterion.loss != Loss::OutputGradient
+            && (self.ports.forms.len() > 1 || self.normals.is_some())
+    }
 }

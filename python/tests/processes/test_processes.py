@@ -75,6 +75,7 @@ def test_three_processes_train_as_one(command, words):
     ("usual", "other", "cause"),
     [
         ("--lr 0.001", "--lr 0.5", "--lr (0.001 against 0.5)"),
+        ("--lr", "--optimizer adamw --lr", "--optimizer (adam against adamw)"),
         ("x.npy", "other.npy", "the training data"),
         ("mlp:16", "mlp:17", "the model"),
         ("x.npy", "missing.npy", "process 2: "),

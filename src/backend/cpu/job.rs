@@ -12,7 +12,7 @@ use super::product::{Portion, Product, ROWS, pieces};
 use super::scatter::Scatter;
 use crate::program::{Fold, Instr, Rows, TensorId};
 
-pub(super) struct Job {
+pub(super) struct CpuJob {
     pub work: JobKind,
     /// The tensors in memory that it reads, and those that it writes.
     pub reads: Vec<TensorId>,
@@ -28,7 +28,7 @@ pub(super) enum JobKind {
     Scatter(Instr, Scatter),
 }
 
-impl Job {
+impl CpuJob {
     /// # Safety
     ///
     /// Nothing else may write the tensors that it reads, or touch its workspace and the tensors that it writes.

@@ -97,7 +97,7 @@ impl Cpu {
             for wave in self.cycle.order(phases).flat_map(|phase| &schedule.phases[phase]) {
                 // SAFETY: the schedule puts jobs in one wave only if none reads what another writes, and
                 // gives all that a wave touches places of their own. No other wave is running.
-                let run = |job: &job::Job| unsafe { job.run(&memory, &schedule.places, rows) };
+                let run = |job: &job::CpuJob| unsafe { job.run(&memory, &schedule.places, rows) };
                 match wave.cycles < 2 * TASK {
                     true => wave.jobs.iter().for_each(run),
                     false => wave.jobs.par_iter().with_max_len(wave.jobs.len().div_ceil(64)).for_each(run),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::TASK;
 use super::group::{CACHED, CORES, Group, Member, Runner};
-use super::job::{Job, JobKind};
+use super::job::{CpuJob, JobKind};
 use super::loops::Loop;
 use super::places::Home;
 use super::prepare::{overlap, prepare};
@@ -33,7 +33,7 @@ pub(crate) struct Agenda {
 /// Jobs that run side by side.
 #[derive(Default)]
 pub(super) struct Wave {
-    pub jobs: Vec<Job>,
+    pub jobs: Vec<CpuJob>,
     pub cycles: usize,
 }
 
@@ -89,7 +89,7 @@ struct Scheduler {
     replaced: HashSet<TensorId>,
     /// Equal layers share these, which keeps a deep network's instructions in the cache.
     runners: HashMap<Instr, Runner>,
-    jobs: Vec<Job>,
+    jobs: Vec<CpuJob>,
 }
 
 /// A group while it grows.
@@ -329,6 +329,6 @@ impl Scheduler {
             label: "".into(),
             half: false,
         });
-        self.jobs.push(Job { work, reads, writes, workspace: self.tensors.len() - 1, cycles });
+        self.jobs.push(CpuJob { work, reads, writes, workspace: self.tensors.len() - 1, cycles });
     }
 }

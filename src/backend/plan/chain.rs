@@ -41,14 +41,14 @@ pub(super) struct Kind {
     pub bound: Vec<(TensorId, bool)>,
 }
 
-pub(super) struct Stage {
+pub(super) struct ChainStage {
     pub kind: Kind,
     /// The program's tensor for each of [`Kind::bound`].
     pub tensors: Vec<TensorId>,
 }
 
 pub(super) struct Chain {
-    pub stages: Vec<Stage>,
+    pub stages: Vec<ChainStage>,
     /// The most values of a row, and so the rows, that a workgroup holds.
     pub width: usize,
     pub rows: usize,
@@ -238,7 +238,7 @@ impl Chain {
             }
             let carried = all.iter().position(|&tensor| Some(tensor) == carried).map(|place| locals[place]);
             let kind = Kind { kernel, carried, gathers: takes.filter(|_| gathers), bound };
-            self.stages.push(Stage { kind, tensors: bound_tensors });
+            self.stages.push(ChainStage { kind, tensors: bound_tensors });
         }
         for tensor in scratch {
             tensors[tensor].size =

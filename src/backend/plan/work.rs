@@ -35,7 +35,7 @@ impl Work {
                 }
             }
             Self::Chain(chain) => {
-                for chain::Stage { kind, tensors } in &chain.stages {
+                for chain::ChainStage { kind, tensors } in &chain.stages {
                     let stored = kind.bound.iter().map(|&(local, _)| kind.kernel.tensors[local].stored);
                     uses.extend(tensors.iter().copied().zip(stored));
                 }

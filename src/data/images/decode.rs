@@ -66,8 +66,12 @@ fn damaged(error: image::ImageError) -> anyhow::Error {
 fn jpeg_pixels(bytes: &[u8], width: u32, height: u32, has_colour: bool) -> Result<DynamicImage> {
     let colours = if has_colour { ColorSpace::RGB } else { ColorSpace::Luma };
     let options = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
-    let options = options.set_strict_mode(true).jpeg_set_out_colorspace(colours);
-    let pixels = match JpegDecoder::new_with_options(Cursor::new(bytes), options).decode() {
+    let options = options.set_strict_mode(false).jpeg_set_out_colorspace(colours);
+    let mut decoder = JpegDecoder::new_with_options(Cursor::new(bytes), options);
+    // Cameras leave stray bytes between the headers, so only the pixels are read strictly.
+    let headers = decoder.decode_headers();
+    decoder.set_options(options.set_strict_mode(true));
+    let pixels = match headers.and_then(|()| decoder.decode()) {
         Err(DecodeErrors::ExhaustedData) => bail!("the image is cut off"),
         Err(cause) => bail!("the image is damaged: {}", cause.to_string().trim_end()),
         Ok(pixels) => pixels,

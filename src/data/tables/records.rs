@@ -79,7 +79,8 @@ pub(crate) fn detector(bytes: &[u8]) -> EncodingDetector {
 }
 
 fn detect(bytes: &[u8]) -> &'static Encoding {
-    detector(bytes).guess(None, Utf8Detection::Allow)
+    // A table has few words to go by. The western region keeps "£" and "µg/m³" from reading as Polish.
+    detector(bytes).guess(Some(b"fr"), Utf8Detection::Allow)
 }
 
 /// One row of a table.

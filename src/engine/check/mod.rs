@@ -135,7 +135,7 @@ impl Solver {
 
     /// Reads the weights back, if an app may have written some from its own buffers.
     async fn fetch_written_weights(&mut self) -> Result<()> {
-        if !self.has_recorded {
+        if !self.variants.store.weights.is_lent() {
             return Ok(());
         }
         let weights = self.variants.store.weights.clone();

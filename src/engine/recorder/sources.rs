@@ -28,7 +28,7 @@ impl Solver {
     pub fn record<'a>(&'a mut self, encoder: &'a mut CommandEncoder) -> Result<Recorder<'a>> {
         // The app's input replaces the one that `repeat` would find on the device.
         self.forget_batch();
-        self.has_recorded = true;
+        self.variants.store.weights.lend_to_app();
         let batch = self.variants.options.batch;
         let Variant { key, code, executable, .. } = self.variants.switch_to_first()?;
         if code.system.graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. })) {
@@ -47,6 +47,8 @@ impl Trainer {
         if self.membership.is_some() {
             return Err(refusal("a team sums its gradients on the host, so its steps cannot be recorded"));
         }
+        // The host cannot know whether the app will submit a step.
+        self.waiting = None;
         let batch = self.variants.options.batch;
         let Variant { key, code, executable, .. } = self.variants.switch_to_first()?;
         let script = Script {

@@ -41,6 +41,9 @@ struct Header {
     /// The halvings of the loss scale in mixed precision, in 1,024ths.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     halvings: Option<u32>,
+    /// Dropout's count of masks, where several batches make a step. Since version 3.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    masks: Option<u32>,
     /// Since version 3.
     #[serde(default)]
     rules: Option<RunRules>,
@@ -61,7 +64,7 @@ impl Header {
     fn checksum_with<'a>(&self, tensors: impl Iterator<Item = (&'a str, &'a [u8])>) -> String {
         let mut hasher = fnv::FnvHasher::default();
         hasher.write([self.steps, self.updates, self.skipped].map(u32::to_le_bytes).as_flattened());
-        self.halvings.iter().for_each(|halvings| hasher.write(&halvings.to_le_bytes()));
+        self.halvings.iter().chain(&self.masks).for_each(|count| hasher.write(&count.to_le_bytes()));
         self.rules.iter().for_each(|rules| hasher.write(serde_json::json!(rules).to_string().as_bytes()));
         hasher.write(self.notes.as_bytes());
         for (name, bytes) in tensors.collect::<BTreeMap<_, _>>() {
@@ -84,6 +87,11 @@ impl Trainer {
     /// Saves the trained weights, the optimizer's state and the step count, with `notes` of the
     /// caller's own, such as its place in the data. A failure leaves an existing file as it was.
     pub fn save_checkpoint(&mut self, path: impl AsRef<Path>, notes: &str) -> Result<()> {
+        if self.waiting.is_some() {
+            return Err(Error::Options(
+                "a checkpoint holds no accumulated gradients; take their step first".to_owned(),
+            ));
+        }
         let mut tensors: Vec<(String, Vec<usize>, Vec<u8>)> = Vec::new();
         for (kind, state) in self
             .stored_kinds()
@@ -100,12 +108,15 @@ impl Trainer {
             }
         }
         let rules = RunRules { mode: self.model.mode(), logits: self.variants.options.reading };
+        let accumulates = self.training().accumulate;
         let Variant { code, executable, .. } = self.variants.current_mut();
         let counters = blocking(executable.read(Location::start(code.update.counters), COUNTERS))?;
         let [steps, updates, skipped] =
             [Counter::Steps, Counter::Updates, Counter::Skipped].map(|which| counters[which as usize] as u32);
         let halvings =
             code.system.scale.map(|scale| blocking(executable.read(scale.halvings, 1))).transpose()?;
+        let noise = code.system.ports.noise.filter(|_| accumulates);
+        let masks = noise.map(|noise| blocking(executable.read(noise.step, 1))).transpose()?;
         let mut header = Header {
             version: VERSION,
             optimizer: self.training().optimizer,
@@ -113,6 +124,7 @@ impl Trainer {
             updates,
             skipped,
             halvings: halvings.map(|value| (value[0] * 1024.0) as u32),
+            masks: masks.map(|value| value[0] as u32),
             rules: Some(rules),
             notes: notes.to_owned(),
             checksum: String::new(),
@@ -181,7 +193,10 @@ impl Trainer {
         writes.push((code.counter(Counter::Steps), counters.to_vec()));
         let halvings = (header.halvings.unwrap_or(0) as f32 / 1024.0).min(MOST_HALVINGS);
         writes.extend(code.system.scale.map(|scale| (scale.halvings, vec![halvings])));
-        writes.extend(code.system.ports.noise.map(|noise| (noise.step, vec![header.steps as f32])));
+        let masks = header.masks.unwrap_or(header.steps) as f32;
+        writes.extend(code.system.ports.noise.map(|noise| (noise.step, vec![masks])));
+        let summed_rows = code.totals.as_ref().and_then(|totals| totals.rows);
+        writes.extend(summed_rows.map(|slot| (Location::start(slot), vec![0.0])));
         if let Some(compiled) = recompiled {
             self.variants.current_mut().executable.submit()?;
             (self.model, self.variants) = compiled;
@@ -189,6 +204,7 @@ impl Trainer {
         }
         self.variants.current_mut().executable.set_all(writes)?;
         self.best = best;
+        self.waiting = None;
         Ok(header.notes)
     }
 

@@ -81,6 +81,9 @@ impl Arrangement {
     }
 }
 
+/// Each output that has a target, with the terms of a row where several means are added up.
+pub(crate) type Outline = Vec<(usize, Option<usize>)>;
+
 /// What training keeps for each trained parameter.
 #[derive(Clone, Copy)]
 pub(super) enum State {
@@ -150,7 +153,7 @@ impl TrainingProgram {
         let touched = Vec::from_iter(tables.iter().filter(|_| arrangement.follows_touches).filter_map(touch));
 
         w.begin(Stage::Sum);
-        let observed = Observed::keep(&mut w, &system, &forward);
+        let mut observed = Observed::keep(&mut w, &system, &forward);
         let statistics = observed.places(&w.program);
         let totals = arrangement.is_summed.then(|| Totals::write(&mut w, &system, span, training.accumulate));
         if let Some(last) = buckets.last_mut() {
@@ -160,9 +163,13 @@ impl TrainingProgram {
             location.slot = totals.as_ref().map_or(location.slot, |totals| totals.slot(location.slot));
         }
 
-        if let Some(noise) = system.ports.noise.filter(|_| training.accumulate) {
+        // As in PyTorch, each batch draws masks of its own and moves batch norm's statistics.
+        if training.accumulate {
             w.begin(Stage::NextBatch);
-            noise.advance(&mut w, &View::counting(&[], 1, 0));
+            system.ports.noise.iter().for_each(|noise| noise.advance(&mut w, &View::counting(&[], 1, 0)));
+            let loss = w.load(system.loss, &[]);
+            let is_sound = w.map(&[&loss], |v| v[0].finite() * v[0].batch_rows().above(0.0));
+            std::mem::take(&mut observed).update(&mut w, &system, &is_sound);
         }
 
         let model = variants.model.as_ref().expect("a trainer has a model");
@@ -191,6 +198,14 @@ impl TrainingProgram {
 
     pub(super) fn trained_names(&self) -> impl Iterator<Item = &String> {
         self.system.trained.iter().map(|(node, _)| &self.system.graph.nodes[*node].name)
+    }
+
+    /// What batches must have in common for one weight each to turn their means into that of all.
+    pub(super) fn outline(&self, key: &Key) -> Outline {
+        let terms =
+            key.goals.iter().zip(&self.system.ports.targets).map(|(goal, port)| goal.form.terms(&port.dims));
+        let terms = terms.map(|terms| self.system.has_several_means().then_some(terms));
+        key.goals.iter().map(|goal| goal.output).zip(terms).collect()
     }
 
     /// The node and the place of each tensor of one kind.

@@ -35,7 +35,7 @@ impl Trainer {
     }
 
     /// Queues a batch's gradients, which the next step applies as if its own batch had these rows too. The batches may
-    /// have different lengths. It needs [`Training::accumulate`](crate::Training::accumulate).
+    /// have different lengths. Batch norm takes each by itself, as in PyTorch. It needs [`Training::accumulate`](crate::Training::accumulate).
     pub fn accumulate(&mut self, inputs: impl Into<Arrays>, targets: impl Into<Arrays>) -> Result<()> {
         self.queue_batch(&inputs.into(), &targets.into(), Stage::NextBatch)
     }
@@ -152,7 +152,9 @@ impl Trainer {
 
     /// Queues the gradients of some rows on the present variant, and then the update or the turn to the next batch.
     fn queue(&mut self, source: StepRows, ending: Stage) -> Result<()> {
-        if ending == Stage::NextBatch && !self.training().accumulate {
+        if self.training().accumulate {
+            self.require_summable(source)?;
+        } else if ending == Stage::NextBatch {
             return Err(Error::Options(
                 "to add gradients up over several batches, make the trainer with the setting accumulate"
                     .to_owned(),
@@ -185,7 +187,30 @@ impl Trainer {
             let batch = if let StepRows::Host(batch) = source { Some(batch) } else { None };
             return membership.step(key, code, executable, job, batch);
         }
-        blocking(runner::queue(executable, &Job { ending: Some(ending.into()), ..job }))?;
+        blocking(runner::queue(executable, &Job { ending: Some(Stage::NextBatch.to(ending)), ..job }))?;
+        self.waiting = (ending == Stage::NextBatch).then(|| code.outline(key));
         executable.submit()
+    }
+
+    /// Fails where the sum of this batch's gradients and the others' would not be the gradient of one large batch.
+    fn require_summable(&self, source: StepRows) -> Result<()> {
+        let Variant { key, code, .. } = self.variants.current();
+        let ports = &code.system.ports;
+        let scales = if let StepRows::Host(batch) = source { ports.scales_for(batch) } else { Vec::new() };
+        let cause = if self.waiting.as_ref().is_some_and(|waiting| *waiting != code.outline(key)) {
+            "they have targets for different outputs, or for several outputs at different lengths"
+        } else if code.system.has_several_means() && scales.iter().any(|&scale| scale != 1.0) {
+            "the loss has several terms, and labels are ignored or weighted"
+        } else if scales.contains(&0.0)
+            && ports.criterion.smoothing > 0.0
+            && ports.criterion.weights.contains(&0.0)
+        {
+            "labels are smoothed, and all of this batch's have the weight 0"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Data(format!(
+            "the batches' gradients cannot be added up, since {cause}; take one larger batch"
+        )))
     }
 }

@@ -4,7 +4,7 @@ use std::hash::Hasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::program::{State, TrainerSetup, TrainingProgram};
+use super::program::{Outline, State, TrainerSetup, TrainingProgram};
 use super::together::Membership;
 use crate::backend::device::Device;
 use crate::backend::store::Store;
@@ -49,6 +49,8 @@ pub struct Trainer {
     pub(super) data: Option<Loaded>,
     /// The results that [`Trainer::keep_as_best`] has set aside. A checkpoint has them too.
     pub(super) best: Vec<(String, Array)>,
+    /// The [outline](TrainingProgram::outline) of the batches whose gradients wait for a step.
+    pub(crate) waiting: Option<Outline>,
     pub(crate) membership: Option<Membership>,
     /// Whether it has made a predictor that reads its weights.
     pub(super) has_followers: AtomicBool,
@@ -144,6 +146,7 @@ impl Trainer {
             variants,
             data: None,
             best: Vec::new(),
+            waiting: None,
             membership: team.map(Membership::new),
             has_followers: AtomicBool::new(false),
         };
@@ -232,6 +235,7 @@ impl Trainer {
     /// Forgets the momentum, Adam's means and any gradients that have been added up. The weights' average starts
     /// afresh with the next step. The count of steps, and so the rate's schedule, goes on.
     pub fn reset_optimizer(&mut self) -> Result<()> {
+        self.waiting = None;
         let Variant { code, executable, .. } = self.variants.current_mut();
         executable.set_all(code.memory().into_iter().map(|(location, len)| (location, vec![0.0; len])))
     }

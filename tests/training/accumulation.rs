@@ -1,6 +1,6 @@
 //! Gradients that are added up over several batches, and settings by name.
 
-use nilgrad::{Device, Keywords, Loss, NormalLoss, Optimizer, Options, Trainer, Training};
+use nilgrad::{Builder, Device, HashGrid, Keywords, Loss, NormalLoss, Optimizer, Options, Trainer, Training};
 
 use crate::harness::*;
 
@@ -39,7 +39,11 @@ fn a_trainer_says_which_faster_way_it_cannot_take() {
     let mut training = Training::new(Optimizer::Adam, 0.1);
     training.sparse = true;
     let fallbacks = |training: &Training| {
-        let trainer = Trainer::new(&Device::cpu(), &mlp(0, &[3, 2]), &Options::new(Loss::Mse, 4), training);
+        let mut b = Builder::new(0);
+        let place = b.input("place", &[2]);
+        let features = b.hash_grid("grid", place, &HashGrid::new(16));
+        let trainer =
+            Trainer::new(&Device::cpu(), &b.finish(features).unwrap(), &Options::new(Loss::Mse, 4), training);
         trainer.unwrap().statistics().fallbacks
     };
     assert!(fallbacks(&training).is_empty());

@@ -1,4 +1,4 @@
-//! CSV and its relatives, as people save them. `docs/tables.md` gives the rules.
+//! CSV and its relatives, as people save them. `docs/data.md` gives the rules.
 
 pub(crate) mod column;
 mod dates;

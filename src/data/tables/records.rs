@@ -79,8 +79,7 @@ pub(crate) fn detector(bytes: &[u8]) -> EncodingDetector {
 }
 
 fn detect(bytes: &[u8]) -> &'static Encoding {
-    // A table has few words to go by. The western region keeps "£" and "µg/m³" from reading as Polish.
-    detector(bytes).guess(Some(b"fr"), Utf8Detection::Allow)
+    detector(bytes).guess(None, Utf8Detection::Allow)
 }
 
 /// One row of a table.

@@ -61,6 +61,7 @@ impl Trainer {
     }
 
     /// The buffer that training updates, for a function from [`Model::to_wgsl`](crate::Model::to_wgsl) to read.
+    /// A large model that shares its frozen weights has none; copy [`Part::Weights`](crate::Part::Weights) instead.
     pub fn weight_buffer(&self) -> Result<&wgpu::Buffer> {
         let Variant { code, executable, .. } = self.variants.current();
         let player = executable.player().ok_or_else(|| refusal(NO_GPU))?;

@@ -59,6 +59,7 @@ pub(super) struct Arrangement {
 
 impl Arrangement {
     fn new(system: &System, TrainerSetup { training, in_team }: &TrainerSetup, in_pieces: bool) -> Self {
+        let is_sparse = training.sparse && !sparse::tables(&system.graph).is_empty();
         // Each of these changes whole banks of gradients after the sweeps.
         let later_change = (training.accumulate.then_some("gradients are added up over several batches"))
             .or(in_pieces.then_some("the batch runs in pieces"))
@@ -66,7 +67,7 @@ impl Arrangement {
         let against_touches = later_change.or(in_team.then_some("a team sums whole gradients"));
         let against_overlap = later_change.or(system.sweeps.repeats.map(|_| "the series repeats one sweep"));
         let fallbacks = [
-            (training.sparse, against_touches, "the sparse update passes over whole tables"),
+            (is_sparse, against_touches, "the sparse update passes over whole tables"),
             (*in_team, against_overlap, "the sums across the processes wait for the last sweep"),
         ];
         let fallbacks = fallbacks.into_iter().filter(|&(is_wanted, ..)| is_wanted);

@@ -213,6 +213,11 @@ impl Executable {
         places.iter().zip(values).map(|(&(_, shape), values)| Array::new(shape, values)).collect()
     }
 
+    /// On the CPU path, gives the memory of the last run back. What the store holds stays.
+    pub fn release(&mut self) -> Result<()> {
+        if let Backend::Cpu(on_cpu) = &mut self.backend { on_cpu.cpu.release() } else { Ok(()) }
+    }
+
     /// Starts the work queued so far.
     pub fn submit(&mut self) -> Result<()> {
         self.player_mut().map_or(Ok(()), Player::submit)

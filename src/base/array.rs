@@ -81,6 +81,14 @@ impl Array {
         Self::new(shape, values)
     }
 
+    /// An array that reads the `f32` values in something else's bytes, with no copy. Fails unless those are aligned and
+    /// fill the shape.
+    pub fn of_bytes(shape: &[usize], owner: impl AsRef<[u8]> + Send + 'static) -> Result<Self> {
+        Self::viewing(shape, &Bytes::from_owner(owner)).ok_or_else(|| {
+            Error::Data(format!("the bytes are not aligned, or do not fill the shape {shape:?}"))
+        })
+    }
+
     /// A view of an array's little-endian bytes; `None` unless they are aligned and fill the shape.
     pub(crate) fn viewing(shape: &[usize], bytes: &Bytes) -> Option<Self> {
         let len = bytemuck::try_cast_slice::<u8, f32>(bytes).ok()?.len();

@@ -182,7 +182,12 @@ impl Solver {
     /// Each parameter, scalars too, with the model's values or those that it was last [given](Self::set_parameter).
     pub fn parameters(&self) -> impl Iterator<Item = (&str, Array)> {
         let names = self.variants.current().key.graph.parameters.iter().map(|parameter| &*parameter.name);
-        names.filter_map(|name| Some((name, self.variants.store.weights.get(name)?)))
+        names.filter_map(|name| Some((name, self.parameter(name)?)))
+    }
+
+    /// One of those, or a parameter of a solver that is [beside](Self::beside) this one.
+    pub fn parameter(&self, name: &str) -> Option<Array> {
+        self.variants.store.weights.get(name)
     }
 
     /// Gives a parameter new values, with no new compilation. The model and its other users keep the old ones.
@@ -194,6 +199,12 @@ impl Solver {
         let Variant { code, executable, .. } = self.variants.current_mut();
         let (_, location) = code.system.weights.replaceable(&code.system.graph, name, &values)?;
         executable.set_weight(name, location, values)
+    }
+
+    /// On the CPU path, gives back the memory of the last batch and its activations until the solver is next used.
+    pub fn release_memory(&mut self) -> Result<()> {
+        self.forget_batch();
+        self.variants.current_mut().executable.release()
     }
 
     /// The size of the work, at the lengths of the last batch.

@@ -229,9 +229,16 @@ pub(crate) struct Graph {
     pub parts: BTreeMap<NodeId, usize>,
     /// Whether parameters get gradients unasked, where the file says so. Otherwise those of rank 1 or more do.
     pub defaults: BTreeMap<String, bool>,
+    /// Whether it is a part of a framework's computation, and so takes NaN and infinities.
+    pub is_for_framework: bool,
 }
 
 impl Graph {
+    /// Fails if these inputs, targets or weights must be finite, and are not.
+    pub fn require_fit(&self, values: &Array, what: &str) -> Result<()> {
+        if self.is_for_framework { Ok(()) } else { values.require_finite(what) }
+    }
+
     /// Adds a node, or says why its operands don't fit.
     pub fn add(&mut self, name: &str, op: Op, operands: &[NodeId]) -> Result<NodeId> {
         let shape = shapes::infer(self, &op, operands)

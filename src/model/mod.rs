@@ -16,7 +16,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::base::file::write_atomically;
-use crate::base::{Array, Error, Result};
+use crate::base::{Array, Arrays, Error, Result};
 use crate::graph::Graph;
 use crate::graph::adapters::Adapter;
 use crate::model::onnx::import::{Import, Imported};
@@ -86,6 +86,24 @@ impl Model {
     /// The same with side files of weights, each under the name by which the model calls it.
     pub fn from_onnx_with(bytes: &[u8], side_files: &[(&str, &[u8])]) -> Result<Self> {
         Self::from_proto(read::decode(bytes, None, side_files)?)
+    }
+
+    /// A part of a framework's computation. Its initializers have no data, and take the `weights` of their names with no
+    /// copy. NaN and infinities are no error in its inputs, weights and gradients, since the framework deals with them.
+    pub fn for_framework(bytes: &[u8], weights: &Arrays) -> Result<Self> {
+        let mut proto = read::decode(bytes, None, &[])?;
+        for tensor in &mut proto.graph.get_or_insert_default().initializer {
+            tensor.raw_data = weights.get(&tensor.name).map(Array::bytes);
+        }
+        let entry = onnx::proto::Entry { key: onnx::import::FOR_FRAMEWORK.to_owned(), value: String::new() };
+        proto.metadata_props.push(entry);
+        let model = Self::from_proto(proto)?;
+        match model.facts.constant_uses.is_empty() {
+            true => Ok(model),
+            false => Err(Error::Model(
+                "a weight is an operation's setting, which cannot follow its changes".to_owned(),
+            )),
+        }
     }
 
     pub(crate) fn from_proto(proto: ModelProto) -> Result<Self> {

@@ -41,6 +41,7 @@ impl Batch {
             let node = &graph.nodes[graph.outputs[output].node];
             let rows = if node.batched { rows } else { 1 };
             let forms = criterion.forms(&graph, &graph.outputs[output])?;
+            graph.require_fit(&target, &what)?;
             let rule = TargetRule { what, node, forms, rows, by_row: graph.fixed_batch.is_none() };
             let (form, target) = rule.accept(loss, target)?;
             goals.push(Goal { output, form });
@@ -58,7 +59,7 @@ impl Batch {
         if !alike(array.shape(), &expected) {
             return Err(Error::Shape { what: what.to_owned(), expected, found: array.shape().to_vec() });
         }
-        array.require_finite(what)?;
+        self.graph.require_fit(array, what)?;
         self.targets.push(array.clone());
         Ok(())
     }
@@ -92,7 +93,7 @@ pub(crate) fn accept_inputs(graph: &Graph, arrays: &[Array]) -> Result<usize> {
         {
             return Err(Error::Shape { what, expected, found: found.to_vec() });
         }
-        array.require_finite(&what)?;
+        graph.require_fit(array, &what)?;
         let Some(bounds) = whole else { continue };
         if let Some(at) = array.values().iter().position(|&value| !bounds.holds(value.into())) {
             return Err(Error::Data(format!(
@@ -126,7 +127,6 @@ struct TargetRule<'a> {
 impl TargetRule<'_> {
     /// The target's form, and its values in that form.
     fn accept(&self, loss: Loss, target: Array) -> Result<(Form, Array)> {
-        target.require_finite(&self.what)?;
         if loss == Loss::CrossEntropy && target.shape() == stacked(&self.node.shape, self.rows) {
             return self.shares(target);
         }

@@ -96,7 +96,7 @@ impl Weights {
                 found: values.shape().to_vec(),
             });
         }
-        values.require_finite(name)?;
+        graph.require_fit(values, name)?;
         Ok((node, location))
     }
 

@@ -35,6 +35,8 @@ pub(crate) struct Cpu {
     slots: Vec<Aligned>,
     /// For each slot, any array that is read in its place.
     lent: Vec<Option<Array>>,
+    /// Whether each slot starts with something else than zeros.
+    has_contents: Vec<bool>,
     /// Holds the temporaries that pass from job to job.
     arena: Aligned,
     schedule: Agenda,
@@ -49,7 +51,10 @@ impl Cpu {
             .map(|slot| Aligned::zeros(slot.for_rows(schedule.capacity)))
             .collect::<Result<_>>()?;
         let lent = vec![None; program.slots.len()];
+        let mut has_contents = vec![false; program.slots.len()];
+        program.contents.iter().for_each(|(location, _)| has_contents[location.slot] = true);
         let mut cpu = Self {
+            has_contents,
             slots,
             lent,
             arena: Aligned::zeros(schedule.arena)?,
@@ -58,6 +63,16 @@ impl Cpu {
         };
         program.contents.iter().for_each(|(location, values)| cpu.write(*location, values.values()));
         Ok(cpu)
+    }
+
+    /// Swaps all that a run has written for fresh zeros, which take no memory until they are written.
+    pub(super) fn release(&mut self) -> Result<()> {
+        let written =
+            self.slots.iter_mut().zip(&self.has_contents).filter(|(_, has_contents)| !**has_contents);
+        for memory in written.map(|(slot, _)| slot).chain([&mut self.arena]) {
+            *memory = Aligned::zeros(memory.len())?;
+        }
+        Ok(())
     }
 
     pub fn bytes(&self) -> usize {

@@ -23,6 +23,9 @@ const TRIAL_BATCHES: [usize; 3] = [2, 1, 240];
 /// Likewise the open lengths: tokens, small images, images of the usual size, and sound.
 const TRIAL_LENGTHS: [usize; 6] = [16, 8, 64, 224, 3, 4096];
 
+/// The metadata entry that sets [`Graph::is_for_framework`].
+pub(crate) const FOR_FRAMEWORK: &str = "nilgrad.for_framework";
+
 /// A model as a graph, for one set of lengths.
 #[derive(Default)]
 pub(crate) struct Imported {
@@ -46,6 +49,7 @@ pub(crate) struct Import<'a> {
     pub forms: Forms,
     pub adapters: Vec<Adapter>,
     defaults: BTreeMap<String, bool>,
+    is_for_framework: bool,
 }
 
 impl<'a> Import<'a> {
@@ -82,6 +86,7 @@ impl<'a> Import<'a> {
             forms: Forms::Inference,
             adapters: Vec::new(),
             defaults: defaults(model)?,
+            is_for_framework: model.metadata_props.iter().any(|entry| entry.key == FOR_FRAMEWORK),
         })
     }
 
@@ -100,6 +105,7 @@ impl<'a> Import<'a> {
     fn lower(&self, batch: BatchMode, shapes: &[Vec<usize>], with_rows: &[bool]) -> Result<Imported> {
         let mut lowering = Lowering::new(batch, self.opset);
         lowering.forms = self.forms.clone();
+        lowering.is_for_framework = self.is_for_framework;
         lowering.parameters = self.parameters.iter().map(|p| (p.name.clone(), p.values.clone())).collect();
         let stored = self.needed_initializers().filter_map(|tensor| tensor.element_type().ok());
         let mut types = self.signature.inputs.iter().map(|input| input.element_type).chain(stored);
@@ -118,6 +124,7 @@ impl<'a> Import<'a> {
             graph = tidy(&graph.adapted(&self.adapters, known)?, &[])?;
         }
         graph.defaults.clone_from(&self.defaults);
+        graph.is_for_framework = self.is_for_framework;
         Ok(Imported { graph, constant_uses, obstacle: None, lengths: self.signature.lengths_in(shapes) })
     }
 

@@ -42,6 +42,8 @@ pub(crate) struct Lowering {
     pub parameters: HashMap<String, Array>,
     /// Whether the file stores floats of 16 bits. All of it is then computed in `f32`, its casts included.
     pub stores_halves: bool,
+    /// See [`Graph::is_for_framework`].
+    pub is_for_framework: bool,
     constant_uses: Vec<ConstantUse>,
     /// The initializers that a setting was computed from, each with the node that has the setting.
     frozen: BTreeSet<(String, String)>,
@@ -64,6 +66,7 @@ impl Lowering {
             initializers: Vec::new(),
             parameters: HashMap::new(),
             stores_halves: false,
+            is_for_framework: false,
             constant_uses: Vec::new(),
             frozen: BTreeSet::new(),
             label: String::new(),
@@ -363,7 +366,9 @@ impl Lowering {
             return Ok(*slot.insert(self.graph.add_parameter(&tensor.name, array.clone())?));
         }
         let array = tensor.to_array()?;
-        let node = if is_mask(&array) {
+        let node = if self.is_for_framework {
+            self.graph.add_parameter(&tensor.name, array)?
+        } else if is_mask(&array) {
             self.graph.add(&tensor.name, Op::Constant(array), &[])?
         } else {
             array.require_finite(&format!("the weight \"{}\"", tensor.name))?;

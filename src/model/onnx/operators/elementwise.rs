@@ -91,7 +91,8 @@ pub(super) fn cast(lowering: &mut Lowering, call: &Call) -> Lowered {
     };
     let mut x = call.input(0)?.clone();
     let from = call.input(0)?.element_type;
-    if from.is_float() && !element_type.is_float() && lowering.is_fixed(&x) {
+    // A framework's weights change from call to call, so no constant is made of them.
+    if from.is_float() && !element_type.is_float() && !lowering.is_for_framework && lowering.is_fixed(&x) {
         x = lowering.setting(call, 0)?;
     }
     if x.known().is_some() || from == element_type || from == Type::Bool {

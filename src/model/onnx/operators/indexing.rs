@@ -106,6 +106,7 @@ impl Tuples {
         x: &OnnxValue,
         (first, matched): (usize, bool),
         components: &[(OnnxValue, Option<OnnxValue>)],
+        from_start: bool,
     ) -> Lowered<Self> {
         let like = &components[0].0;
         let end = first + components.len();
@@ -152,7 +153,7 @@ impl Tuples {
         let mut linear: Option<OnnxValue> = None;
         for ((component, _), axis) in components.iter().zip(first..) {
             let mut bounds = Bounds::of_axis(x.shape[axis]);
-            if counted == Some(axis) {
+            if from_start || counted == Some(axis) {
                 bounds.least = 0.0;
             }
             let index = lowering.checked(component, bounds)?;
@@ -197,7 +198,7 @@ impl Tuples {
             Ok((component(&first, number)?, step))
         };
         let components = (0..indices.shape[last]).map(both).collect::<Lowered<Vec<_>>>()?;
-        Self::new(lowering, x, (matched, true), &components)
+        Self::new(lowering, x, (matched, true), &components, false)
     }
 
     fn read(self, lowering: &mut Lowering) -> Lowered {
@@ -215,6 +216,9 @@ pub(super) fn gather(lowering: &mut Lowering, call: &Call) -> Lowered {
     let x = call.input(0)?;
     let indices = call.input(1)?;
     let axis = call.axis(0)?;
+    if let Some(known) = indices.known().filter(|_| counts_from_start(call)) {
+        require(known.iter().all(|index| index.value >= 0.0), || "an index is negative".to_owned())?;
+    }
     if let Some(sliced) = pick(lowering, call, axis)? {
         return Ok(sliced);
     }
@@ -222,12 +226,18 @@ pub(super) fn gather(lowering: &mut Lowering, call: &Call) -> Lowered {
         true => counting::split(lowering, indices)?,
         false => (indices.clone(), no_step(indices)),
     };
-    let found = Tuples::new(lowering, x, (axis, false), &[component])?.read(lowering)?;
+    let found =
+        Tuples::new(lowering, x, (axis, false), &[component], counts_from_start(call))?.read(lowering)?;
     let Some(padding) = padding_index(call).filter(|_| axis == 0 && x.rank() == 2) else { return Ok(found) };
     let is_padding = lowering.with("Equal", indices, padding)?;
     let is_padding = lowering.regroup(&is_padding, indices.rank()..indices.rank(), &[1])?;
     let fixed = lowering.map("Detach", [&found])?;
     lowering.map("Where", [&is_padding, &fixed, &found])
+}
+
+/// Whether a negative index is an error, as in PyTorch's embeddings. ONNX would count it from the end.
+fn counts_from_start(call: &Call) -> bool {
+    call.node.metadata_props.iter().any(|entry| entry.key == "nilgrad.indices" && entry.value == "from 0")
 }
 
 /// An embedding's `padding_idx`, whose row gets no gradient. ONNX has no place for it, but PyTorch's exporter notes
@@ -269,7 +279,11 @@ fn element_indices(lowering: &mut Lowering, call: &Call) -> Lowered<(usize, Onnx
         && (0..have.len()).all(|other_axis| other_axis == axis || need[other_axis] <= have[other_axis]);
     require(fits, || format!("indices of shape {need:?} do not fit shape {have:?}"))?;
     across(x, &[axis])?;
-    Ok((axis, lowering.checked(indices, Bounds::of_axis(have[axis]))?))
+    let mut bounds = Bounds::of_axis(have[axis]);
+    if counts_from_start(call) {
+        bounds.least = 0.0;
+    }
+    Ok((axis, lowering.checked(indices, bounds)?))
 }
 
 pub(super) fn gather_elements(lowering: &mut Lowering, call: &Call) -> Lowered {

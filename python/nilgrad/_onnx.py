@@ -31,23 +31,10 @@ def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
         port.name = names.get(port.name, port.name)
 
 
-def _in_side_file(values: NDArray[Any], name: str) -> onnx.TensorProto:
-    kind = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
-    tensor = onnx.TensorProto(name=name, dims=values.shape, data_type=kind, data_location="EXTERNAL")
-    tensor.external_data.add(key="location", value=name)
-    return tensor
-
-
 def store(
-    model: onnx.ModelProto,
-    tensors: Mapping[str, NDArray[Any]],
-    requires_grad: Mapping[str, bool],
-    side_files: bool = False,
+    model: onnx.ModelProto, tensors: Mapping[str, NDArray[Any]], requires_grad: Mapping[str, bool]
 ) -> None:
-    """Turns the inputs in `tensors` into parameters if they are in `requires_grad`, else into constants.
-
-    With `side_files`, the model leaves each parameter's bytes to a side file of its name.
-    """
+    """Turns the inputs in `tensors` into parameters if they are in `requires_grad`, else into constants."""
     graph = model.graph
     # nilgrad would take an Identity of a parameter for a second one.
     sources, results, kept = {name: name for name in tensors}, {port.name for port in graph.output}, []
@@ -55,20 +42,13 @@ def store(
         if node.op_type == "Identity" and node.input[0] in sources and node.output[0] not in results:
             sources[node.output[0]] = sources[node.input[0]]
         else:
-            node.ClearField("metadata_props")
             kept.append(node)
     graph.ClearField("node")
     graph.node.extend(kept)
     rename(graph, sources)
 
     read = {name for node in _nodes(graph) for name in node.input}
-    stored = [
-        (_in_side_file if side_files and name in requires_grad else onnx.numpy_helper.from_array)(
-            values, name
-        )
-        for name, values in tensors.items()
-        if name in read
-    ]
+    stored = [onnx.numpy_helper.from_array(values, name) for name, values in tensors.items() if name in read]
     constants = [*graph.initializer, *(tensor for tensor in stored if tensor.name not in requires_grad)]
     nodes = [onnx.helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in constants] + [
         *graph.node
@@ -79,21 +59,22 @@ def store(
     graph.node.extend(nodes)
     graph.input.extend(inputs)
     graph.initializer.extend(tensor for tensor in stored if tensor.name in requires_grad)
-    entry = {"version": 1, "requires_grad": {own.name: requires_grad[own.name] for own in graph.initializer}}
+    entry = {
+        "version": 1,
+        "requires_grad": {tensor.name: requires_grad[tensor.name] for tensor in graph.initializer},
+    }
     onnx.helper.set_model_props(model, {"nilgrad.parameters": json.dumps(entry)})
     _define_detach(model)
 
 
 def _define_detach(model: onnx.ModelProto) -> None:
     """To any other runtime it is an Identity."""
-    others = [own for own in model.opset_import if own.domain != DOMAIN]
+    others = [opset for opset in model.opset_import if opset.domain != DOMAIN]
     model.ClearField("opset_import")
     model.opset_import.extend(others)
     if any(node.domain == DOMAIN for node in _nodes(model.graph)):
-        body, standard = (
-            [onnx.helper.make_node("Identity", ["x"], ["y"])],
-            [own for own in others if not own.domain],
-        )
+        body = [onnx.helper.make_node("Identity", ["x"], ["y"])]
+        standard = [opset for opset in others if not opset.domain]
         model.functions.append(onnx.helper.make_function(DOMAIN, "Detach", ["x"], ["y"], body, standard))
         model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, VERSION))
         model.ir_version = max(model.ir_version, 8)

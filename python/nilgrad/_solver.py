@@ -39,7 +39,7 @@ class Solver:
     ) -> None:
         self.device = Device(device)
         given = settings({"loss": loss, "batch": batch, **options})
-        self._native = _native.Solver(self.device._native, require_model(model), given, None)
+        self._native = _native.Solver(self.device._native, require_model(model), given)
 
     def gradients(self, x: Data, y: Data) -> Gradients:
         """`x` and `y` are arrays, or dicts of them by the names of the inputs and outputs."""

@@ -17,7 +17,10 @@ class Trainer:
 
     Further keyword arguments are the options and the settings of training in docs/training.md. By default it
     runs in training mode, in which a batch norm with frozen parameters keeps its statistics. A module that is
-    all in eval() stays so.
+    all in eval() stays so. `lengths` are those of `nilgrad.torch.export`.
+
+    With `lora`, it trains adapters of that rank, for the weights that `parameters` chooses or else for all
+    but the embeddings. Their scale is `lora_alpha` / `lora`, and by default 1.
     """
 
     def __init__(
@@ -30,6 +33,9 @@ class Trainer:
         optimizer: str = "adam",
         lr: float = 0.001,
         example: Any = None,
+        lengths: Mapping[str, int] | None = None,
+        lora: int | None = None,
+        lora_alpha: float | None = None,
         **options: Any,
     ) -> None:
         self._module = model if hasattr(model, "named_parameters") else None
@@ -41,11 +47,24 @@ class Trainer:
                     "a module needs an example of its inputs, as in Trainer(module, …, example=(x,))"
                 )
             mode = options.setdefault("mode", default_mode(model))
-            model = to_model(model, example, training=mode != "eval")
-        self.device, self._batch, self._epochs = Device(device), batch, 0
+            model = to_model(model, example, lengths, training=mode != "eval")
+        elif lengths:
+            raise TypeError("lengths go with a PyTorch module; a Model has those that it was exported with")
+        self.device = Device(device)
+        self._batch = batch
+        self._epochs = 0
         self._seed = options.get("seed", 0)
+        self._has_adapters = lora is not None
+        native = require_model(model)
+        if lora is not None:
+            chosen = options.get("parameters") or []
+            patterns = [chosen] if isinstance(chosen, str) else list(chosen)
+            alpha = lora if lora_alpha is None else lora_alpha
+            native, options["parameters"] = native.with_adapters(patterns, lora, alpha, self._seed)
+        elif lora_alpha is not None:
+            raise TypeError("lora_alpha goes with lora")
         given = settings({"loss": loss, "batch": batch, "optimizer": optimizer.lower(), "lr": lr, **options})
-        self._native = _native.Trainer(self.device._native, require_model(model), given)
+        self._native = _native.Trainer(self.device._native, native, given)
 
     def step(self, x: Data, y: Data) -> None:
         """Queues a step on one batch."""
@@ -97,10 +116,12 @@ class Trainer:
         return Model(self._native.model())
 
     def state_dict(self) -> Mapping[str, Any]:
-        """For a module, what its `load_state_dict` takes. For a Model, NumPy arrays."""
-        state = self.model().state_dict()
+        """For a module, what its `load_state_dict` takes, with any adapters merged. For a Model, NumPy
+        arrays."""
+        model = self.model()
         if self._module is None:
-            return state
+            return model.state_dict()
+        state = (Model.from_onnx(model.to_onnx()) if self._has_adapters else model).state_dict()
         from .torch import state_dict
 
         return state_dict(self._module, state)

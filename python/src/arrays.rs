@@ -24,6 +24,32 @@ pub fn taken(array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
     Array::new(array.shape(), values).map_err(raised)
 }
 
+/// The memory of a NumPy array, which it keeps alive.
+struct NumpyMemory {
+    _owner: Py<PyAny>,
+    address: usize,
+    len: usize,
+}
+
+impl AsRef<[u8]> for NumpyMemory {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the owner keeps these bytes in place. The library reads them only during a call on the weights'
+        // module, and Python may change them between such calls alone, as it may for PyTorch's own kernels.
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.address), self.len) }
+    }
+}
+
+/// A weight that the CPU path reads where it lies, and so sees all changes of.
+pub fn borrowed(array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
+    let Some(values) = in_order(array) else { return taken(array) };
+    let memory = NumpyMemory {
+        _owner: array.as_any().clone().unbind(),
+        address: values.as_ptr().expose_provenance(),
+        len: size_of_val(values),
+    };
+    Array::of_bytes(array.shape(), memory).map_err(raised)
+}
+
 /// An argument: a list of names with their arrays.
 pub struct Given(pub Arrays);
 

@@ -2,12 +2,11 @@
 
 use std::path::PathBuf;
 
-use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::arrays::{Found, Given, found};
-use crate::work::{json, raised, work};
+use crate::work::{json, work};
 
 #[pyclass(frozen, weakref, from_py_object)]
 #[derive(Clone)]
@@ -57,26 +56,6 @@ impl Model {
         work(py, move || nilgrad::Model::from_onnx(&bytes).map(Self))
     }
 
-    /// With the bytes of each weight as a side file of its name. A parameter that `earlier` has too takes the values
-    /// there, so that the host holds them once.
-    #[staticmethod]
-    fn from_parts(
-        py: Python,
-        bytes: &[u8],
-        weights: Vec<(String, PyReadonlyArray1<u8>)>,
-        earlier: Option<&Self>,
-    ) -> PyResult<Self> {
-        let files = weights.iter().map(|(name, bytes)| Ok((name.as_str(), bytes.as_slice()?)));
-        let files = files.collect::<PyResult<Vec<_>>>()?;
-        let mut model = py.detach(|| nilgrad::Model::from_onnx_with(bytes, &files)).map_err(raised)?;
-        for (name, values) in earlier.iter().flat_map(|earlier| earlier.0.parameters()) {
-            if model.parameter(name).is_some_and(|new| new.shape() == values.shape()) {
-                model.set_parameter(name, values.clone()).map_err(raised)?;
-            }
-        }
-        Ok(Self(model))
-    }
-
     fn to_onnx(&self, py: Python) -> PyResult<Vec<u8>> {
         self.work(py, |model| model.to_onnx())
     }
@@ -104,8 +83,19 @@ impl Model {
         self.work(py, |model| model.state_dict().map(found))
     }
 
-    fn has_parameter(&self, name: &str) -> bool {
-        self.0.parameter(name).is_some()
+    /// The model with low-rank adapters, and their names.
+    fn with_adapters(
+        &self,
+        py: Python,
+        patterns: Vec<String>,
+        rank: usize,
+        alpha: f64,
+        seed: u64,
+    ) -> PyResult<(Self, Vec<String>)> {
+        self.work(py, move |mut model| {
+            let patterns = Vec::from_iter(patterns.iter().map(String::as_str));
+            model.add_adapters(&patterns, rank, alpha, seed).map(|names| (Self(model), names))
+        })
     }
 
     /// As JSON, and as text.

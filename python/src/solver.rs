@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use nilgrad::{Array, Audit, AuditPage, Keywords};
-use numpy::PyUntypedArrayMethods;
+use numpy::{PyReadonlyArrayDyn, PyUntypedArrayMethods};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use rayon::prelude::*;
 
-use crate::arrays::{Found, Given, Named, found, in_order, taken};
+use crate::arrays::{Found, Given, Named, borrowed, found, in_order, taken};
 use crate::model::{Device, Model};
 use crate::work::{Shared, json, work};
 
@@ -16,6 +17,13 @@ type Parameters = HashMap<String, Array>;
 
 fn parameters_of(solver: &nilgrad::Solver) -> Parameters {
     solver.parameters().map(|(name, values)| (name.to_owned(), values)).collect()
+}
+
+/// A weight whose name ends so is not copied.
+const BORROWED: &str = " (borrowed)";
+
+fn weight(name: &str, array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
+    if name.ends_with(BORROWED) { borrowed(array) } else { taken(array) }
 }
 
 /// The solver skips those that it has already.
@@ -33,30 +41,48 @@ pub struct Tape(nilgrad::Tape, Parameters);
 
 #[pymethods]
 impl Solver {
-    /// With `inputs`, it is compiled for `forward` and `backward` on those.
     #[new]
-    fn new(
-        py: Python,
-        device: Device,
-        model: Model,
-        options: String,
-        inputs: Option<Given>,
-    ) -> PyResult<Self> {
+    fn new(py: Python, device: Device, model: Model, options: String) -> PyResult<Self> {
         work(py, move || {
             let options = Keywords::new(&options)?.options()?;
-            Ok(Self(Shared::new(match inputs {
-                Some(inputs) => nilgrad::Solver::for_inputs(&device.0, &model.0, &options, &inputs.0)?,
-                None => nilgrad::Solver::new(&device.0, &model.0, &options)?,
-            })))
+            Ok(Self(Shared::new(nilgrad::Solver::new(&device.0, &model.0, &options)?)))
         })
     }
 
-    /// Another for `forward` and `backward`, which shares this one's weights.
-    fn beside(&self, py: Python, model: Model, options: String, inputs: Given) -> PyResult<Self> {
-        self.0.work(py, move |solver| {
+    /// One for `forward` and `backward` on a graph of PyTorch's. It shares the weights that `other` has already.
+    #[staticmethod]
+    fn for_graph(
+        py: Python,
+        device: Device,
+        graph: PyBackedBytes,
+        weights: Named,
+        options: String,
+        inputs: Given,
+        other: Option<&Self>,
+    ) -> PyResult<Self> {
+        let names = Vec::from_iter(weights.iter().map(|(name, _)| name.clone()));
+        let held = move |other: &mut nilgrad::Solver| {
+            Ok(Vec::from_iter(names.iter().map(|name| other.parameter(name))))
+        };
+        let mut held = other.map(|other| other.0.work(py, held)).transpose()?.unwrap_or_default().into_iter();
+        let mut arrays = Vec::new();
+        for (name, array) in weights {
+            let known = held.next().flatten().filter(|known| known.shape() == array.shape());
+            let values = known.map_or_else(|| weight(&name, &array), Ok)?;
+            arrays.push((name, values));
+        }
+        let compile = move |other: Option<&mut nilgrad::Solver>| {
+            let model = nilgrad::Model::for_framework(&graph, &arrays.into_iter().collect())?;
             let options = Keywords::new(&options)?.options()?;
-            Ok(Self(Shared::new(solver.beside(&model.0, &options, &inputs.0)?)))
-        })
+            Ok(Self(Shared::new(match other {
+                Some(other) => other.beside(&model, &options, &inputs.0)?,
+                None => nilgrad::Solver::for_inputs(&device.0, &model, &options, &inputs.0)?,
+            })))
+        };
+        match other {
+            Some(other) => other.0.work(py, move |other| compile(Some(other))),
+            None => work(py, move || compile(None)),
+        }
     }
 
     fn gradients(&self, py: Python, inputs: Given, targets: Given) -> PyResult<(f32, Found)> {
@@ -89,6 +115,10 @@ impl Solver {
         })
     }
 
+    fn release_memory(&self, py: Python) -> PyResult<()> {
+        self.0.work(py, |solver| solver.release_memory())
+    }
+
     fn repeat(&self, py: Python) -> PyResult<f32> {
         self.0.work(py, |solver| solver.repeat())
     }
@@ -105,15 +135,21 @@ impl Solver {
                 .filter(|held| held.shape() == array.shape())
                 .map(Array::values)
                 .zip(in_order(array))
+                .map(|(held, given)| (held, given, name.ends_with(BORROWED)))
         }));
         let bytes = bytemuck::cast_slice::<f32, u8>;
         let are_held: Vec<bool> = pairs
             .par_iter()
-            .map(|pair| pair.is_some_and(|(held, given)| bytes(held) == bytes(given)))
+            .map(|pair| {
+                pair.is_some_and(|(held, given, is_borrowed)| match is_borrowed {
+                    true => std::ptr::eq(held, given),
+                    false => bytes(held) == bytes(given),
+                })
+            })
             .collect();
         let changed = parameters.iter().zip(are_held).filter(|(_, is_held)| !is_held);
         let changed = changed
-            .map(|((name, array), _)| Ok((name.clone(), taken(array)?)))
+            .map(|((name, array), _)| Ok((name.clone(), weight(name, array)?)))
             .collect::<PyResult<Parameters>>()?;
         let count = changed.len();
         self.0.work(py, move |solver| send(solver, changed).map(|()| count))

@@ -95,7 +95,7 @@ def test_changes_to_the_module_are_followed_from_either_side():
     assert torch.allclose(fast(x), module.fc(x) * 5, atol=1e-5)
     module.function = lambda own, x: own.fc(x).sin()
     assert torch.allclose(fast(x), module.fc(x).sin(), atol=1e-5)
-    assert not module.eval().training and not fast.training and len(fast._graphs) == 3
+    assert not module.eval().training and not fast.training
 
 
 def test_untied_weights_are_followed():
@@ -118,7 +118,6 @@ def test_recurrent_layers_and_masked_transformers():
     fast = wrap(module, device="cpu")
     for _ in range(2):
         assert_like_autograd(module, fast, torch.randn(3, 2, 2))
-    assert len(fast._graphs) == 1
     module = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1)
     mask = torch.ones(3, 3, dtype=torch.bool).triu(1)
     assert_like_autograd(module, wrap(module, device="cpu"), torch.randn(2, 3, 4), mask)
@@ -133,14 +132,17 @@ def test_a_dropout_that_is_switched_off_stays_off_in_training():
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
-        (Does(lambda own, x: x * own.count.add_(1)), "counts in count and reads it"),
+        (Does(lambda own, x: x * own.count.add_(1)), "changes count in place"),
         (Does(lambda _, x: x if x.sum() > 0 else -x), "depends on a tensor's values"),
         (nn.BatchNorm1d(4, momentum=None), "momentum=None"),
     ],
 )
-def test_what_would_go_stale_is_named(module, cause):
+def test_what_would_go_stale_is_followed_by_wrap_and_named_by_an_export(module, cause):
+    fast = wrap(module, (torch.ones(3, 4),), "cpu")
+    for sign in (1, -1, 1):
+        assert_like_autograd(module, fast, sign * torch.rand(3, 4))
     with pytest.raises(Unsupported, match=cause):
-        wrap(module, (torch.ones(3, 4),), "cpu")
+        to_model(module, (torch.ones(3, 4),), training=True)
 
 
 def test_log_sigmoid_and_logaddexp_do_not_overflow():

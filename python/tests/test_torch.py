@@ -1,6 +1,7 @@
 """`wrap`, `torch.compile`, `export` and a module's Trainer, against autograd."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -108,24 +109,35 @@ class Reversed(torch.autograd.Function):
 
 def hooked():
     module = Of(torch.tanh)
-    module.fc.register_full_backward_hook(lambda *_: None)
+    module.fc.register_full_backward_hook(lambda _, inputs, __: (3 * inputs[0],))
     return module
 
 
-@pytest.mark.parametrize("through", [wrap, to_model])
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
         (lambda: Of(Reversed.apply), "Reversed is a torch.autograd.Function"),
-        (hooked, "fc has a backward hook"),
-        (lambda: Of(lambda h: (h.register_hook(torch.neg), h)[1]), "register_hook"),
+        (lambda: Of(lambda h: (h.register_hook(torch.neg), h * h)[1]), "register_hook"),
         (lambda: Of(lambda h: (h.data.clamp_(0, 1), h)[1]), "in place"),
-        (lambda: Of(lambda h: h.median(1).values), "median"),
+        (lambda: Of(lambda h: h.mode(1).values), "(?s)mode.*test_torch.py.*h.mode"),
     ],
 )
-def test_what_cannot_be_followed_is_named(through, make, cause):
+def test_what_a_file_cannot_hold_is_named_and_wrap_follows_or_names_it(make, cause):
+    module = make()
     with pytest.raises(Unsupported, match=cause):
-        through(make(), (torch.randn(3, 4),))
+        to_model(module, (torch.randn(3, 4),))
+    torch.compiler.reset()
+    try:
+        assert_like_autograd(module, wrap(module, device="cpu"), torch.randn(3, 4))
+    except Unsupported as refusal:
+        assert re.search(cause, str(refusal))
+
+
+def test_a_modules_backward_hook_runs_and_no_file_can_hold_it():
+    module = hooked()
+    with pytest.raises(Unsupported, match="fc has a backward hook"):
+        to_model(module, (torch.randn(3, 4),))
+    assert_like_autograd(module, wrap(module, device="cpu"), torch.randn(3, 4))
 
 
 def test_it_follows_modes_sizes_and_weights(device):
@@ -137,7 +149,7 @@ def test_it_follows_modes_sizes_and_weights(device):
         assert_like_autograd(module, fast.train(mode), torch.randn(rows, 3, side, side))
         optimizer.step()
         module[0].weight.data.mul_(1.1)
-    assert module[1].num_batches_tracked == 4 and len(fast._graphs) == 3
+    assert module[1].num_batches_tracked == 4
 
 
 def test_two_calls_before_one_backward_add_up(device):

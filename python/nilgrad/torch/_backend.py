@@ -1,56 +1,119 @@
-"""The back end of `torch.compile(module, backend="nilgrad")`."""
+"""Runs the graphs of PyTorch's compiler: for `wrap`, and for `torch.compile(module, backend="nilgrad")`."""
 
+import re
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, fx
 
-from ._rules import NothingToDo
-from ._wrap import wrap
+from .._values import settings
+from ._engine import Engine, refuse_transforms
+from ._errors import NeedsValues, Unsupported, located, users_line
+from ._graph import own_backward
+from ._outside import Outside
+
+# That of the wrapped module which is being called. Modules of one class share their compiled code.
+CALLING: ContextVar[tuple[Engine, Outside] | None] = ContextVar("calling", default=None)
+_ENGINES: weakref.WeakValueDictionary[str, Engine] = weakref.WeakValueDictionary()
 
 
-class _Bound(nn.Module):
-    """A graph that gets everything as arguments, as a module that has the weights among them as its state."""
+def _function_name(forward: fx.GraphModule) -> str:
+    """That of the torch.autograd.Function whose `forward` this graph has been traced from."""
+    frames = "".join(node.meta.get("stack_trace") or "" for node in forward.graph.nodes)
+    for function in torch.autograd.Function.__subclasses__():
+        code = function.forward.__code__
+        if any(f'"{code.co_filename}", line {line}, in forward' in frames for _, _, line in code.co_lines()):
+            return function.__name__
+    return "what it applies"
 
-    def __init__(self, graph: torch.fx.GraphModule, is_state: list[bool]) -> None:
-        super().__init__()
-        self.graph, self.is_state = graph, is_state
 
-    def forward(self, *inputs: Any) -> Any:
-        rest = iter(inputs)
-        return self.graph(
-            *(getattr(self, f"state{at}") if own else next(rest) for at, own in enumerate(self.is_state))
-        )
+class _Steps(fx.Interpreter):
+    """Runs a graph, and adds the user's name and line to a refusal."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__(graph)
+        self.extra_traceback = False
+
+    def run_node(self, node: fx.Node) -> Any:
+        try:
+            return super().run_node(node)
+        except Unsupported as cause:
+            if str(cause).startswith("nilgrad cannot"):
+                raise
+            frames = re.split(r"(?m)^(?=  File )", node.meta.get("stack_trace") or "")
+            name = getattr(node.target, "__name__", str(node.target))
+            raise located(cause, name, users_line(filter(None, frames))) from None
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        is_number = target == "item" and not isinstance(args[0], Tensor)
+        return args[0] if is_number else super().call_method(target, args, kwargs)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(target, "__name__", "")
+        if name == "tag_activation_checkpoint":
+            return _Steps(args[0]).run(*args[1:])
+        if name == "autograd_function_apply":
+            raise Unsupported(own_backward(_function_name(args[0])))
+        if "functorch" in (getattr(target, "__module__", None) or ""):
+            raise Unsupported("a transform of torch.func cannot run on the device")
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            raise Unsupported("it takes a function, which cannot run on the device")
+        return super().call_function(target, args, kwargs)
+
+
+def _runner(graph: fx.GraphModule, calling: Callable[[], tuple[Engine, Outside]]) -> Callable[..., Any]:
+    # The compiler hands over a float that changes as a tensor.
+    arguments = [node.meta.get("grapharg") for node in graph.graph.find_nodes(op="placeholder")]
+    floats = [at for at, argument in enumerate(arguments) if getattr(argument, "pass_arg_as_tensor", False)]
+    floats = [at for at in floats if all(user.target == "item" for user in list(graph.graph.nodes)[at].users)]
+
+    def function(*args: Any) -> Any:
+        return _Steps(graph).run(*args)
+
+    def run(*given: Any) -> Any:
+        engine, outside = calling()
+        with torch._C.DisableTorchFunction():
+            args = list(given)
+            for at in floats:
+                args[at] = args[at].item()
+            refuse_transforms()
+            outside.refuse_own_backward(args)
+            try:
+                return engine.call(function, args, {})
+            except NeedsValues:
+                pass
+        with outside:
+            return function(*args)
+
+    return run
+
+
+def _calling() -> tuple[Engine, Outside]:
+    calling = CALLING.get()
+    assert calling, "a wrapped module is being called"
+    return calling
+
+
+def for_wrap(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    return _runner(graph, _calling)
 
 
 def backend(
-    graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+    graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options` are the keyword arguments of `wrap`."""
-    names = [str(node.target) for node in graph.graph.nodes if node.op == "placeholder"]
-    is_buffer = [
-        isinstance(x, torch.Tensor) and "_buffers_" in name for name, x in zip(names, examples, strict=True)
-    ]
-    bound = _Bound(
-        graph, [isinstance(x, nn.Parameter) or own for x, own in zip(examples, is_buffer, strict=True)]
-    )
-    wrapped = wrap(bound, **(options or {}))
+    """`options` are the keyword arguments of `wrap`. Graphs with the same ones share their weights."""
+    rest = dict(options or {})
+    device = rest.pop("device", "auto")
+    engine = _ENGINES.setdefault(f"{device} {settings(rest)}", Engine(device, rest))
 
-    # Between two breaks, a graph may only test a weight or count in a buffer. PyTorch runs that.
-    is_idle = False
+    reason: Any = graph.compile_subgraph_reason
+    ends_call = not reason.graph_break
 
-    def run(*arguments: Any) -> Any:
-        nonlocal is_idle
-        # One graph can serve several modules of a class.
-        for at, x in enumerate(arguments):
-            if bound.is_state[at]:
-                (bound._buffers if is_buffer[at] else bound._parameters)[f"state{at}"] = x
-        if not is_idle:
-            try:
-                return wrapped(*(x for x, own in zip(arguments, bound.is_state, strict=True) if not own))
-            except NothingToDo:
-                is_idle = True
-        return graph(*arguments)
+    def calling() -> tuple[Engine, Outside]:
+        engine.solvers.calls += ends_call
+        return engine, Outside(engine)
 
-    return run
+    return _runner(graph, calling)

@@ -17,21 +17,27 @@ from .. import _onnx
 from .._model import Model
 from .._solver import Predictor
 from .._values import Array, FilePath
-from ._capture import Capture, Frame, refuse_parts
-from ._rules import Unsupported
-from ._translate import Translation, state_of
-from ._wrap import Wrapped, as_arguments
+from ._errors import Unsupported
+from ._file import names_of, to_onnx
+from ._state import as_arguments, attributes_kept, state_of
+from ._wrap import unwrapped, without_fused_layers
 
 
-def _names(tree: Any, stem: str) -> list[str]:
-    """For each tensor: its keys, or the stem with its place."""
-    paths = [path for path, leaf in pytree.tree_flatten_with_path(tree)[0] if isinstance(leaf, Tensor)]
-    words = [
-        [str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", "")))) for key in path]
-        for path in paths
-    ]
-    named = ["_".join(own if own and not own[0].isdigit() else [stem, *own]) for own in words]
-    return [stem] if named == [f"{stem}_0"] else named
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _refuse_parts(module: nn.Module) -> None:
+    for name, part in module.named_modules():
+        if any(part._get_backward_hooks()) or part._get_backward_pre_hooks():
+            raise Unsupported(f"{name or type(part).__name__} has a backward hook, which a file cannot hold")
+        if (
+            isinstance(part, _NormBase)
+            and part.training
+            and part.track_running_stats
+            and part.momentum is None
+        ):
+            raise Unsupported(f"{name or type(part).__name__} has momentum=None; give it a number")
 
 
 def _open_axes(inputs: Mapping[str, Tensor], lengths: Mapping[str, int]) -> list[dict[int, str]]:
@@ -70,11 +76,9 @@ def _by_statistics(norm: Any, x: Tensor) -> Tensor:
 def _modes(module: nn.Module, set_modes: Callable[[nn.Module], object]) -> Iterator[None]:
     """The file has one form of batch norm for both modes, which is traced as in eval(). One that stays in
     eval() while other parts train is written out, so that it keeps its statistics."""
-    flags = [(part, part.training) for part in module.modules()]
-    held = []
-    try:
+    with attributes_kept(module):
         set_modes(module)
-        refuse_parts(module)
+        _refuse_parts(module)
         trains = any(part.training for part in module.modules())
         for part in module.modules():
             is_plain = type(part).forward is _BatchNorm.forward and "forward" not in vars(part)
@@ -82,15 +86,9 @@ def _modes(module: nn.Module, set_modes: Callable[[nn.Module], object]) -> Itera
                 if not is_plain:
                     raise Unsupported(f"a {type(part).__name__} is in eval() mode and other parts are not")
                 vars(part)["forward"] = partial(_by_statistics, part)
-                held.append(part)
             if isinstance(part, _NormBase):
                 part.training = False
         yield
-    finally:
-        for part in held:
-            del vars(part)["forward"]
-        for part, flag in flags:
-            part.training = flag
 
 
 def default_mode(module: nn.Module) -> str:
@@ -127,45 +125,71 @@ def _translated(
     set_modes: Callable[[nn.Module], object],
     may_add_outputs: bool = False,
 ) -> bytes:
-    module = module._module if isinstance(module, Wrapped) else module
+    module = unwrapped(module)
     for name, parameter in module.named_parameters():
         if parameter._backward_hooks:
             raise Unsupported(f"{name} has a backward hook, which a file cannot hold")
     args, kwargs = as_arguments(example)
-    (arguments, given), names = Frame.split((args, kwargs)), _names(args or kwargs, "input")
+    given = _tensors((args, kwargs))
+    names = names_of(args or kwargs, "input")
     if not given or any(x.numel() == 0 for x in given):
         raise ValueError("the example must have tensors, with at least one row")
     axes = _open_axes(dict(zip(names, given, strict=True)), lengths)
-    # The tracer takes a length of 1 for a constant. Any input of floats may be asked for its gradient.
+    # The tracer takes a length of 1 for a constant.
     inputs = [
-        torch.cat([x, x]) if 0 in own and len(x) == 1 else x for x, own in zip(given, axes, strict=True)
+        torch.cat([x, x]) if 0 in open_axes and len(x) == 1 else x
+        for x, open_axes in zip(given, axes, strict=True)
     ]
-    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+
+    def call(tensors: list[Tensor]) -> Any:
+        rest = iter(tensors)
+        filled_args, filled_kwargs = pytree.tree_map_only(Tensor, lambda _: next(rest), (args, kwargs))
+        return module(*filled_args, **filled_kwargs)
+
     with _modes(module, set_modes):
-        capture = Capture(module, arguments, inputs, [sorted(own) for own in axes])
-        outputs = _names(capture.results.filled([torch.empty(0)] * capture.returned), "output")
-        ports = [*outputs, *(f"new {names[at]}" for at in capture.overwritten)]
-        requires_grad = {name: x.requires_grad for name, x in module.named_parameters()}
-        proto, _ = Translation(module, capture, open_norms=False).to_onnx(names, ports, axes, requires_grad)
-        del proto.graph.output[capture.returned :]
-        for node in proto.graph.node:
-            if node.op_type == "Dropout":
-                del node.input[2:]
-        if unused := requires_grad.keys() - {own.name for own in proto.graph.initializer}:
-            warnings.warn(f"no output depends on {', '.join(sorted(unused))}", stacklevel=4)
-        data: bytes = proto.SerializeToString()
-        args, kwargs = arguments.filled([x.detach().clone() for x in inputs])
-        with torch.no_grad():
-            wanted = Frame.split(module.eval()(*args, **kwargs))[1]
-    if len(outputs) != len(wanted) and not may_add_outputs:
-        raise Unsupported(f"it gives {len(outputs)} outputs, and {len(wanted)} in eval() mode")
-    predictor = Predictor(Model.from_onnx(data), len(inputs[0]) if inputs[0].dim() else 1, "cpu")
-    got = predictor.predict_named(dict(zip(names, inputs, strict=True)))
-    for name, want in zip(outputs, wanted, strict=False):
-        # Coarser types round more.
-        tolerance = max(_onnx.TOLERANCE, 16 * torch.finfo(want.dtype).eps) if want.is_floating_point() else 0
-        _onnx.require_close(got[name], want.cpu().double().numpy(), f"the output {name!r}", tolerance)
+        proto, doubts = to_onnx(module, call, dict(zip(names, inputs, strict=True)), axes)
+    outputs = [port.name for port in proto.graph.output]
+    if unused := dict(module.named_parameters()).keys() - {tensor.name for tensor in proto.graph.initializer}:
+        warnings.warn(f"no output depends on {', '.join(sorted(unused))}", stacklevel=4)
+    data: bytes = proto.SerializeToString()
+    model = Model.from_onnx(data)
+
+    def run(tensors: list[Tensor]) -> list[tuple[str, Array, Tensor]]:
+        """Each output as the file and the module give it."""
+        with _modes(module, nn.Module.eval), torch.no_grad(), without_fused_layers():
+            wanted = _tensors(call([x.detach().clone() for x in tensors]))
+        if len(outputs) != len(wanted) and not may_add_outputs:
+            raise Unsupported(f"it gives {len(outputs)} outputs, and {len(wanted)} in eval() mode")
+        predictor = Predictor(model, len(tensors[0]) if tensors[0].dim() else 1, "cpu")
+        got = predictor.predict_named(dict(zip(names, tensors, strict=True)))
+        return [(name, got[name], want) for name, want in zip(outputs, wanted, strict=False)]
+
+    for name, got, want in run(inputs):
+        _require_close(got, want, f"the output {name!r}")
+    for axis_name, length in doubts:
+        try:
+            found = run(
+                [_resized(x, open_axes, axis_name, length) for x, open_axes in zip(inputs, axes, strict=True)]
+            )
+        # Either of the two may refuse that length, which is no wrong result.
+        except (ValueError, RuntimeError, IndexError, AssertionError):
+            continue
+        for name, got, want in found:
+            what = f"the module's code depends on {axis_name!r}: where that is {length}, the output {name!r}"
+            _require_close(got.squeeze(), want.squeeze(), what)
     return data
+
+
+def _resized(x: Tensor, open_axes: Mapping[int, str], name: str, length: int) -> Tensor:
+    for axis in (axis for axis in open_axes if open_axes[axis] == name):
+        x = x.index_select(axis, torch.arange(length, device=x.device) % x.shape[axis])
+    return x
+
+
+def _require_close(got: Array, want: Tensor, what: str) -> None:
+    # Coarser types round more.
+    tolerance = max(_onnx.TOLERANCE, 16 * torch.finfo(want.dtype).eps) if want.is_floating_point() else 0
+    _onnx.require_close(got, want.cpu().double().numpy(), what, tolerance)
 
 
 def export(
@@ -201,8 +225,8 @@ def state_dict(module: nn.Module, trained: Mapping[str, Array]) -> dict[str, Any
     first_names = {id(x): name for name, x in state_of(module).items()}
     state = {}
     for name, x in module.state_dict(keep_vars=True).items():
-        own = trained.get(first_names.get(id(x), name))
+        values = trained.get(first_names.get(id(x), name))
         state[name] = (
-            x.detach().clone() if own is None else torch.from_numpy(np.array(own)).to(x.device, x.dtype)
+            x.detach().clone() if values is None else torch.from_numpy(np.array(values)).to(x.device, x.dtype)
         )
     return state

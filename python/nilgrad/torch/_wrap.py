@@ -1,160 +1,175 @@
-"""A module whose forward pass and sweeps run in nilgrad, inside PyTorch's autograd."""
+"""A module whose forward pass and sweeps run in nilgrad, inside PyTorch's autograd.
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+PyTorch's compiler follows the module's Python, guards on what that reads, and replays its side effects. Its
+graphs go to the device, and so does each operator that it leaves outside of them.
+"""
+
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch.utils import _pytree as pytree
 
-from .. import _native
 from .._model import Device
-from .._values import as_array
-from ._autograd import Pass, Sweeps
-from ._capture import PLAIN, Frame, refuse_parts
-from ._graph import Graph, settings_of
-from ._rules import NothingToDo, Unsupported
-from ._threads import rest_threads
-from ._translate import state_of
+from ._backend import CALLING, for_wrap
+from ._engine import Engine, refuse_transforms
+from ._outside import Outside
+from ._state import as_arguments, attributes_kept
 
-# The most graphs that one module keeps. They share one copy of the weights.
-_MOST_GRAPHS = 8
-
-
-class Wrapped(nn.Module):
-    """See `wrap`."""
-
-    _module: nn.Module
-    _device: Device
-    _options: Mapping[str, Any]
-    _graphs: list[Graph]
-    # The last one in use.
-    _solver: _native.Solver | None
-
-    def __init__(self, module: nn.Module, device: str | int | Device, options: Mapping[str, Any]) -> None:
-        super().__init__()
-        for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
-            vars(self)[name] = vars(module)[name]
-        vars(self).update(_module=module, _device=Device(device), _options=options, _graphs=[], _solver=None)
-        del vars(self)["training"]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_module" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self._module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
-            vars(self)[name] = value
-        else:
-            setattr(self._module, name, value)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._module[key]  # type: ignore[index]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Wrapped, (self._module, self._device, self._options)
-
-    def train(self, mode: bool = True) -> "Wrapped":
-        self._module.train(mode)
-        return self
-
-    def _make_way(self) -> None:
-        if self._device.info.backend == "cpu":
-            rest_threads()
-
-    def _graph(self, arguments: Frame, inputs: list[Tensor], state: Mapping[str, Tensor]) -> Graph:
-        refuse_parts(self._module)
-        if not inputs:
-            raise NothingToDo("the call has no tensor among its arguments")
-        for _, leaf in arguments.others:
-            if not isinstance(leaf, PLAIN):
-                raise Unsupported(
-                    f"an argument is a {type(leaf).__name__}; give tensors, numbers, text, lists or dicts"
-                )
-        kind = (arguments, [(x.dim(), x.dtype, x.requires_grad) for x in inputs], settings_of(self._module))
-        graph = next((graph for graph in self._graphs if graph.serves(kind, inputs, state)), None)
-        if graph is None:
-            # The batch is left open, and so is any other length once it has been seen to change.
-            axes = [{0} if x.dim() else set() for x in inputs]
-            for other in (other for other in self._graphs if other.kind[:2] == kind[:2]):
-                for own, x, shape, known in zip(axes, inputs, other.shapes, other.axes, strict=True):
-                    own |= known | {axis for axis, length in enumerate(shape) if x.shape[axis] != length}
-            earlier = next(iter(self._graphs), None)
-            # The trace is no part of the caller's pass, whose tensors a checkpoint counts.
-            with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, lambda x: x):
-                with suppress(RuntimeError, ValueError):
-                    graph = Graph(self._module, kind, arguments, inputs, axes, earlier)
-                graph = graph or Graph(
-                    self._module, kind, arguments, inputs, [set() for _ in inputs], earlier
-                )
-            # Tracing may leave equal attributes as new objects.
-            graph.kind = (*kind[:2], settings_of(self._module))
-        self._graphs = [graph, *(other for other in self._graphs if other is not graph)][:_MOST_GRAPHS]
-        return graph
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        (arguments, inputs), state = Frame.split((args, kwargs)), state_of(self._module)
-        graph = self._graph(arguments, inputs, state)
-        named = [(name, as_array(x)) for name, x in zip(graph.inputs, inputs, strict=True)]
-        learns = torch.is_grad_enabled() and any(graph.capture.differentiable)
-        input_gradient = any(x.requires_grad for x in inputs)
-        solver = self._solver = graph.solver(
-            self._device, self._options, named, learns, input_gradient, self._solver
-        )
-        # So that manual_seed and checkpointing get the same masks again.
-        step = int(torch.randint(2**62, ())) if graph.is_random else 0
-        self._make_way()
-        solver.set_parameters([(name, as_array(state[name])) for name in graph.stored])
-        results, tape = solver.forward(named, step)
-
-        with torch.no_grad():
-            for name in graph.changed:
-                state[name].copy_(torch.from_numpy(results[f"new {name}"]))
-            for name, count in graph.counts.items():
-                state[name].add_(count)
-        kinds = zip(graph.outputs, graph.capture.dtypes, strict=True)
-        outputs: Sequence[Tensor] = [
-            torch.from_numpy(results[name]).to(inputs[0].device, dtype) for name, dtype in kinds
-        ]
-        if learns:
-            given = [
-                *zip(graph.inputs, inputs, strict=True),
-                *((name, state[name]) for name in graph.trained),
-            ]
-            sources = {name: x for name, x in given if x.requires_grad}
-            source_kinds, output_kinds = (
-                {name: (x.device, x.dtype) for name, x in pairs}
-                for pairs in (sources.items(), zip(graph.outputs, outputs, strict=True))
-            )
-            shapes = {name: values.shape for name, values in results.items()}
-            run = Pass(solver, self._make_way, tape, source_kinds, output_kinds, shapes)
-            tied = Sweeps.apply((run, outputs, graph.capture.differentiable), *sources.values())
-            outputs = tied[len(sources) :]
-        count = graph.capture.returned
-        for at, values in zip(graph.capture.overwritten, outputs[count:], strict=True):
-            inputs[at].copy_(values)
-        return graph.capture.results.filled(outputs[:count])
+Module = TypeVar("Module", bound=nn.Module)
+# By default the compiler does not notice a hook that is added later, and soon gives up on a function.
+_COMPILER = {"skip_nnmodule_hook_guards": False, "recompile_limit": 32, "suppress_errors": True}
+_NUMBERS = itertools.count()
 
 
-def as_arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple holds positional arguments, and a mapping keyword ones. Anything else is the only one."""
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    return (example if isinstance(example, tuple) else (example,)), {}
+def _in_one_graph(call: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    """None if the compiler has stood aside."""
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    with torch._dynamo.error_on_graph_break(True):
+        return [call(module, *args, **kwargs)]
 
 
-def wrap(
-    module: nn.Module, example: Any = None, device: str | int | Device = "auto", **options: Any
-) -> nn.Module:
-    """A module with the same parameters and buffers, whose forward pass and gradients nilgrad computes.
+def _in_pieces(call: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    return call(module, *args, **kwargs)
 
-    With an `example` of its arguments, it is traced at once, and else at its first call. `options` are
+
+def _compiled(function: Any) -> Any:
+    """The compiler keeps its graphs with a function's code, so each wrapped module gets a copy of that."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_NUMBERS)}")
+    return torch.compile(types.FunctionType(code, dict(globals())), backend=for_wrap)
+
+
+def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+@contextmanager
+def without_fused_layers() -> Iterator[None]:
+    """In eval(), PyTorch would run a whole transformer layer as one operator."""
+    was_on = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        if was_on:
+            torch.backends.mha.set_fastpath_enabled(True)
+
+
+class _Runner:
+    def __init__(self, module: nn.Module, engine: Engine) -> None:
+        self.module = module
+        self.engine = engine
+        self._in_one_graph = _compiled(_in_one_graph)
+        self._in_pieces = _compiled(_in_pieces)
+        self._breaks = False
+
+    def __call__(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return call(self.module, *args, **kwargs)
+        refuse_transforms()
+        outside = Outside(self.engine)
+        self.engine.solvers.calls += 1
+        before = CALLING.set((self.engine, outside))
+        try:
+            with torch._dynamo.config.patch(_COMPILER), without_fused_layers():
+                return self._run(outside, call, args, kwargs)
+        finally:
+            CALLING.reset(before)
+
+    def _run(self, outside: Outside, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Most modules are one graph, which compiles sooner with nothing to watch the calls outside it."""
+        # Under a dispatch mode the compiler would stand aside, and might not come back.
+        if torch._C._len_torch_dispatch_stack():
+            with outside:
+                return call(self.module, *args, **kwargs)
+        breaks = self._breaks
+        if not breaks:
+            try:
+                found = self._in_one_graph(call, self.module, args, kwargs)
+                if found is not None:
+                    return found[0]
+            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit):
+                breaks = True
+        with outside:
+            result = self._in_pieces(call, self.module, args, kwargs)
+        self._breaks = breaks
+        return result
+
+
+def _stand_in(module: Module, runner: _Runner) -> Module:
+    """An object that shares all of the module's attributes, of a class that differs only in how it is
+    called."""
+    base: Any = type(module)
+    solvers = runner.engine.solvers
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Libraries put a function of their own around `forward`, which the module's call then comes back
+        # through.
+        if torch.compiler.is_dynamo_compiling() or (CALLING.get() or [None])[0] is runner.engine:
+            return base.forward(module, *args, **kwargs)
+        return runner(base.forward, args, kwargs)
+
+    def change_class(self: Any, new: Any) -> None:
+        """As a parametrization does."""
+        module.__class__ = new
+        type(self).__bases__ = (new,)
+
+    members: dict[str, Any] = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__class__": property(lambda _: type(module), change_class),
+        "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),
+        "__call__": lambda _, *args, **kwargs: runner(_call, args, kwargs),
+        "__reduce_ex__": lambda *_: (_wrapped, (module, solvers.device, solvers.options)),
+        "forward": forward,
+        "_nilgrad": runner,
+    }
+    # Each new token would be compiled for.
+    if hasattr(base, "generate"):
+        members["generate"] = property(lambda _: module.generate)
+    stand_in: Module = object.__new__(type(base)(base.__name__, (base,), members))
+    object.__setattr__(stand_in, "__dict__", vars(module))
+    return stand_in
+
+
+def unwrapped(module: Module) -> Module:
+    runner = vars(type(module)).get("_nilgrad")
+    return runner.module if runner else module
+
+
+def _wrapped(module: Module, device: str | int | Device, options: Mapping[str, Any]) -> Module:
+    module = unwrapped(module)
+    return _stand_in(module, _Runner(module, Engine(device, options)))
+
+
+def _rehearse(wrapped: nn.Module, example: Any) -> None:
+    args, kwargs = pytree.tree_map_only(
+        Tensor, lambda x: x.detach().requires_grad_(x.requires_grad).clone(), as_arguments(example)
+    )
+    buffers = [(x, x.clone()) for x in wrapped.buffers()]
+    try:
+        with attributes_kept(wrapped), torch.random.fork_rng([]):
+            wrapped(*args, **kwargs)
+    finally:
+        for x, old in buffers:
+            x.data.copy_(old)
+
+
+def wrap(module: Module, example: Any = None, device: str | int | Device = "auto", **options: Any) -> Module:
+    """The same module, but that nilgrad computes its forward pass and its gradients.
+
+    With an `example` of its arguments, it is compiled at once, and else at its first call. `options` are
     a Solver's, such as memory_limit, precision or terms.
     """
-    wrapped = Wrapped(module, device, options)
+    wrapped = _wrapped(module, device, options)
     if example is not None:
-        args, kwargs = as_arguments(example)
-        wrapped._graph(*Frame.split((args, kwargs)), state_of(module))
+        _rehearse(wrapped, example)
     return wrapped

@@ -254,6 +254,15 @@ def test_assertions_hold_and_large_integers_stay_exact(x):
         fast(x + 20, torch.arange(4))
 
 
+def test_the_host_does_what_the_device_lacks_for_integers_and_for_new_memory(x):
+    def odd_ones(self, x, ids):
+        self.a.weight.data = self.a.weight.data * 0.5
+        return self.a(x) * (ids & 1)
+
+    assert_like_autograd(*fast_form(odd_ones), x, torch.arange(4))
+    assert_like_autograd(*fast_form(lambda self, x, ids: self.a(x) * (ids & 1)), x, torch.arange(4))
+
+
 def test_a_parametrization_may_be_added_afterwards(x):
     module = nn.Linear(4, 4)
     fast = nn.utils.parametrizations.weight_norm(wrap(module, device="cpu"))

@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ._errors import Empty, Unsupported, located, users_line
+from ._errors import Empty, NeedsValues, Unsupported, located, users_line
 from ._graph import Graph
 from ._nodes import Value
 from ._rules import DIRECT, rule_for

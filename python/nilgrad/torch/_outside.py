@@ -1,5 +1,4 @@
-"""Operators that are called outside of any graph, where PyTorch's compiler has left the Python to run by
-itself.
+"""Operators that are called outside of any graph, where PyTorch's compiler has left Python to run.
 
 Each that computes with floats goes to the device as a graph of its own. PyTorch keeps those that take views,
 copy, make new tensors, or work on whole numbers.
@@ -18,9 +17,10 @@ from ._graph import own_backward
 from ._tracer import LocalMode, tensors_in
 
 _BOOKKEEPING = """
-    _local_scalar_dense _to_copy clone copy_ fill_ zero_ _unsafe_view lift_fresh equal nonzero set_
+    _local_scalar_dense _to_copy clone copy_ fill_ zero_ _unsafe_view lift_fresh equal nonzero
     empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full new_empty_strided
-    rand_like randn_like randint_like uniform_ normal_ bernoulli_ exponential_ _assert_async
+    rand_like randn_like randint_like uniform_ normal_ bernoulli_ exponential_
+    _assert_async set_ shallow_copy_data_
 """.split()
 # They show a tensor, or start a backward pass.
 _NO_OPERATORS = (

@@ -103,8 +103,7 @@ class _Runner:
 
 
 def _stand_in(module: Module, runner: _Runner) -> Module:
-    """An object that shares all of the module's attributes, of a class that differs only in how it is
-    called."""
+    """It shares all of the module's attributes, and its class differs only in how it is called."""
     base: Any = type(module)
     solvers = runner.engine.solvers
 

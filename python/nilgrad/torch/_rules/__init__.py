@@ -4,7 +4,8 @@ Most are here because ONNX has a node for them. The rest are here because PyTorc
 gradient than the operator, overflows, or is missing.
 """
 
-from . import (
+# Importing these fills the table.
+from . import (  # noqa: F401
     elementwise,
     indexing,
     layers,
@@ -19,15 +20,3 @@ from . import (
 from .table import DIRECT, rule_for
 
 __all__ = ["DIRECT", "rule_for"]
-_FILLS_THE_TABLE = (
-    elementwise,
-    indexing,
-    layers,
-    movement,
-    random,
-    ranking,
-    recurrent,
-    reductions,
-    special,
-    windows,
-)

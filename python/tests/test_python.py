@@ -269,6 +269,17 @@ def test_a_parametrization_may_be_added_afterwards(x):
     assert_like_autograd(module, fast, x)
 
 
+def test_writes_at_an_edge_and_empty_parts_leave_one_graph(x):
+    def edges(self, x):
+        h = self.a(x)
+        h[0] = h[-1] * 2
+        return torch.cat([h, h[:, 4:]], 1)
+
+    module, fast = fast_form(edges)
+    assert_like_autograd(module, fast, x)
+    assert traces_of(fast) == 1
+
+
 def test_autocast_holds_only_while_it_is_on(x):
     module, fast = fast_form(lambda self, x: self.a(x))
     with torch.autocast("cpu", torch.bfloat16):

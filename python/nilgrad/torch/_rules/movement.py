@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import Empty, NeedsValues, Unsupported
+from .._errors import NeedsValues, Unsupported
 from .._graph import Graph
 from .._nodes import HALVES, TYPES, Value
 from .table import composite, direct, primitive
@@ -157,8 +157,6 @@ def _select_scatter(x: Tensor, part: Tensor, dim: int, at: Any) -> Tensor:
 
 @primitive("cat.default")
 def _cat(g: Graph, out: Tensor, parts: list[Tensor], dim: int = 0) -> Value:
-    if any(part.requires_grad and part.numel() == 0 for part in parts) and not g.is_file:
-        raise Empty
     filled = [g.cast(part, out.dtype) for part in parts if part.numel() != 0]
     return filled[0] if len(filled) == 1 else g.op("Concat", *filled, axis=dim)
 

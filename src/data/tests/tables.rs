@@ -62,7 +62,7 @@ fn names_keep_their_letters_in_any_encoding() {
         (SHIFT_JIS, "Shift_JIS", ["からだの重さ", "どうぶつの種類", "いぬ", "ねこ"]),
         (WINDOWS_1252, "Windows-1252", ["größe", "espèce", "bœuf", "pingüino"]),
         (WINDOWS_1250, "Windows-1250", ["wielkość", "miasto", "Gdańsk", "Łódź"]),
-        (WINDOWS_1252, "Windows-1252", ["size", "kind", "fête", "it’s"]),
+        (WINDOWS_1252, "Windows-1252", ["taille", "genre", "cœur brûlé", "fête d’été"]),
         (WINDOWS_1252, "Windows-1252", ["año", "tamaño", "niña", "señor"]),
     ] {
         let text = format!("{size},{kind}\n1.5,{second}\n4,{first}\n");

@@ -45,7 +45,9 @@ export async function solve(chosen, tell) {
     tell({ inspection: model.inspect(options, inputs) });
   });
   tell({ stage: "Following the gradient for the audit…", share: 0.8 });
-  tell({ audit: (await audit(device, model, options, inputs, targets, name)).html });
+  // An audit runs both schedules.
+  const forAudit = { ...options, schedule: undefined };
+  tell({ audit: (await audit(device, model, forAudit, inputs, targets, name)).html });
 }
 
 /**

@@ -21,14 +21,26 @@ var<private> first: u32;
 var<workgroup> held: array<vec4f, $WIDTH * ROW_QUADS>;
 var<workgroup> other: array<vec4f, $ROWS * QUADS>;
 
-// Where a quad lies within the line of step k. It spreads the writes over the memory's banks.
-fn swizzle(k: u32, quad: u32, quads: u32) -> u32 {
-    return k * quads + (quad ^ (k / 4u % ROW_QUADS));
+// The first quad of a 4 × 4 block, whose others lie on the next three lines of `quads` each. Each four steps of k have
+// their blocks in another order, which spreads the writes over the memory's banks.
+fn place(steps: u32, block: u32, quads: u32) -> u32 {
+    return steps * 4u * quads + (block ^ (steps % ROW_QUADS));
+}
+
+// Blocks, with a column for each step.
+fn held_block(steps: u32, block: u32) -> mat4x4f {
+    let at = place(steps, block, ROW_QUADS);
+    return mat4x4f(held[at], held[at + ROW_QUADS], held[at + 2u * ROW_QUADS], held[at + 3u * ROW_QUADS]);
+}
+
+fn other_block(steps: u32, block: u32) -> mat4x4f {
+    let at = place(steps, block, QUADS);
+    return mat4x4f(other[at], other[at + QUADS], other[at + 2u * QUADS], other[at + 3u * QUADS]);
 }
 
 fn hold(lane: u32, block: mat4x4f) {
 #for c in 4
-    held[swizzle(lane % QUADS * 4u + $c, lane / QUADS, ROW_QUADS)] = block[$c];
+    held[place(lane % QUADS, lane / QUADS, ROW_QUADS) + $c * ROW_QUADS] = block[$c];
 #end
 }
 
@@ -51,25 +63,40 @@ fn fetch(kind: u32, lane: u32, k: u32) -> Block {
     }
 }
 
-fn store(kind: u32, row: u32, n: u32, sums: vec4f, total: f32) -> vec4f {
+fn store(kind: u32, row: u32, n: u32, sums: vec4f) -> vec4f {
     switch kind {
 #for s in KINDS
-        case $s: { return k$s_store_quad(row, n, sums, total); }
+        case $s: { return k$s_store_quad(row, n, sums); }
 #end
         default: { return sums; }
     }
 }
 
-// Four rows from `held` times the other operand.
-fn multiply(lane: u32, k: u32, steps: u32, before: mat4x4f) -> mat4x4f {
-    var sums = before;
-    for (var c = 0u; c < steps; c++) {
-        let a = held[swizzle(k + c, lane / QUADS, ROW_QUADS)];
-        let b = other[swizzle(c, lane % QUADS, QUADS)];
-#for r in 4
-        sums[$r] = fma(vec4f(a[$r]), b, sums[$r]);
-#end
+#if GATHERS
+// A bias's gradient: one column from `held`, summed over the rows.
+fn sum_column(kind: u32, column: u32) {
+    var parts = vec4f();
+    for (var block = 0u; block < ROW_QUADS; block++) {
+        parts += held[place(column / 4u, block, ROW_QUADS) + column % 4u * ROW_QUADS];
     }
+    let total = (parts.x + parts.y) + (parts.z + parts.w);
+    switch kind {
+#for s in KINDS
+        case $s: { k$s_add_total(column, total); }
+#end
+        default: {}
+    }
+}
+
+#end
+// Adds the product of two blocks. The result has a column for each row of `a`.
+fn multiply_add(a: mat4x4f, b: mat4x4f, before: mat4x4f) -> mat4x4f {
+    var sums = before;
+#for c in 4
+#for r in 4
+    sums[$r] = fma(vec4f(a[$c][$r]), b[$c], sums[$r]);
+#end
+#end
     return sums;
 }
 
@@ -82,19 +109,30 @@ fn run_stage(lane: u32, kind: u32) {
     let shape = shape_of(kind);
     var sums = mat4x4f();
     for (var k = 0u; k < shape.x; k += $ROWS) {
+        let block = fetch(kind, lane, k);
         // The last stage or step may still be reading.
         workgroupBarrier();
-        let block = fetch(kind, lane, k);
 #for c in 4
-        other[swizzle(block.at.y * 4u + $c, block.at.x, QUADS)] = block.values[$c];
+        other[place(block.at.y, block.at.x, QUADS) + $c * QUADS] = block.values[$c];
 #end
+        // Steps go four at a time, and a zero in `other` would not undo an infinity in a surplus one.
+        if shape.x * ROW_QUADS + lane < ceil_div(shape.x, 4u) * 4u * ROW_QUADS {
+            held[shape.x * ROW_QUADS + lane] = vec4f();
+        }
         workgroupBarrier();
-        sums = multiply(lane, k, select(min($ROWS, shape.x - k), 0u, shape.y > 0u), sums);
+        let count = select(ceil_div(min($ROWS, shape.x - k), 4u), 0u, shape.y > 0u);
+        for (var steps = 0u; steps < count; steps++) {
+            sums = multiply_add(held_block(k / 4u + steps, lane / QUADS), other_block(steps, lane % QUADS), sums);
+        }
     }
+#if GATHERS
+    if lane < shape.y {
+        sum_column(kind, lane);
+    }
+#end
     for (var part = 0u; part < max(shape.y, 1u); part += $ROWS) {
         var m = first + lane / QUADS * 4u;
         var end = rows;
-        var totals = vec4f();
 #if GATHERS
         // A weight's gradient: four columns from `held` times the other operand, summed over the rows.
         if shape.y > 0u {
@@ -102,16 +140,7 @@ fn run_stage(lane: u32, kind: u32) {
             end = shape.y;
             sums = mat4x4f();
             for (var quad = 0u; quad < ROW_QUADS; quad++) {
-                let b = mat4x4f(
-#for c in 4
-                    other[swizzle(quad * 4u + $c, lane % QUADS, QUADS)],
-#end
-                );
-#for r in 4
-                let a$r = held[swizzle(m + $r, quad, ROW_QUADS)];
-                sums[$r] += b * a$r;
-                totals[$r] += dot(a$r, vec4f(1.0));
-#end
+                sums = multiply_add(transpose(held_block(m / 4u, quad)), other_block(quad, lane % QUADS), sums);
             }
         }
 #end
@@ -119,10 +148,9 @@ fn run_stage(lane: u32, kind: u32) {
         for (var row = m; row < m + 4u; row++) {
             var done = vec4f();
             if row < end {
-                done = store(kind, row, lane % QUADS * 4u, sums[0], totals.x);
+                done = store(kind, row, lane % QUADS * 4u, sums[0]);
             }
             sums = mat4x4f(sums[1], sums[2], sums[3], done);
-            totals = totals.yzwx;
         }
     }
     if shape.y == 0u {

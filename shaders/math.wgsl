@@ -20,6 +20,33 @@ fn larger(a: vec4f, b: vec4f) -> vec4f {
     return select(a, b, ((b > a) & (is_nan(a) == vec4f())) | (is_nan(b) != vec4f()));
 }
 
+// A compiler cannot know that this is 0, and so must form a value that passes through `pinned` as it is written.
+var<private> hidden_zero: u32;
+
+fn pinned(x: vec4f) -> vec4f {
+    return bitcast<vec4f>(bitcast<vec4u>(x) ^ vec4u(hidden_zero));
+}
+
+fn difference(a: vec4f, b: vec4f) -> vec4f {
+    return pinned(pinned(a) - pinned(b));
+}
+
+// A division may be 2.5 units in the last place off, which decides how a whole or a half result is rounded. Near one,
+// this adds the remainder's share to it.
+fn quotient(a: vec4f, b: vec4f) -> vec4f {
+    let rough = a / b;
+    let near = 0.5 * round(2.0 * rough);
+    let mended = near + pinned(fma(-near, b, a)) / b;
+    return select(rough, mended, (abs(rough - near) < 1e-6 * abs(near)) & (is_finite(mended) != vec4f()));
+}
+
+// Exact for the square of a whole number.
+fn square_root(x: vec4f) -> vec4f {
+    let rough = sqrt(x);
+    let whole = round(rough);
+    return select(rough, whole, (whole * whole == x) & (whole > vec4f()));
+}
+
 fn binade(x: vec4f) -> vec4f {
     return bitcast<vec4f>(bitcast<vec4u>(x) & vec4u(0x7f800000u));
 }
@@ -89,6 +116,19 @@ fn hyperbolic_tangent(x: vec4f) -> vec4f {
     return select(size, -size, x < vec4f());
 }
 
+fn factor_for_bit(square: vec4f, exponent: vec4u, bit: u32) -> vec4f {
+    return select(vec4f(1.0), square, (exponent & vec4u(bit)) != vec4u());
+}
+
+// By squaring, so that a whole result is exact. The exponent is below 32.
+fn small_power(x: vec4f, exponent: vec4u) -> vec4f {
+    let second = x * x;
+    let fourth = second * second;
+    let eighth = fourth * fourth;
+    return factor_for_bit(x, exponent, 1u) * factor_for_bit(second, exponent, 2u) * factor_for_bit(fourth, exponent, 4u)
+        * factor_for_bit(eighth, exponent, 8u) * factor_for_bit(eighth * eighth, exponent, 16u);
+}
+
 // xʸ as C defines it: a negative base is fine for a whole exponent.
 fn power(x: vec4f, y: vec4f) -> vec4f {
     let whole = floor(y) == y;
@@ -96,7 +136,8 @@ fn power(x: vec4f, y: vec4f) -> vec4f {
     let odd = whole & (floor(0.5 * y) != 0.5 * y);
     let general = select(size, -size, odd & (x < vec4f()));
     let of_zero = select(1.0 / abs(x), vec4f(), y > vec4f());
-    return select(select(general, of_zero, x == vec4f()), vec4f(1.0), y == vec4f());
+    let is_small = whole & (y >= vec4f()) & (y < vec4f(32.0));
+    return select(select(general, of_zero, x == vec4f()), small_power(x, vec4u(select(vec4f(), y, is_small))), is_small);
 }
 
 // erfc |x| = t · e^(−x²) · P(2t − 1) with t = 2 / (2 + |x|). P is a least-squares fit of degree 9,

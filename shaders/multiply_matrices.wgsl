@@ -18,20 +18,12 @@ let unit_n = subgroup_number % $UNITS / 2u * $ACROSS * $SIDE;
 var sum$i_$j = coop_mat$MATRIX<f32, C>();
 #end
 #end
-let own = own_block(lane);
-var block = fetch(own, g, first_m, first_n, split * $CHUNK, end);
+let origins = find_origins(lane, g, first_m, first_n);
+var fetched = fetch(lane, origins, split * $CHUNK, end);
 for (var k = split * $CHUNK; k < end; k += $STAGE) {
-    // A is kept by columns and B by rows, so both have a line for each k.
-#for c in 4
-    let line$c = vec4h(to_half(block[$c]));
-#for r in 4
-    common_halves[own.z * HALVES_B + (own.y + $c) * HALVES_PITCH + own.x * 4u + $r] = line$c[$r];
-#end
-#end
+    stage(lane, fetched);
     workgroupBarrier();
-    if k + $STAGE < end {
-        block = fetch(own, g, first_m, first_n, k + $STAGE, end);
-    }
+    fetched = fetch(lane, origins, k + $STAGE, end);
     for (var c = 0u; c < $STAGE; c += $SIDE) {
 #for j in ACROSS
         let b$j = coopLoadT<coop_mat$MATRIX<f16, B>>(&common_halves[HALVES_B + c * HALVES_PITCH + unit_n + $j * $SIDE], HALVES_PITCH);

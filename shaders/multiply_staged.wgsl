@@ -7,36 +7,49 @@ var sums = vec4f();
 let sums_here = first_m == 0u && lane < BLOCKS_N;
 var sums = vec4f();
 #end
-let own = own_block(lane);
-var block = fetch(own, g, first_m, first_n, split * $CHUNK, end);
+let origins = find_origins(lane, g, first_m, first_n);
+var fetched = fetch(lane, origins, split * $CHUNK, end);
 for (var k = split * $CHUNK; k < end; k += $STAGE) {
-    stage(own, block);
+    stage(lane, fetched);
     workgroupBarrier();
-    // The next block is on its way while this one is multiplied.
-    if k + $STAGE < end {
-        block = fetch(own, g, first_m, first_n, k + $STAGE, end);
-    }
-    for (var step = 0u; step < $STAGE / $SLICES; step++) {
-        let c = step * $SLICES + slice;
-#for j in QUADS_N
-        let b$j = common_quads[place_b(c, $j * $LANES_N + lane_n)];
-#end
+    // The next steps are on their way while these are multiplied.
+    fetched = fetch(lane, origins, k + $STAGE, end);
+    for (var turn = 0u; turn < $STAGE / 4u / $SLICES; turn++) {
+        let steps = turn * $SLICES + slice;
 #for i in QUADS_M
-        let a$i = common_quads[place_a(c, lane_m * $QUADS_M + $i)];
-#for r in 4
+        let a$i = block_a(steps, lane_m * $QUADS_M + $i);
+#end
+        // B comes a quad at a time, which saves registers.
 #for j in QUADS_N
-        c$i_$r_$j = fma(vec4f(a$i[$r]), b$j, c$i_$r_$j);
+        let place$j = place_b(steps, $j * $LANES_N + lane_n);
+#for c in 4
+        let b$j_$c = common_quads[place$j + $c * BLOCKS_N];
+#if B_ALONG_K
+#for s in 4
+#for i in QUADS_M
+#for r in 4
+        c$i_$r_$j[$c] = fma(a$i[$s][$r], b$j_$c[$s], c$i_$r_$j[$c]);
+#end
+#end
+#end
+#else
+#for i in QUADS_M
+#for r in 4
+        c$i_$r_$j = fma(vec4f(a$i[$c][$r]), b$j_$c, c$i_$r_$j);
+#end
+#end
 #end
 #end
 #end
     }
 #if SIDE_SUMS
-    for (var c = 0u; sums_here && c < $STAGE; c++) {
+    for (var steps = 0u; sums_here && steps < $STAGE / 4u; steps++) {
 #if SUMS_A
-        sums += common_quads[place_a(c, lane)];
+        let block = block_a(steps, lane);
 #else
-        sums += common_quads[place_b(c, lane)];
+        let block = block_b(steps, lane);
 #end
+        sums += (block[0] + block[1]) + (block[2] + block[3]);
     }
 #end
     workgroupBarrier();

@@ -10,6 +10,9 @@ struct Run {
     batch_rows: u32,
     capacity: u32,
     batch_capacity: u32,
+    // A long dispatch runs in parts.
+    first_workgroup: u32,
+    zero: u32,
 }
 
 @group(0) @binding(0) var<uniform> run: Run;
@@ -29,7 +32,10 @@ fn uniform_rows() -> u32 {
 // Returns the workgroup's number. More of them than one axis allows continue on the second.
 fn begin(group: vec3u) -> u32 {
     rows = uniform_rows();
-    return group.y * $GRID_WIDTH + group.x;
+#if MATH
+    hidden_zero = run.zero;
+#end
+    return run.first_workgroup + group.y * $GRID_WIDTH + group.x;
 }
 
 fn offset(word: u32) -> u32 {

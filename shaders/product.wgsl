@@ -5,6 +5,9 @@
 // invocations, which share the terms out. A long sum is cut into $SPLITS chunks, whose results another kernel adds.
 // The loop over k comes from `multiply_staged.wgsl` or `multiply_direct.wgsl`.
 
+#if STAGED
+$STAGING
+#else
 // The loads give a 4 × 4 block, one column for each k. Columns from `end` on are zero.
 fn load_a(g: u32, own: u32, k: u32, end: u32) -> mat4x4f {
     $LOAD_A
@@ -14,6 +17,7 @@ fn load_b(g: u32, own: u32, k: u32, end: u32) -> mat4x4f {
     $LOAD_B
 }
 
+#end
 fn finish(split: u32, i: u32, folded: $RESULT_TYPE) {
     $FINISH
 }
@@ -50,7 +54,6 @@ fn store_sums(split: u32, first: u32, sums: vec4f) {
 }
 
 #end
-$STAGING
 fn work(number: u32, lane: u32, subgroup_size: u32) {
     let rows = uniform_rows();
     let groups_m = ceil_div($M, BLOCKS_M * 4u);
@@ -78,22 +81,30 @@ fn work(number: u32, lane: u32, subgroup_size: u32) {
 
     $MULTIPLY
 
-    // Each turn stores the first row and moves the others up, so the store is compiled only once.
+    // Each turn stores the first rows and moves the others up, so the store is compiled only once.
 #if SLICED
-    for (var turn = 0u; turn < $TILE_M; turn++) {
-#for j in QUADS_N
-        common_quads[$j * $THREADS + lane] = c0_0_$j;
-#end
-        workgroupBarrier();
-        if slice == 0u && m + turn < $M {
-#for j in QUADS_N
-            for (var other = 1u; other < $SLICES; other++) {
-                c0_0_$j += common_quads[$j * $THREADS + other * $LANES_M * $LANES_N + lane];
-            }
-            store(split, g, m + turn, n + $j * $LANES_N * 4u, c0_0_$j);
-#end
+    // A turn takes four quads of each invocation, and the slices share out the adding and the storing.
+    for (var turn = 0u; turn < $TILE_M; turn += $ROWS_A_TURN) {
+        if turn > 0u {
+            workgroupBarrier();
         }
+#for r in ROWS_A_TURN
+#for j in QUADS_N
+        common_quads[($r * $QUADS_N + $j) * $THREADS + lane] = c0_$r_$j;
+#end
+#end
         workgroupBarrier();
+        for (var quad = slice; quad < 4u; quad += $SLICES) {
+            let first = quad * $THREADS + lane % ($LANES_M * $LANES_N);
+            var sum = common_quads[first];
+            for (var other = 1u; other < $SLICES; other++) {
+                sum += common_quads[first + other * $LANES_M * $LANES_N];
+            }
+            let row = m + turn + quad / $QUADS_N;
+            if row < $M {
+                store(split, g, row, n + quad % $QUADS_N * $LANES_N * 4u, sum);
+            }
+        }
 #else
     for (var row = m; row < min(m + $TILE_M, $M); row++) {
 #for j in QUADS_N

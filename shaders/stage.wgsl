@@ -36,13 +36,15 @@ fn finish(i: u32, folded: $RESULT_TYPE) -> $RESULT_TYPE {
     $FINISH
 }
 
-// Finishes four results of a row, and returns what the next stage multiplies.
-fn store_quad(row: u32, n: u32, sums: vec4f, total: f32) -> vec4f {
+// Beside a weight's gradient, this adds to its bias's.
+fn add_total(row: u32, total: f32) {
 #if SIDE_SUMS
-    if n == 0u {
-        $ADD_TOTAL
-    }
+    $ADD_TOTAL
 #end
+}
+
+// Finishes four results of a row, and returns what the next stage multiplies.
+fn store_quad(row: u32, n: u32, sums: vec4f) -> vec4f {
     var rest = sums;
 #if VECTOR_STORE
     if n < $N {

@@ -10,6 +10,7 @@ use crate::backend::held::HeldWeights;
 use crate::backend::plan::Plan;
 use crate::backend::sizing::{Constraints, agenda, elements_on_cpu, plan};
 use crate::backend::store::{NamedSlots, OnCpu, Store};
+use crate::backend::trust::trusted_plan;
 use crate::base::{Array, Result, room};
 use crate::program::{Location, Program, Rows, SlotId, StageMap, Stages};
 
@@ -38,7 +39,8 @@ impl Executable {
             let cpu = store.bind_on_cpu(program, agenda(program, rows, constraints)?)?;
             return Ok(Self::on(Backend::Cpu(Box::new(cpu)), store, program));
         };
-        Self::playing(store, gpu, program, plan(program, rows, constraints, gpu.target(), &gpu.choices)?)
+        let plan = trusted_plan(gpu, |target| plan(program, rows, constraints, target, &gpu.choices))?;
+        Self::playing(store, gpu, program, plan)
     }
 
     /// Like [`Executable::new`], with a plan of the caller's choice.

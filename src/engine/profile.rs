@@ -49,6 +49,9 @@ fn least_times(player: &mut Player, phases: Range<usize>, rows: Rows) -> Result<
             .zip(player.time(phases.clone(), rows)?)
             .for_each(|(least, time)| *least = least.min(time));
     }
+    if least.iter().any(|time| time.is_nan()) {
+        return Err(Error::Device("its timestamps are missing or out of order".to_owned()));
+    }
     Ok(least)
 }
 

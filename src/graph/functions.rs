@@ -14,7 +14,8 @@ pub(crate) static FUNCTIONS: &[Function] = &[
     row("Sub", |p| p.x - p.y, &[Some(|p| p.g), Some(|p| -p.g)]).gain(Gain::Sum).peak(Peak::Sum),
     row("Mul", |p| p.x * p.y, &[Some(|p| p.g * p.y), Some(|p| p.g * p.x)])
         .gain(Gain::Product).peak(Peak::Product),
-    row("Div", |p| p.x / p.y, &[Some(|p| p.g / p.y), Some(|p| -p.g * (p.x / p.y / p.y))]).gain(Gain::Quotient),
+    row("Div", |p| p.x.quotient(p.y), &[Some(|p| p.g / p.y), Some(|p| -p.g * (p.x.quotient(p.y) / p.y))])
+        .gain(Gain::Quotient),
     row("Pow", |p| p.x.pow(p.y), &[
         Some(|p| p.y.select(p.g.select(p.g * p.y * p.x.pow(p.y - 1.0), 0.0), 0.0)),
         Some(|p| (p.x.equals(0.0) * p.y.at_least(0.0)).select(0.0, p.g * p.out * p.x.log())),

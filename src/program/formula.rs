@@ -11,6 +11,10 @@ pub(crate) enum Primitive {
     Sub,
     Mul,
     Div,
+    /// A subtraction that a GPU's compiler can neither fuse with a product nor reorder within a sum.
+    Difference,
+    /// A division that is exact wherever the result is whole or half, though a GPU multiplies by a reciprocal.
+    Quotient,
     Pow,
     Greater,
     AtLeast,
@@ -218,6 +222,16 @@ impl<'a> Expr<'a> {
     unary!(erf Erf, erfc Erfc, sin Sin, cos Cos, atan Atan, finite IsFinite, nan IsNan, binade Binade);
 
     unary!(power_of_two PowerOfTwo);
+
+    /// For where the two cancel. See [`Primitive::Difference`].
+    pub fn minus_as_rounded(self, other: impl IntoExpr<'a>) -> Self {
+        self.apply(Primitive::Difference, other, self)
+    }
+
+    /// See [`Primitive::Quotient`].
+    pub fn quotient(self, divisor: impl IntoExpr<'a>) -> Self {
+        self.apply(Primitive::Quotient, divisor, self)
+    }
 
     pub fn pow(self, exponent: impl IntoExpr<'a>) -> Self {
         self.apply(Primitive::Pow, exponent, self)

@@ -21,9 +21,9 @@ pub(crate) fn apply<T: Real>(primitive: Primitive, [a, b, c]: [&[T]; 3], out: &m
     let truth = |holds: bool| if holds { T::ONE } else { T::ZERO };
     match primitive {
         Primitive::Add => each!(|x, y, _| x + y),
-        Primitive::Sub => each!(|x, y, _| x - y),
+        Primitive::Sub | Primitive::Difference => each!(|x, y, _| x - y),
         Primitive::Mul => each!(|x, y, _| x * y),
-        Primitive::Div => each!(|x, y, _| x / y),
+        Primitive::Div | Primitive::Quotient => each!(|x, y, _| x / y),
         Primitive::Pow => each!(|x, y, _| x.through(|x| x.powf(y.into()))),
         Primitive::Greater => each!(|x, y, _| truth(x > y)),
         Primitive::AtLeast => each!(|x, y, _| truth(x >= y)),

@@ -37,9 +37,9 @@ fn chain<'a>(
     let bell = || FRAC_2_SQRT_PI * (-x * x).exp();
     Some(match primitive {
         Primitive::Add => sum(dx, dy)?,
-        Primitive::Sub => sum(dx, dy.map(|dy| -dy))?,
+        Primitive::Sub | Primitive::Difference => sum(dx, dy.map(|dy| -dy))?,
         Primitive::Mul => sum(dx.map(|dx| dx * y), dy.map(|dy| x * dy))?,
-        Primitive::Div => sum(dx, dy.map(|dy| -(out * dy)))? / y,
+        Primitive::Div | Primitive::Quotient => sum(dx, dy.map(|dy| -(out * dy)))? / y,
         Primitive::Pow => sum(
             dx.map(|dx| y.select(dx.select(dx * y * x.pow(y - 1.0), 0.0), 0.0)),
             dy.map(|dy| x.equals(0.0).select(0.0, dy * out * x.log())),

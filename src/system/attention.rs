@@ -68,7 +68,7 @@ impl<'a> QueryBlock<'a> {
 
     /// A query that may attend to nothing gets no weights, as in PyTorch.
     fn weights(&self, w: &mut Writer, [peak, mass]: &[View; 2]) -> View {
-        w.map(&[self.adjusted(), peak, mass], |v| (v[0] - v[1]).exp() / v[2].select(v[2], 1.0))
+        w.map(&[self.adjusted(), peak, mass], |v| v[0].minus_as_rounded(v[1]).exp() / v[2].select(v[2], 1.0))
     }
 
     /// The gradient of an adjustment's operand, summed to `dims`.
@@ -99,7 +99,7 @@ pub(super) fn forward(w: &mut Writer, attention: &Attention, operands: &[&View])
         let scores = block.adjusted();
         let keys = [block.adjusted().dims.len() - 1];
         let peak = w.fold(Over::max(&keys), &[scores], |v| v[0].max(-OVERFLOW));
-        let mass = w.fold(Over::sum(&keys), &[scores, &peak], |v| (v[0] - v[1]).exp());
+        let mass = w.fold(Over::sum(&keys), &[scores, &peak], |v| v[0].minus_as_rounded(v[1]).exp());
         let kept = [peak, mass];
         let weights = block.weights(w, &kept);
         // With the heads side by side as the queries have them, joining the heads moves no data.

@@ -97,7 +97,7 @@ pub(super) fn joined(w: &mut Writer, axis: usize, parts: &[View]) -> View {
 /// The largest of `x` along an axis, and the sum of exp(x − that).
 fn peak_and_mass(w: &mut Writer, x: &View, axis: usize) -> (View, View) {
     let peak = w.fold(Over::max(&[axis]), &[x], |v| v[0]);
-    let mass = w.fold(Over::sum(&[axis]), &[x, &peak], |v| (v[0] - v[1]).exp());
+    let mass = w.fold(Over::sum(&[axis]), &[x, &peak], |v| v[0].minus_as_rounded(v[1]).exp());
     (peak, mass)
 }
 
@@ -155,12 +155,12 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View], training: Option<No
         }
         Op::Softmax(axis) => {
             let (peak, mass) = peak_and_mass(w, x, *axis);
-            w.map(&[x, &peak, &mass], |v| (v[0] - v[1]).exp() / v[2])
+            w.map(&[x, &peak, &mass], |v| v[0].minus_as_rounded(v[1]).exp() / v[2])
         }
         Op::LogSoftmax(axis) => {
             let (peak, mass) = peak_and_mass(w, x, *axis);
             let log_mass = w.map(&[&mass], |v| v[0].log());
-            w.map(&[x, &peak, &log_mass], |v| v[0] - v[1] - v[2])
+            w.map(&[x, &peak, &log_mass], |v| v[0].minus_as_rounded(v[1]) - v[2])
         }
         Op::BatchNorm { epsilon, .. } if training.is_none() => {
             let (value, scale) = by_statistics(w, operands, *epsilon);

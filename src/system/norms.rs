@@ -39,8 +39,8 @@ impl Sample {
             true => w.fold(self.sum(), &[x], |v| v[0] / self.count(v[0])),
             false => self.axes.iter().fold(x.clone(), |view, &axis| view.along(axis, 0, 1, 1)),
         };
-        let sum = w.fold(self.sum(), &[x, &near], |v| v[0] - v[1]);
-        let centred = w.map(&[x, &near, &sum], |v| v[0] - v[1] - v[2] / self.count(v[0]));
+        let sum = w.fold(self.sum(), &[x, &near], |v| v[0].minus_as_rounded(v[1]));
+        let centred = w.map(&[x, &near, &sum], |v| v[0].minus_as_rounded(v[1]) - v[2] / self.count(v[0]));
         let squares = w.fold(self.sum(), &[&centred], |v| v[0] * v[0]);
         let scale = w.map(&[&squares], |v| 1.0 / (v[0] / self.count(v[0]) + epsilon).sqrt());
         let y = w.map(&[&centred, &scale], |v| v[0] * v[1]);

@@ -19,6 +19,7 @@ mod floors;
 mod frames;
 mod function_values;
 mod functions;
+mod hazards;
 mod indices;
 mod kernels;
 mod labels;
@@ -36,6 +37,7 @@ mod store;
 mod tangents;
 mod translation;
 mod truncation;
+mod trust;
 mod values;
 
 use std::sync::LazyLock;
@@ -49,6 +51,15 @@ const SCHEDULES: [Schedule; 2] = [Schedule::Neumann, Schedule::Substitution];
 pub(crate) fn gpu() -> &'static Device {
     static GPU: LazyLock<Device> = LazyLock::new(|| Device::gpu().expect("the tests need a wgpu adapter"));
     &GPU
+}
+
+/// A GPU whose compiler changes each kernel so.
+fn gpu_rewriting(rewrite: fn(&str) -> String) -> Device {
+    let mut device = gpu().clone();
+    let own = device.gpu.as_mut().unwrap();
+    own.injected.rewrite = Some(rewrite);
+    own.verdicts = Default::default();
+    device
 }
 
 /// The GPU's own limits and features, with kernels shaped for `class`.

@@ -81,7 +81,10 @@ pub(crate) fn describe(info: &wgpu::AdapterInfo) -> DeviceInfo {
 pub(super) fn matrices(adapter: &wgpu::Adapter) -> Option<Matrices> {
     use wgpu::{CooperativeScalarType as Scalar, Features};
     let needed = Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP | Features::SHADER_F16;
-    let units = (256 / adapter.get_info().subgroup_max_size.max(1) as usize).min(8);
+    let info = adapter.get_info();
+    // For Metal wgpu always reports 64, but Apple's GPUs, which alone have such matrices there, run 32.
+    let lanes = if info.backend == wgpu::Backend::Metal { 32 } else { info.subgroup_max_size.max(1) };
+    let units = (256 / lanes as usize).min(8);
     let offered = adapter.cooperative_matrix_properties();
     let is_offered = |&side: &u32| {
         let wanted = ([side; 3], Scalar::F16, Scalar::F32);

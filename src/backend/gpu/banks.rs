@@ -34,11 +34,7 @@ impl SharedBank {
     pub fn copy(&self, gpu: &Gpu) -> Result<wgpu::Buffer> {
         let usage = Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST;
         let buffer = gpu.guarded(|| gpu.buffer("nilgrad weights", 4 * self.len, usage))?;
-        gpu.guarded(|| {
-            for (offset, tensor) in &self.tensors {
-                gpu.queue.write_buffer(&buffer, 4 * *offset as u64, bytemuck::cast_slice(tensor.values()));
-            }
-        })?;
+        gpu.upload(self.tensors.iter().map(|(offset, tensor)| (&buffer, *offset, tensor.values())))?;
         Ok(buffer)
     }
 }

@@ -28,7 +28,7 @@ pub(super) async fn offered(instance: &wgpu::Instance) -> Vec<wgpu::Adapter> {
     )
 }
 
-pub(super) fn shader(source: &str) -> wgpu::ShaderSource<'_> {
+pub(super) fn shader(source: &str, _: wgpu::Features) -> wgpu::ShaderSource<'_> {
     wgpu::ShaderSource::Wgsl(source.into())
 }
 

@@ -4,6 +4,8 @@ mod adapters;
 mod banks;
 mod deferred;
 mod frame;
+#[cfg(test)]
+mod injected;
 mod lent;
 pub(crate) mod pipeline_cache;
 pub(crate) mod pipelines;
@@ -14,7 +16,9 @@ mod player;
 mod readback;
 mod reading;
 mod resident;
+mod submission;
 mod timestamps;
+mod verdicts;
 
 use std::sync::{Arc, OnceLock};
 
@@ -27,8 +31,11 @@ pub(crate) use banks::SharedBank;
 pub(crate) use deferred::DeferredWrites;
 pub(crate) use frame::{FrameWork, Timestamps};
 pub(crate) use lent::{Recorded, Stretch};
+#[cfg(test)]
+pub(crate) use platform::shader;
 pub(crate) use player::Player;
 pub use reading::Reading;
+pub(crate) use verdicts::Verdicts;
 
 const LOST: &str = "it was lost";
 
@@ -44,6 +51,12 @@ pub(crate) struct Gpu {
     pub choices: Arc<Choices>,
     pub compiled: Option<Arc<pipeline_cache::PipelineCache>>,
     pub banks: Arc<banks::SharedBanks>,
+    pub verdicts: Arc<Verdicts>,
+    /// A dispatch of more operations runs in parts.
+    pub longest_dispatch: f64,
+    tally: Arc<OnceLock<submission::Tally>>,
+    #[cfg(test)]
+    pub injected: injected::Injected,
     /// Whether the device is an app's. Its loss is then told to the app, and not to `fault`.
     pub lent: bool,
     /// The first failure that wgpu reported outside a call of ours.
@@ -56,7 +69,7 @@ impl Gpu {
         use wgpu::Features;
         let matrices = adapters::matrices(adapter).filter(|_| cfg!(feature = "cooperative-matrix"));
         let mut wanted =
-            Features::TIMESTAMP_QUERY | Features::SUBGROUP | Features::PIPELINE_CACHE | Features::SHADER_F16;
+            Features::TIMESTAMP_QUERY | Features::SUBGROUP | Features::PIPELINE_CACHE | Features::SHADER_F16 | Features::MEMORY_DECORATION_COHERENT;
         wanted.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, matrices.is_some());
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("nilgrad"),
@@ -107,6 +120,12 @@ impl Gpu {
             matrices: None,
             compiled: None,
             banks: Arc::default(),
+            verdicts: Arc::default(),
+            // Parts must still fill a large chip, and even a slow card does this many within half a second.
+            longest_dispatch: if class == AdapterClass::Discrete { 1e11 } else { player::SUBMISSION_COST },
+            tally: Arc::default(),
+            #[cfg(test)]
+            injected: Default::default(),
             lent: true,
             fault: Arc::default(),
         })
@@ -121,15 +140,23 @@ impl Gpu {
         let eight_lanes = subgroups && [info.subgroup_min_size, info.subgroup_max_size] == [8, 8];
         let halves = self.device.features().contains(wgpu::Features::SHADER_F16);
         let matrices = self.matrices;
+        let is_browser = info.backend == wgpu::Backend::BrowserWebGpu;
         Target {
             binding_limit: (bytes / 4) as usize,
             subgroups,
             eight_lanes,
             halves,
             matrices,
-            aliases: info.backend != wgpu::Backend::BrowserWebGpu,
+            aliases: !is_browser,
+            coherent: is_browser || self.device.features().contains(wgpu::Features::MEMORY_DECORATION_COHERENT),
+            distrusted: self.verdicts.distrusted(),
             ..Target::plain(self.class)
         }
+    }
+
+    /// False once it is lost.
+    pub fn is_usable(&self) -> bool {
+        self.guarded(|| ()).is_ok()
     }
 
     fn known_fault(&self) -> Option<Error> {

@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_intrusive::channel::shared::oneshot_channel;
+use wgpu::naga;
 
 use super::{Gpu, LOST, lost};
 use crate::base::{Error, Result};
@@ -17,12 +18,19 @@ pub(super) async fn offered(instance: &wgpu::Instance) -> Vec<wgpu::Adapter> {
 
 /// In a debug build wgpu embeds a shader's text in its SPIR-V, under a language number that Debian 12's
 /// validation layer rejects. A parsed module has no text. If parsing fails, wgpu is left to say why.
-pub(super) fn shader(source: &str) -> wgpu::ShaderSource<'_> {
+pub(crate) fn shader(source: &str, features: wgpu::Features) -> wgpu::ShaderSource<'_> {
     let source = crate::backend::plan::for_naga(source);
-    match wgpu::naga::front::wgsl::parse_str(source) {
-        Ok(parsed) => wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(parsed)),
-        Err(_) => wgpu::ShaderSource::Wgsl(source.into()),
+    let Ok(mut parsed) = naga::front::wgsl::parse_str(source) else {
+        return wgpu::ShaderSource::Wgsl(source.into());
+    };
+    // Vulkan promises that a barrier makes a buffer's writes visible only if the buffer is marked so.
+    if source.contains("storageBarrier") && features.contains(wgpu::Features::MEMORY_DECORATION_COHERENT) {
+        let written = naga::AddressSpace::Storage { access: naga::StorageAccess::LOAD | naga::StorageAccess::STORE };
+        for (_, buffer) in parsed.global_variables.iter_mut().filter(|(_, global)| global.space == written) {
+            buffer.memory_decorations |= naga::MemoryDecorations::COHERENT;
+        }
     }
+    wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(parsed))
 }
 
 /// Calls `then` once the errors of all calls so far are known, which here they are.

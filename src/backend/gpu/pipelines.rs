@@ -10,6 +10,7 @@ use crate::backend::plan::{GRID_WIDTH, Module};
 /// The shaders that are no part of a plan.
 pub(crate) const GATHER: &str =
     concat!(include_str!("../../../shaders/math.wgsl"), include_str!("../../../shaders/gather.wgsl"));
+pub(crate) const TALLY: &str = include_str!("../../../shaders/tally.wgsl");
 
 pub(crate) fn counts_source() -> String {
     format!("const GRID_WIDTH = {GRID_WIDTH}u;\n{}", include_str!("../../../shaders/counts.wgsl"))
@@ -64,7 +65,7 @@ pub(super) fn compile_plain(gpu: &Gpu, label: &str, source: &str) -> wgpu::Compu
         layout: None,
         module: &gpu
             .device
-            .create_shader_module(wgpu::ShaderModuleDescriptor { label, source: shader(source) }),
+            .create_shader_module(wgpu::ShaderModuleDescriptor { label, source: shader(source, gpu.device.features()) }),
         entry_point: Some("main"),
         compilation_options: Default::default(),
         cache: None,
@@ -73,7 +74,10 @@ pub(super) fn compile_plain(gpu: &Gpu, label: &str, source: &str) -> wgpu::Compu
 
 pub(super) fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
     let label = Some(&module.name[..]);
-    let descriptor = wgpu::ShaderModuleDescriptor { label, source: shader(&module.source) };
+    let source = &module.source;
+    #[cfg(test)]
+    let source = &gpu.injected.rewrite.map_or_else(|| source.clone(), |rewrite| rewrite(source));
+    let descriptor = wgpu::ShaderModuleDescriptor { label, source: shader(source, gpu.device.features()) };
     let compiled = if gpu.bounds_checks {
         gpu.device.create_shader_module(descriptor)
     } else {

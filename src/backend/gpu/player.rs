@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use rayon::prelude::*;
 use wgpu::BufferUsages as Usage;
 
-use super::frame::Frame;
+use super::frame::{Frame, Timestamps};
 use super::pipelines::{bind_group, compile, launch, layout};
 use super::readback::Staging;
 use super::resident::Resident;
@@ -21,7 +21,9 @@ use crate::program::{Location, Rows, SlotId};
 const UNIFORM_ALIGNMENT: usize = 256;
 /// Windows resets a GPU that one submission keeps busy for two seconds. A slow GPU does this
 /// many operations in a fraction of that.
-const SUBMISSION_FLOPS: f64 = 2e10;
+pub(super) const SUBMISSION_COST: f64 = 2e10;
+/// The bytes of the shaders' `Run`.
+const RUN: usize = 32;
 /// The host runs at most this many submissions ahead of the device, since each holds memory.
 const IN_FLIGHT: usize = 8;
 
@@ -37,11 +39,11 @@ pub(crate) struct Player {
     /// For each module its layout, and for each dispatch its bytes of `offsets`.
     layouts: Vec<wgpu::BindGroupLayout>,
     table_ranges: Vec<Range<usize>>,
-    /// What `run` holds, where that is known.
-    rows: Option<Rows>,
+    /// What `run` holds, where that is known: the rows, and the first workgroup.
+    in_run: Option<(Rows, usize)>,
     /// Work that is recorded and not yet submitted, and how much.
     recorded: Option<wgpu::CommandEncoder>,
-    recorded_flops: f64,
+    recorded_cost: f64,
     /// The latest submissions.
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     staging: Staging,
@@ -76,7 +78,7 @@ impl Player {
             };
             let buffers: Vec<_> = plan.buffers.iter().enumerate().map(buffer).collect();
             let uniform = |bytes| gpu.buffer("nilgrad settings", bytes, Usage::UNIFORM | Usage::COPY_DST);
-            (buffers, uniform(16), uniform(table.len()))
+            (buffers, uniform(RUN), uniform(table.len()))
         })?;
 
         let mut layouts = HashMap::new();
@@ -94,15 +96,9 @@ impl Player {
 
         let layouts = plan.modules.iter().map(|module| layouts[&module.writable].clone()).collect();
 
-        gpu.guarded(|| {
-            gpu.queue.write_buffer(&offsets, 0, &table);
-            for (location, values) in
-                contents.iter().filter(|(location, _)| !held.contains_key(&location.slot))
-            {
-                let bytes = bytemuck::cast_slice(values.values());
-                gpu.queue.write_buffer(&buffers[location.slot], 4 * location.offset as u64, bytes);
-            }
-        })?;
+        gpu.guarded(|| gpu.queue.write_buffer(&offsets, 0, &table))?;
+        let own_contents = contents.iter().filter(|(location, _)| !held.contains_key(&location.slot));
+        gpu.upload(own_contents.map(|(at, values)| (&buffers[at.slot], at.offset, values.values())))?;
         let mut player = Self {
             gpu: gpu.clone(),
             plan,
@@ -113,9 +109,9 @@ impl Player {
             bind_groups: Vec::new(),
             layouts,
             table_ranges,
-            rows: None,
+            in_run: None,
             recorded: None,
-            recorded_flops: 0.0,
+            recorded_cost: 0.0,
             in_flight: VecDeque::new(),
             resident: None,
             frame: None,
@@ -131,7 +127,7 @@ impl Player {
     fn bind(&self) -> Result<Vec<Vec<wgpu::BindGroup>>> {
         let mut table_ranges = self.table_ranges.iter().cloned();
         let mut bind = |dispatch: &Dispatch| {
-            let uniforms = [(&self.run, 0..16), (&self.offsets, table_ranges.next().unwrap_or_default())];
+            let uniforms = [(&self.run, 0..RUN), (&self.offsets, table_ranges.next().unwrap_or_default())];
             let tensors = dispatch.bindings.iter().map(|binding| {
                 (&self.buffers[binding.buffer], 4 * binding.range.start..4 * binding.range.end)
             });
@@ -166,16 +162,12 @@ impl Player {
         self.recorded_for_app.outdate();
         self.settle()?;
         self.submit()?;
-        let gpu = &self.gpu;
-        let buffer = &self.buffers[location.slot];
-        gpu.guarded(|| {
-            gpu.queue.write_buffer(buffer, 4 * location.offset as u64, bytemuck::cast_slice(values))
-        })
+        self.gpu.upload([(&self.buffers[location.slot], location.offset, values)])
     }
 
     pub async fn read(&mut self, location: Location, len: usize) -> Result<Vec<f32>> {
         self.settle()?;
-        self.recorded_flops = 0.0;
+        self.recorded_cost = 0.0;
         let encoder = self.recorded.take().unwrap_or_else(|| self.gpu.encoder());
         self.staging.read(&self.gpu, encoder, &self.buffers[location.slot], location.offset, len).await
     }
@@ -185,38 +177,84 @@ impl Player {
         self.recorded_for_app = Recorded::default();
         self.settle()?;
         // An app's commands change the row count too, whenever it submits them.
-        if self.rows != Some(rows) || self.frame.is_some() {
-            // A write to the queue overtakes commands that are not yet submitted.
-            self.submit()?;
-            let words =
-                [rows.here, rows.batch, self.plan.target.capacity, rows.batch].map(|count| count as u32);
-            self.gpu.guarded(|| self.gpu.queue.write_buffer(&self.run, 0, bytemuck::cast_slice(&words)))?;
-            self.rows = Some(rows);
+        if self.frame.is_some() {
+            self.in_run = None;
         }
+        self.set_run(rows, 0)?;
         for phase in self.plan.cycle.order(phases) {
-            let mut next = 0;
-            while next < self.plan.phases[phase].len() {
-                let first = next;
-                while next < self.plan.phases[phase].len() && self.recorded_flops < SUBMISSION_FLOPS {
-                    // Moving a byte is counted as ten operations, and a dispatch as ten million.
-                    let dispatch = &self.plan.phases[phase][next];
-                    self.recorded_flops += dispatch.flops.max(10.0 * dispatch.bytes as f64).max(1e7);
-                    next += 1;
-                }
-                let mut encoder = self.recorded.take().unwrap_or_else(|| self.gpu.encoder());
-                self.dispatch(
-                    &mut encoder.begin_compute_pass(&Default::default()),
-                    phase,
-                    first..next,
-                    rows.here,
-                );
-                self.recorded = Some(encoder);
-                if self.recorded_flops >= SUBMISSION_FLOPS {
-                    self.submit()?;
-                }
+            let mut first = 0;
+            while first < self.plan.phases[phase].len() {
+                first += match self.fitting(phase, first) {
+                    (0, _) => self.queue_alone(phase, first, rows, None).map(|()| 1)?,
+                    (count, cost) => {
+                        let mut pass = self.begin_pass(None);
+                        self.dispatch(&mut pass, phase, first..first + count, rows.here);
+                        drop(pass);
+                        self.spend(cost).map(|()| count)?
+                    }
+                };
             }
         }
         Ok(())
+    }
+
+    /// How many of a phase's dispatches from `first` on go whole into the present submission, and their cost.
+    fn fitting(&self, phase: usize, first: usize) -> (usize, f64) {
+        let mut count = 0;
+        let mut total = 0.0;
+        for cost in self.plan.phases[phase][first..].iter().map(Dispatch::cost) {
+            if cost > self.gpu.longest_dispatch || self.recorded_cost + total >= SUBMISSION_COST {
+                break;
+            }
+            count += 1;
+            total += cost;
+        }
+        (count, total)
+    }
+
+    /// Queues a dispatch in a pass of its own. A long one runs in parts, each of which is a submission.
+    pub(super) fn queue_alone(
+        &mut self,
+        phase: usize,
+        number: usize,
+        rows: Rows,
+        timestamps: Option<Timestamps>,
+    ) -> Result<()> {
+        let dispatch = &self.plan.phases[phase][number];
+        let (module, cost) = (dispatch.module, dispatch.cost());
+        let parts = dispatch.parts(rows.here, self.plan.target.capacity, self.gpu.longest_dispatch);
+        for (at, part) in parts.iter().enumerate() {
+            self.set_run(rows, part.start)?;
+            let writes = timestamps.and_then(|queries| queries.of_pass(at == 0, at + 1 == parts.len()));
+            let mut pass = self.begin_pass(writes);
+            launch(&mut pass, &self.pipelines[module], &self.bind_groups[phase][number], part.len());
+        }
+        self.set_run(rows, 0)?;
+        self.spend(cost)
+    }
+
+    fn set_run(&mut self, rows: Rows, first_workgroup: usize) -> Result<()> {
+        if self.in_run != Some((rows, first_workgroup)) {
+            // A write to the queue overtakes commands that are not yet submitted.
+            self.submit()?;
+            let words = [rows.here, rows.batch, self.plan.target.capacity, rows.batch, first_workgroup];
+            let words = words.map(|count| count as u32);
+            self.gpu.guarded(|| self.gpu.queue.write_buffer(&self.run, 0, bytemuck::cast_slice(&words)))?;
+            self.in_run = Some((rows, first_workgroup));
+        }
+        Ok(())
+    }
+
+    /// A pass in the work that is recorded. It must end before that is submitted.
+    fn begin_pass(&mut self, timestamp_writes: Option<wgpu::ComputePassTimestampWrites>) -> wgpu::ComputePass<'static> {
+        let encoder = self.recorded.get_or_insert_with(|| self.gpu.encoder());
+        encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }).forget_lifetime()
+    }
+
+    /// Counts work that has been recorded, and submits once there is enough.
+    fn spend(&mut self, cost: f64) -> Result<()> {
+        self.recorded_cost += cost;
+        if self.recorded_cost >= SUBMISSION_COST { self.submit() } else { Ok(()) }
     }
 
     /// Records some of a phase's dispatches, with enough workgroups for `rows`.
@@ -235,9 +273,9 @@ impl Player {
     }
 
     pub fn submit(&mut self) -> Result<()> {
-        self.recorded_flops = 0.0;
+        self.recorded_cost = 0.0;
         let Some(encoder) = self.recorded.take() else { return Ok(()) };
-        self.in_flight.push_back(self.gpu.guarded(|| self.gpu.queue.submit([encoder.finish()]))?);
+        self.in_flight.push_back(self.gpu.submit(encoder, None)?.0);
         let oldest = if self.in_flight.len() > IN_FLIGHT { self.in_flight.pop_front() } else { None };
         oldest.map_or(Ok(()), |submission| self.gpu.wait(submission))
     }

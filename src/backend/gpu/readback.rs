@@ -2,9 +2,12 @@
 
 use futures_intrusive::channel::shared::{OneshotReceiver, oneshot_channel};
 
-use super::Gpu;
 use super::platform::when_answered;
-use crate::base::{Result, room};
+use super::{Gpu, LOST};
+use crate::base::{Error, Result, room};
+
+/// The bytes before the values in a buffer that is read. They start with a number that shows the values to be new.
+pub(super) const STAMP: u64 = 64;
 
 /// A buffer that the host can map. It grows as needed, and is used again and again.
 #[derive(Default)]
@@ -20,19 +23,18 @@ impl Staging {
         offset: usize,
         len: usize,
     ) -> Result<Vec<f32>> {
-        let bytes = 4 * len as u64;
+        let bytes = STAMP + 4 * len as u64;
+        let staging = match self.0.take().filter(|staging| staging.size() >= bytes) {
+            Some(fitting) => fitting,
+            None => gpu.guarded(|| gpu.readable_buffer(bytes as usize))?,
+        };
+        encoder.copy_buffer_to_buffer(source, 4 * offset as u64, &staging, STAMP, 4 * len as u64);
+        let (submission, count) = gpu.submit(encoder, Some(&staging))?;
         let (tell, receiver) = mapping();
-        let (staging, submission) = gpu.guarded(|| {
-            let fitting = self.0.take().filter(|staging| staging.size() >= bytes);
-            let staging = fitting.unwrap_or_else(|| gpu.readable_buffer(4 * len));
-            encoder.copy_buffer_to_buffer(source, 4 * offset as u64, &staging, 0, bytes);
-            let submission = gpu.queue.submit([encoder.finish()]);
-            staging.map_async(wgpu::MapMode::Read, ..bytes, tell);
-            (staging, submission)
-        })?;
+        gpu.guarded(|| staging.map_async(wgpu::MapMode::Read, ..bytes, tell))?;
         gpu.wait(submission)?;
         let outcome = receiver.receive().await.unwrap_or(Err(wgpu::BufferAsyncError));
-        let values = mapped_values(gpu, &staging, len, outcome)?;
+        let values = mapped_values(gpu, &staging, count, len, outcome)?;
         self.0 = Some(staging);
         Ok(values)
     }
@@ -46,10 +48,11 @@ pub(super) fn mapping() -> (impl FnOnce(Mapped) + Send + 'static, OneshotReceive
     (|outcome| when_answered(move || drop(sender.send(outcome))), receiver)
 }
 
-/// Copies `len` elements out of a buffer whose mapping has ended in `outcome`, and unmaps it.
+/// Copies `len` elements out of a buffer whose mapping has ended in `outcome`, and unmaps it. It must have this `stamp`.
 pub(super) fn mapped_values(
     gpu: &Gpu,
     buffer: &wgpu::Buffer,
+    stamp: u32,
     len: usize,
     outcome: Mapped,
 ) -> Result<Vec<f32>> {
@@ -57,8 +60,13 @@ pub(super) fn mapped_values(
         |cause: &dyn std::fmt::Display| gpu.failure(format_args!("the result could not be read: {cause}"));
     outcome.map_err(|cause| failed(&cause))?;
     gpu.known_fault().map_or(Ok(()), Err)?;
-    let mapped = buffer.get_mapped_range(..4 * len as u64).map_err(|cause| failed(&cause))?;
-    let values = room::copied(bytemuck::cast_slice(&mapped));
+    let mapped = buffer.get_mapped_range(..STAMP + 4 * len as u64).map_err(|cause| failed(&cause))?;
+    if mapped[..4] != stamp.to_le_bytes() {
+        // Weights on the device may have missed a step, so nothing on it can be used any more.
+        let fault = gpu.fault.get_or_init(|| format!("{LOST}: its driver has dropped some work"));
+        return Err(Error::Device(fault.clone()));
+    }
+    let values = room::copied(bytemuck::cast_slice(&mapped[STAMP as usize..]));
     drop(mapped);
     buffer.unmap();
     values

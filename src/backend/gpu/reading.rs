@@ -7,7 +7,7 @@ use futures_intrusive::channel::shared::OneshotReceiver;
 use wgpu::{BufferSlice, CommandEncoder};
 
 use super::lent::require_fit;
-use super::readback::{Mapped, mapped_values, mapping};
+use super::readback::{Mapped, STAMP, mapped_values, mapping};
 use super::{Gpu, Player, Stretch};
 use crate::base::{Array, Error, Result};
 
@@ -15,10 +15,35 @@ use crate::base::{Array, Error, Result};
 /// it, and it arrives some time after the encoder is submitted. Use one again and again: it keeps its buffer.
 #[derive(Default)]
 pub struct Reading {
-    /// The device that `buffer` belongs to.
-    device: Option<wgpu::Device>,
-    buffer: Option<wgpu::Buffer>,
+    carrier: Option<Carrier>,
     pending: Option<Pending>,
+}
+
+/// The buffer that a result arrives in. Its stamp is 1 and 2 by turns, so that the last result is not taken for
+/// the next.
+struct Carrier {
+    device: wgpu::Device,
+    buffer: wgpu::Buffer,
+    /// The numbers 1 and 2.
+    stamps: wgpu::Buffer,
+    stamp: u32,
+}
+
+impl Carrier {
+    fn new(gpu: &Gpu, bytes: u64) -> Result<Self> {
+        gpu.guarded(|| {
+            let usage = wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
+            let stamps = gpu.buffer("nilgrad stamps", 8, usage);
+            gpu.queue.write_buffer(&stamps, 0, bytemuck::cast_slice(&[1_u32, 2]));
+            let buffer = gpu.readable_buffer((STAMP + bytes) as usize);
+            Self { device: gpu.device.clone(), buffer, stamps, stamp: 2 }
+        })
+    }
+
+    fn record_next_stamp(&mut self, encoder: &mut CommandEncoder) {
+        self.stamp = 3 - self.stamp;
+        encoder.copy_buffer_to_buffer(&self.stamps, 4 * u64::from(self.stamp - 1), &self.buffer, 0, 4);
+    }
 }
 
 struct Pending {
@@ -67,7 +92,7 @@ impl Reading {
         encoder: &mut CommandEncoder,
         shape: Vec<usize>,
         room: u64,
-        fill: impl FnOnce(&mut CommandEncoder, &wgpu::Buffer) -> Result<()>,
+        fill: impl FnOnce(&mut CommandEncoder, BufferSlice) -> Result<()>,
     ) -> Result<()> {
         if self.is_pending() {
             return Err(Error::Options(
@@ -75,33 +100,35 @@ impl Reading {
             ));
         }
         let bytes = 4 * shape.iter().product::<usize>() as u64;
-        let serves =
-            |buffer: &wgpu::Buffer| buffer.size() >= bytes && self.device.as_ref() == Some(&gpu.device);
-        let buffer = match self.buffer.take().filter(serves) {
-            Some(buffer) => buffer,
-            None => gpu.guarded(|| gpu.readable_buffer(bytes.max(room) as usize))?,
-        };
-        fill(encoder, &buffer)?;
+        let serves = |old: &Carrier| old.buffer.size() >= STAMP + bytes && old.device == gpu.device;
+        let mut carrier = self.carrier.take().filter(serves).map_or_else(|| Carrier::new(gpu, bytes.max(room)), Ok)?;
+        #[cfg(test)]
+        let mut dropped = gpu.injected.drops_work().then(|| gpu.encoder());
+        let copies = &mut *encoder;
+        #[cfg(test)]
+        let copies = dropped.as_mut().unwrap_or(copies);
+        fill(copies, carrier.buffer.slice(STAMP..))?;
+        carrier.record_next_stamp(copies);
         let (tell, mapped) = mapping();
-        encoder.map_buffer_on_submit(&buffer, wgpu::MapMode::Read, ..bytes, tell);
-        let pending = Some(Pending { gpu: gpu.clone(), shape, mapped });
-        *self = Self { device: Some(gpu.device.clone()), buffer: Some(buffer), pending };
+        encoder.map_buffer_on_submit(&carrier.buffer, wgpu::MapMode::Read, ..STAMP + bytes, tell);
+        *self = Self { carrier: Some(carrier), pending: Some(Pending { gpu: gpu.clone(), shape, mapped }) };
         Ok(())
     }
 
     fn take(&mut self, outcome: Option<Mapped>) -> Result<Array> {
-        let (Some(pending), Some(buffer)) = (self.pending.take(), self.buffer.take()) else {
+        let (Some(pending), Some(carrier)) = (self.pending.take(), self.carrier.take()) else {
             unreachable!("a pending reading has a buffer")
         };
         let unsubmitted =
             || Error::Options("the encoder of this reading was dropped, not submitted".to_owned());
         let values = mapped_values(
             &pending.gpu,
-            &buffer,
+            &carrier.buffer,
+            carrier.stamp,
             pending.shape.iter().product(),
             outcome.ok_or_else(unsubmitted)?,
         )?;
-        self.buffer = Some(buffer);
+        self.carrier = Some(carrier);
         Array::new(pending.shape, values)
     }
 }
@@ -119,8 +146,8 @@ impl Player {
             [only] => self.whole(only.from.slot).size(),
             _ => 0,
         };
-        reading.start(&self.gpu, encoder, shape, room, |encoder, buffer| {
-            self.record_copy_out(encoder, stretches, "the reading", buffer.slice(..))
+        reading.start(&self.gpu, encoder, shape, room, |encoder, into| {
+            self.record_copy_out(encoder, stretches, "the reading", into)
         })
     }
 
@@ -132,8 +159,8 @@ impl Player {
     ) -> Result<()> {
         let len = values.size().div_ceil(4).max(1);
         require_fit(&values, "the reading", len as usize, wgpu::BufferUsages::COPY_SRC)?;
-        reading.start(&self.gpu, encoder, vec![len as usize], 0, |encoder, buffer| {
-            encoder.copy_buffer_to_buffer(values.buffer(), values.offset(), buffer, 0, 4 * len);
+        reading.start(&self.gpu, encoder, vec![len as usize], 0, |encoder, into| {
+            encoder.copy_buffer_to_buffer(values.buffer(), values.offset(), into.buffer(), into.offset(), 4 * len);
             Ok(())
         })
     }

@@ -32,15 +32,13 @@ impl Resident {
                         .map(|(bytes, usage)| gpu.buffer("nilgrad data", bytes, usage | Usage::COPY_DST))
                 })?;
                 let words = [number * rows, part.len() / row_len, row_len].map(|count| count as u32);
+                gpu.upload([(&table, 0, part)])?;
                 let group = gpu.guarded(|| {
                     gpu.queue.write_buffer(&settings, 0, bytemuck::cast_slice(&words));
-                    gpu.queue.write_buffer(&table, 0, bytemuck::cast_slice(part));
                     let buffers = [&settings, &resident.chosen, &table, batch]
                         .map(|buffer| (buffer, 0..buffer.size() as usize));
                     bind_group(gpu, &resident.pipeline.get_bind_group_layout(0), buffers.into_iter())
                 })?;
-                // This frees the copy through which the part was sent.
-                gpu.wait(gpu.guarded(|| gpu.queue.submit([]))?)?;
                 resident.parts.push((group, row_len));
                 resident.bytes += 4 * part.len();
             }

@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use super::Player;
 use super::readback::Staging;
+use super::{Player, Timestamps};
 use crate::base::wait::blocking;
 use crate::base::{Error, Result};
 use crate::program::Rows;
 
-/// Dispatches timed in one submission.
+/// Dispatches whose times are read together.
 const AT_ONCE: usize = 32;
 
 impl Player {
-    /// Runs some phases, and returns each dispatch's seconds, with its repeats. Each has a pass to itself.
+    /// Runs some phases, and returns each dispatch's seconds, with its repeats. That is NaN where the clock has failed.
     pub fn time(&mut self, phases: Range<usize>, rows: Rows) -> Result<Vec<f64>> {
         if !self.gpu.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             return Err(Error::Options(
@@ -21,7 +21,7 @@ impl Player {
         }
         self.run(0..0, rows)?;
         self.submit()?;
-        let gpu = &self.gpu;
+        let gpu = &self.gpu.clone();
         let (stamps, resolved) = gpu.guarded(|| {
             let descriptor = wgpu::QuerySetDescriptor {
                 label: Some("nilgrad"),
@@ -37,21 +37,13 @@ impl Player {
         let mut seconds = Vec::new();
         let mut staging = Staging::default();
         for some in all.chunks(AT_ONCE) {
-            let mut encoder = gpu.encoder();
             for (first, &(phase, number)) in (0..).step_by(2).zip(some) {
-                let writes = wgpu::ComputePassTimestampWrites {
-                    query_set: &stamps,
-                    beginning_of_pass_write_index: Some(first),
-                    end_of_pass_write_index: Some(first + 1),
-                };
-                let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes: Some(writes) };
-                self.dispatch(
-                    &mut encoder.begin_compute_pass(&descriptor),
-                    phase,
-                    number..number + 1,
-                    rows.here,
-                );
+                self.queue_alone(phase, number, rows, Some(Timestamps::new(&stamps, [first, first + 1])?))?;
             }
+            // On Metal, stamps are there only once their submission has ended.
+            self.submit()?;
+            gpu.poll(wgpu::PollType::wait_indefinitely())?;
+            let mut encoder = gpu.encoder();
             encoder.resolve_query_set(&stamps, 0..2 * some.len() as u32, &resolved, 0);
             let ticks: Vec<u64> = bytemuck::pod_collect_to_vec(&blocking(staging.read(
                 gpu,
@@ -66,9 +58,24 @@ impl Player {
                 ticks
                     .chunks(2)
                     .zip(times)
-                    .map(|(pair, times)| pair[1].saturating_sub(pair[0]) as f64 * tick * times),
+                    .map(|(pair, times)| ticks_between(pair[0], pair[1]) * tick * times),
             );
         }
         Ok(seconds)
+    }
+}
+
+fn ticks_between(start: u64, end: u64) -> f64 {
+    if start == 0 || end < start { f64::NAN } else { (end - start) as f64 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ticks_between;
+
+    #[test]
+    fn stamps_that_are_missing_or_out_of_order_never_give_the_least_time() {
+        let pairs = [(0, 0), (0, 5), (90, 0), (90, 80), (100, 170)];
+        assert_eq!(pairs.map(|(start, end)| ticks_between(start, end)).into_iter().reduce(f64::min), Some(70.0));
     }
 }

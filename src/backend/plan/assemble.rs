@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::chain::{Chain, WORDS};
-use super::dispatch::{Binding, Dispatch, Module, Plan};
+use super::dispatch::{Binding, Dispatch, Module, Plan, Share};
+use super::family::Family;
 use super::fuse::BINDINGS;
 use super::kernel::Kernel;
 use super::method::Method;
@@ -127,6 +128,7 @@ impl<'a> Assembler<'a> {
 
     fn print(&mut self, step: &'a KernelGroup) -> usize {
         *self.known_kernels.entry((&step.kernel, step.method)).or_insert_with(|| {
+            self.plan.families.extend(Family::of(&step.kernel, &step.method));
             self.printed.push(Printed::new(&step.kernel, &step.method));
             self.printed.len() - 1
         })
@@ -216,10 +218,7 @@ impl<'a> Assembler<'a> {
             module,
             bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
             offsets: bound.offsets,
-            grids: parts
-                .iter()
-                .map(|(step, layers, _)| (step.method.grid(step.kernel.head()), layers.len()))
-                .collect(),
+            shares: parts.iter().map(|(step, layers, _)| self.share(step, layers)).collect(),
             label: Vec::from_iter(parts.iter().map(label)).join("; "),
             product: if let [(step, ..)] = parts[..] { step.product.clone() } else { None },
             flops: products
@@ -256,16 +255,34 @@ impl<'a> Assembler<'a> {
             format!("{} and on: a chain of {} products", self.tensors[touched[0]].label, products().count());
         touched.sort_unstable();
         touched.dedup();
+        let bytes = touched.into_iter().map(|tensor| self.bytes(tensor)).sum();
+        let cost = self.cost(chain.stages.iter().flat_map(|stage| &stage.kind.kernel.instrs), bytes);
+        self.plan.families.insert(Family::Chain);
         Some(Dispatch {
             module: known.unwrap_or_else(|| self.plan.add_module("chain", source, &buffers)),
             bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
             offsets: bound.offsets,
-            grids: vec![(chain.grid(), 1)],
+            shares: vec![Share { grid: chain.grid(), layers: 1, cost }],
             label,
             product: None,
             flops: products().map(|head| self.flops(head)).sum(),
-            bytes: touched.into_iter().map(|tensor| self.bytes(tensor)).sum(),
+            bytes,
         })
+    }
+
+    fn share(&self, step: &KernelGroup, layers: &[Vec<TensorId>]) -> Share {
+        let bytes = layers[0].iter().map(|&tensor| self.bytes(tensor)).sum();
+        let cost = self.cost(step.kernel.instrs.iter(), bytes) * layers.len() as f64;
+        Share { grid: step.method.grid(step.kernel.head()), layers: layers.len(), cost }
+    }
+
+    /// Moving a byte counts as ten operations. So does each read outside a product, which no tile shares out.
+    fn cost<'b>(&self, instrs: impl Iterator<Item = &'b Instr>, bytes: usize) -> f64 {
+        let operations = |instr: &Instr| match Contraction::of(instr) {
+            Some(_) => self.flops(instr),
+            None => instr.steps(self.plan.target.capacity) * (instr.formula.steps.len() + 10 * instr.reads.len()) as f64,
+        };
+        instrs.map(operations).sum::<f64>().max(10.0 * bytes as f64)
     }
 
     fn flops(&self, head: &Instr) -> f64 {

@@ -79,6 +79,24 @@ fn whole_rows(head: &Instr, read: &Read, axis: usize, tensors: &[Tensor]) -> Opt
     read.tensor.filter(|&tensor| plain && widths.contains(&tensors[tensor].size))
 }
 
+/// Whether an invocation of this stage may load from a buffer what another has stored in an earlier one.
+fn reads_from_others(draft: &Draft, earlier: &[Link], tensors: &[Tensor]) -> bool {
+    let is_earlier = |tensor: TensorId| earlier.iter().any(|link| link.draft.stored.contains(&tensor));
+    let is_own = |tensor: TensorId| draft.instrs.iter().any(|instr| instr.out == tensor);
+    let size = tensors[draft.instrs[0].out].size;
+    let mut loads_earlier = false;
+    let mut moves_elements = false;
+    for instr in &draft.instrs {
+        let from_workgroup_memory = Contraction::of_rows(instr).map(|shape| shape.a);
+        for (_, read) in instr.reads.iter().enumerate().filter(|&(at, _)| Some(at) != from_workgroup_memory) {
+            let Some(tensor) = read.tensor.filter(|&tensor| is_earlier(tensor) || is_own(tensor)) else { continue };
+            loads_earlier |= is_earlier(tensor);
+            moves_elements |= instr.folds() || tensors[tensor].size != size || !read.is_in_order(&instr.dims);
+        }
+    }
+    loads_earlier && moves_elements
+}
+
 fn turns(head: &Instr) -> usize {
     48 + if head.folds() { head.dims[head.kept] } else { 0 }
 }
@@ -112,6 +130,9 @@ impl Chain {
             spent += turns(head);
             let is_long = number >= LONG && stored > MOST_STORED || spent > MOST_TURNS;
             if is_long || bound.len() >= WORDS || kernels.len() > MOST_KINDS {
+                break;
+            }
+            if !target.coherent && reads_from_others(draft, &links, tensors) {
                 break;
             }
             let mut takes = None;
@@ -168,7 +189,9 @@ impl Chain {
             let stage = maker(operands[taken])
                 .filter(|&at| links[at].carried.is_none_or(|carried| carried == operands[taken]))?;
             let sums_taken = draft.side_sums.is_none_or(|sums| sums.of_a == head.reads[taken].varies_with(0));
-            sums_taken.then_some((stage, taken))
+            // An invocation loads the block of the other operand that it has stored, unless that has one column.
+            let sees_other = target.coherent || tensors[operands[1 - taken]].size.len > 1;
+            (sums_taken && sees_other).then_some((stage, taken))
         };
         let mut found = Vec::new();
         for (number, group) in groups.iter().enumerate() {

@@ -1,9 +1,16 @@
 //! A finished plan: modules, buffers, and the dispatches of each phase.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use super::family::Family;
 use super::method::Grid;
 use super::target::Target;
 use crate::backend::memory::ALIGNMENT;
 use crate::program::Cycle;
+
+/// Workgroups along a dispatch's first axis, at most. Every device allows 65,535.
+pub(crate) const GRID_WIDTH: usize = 1 << 15;
 
 pub(crate) struct Module {
     pub name: String,
@@ -16,7 +23,7 @@ pub(crate) struct Module {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Binding {
     pub buffer: usize,
-    pub range: std::ops::Range<usize>,
+    pub range: Range<usize>,
 }
 
 impl Binding {
@@ -27,13 +34,27 @@ impl Binding {
     }
 }
 
+/// One kernel's workgroups in a dispatch.
+pub(super) struct Share {
+    /// Those of one layer, and the layers that it serves.
+    pub grid: Grid,
+    pub layers: usize,
+    /// Roughly, the operations of them all at full capacity.
+    pub cost: f64,
+}
+
+impl Share {
+    fn workgroups(&self, rows: usize) -> usize {
+        self.grid.workgroups(rows) * self.layers
+    }
+}
+
 pub(crate) struct Dispatch {
     pub module: usize,
     pub bindings: Vec<Binding>,
     /// Where each tensor of each layer starts within its binding.
     pub offsets: Vec<u32>,
-    /// For each kernel: the workgroups of one layer, and the layers that it serves.
-    pub(super) grids: Vec<(Grid, usize)>,
+    pub(super) shares: Vec<Share>,
     /// What it computes, for people.
     pub label: String,
     /// The key in [`Choices`](super::Choices) of the product that it runs or completes.
@@ -45,12 +66,34 @@ pub(crate) struct Dispatch {
 
 impl Dispatch {
     pub fn workgroups(&self, rows: usize) -> usize {
-        self.grids.iter().map(|(grid, layers)| grid.workgroups(rows) * layers).sum()
+        self.shares.iter().map(|share| share.workgroups(rows)).sum()
     }
 
-    /// The same as a sum of terms [factor, len, share], each factor · ⌈rows · len / share⌉, or with no share the factor.
+    /// In operations. Even an empty one counts as ten million.
+    pub fn cost(&self) -> f64 {
+        self.shares.iter().map(|share| share.cost).sum::<f64>().max(1e7)
+    }
+
+    /// Its workgroups in ranges, each of which costs at most `limit` or is a single one.
+    pub fn parts(&self, rows: usize, capacity: usize, limit: f64) -> Vec<Range<usize>> {
+        if self.cost() <= limit {
+            return Vec::from_iter(Some(0..self.workgroups(rows)));
+        }
+        let mut parts = Vec::new();
+        let mut start = 0;
+        for share in &self.shares {
+            let end = start + share.workgroups(rows);
+            // More than one axis holds would be rounded up, and run the next part's workgroups too.
+            let len = ((share.workgroups(capacity) as f64 * limit / share.cost) as usize).clamp(1, GRID_WIDTH);
+            parts.extend((start..end).step_by(len).map(|first| first..end.min(first + len)));
+            start = end;
+        }
+        parts
+    }
+
+    /// Its workgroups as a sum of terms [factor, len, share], each factor · ⌈rows · len / share⌉, or with no share the factor.
     pub fn workgroup_terms(&self) -> impl Iterator<Item = [usize; 3]> {
-        self.grids.iter().map(|(grid, layers)| {
+        self.shares.iter().map(|Share { grid, layers, .. }| {
             grid.0.iter().fold([*layers, 0, 0], |[factor, len, share], (size, part)| match size.batched {
                 true => [factor, size.len, *part],
                 false => [factor * size.len.div_ceil(*part), len, share],
@@ -64,20 +107,25 @@ pub(crate) struct Plan {
     /// The elements of each buffer: the program's slots, then the slabs.
     pub buffers: Vec<usize>,
     pub modules: Vec<Module>,
+    pub families: BTreeSet<Family>,
     pub phases: Vec<Vec<Dispatch>>,
     pub cycle: Cycle,
 }
 
 impl Plan {
+    pub(super) fn empty(target: Target, buffers: Vec<usize>, cycle: Cycle) -> Self {
+        Self { target, buffers, modules: Vec::new(), families: BTreeSet::new(), phases: Vec::new(), cycle }
+    }
+
     /// The dispatches of a run of these phases.
-    pub fn dispatches(&self, phases: std::ops::Range<usize>) -> usize {
+    pub fn dispatches(&self, phases: Range<usize>) -> usize {
         phases.map(|phase| self.phases[phase].len() * self.cycle.times_of(phase)).sum()
     }
 
     /// The memory that playing it takes: the buffers, each dispatch's offsets, and the run-time sizes.
     pub fn elements(&self) -> usize {
         let offsets = self.phases.iter().flatten().map(|dispatch| dispatch.offsets.len());
-        let uniforms = offsets.map(|len| len.next_multiple_of(ALIGNMENT)).chain([4]);
+        let uniforms = offsets.map(|len| len.next_multiple_of(ALIGNMENT)).chain([8]);
         self.buffers.iter().copied().chain(uniforms).fold(0, usize::saturating_add)
     }
 }

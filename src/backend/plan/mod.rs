@@ -6,6 +6,7 @@ mod bundle;
 mod chain;
 pub(crate) mod choices;
 mod dispatch;
+mod family;
 mod fuse;
 mod kernel;
 mod layout;
@@ -23,10 +24,10 @@ mod work;
 pub(crate) use choices::Choices;
 #[cfg(test)]
 pub(crate) use dispatch::Binding;
-pub(crate) use dispatch::{Dispatch, Module, Plan};
+pub(crate) use dispatch::{Dispatch, GRID_WIDTH, Module, Plan};
+pub(crate) use family::{Families, Family};
 pub use target::AdapterClass;
 pub(crate) use target::{Matrices, Target};
 pub(crate) use wgsl::export::{Export, MOST_TURNS, export};
-pub(crate) use wgsl::printer::GRID_WIDTH;
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use wgsl::printer::for_naga;

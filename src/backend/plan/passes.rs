@@ -25,6 +25,7 @@ impl Plan {
     pub fn tuned(program: &Program, mut target: Target, choices: &Choices) -> Self {
         target.chaining =
             target.chaining.or(choices.get(&choices::chaining_key(&target)).map(|&choice| choice > 0));
+        let target = target.without_distrusted();
         // Kernels count on their temporaries sharing a few slabs. Where they don't, each gets a binding of its own.
         let apart = Target { chaining: Some(false), ..target };
         let attempts = [(target, true), (apart, true), (apart, false)];
@@ -36,8 +37,7 @@ impl Plan {
     fn attempt(program: &Program, target: Target, choices: &Choices, shares_bindings: bool) -> Option<Self> {
         let (tensors, phases) = arrange(program, &target, choices, shares_bindings);
         let (buffers, places) = allocate(program, &tensors, &phases, &target);
-        let plan =
-            Self { target, buffers, modules: Vec::new(), phases: Vec::new(), cycle: program.cycle.clone() };
+        let plan = Self::empty(target, buffers, program.cycle.clone());
         let mut assembler = Assembler::new(plan, &tensors, &places);
         for works in &phases {
             let dispatches: Option<Vec<_>> = works.iter().map(|work| assembler.dispatches(work)).collect();

@@ -1,6 +1,6 @@
 //! A plan that measures a device: a dispatch of arithmetic alone, then one that only copies.
 
-use super::dispatch::{Binding, Dispatch, Module, Plan};
+use super::dispatch::{Binding, Dispatch, Module, Plan, Share};
 use super::method::Grid;
 use super::target::{AdapterClass, Target};
 use super::wgsl::template::Values;
@@ -10,13 +10,8 @@ pub(crate) fn plan(target: Target) -> Plan {
     // Past the caches of most devices.
     let len = target.binding_limit.min(1 << 25) / 4096 * 4096;
     let multiplying = if target.class == AdapterClass::Software { 64 } else { 8192 };
-    let mut plan = Plan {
-        target,
-        buffers: vec![len; 2],
-        modules: Vec::new(),
-        phases: vec![Vec::new()],
-        cycle: Default::default(),
-    };
+    let mut plan = Plan::empty(target, vec![len; 2], Default::default());
+    plan.phases.push(Vec::new());
     for (name, groups, turns) in [("arithmetic", multiplying.min(len / 256), 64), ("copy", len / 4096, 16)] {
         let arithmetic = name == "arithmetic";
         let mut values = Values::default();
@@ -28,7 +23,8 @@ pub(crate) fn plan(target: Target) -> Plan {
             module: plan.modules.len(),
             bindings: [0, 1].map(|buffer| Binding { buffer, range: 0..len }).into(),
             offsets: vec![0],
-            grids: vec![(Grid(vec![(Size::fixed(groups), 1)]), 1)],
+            // With no cost it is never cut into parts, which these kernels could not follow.
+            shares: vec![Share { grid: Grid(vec![(Size::fixed(groups), 1)]), layers: 1, cost: 0.0 }],
             label: name.to_owned(),
             product: None,
             // A turn has 64 multiply-adds of four lanes.

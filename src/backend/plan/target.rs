@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::family::{Families, Family};
 use crate::base::{Error, Result};
 
 /// The class of adapter that kernels are shaped for. Each class's kernels run on any adapter.
@@ -79,6 +80,10 @@ pub(crate) struct Target {
     pub matrices: Option<Matrices>,
     /// Whether a dispatch may bind a buffer that it writes twice, as arrays of two types. Browsers forbid that.
     pub aliases: bool,
+    /// Whether a barrier lets a workgroup's invocations see what the others have written to a buffer.
+    pub coherent: bool,
+    /// The families of kernels that the driver gets wrong.
+    pub distrusted: Families,
     pub fusion: bool,
     /// Runs each product by the entry of this number in `tiles::product_candidates`, in place of the
     /// one estimated to be fastest. A product with fewer candidates keeps the estimate's.
@@ -103,11 +108,28 @@ impl Target {
             halves: false,
             matrices: None,
             aliases: true,
+            coherent: true,
+            distrusted: Families::default(),
             fusion: true,
             candidate: None,
             splitting: None,
             bundling: true,
             chaining: None,
+        }
+    }
+
+    /// The same, with plainer kernels for those that the driver gets wrong.
+    pub(super) fn without_distrusted(self) -> Self {
+        let trusts = |family| !self.distrusted.contains(family);
+        // A software adapter's kernels need no workgroup memory.
+        let has_memory = trusts(Family::StagedProduct) && trusts(Family::SharedFold);
+        Self {
+            class: if has_memory { self.class } else { AdapterClass::Software },
+            subgroups: self.subgroups && trusts(Family::SubgroupFold),
+            eight_lanes: self.eight_lanes && trusts(Family::ShuffledProduct),
+            matrices: self.matrices.filter(|_| trusts(Family::MatrixProduct)),
+            chaining: if trusts(Family::Chain) { self.chaining } else { Some(false) },
+            ..self
         }
     }
 

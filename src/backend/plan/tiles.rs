@@ -17,7 +17,12 @@ impl Split {
     /// About `wanted` chunks, each from `shortest` to `longest` steps.
     pub(super) fn of(depth: usize, wanted: usize, shortest: usize, longest: usize) -> Self {
         let count = wanted.min(depth / shortest).max(depth.div_ceil(longest));
-        let chunk = depth.div_ceil(count).next_multiple_of(32);
+        Self::in_multiples(depth, depth.div_ceil(count), 32)
+    }
+
+    /// Chunks of `least` steps, or of the next multiple of `unit`.
+    fn in_multiples(depth: usize, least: usize, unit: usize) -> Self {
+        let chunk = least.next_multiple_of(unit);
         Self { count: depth.div_ceil(chunk), chunk }
     }
 }
@@ -61,7 +66,7 @@ pub(crate) struct ProductMethod {
 /// The tile, the lanes, the slices and the sharing.
 type Tiling = ([usize; 2], [usize; 2], usize, Sharing);
 
-/// For GPUs. Each has 256 invocations, and stages at most a 4 × 4 block for each. Integrated ones do without
+/// For GPUs. Each has 256 invocations, and stages at most two quads of each operand for each. Integrated ones do without
 /// the first three.
 const STAGED: [Tiling; 10] = [
     ([8, 8], [16, 16], 1, Sharing::Staged(16)),
@@ -102,7 +107,9 @@ impl ProductMethod {
     /// With its sum of `depth` terms cut into about `wanted` chunks.
     fn cut(self, depth: usize, wanted: usize) -> Self {
         let shortest = self.sharing.stage().map_or(512, |stage| stage.max(64));
-        Self { split: Split::of(depth, wanted, shortest, LONGEST_SUM * self.slices.min(4)), ..self }
+        let Split { chunk, .. } = Split::of(depth, wanted, shortest, LONGEST_SUM * self.slices.min(4));
+        // Only the sum's last stage may be partly filled.
+        Self { split: Split::in_multiples(depth, chunk, self.sharing.stage().unwrap_or(1)), ..self }
     }
 
     /// For one chunk of a product with sizes [g, m, n, k].

@@ -55,7 +55,6 @@ impl<T: Real> Interpreter<T> {
         places.iter().map(|&(location, len)| self.read(location, len).to_vec()).collect()
     }
 
-    #[cfg(test)]
     pub fn run(&mut self, stages: Stages, rows: Rows) {
         self.run_watched(stages, rows, |_, _| {});
     }

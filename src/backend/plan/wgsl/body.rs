@@ -262,8 +262,22 @@ impl<'a> Body<'a> {
 
     /// One element, or an aligned quad.
     pub fn fetch(&mut self, instr: &Instr, read: &Read, counters: &[LoopCounter], wide: bool) -> String {
-        let mut address = self.name(expression(&read.at, &instr.dims, counters));
-        let value = match read.tensor {
+        let address = self.name(expression(&read.at, &instr.dims, counters));
+        let value = self.at_address(read, address, wide);
+        if read.guards.is_empty() {
+            return value;
+        }
+        let inside: Vec<String> = read
+            .guards
+            .iter()
+            .map(|(guard, len)| format!("({} < {len}u)", expression(guard, &instr.dims, counters)))
+            .collect();
+        self.name(format!("select({}(), {value}, {})", type_name(wide), inside.join(" & ")))
+    }
+
+    /// The same before the read's tests for padding. Where they fail, it is some other element of the tensor.
+    pub fn at_address(&mut self, read: &Read, mut address: String, wide: bool) -> String {
+        match read.tensor {
             None if wide => self.name(format!("f32({address}) + vec4f(0.0, 1.0, 2.0, 3.0)")),
             None => self.name(format!("f32({address})")),
             Some(tensor) => {
@@ -274,16 +288,7 @@ impl<'a> Body<'a> {
                 }
                 self.element(tensor, &address, wide)
             }
-        };
-        if read.guards.is_empty() {
-            return value;
         }
-        let inside: Vec<String> = read
-            .guards
-            .iter()
-            .map(|(guard, len)| format!("({} < {len}u)", expression(guard, &instr.dims, counters)))
-            .collect();
-        self.name(format!("select({}(), {value}, {})", type_name(wide), inside.join(" & ")))
     }
 
     /// The element of `table` that lies `index` strides after the one that it reads.
@@ -325,8 +330,10 @@ impl<'a> Body<'a> {
             Primitive::Neg => format!("-{a}"),
             Primitive::Abs => format!("abs({a})"),
             Primitive::Floor => format!("floor({a})"),
-            Primitive::Sqrt => format!("sqrt({a})"),
             Primitive::Exp => format!("exp({a})"),
+            Primitive::Difference => call("difference", &[a, b]),
+            Primitive::Quotient => call("quotient", &[a, b]),
+            Primitive::Sqrt => call("square_root", &[a]),
             Primitive::Pow => call("power", &[a, b]),
             Primitive::ExpM1 => call("exp_m1", &[a]),
             Primitive::Log => call("logarithm", &[a]),

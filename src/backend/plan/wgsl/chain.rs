@@ -2,6 +2,7 @@
 
 use super::access::Buffer;
 use super::body::{Body, Needs, type_name};
+use super::operand::Factor;
 use super::printer::{Printer, assemble};
 use super::template::{Values, with_prefix};
 use crate::backend::plan::chain::{Chain, Kind, WORDS};
@@ -62,11 +63,13 @@ impl Printer<'_> {
         let width = self.kernel.tensors[head.out].size.len;
         let depth = shape.as_ref().map_or(0, |shape| head.dims[shape.k[0]]);
         if let Some(shape) = &shape {
-            let (weights, along_k) = self.block_load(&head.reads[shape.b], [&[], &shape.n, &shape.k], false);
-            self.values.text("LOAD_B", weights).text("ALONG_K", along_k);
+            let weights = Factor { read: &head.reads[shape.b], g: &[], side: &shape.n, k: &shape.k };
+            let load = self.block_load(weights, false);
+            self.values.text("LOAD_B", load).text("ALONG_K", weights.is_along_k(head));
             if is_first {
-                let (input, _) = self.block_load(&head.reads[shape.a], [&[], &shape.m, &shape.k], false);
-                self.values.text("LOAD_A", input);
+                let input = Factor { read: &head.reads[shape.a], side: &shape.m, ..weights };
+                let load = self.block_load(input, false);
+                self.values.text("LOAD_A", load);
             }
         }
         let split = shape.is_some().then_some(Split { count: 1, chunk: depth });
@@ -83,7 +86,8 @@ impl Printer<'_> {
         let kernel = self.kernel;
         let head = self.head;
         let taken_axis = usize::from(head.reads[taken].varies_with(1));
-        let (load, along_k) = self.block_load(&head.reads[1 - taken], [&[], &[1 - taken_axis], &[2]], true);
+        let other = Factor { read: &head.reads[1 - taken], g: &[], side: &[1 - taken_axis], k: &[2] };
+        let load = self.block_load(other, true);
         let [m, n] = [taken_axis, 1 - taken_axis].map(|axis| head.dims[axis]);
         let strides = head.result().at.strides;
         let wide = taken_axis == 0 && n % 4 == 0;
@@ -102,7 +106,7 @@ impl Printer<'_> {
         let total = kernel.side_sums.map(|sums| add(sums.out, m, ("row", "total"), false));
         self.values
             .text("LOAD_B", load)
-            .text("ALONG_K", along_k)
+            .text("ALONG_K", other.is_along_k(head))
             .text("MULTIPLIES", true)
             .count("M", m)
             .count("N", n);

@@ -5,6 +5,7 @@ mod body;
 pub(super) mod chain;
 pub(super) mod export;
 mod index;
+mod operand;
 pub(super) mod printer;
 mod product;
 pub(super) mod template;

@@ -4,13 +4,11 @@ use super::access::Buffer;
 use super::body::{Body, Needs, extent, type_name, width};
 use super::index::LoopCounter;
 use super::template::{Values, with_prefix};
+use crate::backend::plan::dispatch::GRID_WIDTH;
 use crate::backend::plan::kernel::Kernel;
 use crate::backend::plan::method::{FoldMethod, Method};
 use crate::backend::plan::tiles::{ProductMethod, Sharing, Split};
 use crate::program::{Instr, TensorId};
-
-/// Workgroups along a dispatch's first axis, at most. Every device allows 65,535.
-pub(crate) const GRID_WIDTH: usize = 1 << 15;
 
 const ENABLE_SUBGROUPS: &str = "enable subgroups;\n";
 
@@ -64,9 +62,10 @@ impl Printed {
         match self.method {
             Method::Map { .. } => (0, false),
             Method::Fold(fold) => (if fold.lanes > 1 { self.method.threads() } else { 0 }, fold.subgroups),
-            Method::Product(ProductMethod { tile, lanes, sharing: Sharing::Staged(stage), .. }) => {
+            Method::Product(ProductMethod { tile, lanes, slices, sharing: Sharing::Staged(stage), .. }) => {
                 let staged = (tile[0] * lanes[0] + tile[1] * lanes[1]) / 4 * stage;
-                (staged.max(tile[1] / 4 * self.method.threads()), false)
+                let joined = if slices > 1 { 4 * self.method.threads() } else { 0 };
+                (staged.max(joined), false)
             }
             Method::Product(ProductMethod { sharing: Sharing::Matrices(_), .. }) => (1, true),
             Method::Product(product) => (0, product.sharing == Sharing::Shuffled),
@@ -129,7 +128,7 @@ pub(crate) fn for_naga(module: &str) -> &str {
 pub(super) fn assemble(buffers: &[Buffer], words: usize, math: bool, parts: Vec<String>) -> String {
     let bindings = buffers.iter().enumerate().map(|(number, buffer)| buffer.declaration(number));
     let mut values = Values::default();
-    values.text("BINDINGS", Vec::from_iter(bindings).join("\n"));
+    values.text("BINDINGS", Vec::from_iter(bindings).join("\n")).text("MATH", math);
     values.text("HALVES", buffers.iter().any(|buffer| buffer.storage.is_half()));
     values.count("OFFSET_QUADS", words.div_ceil(4)).count("GRID_WIDTH", GRID_WIDTH);
     let prelude = values.expand(include_str!("../../../../shaders/prelude.wgsl"));

@@ -2,29 +2,17 @@
 
 use super::body::{Body, extent};
 use super::index::{LoopCounter, expression};
+use super::operand::Factor;
 use super::printer::Printer;
 use crate::backend::plan::method::product_shape;
-use crate::backend::plan::strides::{Stride, loads_quads, stride};
+use crate::backend::plan::strides::{Stride, stride};
 use crate::backend::plan::target::Matrices;
 use crate::backend::plan::tiles::{ProductMethod, Sharing};
-use crate::program::Read;
-
-const STAGING: &str = include_str!("../../../../shaders/staging.wgsl");
 
 impl Printer<'_> {
     pub(super) fn product(&mut self, method: &ProductMethod) -> &'static str {
         let head = self.head;
         let shape = product_shape(head).expect("the method was chosen for a product");
-        for (names, read, side_axes) in
-            [(["LOAD_A", "A_ALONG_K"], shape.a, &shape.m), (["LOAD_B", "B_ALONG_K"], shape.b, &shape.n)]
-        {
-            let (load, along_k) = self.block_load(
-                &head.reads[read],
-                [&shape.g, side_axes, &shape.k],
-                method.sharing.stage().is_some(),
-            );
-            self.values.text(names[0], load).text(names[1], along_k);
-        }
         let result = head.result();
         let counters = [(&shape.g, "g"), (&shape.m, "m"), (&shape.n, "n")]
             .map(|(axes, value)| LoopCounter { axes, value });
@@ -50,10 +38,11 @@ impl Printer<'_> {
         let [tile_m, tile_n] = method.tile;
         let [lanes_m, lanes_n] = method.lanes;
         let register = |row: usize, j: usize| format!("c{}_{}_{j}", row / 4, row % 4);
-        let move_up: Vec<String> = (1..tile_m)
+        let rows_a_turn = if method.slices > 1 { 16 / tile_n } else { 1 };
+        let move_up: Vec<String> = (rows_a_turn..tile_m)
             .map(|row| {
                 (0..tile_n / 4)
-                    .map(|j| format!("{} = {};", register(row - 1, j), register(row, j)))
+                    .map(|j| format!("{} = {};", register(row - rows_a_turn, j), register(row, j)))
                     .collect::<Vec<_>>()
                     .join(" ")
             })
@@ -81,14 +70,18 @@ impl Printer<'_> {
             .text("SHUFFLED", method.sharing == Sharing::Shuffled)
             .count("OCTETS", tile_m.div_ceil(32))
             .text("RAGGED", !head.extent(shape.n.iter().copied()).len.is_multiple_of(tile_n * lanes_n))
+            .count("ROWS_A_TURN", rows_a_turn)
             .text("MOVE_UP", move_up.join("\n"));
         let summed = sums.map_or(0, |sums| match (sums.of_a, method.sharing) {
             (true, Sharing::Shuffled) => tile_m.div_ceil(32),
             (true, _) => tile_m / 4,
             (false, _) => tile_n / 4,
         });
-        let [staging, multiply] = match method.sharing {
-            Sharing::Staged(_) => [STAGING, include_str!("../../../../shaders/multiply_staged.wgsl")],
+        let factors = [(shape.a, &shape.m), (shape.b, &shape.n)]
+            .map(|(read, side)| Factor { read: &head.reads[read], g: &shape.g, side, k: &shape.k });
+        self.operands(factors, method);
+        let multiply = match method.sharing {
+            Sharing::Staged(_) => include_str!("../../../../shaders/multiply_staged.wgsl"),
             Sharing::Matrices(Matrices { side, units }) => {
                 self.needs.math = true;
                 self.values
@@ -96,50 +89,23 @@ impl Printer<'_> {
                     .count("SIDE", side)
                     .count("UNITS", units);
                 self.values.count("DOWN", 32 / side).count("ACROSS", 128 / units / side);
-                [STAGING, include_str!("../../../../shaders/multiply_matrices.wgsl")]
+                include_str!("../../../../shaders/multiply_matrices.wgsl")
             }
-            _ => ["", include_str!("../../../../shaders/multiply_direct.wgsl")],
-        }
-        .map(|template| self.values.count("SUMMED", summed).expand(template));
-        self.values.text("STAGING", staging).text("MULTIPLY", multiply.trim_end());
+            _ => include_str!("../../../../shaders/multiply_direct.wgsl"),
+        };
+        let multiply = self.values.count("SUMMED", summed).expand(multiply);
+        self.values.text("MULTIPLY", multiply.trim_end());
         include_str!("../../../../shaders/product.wgsl")
     }
 
-    /// Loads a 4 × 4 block of one operand, and says whether it is read along k. Past the operand's
-    /// edges the counters are held back: the surplus results are never stored, and the surplus
-    /// terms are zeroed.
-    pub(super) fn block_load(
-        &mut self,
-        read: &Read,
-        [g, side_axes, k]: [&[usize]; 3],
-        staged: bool,
-    ) -> (String, bool) {
-        let head = self.head;
-        let along_k = !loads_quads(read, head, side_axes) && loads_quads(read, head, k);
-        let sizes = [side_axes, k].map(|axes| head.extent(axes.iter().copied()));
-        let mut body = Body::new(self.kernel, self.needs);
-        let mut first = [("own", sizes[0]), ("k", sizes[1])]
-            .map(|(name, size)| body.name(format!("min({name}, ({} - 1u) & ~3u)", extent(size))));
-        let across = usize::from(!along_k);
-        let start = first[across].clone();
-        let lines = [0, 1, 2, 3].map(|lane| {
-            first[across] = body.step_on(&start, lane, sizes[across]);
-            let counters = [(g, "g"), (side_axes, &first[0]), (k, &first[1])]
-                .map(|(axes, value)| LoopCounter { axes, value });
-            match along_k || loads_quads(read, head, side_axes) {
-                true => body.fetch(head, read, &counters, true),
-                false => body.read(head, read, &counters, Some(1)),
-            }
-        });
-        let mut block = format!("mat4x4f({})", lines.join(", "));
-        if along_k {
-            block = format!("transpose({block})");
+    fn operands(&mut self, factors: [Factor; 2], method: &ProductMethod) {
+        self.values.text("STAGED", method.sharing.stage().is_some());
+        if let Some(stage) = method.sharing.stage() {
+            let staging = self.staging(factors, method, stage);
+            self.values.text("STAGING", staging).text("B_ALONG_K", factors[1].is_along_k(self.head));
+        } else {
+            let [a, b] = factors.map(|factor| self.block_load(factor, false));
+            self.values.text("LOAD_A", a).text("LOAD_B", b);
         }
-        if staged || sizes[1].len % 4 != 0 {
-            let loaded = body.name(block);
-            let columns = [0, 1, 2, 3].map(|c| format!("select(vec4f(), {loaded}[{c}], k + {c}u < end)"));
-            block = format!("mat4x4f(\n    {},\n)", columns.join(",\n    "));
-        }
-        (body.end(format!("return {block};")), along_k)
     }
 }

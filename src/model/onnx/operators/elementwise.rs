@@ -30,17 +30,7 @@ pub(super) fn pow(lowering: &mut Lowering, call: &Call) -> Lowered {
         return lowering.map("Mul", [x, x]);
     }
     let power = lowering.map("Pow", [x, exponent])?;
-    match (x.element_type.is_float(), exponent.element_type.is_float()) {
-        (true, _) => Ok(power),
-        (false, true) => lowering.map("Trunc", [&power]),
-        (false, false) => {
-            // A GPU's power is not exact.
-            let sign = lowering.map("Sign", [&power])?;
-            let margin = lowering.scaled(&sign, 0.25)?;
-            let beyond = lowering.map("Add", [&power, &margin])?;
-            lowering.map("Trunc", [&beyond])
-        }
-    }
+    if x.element_type.is_float() { Ok(power) } else { lowering.map("Trunc", [&power]) }
 }
 
 pub(super) fn div(lowering: &mut Lowering, call: &Call) -> Lowered {

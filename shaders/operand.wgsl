@@ -1,0 +1,78 @@
+// Operand $X of a product on a GPU. A workgroup fetches each of its values once, and shares it in workgroup memory:
+// $STAGE steps of k at a time, as blocks of 4 × 4. A block's four quads run the way that the data does, and lie on four
+// lines of $BLOCKS quads each.
+//
+// Each invocation fetches $PARTS quads of one k. Fetching has no branch and leaves the values untouched, so nothing
+// waits for them until they are staged.
+struct Fetched_$X {
+    values: $QUAD_TYPE,
+    inside: vec4<bool>,
+}
+
+// The parts of a quad's address, and of its tests for padding, that don't change with k.
+alias Origin_$X = array<u32, $ORIGIN_WORDS>;
+
+fn origin_$X(g: u32, own: u32) -> Origin_$X {
+    $ORIGIN
+}
+
+fn fetch_$X(origin: Origin_$X, k: u32, end: u32) -> Fetched_$X {
+    $FETCH
+    return Fetched_$X(values, inside);
+}
+
+// What an invocation fetches: where the quad starts in the workgroup's tile, and at which step.
+fn share_$X(lane: u32, part: u32) -> vec2u {
+    let fetcher = lane % $FETCHERS;
+#if ALONG_K
+    let number = fetcher / ($STAGE / 4u) + part * ($BLOCKS * 4u / $PARTS);
+    return vec2u(number % $BLOCKS * 4u + number / $BLOCKS, fetcher % ($STAGE / 4u) * 4u);
+#else
+    let lanes = $BLOCKS / $PARTS;
+    return vec2u((fetcher % lanes + part * lanes) * 4u, fetcher / lanes);
+#end
+}
+
+#if MATRICES
+// For cooperative matrices, each step has a line of f16.
+fn stage_$X(lane: u32, part: u32, fetched: Fetched_$X) {
+    let share = share_$X(lane, part);
+    let quad = vec4h(to_half(select(vec4f(), vec4f(fetched.values), fetched.inside)));
+    let first = $HALVES_START + share.y * HALVES_PITCH + share.x;
+#for c in 4
+    common_halves[first + $c * select(1u, HALVES_PITCH, $ALONG_K)] = quad[$c];
+#end
+}
+#else
+// The first quad of a block. Invocations that fetch along k would all write to one bank of the memory, so each four
+// steps have their blocks in another order.
+fn place_$X(steps: u32, block: u32) -> u32 {
+    let turned = steps * (8u / min($STAGE / 4u, 8u)) % min($BLOCKS, 8u);
+    return $START + steps * 4u * $BLOCKS + (block ^ select(0u, turned, $ALONG_K));
+}
+
+fn stage_$X(lane: u32, part: u32, fetched: Fetched_$X) {
+    let share = share_$X(lane, part);
+    let quad = select(share.y, share.x, $ALONG_K) % 4u;
+    if $FETCHERS == $THREADS || lane < $FETCHERS {
+        common_quads[place_$X(share.y / 4u, share.x / 4u) + quad * $BLOCKS] =
+            select(vec4f(), vec4f(fetched.values), fetched.inside);
+    }
+}
+
+// A block, with a column for each step.
+fn block_$X(steps: u32, block: u32) -> mat4x4f {
+    let first = place_$X(steps, block);
+    let quads = mat4x4f(
+#for c in 4
+        common_quads[first + $c * $BLOCKS],
+#end
+    );
+#if ALONG_K
+    return transpose(quads);
+#else
+    return quads;
+#end
+}
+#end
+

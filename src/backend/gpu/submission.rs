@@ -1,0 +1,86 @@
+//! Sends work and data to the device.
+//!
+//! On Metal a submission that fails counts as completed, and a read then gives old values. So each one raises a
+//! counter on the device, which every read compares with the host's.
+
+use std::sync::{Mutex, PoisonError};
+
+use wgpu::{Buffer, BufferUsages as Usage, CommandEncoder, SubmissionIndex};
+
+use super::Gpu;
+use super::pipelines::{TALLY, bind_group, compile_plain, launch};
+use crate::base::Result;
+
+/// The elements that wait to be copied to the device, at most. wgpu loses the device if it finds no room for them.
+const STAGED: usize = 1 << 23;
+
+#[derive(Debug)]
+pub(super) struct Tally {
+    on_host: Mutex<u32>,
+    on_device: Buffer,
+    pipeline: wgpu::ComputePipeline,
+    bindings: wgpu::BindGroup,
+}
+
+impl Tally {
+    fn new(gpu: &Gpu) -> Self {
+        let on_device = gpu.buffer("nilgrad tally", 4, Usage::STORAGE | Usage::COPY_SRC);
+        let pipeline = compile_plain(gpu, "nilgrad tally", TALLY);
+        let bindings = bind_group(gpu, &pipeline.get_bind_group_layout(0), [(&on_device, 0..4)].into_iter());
+        Self { on_host: Mutex::new(0), on_device, pipeline, bindings }
+    }
+}
+
+impl Gpu {
+    /// Also returns the count that the device should then have. That is copied to the start of `stamped`.
+    pub(super) fn submit(
+        &self,
+        mut encoder: CommandEncoder,
+        stamped: Option<&Buffer>,
+    ) -> Result<(SubmissionIndex, u32)> {
+        let tally = match self.tally.get() {
+            Some(tally) => tally,
+            None => {
+                let new = self.guarded(|| Tally::new(self))?;
+                self.tally.get_or_init(|| new)
+            }
+        };
+        launch(&mut encoder.begin_compute_pass(&Default::default()), &tally.pipeline, &tally.bindings, 1);
+        if let Some(stamped) = stamped {
+            encoder.copy_buffer_to_buffer(&tally.on_device, 0, stamped, 0, 4);
+        }
+        #[cfg(test)]
+        let encoder = if self.injected.drops_work() { self.encoder() } else { encoder };
+
+        let commands = self.guarded(|| encoder.finish())?;
+        let mut count = tally.on_host.lock().unwrap_or_else(PoisonError::into_inner);
+        let submission = self.guarded(|| self.queue.submit([commands]))?;
+        *count = count.wrapping_add(1);
+        Ok((submission, *count))
+    }
+
+    /// Writes arrays, each to a buffer at an offset in elements. It waits for the device only if they are large.
+    pub(super) fn upload<'a>(
+        &self,
+        arrays: impl IntoIterator<Item = (&'a Buffer, usize, &'a [f32])>,
+    ) -> Result<()> {
+        let mut staged = 0;
+        for (buffer, offset, values) in arrays {
+            for (start, part) in (offset as u64..).step_by(STAGED).zip(values.chunks(STAGED)) {
+                if staged + part.len() > STAGED {
+                    self.finish_uploads()?;
+                    staged = 0;
+                }
+                self.guarded(|| self.queue.write_buffer(buffer, 4 * start, bytemuck::cast_slice(part)))?;
+                staged += part.len();
+            }
+        }
+        // Many uploads of middling size must not add up either.
+        if staged > STAGED / 2 { self.finish_uploads() } else { Ok(()) }
+    }
+
+    /// Frees the copies through which arrays were sent.
+    fn finish_uploads(&self) -> Result<()> {
+        self.wait(self.submit(self.encoder(), None)?.0)
+    }
+}

@@ -1,0 +1,82 @@
+//! The families of kernels. Those of one family use the same features of a driver, and so are trusted together.
+
+use std::fmt;
+
+use super::kernel::Kernel;
+use super::method::Method;
+use super::tiles::Sharing;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Family {
+    Map,
+    Scatter,
+    Halves,
+    Fold,
+    SharedFold,
+    SubgroupFold,
+    Product,
+    ShuffledProduct,
+    StagedProduct,
+    MatrixProduct,
+    Chain,
+}
+
+impl Family {
+    /// The kernel's method gives one, and its tensors may add more.
+    pub(super) fn of(kernel: &Kernel, method: &Method) -> impl Iterator<Item = Self> {
+        let own = match method {
+            Method::Map { .. } => Self::Map,
+            Method::Fold(fold) if fold.subgroups => Self::SubgroupFold,
+            Method::Fold(fold) if fold.lanes > 1 => Self::SharedFold,
+            Method::Fold(_) => Self::Fold,
+            Method::Product(product) => match product.sharing {
+                Sharing::None => Self::Product,
+                Sharing::Shuffled => Self::ShuffledProduct,
+                Sharing::Staged(_) => Self::StagedProduct,
+                Sharing::Matrices(_) => Self::MatrixProduct,
+            },
+        };
+        let scatters = kernel.tensors.iter().any(|tensor| tensor.atomic.is_some());
+        let has_halves = kernel.tensors.iter().any(|tensor| tensor.half);
+        [Some(own), scatters.then_some(Self::Scatter), has_halves.then_some(Self::Halves)].into_iter().flatten()
+    }
+
+    /// Whether a plan can do without it.
+    pub fn has_plainer_form(self) -> bool {
+        !matches!(self, Self::Map | Self::Scatter | Self::Halves | Self::Fold | Self::Product)
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Map => "element-wise kernels",
+            Self::Scatter => "scatters",
+            Self::Halves => "kernels with f16",
+            Self::Fold => "plain sums",
+            Self::SharedFold => "sums in workgroup memory",
+            Self::SubgroupFold => "sums in subgroups",
+            Self::Product => "plain products",
+            Self::ShuffledProduct => "products in subgroups",
+            Self::StagedProduct => "products in workgroup memory",
+            Self::MatrixProduct => "products by cooperative matrices",
+            Self::Chain => "chains of layers",
+        })
+    }
+}
+
+/// A set of families.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Families(u32);
+
+impl Families {
+    pub fn contains(self, family: Family) -> bool {
+        self.0 >> family as u32 & 1 == 1
+    }
+}
+
+impl FromIterator<Family> for Families {
+    fn from_iter<T: IntoIterator<Item = Family>>(families: T) -> Self {
+        Self(families.into_iter().fold(0, |bits, family| bits | 1 << family as u32))
+    }
+}

@@ -1,0 +1,153 @@
+//! Prints how a product reads one of its operands.
+
+use super::body::{Body, extent};
+use super::index::{LoopCounter, expression};
+use super::printer::Printer;
+use crate::backend::plan::strides::loads_quads;
+use crate::backend::plan::tiles::{ProductMethod, Sharing};
+use crate::program::{Instr, Linear, Read, Size};
+
+/// An operand, with the axes of the groups, of its own side (m or n) and of the sum.
+#[derive(Clone, Copy)]
+pub(super) struct Factor<'a> {
+    pub read: &'a Read,
+    pub g: &'a [usize],
+    pub side: &'a [usize],
+    pub k: &'a [usize],
+}
+
+impl Factor<'_> {
+    /// Whether its quads run along k, and not along its side.
+    pub fn is_along_k(&self, head: &Instr) -> bool {
+        !loads_quads(self.read, head, self.side) && loads_quads(self.read, head, self.k)
+    }
+
+    /// The loads that a quad takes: one, or one for each value.
+    fn loads(&self, head: &Instr) -> usize {
+        if self.is_along_k(head) || loads_quads(self.read, head, self.side) { 1 } else { 4 }
+    }
+
+    fn sizes(&self, head: &Instr) -> [Size; 2] {
+        [self.side, self.k].map(|axes| head.extent(axes.iter().copied()))
+    }
+
+    /// Its address, and then each of its tests for padding.
+    fn linears(&self) -> impl Iterator<Item = &Linear> {
+        std::iter::once(&self.read.at).chain(self.read.guards.iter().map(|(guard, _)| guard))
+    }
+}
+
+impl Printer<'_> {
+    /// Loads a 4 × 4 block. Past the operand's edges the counters are held back: the surplus results are never
+    /// stored, and the surplus terms are zeroed, if k can reach `end` within a block or `may_pass_end`.
+    pub(super) fn block_load(&mut self, factor: Factor, may_pass_end: bool) -> String {
+        let head = self.head;
+        let along_k = factor.is_along_k(head);
+        let sizes = factor.sizes(head);
+        let mut body = Body::new(self.kernel, self.needs);
+        let mut first = [("own", sizes[0]), ("k", sizes[1])]
+            .map(|(name, size)| body.name(format!("min({name}, ({} - 1u) & ~3u)", extent(size))));
+        let across = usize::from(!along_k);
+        let start = first[across].clone();
+        let lines = [0, 1, 2, 3].map(|lane| {
+            first[across] = body.step_on(&start, lane, sizes[across]);
+            let counters = [(factor.g, "g"), (factor.side, &first[0]), (factor.k, &first[1])]
+                .map(|(axes, value)| LoopCounter { axes, value });
+            match factor.loads(head) {
+                1 => body.fetch(head, factor.read, &counters, true),
+                _ => body.read(head, factor.read, &counters, Some(1)),
+            }
+        });
+        let mut block = format!("mat4x4f({})", lines.join(", "));
+        if along_k {
+            block = format!("transpose({block})");
+        }
+        if may_pass_end || sizes[1].len % 4 != 0 {
+            let loaded = body.name(block);
+            let columns = [0, 1, 2, 3].map(|c| format!("select(vec4f(), {loaded}[{c}], k + {c}u < end)"));
+            block = format!("mat4x4f(\n    {},\n)", columns.join(",\n    "));
+        }
+        body.end(format!("return {block};"))
+    }
+
+    /// Both operands' ways into workgroup memory.
+    pub(super) fn staging(&mut self, factors: [Factor; 2], method: &ProductMethod, stage: usize) -> String {
+        let blocks = [0, 1].map(|side| method.tile[side] * method.lanes[side] / 4);
+        let mut operands = String::new();
+        for (side, factor) in factors.into_iter().enumerate() {
+            let quads = blocks[side] * stage;
+            let parts = quads.div_ceil(method.threads());
+            let is_half = factor.read.tensor.is_some_and(|tensor| self.kernel.tensors[tensor].half);
+            let quad_type = if is_half { "vec4h" } else { "vec4f" };
+            let origin = self.origin(factor);
+            let fetch = self.quad_fetch(factor, stage, quad_type);
+            self.values
+                .text("X", ["a", "b"][side])
+                .count(["PARTS_A", "PARTS_B"][side], parts)
+                .count("PARTS", parts)
+                .count("FETCHERS", quads / parts)
+                .count("BLOCKS", blocks[side])
+                .count("START", side * blocks[0] * stage)
+                .text("HALVES_START", ["0u", "HALVES_B"][side])
+                .text("MATRICES", matches!(method.sharing, Sharing::Matrices(_)))
+                .text("ALONG_K", factor.is_along_k(self.head))
+                .text("QUAD_TYPE", quad_type)
+                .count("ORIGIN_WORDS", factor.loads(self.head) * factor.linears().count())
+                .text("ORIGIN", origin)
+                .text("FETCH", fetch);
+            operands += &self.values.expand(include_str!("../../../../shaders/operand.wgsl"));
+        }
+        self.values.text("OPERANDS", operands.trim_end().to_owned() + "\n");
+        self.values.expand(include_str!("../../../../shaders/staging.wgsl"))
+    }
+
+    /// For each load of a quad, the value of each of [`Factor::linears`] at k = 0.
+    fn origin(&mut self, factor: Factor) -> String {
+        let head = self.head;
+        let [size, _] = factor.sizes(head);
+        let mut body = Body::new(self.kernel, self.needs);
+        let whole_quads = if factor.is_along_k(head) { "" } else { " & ~3u" };
+        let first = body.name(format!("min(own, ({} - 1u){whole_quads})", extent(size)));
+        let mut words = Vec::new();
+        for load in 0..factor.loads(head) {
+            let own = body.step_on(&first, load, size);
+            let counters =
+                [(factor.g, "g"), (factor.side, &own)].map(|(axes, value)| LoopCounter { axes, value });
+            words.extend(factor.linears().map(|linear| expression(linear, &head.dims, &counters)));
+        }
+        body.end(format!("return array({});", words.join(", ")))
+    }
+
+    /// Loads a quad, and says which of its values count.
+    fn quad_fetch(&mut self, factor: Factor, stage: usize, quad_type: &str) -> String {
+        let head = self.head;
+        let along_k = factor.is_along_k(head);
+        let [_, depth] = factor.sizes(head);
+        let mut body = Body::new(self.kernel, self.needs);
+        let held_back = body.name(format!("min(k, (max(end, 1u) - 1u){})", if along_k { " & ~3u" } else { "" }));
+        let counters = [LoopCounter { axes: factor.k, value: &held_back }];
+        let moves = Vec::from_iter(factor.linears().map(|linear| {
+            body.name(expression(&Linear { offset: 0, ..linear.clone() }, &head.dims, &counters))
+        }));
+
+        let mut values = Vec::new();
+        let mut inside = Vec::new();
+        let loads = factor.loads(head);
+        for load in 0..loads {
+            let word = |number: usize| format!("origin[{}] + {}", load * moves.len() + number, moves[number]);
+            let address = body.name(word(0));
+            values.push(body.at_address(factor.read, address, loads == 1));
+            let guards = factor.read.guards.iter().zip(1..);
+            let tests = guards.map(|((_, len), number)| format!("({} < {len}u)", word(number)));
+            inside.push(tests.reduce(|a, b| format!("{a} & {b}")).unwrap_or("true".to_owned()));
+        }
+        let before_end = match depth.len {
+            len if len.is_multiple_of(stage) => "",
+            len if along_k && !len.is_multiple_of(4) => " & (k + vec4u(0u, 1u, 2u, 3u) < vec4u(end))",
+            _ => " & vec4(k < end)",
+        };
+        let values = values.join(", ");
+        let inside = inside.join(", ");
+        body.end(format!("let values = {quad_type}(vec4f({values}));\nlet inside = vec4({inside}){before_end};"))
+    }
+}

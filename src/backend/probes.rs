@@ -1,0 +1,165 @@
+//! For each family of kernels, a small program that shows whether a driver runs it right. Most are one kernel, so
+//! that they add little to the first start. No size is a multiple of a tile.
+
+use crate::backend::gpu::{Gpu, Player};
+use crate::backend::plan::tiles::{Sharing, tilings};
+use crate::backend::plan::{AdapterClass, Family, Plan, Target};
+use crate::backend::reference::Interpreter;
+use crate::base::numbers::norm;
+use crate::base::wait::blocking;
+use crate::base::{Array, Result};
+use crate::program::{Location, Over, Program, Rows, Size, Stage, View, Writer};
+
+const ROWS: usize = 37;
+/// The greatest ‖got − want‖ / ‖want‖.
+const TOLERANCE: f64 = 1e-4;
+
+pub(crate) struct Probe {
+    program: Program,
+    results: Vec<(Location, usize)>,
+    pub plan: Plan,
+}
+
+impl Probe {
+    pub fn new(family: Family, device: Target) -> Self {
+        let mut w = Writer::new();
+        let results = match family {
+            Family::Map => functions(&mut w),
+            Family::Scatter => scatter(&mut w),
+            Family::Halves => in_halves(&mut w),
+            Family::Fold | Family::SharedFold | Family::SubgroupFold => softmax(&mut w),
+            Family::Chain => layers(&mut w),
+            _ => convolution(&mut w, family == Family::MatrixProduct),
+        };
+        let keep = |result: &View| {
+            let size = Size { len: result.len(), batched: w.is_batched(result) };
+            let location = Location::start(w.program.add_slot(size));
+            w.store(result, location);
+            (location, size.for_rows(ROWS))
+        };
+        let results = results.iter().map(keep).collect();
+        let plan = Plan::tuned(&w.program, target_for(family, device), &Default::default());
+        Self { program: w.program, results, plan }
+    }
+
+    /// What is wrong with the device's results, if anything is.
+    pub fn fault(self, gpu: &Gpu) -> Result<Option<String>> {
+        let contents = &self.program.contents;
+        let mut player = Player::new(gpu, self.plan, contents, &Default::default(), Default::default())?;
+        player.run(0..1, Rows::all(ROWS))?;
+        let mut reference = Interpreter::<f64>::new(self.program, ROWS)?;
+        reference.run(Stage::Forward.into(), Rows::all(ROWS));
+        for (location, len) in self.results {
+            let got = blocking(player.read(location, len))?;
+            let want = reference.read(location, len);
+            let differences = got.iter().zip(want).map(|(&got, want)| f64::from(got) - want);
+            let error = norm(differences) / norm(want.iter().copied());
+            if error.is_nan() || error > TOLERANCE {
+                return Ok(Some(format!("a result has a relative error of {error:.1e}")));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// One for which the planner chooses the family.
+fn target_for(family: Family, device: Target) -> Target {
+    let class = match family {
+        Family::Map | Family::Scatter | Family::Halves => device.class,
+        Family::Fold | Family::Product | Family::ShuffledProduct => AdapterClass::Software,
+        Family::StagedProduct => AdapterClass::Discrete,
+        _ => AdapterClass::Integrated,
+    };
+    let target = Target {
+        class,
+        // A chain forms weights' gradients only where it has room for many rows.
+        capacity: if family == Family::Chain { 2048 } else { ROWS },
+        subgroups: family == Family::SubgroupFold,
+        chaining: Some(family == Family::Chain),
+        distrusted: Default::default(),
+        ..device
+    };
+    let candidate = tilings(&target).into_iter().position(|(_, _, slices, sharing)| match sharing {
+        Sharing::None => family == Family::Product,
+        Sharing::Shuffled => family == Family::ShuffledProduct,
+        Sharing::Staged(_) => family == Family::StagedProduct && slices > 1,
+        Sharing::Matrices(_) => family == Family::MatrixProduct,
+    });
+    Target { candidate, ..target }
+}
+
+/// Eighths from −2 to 2, which f16 holds exactly.
+fn given(w: &mut Writer, dims: &[usize], batched: bool) -> View {
+    let mut random = fastrand::Rng::with_seed(w.program.slots.len() as u64);
+    let size = Size { len: dims.iter().product(), batched };
+    let values = Array::from_fn([size.for_rows(ROWS)], |_| f32::from(random.i8(-16..=16)) / 8.0);
+    let location = Location::start(w.program.add_slot(size));
+    w.program.contents.push((location, values));
+    w.load(location, dims)
+}
+
+/// A copy of `view` that a GPU stores in f16.
+fn halved(w: &mut Writer, view: &View) -> View {
+    let copy = w.compute(Over::sum(&[]), &[view], |v| v[0]);
+    w.program.tensors[copy.read.tensor.expect("a result is a tensor")].half = true;
+    copy
+}
+
+fn functions(w: &mut Writer) -> Vec<View> {
+    let x = given(w, &[3, 5], true);
+    let bias = given(w, &[3, 1], false);
+    vec![w.map(&[&x, &bias], |v| {
+        let whole = (41.0 * v[1]).quotient(41.0).floor();
+        (30.0 * v[0]).tanh() + v[0].erf() + (9.0 * v[0]).sin() + v[0].softplus() + whole
+    })]
+}
+
+fn scatter(w: &mut Writer) -> Vec<View> {
+    let x = given(w, &[9], true);
+    let values = w.map(&[&x], |v| 0.25 * v[0]);
+    let index = w.map(&[&x], |v| (v[0] + 2.0).floor());
+    vec![w.scatter(&[5], Over::sum(&[0]).and_rows(true), &values, &index)]
+}
+
+fn in_halves(w: &mut Writer) -> Vec<View> {
+    let x = given(w, &[6, 6], true);
+    let copy = halved(w, &x);
+    vec![w.map(&[&copy, &copy.transposed(&[1, 0])], |v| v[0] * v[1])]
+}
+
+fn softmax(w: &mut Writer) -> Vec<View> {
+    let x = given(w, &[2, 300], true);
+    let peak = w.fold(Over::max(&[1]), &[&x], |v| v[0]);
+    let mass = w.fold(Over::sum(&[1]), &[&x, &peak], |v| v[0].minus_as_rounded(v[1]).exp());
+    vec![w.map(&[&x, &peak, &mass], |v| v[0].minus_as_rounded(v[1]).exp() / v[2])]
+}
+
+/// Along one axis, with padding. The loop's axes are the places, the filters, the taps and the channels.
+fn convolution(w: &mut Writer, in_halves: bool) -> Vec<View> {
+    let [places, taps, channels] = [5, 3, 12];
+    let mut signal = given(w, &[places, channels], true);
+    if in_halves {
+        signal = halved(w, &signal);
+    }
+    let windows = signal.reindexed(&[places, 1, taps, channels], |axis| match axis {
+        0 => (-1, vec![(0, 1), (2, 1)]),
+        _ => (0, vec![(3, 1)]),
+    });
+    let filters = given(w, &[taps, channels, 1, 36], false).transposed(&[2, 3, 0, 1]);
+    vec![w.fold(Over::sum(&[2, 3]).in_order(&[0, 1, 2, 3]), &[&windows, &filters], |v| v[0] * v[1])]
+}
+
+/// Two layers, and a weight's gradient from their results.
+fn layers(w: &mut Writer) -> Vec<View> {
+    let mut results = vec![given(w, &[12], true)];
+    for width in [20, 8] {
+        let x = results[results.len() - 1].clone();
+        let weights = given(w, &[width, x.len()], false);
+        let sums = w.fold(Over::sum(&[1]), &[&x, &weights], |v| v[0] * v[1]);
+        let y = w.map(&[&sums], |v| (0.2 * v[0]).tanh());
+        results.push(w.reshape(&y, &[width]));
+    }
+    let column = w.reshape(&results[2], &[8, 1]);
+    let gradient = w.fold(Over::sum(&[]).and_rows(true), &[&column, &results[1]], |v| v[0] * v[1]);
+    vec![results.swap_remove(2), gradient]
+}

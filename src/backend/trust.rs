@@ -1,0 +1,59 @@
+//! A driver earns trust: before a plan runs, each family of kernels in it must have passed its probe on this
+//! device. One that fails gives way to plainer kernels, and if there are none the plan is refused.
+
+use std::hash::{Hash, Hasher};
+use std::io::Write;
+
+use rayon::prelude::*;
+
+use crate::backend::gpu::{Gpu, describe};
+use crate::backend::plan::{Family, Plan, Target};
+use crate::backend::probes::Probe;
+use crate::base::{Error, Result};
+
+/// Plans until no family in the plan has a fault.
+pub(super) fn trusted_plan(gpu: &Gpu, plan_for: impl Fn(Target) -> Result<Plan>) -> Result<Plan> {
+    loop {
+        let plan = plan_for(gpu.target())?;
+        // A page cannot wait for a probe. Browsers test drivers themselves, and keep lists of those to avoid.
+        if cfg!(target_family = "wasm") {
+            return Ok(plan);
+        }
+        let untried = Vec::from_iter(plan.families.iter().filter(|family| !gpu.verdicts.has(**family)));
+        untried.into_par_iter().with_max_len(1).try_for_each(|&family| try_out(gpu, family))?;
+
+        let faults = plan.families.iter().filter_map(|&family| Some((family, gpu.verdicts.fault(family)?)));
+        let Some((family, fault)) = faults.min_by_key(|(family, _)| family.has_plainer_form()) else {
+            return Ok(plan);
+        };
+        if !family.has_plainer_form() {
+            return Err(Error::Device(format!("{fault}; update the driver, or choose the CPU path")));
+        }
+    }
+}
+
+fn try_out(gpu: &Gpu, family: Family) -> Result<()> {
+    let info = describe(&gpu.device.adapter_info());
+    let probe = Probe::new(family, gpu.target());
+    // A verdict holds until the driver or the kernels change.
+    let mut key = fnv::FnvHasher::default();
+    (&info.driver, env!("CARGO_PKG_VERSION")).hash(&mut key);
+    probe.plan.modules.iter().for_each(|module| module.source.hash(&mut key));
+
+    let fault = match gpu.verdicts.recall(key.finish()) {
+        Some(fault) => fault,
+        None => match probe.fault(gpu) {
+            Ok(fault) => fault,
+            // A device that still works has only failed to compile these kernels.
+            Err(Error::Device(why)) if gpu.is_usable() => Some(why),
+            Err(error) => return Err(error),
+        },
+    };
+    gpu.verdicts.remember(key.finish(), &fault);
+    let fault = fault.map(|why| format!("the driver of {} gets {family} wrong ({why})", info.name));
+    if let Some(fault) = fault.as_ref().filter(|_| family.has_plainer_form()) {
+        writeln!(std::io::stderr(), "nilgrad: {fault}, so slower kernels take their place").ok();
+    }
+    gpu.verdicts.settle(family, fault);
+    Ok(())
+}

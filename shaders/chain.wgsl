@@ -89,17 +89,7 @@ fn sum_column(kind: u32, column: u32) {
 }
 
 #end
-// Adds the product of two blocks. The result has a column for each row of `a`.
-fn multiply_add(a: mat4x4f, b: mat4x4f, before: mat4x4f) -> mat4x4f {
-    var sums = before;
-#for c in 4
-#for r in 4
-    sums[$r] = fma(vec4f(a[$c][$r]), b[$c], sums[$r]);
-#end
-#end
-    return sums;
-}
-
+$BLOCKS
 fn enter_stage(number: u32) {
     bases0 = offsets[number * 2u];
     bases1 = offsets[number * 2u + 1u];

@@ -33,13 +33,13 @@ struct NumpyMemory {
 
 impl AsRef<[u8]> for NumpyMemory {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the owner keeps these bytes in place. The library reads them only during a call on the weights'
+        // SAFETY: the owner keeps these bytes in place. The library reads them only during a call on their
         // module, and Python may change them between such calls alone, as it may for PyTorch's own kernels.
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.address), self.len) }
     }
 }
 
-/// A weight that the CPU path reads where it lies, and so sees all changes of.
+/// An array that the library reads where it lies, and so sees all changes of.
 pub fn borrowed(array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
     let Some(values) = in_order(array) else { return taken(array) };
     let memory = NumpyMemory {

@@ -116,7 +116,10 @@ impl Solver {
     }
 
     fn release_memory(&self, py: Python) -> PyResult<()> {
-        self.0.work(py, |solver| solver.release_memory())
+        self.0.work(py, |solver| {
+            solver.release_memory();
+            Ok(())
+        })
     }
 
     fn repeat(&self, py: Python) -> PyResult<f32> {
@@ -162,10 +165,13 @@ impl Solver {
         })
     }
 
-    fn backward(&self, py: Python, tape: Tape, seeds: Given) -> PyResult<Found> {
+    /// The seeds can be as large as logits, and are read only during the call.
+    fn backward(&self, py: Python, tape: Tape, seeds: Named) -> PyResult<Found> {
+        let seeds = seeds.into_iter().map(|(name, array)| Ok((name, borrowed(&array)?)));
+        let seeds = seeds.collect::<PyResult<nilgrad::Arrays>>()?;
         self.0.work(py, move |solver| {
             send(solver, tape.1)?;
-            solver.backward(&tape.0, &seeds.0).map(found)
+            solver.backward(&tape.0, &seeds).map(found)
         })
     }
 

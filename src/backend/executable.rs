@@ -154,7 +154,7 @@ impl Executable {
 
     pub fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
         match &mut self.backend {
-            Backend::Cpu(cpu) => cpu.with(|cpu| cpu.write(location, values)),
+            Backend::Cpu(cpu) => cpu.with(|cpu| cpu.write(location, values))?,
             Backend::Gpu(player) => player.write(location, values)?,
         }
         Ok(())
@@ -187,7 +187,7 @@ impl Executable {
     ) -> Result<()> {
         self.follow_weights()?;
         match &mut self.backend {
-            Backend::Cpu(cpu) => cpu.with(|cpu| take(cpu.read(location, len))),
+            Backend::Cpu(cpu) => cpu.with(|cpu| take(cpu.read(location, len)))?,
             Backend::Gpu(player) => take(&player.read(location, len).await?),
         }
         Ok(())
@@ -204,7 +204,7 @@ impl Executable {
                     true => places.iter().map(copy).collect(),
                     false => places.par_iter().map(copy).collect(),
                 }
-            }),
+            })?,
         }
     }
 
@@ -216,8 +216,10 @@ impl Executable {
     }
 
     /// On the CPU path, gives the memory of the last run back. What the store holds stays.
-    pub fn release(&mut self) -> Result<()> {
-        if let Backend::Cpu(on_cpu) = &mut self.backend { on_cpu.cpu.release() } else { Ok(()) }
+    pub fn release(&mut self) {
+        if let Backend::Cpu(on_cpu) = &mut self.backend {
+            on_cpu.cpu.release();
+        }
     }
 
     /// Starts the work queued so far.
@@ -230,7 +232,7 @@ impl Executable {
         self.follow_weights()?;
         let phases = self.stages.phases(stages);
         match &mut self.backend {
-            Backend::Cpu(cpu) => cpu.with(|cpu| cpu.run(phases, rows)),
+            Backend::Cpu(cpu) => cpu.with(|cpu| cpu.run(phases, rows))?,
             Backend::Gpu(player) => player.run(phases, rows)?,
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Runs a program: on the CPU, on a GPU as a plan of kernels, or plainly as a reference. Nothing here knows a graph.
+//! Runs a program: on the CPU, on a GPU as a plan of kernels, or plainly as a reference.
 
 pub(crate) mod cpu;
 pub(crate) mod device;
@@ -8,8 +8,8 @@ pub(crate) mod held;
 mod memory;
 mod names;
 mod pitch;
-pub(crate) mod probes;
 pub(crate) mod plan;
+pub(crate) mod probes;
 pub(crate) mod reference;
 pub(crate) mod selection;
 pub(crate) mod sizing;

@@ -134,7 +134,8 @@ fn readdressed(instr: &Instr, tensor: TensorId, width: usize, grain: usize) -> O
 impl Instr {
     /// Makes two axes of one, of which the inner has this length.
     fn split_axis(&mut self, axis: usize, inner: usize) -> Option<()> {
-        self.dims[axis] = self.dims[axis].is_multiple_of(inner).then_some(self.dims[axis] / inner)?;
+        let can_split = self.dims[axis].is_multiple_of(inner) && self.attending().is_none();
+        self.dims[axis] = can_split.then_some(self.dims[axis] / inner)?;
         self.dims.insert(axis + 1, inner);
         self.kept += usize::from(axis < self.kept);
         self.rows_axis = self.rows_axis.map(|rows| rows + usize::from(rows > axis));

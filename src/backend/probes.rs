@@ -8,7 +8,10 @@ use crate::backend::reference::Interpreter;
 use crate::base::numbers::norm;
 use crate::base::wait::blocking;
 use crate::base::{Array, Result};
+use crate::graph::attention::Attention;
+use crate::program::attending::Band;
 use crate::program::{Location, Over, Program, Rows, Size, Stage, View, Writer};
+use crate::system::attention::{backward, forward};
 
 const ROWS: usize = 37;
 /// The greatest ‖got − want‖ / ‖want‖.
@@ -29,6 +32,7 @@ impl Probe {
             Family::Halves => in_halves(&mut w),
             Family::Fold | Family::SharedFold | Family::SubgroupFold => softmax(&mut w),
             Family::Chain => layers(&mut w),
+            Family::Attention => attention(&mut w),
             _ => convolution(&mut w, family == Family::MatrixProduct),
         };
         let keep = |result: &View| {
@@ -38,7 +42,12 @@ impl Probe {
             (location, size.for_rows(ROWS))
         };
         let results = results.iter().map(keep).collect();
-        let plan = Plan::tuned(&w.program, target_for(family, device), &Default::default());
+        let shorter = w.program.with_shortcuts(|_| true);
+        let plan = Plan::tuned(
+            shorter.as_ref().unwrap_or(&w.program),
+            target_for(family, device),
+            &Default::default(),
+        );
         Self { program: w.program, results, plan }
     }
 
@@ -66,7 +75,9 @@ impl Probe {
 fn target_for(family: Family, device: Target) -> Target {
     let class = match family {
         Family::Map | Family::Scatter | Family::Halves => device.class,
-        Family::Fold | Family::Product | Family::ShuffledProduct => AdapterClass::Software,
+        Family::Fold | Family::Product | Family::ShuffledProduct | Family::Attention => {
+            AdapterClass::Software
+        }
         Family::StagedProduct => AdapterClass::Discrete,
         _ => AdapterClass::Integrated,
     };
@@ -162,4 +173,15 @@ fn layers(w: &mut Writer) -> Vec<View> {
     let column = w.reshape(&results[2], &[8, 1]);
     let gradient = w.fold(Over::sum(&[]).and_rows(true), &[&column, &results[1]], |v| v[0] * v[1]);
     vec![results.swap_remove(2), gradient]
+}
+
+/// With two tiles each way, and all three gradients.
+fn attention(w: &mut Writer) -> Vec<View> {
+    let [queries, keys, values, g] =
+        [[70, 12], [12, 67], [67, 12], [70, 12]].map(|dims| given(w, &dims, false));
+    let layout = Attention { adjustments: Vec::new(), dropout: None, band: Band::whole(70, 67), block: 70 };
+    let operands = [&queries, &keys, &values];
+    let (result, kept) = forward(w, &layout, &operands, &[]);
+    let gradients = backward(w, &layout, (&operands, &kept), &[0, 1, 2].map(|operand| (operand, false)), &g);
+    [vec![result], gradients].concat()
 }

@@ -42,7 +42,23 @@ pub(crate) fn plan(
     device: Target,
     choices: &Choices,
 ) -> Result<Plan> {
-    let binding_limit = device.binding_limit;
+    let class = constraints.kernels_for.unwrap_or(device.class);
+    let target = Target { class, fusion: constraints.fusion, ..device };
+    let shorter = program.with_shortcuts(|shortcut| target.takes_shortcut(shortcut.spares_parts));
+    match shorter.map(|shorter| plan_as_written(&shorter, rows, constraints, target, choices)) {
+        Some(Ok(plan)) => Ok(plan),
+        _ => plan_as_written(program, rows, constraints, target, choices),
+    }
+}
+
+fn plan_as_written(
+    program: &Program,
+    rows: usize,
+    constraints: Constraints,
+    target: Target,
+    choices: &Choices,
+) -> Result<Plan> {
+    let binding_limit = target.binding_limit;
     let mut most_rows = rows;
     for instr in program.phases.iter().flatten() {
         for tensor in instr.tensors_read().chain([instr.out]).map(|tensor| &program.tensors[tensor]) {
@@ -71,19 +87,16 @@ pub(crate) fn plan(
             most_rows = most_rows.min(MOST_STEPS / depth.len);
         }
     }
-    let class = constraints.kernels_for.unwrap_or(device.class);
-    fit(program, most_rows, constraints, |capacity| {
-        let plan =
-            Plan::tuned(program, Target { class, capacity, fusion: constraints.fusion, ..device }, choices);
+    let plan = fit(program, most_rows, constraints, |capacity| {
         // The chunks of a split sum can outgrow a binding when no tensor does.
-        let binds = plan
-            .phases
-            .iter()
-            .flatten()
-            .flat_map(|dispatch| &dispatch.bindings)
-            .all(|b| b.range.len() <= binding_limit);
-        (if binds { plan.elements() } else { usize::MAX }, plan)
-    })
+        let binds = |plan: &Plan| {
+            let mut bindings = plan.phases.iter().flatten().flat_map(|dispatch| &dispatch.bindings);
+            bindings.all(|binding| binding.range.len() <= binding_limit)
+        };
+        let plan = Plan::if_it_binds(program, Target { capacity, ..target }, choices).filter(binds);
+        (plan.as_ref().map_or(usize::MAX, Plan::elements), plan)
+    })?;
+    Ok(plan.expect("one that does not bind is beyond any limit"))
 }
 
 /// Likewise for the CPU path.

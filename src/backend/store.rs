@@ -119,7 +119,8 @@ pub(super) struct OnCpu {
 }
 
 impl OnCpu {
-    pub fn with<T>(&mut self, work: impl FnOnce(&mut Cpu) -> T) -> T {
+    pub fn with<T>(&mut self, work: impl FnOnce(&mut Cpu) -> T) -> Result<T> {
+        self.cpu.regain()?;
         let mut shelves = self.store.shelves();
         let mut exchange = |cpu: &mut Cpu| {
             for (&slot, name) in &self.state {
@@ -130,6 +131,6 @@ impl OnCpu {
         exchange(&mut self.cpu);
         let result = work(&mut self.cpu);
         exchange(&mut self.cpu);
-        result
+        Ok(result)
     }
 }

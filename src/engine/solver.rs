@@ -202,9 +202,9 @@ impl Solver {
     }
 
     /// On the CPU path, gives back the memory of the last batch and its activations until the solver is next used.
-    pub fn release_memory(&mut self) -> Result<()> {
+    pub fn release_memory(&mut self) {
         self.forget_batch();
-        self.variants.current_mut().executable.release()
+        self.variants.current_mut().executable.release();
     }
 
     /// The size of the work, at the lengths of the last batch.

@@ -4,6 +4,7 @@
 //! […, keys, width], and then the other operands of each adjustment in turn.
 
 use super::function::Function;
+use crate::program::attending::Band;
 
 /// The queries, the keys and the values.
 pub(crate) const OWN_OPERANDS: usize = 3;
@@ -11,8 +12,18 @@ pub(crate) const OWN_OPERANDS: usize = 3;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Attention {
     pub adjustments: Vec<Adjustment>,
-    /// The most queries whose scores exist at a time.
+    pub dropout: Option<Dropout>,
+    /// All scores outside it are masked.
+    pub band: Band,
+    /// The most queries whose scores exist in memory at a time.
     pub block: usize,
+}
+
+/// That of the weights, as in [`Op::Dropout`](super::Op::Dropout).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Dropout {
+    pub ratio: f64,
+    pub stream: usize,
 }
 
 /// A scale, a bias, a mask or a cap. Its function has no kink.
@@ -31,6 +42,14 @@ impl Attention {
             let others = (0..adjustment.function.arity()).filter(|&argument| argument != adjustment.scores);
             others.map(move |argument| (step, argument))
         })
+    }
+
+    /// The operands of one adjustment, from the scores before it and the operands after the values.
+    pub fn arguments<'a, T>(&self, step: usize, scores: &'a T, extras: &'a [T]) -> Vec<&'a T> {
+        let own = self.extras().zip(extras).filter(|(extra, _)| extra.0 == step);
+        let mut arguments = Vec::from_iter(own.map(|(_, argument)| argument));
+        arguments.insert(self.adjustments[step].scores, scores);
+        arguments
     }
 
     pub fn is_differentiable(&self, operand: usize) -> bool {

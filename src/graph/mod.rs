@@ -11,7 +11,9 @@ mod features;
 pub(crate) mod function;
 pub(crate) mod functions;
 pub(crate) mod grid;
+mod intervals;
 pub(crate) mod layer;
+pub(crate) mod masks;
 pub(crate) mod probabilities;
 pub(crate) mod shapes;
 
@@ -175,6 +177,12 @@ pub(crate) struct Window {
     /// The number of windows, and the image's length.
     pub count: usize,
     pub len: usize,
+}
+
+impl Op {
+    pub fn has_dropout(&self) -> bool {
+        matches!(self, Self::Dropout { .. } | Self::Attention(Attention { dropout: Some(_), .. }))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

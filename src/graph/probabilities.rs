@@ -3,6 +3,7 @@
 //! Cross-entropy and bce are defined on logits. Taken of probabilities, they would apply a second softmax or sigmoid.
 
 use super::function::Function;
+use super::intervals::{ANY, Interval, UNIT, elementwise, hull};
 use super::{Graph, Node, NodeId, Op};
 use crate::base::Array;
 
@@ -12,11 +13,6 @@ const SLACK: f64 = 1e-3;
 const MOST_STEPS: usize = 32;
 /// A larger constant is not searched for its range.
 const LARGEST_CONSTANT: usize = 1 << 12;
-
-/// The least and the greatest value that a node can have.
-type Interval = [f64; 2];
-const ANY: Interval = [f64::NEG_INFINITY, f64::INFINITY];
-const UNIT: Interval = [0.0, 1.0];
 
 /// What turns logits into probabilities.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -280,36 +276,4 @@ impl Graph {
 
 fn is_within_unit([least, most]: Interval) -> bool {
     least > -SLACK && most < 1.0 + SLACK
-}
-
-/// The least interval around some bounds. A NaN, as from 0 · ∞, bounds nothing.
-fn hull(bounds: impl IntoIterator<Item = f64>) -> Interval {
-    let widen = |[least, most]: Interval, bound: f64| {
-        if bound.is_nan() { ANY } else { [least.min(bound), most.max(bound)] }
-    };
-    bounds.into_iter().fold([f64::INFINITY, f64::NEG_INFINITY], widen)
-}
-
-fn elementwise(function: &str, operands: &[Interval]) -> Interval {
-    // These functions are monotonic in each operand, so their extremes lie at the corners.
-    let corners = |rule: fn(f64, f64) -> f64, a: Interval, b: Interval| {
-        hull(a.into_iter().flat_map(|x| b.map(|y| rule(x, y))))
-    };
-    match (function, operands) {
-        ("Sigmoid" | "HardSigmoid", _) => UNIT,
-        ("Tanh", _) => [-1.0, 1.0],
-        ("Copy" | "Detach", &[x]) => x,
-        ("Exp", &[x]) => x.map(f64::exp),
-        ("Neg", &[[least, most]]) => [-most, -least],
-        ("Reciprocal", &[x]) if x[0] > 0.0 => hull(x.map(f64::recip)),
-        ("Add", &[a, b]) => hull([a[0] + b[0], a[1] + b[1]]),
-        ("Sub", &[a, b]) => hull([a[0] - b[1], a[1] - b[0]]),
-        ("Mul", &[a, b]) => corners(|x, y| x * y, a, b),
-        ("Div", &[a, b]) if b[0] > 0.0 => corners(|x, y| x / y, a, b),
-        ("Max", &[a, b]) => corners(f64::max, a, b),
-        ("Min", &[a, b]) => corners(f64::min, a, b),
-        ("Clip", &[x, low, high]) => corners(f64::min, corners(f64::max, x, low), high),
-        ("Where", &[_, yes, no]) => hull(yes.into_iter().chain(no)),
-        _ => ANY,
-    }
 }

@@ -62,7 +62,9 @@ pub(crate) fn decide(
         // Measured in units of the largest element, since the squares themselves can overflow.
         Some(limit) => {
             let square = |&[gradient, terms]: &[&View; 2]| {
-                w.total(&[gradient, terms, &peak], |v| v[0].quotient(v[2].max(1e-30)) * v[1].quotient(v[2].max(1e-30)))
+                w.total(&[gradient, terms, &peak], |v| {
+                    v[0].quotient(v[2].max(1e-30)) * v[1].quotient(v[2].max(1e-30))
+                })
             };
             let squares = Vec::from_iter(gradients.iter().map(square));
             let squares = squares.into_iter().reduce(|a, b| w.map(&[&a, &b], |v| v[0] + v[1]));

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use super::attending::Attending;
 use super::formula::{Formula, Primitive, Step};
 use super::real::Real;
 use super::{Read, Size, TensorId};
@@ -18,6 +19,7 @@ pub(crate) enum Fold {
         stride: usize,
         join: Join,
     },
+    Attention(Attending),
 }
 
 /// What a scatter makes of the values for one element.

@@ -4,6 +4,7 @@
 //! Each tensor is written by at most one instruction. Phases run in order. Within one, stored
 //! data that an instruction overwrites is read only on the way to that result, element for element.
 
+pub(crate) mod attending;
 pub(crate) mod banks;
 mod contraction;
 pub(crate) mod formula;
@@ -15,6 +16,7 @@ pub(crate) mod primitives;
 mod read;
 pub(crate) mod real;
 mod scattered;
+mod shortcuts;
 mod slopes;
 mod stages;
 mod tangents;
@@ -159,6 +161,8 @@ pub(crate) struct Program {
     pub stages: StageMap,
     pub cycle: Cycle,
     pub kinks: Vec<Kink>,
+    pub shortcuts: Vec<shortcuts::Shortcut>,
+    pub has_tangents: bool,
 }
 
 impl Program {
@@ -197,9 +201,15 @@ impl Program {
     pub fn pruned(mut self, also: &[TensorId]) -> Self {
         let mut needed: Vec<bool> = self.tensors.iter().map(|tensor| tensor.location.is_some()).collect();
         also.iter().for_each(|&tensor| needed[tensor] = true);
+        let shortcuts = self.shortcuts_by_result();
         for instr in self.phases.iter().flatten().rev() {
             if needed[instr.out] {
-                instr.tensors_read().for_each(|tensor| needed[tensor] = true);
+                let other_way =
+                    shortcuts.get(&instr.out).into_iter().flat_map(|&at| &self.shortcuts[at].instrs);
+                other_way
+                    .chain([instr])
+                    .flat_map(Instr::tensors_read)
+                    .for_each(|tensor| needed[tensor] = true);
             }
         }
         self.phases.iter_mut().for_each(|phase| phase.retain(|instr| needed[instr.out]));

@@ -58,6 +58,7 @@ impl Writer {
     /// Writes the tangents into the present phase. Each pair is a whole tensor, and the rate at which it changes.
     pub fn tangents(&mut self, moving: &[(View, View)]) -> Tangents {
         let instrs = self.program.phases.concat();
+        self.program.has_tangents = true;
         let mut tangents = Tangents::default();
         moving.iter().for_each(|(value, rate)| tangents.set(self, value, rate));
         for instr in &instrs {

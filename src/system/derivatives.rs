@@ -28,7 +28,7 @@ pub(super) fn derivatives(
     };
     let over_rows = |&number: &usize| (number, node.batched && !graph.nodes[node.operands[number]].batched);
     let wanted: Vec<(usize, bool)> = numbers.iter().map(over_rows).collect();
-    attention::backward(w, layout, (&forward.operands(node), &forward.saved[id]), &wanted, g)
+    attention::backward(w, layout, (&forward.operands(node), &forward.attended[&id]), &wanted, g)
 }
 
 fn derivative(w: &mut Writer, graph: &Graph, forward: &Forward, id: NodeId, number: usize, g: &View) -> View {
@@ -51,6 +51,13 @@ fn derivative(w: &mut Writer, graph: &Graph, forward: &Forward, id: NodeId, numb
         }
         Op::MatMul if number < 2 => product_gradient(w, [operands[0], operands[1]], number, g, rows),
         Op::Resample(axis) => resample(w, g, *axis, &operands[3..]),
+        // Each line gives one element, as for a label, so nothing has to be summed.
+        Op::Gather(axis)
+            if !rows && node.shape == [&target.shape[..*axis], &[1], &target.shape[axis + 1..]].concat() =>
+        {
+            let places = View::index(&target.shape, *axis);
+            w.map(&[&places, operands[1], g], |v| v[0].equals(v[1]).select(v[2], 0.0))
+        }
         Op::Gather(axis) => scatter_sum(w, &target.shape, (*axis, rows), g, operands[1]),
         Op::Scatter { axis, max: false, .. } => {
             let picked = w.gather(g, *axis, operands[1]);

@@ -1,5 +1,7 @@
 //! The forward pass: each operation's value, as instructions.
 
+use std::collections::HashMap;
+
 use super::indexing::{self, largest, resample, scatter_largest, scatter_sum};
 use super::noise::{Noise, masked};
 use super::norms::{Sample, by_statistics, cancelled_biases};
@@ -9,7 +11,7 @@ use super::weights::Weights;
 use super::windows::Sliding;
 use super::{attention, grid};
 use crate::graph::function::{Function, Point, Rule};
-use crate::graph::{Graph, Node, Op};
+use crate::graph::{Graph, Node, NodeId, Op};
 use crate::program::{Over, View, Writer, common_dims};
 
 /// Each node's value, and what its derivative will want besides.
@@ -19,6 +21,8 @@ pub(crate) struct Forward {
     pub outputs: Vec<View>,
     /// Such as a kink's piece, or a normalisation's 1 / deviation.
     pub saved: Vec<Vec<View>>,
+    /// The same for each node of attention.
+    pub(super) attended: HashMap<NodeId, attention::Kept>,
     /// In training, the [`cancelled_biases`].
     pub(super) cancelled: Vec<bool>,
 }
@@ -38,7 +42,13 @@ impl Forward {
         training: Option<Noise>,
     ) -> Self {
         let cancelled = training.map_or(Vec::new(), |_| cancelled_biases(graph));
-        let mut forward = Self { values: Vec::new(), outputs: Vec::new(), saved: Vec::new(), cancelled };
+        let mut forward = Self {
+            values: Vec::new(),
+            outputs: Vec::new(),
+            saved: Vec::new(),
+            attended: HashMap::new(),
+            cancelled,
+        };
         let mut locations = weights.locations.clone();
         graph
             .inputs
@@ -48,9 +58,18 @@ impl Forward {
         let mut faults: Option<View> = None;
         for (node, location) in graph.nodes.iter().zip(locations) {
             w.label = node.name.as_str().into();
-            let (value, saved) = match location {
-                Some(location) => (w.load(location, &node.shape), Vec::new()),
-                None => evaluate(w, node, &forward.operands(node), training),
+            let (value, saved) = match (location, &node.op) {
+                (Some(location), _) => (w.load(location, &node.shape), Vec::new()),
+                (None, Op::Attention(layout)) => {
+                    let keys = training
+                        .zip(layout.dropout)
+                        .map(|(noise, of)| noise.keys(w, of.stream, node.batched));
+                    let (value, kept) =
+                        attention::forward(w, layout, &forward.operands(node), &keys.unwrap_or_default());
+                    forward.attended.insert(forward.values.len(), kept);
+                    (value, Vec::new())
+                }
+                _ => evaluate(w, node, &forward.operands(node), training),
             };
             if let Op::Guard(bounds) = node.op {
                 let found = indexing::fault(w, &value, bounds);
@@ -122,7 +141,7 @@ fn evaluate(w: &mut Writer, node: &Node, operands: &[&View], training: Option<No
                 None => product,
             }
         }
-        Op::Attention(layout) => return attention::forward(w, layout, operands),
+        Op::Attention(_) => unreachable!("it keeps more than views"),
         Op::Resample(axis) => resample(w, x, *axis, &operands[1..]),
         Op::Gather(axis) => w.gather(x, *axis, operands[1]),
         Op::Scatter { axis, max: false, .. } => {

@@ -248,13 +248,20 @@ fn cross_entropy(
     let index = View::index(&logits.dims, axis);
     let peak = w.fold(Over::max(&along), &[logits], |v| v[0]);
     let views = [logits, &peak, &index, class];
-    let class_logit = w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(v[0].minus_as_rounded(v[1]), 0.0));
-    let others = w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(0.0, v[0].minus_as_rounded(v[1]).exp()));
+    let class_logit =
+        w.fold(Over::sum(&along), &views, |v| v[2].equals(v[3]).select(v[0].minus_as_rounded(v[1]), 0.0));
+    let others = w.fold(Over::sum(&along), &views, |v| {
+        v[2].equals(v[3]).select(0.0, v[0].minus_as_rounded(v[1]).exp())
+    });
     let loss = w.map(&[&[&class_logit, &others], &rest[..]].concat(), |v| {
         weighted(v[0].equals(0.0).select(v[1].log_1p(), (v[0].exp() + v[1]).log() - v[0]), count, &v[2..])
     });
     let seed = w.map(&[&views[..], &[&class_logit, &others], &rest[..]].concat(), |v| {
-        weighted(v[2].equals(v[3]).select(-v[5], v[0].minus_as_rounded(v[1]).exp()) / (v[4].exp() + v[5]), count, &v[6..])
+        weighted(
+            v[2].equals(v[3]).select(-v[5], v[0].minus_as_rounded(v[1]).exp()) / (v[4].exp() + v[5]),
+            count,
+            &v[6..],
+        )
     });
     (loss, seed)
 }
@@ -268,6 +275,8 @@ pub(super) fn soft_cross_entropy(w: &mut Writer, logits: &View, shares: &View, a
     let whole = w.fold(Over::sum(&along), &[shares], |v| v[0]);
     let views = [logits, &peak, &mass, shares, &whole];
     // A class with no share may be masked by −∞.
-    let loss = w.map(&views, |v| mean(v[3] * v[2].log() - v[3].select(v[3] * v[0].minus_as_rounded(v[1]), 0.0), count));
+    let loss = w.map(&views, |v| {
+        mean(v[3] * v[2].log() - v[3].select(v[3] * v[0].minus_as_rounded(v[1]), 0.0), count)
+    });
     (loss, w.map(&views, |v| mean(v[0].minus_as_rounded(v[1]).exp() / v[2] * v[4] - v[3], count)))
 }

@@ -8,7 +8,7 @@
 //! | X* | [`Backward::solve`] returns it. |
 //! | Ẋ* | The forward-mode pass over all of that, along [`directions`] or for a loss on [`normals`]. |
 
-mod attention;
+pub(crate) mod attention;
 pub(crate) mod b;
 pub(crate) mod backward;
 pub(crate) mod batch;
@@ -17,6 +17,7 @@ pub(crate) mod criterion;
 mod derivatives;
 pub(crate) mod directions;
 pub(crate) mod forward;
+mod fused;
 mod grid;
 mod indexing;
 pub(crate) mod labels;
@@ -168,7 +169,7 @@ impl System {
         };
         let wanted = parameters.iter().map(|&node| Wanted { node, gradient: gradient_of(node) }).collect();
         let trains =
-            graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. } | Op::BatchNorm { .. }));
+            graph.nodes.iter().any(|node| node.op.has_dropout() || matches!(node.op, Op::BatchNorm { .. }));
         let noise = trains.then(|| Noise::new(w, request.seed));
         let mut ports = Ports::new(w, &graph, &request.criterion, &request.goals, noise)?;
         if request.row_weights {

@@ -2,6 +2,7 @@
 //! is the same on every device, in pieces and after a resume, and the backward pass forms it again.
 
 use crate::base::limits::MAX_WHOLE;
+use crate::program::formula::Expr;
 use crate::program::{Location, Size, View, Writer};
 
 /// A random number is a whole one below this, and so is the step.
@@ -48,13 +49,22 @@ impl Noise {
 
 /// `x` with the mask of these keys applied. It is its own transpose.
 pub(super) fn masked(w: &mut Writer, x: &View, keys: &[View], ratio: f64) -> View {
-    let places = match x.len() <= MAX_WHOLE {
-        true => vec![View::counting(&x.dims, 0, 1)],
-        false => (0..x.dims.len()).map(|axis| View::index(&x.dims, axis)).collect(),
+    let operands = mask_operands(&x.dims, keys);
+    w.map(&Vec::from_iter([x].into_iter().chain(&operands)), |v| v[0] * mask_factor(&v[1..], ratio))
+}
+
+/// The keys, and then what tells the elements of this shape apart.
+pub(super) fn mask_operands(dims: &[usize], keys: &[View]) -> Vec<View> {
+    let places = match dims.iter().product::<usize>() <= MAX_WHOLE {
+        true => vec![View::counting(dims, 0, 1)],
+        false => (0..dims.len()).map(|axis| View::index(dims, axis)).collect(),
     };
+    [keys, &places].concat()
+}
+
+/// What the mask multiplies an element by, from the [`mask_operands`].
+pub(super) fn mask_factor<'a>(operands: &[Expr<'a>], ratio: f64) -> Expr<'a> {
+    let random = operands[2..].iter().fold(operands[0], |bits, &place| bits.mix(operands[1], place));
     let factor = if ratio < 1.0 { 1.0 / (1.0 - ratio) } else { 0.0 };
-    w.map(&Vec::from_iter([x].into_iter().chain(keys).chain(&places)), |v| {
-        let random = v[3..].iter().fold(v[1], |bits, &place| bits.mix(v[2], place));
-        v[0] * random.at_least((ratio * RANGE).round()).select(factor, 0.0)
-    })
+    random.at_least((ratio * RANGE).round()).select(factor, 0.0)
 }

@@ -43,7 +43,8 @@ fn a_submission_that_is_lost_without_an_error_gives_no_old_values() {
 
     // Here the read itself runs, but a step before it has not.
     let device = Device::gpu().unwrap();
-    let mut trainer = Trainer::new(&device, &scaling(), &options, &Training::new(Optimizer::Sgd, 0.1)).unwrap();
+    let mut trainer =
+        Trainer::new(&device, &scaling(), &options, &Training::new(Optimizer::Sgd, 0.1)).unwrap();
     drop_next_submission(&device);
     trainer.step(&x, &x).unwrap();
     trainer.step(&x, &x).unwrap();
@@ -58,7 +59,12 @@ fn a_reading_whose_submission_is_lost_gives_no_old_values() {
     let mut reading = Reading::new();
     let mut read = || {
         app.frame(|encoder| {
-            predictor.record(encoder)?.input(input.slice(..), 1)?.forward()?.read(Part::Output, &mut reading).map(drop)
+            predictor
+                .record(encoder)?
+                .input(input.slice(..), 1)?
+                .forward()?
+                .read(Part::Output, &mut reading)
+                .map(drop)
         })?;
         pollster::block_on(reading.wait())
     };
@@ -114,7 +120,10 @@ fn an_array_that_is_sent_in_parts_arrives_whole() {
 type Operation<'a> = (&'a str, &'a str, &'a str);
 
 /// Lets `change` give another expression for each such statement, knowing the earlier ones of its function.
-fn each_operation(source: &str, change: fn(Operation, &HashMap<&str, Operation>) -> Option<String>) -> String {
+fn each_operation(
+    source: &str,
+    change: fn(Operation, &HashMap<&str, Operation>) -> Option<String>,
+) -> String {
     let mut earlier = HashMap::new();
     let rewrite = |line| {
         let words = Vec::from_iter(str::split_whitespace(line).map(|word| word.trim_end_matches(';')));
@@ -208,9 +217,13 @@ fn a_tiny_gradient_is_clipped_as_on_the_cpu_under_fast_math() {
 
 #[test]
 fn a_chain_marks_its_buffers_as_coherent_or_reads_only_what_each_invocation_has_stored() {
-    let source = &Probe::new(crate::backend::plan::Family::Chain, target(AdapterClass::Discrete)).plan.modules[0].source;
+    let source =
+        &Probe::new(crate::backend::plan::Family::Chain, target(AdapterClass::Discrete)).plan.modules[0]
+            .source;
     let marks = |features| {
-        let wgpu::ShaderSource::Naga(module) = crate::backend::gpu::shader(source, features) else { panic!() };
+        let wgpu::ShaderSource::Naga(module) = crate::backend::gpu::shader(source, features) else {
+            panic!()
+        };
         module.global_variables.iter().any(|(_, global)| !global.memory_decorations.is_empty())
     };
     assert!(marks(wgpu::Features::MEMORY_DECORATION_COHERENT) && !marks(wgpu::Features::empty()));

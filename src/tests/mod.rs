@@ -3,6 +3,7 @@
 mod aliases;
 pub(crate) mod allocations;
 mod app;
+mod attention;
 mod audit;
 mod batches;
 mod case;
@@ -40,7 +41,7 @@ mod truncation;
 mod trust;
 mod values;
 
-use std::sync::LazyLock;
+use std::sync::Mutex;
 
 use crate::backend::plan::Target;
 use crate::{AdapterClass, Device, Schedule};
@@ -48,9 +49,26 @@ use crate::{AdapterClass, Device, Schedule};
 const CLASSES: [AdapterClass; 3] = [AdapterClass::Software, AdapterClass::Integrated, AdapterClass::Discrete];
 const SCHEDULES: [Schedule; 2] = [Schedule::Neumann, Schedule::Substitution];
 
+/// Devices that no test is using.
+static IDLE: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
+
+struct Lease(&'static Device);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        IDLE.lock().unwrap().push(self.0);
+    }
+}
+
+/// Tests that run side by side get different ones, since a device of lavapipe compiles on one core.
 pub(crate) fn gpu() -> &'static Device {
-    static GPU: LazyLock<Device> = LazyLock::new(|| Device::gpu().expect("the tests need a wgpu adapter"));
-    &GPU
+    thread_local! {
+        static LEASE: Lease = {
+            let idle = IDLE.lock().unwrap().pop();
+            Lease(idle.unwrap_or_else(|| Box::leak(Box::new(Device::gpu().expect("the tests need a wgpu adapter")))))
+        };
+    }
+    LEASE.with(|lease| lease.0)
 }
 
 /// A GPU whose compiler changes each kernel so.

@@ -124,6 +124,8 @@ fn grow(net: &mut Net, x: NodeId, earlier: &[NodeId]) -> NodeId {
                 |name| Adjustment { function: Function::named(name).unwrap(), settings: [0.0; 2], scores: 0 };
             let attention = Attention {
                 adjustments: ["Mul", "Add"].map(adjustment).into(),
+                dropout: None,
+                band: crate::program::attending::Band(0, 0),
                 block: net.random.usize(1..4),
             };
             let mixed = net.op(Op::Attention(attention), &[queries, keys, x, scale, bias]);

@@ -8,7 +8,7 @@ use std::path::Path;
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use super::{CLASSES, chains, encodings, functions, gpu, kernels, operations, random_graphs};
+use super::{CLASSES, attention, chains, encodings, functions, gpu, kernels, operations, random_graphs};
 use crate::backend::plan::Matrices;
 use crate::backend::plan::{Module, Plan, Target, for_naga};
 use crate::{Builder, Loss, Optimizer, Options, Trainer, Training};
@@ -55,6 +55,7 @@ fn every_kernel_translates_to_spirv_msl_and_hlsl() {
         .chain(operations::cases())
         .chain(encodings::cases())
         .chain(chains::cases())
+        .chain(attention::cases())
         .chain((0..9).map(random_graphs::graph))
     {
         CLASSES.into_iter().for_each(|class| visit(case.plan(Target::plain(class))));

@@ -39,6 +39,8 @@ pub(crate) struct Cpu {
     has_contents: Vec<bool>,
     /// Holds the temporaries that pass from job to job.
     arena: Aligned,
+    /// The lengths of the memory that has been given back.
+    released: Vec<usize>,
     schedule: Agenda,
     cycle: Cycle,
 }
@@ -58,6 +60,7 @@ impl Cpu {
             slots,
             lent,
             arena: Aligned::zeros(schedule.arena)?,
+            released: Vec::new(),
             schedule,
             cycle: program.cycle.clone(),
         };
@@ -65,14 +68,26 @@ impl Cpu {
         Ok(cpu)
     }
 
-    /// Swaps all that a run has written for fresh zeros, which take no memory until they are written.
-    pub(super) fn release(&mut self) -> Result<()> {
-        let written =
-            self.slots.iter_mut().zip(&self.has_contents).filter(|(_, has_contents)| !**has_contents);
-        for memory in written.map(|(slot, _)| slot).chain([&mut self.arena]) {
-            *memory = Aligned::zeros(memory.len())?;
+    /// Gives back the memory of all that a run has written, until [`regain`](Self::regain).
+    pub(super) fn release(&mut self) {
+        if self.released.is_empty() {
+            self.released = self.written().map(|memory| std::mem::take(memory).len()).collect();
+        }
+    }
+
+    /// Fills what was released with zeros.
+    pub(super) fn regain(&mut self) -> Result<()> {
+        if !self.released.is_empty() {
+            let fresh = self.released.iter().map(|&len| Aligned::zeros(len)).collect::<Result<Vec<_>>>()?;
+            self.written().zip(fresh).for_each(|(memory, fresh)| *memory = fresh);
+            self.released.clear();
         }
         Ok(())
+    }
+
+    fn written(&mut self) -> impl Iterator<Item = &mut Aligned> {
+        let slots = self.slots.iter_mut().zip(&self.has_contents).filter(|(_, has_contents)| !**has_contents);
+        slots.map(|(slot, _)| slot).chain([&mut self.arena])
     }
 
     pub fn bytes(&self) -> usize {

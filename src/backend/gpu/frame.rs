@@ -61,7 +61,11 @@ impl<'a> Timestamps<'a> {
         Ok(Self(set, queries))
     }
 
-    pub(super) fn of_pass(self, is_first: bool, is_last: bool) -> Option<wgpu::ComputePassTimestampWrites<'a>> {
+    pub(super) fn of_pass(
+        self,
+        is_first: bool,
+        is_last: bool,
+    ) -> Option<wgpu::ComputePassTimestampWrites<'a>> {
         (is_first || is_last).then(|| wgpu::ComputePassTimestampWrites {
             query_set: self.0,
             beginning_of_pass_write_index: is_first.then_some(self.1[0]),

@@ -68,8 +68,11 @@ impl Gpu {
     pub async fn open(adapter: &wgpu::Adapter) -> Result<Self> {
         use wgpu::Features;
         let matrices = adapters::matrices(adapter).filter(|_| cfg!(feature = "cooperative-matrix"));
-        let mut wanted =
-            Features::TIMESTAMP_QUERY | Features::SUBGROUP | Features::PIPELINE_CACHE | Features::SHADER_F16 | Features::MEMORY_DECORATION_COHERENT;
+        let mut wanted = Features::TIMESTAMP_QUERY
+            | Features::SUBGROUP
+            | Features::PIPELINE_CACHE
+            | Features::SHADER_F16
+            | Features::MEMORY_DECORATION_COHERENT;
         wanted.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, matrices.is_some());
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("nilgrad"),
@@ -148,7 +151,8 @@ impl Gpu {
             halves,
             matrices,
             aliases: !is_browser,
-            coherent: is_browser || self.device.features().contains(wgpu::Features::MEMORY_DECORATION_COHERENT),
+            coherent: is_browser
+                || self.device.features().contains(wgpu::Features::MEMORY_DECORATION_COHERENT),
             distrusted: self.verdicts.distrusted(),
             ..Target::plain(self.class)
         }

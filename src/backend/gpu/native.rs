@@ -25,7 +25,8 @@ pub(crate) fn shader(source: &str, features: wgpu::Features) -> wgpu::ShaderSour
     };
     // Vulkan promises that a barrier makes a buffer's writes visible only if the buffer is marked so.
     if source.contains("storageBarrier") && features.contains(wgpu::Features::MEMORY_DECORATION_COHERENT) {
-        let written = naga::AddressSpace::Storage { access: naga::StorageAccess::LOAD | naga::StorageAccess::STORE };
+        let written =
+            naga::AddressSpace::Storage { access: naga::StorageAccess::LOAD | naga::StorageAccess::STORE };
         for (_, buffer) in parsed.global_variables.iter_mut().filter(|(_, global)| global.space == written) {
             buffer.memory_decorations |= naga::MemoryDecorations::COHERENT;
         }

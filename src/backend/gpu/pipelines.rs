@@ -63,9 +63,10 @@ pub(super) fn compile_plain(gpu: &Gpu, label: &str, source: &str) -> wgpu::Compu
     gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,
         layout: None,
-        module: &gpu
-            .device
-            .create_shader_module(wgpu::ShaderModuleDescriptor { label, source: shader(source, gpu.device.features()) }),
+        module: &gpu.device.create_shader_module(wgpu::ShaderModuleDescriptor {
+            label,
+            source: shader(source, gpu.device.features()),
+        }),
         entry_point: Some("main"),
         compilation_options: Default::default(),
         cache: None,

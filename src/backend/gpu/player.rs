@@ -246,9 +246,14 @@ impl Player {
     }
 
     /// A pass in the work that is recorded. It must end before that is submitted.
-    fn begin_pass(&mut self, timestamp_writes: Option<wgpu::ComputePassTimestampWrites>) -> wgpu::ComputePass<'static> {
+    fn begin_pass(
+        &mut self,
+        timestamp_writes: Option<wgpu::ComputePassTimestampWrites>,
+    ) -> wgpu::ComputePass<'static> {
         let encoder = self.recorded.get_or_insert_with(|| self.gpu.encoder());
-        encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }).forget_lifetime()
+        encoder
+            .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes })
+            .forget_lifetime()
     }
 
     /// Counts work that has been recorded, and submits once there is enough.

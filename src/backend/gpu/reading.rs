@@ -101,7 +101,8 @@ impl Reading {
         }
         let bytes = 4 * shape.iter().product::<usize>() as u64;
         let serves = |old: &Carrier| old.buffer.size() >= STAMP + bytes && old.device == gpu.device;
-        let mut carrier = self.carrier.take().filter(serves).map_or_else(|| Carrier::new(gpu, bytes.max(room)), Ok)?;
+        let mut carrier =
+            self.carrier.take().filter(serves).map_or_else(|| Carrier::new(gpu, bytes.max(room)), Ok)?;
         #[cfg(test)]
         let mut dropped = gpu.injected.drops_work().then(|| gpu.encoder());
         let copies = &mut *encoder;
@@ -160,7 +161,13 @@ impl Player {
         let len = values.size().div_ceil(4).max(1);
         require_fit(&values, "the reading", len as usize, wgpu::BufferUsages::COPY_SRC)?;
         reading.start(&self.gpu, encoder, vec![len as usize], 0, |encoder, into| {
-            encoder.copy_buffer_to_buffer(values.buffer(), values.offset(), into.buffer(), into.offset(), 4 * len);
+            encoder.copy_buffer_to_buffer(
+                values.buffer(),
+                values.offset(),
+                into.buffer(),
+                into.offset(),
+                4 * len,
+            );
             Ok(())
         })
     }

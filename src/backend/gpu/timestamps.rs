@@ -76,6 +76,9 @@ mod tests {
     #[test]
     fn stamps_that_are_missing_or_out_of_order_never_give_the_least_time() {
         let pairs = [(0, 0), (0, 5), (90, 0), (90, 80), (100, 170)];
-        assert_eq!(pairs.map(|(start, end)| ticks_between(start, end)).into_iter().reduce(f64::min), Some(70.0));
+        assert_eq!(
+            pairs.map(|(start, end)| ticks_between(start, end)).into_iter().reduce(f64::min),
+            Some(70.0)
+        );
     }
 }

@@ -13,6 +13,7 @@ use super::wgsl::access::{Buffer, Storage};
 use super::wgsl::printer::Printed;
 use super::work::{KernelGroup, Work};
 use crate::backend::memory::ALIGNMENT;
+use crate::program::attending::Outcome;
 use crate::program::{Contraction, Instr, Location, Tensor, TensorId};
 
 pub(super) struct Assembler<'a> {
@@ -213,7 +214,6 @@ impl<'a> Assembler<'a> {
                 step.method
             )
         };
-        let products = parts.iter().filter(|(step, ..)| Contraction::of(step.kernel.head()).is_some());
         Dispatch {
             module,
             bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
@@ -221,8 +221,9 @@ impl<'a> Assembler<'a> {
             shares: parts.iter().map(|(step, layers, _)| self.share(step, layers)).collect(),
             label: Vec::from_iter(parts.iter().map(label)).join("; "),
             product: if let [(step, ..)] = parts[..] { step.product.clone() } else { None },
-            flops: products
-                .map(|(step, layers, _)| self.flops(step.kernel.head()) * layers.len() as f64)
+            flops: parts
+                .iter()
+                .map(|(step, layers, _)| self.flops_of(&step.kernel) * layers.len() as f64)
                 .sum(),
             bytes: parts
                 .iter()
@@ -272,7 +273,11 @@ impl<'a> Assembler<'a> {
 
     fn share(&self, step: &KernelGroup, layers: &[Vec<TensorId>]) -> Share {
         let bytes = layers[0].iter().map(|&tensor| self.bytes(tensor)).sum();
-        let cost = self.cost(step.kernel.instrs.iter(), bytes) * layers.len() as f64;
+        let each = match step.method {
+            Method::Attention => self.flops_of(&step.kernel),
+            _ => self.cost(step.kernel.instrs.iter(), bytes),
+        };
+        let cost = each * layers.len() as f64;
         Share { grid: step.method.grid(step.kernel.head()), layers: layers.len(), cost }
     }
 
@@ -280,9 +285,25 @@ impl<'a> Assembler<'a> {
     fn cost<'b>(&self, instrs: impl Iterator<Item = &'b Instr>, bytes: usize) -> f64 {
         let operations = |instr: &Instr| match Contraction::of(instr) {
             Some(_) => self.flops(instr),
-            None => instr.steps(self.plan.target.capacity) * (instr.formula.steps.len() + 10 * instr.reads.len()) as f64,
+            None => {
+                instr.steps(self.plan.target.capacity)
+                    * (instr.formula.steps.len() + 10 * instr.reads.len()) as f64
+            }
         };
         instrs.map(operations).sum::<f64>().max(10.0 * bytes as f64)
+    }
+
+    /// The operations of its products.
+    fn flops_of(&self, kernel: &Kernel) -> f64 {
+        let head = kernel.head();
+        if head.attending().is_none() {
+            return if Contraction::of(head).is_some() { self.flops(head) } else { 0.0 };
+        }
+        let all = || kernel.instrs.iter().filter_map(Instr::attending);
+        let products = 1
+            + usize::from(all().any(|attending| attending.pairings[1].is_some()))
+            + all().filter(|attending| attending.outcome != Outcome::Statistics).count();
+        self.flops(head) * head.open_share() * products as f64
     }
 
     fn flops(&self, head: &Instr) -> f64 {

@@ -17,7 +17,12 @@ pub(super) const MOST_WORDS: usize = 4096;
 
 impl KernelGroup {
     fn code(&self) -> usize {
-        self.kernel.instrs.len() / 4 + if let Method::Product(_) = self.method { 8 } else { 1 }
+        let own = match self.method {
+            Method::Attention => 14,
+            Method::Product(_) => 8,
+            _ => 1,
+        };
+        own + self.kernel.instrs.len() / 4
     }
 
     fn is_like(&self, other: &Self) -> bool {
@@ -31,6 +36,7 @@ impl KernelGroup {
         // The workgroup memory of both kinds of product would be more than some devices have.
         let mut cooperative = all().filter_map(|step| match step.method {
             Method::Product(product) => Some(matches!(product.sharing, Sharing::Matrices(_))),
+            Method::Attention => Some(false),
             _ => None,
         });
         let is_one_kind = cooperative.next().is_none_or(|first| cooperative.all(|other| other == first));

@@ -89,7 +89,9 @@ fn reads_from_others(draft: &Draft, earlier: &[Link], tensors: &[Tensor]) -> boo
     for instr in &draft.instrs {
         let from_workgroup_memory = Contraction::of_rows(instr).map(|shape| shape.a);
         for (_, read) in instr.reads.iter().enumerate().filter(|&(at, _)| Some(at) != from_workgroup_memory) {
-            let Some(tensor) = read.tensor.filter(|&tensor| is_earlier(tensor) || is_own(tensor)) else { continue };
+            let Some(tensor) = read.tensor.filter(|&tensor| is_earlier(tensor) || is_own(tensor)) else {
+                continue;
+            };
             loads_earlier |= is_earlier(tensor);
             moves_elements |= instr.folds() || tensors[tensor].size != size || !read.is_in_order(&instr.dims);
         }

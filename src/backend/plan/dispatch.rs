@@ -84,7 +84,8 @@ impl Dispatch {
         for share in &self.shares {
             let end = start + share.workgroups(rows);
             // More than one axis holds would be rounded up, and run the next part's workgroups too.
-            let len = ((share.workgroups(capacity) as f64 * limit / share.cost) as usize).clamp(1, GRID_WIDTH);
+            let len =
+                ((share.workgroups(capacity) as f64 * limit / share.cost) as usize).clamp(1, GRID_WIDTH);
             parts.extend((start..end).step_by(len).map(|first| first..end.min(first + len)));
             start = end;
         }

@@ -19,6 +19,7 @@ pub(crate) enum Family {
     StagedProduct,
     MatrixProduct,
     Chain,
+    Attention,
 }
 
 impl Family {
@@ -29,6 +30,7 @@ impl Family {
             Method::Fold(fold) if fold.subgroups => Self::SubgroupFold,
             Method::Fold(fold) if fold.lanes > 1 => Self::SharedFold,
             Method::Fold(_) => Self::Fold,
+            Method::Attention => Self::Attention,
             Method::Product(product) => match product.sharing {
                 Sharing::None => Self::Product,
                 Sharing::Shuffled => Self::ShuffledProduct,
@@ -38,7 +40,9 @@ impl Family {
         };
         let scatters = kernel.tensors.iter().any(|tensor| tensor.atomic.is_some());
         let has_halves = kernel.tensors.iter().any(|tensor| tensor.half);
-        [Some(own), scatters.then_some(Self::Scatter), has_halves.then_some(Self::Halves)].into_iter().flatten()
+        [Some(own), scatters.then_some(Self::Scatter), has_halves.then_some(Self::Halves)]
+            .into_iter()
+            .flatten()
     }
 
     /// Whether a plan can do without it.
@@ -60,6 +64,7 @@ impl fmt::Display for Family {
             Self::ShuffledProduct => "products in subgroups",
             Self::StagedProduct => "products in workgroup memory",
             Self::MatrixProduct => "products by cooperative matrices",
+            Self::Attention => "attention in one kernel",
             Self::Chain => "chains of layers",
         })
     }

@@ -92,6 +92,7 @@ pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draf
                 members.iter().flat_map(|&m| &trees[m].leaves).map(|leaf| leaf.0).filter(|&t| !made_here(t));
             phases[members[0]] == phases[number]
                 && steps(instrs[members[0]]) == steps(instr)
+                && instrs[members[0]].attending().is_none()
                 && !(instr.fold.puts() && instrs[members[0]].folds())
                 && tree.leaves.iter().all(|&(tensor, in_order)| in_order || !made_here(tensor))
                 && members.iter().map(|&member| trees[member].instrs.len()).sum::<usize>() <= INSTRS
@@ -102,7 +103,10 @@ pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draf
         let neighbour = kernels.len().checked_sub(1).filter(|&last| !instrs[kernels[last][0]].folds());
         let joined =
             producer.into_iter().chain(neighbour).filter(|_| enabled && !instr.folds()).find(accepts);
-        let kernel = joined.unwrap_or_else(|| {
+        let partner = kernels.len().checked_sub(1).filter(|&last| {
+            matches!(kernels[last][..], [only] if phases[only] == phases[number] && instr.attends_with(instrs[only]))
+        });
+        let kernel = joined.or(partner).unwrap_or_else(|| {
             kernels.push(Vec::new());
             kernels.len() - 1
         });
@@ -136,7 +140,8 @@ fn inline(program: &Program, instrs: &[&Instr], phases: &[usize], room: Room, en
     let mut trees: Vec<Tree> = Vec::new();
     for (number, instr) in instrs.iter().enumerate() {
         let mut tree = Tree { instrs: vec![number], leaves: Vec::new() };
-        let multiplies = Contraction::of(instr).or_else(|| Contraction::of_rows(instr)).is_some();
+        let multiplies = Contraction::of(instr).or_else(|| Contraction::of_rows(instr)).is_some()
+            || instr.attending().is_some();
         for (place, read) in instr.reads.iter().enumerate() {
             let Some(tensor) = read.tensor else { continue };
             let size = program.tensors[tensor].size;

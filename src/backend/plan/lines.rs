@@ -52,7 +52,7 @@ pub(super) fn join(drafts: Vec<Draft>, room: Room, readers: &mut [usize], target
 
 fn is_plain_fold(head: &Instr) -> bool {
     head.folds()
-        && !matches!(head.fold, Fold::Scatter { .. })
+        && !matches!(head.fold, Fold::Scatter { .. } | Fold::Attention(_))
         && Contraction::of(head).or_else(|| Contraction::of_rows(head)).is_none()
 }
 

@@ -6,10 +6,13 @@ use super::kernel::Kernel;
 use super::strides::{Stride, loads_quads, stride};
 use super::target::{AdapterClass, Target};
 use super::tiles::{LONGEST_SUM, ProductMethod, Sharing, Split, choose_product};
+use crate::program::attending::TILE;
 use crate::program::{Contraction, Instr, Size};
 
 /// The invocations of a workgroup on a GPU. All kernels have as many, so that any can share a dispatch.
 pub(super) const THREADS: usize = 256;
+/// Those of attention whose sums a workgroup keeps in registers.
+pub(super) const FEATURES_OF_WORKGROUP: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FoldMethod {
@@ -36,6 +39,7 @@ pub(crate) enum Method {
     Map { wide: bool, threads: usize, repeats: usize },
     Fold(FoldMethod),
     Product(ProductMethod),
+    Attention,
 }
 
 /// A dispatch's workgroups: the product of ⌈size / share⌉ over some sizes.
@@ -52,6 +56,9 @@ impl Method {
     pub(super) fn choose(kernel: &Kernel, target: &Target, instances: usize) -> Self {
         let Target { class, capacity, .. } = *target;
         let head = kernel.head();
+        if head.attending().is_some() {
+            return Self::Attention;
+        }
         if !head.folds() {
             let size = head.extent(0..head.kept);
             let (threads, repeats) = match class {
@@ -85,6 +92,7 @@ impl Method {
             Self::Map { .. } => "map",
             Self::Fold(_) => "fold",
             Self::Product(_) => "product",
+            Self::Attention => "attention",
         }
     }
 
@@ -93,12 +101,13 @@ impl Method {
             Self::Map { threads, .. } => *threads,
             Self::Fold(fold) => fold.slots * fold.lanes,
             Self::Product(product) => product.threads(),
+            Self::Attention => THREADS,
         }
     }
 
     pub fn splits(&self) -> usize {
         match self {
-            Self::Map { .. } => 1,
+            Self::Map { .. } | Self::Attention => 1,
             Self::Fold(FoldMethod { split, .. }) | Self::Product(ProductMethod { split, .. }) => split.count,
         }
     }
@@ -116,6 +125,15 @@ impl Method {
                 let shape = Contraction::of(head).expect("the method was chosen for a product");
                 let [g, m, n] = [shape.g, shape.m, shape.n].map(|axes| head.extent(axes));
                 vec![(g, 1), (m, tile[0] * lanes[0]), (n, tile[1] * lanes[1]), (Size::fixed(split.count), 1)]
+            }
+            Self::Attention => {
+                let features = head.dims.len() - 1;
+                let own = head.extent([head.attended_axes().0]);
+                vec![
+                    (head.extent(0..features - 2), 1),
+                    (own, TILE),
+                    (head.extent([features]), FEATURES_OF_WORKGROUP),
+                ]
             }
         })
     }

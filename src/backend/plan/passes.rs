@@ -22,16 +22,19 @@ impl Plan {
     }
 
     /// `choices` apply where the target leaves the choice open.
-    pub fn tuned(program: &Program, mut target: Target, choices: &Choices) -> Self {
+    pub fn tuned(program: &Program, target: Target, choices: &Choices) -> Self {
+        Self::if_it_binds(program, target, choices).expect("each plain kernel has a binding for each tensor")
+    }
+
+    /// `None` if a shortcut's tensors lie in more buffers than a kernel can bind.
+    pub fn if_it_binds(program: &Program, mut target: Target, choices: &Choices) -> Option<Self> {
         target.chaining =
             target.chaining.or(choices.get(&choices::chaining_key(&target)).map(|&choice| choice > 0));
         let target = target.without_distrusted();
         // Kernels count on their temporaries sharing a few slabs. Where they don't, each gets a binding of its own.
         let apart = Target { chaining: Some(false), ..target };
         let attempts = [(target, true), (apart, true), (apart, false)];
-        let plan =
-            attempts.into_iter().find_map(|(target, shares)| Self::attempt(program, target, choices, shares));
-        plan.expect("each kernel has a binding for each tensor")
+        attempts.into_iter().find_map(|(target, shares)| Self::attempt(program, target, choices, shares))
     }
 
     fn attempt(program: &Program, target: Target, choices: &Choices, shares_bindings: bool) -> Option<Self> {
@@ -54,7 +57,7 @@ fn arrange(
     choices: &Choices,
     shares_bindings: bool,
 ) -> (Vec<Tensor>, Vec<Vec<Work>>) {
-    let mut program = Program { contents: Vec::new(), ..program.clone() };
+    let mut program = Program { contents: Vec::new(), shortcuts: Vec::new(), ..program.clone() };
     pitch::pad(
         &mut program,
         target.capacity,

@@ -133,6 +133,12 @@ impl Target {
         }
     }
 
+    /// Attention's kernels have barriers too, so a software adapter gets them only to spare it compiling many others.
+    pub fn takes_shortcut(&self, spares_parts: bool) -> bool {
+        let is_faster = self.class != AdapterClass::Software;
+        self.fusion && !self.distrusted.contains(Family::Attention) && (is_faster || spares_parts)
+    }
+
     /// A software adapter runs one workgroup for each core, so it has no idle chip to fill.
     pub(super) fn bundles(&self) -> bool {
         self.fusion && self.bundling && self.class != AdapterClass::Software

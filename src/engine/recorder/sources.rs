@@ -10,7 +10,6 @@ use crate::engine::solver::Solver;
 use crate::engine::train::trainer::Trainer;
 use crate::engine::variants::Variant;
 use crate::engine::wgsl::layout;
-use crate::graph::Op;
 
 impl Predictor {
     /// Records inference into `encoder`.
@@ -31,7 +30,7 @@ impl Solver {
         self.variants.store.weights.lend_to_app();
         let batch = self.variants.options.batch;
         let Variant { key, code, executable, .. } = self.variants.switch_to_first()?;
-        if code.system.graph.nodes.iter().any(|node| matches!(node.op, Op::Dropout { .. })) {
+        if code.system.graph.nodes.iter().any(|node| node.op.has_dropout()) {
             return Err(refusal(
                 "a recorded Solver would repeat dropout's masks; record a Trainer, whose steps renew them",
             ));

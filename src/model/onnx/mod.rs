@@ -25,6 +25,6 @@ pub(crate) mod summary;
 pub(crate) mod tensor;
 #[cfg(test)]
 pub(crate) mod tests;
-mod tidy;
+pub(crate) mod tidy;
 mod value;
 pub(crate) mod weights;

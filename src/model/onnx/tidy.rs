@@ -4,8 +4,9 @@
 use std::collections::HashMap;
 
 use crate::base::Result;
-use crate::graph::attention::{Adjustment, Attention};
-use crate::graph::{Graph, Input, NodeId, Op, Output};
+use crate::graph::attention::{Adjustment, Attention, Dropout};
+use crate::graph::{Graph, Input, NodeId, Op, Output, masks};
+use crate::program::attending::{Band, TILE};
 
 /// So many queries make a block, or more while their scores for one row are within [`SCORES`]. Up to twice as
 /// many are not cut at all.
@@ -72,6 +73,20 @@ fn uses(graph: &Graph, joined: &HashMap<NodeId, Joined>) -> Vec<usize> {
     uses
 }
 
+/// For scores of this shape.
+fn block_of_queries(shape: &[usize], band: Band) -> usize {
+    let [queries, keys] = [2, 1].map(|from_end| shape[shape.len() - from_end]);
+    let for_query = shape.iter().product::<usize>() / queries;
+    let fewest = if queries <= 2 * FEWEST_QUERIES { 2 } else { 1 };
+    let fitting = (SCORES / for_query / FEWEST_QUERIES).max(fewest) * FEWEST_QUERIES;
+    // Only a block can leave out keys.
+    if band == Band::whole(queries, keys) {
+        fitting
+    } else {
+        fitting.min((queries / 8).next_multiple_of(TILE).max(TILE))
+    }
+}
+
 struct Patterns<'a> {
     graph: &'a Graph,
     uses: Vec<usize>,
@@ -114,7 +129,12 @@ impl Patterns<'_> {
     }
 
     fn attention(&self, id: NodeId) -> Option<Joined> {
-        let [weights, values] = self.factors(id)?;
+        let [mut weights, values] = self.factors(id)?;
+        let mut dropout = None;
+        if let (Op::Dropout { ratio, stream, .. }, 1) = (&self.graph.nodes[weights].op, self.uses[weights]) {
+            dropout = Some(Dropout { ratio: *ratio, stream: *stream });
+            weights = self.graph.nodes[weights].operands[0];
+        }
         let softmax = self.without_nans(weights).or((self.uses[weights] == 1).then_some(weights))?;
         let node = &self.graph.nodes[softmax];
         let fits =
@@ -122,13 +142,15 @@ impl Patterns<'_> {
         if node.op != Op::Softmax(node.shape.len() - 1) || !fits {
             return None;
         }
-        let (adjustments, mut operands) = self.scores(node.operands[0], softmax, MOST_ADJUSTMENTS)?;
+        let masked = node.operands[0];
+        let (adjustments, mut operands) = self.scores(masked, softmax, MOST_ADJUSTMENTS)?;
         operands.insert(2, values);
-        let queries = node.shape[node.shape.len() - 2];
-        let for_query = node.shape.iter().product::<usize>() / queries;
-        let block = (SCORES / for_query / FEWEST_QUERIES).max(1 + usize::from(queries <= 2 * FEWEST_QUERIES))
-            * FEWEST_QUERIES;
-        Some(Joined { name: softmax, op: Op::Attention(Attention { adjustments, block }), operands })
+        let raw =
+            adjustments.iter().rev().fold(masked, |id, step| self.graph.nodes[id].operands[step.scores]);
+        let band = masks::band(self.graph, raw, masked);
+        let block = block_of_queries(&node.shape, band);
+        let op = Op::Attention(Attention { adjustments, dropout, band, block });
+        Some(Joined { name: softmax, op, operands })
     }
 
     /// How `id` follows from queries and keys: the adjustments, and those two with the adjustments' operands.

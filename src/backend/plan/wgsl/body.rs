@@ -186,11 +186,25 @@ impl<'a> Body<'a> {
 
     /// An instruction's formula at one step of its loop, or at four steps of the counter `along`.
     pub fn formula(&mut self, instr: &Instr, counters: &[LoopCounter], along: Option<usize>) -> String {
+        self.formula_given(instr, counters, along, &[])
+    }
+
+    /// The same, where some operands have their values already.
+    pub fn formula_given(
+        &mut self,
+        instr: &Instr,
+        counters: &[LoopCounter],
+        along: Option<usize>,
+        given: &[(usize, &str)],
+    ) -> String {
         let kind = type_name(along.is_some());
         let mut values: Vec<String> = Vec::new();
         for step in &instr.formula.steps {
             let value = match *step {
-                Step::Operand(number) => self.read(instr, &instr.reads[number], counters, along),
+                Step::Operand(number) => match given.iter().find(|(operand, _)| *operand == number) {
+                    Some((_, value)) => (*value).to_owned(),
+                    None => self.read(instr, &instr.reads[number], counters, along),
+                },
                 Step::Constant(bits) => {
                     format!("{kind}({})", self.needs.constant(f64::from_bits(bits) as f32))
                 }

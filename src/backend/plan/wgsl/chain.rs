@@ -44,7 +44,9 @@ pub(in crate::backend::plan) fn chain(
         parts.push(with_prefix(&lines.join("\n"), &format!("k{number}_")));
     }
     let mut values = Values::default();
+    let blocks = values.expand(include_str!("../../../../shaders/blocks.wgsl"));
     values
+        .text("BLOCKS", blocks)
         .count("KINDS", kinds.len())
         .count("STAGES", chain.stages.len())
         .count("WIDTH", chain.width)

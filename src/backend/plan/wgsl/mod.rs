@@ -1,6 +1,7 @@
 //! Turns kernels into complete WGSL modules, from the templates in `shaders/`.
 
 pub(super) mod access;
+mod attention;
 mod body;
 pub(super) mod chain;
 pub(super) mod export;

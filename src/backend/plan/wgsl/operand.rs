@@ -37,6 +37,23 @@ impl Factor<'_> {
     }
 }
 
+/// An operand's place in workgroup memory: `stage` steps of so many 4 × 4 blocks, from the quad `start` on.
+#[derive(Clone, Copy)]
+pub(super) struct Staged<'a> {
+    pub name: &'a str,
+    pub blocks: usize,
+    pub start: usize,
+    pub stage: usize,
+    pub threads: usize,
+}
+
+impl Staged<'_> {
+    /// The quads that an invocation fetches.
+    fn parts(&self) -> usize {
+        (self.blocks * self.stage).div_ceil(self.threads)
+    }
+}
+
 impl Printer<'_> {
     /// Loads a 4 × 4 block. Past the operand's edges the counters are held back: the surplus results are never
     /// stored, and the surplus terms are zeroed, if k can reach `end` within a block or `may_pass_end`.
@@ -62,7 +79,7 @@ impl Printer<'_> {
         if along_k {
             block = format!("transpose({block})");
         }
-        if may_pass_end || sizes[1].len % 4 != 0 {
+        if may_pass_end || !sizes[1].len.is_multiple_of(4) {
             let loaded = body.name(block);
             let columns = [0, 1, 2, 3].map(|c| format!("select(vec4f(), {loaded}[{c}], k + {c}u < end)"));
             block = format!("mat4x4f(\n    {},\n)", columns.join(",\n    "));
@@ -73,32 +90,46 @@ impl Printer<'_> {
     /// Both operands' ways into workgroup memory.
     pub(super) fn staging(&mut self, factors: [Factor; 2], method: &ProductMethod, stage: usize) -> String {
         let blocks = [0, 1].map(|side| method.tile[side] * method.lanes[side] / 4);
+        self.values.text("MATRICES", matches!(method.sharing, Sharing::Matrices(_)));
         let mut operands = String::new();
         for (side, factor) in factors.into_iter().enumerate() {
-            let quads = blocks[side] * stage;
-            let parts = quads.div_ceil(method.threads());
-            let is_half = factor.read.tensor.is_some_and(|tensor| self.kernel.tensors[tensor].half);
-            let quad_type = if is_half { "vec4h" } else { "vec4f" };
-            let origin = self.origin(factor);
-            let fetch = self.quad_fetch(factor, stage, quad_type);
+            let name = ["a", "b"][side];
+            let staged = Staged {
+                name,
+                blocks: blocks[side],
+                start: side * blocks[0] * stage,
+                stage,
+                threads: method.threads(),
+            };
             self.values
-                .text("X", ["a", "b"][side])
-                .count(["PARTS_A", "PARTS_B"][side], parts)
-                .count("PARTS", parts)
-                .count("FETCHERS", quads / parts)
-                .count("BLOCKS", blocks[side])
-                .count("START", side * blocks[0] * stage)
-                .text("HALVES_START", ["0u", "HALVES_B"][side])
-                .text("MATRICES", matches!(method.sharing, Sharing::Matrices(_)))
-                .text("ALONG_K", factor.is_along_k(self.head))
-                .text("QUAD_TYPE", quad_type)
-                .count("ORIGIN_WORDS", factor.loads(self.head) * factor.linears().count())
-                .text("ORIGIN", origin)
-                .text("FETCH", fetch);
-            operands += &self.values.expand(include_str!("../../../../shaders/operand.wgsl"));
+                .count(["PARTS_A", "PARTS_B"][side], staged.parts())
+                .text("HALVES_START", ["0u", "HALVES_B"][side]);
+            operands += &self.staged_operand(factor, staged);
         }
         self.values.text("OPERANDS", operands.trim_end().to_owned() + "\n");
         self.values.expand(include_str!("../../../../shaders/staging.wgsl"))
+    }
+
+    pub(super) fn staged_operand(&mut self, factor: Factor, staged: Staged) -> String {
+        let Staged { name, blocks, start, stage, threads } = staged;
+        let is_half = factor.read.tensor.is_some_and(|tensor| self.kernel.tensors[tensor].half);
+        let quad_type = if is_half { "vec4h" } else { "vec4f" };
+        let origin = self.origin(factor);
+        let fetch = self.quad_fetch(factor, stage, quad_type);
+        self.values
+            .text("X", name)
+            .count("PARTS", staged.parts())
+            .count("FETCHERS", blocks * stage / staged.parts())
+            .count("BLOCKS", blocks)
+            .count("START", start)
+            .count("STAGE", stage)
+            .count("THREADS", threads)
+            .text("ALONG_K", factor.is_along_k(self.head))
+            .text("QUAD_TYPE", quad_type)
+            .count("ORIGIN_WORDS", factor.loads(self.head) * factor.linears().count())
+            .text("ORIGIN", origin)
+            .text("FETCH", fetch)
+            .expand(include_str!("../../../../shaders/operand.wgsl"))
     }
 
     /// For each load of a quad, the value of each of [`Factor::linears`] at k = 0.
@@ -124,7 +155,8 @@ impl Printer<'_> {
         let along_k = factor.is_along_k(head);
         let [_, depth] = factor.sizes(head);
         let mut body = Body::new(self.kernel, self.needs);
-        let held_back = body.name(format!("min(k, (max(end, 1u) - 1u){})", if along_k { " & ~3u" } else { "" }));
+        let held_back =
+            body.name(format!("min(k, (max(end, 1u) - 1u){})", if along_k { " & ~3u" } else { "" }));
         let counters = [LoopCounter { axes: factor.k, value: &held_back }];
         let moves = Vec::from_iter(factor.linears().map(|linear| {
             body.name(expression(&Linear { offset: 0, ..linear.clone() }, &head.dims, &counters))
@@ -148,6 +180,8 @@ impl Printer<'_> {
         };
         let values = values.join(", ");
         let inside = inside.join(", ");
-        body.end(format!("let values = {quad_type}(vec4f({values}));\nlet inside = vec4({inside}){before_end};"))
+        body.end(format!(
+            "let values = {quad_type}(vec4f({values}));\nlet inside = vec4({inside}){before_end};"
+        ))
     }
 }

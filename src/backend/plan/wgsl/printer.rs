@@ -39,6 +39,7 @@ impl Printed {
             }
             Method::Fold(method) => printer.fold(method),
             Method::Product(method) => printer.product(method),
+            Method::Attention => printer.attention(),
         };
         let shares = method
             .grid(kernel.head())
@@ -61,8 +62,11 @@ impl Printed {
     fn shares(&self) -> (usize, bool) {
         match self.method {
             Method::Map { .. } => (0, false),
+            Method::Attention => (1024, false),
             Method::Fold(fold) => (if fold.lanes > 1 { self.method.threads() } else { 0 }, fold.subgroups),
-            Method::Product(ProductMethod { tile, lanes, slices, sharing: Sharing::Staged(stage), .. }) => {
+            Method::Product(ProductMethod {
+                tile, lanes, slices, sharing: Sharing::Staged(stage), ..
+            }) => {
                 let staged = (tile[0] * lanes[0] + tile[1] * lanes[1]) / 4 * stage;
                 let joined = if slices > 1 { 4 * self.method.threads() } else { 0 };
                 (staged.max(joined), false)

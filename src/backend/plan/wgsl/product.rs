@@ -77,8 +77,12 @@ impl Printer<'_> {
             (true, _) => tile_m / 4,
             (false, _) => tile_n / 4,
         });
-        let factors = [(shape.a, &shape.m), (shape.b, &shape.n)]
-            .map(|(read, side)| Factor { read: &head.reads[read], g: &shape.g, side, k: &shape.k });
+        let factors = [(shape.a, &shape.m), (shape.b, &shape.n)].map(|(read, side)| Factor {
+            read: &head.reads[read],
+            g: &shape.g,
+            side,
+            k: &shape.k,
+        });
         self.operands(factors, method);
         let multiply = match method.sharing {
             Sharing::Staged(_) => include_str!("../../../../shaders/multiply_staged.wgsl"),

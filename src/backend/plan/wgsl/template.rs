@@ -99,7 +99,9 @@ pub(super) fn with_prefix(source: &str, prefix: &str) -> String {
         .lines()
         .filter(|line| !line.starts_with([' ', '/']))
         .filter_map(|line| {
-            ["fn ", "const ", "struct ", "alias ", "<private> ", "read> "].iter().find_map(|word| line.split_once(word))
+            ["fn ", "const ", "struct ", "alias ", "<private> ", "read> "]
+                .iter()
+                .find_map(|word| line.split_once(word))
         })
         .filter_map(|(_, rest)| rest.split(|c| !is_word(c)).next())
         .collect();

@@ -1,0 +1,16 @@
+$OPERAND
+// An invocation's share of 64 lines from `own` on, for 32 steps from `k` on.
+fn fetch_tile_$X(lane: u32, g: u32, own: u32, k: u32, end: u32) -> array<Fetched_$X, 2> {
+    return array(
+#for p in 2
+        fetch_$X(origin_$X(g, own + share_$X(lane, $p).x), k + share_$X(lane, 0u).y, end),
+#end
+    );
+}
+
+fn stage_tile_$X(lane: u32, fetched: array<Fetched_$X, 2>) {
+#for p in 2
+    stage_$X(lane, $p, fetched[$p]);
+#end
+}
+

@@ -1,0 +1,61 @@
+//! A second way to some results, which a back end may take. The phases always have the plain way, which the
+//! reference runs and tangents follow.
+
+use std::collections::HashMap;
+
+use super::{Instr, Program, Size, TensorId, View, Writer};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Shortcut {
+    /// Some of them write tensors that plain instructions write too, and take the place of those.
+    pub instrs: Vec<Instr>,
+    /// Whether the plain way is cut into parts, each of which needs kernels of its own.
+    pub spares_parts: bool,
+}
+
+impl Writer {
+    /// Keeps what `write` writes apart, as a shortcut. It may read only what exists before each result that it replaces.
+    pub fn shortcut(&mut self, spares_parts: bool, write: impl FnOnce(&mut Self)) {
+        let last = self.program.phases.len() - 1;
+        let start = self.program.phases[last].len();
+        write(self);
+        let instrs = self.program.phases[last].split_off(start);
+        self.program.shortcuts.push(Shortcut { instrs, spares_parts });
+    }
+
+    /// A tensor for a shortcut to write.
+    pub fn unwritten(&mut self, dims: &[usize], batched: bool) -> View {
+        View::whole(self.tensor(Size { len: dims.iter().product(), batched }, None), dims)
+    }
+}
+
+impl Program {
+    /// For each tensor that a shortcut writes, the number of that.
+    pub(super) fn shortcuts_by_result(&self) -> HashMap<TensorId, usize> {
+        let numbered = self.shortcuts.iter().enumerate();
+        numbered
+            .flat_map(|(number, shortcut)| shortcut.instrs.iter().map(move |instr| (instr.out, number)))
+            .collect()
+    }
+
+    /// With the chosen shortcuts in place of the plain way; `None` if there are none. One that reads another's
+    /// results must be chosen with that.
+    pub fn with_shortcuts(&self, is_chosen: impl Fn(&Shortcut) -> bool) -> Option<Self> {
+        let mut by_result = self.shortcuts_by_result();
+        by_result.retain(|_, number| is_chosen(&self.shortcuts[*number]));
+        // Tangents read the plain way's inner results, so nothing would be saved.
+        if by_result.is_empty() || self.has_tangents {
+            return None;
+        }
+        let mut program = self.clone();
+        let mut shortcuts = std::mem::take(&mut program.shortcuts);
+        for phase in &mut program.phases {
+            let replaced = |instr: Instr| match by_result.get(&instr.out) {
+                Some(&number) => std::mem::take(&mut shortcuts[number].instrs),
+                None => vec![instr],
+            };
+            *phase = std::mem::take(phase).into_iter().flat_map(replaced).collect();
+        }
+        Some(program.pruned(&[]))
+    }
+}

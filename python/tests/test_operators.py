@@ -37,6 +37,7 @@ AT_EDGES = {
     "sinc": lambda x: (x / 7).sinc(),
     "xlogy": lambda x: torch.xlogy(x, x.abs() + 2),
     "logcumsumexp": lambda x: x.logcumsumexp(1),
+    "celu": lambda x: F.celu(x, 0.5),
     "cdist": lambda x: torch.cdist(x, x),
 }
 
@@ -163,3 +164,14 @@ def test_a_trainer_takes_lengths_and_trains_adapters_alone():
 
 def copy_of(module):
     return {name: x.clone() for name, x in module.state_dict().items()}
+
+
+def test_values_at_zeros_infinities_and_nan_are_pytorchs():
+    def all_of(x, y):
+        unary = [x.sign(), x.lgamma(), x.digamma(), x**0.5]
+        binary = [x.fmod(y), x % y, x // y, x.div(y, rounding_mode="trunc"), x.atan2(y), x.hypot(y)]
+        return torch.stack(unary + binary)
+
+    values = torch.tensor([0.0, -0.0, 1.0, -2.5, 3.0, torch.inf, -torch.inf, torch.nan])
+    x, y = torch.cartesian_prod(values, values).unbind(1)
+    torch.testing.assert_close(wrap(Calls(all_of), device="cpu")(x, y), all_of(x, y), equal_nan=True)

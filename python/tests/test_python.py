@@ -291,6 +291,14 @@ def test_a_checkpoint_inside_is_followed(x):
     assert_like_autograd(*fast_form(lambda self, x: self.b(checkpoint(self.a, x, use_reentrant=False))), x)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_moves_batch_norms_statistics_again_in_the_backward_pass(reentrant, x):
+    module = Does(lambda self, x: checkpoint(self.norm, self.a(x), use_reentrant=reentrant).tanh())
+    module.norm = nn.BatchNorm1d(module.a.out_features)
+    assert_like_autograd(module, wrap(module, device="cpu"), x)
+    assert module.norm.num_batches_tracked == 2
+
+
 def test_a_dispatch_mode_sees_no_product(x):
     class Listener(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):

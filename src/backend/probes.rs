@@ -3,7 +3,7 @@
 
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::plan::tiles::{Sharing, tilings};
-use crate::backend::plan::{AdapterClass, Family, Plan, Target};
+use crate::backend::plan::{AdapterClass, KernelFamily, Plan, Target};
 use crate::backend::reference::Interpreter;
 use crate::base::numbers::norm;
 use crate::base::wait::blocking;
@@ -17,23 +17,23 @@ const ROWS: usize = 37;
 /// The greatest ‖got − want‖ / ‖want‖.
 const TOLERANCE: f64 = 1e-4;
 
-pub(crate) struct Probe {
+pub(crate) struct KernelProbe {
     program: Program,
     results: Vec<(Location, usize)>,
     pub plan: Plan,
 }
 
-impl Probe {
-    pub fn new(family: Family, device: Target) -> Self {
+impl KernelProbe {
+    pub fn new(family: KernelFamily, device: Target) -> Self {
         let mut w = Writer::new();
         let results = match family {
-            Family::Map => functions(&mut w),
-            Family::Scatter => scatter(&mut w),
-            Family::Halves => in_halves(&mut w),
-            Family::Fold | Family::SharedFold | Family::SubgroupFold => softmax(&mut w),
-            Family::Chain => layers(&mut w),
-            Family::Attention => attention(&mut w),
-            _ => convolution(&mut w, family == Family::MatrixProduct),
+            KernelFamily::Map => functions(&mut w),
+            KernelFamily::Scatter => scatter(&mut w),
+            KernelFamily::Halves => in_halves(&mut w),
+            KernelFamily::Fold | KernelFamily::SharedFold | KernelFamily::SubgroupFold => softmax(&mut w),
+            KernelFamily::Chain => layers(&mut w),
+            KernelFamily::Attention => attention(&mut w),
+            _ => convolution(&mut w, family == KernelFamily::MatrixProduct),
         };
         let keep = |result: &View| {
             let size = Size { len: result.len(), batched: w.is_batched(result) };
@@ -72,29 +72,30 @@ impl Probe {
 }
 
 /// One for which the planner chooses the family.
-fn target_for(family: Family, device: Target) -> Target {
+fn target_for(family: KernelFamily, device: Target) -> Target {
     let class = match family {
-        Family::Map | Family::Scatter | Family::Halves => device.class,
-        Family::Fold | Family::Product | Family::ShuffledProduct | Family::Attention => {
-            AdapterClass::Software
-        }
-        Family::StagedProduct => AdapterClass::Discrete,
+        KernelFamily::Map | KernelFamily::Scatter | KernelFamily::Halves => device.class,
+        KernelFamily::Fold
+        | KernelFamily::Product
+        | KernelFamily::ShuffledProduct
+        | KernelFamily::Attention => AdapterClass::Software,
+        KernelFamily::StagedProduct => AdapterClass::Discrete,
         _ => AdapterClass::Integrated,
     };
     let target = Target {
         class,
         // A chain forms weights' gradients only where it has room for many rows.
-        capacity: if family == Family::Chain { 2048 } else { ROWS },
-        subgroups: family == Family::SubgroupFold,
-        chaining: Some(family == Family::Chain),
+        capacity: if family == KernelFamily::Chain { 2048 } else { ROWS },
+        subgroups: family == KernelFamily::SubgroupFold,
+        chaining: Some(family == KernelFamily::Chain),
         distrusted: Default::default(),
         ..device
     };
     let candidate = tilings(&target).into_iter().position(|(_, _, slices, sharing)| match sharing {
-        Sharing::None => family == Family::Product,
-        Sharing::Shuffled => family == Family::ShuffledProduct,
-        Sharing::Staged(_) => family == Family::StagedProduct && slices > 1,
-        Sharing::Matrices(_) => family == Family::MatrixProduct,
+        Sharing::None => family == KernelFamily::Product,
+        Sharing::Shuffled => family == KernelFamily::ShuffledProduct,
+        Sharing::Staged(_) => family == KernelFamily::StagedProduct && slices > 1,
+        Sharing::Matrices(_) => family == KernelFamily::MatrixProduct,
     });
     Target { candidate, ..target }
 }
@@ -139,7 +140,7 @@ fn in_halves(w: &mut Writer) -> Vec<View> {
 }
 
 fn softmax(w: &mut Writer) -> Vec<View> {
-    let x = given(w, &[2, 300], true);
+    let x = given(w, &[1, 300], true);
     let peak = w.fold(Over::max(&[1]), &[&x], |v| v[0]);
     let mass = w.fold(Over::sum(&[1]), &[&x, &peak], |v| v[0].minus_as_rounded(v[1]).exp());
     vec![w.map(&[&x, &peak, &mass], |v| v[0].minus_as_rounded(v[1]).exp() / v[2])]

@@ -7,8 +7,8 @@ use std::io::Write;
 use rayon::prelude::*;
 
 use crate::backend::gpu::{Gpu, describe};
-use crate::backend::plan::{Family, Plan, Target};
-use crate::backend::probes::Probe;
+use crate::backend::plan::{KernelFamily, Plan, Target};
+use crate::backend::probes::KernelProbe;
 use crate::base::{Error, Result};
 
 /// Plans until no family in the plan has a fault.
@@ -32,9 +32,9 @@ pub(super) fn trusted_plan(gpu: &Gpu, plan_for: impl Fn(Target) -> Result<Plan>)
     }
 }
 
-fn try_out(gpu: &Gpu, family: Family) -> Result<()> {
+fn try_out(gpu: &Gpu, family: KernelFamily) -> Result<()> {
     let info = describe(&gpu.device.adapter_info());
-    let probe = Probe::new(family, gpu.target());
+    let probe = KernelProbe::new(family, gpu.target());
     // A verdict holds until the driver or the kernels change.
     let mut key = fnv::FnvHasher::default();
     (&info.driver, env!("CARGO_PKG_VERSION")).hash(&mut key);

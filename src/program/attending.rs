@@ -35,7 +35,7 @@ impl Band {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Outcome {
+pub(crate) enum Yield {
     /// For each query, the largest coefficient and 1 / Σ exp(coefficient − that).
     Statistics,
     /// The softmax of the coefficients of the `Statistics` right before it, times its own.
@@ -47,7 +47,7 @@ pub(crate) enum Outcome {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Attending {
-    pub outcome: Outcome,
+    pub outcome: Yield,
     pub band: Band,
     /// The operand of the formula that stands for each pairing.
     pub pairings: [Option<u8>; 2],
@@ -77,7 +77,7 @@ impl Instr {
     pub fn attended_axes(&self) -> (usize, usize, Band) {
         let Attending { outcome, band, .. } = self.attending().expect("it attends");
         let keys = self.dims.len() - 2;
-        if outcome == Outcome::ForKeys { (keys, keys - 1, band.turned()) } else { (keys - 1, keys, band) }
+        if outcome == Yield::ForKeys { (keys, keys - 1, band.turned()) } else { (keys - 1, keys, band) }
     }
 
     /// The share of the scores that lie in its band.
@@ -93,7 +93,7 @@ impl Instr {
     pub fn attends_with(&self, other: &Self) -> bool {
         let outcomes =
             self.attending().zip(other.attending()).map(|(own, other)| (other.outcome, own.outcome));
-        matches!(outcomes, Some((Outcome::Statistics, Outcome::Mixed) | (Outcome::ForKeys, Outcome::ForKeys)))
+        matches!(outcomes, Some((Yield::Statistics, Yield::Mixed) | (Yield::ForKeys, Yield::ForKeys)))
             && (&self.dims, self.roles().pairings[0]) == (&other.dims, other.roles().pairings[0])
     }
 }
@@ -102,7 +102,7 @@ impl Writer {
     /// All views have the loop's axes. `rule` gets the two pairings, and then the `operands`.
     pub fn attend(
         &mut self,
-        (outcome, band): (Outcome, Band),
+        (outcome, band): (Yield, Band),
         Roles { pairings: [[a, b], [c, d]], summed, result }: Roles<&View>,
         operands: &[View],
         rule: impl for<'a> FnOnce(&[Expr<'a>]) -> Expr<'a>,

@@ -19,7 +19,7 @@ use crate::program::{Over, View, Writer};
 
 /// What the forward pass leaves for the backward pass.
 #[derive(Clone, Default)]
-pub(crate) struct Kept {
+pub(crate) struct Attended {
     /// The operands of dropout's mask, if that acts.
     mask: Vec<View>,
     /// For each block, the peaks and the masses.
@@ -29,7 +29,7 @@ pub(crate) struct Kept {
 }
 
 /// Some queries, and the keys that they may attend to.
-struct Block {
+struct QueryBlock {
     queries: Range<usize>,
     keys: Range<usize>,
 }
@@ -45,7 +45,7 @@ fn axes_of(number: usize, view: &View) -> [Option<usize>; 2] {
     }
 }
 
-impl Block {
+impl QueryBlock {
     fn all(attention: &Attention, operands: &[&View]) -> Vec<Self> {
         let [queries, keys] = [0, 2].map(|number| operands[number].dims[operands[number].dims.len() - 2]);
         let block = |start: usize| {
@@ -79,7 +79,7 @@ impl<'a> Scores<'a> {
         attention: &'a Attention,
         operands: &[&View],
         mask: &[View],
-        block: &Block,
+        block: &QueryBlock,
     ) -> Self {
         let operands =
             Vec::from_iter(operands.iter().enumerate().map(|(number, view)| block.part(number, view)));
@@ -143,15 +143,15 @@ pub(crate) fn forward(
     attention: &Attention,
     operands: &[&View],
     keys: &[View],
-) -> (View, Kept) {
-    let mut kept = Kept::default();
+) -> (View, Attended) {
+    let mut kept = Attended::default();
     if !keys.is_empty() {
         let dims =
             shapes::product(&operands[0].dims, &operands[1].dims).expect("the graph checked the shapes");
         kept.mask = mask_operands(&dims, keys);
     }
     let mut parts = Vec::new();
-    for block in Block::all(attention, operands) {
+    for block in QueryBlock::all(attention, operands) {
         let scores = Scores::new(w, attention, operands, &kept.mask, &block);
         let along_keys = [scores.adjusted().dims.len() - 1];
         let peak = w.fold(Over::max(&along_keys), &[scores.adjusted()], |v| v[0].max(-OVERFLOW));
@@ -174,12 +174,12 @@ pub(crate) fn forward(
 pub(crate) fn backward(
     w: &mut Writer,
     attention: &Attention,
-    (operands, kept): (&[&View], &Kept),
+    (operands, kept): (&[&View], &Attended),
     wanted: &[(usize, bool)],
     g: &View,
 ) -> Vec<View> {
     let mut parts: Vec<Vec<View>> = vec![Vec::new(); wanted.len()];
-    for (block, statistics) in Block::all(attention, operands).iter().zip(&kept.blocks) {
+    for (block, statistics) in QueryBlock::all(attention, operands).iter().zip(&kept.blocks) {
         let scores = Scores::new(w, attention, operands, &kept.mask, block);
         let own = &scores.operands;
         let g = block.part(0, g);

@@ -22,7 +22,7 @@ pub(crate) struct Forward {
     /// Such as a kink's piece, or a normalisation's 1 / deviation.
     pub saved: Vec<Vec<View>>,
     /// The same for each node of attention.
-    pub(super) attended: HashMap<NodeId, attention::Kept>,
+    pub(super) attended: HashMap<NodeId, attention::Attended>,
     /// In training, the [`cancelled_biases`].
     pub(super) cancelled: Vec<bool>,
 }

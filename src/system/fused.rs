@@ -4,7 +4,7 @@
 use super::noise::mask_factor;
 use crate::graph::attention::{Attention, OWN_OPERANDS};
 use crate::graph::function::Point;
-use crate::program::attending::{Outcome, Roles, TILE};
+use crate::program::attending::{Roles, TILE, Yield};
 use crate::program::formula::Expr;
 use crate::program::{Over, View, Writer};
 
@@ -109,12 +109,12 @@ impl<'a> Fused<'a> {
         let band = self.attention.band;
         w.shortcut(self.spares_parts(), |w| {
             let roles = Roles { pairings: [scores; 2], summed: &self.values, result: &peaks };
-            w.attend((Outcome::Statistics, band), roles, &self.extras, |v| {
+            w.attend((Yield::Statistics, band), roles, &self.extras, |v| {
                 self.scores(v[0], &v[2..])[self.attention.adjustments.len()]
             });
             // It needs no second pairing, but must be seen to depend on the statistics.
             let roles = Roles { pairings: [scores, [&peaks; 2]], summed: &self.values, result: &result };
-            w.attend((Outcome::Mixed, band), roles, &self.extras, |v| {
+            w.attend((Yield::Mixed, band), roles, &self.extras, |v| {
                 self.dropped(v[0].constant(1.0), &v[2..])
             });
         });
@@ -142,9 +142,9 @@ impl<'a> Fused<'a> {
             gradients.sort_by_key(|&(operand, _)| operand);
             for (operand, gradient) in gradients {
                 let (outcome, summed, axes) = match operand {
-                    0 => (Outcome::ForQueries, &self.keys, [QUERIES, FEATURES]),
-                    1 => (Outcome::ForKeys, &self.queries, [FEATURES, KEYS]),
-                    _ => (Outcome::ForKeys, &g, [KEYS, FEATURES]),
+                    0 => (Yield::ForQueries, &self.keys, [QUERIES, FEATURES]),
+                    1 => (Yield::ForKeys, &self.queries, [FEATURES, KEYS]),
+                    _ => (Yield::ForKeys, &g, [KEYS, FEATURES]),
                 };
                 let pairings = [[&self.queries, &self.keys], [&g, &self.values]];
                 let roles = Roles { pairings, summed, result: &laid(gradient, space, axes) };

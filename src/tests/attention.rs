@@ -3,7 +3,7 @@
 use super::case::{Case, DOUBLE, SINGLE};
 use super::net::Net;
 use super::{gpu, target};
-use crate::backend::plan::{Family, Target};
+use crate::backend::plan::{KernelFamily, Target};
 use crate::graph::{Graph, NodeId, Op, Output};
 use crate::model::onnx::tidy::tidy;
 use crate::program::attending::Band;
@@ -159,7 +159,7 @@ fn both_forms_give_the_gradients_of_the_spelled_out_one() {
 
         let mut solver = case.solver(gpu());
         let plan = &solver.variants.current().executable.player().unwrap().plan;
-        assert!(plan.families.contains(&Family::Attention), "{}", case.name);
+        assert!(plan.families.contains(&KernelFamily::Attention), "{}", case.name);
         let first = case.run(&mut solver);
         first.assert_close(&exact, SINGLE, &case.name);
         assert_eq!(f64::from(solver.repeat().unwrap()), first.get("loss")[0]);
@@ -188,7 +188,9 @@ fn a_decoder_has_as_many_dispatches_at_any_length_and_as_many_kernels_at_any_dep
     assert!(long as f64 <= 1.15 * short as f64, "{short} and {long}");
     for class in [AdapterClass::Discrete, AdapterClass::Software] {
         let [shallow, deep] = [4, 8].map(|depth| plan(256, depth, class));
-        assert!(deep.families.contains(&Family::Attention) && deep.modules.len() <= shallow.modules.len());
+        assert!(
+            deep.families.contains(&KernelFamily::Attention) && deep.modules.len() <= shallow.modules.len()
+        );
     }
     assert!(4 * plan(2048, 3, AdapterClass::Discrete).elements() < 100 << 20);
 }

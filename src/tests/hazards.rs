@@ -8,7 +8,7 @@ use super::case::{Case, SINGLE};
 use super::net::{Net, chain};
 use super::{chains, gpu, gpu_rewriting, target};
 use crate::backend::plan::{GRID_WIDTH, Target};
-use crate::backend::probes::Probe;
+use crate::backend::probes::KernelProbe;
 use crate::graph::Op;
 use crate::model::onnx::tests::Sketch;
 use crate::{
@@ -217,9 +217,10 @@ fn a_tiny_gradient_is_clipped_as_on_the_cpu_under_fast_math() {
 
 #[test]
 fn a_chain_marks_its_buffers_as_coherent_or_reads_only_what_each_invocation_has_stored() {
-    let source =
-        &Probe::new(crate::backend::plan::Family::Chain, target(AdapterClass::Discrete)).plan.modules[0]
-            .source;
+    let source = &KernelProbe::new(crate::backend::plan::KernelFamily::Chain, target(AdapterClass::Discrete))
+        .plan
+        .modules[0]
+        .source;
     let marks = |features| {
         let wgpu::ShaderSource::Naga(module) = crate::backend::gpu::shader(source, features) else {
             panic!()

@@ -76,6 +76,7 @@ fn gpu_rewriting(rewrite: fn(&str) -> String) -> Device {
     let mut device = gpu().clone();
     let own = device.gpu.as_mut().unwrap();
     own.injected.rewrite = Some(rewrite);
+    own.pipelines = Default::default();
     own.verdicts = Default::default();
     device
 }

@@ -6,8 +6,8 @@ use super::case::{Case, SINGLE};
 use super::net::{Net, chain};
 use super::{gpu, gpu_rewriting};
 use crate::backend::gpu::Verdicts;
-use crate::backend::plan::Family;
-use crate::backend::probes::Probe;
+use crate::backend::plan::KernelFamily;
+use crate::backend::probes::KernelProbe;
 use crate::graph::Op;
 use crate::{AdapterClass, Device, Error, Loss};
 
@@ -15,7 +15,7 @@ fn for_hardware(case: Case) -> Case {
     case.with(|options| options.kernels_for = Some(AdapterClass::Discrete))
 }
 
-fn is_distrusted(device: &Device, family: Family) -> bool {
+fn is_distrusted(device: &Device, family: KernelFamily) -> bool {
     device.gpu.as_ref().unwrap().verdicts.distrusted().contains(family)
 }
 
@@ -25,7 +25,7 @@ fn with_wrong_chains(source: &str) -> String {
 
 #[test]
 fn each_probe_runs_its_family_and_passes_on_a_sound_driver() {
-    use Family::*;
+    use KernelFamily::*;
     let gpu = gpu().gpu.as_ref().unwrap();
     let target = gpu.target();
     let optional = [
@@ -38,7 +38,7 @@ fn each_probe_runs_its_family_and_passes_on_a_sound_driver() {
     for family in
         [Map, Scatter, Fold, SharedFold, Product, StagedProduct, Chain, Attention].into_iter().chain(offered)
     {
-        let probe = Probe::new(family, target);
+        let probe = KernelProbe::new(family, target);
         assert!(probe.plan.families.contains(&family), "{family}: {:?}", probe.plan.families);
         assert_eq!(probe.fault(gpu).unwrap(), None, "{family}");
     }
@@ -50,15 +50,15 @@ fn a_fast_family_that_is_wrong_or_does_not_compile_gives_way_to_plain_kernels() 
     let y = net.op(Op::Softmax(1), &[x]);
     let softmax = net.case("a softmax", y, Loss::Mse, 3);
     let faults: [(fn(&str) -> String, _, _); 3] = [
-        (with_wrong_chains, Family::Chain, chain(&[8, 8, 4], "Tanh", 5)),
+        (with_wrong_chains, KernelFamily::Chain, chain(&[8, 8, 4], "Tanh", 5)),
         (
             |source| source.replace("_place_a(share.y", "_place_a(nonsense.y"),
-            Family::StagedProduct,
+            KernelFamily::StagedProduct,
             chain(&[130, 8], "Tanh", 5),
         ),
         (
             |source| source.replace("subgroupShuffleXor(", "0.5 * subgroupShuffleXor("),
-            Family::SubgroupFold,
+            KernelFamily::SubgroupFold,
             softmax,
         ),
     ];
@@ -90,7 +90,7 @@ fn a_verdict_is_remembered_and_a_damaged_file_is_ignored() {
         let mut device = gpu_rewriting(rewrite);
         device.gpu.as_mut().unwrap().verdicts = Arc::new(Verdicts::kept_in(file.clone()));
         case.solver(&device);
-        is_distrusted(&device, Family::Chain)
+        is_distrusted(&device, KernelFamily::Chain)
     };
     assert!(distrusts_chains(with_wrong_chains));
     assert!(distrusts_chains(str::to_owned));

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from .._values import settings
 from ._engine import Engine, refuse_transforms
 from ._errors import NeedsValues, Unsupported, located, users_line
 from ._graph import own_backward
 from ._outside import Outside
+from ._tracer import tensors_in
 
 # That of the wrapped module which is being called. Modules of one class share their compiled code.
 CALLING: ContextVar[tuple[Engine, Outside] | None] = ContextVar("calling", default=None)
@@ -33,8 +35,10 @@ def _function_name(forward: fx.GraphModule) -> str:
 class _Steps(fx.Interpreter):
     """Runs a graph, and adds the user's name and line to a refusal."""
 
-    def __init__(self, graph: fx.GraphModule) -> None:
+    def __init__(self, graph: fx.GraphModule, outside: Outside | None = None) -> None:
+        """With `outside`, it runs on real tensors, one operator at a time."""
         super().__init__(graph)
+        self._outside = outside
         self.extra_traceback = False
 
     def run_node(self, node: fx.Node) -> Any:
@@ -54,7 +58,7 @@ class _Steps(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(target, "__name__", "")
         if name == "tag_activation_checkpoint":
-            return _Steps(args[0]).run(*args[1:])
+            return self._checkpointed(args[0], args[1:])
         if name == "autograd_function_apply":
             raise Unsupported(own_backward(_function_name(args[0])))
         if "functorch" in (getattr(target, "__module__", None) or ""):
@@ -62,6 +66,32 @@ class _Steps(fx.Interpreter):
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise Unsupported("it takes a function, which cannot run on the device")
         return super().call_function(target, args, kwargs)
+
+    def _checkpointed(self, graph: fx.GraphModule, args: Sequence[Any]) -> Any:
+        """PyTorch runs it again in the backward pass, which shows only if it changes a buffer."""
+        outside = self._outside
+
+        def changes() -> list[int]:
+            tracer: Any = _get_current_dispatch_mode()
+            return [x._version if outside else tracer.graph.slot(x).changes for x in tensors_in(args)]
+
+        before = changes()
+        random_state = torch.get_rng_state() if outside else None
+        result = _Steps(graph, outside).run(*args)
+        learning = [y for y in tensors_in(result) if y.requires_grad]
+        if changes() == before or not learning:
+            return result
+        if outside is None or random_state is None:
+            raise NeedsValues("a checkpoint changes a buffer")
+
+        def run_again(_: object) -> None:
+            with torch.random.fork_rng([]), torch.no_grad():
+                torch.set_rng_state(random_state)
+                with outside:
+                    _Steps(graph, outside).run(*args)
+
+        torch.autograd.graph.register_multi_grad_hook(learning, run_again, mode="any")
+        return result
 
 
 def _runner(graph: fx.GraphModule, calling: Callable[[], tuple[Engine, Outside]]) -> Callable[..., Any]:
@@ -86,7 +116,7 @@ def _runner(graph: fx.GraphModule, calling: Callable[[], tuple[Engine, Outside]]
             except NeedsValues:
                 pass
         with outside:
-            return function(*args)
+            return _Steps(graph, outside).run(*args)
 
     return run
 

@@ -51,10 +51,11 @@ pub(crate) struct Gpu {
     pub choices: Arc<Choices>,
     pub compiled: Option<Arc<pipeline_cache::PipelineCache>>,
     pub banks: Arc<banks::SharedBanks>,
+    pub pipelines: Arc<pipelines::Pipelines>,
     pub verdicts: Arc<Verdicts>,
     /// A dispatch of more operations runs in parts.
     pub longest_dispatch: f64,
-    tally: Arc<OnceLock<submission::Tally>>,
+    tally: Arc<OnceLock<submission::SubmissionCount>>,
     #[cfg(test)]
     pub injected: injected::Injected,
     /// Whether the device is an app's. Its loss is then told to the app, and not to `fault`.
@@ -123,6 +124,7 @@ impl Gpu {
             matrices: None,
             compiled: None,
             banks: Arc::default(),
+            pipelines: Arc::default(),
             verdicts: Arc::default(),
             // Parts must still fill a large chip, and even a slow card does this many within half a second.
             longest_dispatch: if class == AdapterClass::Discrete { 1e11 } else { player::SUBMISSION_COST },

@@ -1,11 +1,14 @@
 //! Makes pipelines and their bindings, and dispatches them.
 
+use std::collections::HashMap;
 use std::num::NonZeroU64;
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use super::Gpu;
 use super::platform::shader;
 use crate::backend::plan::{GRID_WIDTH, Module};
+use crate::base::Result;
 
 /// The shaders that are no part of a plan.
 pub(crate) const GATHER: &str =
@@ -73,7 +76,35 @@ pub(super) fn compile_plain(gpu: &Gpu, label: &str, source: &str) -> wgpu::Compu
     })
 }
 
-pub(super) fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
+/// The kernels that a device has compiled, by their source. Many recur in a model's other programs and lengths.
+#[derive(Debug, Default)]
+pub(crate) struct Pipelines(Mutex<HashMap<(String, bool), wgpu::ComputePipeline>>);
+
+impl Pipelines {
+    /// With so many it starts again. A program keeps its own alive.
+    const MOST: usize = 1024;
+
+    pub(super) fn get(
+        &self,
+        gpu: &Gpu,
+        module: &Module,
+        layout: &wgpu::BindGroupLayout,
+    ) -> Result<wgpu::ComputePipeline> {
+        let all = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (module.source.clone(), gpu.bounds_checks);
+        if let Some(known) = all().get(&key) {
+            return Ok(known.clone());
+        }
+        let pipeline = gpu.guarded(|| compile(gpu, module, layout))?;
+        let mut all = all();
+        if all.len() >= Self::MOST {
+            all.clear();
+        }
+        Ok(all.entry(key).or_insert(pipeline).clone())
+    }
+}
+
+fn compile(gpu: &Gpu, module: &Module, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
     let label = Some(&module.name[..]);
     let source = &module.source;
     #[cfg(test)]

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use wgpu::BufferUsages as Usage;
 
 use super::frame::{Frame, Timestamps};
-use super::pipelines::{bind_group, compile, launch, layout};
+use super::pipelines::{bind_group, launch, layout};
 use super::readback::Staging;
 use super::resident::Resident;
 use super::{DeferredWrites, Gpu, Recorded};
@@ -89,8 +89,7 @@ impl Player {
         })?;
         // Error scopes belong to a thread, so each kernel has its own.
         let pipelines = plan.modules.par_iter().with_max_len(1);
-        let pipelines =
-            pipelines.map(|module| gpu.guarded(|| compile(gpu, module, &layouts[&module.writable])));
+        let pipelines = pipelines.map(|module| gpu.pipelines.get(gpu, module, &layouts[&module.writable]));
         let pipelines = pipelines.collect::<Result<_>>()?;
         gpu.compiled.as_ref().and_then(|compiled| compiled.save());
 

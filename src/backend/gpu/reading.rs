@@ -15,13 +15,13 @@ use crate::base::{Array, Error, Result};
 /// it, and it arrives some time after the encoder is submitted. Use one again and again: it keeps its buffer.
 #[derive(Default)]
 pub struct Reading {
-    carrier: Option<Carrier>,
+    carrier: Option<StampedBuffer>,
     pending: Option<Pending>,
 }
 
 /// The buffer that a result arrives in. Its stamp is 1 and 2 by turns, so that the last result is not taken for
 /// the next.
-struct Carrier {
+struct StampedBuffer {
     device: wgpu::Device,
     buffer: wgpu::Buffer,
     /// The numbers 1 and 2.
@@ -29,7 +29,7 @@ struct Carrier {
     stamp: u32,
 }
 
-impl Carrier {
+impl StampedBuffer {
     fn new(gpu: &Gpu, bytes: u64) -> Result<Self> {
         gpu.guarded(|| {
             let usage = wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
@@ -100,9 +100,12 @@ impl Reading {
             ));
         }
         let bytes = 4 * shape.iter().product::<usize>() as u64;
-        let serves = |old: &Carrier| old.buffer.size() >= STAMP + bytes && old.device == gpu.device;
-        let mut carrier =
-            self.carrier.take().filter(serves).map_or_else(|| Carrier::new(gpu, bytes.max(room)), Ok)?;
+        let serves = |old: &StampedBuffer| old.buffer.size() >= STAMP + bytes && old.device == gpu.device;
+        let mut carrier = self
+            .carrier
+            .take()
+            .filter(serves)
+            .map_or_else(|| StampedBuffer::new(gpu, bytes.max(room)), Ok)?;
         #[cfg(test)]
         let mut dropped = gpu.injected.drops_work().then(|| gpu.encoder());
         let copies = &mut *encoder;

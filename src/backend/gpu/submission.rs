@@ -15,14 +15,14 @@ use crate::base::Result;
 const STAGED: usize = 1 << 23;
 
 #[derive(Debug)]
-pub(super) struct Tally {
+pub(super) struct SubmissionCount {
     on_host: Mutex<u32>,
     on_device: Buffer,
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
 }
 
-impl Tally {
+impl SubmissionCount {
     fn new(gpu: &Gpu) -> Self {
         let on_device = gpu.buffer("nilgrad tally", 4, Usage::STORAGE | Usage::COPY_SRC);
         let pipeline = compile_plain(gpu, "nilgrad tally", TALLY);
@@ -41,7 +41,7 @@ impl Gpu {
         let tally = match self.tally.get() {
             Some(tally) => tally,
             None => {
-                let new = self.guarded(|| Tally::new(self))?;
+                let new = self.guarded(|| SubmissionCount::new(self))?;
                 self.tally.get_or_init(|| new)
             }
         };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::chain::{Chain, WORDS};
 use super::dispatch::{Binding, Dispatch, Module, Plan, Share};
-use super::family::Family;
+use super::family::KernelFamily;
 use super::fuse::BINDINGS;
 use super::kernel::Kernel;
 use super::method::Method;
@@ -13,7 +13,7 @@ use super::wgsl::access::{Buffer, Storage};
 use super::wgsl::printer::Printed;
 use super::work::{KernelGroup, Work};
 use crate::backend::memory::ALIGNMENT;
-use crate::program::attending::Outcome;
+use crate::program::attending::Yield;
 use crate::program::{Contraction, Instr, Location, Tensor, TensorId};
 
 pub(super) struct Assembler<'a> {
@@ -129,7 +129,7 @@ impl<'a> Assembler<'a> {
 
     fn print(&mut self, step: &'a KernelGroup) -> usize {
         *self.known_kernels.entry((&step.kernel, step.method)).or_insert_with(|| {
-            self.plan.families.extend(Family::of(&step.kernel, &step.method));
+            self.plan.families.extend(KernelFamily::of(&step.kernel, &step.method));
             self.printed.push(Printed::new(&step.kernel, &step.method));
             self.printed.len() - 1
         })
@@ -258,7 +258,7 @@ impl<'a> Assembler<'a> {
         touched.dedup();
         let bytes = touched.into_iter().map(|tensor| self.bytes(tensor)).sum();
         let cost = self.cost(chain.stages.iter().flat_map(|stage| &stage.kind.kernel.instrs), bytes);
-        self.plan.families.insert(Family::Chain);
+        self.plan.families.insert(KernelFamily::Chain);
         Some(Dispatch {
             module: known.unwrap_or_else(|| self.plan.add_module("chain", source, &buffers)),
             bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
@@ -302,7 +302,7 @@ impl<'a> Assembler<'a> {
         let all = || kernel.instrs.iter().filter_map(Instr::attending);
         let products = 1
             + usize::from(all().any(|attending| attending.pairings[1].is_some()))
-            + all().filter(|attending| attending.outcome != Outcome::Statistics).count();
+            + all().filter(|attending| attending.outcome != Yield::Statistics).count();
         self.flops(head) * head.open_share() * products as f64
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::family::Family;
+use super::family::KernelFamily;
 use super::method::Grid;
 use super::target::Target;
 use crate::backend::memory::ALIGNMENT;
@@ -108,7 +108,7 @@ pub(crate) struct Plan {
     /// The elements of each buffer: the program's slots, then the slabs.
     pub buffers: Vec<usize>,
     pub modules: Vec<Module>,
-    pub families: BTreeSet<Family>,
+    pub families: BTreeSet<KernelFamily>,
     pub phases: Vec<Vec<Dispatch>>,
     pub cycle: Cycle,
 }

@@ -7,7 +7,7 @@ use super::method::Method;
 use super::tiles::Sharing;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Family {
+pub(crate) enum KernelFamily {
     Map,
     Scatter,
     Halves,
@@ -22,7 +22,7 @@ pub(crate) enum Family {
     Attention,
 }
 
-impl Family {
+impl KernelFamily {
     /// The kernel's method gives one, and its tensors may add more.
     pub(super) fn of(kernel: &Kernel, method: &Method) -> impl Iterator<Item = Self> {
         let own = match method {
@@ -51,7 +51,7 @@ impl Family {
     }
 }
 
-impl fmt::Display for Family {
+impl fmt::Display for KernelFamily {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Map => "element-wise kernels",
@@ -72,16 +72,16 @@ impl fmt::Display for Family {
 
 /// A set of families.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Families(u32);
+pub(crate) struct KernelFamilies(u32);
 
-impl Families {
-    pub fn contains(self, family: Family) -> bool {
+impl KernelFamilies {
+    pub fn contains(self, family: KernelFamily) -> bool {
         self.0 >> family as u32 & 1 == 1
     }
 }
 
-impl FromIterator<Family> for Families {
-    fn from_iter<T: IntoIterator<Item = Family>>(families: T) -> Self {
+impl FromIterator<KernelFamily> for KernelFamilies {
+    fn from_iter<T: IntoIterator<Item = KernelFamily>>(families: T) -> Self {
         Self(families.into_iter().fold(0, |bits, family| bits | 1 << family as u32))
     }
 }

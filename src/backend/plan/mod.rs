@@ -25,7 +25,7 @@ pub(crate) use choices::Choices;
 #[cfg(test)]
 pub(crate) use dispatch::Binding;
 pub(crate) use dispatch::{Dispatch, GRID_WIDTH, Module, Plan};
-pub(crate) use family::{Families, Family};
+pub(crate) use family::{KernelFamilies, KernelFamily};
 pub use target::AdapterClass;
 pub(crate) use target::{Matrices, Target};
 pub(crate) use wgsl::export::{Export, MOST_TURNS, export};

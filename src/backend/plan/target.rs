@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::family::{Families, Family};
+use super::family::{KernelFamilies, KernelFamily};
 use crate::base::{Error, Result};
 
 /// The class of adapter that kernels are shaped for. Each class's kernels run on any adapter.
@@ -83,7 +83,7 @@ pub(crate) struct Target {
     /// Whether a barrier lets a workgroup's invocations see what the others have written to a buffer.
     pub coherent: bool,
     /// The families of kernels that the driver gets wrong.
-    pub distrusted: Families,
+    pub distrusted: KernelFamilies,
     pub fusion: bool,
     /// Runs each product by the entry of this number in `tiles::product_candidates`, in place of the
     /// one estimated to be fastest. A product with fewer candidates keeps the estimate's.
@@ -109,7 +109,7 @@ impl Target {
             matrices: None,
             aliases: true,
             coherent: true,
-            distrusted: Families::default(),
+            distrusted: KernelFamilies::default(),
             fusion: true,
             candidate: None,
             splitting: None,
@@ -122,13 +122,13 @@ impl Target {
     pub(super) fn without_distrusted(self) -> Self {
         let trusts = |family| !self.distrusted.contains(family);
         // A software adapter's kernels need no workgroup memory.
-        let has_memory = trusts(Family::StagedProduct) && trusts(Family::SharedFold);
+        let has_memory = trusts(KernelFamily::StagedProduct) && trusts(KernelFamily::SharedFold);
         Self {
             class: if has_memory { self.class } else { AdapterClass::Software },
-            subgroups: self.subgroups && trusts(Family::SubgroupFold),
-            eight_lanes: self.eight_lanes && trusts(Family::ShuffledProduct),
-            matrices: self.matrices.filter(|_| trusts(Family::MatrixProduct)),
-            chaining: if trusts(Family::Chain) { self.chaining } else { Some(false) },
+            subgroups: self.subgroups && trusts(KernelFamily::SubgroupFold),
+            eight_lanes: self.eight_lanes && trusts(KernelFamily::ShuffledProduct),
+            matrices: self.matrices.filter(|_| trusts(KernelFamily::MatrixProduct)),
+            chaining: if trusts(KernelFamily::Chain) { self.chaining } else { Some(false) },
             ..self
         }
     }
@@ -136,7 +136,7 @@ impl Target {
     /// Attention's kernels have barriers too, so a software adapter gets them only to spare it compiling many others.
     pub fn takes_shortcut(&self, spares_parts: bool) -> bool {
         let is_faster = self.class != AdapterClass::Software;
-        self.fusion && !self.distrusted.contains(Family::Attention) && (is_faster || spares_parts)
+        self.fusion && !self.distrusted.contains(KernelFamily::Attention) && (is_faster || spares_parts)
     }
 
     /// A software adapter runs one workgroup for each core, so it has no idle chip to fill.

@@ -12,7 +12,7 @@ from .._nodes import Value
 from .table import composite, primitive
 
 aten = torch.ops.aten
-_SAME_NAME = "Abs Neg Exp Log Sqrt Reciprocal Erf Sigmoid Relu Mish HardSwish Sign"
+_SAME_NAME = "Abs Neg Exp Log Sqrt Reciprocal Erf Sigmoid Relu Mish HardSwish"
 _SAME_NAME += " Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
@@ -61,12 +61,12 @@ for _name in ("And", "Or", "Xor", "Not"):
     primitive(f"bitwise_{_name.lower()}")(_logical(_name, True))
 for _name in ("Floor", "Ceil", "Round"):
     primitive(f"{_name.lower()}.default")(_rounding(_name))
-primitive("sgn")(_unary("Sign"))
 primitive("hardsigmoid")(_unary("HardSigmoid", alpha=1 / 6, beta=0.5))
 primitive("mul")(_binary("Mul", "And"))
 primitive("maximum")(_binary("Max", "Or"))
 primitive("minimum")(_binary("Min", "And"))
 primitive("_prelu_kernel")(_binary("PRelu"))
+composite("celu")(lambda x, alpha=1.0: aten.elu(x, alpha, 1, 1 / alpha))
 composite("ne")(lambda x, y: ~(x == y))
 composite("rsqrt")(lambda x: x.sqrt().reciprocal())
 # Swish keeps less for its gradient, but is newer than the opset of a file.
@@ -106,20 +106,45 @@ primitive("sub")(_sum("Sub"))
 primitive("rsub")(lambda g, out, x, y, alpha=1: _sum("Sub")(g, out, y, x, alpha))
 
 
+@primitive("sign", "sgn")
+def _sign(g: Graph, out: Tensor, x: Tensor) -> Value:
+    return g.op("Sign", torch.where(x.isnan(), 0, x) if x.is_floating_point() else g.cast(x, out.dtype))
+
+
 @primitive("div")
 def _div(g: Graph, out: Tensor, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     top = g.cast(x, out.dtype)
     bottom = g.cast(y, out.dtype)
     if rounding_mode is None:
         return g.op("Div", top, bottom)
-    rest = _remainder(g, out, x, y) if rounding_mode == "floor" else _fmod(g, out, x, y)
-    quotient = g.op("Div", g.op("Sub", top, rest), bottom)
-    return g.op("Round", quotient) if out.is_floating_point() else quotient
+    if not out.is_floating_point():
+        rest = _remainder(g, out, x, y) if rounding_mode == "floor" else _fmod(g, out, x, y)
+        return g.op("Div", g.op("Sub", top, rest), bottom)
+    zero = g.cast(0, out.dtype)
+    plain = g.op("Div", top, bottom)
+    if rounding_mode == "trunc":
+        return g.op("Where", g.op("Less", plain, zero), g.op("Ceil", plain), g.op("Floor", plain))
+    rest = _fmod(g, out, x, y)
+    whole = g.op("Round", g.op("Div", g.op("Sub", top, rest), bottom))
+    whole = g.op(
+        "Where", _differ_in_sign(g, out, rest, bottom), g.op("Sub", whole, g.cast(1, out.dtype)), whole
+    )
+    return g.op("Where", g.op("Equal", bottom, zero), g.op("Floor", plain), whole)
 
 
 @primitive("fmod")
 def _fmod(g: Graph, out: Tensor, x: Any, y: Any) -> Value:
-    return g.op("Mod", g.cast(x, out.dtype), g.cast(y, out.dtype), fmod=1)
+    top = g.cast(x, out.dtype)
+    bottom = g.cast(y, out.dtype)
+    rest = g.op("Mod", top, bottom, fmod=1)
+    if not out.is_floating_point():
+        return rest
+    # So also for an infinite divisor.
+    return g.op("Where", g.op("Less", g.op("Abs", top), g.op("Abs", bottom)), top, rest)
+
+
+def _differ_in_sign(g: Graph, out: Tensor, rest: Value, divisor: Value) -> Value:
+    return g.op("Less", g.op("Mul", rest, g.op("Sign", divisor)), g.cast(0, out.dtype))
 
 
 @primitive("remainder")
@@ -128,13 +153,14 @@ def _remainder(g: Graph, out: Tensor, x: Any, y: Any) -> Value:
     if not out.is_floating_point():
         return g.op("Mod", g.cast(x, out.dtype), divisor)
     rest = _fmod(g, out, x, y)
-    signs_differ = g.op("Less", g.op("Mul", rest, g.op("Sign", divisor)), g.cast(0, out.dtype))
-    return g.op("Where", signs_differ, g.op("Add", rest, divisor), rest)
+    return g.op("Where", _differ_in_sign(g, out, rest, divisor), g.op("Add", rest, divisor), rest)
 
 
 @primitive("pow")
 def _pow(g: Graph, out: Tensor, x: Any, y: Any) -> Value:
     base = g.cast(x, out.dtype)
+    if _is(y, 0.5):
+        return g.op("Sqrt", base)
     return g.op("Mul", base, base) if _is(y, 2) else g.op("Pow", base, g.cast(y, out.dtype))
 
 

@@ -53,7 +53,8 @@ composite("logaddexp2")(lambda x, y: torch.logaddexp(x * math.log(2), y * math.l
 def _hypot(x: Tensor, y: Tensor) -> Any:
     sides = torch.stack(torch.broadcast_tensors(x, y), -1)
     unit = sides.detach().abs().amax(-1).clamp(1e-30, 1e30)
-    return unit * torch.linalg.vector_norm(sides / unit[..., None], dim=-1)
+    length = unit * torch.linalg.vector_norm(sides / unit[..., None], dim=-1)
+    return torch.where(x.isinf() | y.isinf(), torch.inf, length)
 
 
 @composite("logaddexp")
@@ -73,6 +74,8 @@ def _sinc(x: Tensor) -> Tensor:
 
 @composite("atan2")
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    are_infinite = x.isinf() & y.isinf()
+    x, y = (torch.where(are_infinite, side.sign(), side) for side in (x, y))
     is_steep = y.abs() > x.abs()
     larger = torch.where(is_steep, y, x)
     angle = (torch.where(is_steep, x, y) / torch.where(larger == 0, torch.inf, larger)).atan()
@@ -136,7 +139,7 @@ def _lgamma(x: Tensor) -> Tensor:
     def reflected(x: Tensor) -> Tensor:
         return math.log(math.pi) - (math.pi * (x - x.round())).sin().abs().log() - positive(1 - x)
 
-    return _either(_real(x), x >= 0, positive, reflected, 0.5)
+    return torch.where(x.isinf(), torch.inf, _either(_real(x), x >= 0, positive, reflected, 0.5))
 
 
 @composite("digamma")
@@ -144,7 +147,7 @@ def _digamma(x: Tensor) -> Tensor:
     def positive(x: Tensor) -> Tensor:
         far = x + _FAR
         series = sum(b / (2 * n) * far ** (-2 * n) for n, b in enumerate(_BERNOULLI, 1))
-        return far.log() - 0.5 / far - series - sum(1 / (x + step) for step in range(_FAR))
+        return far.log() - 0.5 / far - series - 1 / x - sum(1 / (x + step) for step in range(1, _FAR))
 
     def reflected(x: Tensor) -> Tensor:
         pole = torch.where(x == x.round(), torch.nan, 0)

@@ -2,18 +2,18 @@
 
 use super::body::Body;
 use super::index::{LoopCounter, expression};
-use super::operand::{Factor, Staged};
+use super::operand::{Multiplicand, Staged};
 use super::printer::Printer;
 use crate::backend::plan::method::{FEATURES_OF_WORKGROUP, THREADS};
 use crate::backend::plan::strides::{Stride, stride};
-use crate::program::attending::{Band, Outcome, TILE};
+use crate::program::attending::{Band, TILE, Yield};
 use crate::program::{Instr, Read};
 
 /// The steps of an operand that lie in workgroup memory at a time. Two such parts fill 16 KiB.
 const STAGE: usize = 32;
 
 /// The axes of an attending instruction.
-struct Axes {
+struct AttendedAxes {
     stacks: Vec<usize>,
     own: [usize; 1],
     other: [usize; 1],
@@ -21,7 +21,7 @@ struct Axes {
 }
 
 fn is_statistics(instr: &Instr) -> bool {
-    instr.attending().is_some_and(|attending| attending.outcome == Outcome::Statistics)
+    instr.attending().is_some_and(|attending| attending.outcome == Yield::Statistics)
 }
 
 impl Printer<'_> {
@@ -29,7 +29,7 @@ impl Printer<'_> {
         let (kernel, head) = (self.kernel, self.head);
         let (own, other, Band(lowest, highest)) = head.attended_axes();
         let features = head.dims.len() - 1;
-        let axes = Axes {
+        let axes = AttendedAxes {
             stacks: Vec::from_iter(0..features - 2),
             own: [own],
             other: [other],
@@ -94,13 +94,13 @@ impl Printer<'_> {
         let blocks = TILE / 4;
         let staged = Staged { name, blocks, start: half * blocks * STAGE, stage: STAGE, threads: THREADS };
         self.values.text("MATRICES", false);
-        let operand = self.staged_operand(Factor { read, g, side, k }, staged);
+        let operand = self.staged_operand(Multiplicand { read, g, side, k }, staged);
         self.values
             .text("OPERAND", operand)
             .expand(include_str!("../../../../shaders/attention_operand.wgsl"))
     }
 
-    fn attention_result(&mut self, name: &str, instr: &Instr, axes: &Axes) -> String {
+    fn attention_result(&mut self, name: &str, instr: &Instr, axes: &AttendedAxes) -> String {
         let counter = |axes, value| LoopCounter { axes, value };
         let pairings = instr.attending().into_iter().flat_map(|attending| attending.pairings).zip(["x", "y"]);
         let given =

@@ -2,7 +2,7 @@
 
 use super::access::Buffer;
 use super::body::{Body, Needs, type_name};
-use super::operand::Factor;
+use super::operand::Multiplicand;
 use super::printer::{Printer, assemble};
 use super::template::{Values, with_prefix};
 use crate::backend::plan::chain::{Chain, Kind, WORDS};
@@ -65,11 +65,11 @@ impl Printer<'_> {
         let width = self.kernel.tensors[head.out].size.len;
         let depth = shape.as_ref().map_or(0, |shape| head.dims[shape.k[0]]);
         if let Some(shape) = &shape {
-            let weights = Factor { read: &head.reads[shape.b], g: &[], side: &shape.n, k: &shape.k };
+            let weights = Multiplicand { read: &head.reads[shape.b], g: &[], side: &shape.n, k: &shape.k };
             let load = self.block_load(weights, false);
             self.values.text("LOAD_B", load).text("ALONG_K", weights.is_along_k(head));
             if is_first {
-                let input = Factor { read: &head.reads[shape.a], side: &shape.m, ..weights };
+                let input = Multiplicand { read: &head.reads[shape.a], side: &shape.m, ..weights };
                 let load = self.block_load(input, false);
                 self.values.text("LOAD_A", load);
             }
@@ -88,7 +88,7 @@ impl Printer<'_> {
         let kernel = self.kernel;
         let head = self.head;
         let taken_axis = usize::from(head.reads[taken].varies_with(1));
-        let other = Factor { read: &head.reads[1 - taken], g: &[], side: &[1 - taken_axis], k: &[2] };
+        let other = Multiplicand { read: &head.reads[1 - taken], g: &[], side: &[1 - taken_axis], k: &[2] };
         let load = self.block_load(other, true);
         let [m, n] = [taken_axis, 1 - taken_axis].map(|axis| head.dims[axis]);
         let strides = head.result().at.strides;

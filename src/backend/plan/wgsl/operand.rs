@@ -9,14 +9,14 @@ use crate::program::{Instr, Linear, Read, Size};
 
 /// An operand, with the axes of the groups, of its own side (m or n) and of the sum.
 #[derive(Clone, Copy)]
-pub(super) struct Factor<'a> {
+pub(super) struct Multiplicand<'a> {
     pub read: &'a Read,
     pub g: &'a [usize],
     pub side: &'a [usize],
     pub k: &'a [usize],
 }
 
-impl Factor<'_> {
+impl Multiplicand<'_> {
     /// Whether its quads run along k, and not along its side.
     pub fn is_along_k(&self, head: &Instr) -> bool {
         !loads_quads(self.read, head, self.side) && loads_quads(self.read, head, self.k)
@@ -57,7 +57,7 @@ impl Staged<'_> {
 impl Printer<'_> {
     /// Loads a 4 × 4 block. Past the operand's edges the counters are held back: the surplus results are never
     /// stored, and the surplus terms are zeroed, if k can reach `end` within a block or `may_pass_end`.
-    pub(super) fn block_load(&mut self, factor: Factor, may_pass_end: bool) -> String {
+    pub(super) fn block_load(&mut self, factor: Multiplicand, may_pass_end: bool) -> String {
         let head = self.head;
         let along_k = factor.is_along_k(head);
         let sizes = factor.sizes(head);
@@ -88,7 +88,12 @@ impl Printer<'_> {
     }
 
     /// Both operands' ways into workgroup memory.
-    pub(super) fn staging(&mut self, factors: [Factor; 2], method: &ProductMethod, stage: usize) -> String {
+    pub(super) fn staging(
+        &mut self,
+        factors: [Multiplicand; 2],
+        method: &ProductMethod,
+        stage: usize,
+    ) -> String {
         let blocks = [0, 1].map(|side| method.tile[side] * method.lanes[side] / 4);
         self.values.text("MATRICES", matches!(method.sharing, Sharing::Matrices(_)));
         let mut operands = String::new();
@@ -110,7 +115,7 @@ impl Printer<'_> {
         self.values.expand(include_str!("../../../../shaders/staging.wgsl"))
     }
 
-    pub(super) fn staged_operand(&mut self, factor: Factor, staged: Staged) -> String {
+    pub(super) fn staged_operand(&mut self, factor: Multiplicand, staged: Staged) -> String {
         let Staged { name, blocks, start, stage, threads } = staged;
         let is_half = factor.read.tensor.is_some_and(|tensor| self.kernel.tensors[tensor].half);
         let quad_type = if is_half { "vec4h" } else { "vec4f" };
@@ -132,8 +137,8 @@ impl Printer<'_> {
             .expand(include_str!("../../../../shaders/operand.wgsl"))
     }
 
-    /// For each load of a quad, the value of each of [`Factor::linears`] at k = 0.
-    fn origin(&mut self, factor: Factor) -> String {
+    /// For each load of a quad, the value of each of [`Multiplicand::linears`] at k = 0.
+    fn origin(&mut self, factor: Multiplicand) -> String {
         let head = self.head;
         let [size, _] = factor.sizes(head);
         let mut body = Body::new(self.kernel, self.needs);
@@ -150,7 +155,7 @@ impl Printer<'_> {
     }
 
     /// Loads a quad, and says which of its values count.
-    fn quad_fetch(&mut self, factor: Factor, stage: usize, quad_type: &str) -> String {
+    fn quad_fetch(&mut self, factor: Multiplicand, stage: usize, quad_type: &str) -> String {
         let head = self.head;
         let along_k = factor.is_along_k(head);
         let [_, depth] = factor.sizes(head);

@@ -2,7 +2,7 @@
 
 use super::body::{Body, extent};
 use super::index::{LoopCounter, expression};
-use super::operand::Factor;
+use super::operand::Multiplicand;
 use super::printer::Printer;
 use crate::backend::plan::method::product_shape;
 use crate::backend::plan::strides::{Stride, stride};
@@ -77,7 +77,7 @@ impl Printer<'_> {
             (true, _) => tile_m / 4,
             (false, _) => tile_n / 4,
         });
-        let factors = [(shape.a, &shape.m), (shape.b, &shape.n)].map(|(read, side)| Factor {
+        let factors = [(shape.a, &shape.m), (shape.b, &shape.n)].map(|(read, side)| Multiplicand {
             read: &head.reads[read],
             g: &shape.g,
             side,
@@ -102,7 +102,7 @@ impl Printer<'_> {
         include_str!("../../../../shaders/product.wgsl")
     }
 
-    fn operands(&mut self, factors: [Factor; 2], method: &ProductMethod) {
+    fn operands(&mut self, factors: [Multiplicand; 2], method: &ProductMethod) {
         self.values.text("STAGED", method.sharing.stage().is_some());
         if let Some(stage) = method.sharing.stage() {
             let staging = self.staging(factors, method, stage);

@@ -12,11 +12,13 @@ struct Fetched_$X {
 // The parts of a quad's address, and of its tests for padding, that don't change with k.
 alias Origin_$X = array<u32, $ORIGIN_WORDS>;
 
-fn origin_$X(g: u32, own: u32) -> Origin_$X {
+// `share` is the invocation's, of a tile that starts at `first`.
+fn origin_$X(g: u32, first: u32, share: vec2u) -> Origin_$X {
     $ORIGIN
 }
 
-fn fetch_$X(origin: Origin_$X, k: u32, end: u32) -> Fetched_$X {
+fn fetch_$X(origin: Origin_$X, start: u32, share: vec2u, end: u32) -> Fetched_$X {
+    let k = start + share.y;
     $FETCH
     return Fetched_$X(values, inside);
 }

@@ -21,10 +21,10 @@ struct Fetched {
 fn find_origins(lane: u32, g: u32, m: u32, n: u32) -> Origins {
     return Origins(
 #for p in PARTS_A
-        origin_a(g, m + share_a(lane, $p).x),
+        origin_a(g, m, share_a(lane, $p)),
 #end
 #for p in PARTS_B
-        origin_b(g, n + share_b(lane, $p).x),
+        origin_b(g, n, share_b(lane, $p)),
 #end
     );
 }
@@ -32,10 +32,10 @@ fn find_origins(lane: u32, g: u32, m: u32, n: u32) -> Origins {
 fn fetch(lane: u32, origins: Origins, k: u32, end: u32) -> Fetched {
     return Fetched(
 #for p in PARTS_A
-        fetch_a(origins.a$p, k + share_a(lane, 0u).y, end),
+        fetch_a(origins.a$p, k, share_a(lane, 0u), end),
 #end
 #for p in PARTS_B
-        fetch_b(origins.b$p, k + share_b(lane, 0u).y, end),
+        fetch_b(origins.b$p, k, share_b(lane, 0u), end),
 #end
     );
 }

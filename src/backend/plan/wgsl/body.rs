@@ -296,7 +296,8 @@ impl<'a> Body<'a> {
             None => self.name(format!("f32({address})")),
             Some(tensor) => {
                 if !read.guards.is_empty() {
-                    let size = extent(self.kernel.tensors[tensor].size);
+                    // A product fetches ahead even if there are no rows.
+                    let size = format!("max({}, 1u)", extent(self.kernel.tensors[tensor].size));
                     let last = if wide { format!("({size} - 1u) & ~3u") } else { format!("{size} - 1u") };
                     address = self.name(format!("min({address}, {last})"));
                 }

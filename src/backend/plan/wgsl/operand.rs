@@ -31,6 +31,14 @@ impl Multiplicand<'_> {
         [self.side, self.k].map(|axes| head.extent(axes.iter().copied()))
     }
 
+    /// Whether each stage of the sum is whole, and lies like the first. An invocation's step within a stage then adds
+    /// the same to each address, and what is left of k is the same for the whole workgroup.
+    fn has_even_stages(&self, head: &Instr, stage: usize) -> bool {
+        let inner_len = |outer: usize| head.extent(self.k[outer..].iter().copied()).len;
+        let is_aligned = |len: usize| len.is_multiple_of(stage) || stage.is_multiple_of(len);
+        inner_len(0).is_multiple_of(stage) && (1..self.k.len()).map(inner_len).all(is_aligned)
+    }
+
     /// Its address, and then each of its tests for padding.
     fn linears(&self) -> impl Iterator<Item = &Linear> {
         std::iter::once(&self.read.at).chain(self.read.guards.iter().map(|(guard, _)| guard))
@@ -119,7 +127,7 @@ impl Printer<'_> {
         let Staged { name, blocks, start, stage, threads } = staged;
         let is_half = factor.read.tensor.is_some_and(|tensor| self.kernel.tensors[tensor].half);
         let quad_type = if is_half { "vec4h" } else { "vec4f" };
-        let origin = self.origin(factor);
+        let origin = self.origin(factor, stage);
         let fetch = self.quad_fetch(factor, stage, quad_type);
         self.values
             .text("X", name)
@@ -137,18 +145,19 @@ impl Printer<'_> {
             .expand(include_str!("../../../../shaders/operand.wgsl"))
     }
 
-    /// For each load of a quad, the value of each of [`Multiplicand::linears`] at k = 0.
-    fn origin(&mut self, factor: Multiplicand) -> String {
+    /// For each load of a quad, the value of each of [`Multiplicand::linears`] as far as k does not change it.
+    fn origin(&mut self, factor: Multiplicand, stage: usize) -> String {
         let head = self.head;
         let [size, _] = factor.sizes(head);
         let mut body = Body::new(self.kernel, self.needs);
         let whole_quads = if factor.is_along_k(head) { "" } else { " & ~3u" };
-        let first = body.name(format!("min(own, ({} - 1u){whole_quads})", extent(size)));
+        let first = body.name(format!("min(first + share.x, ({} - 1u){whole_quads})", extent(size)));
         let mut words = Vec::new();
         for load in 0..factor.loads(head) {
             let own = body.step_on(&first, load, size);
-            let counters =
-                [(factor.g, "g"), (factor.side, &own)].map(|(axes, value)| LoopCounter { axes, value });
+            let within_stage = if factor.has_even_stages(head, stage) { factor.k } else { &[] };
+            let counters = [(factor.g, "g"), (factor.side, &own), (within_stage, "share.y")]
+                .map(|(axes, value)| LoopCounter { axes, value });
             words.extend(factor.linears().map(|linear| expression(linear, &head.dims, &counters)));
         }
         body.end(format!("return array({});", words.join(", ")))
@@ -160,8 +169,11 @@ impl Printer<'_> {
         let along_k = factor.is_along_k(head);
         let [_, depth] = factor.sizes(head);
         let mut body = Body::new(self.kernel, self.needs);
-        let held_back =
-            body.name(format!("min(k, (max(end, 1u) - 1u){})", if along_k { " & ~3u" } else { "" }));
+        let held_back = body.name(match (factor.has_even_stages(head, stage), along_k) {
+            (true, _) => format!("min(start, max(end, {stage}u) - {stage}u)"),
+            (false, true) => "min(k, (max(end, 1u) - 1u) & ~3u)".to_owned(),
+            (false, false) => "min(k, max(end, 1u) - 1u)".to_owned(),
+        });
         let counters = [LoopCounter { axes: factor.k, value: &held_back }];
         let moves = Vec::from_iter(factor.linears().map(|linear| {
             body.name(expression(&Linear { offset: 0, ..linear.clone() }, &head.dims, &counters))

@@ -135,10 +135,15 @@ def _attention(
     if mask is None:
         return torch.dropout(scores.softmax(-1), dropout_p, True) @ values
     # A query that may attend to nothing gives zeros.
+    mask = torch.atleast_2d(mask)
     is_shut = ~mask if mask.dtype == torch.bool else mask == -torch.inf
     is_blind = is_shut.all(-1, True)
+    # Its softmax needs an open key. The query's own keeps a causal or sliding mask what it is.
+    rows, columns = mask.shape[-2:]
+    own_key = (torch.arange(rows)[:, None] + (columns - rows)).clamp(min=0)
+    is_opened = is_blind & (own_key == torch.arange(columns))
     if mask.dtype == torch.bool:
-        scores = torch.where(mask | is_blind, scores, -torch.inf)
+        scores = torch.where(mask | is_opened, scores, -torch.inf)
     else:
-        scores = scores + torch.where(is_blind, 0, mask).to(scores.dtype)
+        scores = scores + torch.where(is_opened, 0, mask).to(scores.dtype)
     return torch.where(is_blind, 0, torch.dropout(scores.softmax(-1), dropout_p, True) @ values)

@@ -14,6 +14,8 @@ use crate::program::{Location, Over, Program, Rows, Size, Stage, View, Writer};
 use crate::system::attention::{backward, forward};
 
 const ROWS: usize = 37;
+/// The elements that the probes need in a binding. Every driver offers 32 times that, unless an app asks for less.
+pub(super) const PROBE_ROOM: usize = 1 << 20;
 /// The greatest ‖got − want‖ / ‖want‖.
 const TOLERANCE: f64 = 1e-4;
 

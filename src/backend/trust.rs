@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use crate::backend::gpu::{Gpu, describe};
 use crate::backend::plan::{KernelFamily, Plan, Target};
-use crate::backend::probes::KernelProbe;
+use crate::backend::probes::{KernelProbe, PROBE_ROOM};
 use crate::base::{Error, Result};
 
 /// Plans until no family in the plan has a fault.
@@ -16,7 +16,7 @@ pub(super) fn trusted_plan(gpu: &Gpu, plan_for: impl Fn(Target) -> Result<Plan>)
     loop {
         let plan = plan_for(gpu.target())?;
         // A page cannot wait for a probe. Browsers test drivers themselves, and keep lists of those to avoid.
-        if cfg!(target_family = "wasm") {
+        if cfg!(target_family = "wasm") || gpu.target().binding_limit < PROBE_ROOM {
             return Ok(plan);
         }
         let untried = Vec::from_iter(plan.families.iter().filter(|family| !gpu.verdicts.has(**family)));
@@ -43,13 +43,15 @@ fn try_out(gpu: &Gpu, family: KernelFamily) -> Result<()> {
     let fault = match gpu.verdicts.recall(key.finish()) {
         Some(fault) => fault,
         None => match probe.fault(gpu) {
-            Ok(fault) => fault,
-            // A device that still works has only failed to compile these kernels.
+            Ok(fault) => {
+                gpu.verdicts.remember(key.finish(), &fault);
+                fault
+            }
+            // A device that still works has only failed to compile these kernels, which may not happen again.
             Err(Error::Device(why)) if gpu.is_usable() => Some(why),
             Err(error) => return Err(error),
         },
     };
-    gpu.verdicts.remember(key.finish(), &fault);
     let fault = fault.map(|why| format!("the driver of {} gets {family} wrong ({why})", info.name));
     if let Some(fault) = fault.as_ref().filter(|_| family.has_plainer_form()) {
         writeln!(std::io::stderr(), "nilgrad: {fault}, so slower kernels take their place").ok();

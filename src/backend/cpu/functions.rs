@@ -48,6 +48,11 @@ pub(super) fn apply<const FUSED: bool>(primitive: Primitive, operands: [&[f32]; 
     }
 }
 
+#[inline(always)]
+fn multiply_add<const FUSED: bool>(a: f32, b: f32, c: f32) -> f32 {
+    if FUSED { a.mul_add(b, c) } else { a * b + c }
+}
+
 /// c₀ + c₁x + c₂x² + …
 macro_rules! polynomial {
     ($x:expr; $last:expr) => { $last };
@@ -62,39 +67,48 @@ fn choose<T>(condition: bool, yes: T, no: T) -> T {
     std::hint::select_unpredictable(condition, yes, no)
 }
 
-/// eʳ − 1 for |r| ≤ 0.35, by its Taylor series.
+/// n and eʳ − 1, where eˣ = 2ⁿ · eʳ, with n the integer nearest to x / ln 2.
 #[inline(always)]
-fn small_exp_m1<const FUSED: bool>(r: f32) -> f32 {
-    r + r * r * polynomial!(r; 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0)
-}
-
-/// eˣ = 2ⁿ · eʳ, with n the integer nearest to x / ln 2.
-#[inline(always)]
-fn exp<const FUSED: bool>(x: f32) -> f32 {
+fn reduced_exp<const FUSED: bool>(x: f32) -> (i32, f32) {
     // ln 2 in two parts, the first with so few bits that its product with n is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, (double::LN_2 - 355.0 / 512.0) as f32];
+    let rounded = multiply_add::<FUSED>(x, std::f32::consts::LOG2_E, ROUNDER);
+    let n = rounded - ROUNDER;
+    let r = multiply_add::<FUSED>(n, -LN_2[1], multiply_add::<FUSED>(n, -LN_2[0], x));
+    // Taylor's series in two halves, which don't wait for each other.
+    let even = polynomial!(r * r; 0.5, 1.0 / 24.0, 1.0 / 720.0);
+    let odd = polynomial!(r * r; 1.0 / 6.0, 1.0 / 120.0, 1.0 / 5040.0);
+    let excess = multiply_add::<FUSED>(r * r, multiply_add::<FUSED>(r, odd, even), r);
+    (rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, excess)
+}
+
+#[inline(always)]
+fn power_of_two(n: i32) -> f32 {
+    f32::from_bits((n.wrapping_add(127) as u32) << 23)
+}
+
+#[inline(always)]
+fn exp<const FUSED: bool>(x: f32) -> f32 {
     // An underflow takes a processor a hundred cycles, so a masked score's zero is not left to one.
     let vanishes = x < -104.0;
-    let x = choose(vanishes, 0.0, choose(x > 89.0, 89.0, x));
-    let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
-    let n = rounded - ROUNDER;
-    let r = x - n * LN_2[0] - n * LN_2[1];
+    let (n, excess) = reduced_exp::<FUSED>(choose(vanishes, 0.0, choose(x > 89.0, 89.0, x)));
     // 2ⁿ in two factors, since it can lie outside the normal numbers.
-    let n = rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-    let power = |n: i32| f32::from_bits((n.wrapping_add(127) as u32) << 23);
-    choose(vanishes, 0.0, (1.0 + small_exp_m1::<FUSED>(r)) * power(n >> 1) * power(n.wrapping_sub(n >> 1)))
+    let (half, rest) = (power_of_two(n >> 1), power_of_two(n.wrapping_sub(n >> 1)));
+    choose(vanishes, 0.0, multiply_add::<FUSED>(excess, half, half) * rest)
 }
 
 #[inline(always)]
 fn exp_m1<const FUSED: bool>(x: f32) -> f32 {
-    choose(x.abs() < 0.35, small_exp_m1::<FUSED>(x), exp::<FUSED>(x) - 1.0)
+    let (n, excess) = reduced_exp::<FUSED>(x);
+    choose((n == 0) & (x.abs() < 1.0), excess, exp::<FUSED>(x) - 1.0)
 }
 
 /// tanh |x| = −m / (2 + m), with m = e^(−2|x|) − 1.
 #[inline(always)]
 fn tanh<const FUSED: bool>(x: f32) -> f32 {
-    let m = exp_m1::<FUSED>(choose(x.abs() > 20.0, -40.0, -2.0 * x.abs()));
-    (-m / (2.0 + m)).copysign(x)
+    let (n, excess) = reduced_exp::<FUSED>(-2.0 * choose(x.abs() > 20.0, 20.0, x.abs()));
+    let m = multiply_add::<FUSED>(power_of_two(n), excess, power_of_two(n) - 1.0);
+    (m / (2.0 + m)).copysign(x)
 }
 
 /// x = m · 2ᵉ with m between √½ and √2, for a positive x.

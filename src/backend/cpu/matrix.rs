@@ -57,12 +57,6 @@ pub(super) fn offset_of(axes: &[(usize, isize)], step: usize) -> isize {
     axes.iter().rev().fold((0, step), along).0
 }
 
-/// How many offsets from this one on follow each other.
-#[inline(always)]
-fn run_at(offsets: &[isize], at: usize) -> usize {
-    1 + offsets[at..].windows(2).take_while(|pair| pair[1] == pair[0] + 1).count()
-}
-
 /// Every `start` + row + column, with the `width` − 1 elements after it, lies in a slice that is borrowed for `'a`.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'a> {
@@ -107,7 +101,7 @@ impl<'a> Matrix<'a> {
 pub(super) struct MatrixMut<'a>(Matrix<'a>);
 
 impl<'a> MatrixMut<'a> {
-    pub fn parts(self) -> (*mut f32, &'a [isize], &'a [isize], usize) {
+    pub fn parts(&mut self) -> (*mut f32, &'a [isize], &'a [isize], usize) {
         let (start, rows, columns, width) = self.0.parts();
         (start.cast_mut(), rows, columns, width)
     }
@@ -184,75 +178,106 @@ impl Transfer<'_> {
         unsafe { std::slice::from_raw_parts(self.from.start.wrapping_offset(offset), len) }
     }
 
+    /// Some runs of a row at a time, so that memory is read in long stretches.
     #[inline(always)]
     fn by_runs(&self) {
         let Self { to, from, .. } = self;
         let mut column = 0;
         while column < to.columns.len() {
-            let len = run_at(to.columns, column).min(run_at(from.columns, column));
-            let to_column = to.columns[column];
-            let from_column = from.columns[column];
-            for (row, (to_row, from_row)) in to.rows.iter().zip(from.rows).enumerate() {
-                if let Some(ahead) = from.rows.get(row + 8) {
-                    prefetch(from.start.wrapping_offset(ahead + from_column), len);
-                }
-                // SAFETY: the run lies in both.
-                unsafe { self.put(to_row + to_column, self.get(from_row + from_column, len)) };
+            let mut runs = [(0, 0, 0); 16];
+            let mut count = 0;
+            while count < runs.len() && column < to.columns.len() {
+                let pairs = to.columns[column..].iter().zip(&from.columns[column..]);
+                let (to_first, from_first) = (to.columns[column], from.columns[column]);
+                let len = pairs
+                    .zip(0..)
+                    .take_while(|&(pair, step)| pair == (&(to_first + step), &(from_first + step)))
+                    .count();
+                runs[count] = (to_first, from_first, len);
+                count += 1;
+                column += len;
             }
-            column += len;
+            let ahead = (32 * LINE / runs[..count].iter().map(|run| run.2).sum::<usize>()).clamp(2, 16);
+            for (row, (to_row, from_row)) in to.rows.iter().zip(from.rows).enumerate() {
+                let later_row = from.rows.get(row + ahead).unwrap_or(from_row);
+                for &(to_column, from_column, len) in &runs[..count] {
+                    prefetch(from.start.wrapping_offset(later_row + from_column), len);
+                    // SAFETY: the run lies in both.
+                    unsafe { self.put(to_row + to_column, self.get(from_row + from_column, len)) };
+                }
+            }
         }
     }
 
-    /// In squares of a cache line's side, and within those by 4 × 4 blocks wherever the tables allow it.
+    /// In squares of a cache line's side, wherever the tables allow it.
     #[inline(always)]
     fn by_blocks(&self) {
-        let rows = quads(self.from.rows, self.to.rows);
-        let columns = quads(self.to.columns, self.from.columns);
-        for columns in columns.chunks(4) {
-            for rows in rows.chunks(4) {
-                for &(to_column, from_columns) in columns {
-                    for &(from_row, to_rows) in rows {
-                        if let (&[a, b, c, d], Ok(to_rows)) = (from_columns, <&[isize; 4]>::try_from(to_rows))
+        let Self { to, from, .. } = self;
+        for columns in to.columns.chunks(LINE).zip(from.columns.chunks(LINE)) {
+            let mut row = 0;
+            while row < from.rows.len() {
+                // SAFETY: so many rows follow each other in `from`.
+                row += unsafe {
+                    match &from.rows[row..] {
+                        rows if follow::<LINE>(rows) => self.transpose::<LINE>(row, columns),
+                        rows if follow::<4>(rows) => self.transpose::<4>(row, columns),
+                        _ => self.transpose::<1>(row, columns),
+                    }
+                };
+            }
+        }
+    }
+
+    /// Moves some columns of `ROWS` rows, by 4 × 4 blocks where it can. Returns `ROWS`.
+    ///
+    /// # Safety
+    ///
+    /// Those rows must follow each other in `from`, and the columns be matching ones of `to` and `from`.
+    #[inline(always)]
+    unsafe fn transpose<const ROWS: usize>(
+        &self,
+        row: usize,
+        (mut to, mut from): (&[isize], &[isize]),
+    ) -> usize {
+        let (from_row, to_rows) = (self.from.rows[row], &self.to.rows[row..][..ROWS]);
+        while !to.is_empty() {
+            let is_block = ROWS >= 4 && follow::<4>(to);
+            if let (true, &[a, b, c, d, ..]) = (is_block, from) {
+                for column in [a, b, c, d] {
+                    prefetch(self.from.start.wrapping_offset(from_row + column).wrapping_add(2 * ROWS), ROWS);
+                }
+                for (first, to_rows) in (from_row..).step_by(4).zip(to_rows.as_chunks::<4>().0) {
+                    // SAFETY: four rows follow each other in `from`, and four columns in `to`.
+                    unsafe {
+                        let line = |column: isize| {
+                            bytemuck::pod_read_unaligned(bytemuck::cast_slice(self.get(first + column, 4)))
+                        };
+                        for (row, line) in
+                            to_rows.iter().zip(f32x4::transpose([line(a), line(b), line(c), line(d)]))
                         {
-                            // SAFETY: four rows follow each other in `from`, and four columns in `to`.
-                            unsafe {
-                                let line = |column: isize| {
-                                    bytemuck::pod_read_unaligned(bytemuck::cast_slice(
-                                        self.get(from_row + column, 4),
-                                    ))
-                                };
-                                for (row, line) in
-                                    to_rows.iter().zip(f32x4::transpose([line(a), line(b), line(c), line(d)]))
-                                {
-                                    self.put(row + to_column, line.as_array());
-                                }
-                            }
-                            continue;
-                        }
-                        for (from_row, to_row) in (from_row..).zip(to_rows) {
-                            for (to_column, from_column) in (to_column..).zip(from_columns) {
-                                // SAFETY: these are single elements.
-                                unsafe { self.put(to_row + to_column, self.get(from_row + from_column, 1)) };
-                            }
+                            self.put(row + to[0], line.as_array());
                         }
                     }
                 }
+            } else {
+                for (from_row, to_row) in (from_row..).zip(to_rows) {
+                    // SAFETY: these are single elements.
+                    unsafe { self.put(to_row + to[0], self.get(from_row + from[0], 1)) };
+                }
             }
+            let done = if is_block { 4 } else { 1 };
+            (to, from) = (&to[done..], &from[done..]);
         }
+        ROWS
     }
 }
 
-/// Cuts `offsets` into runs of four and single ones. Gives the first of each, and its part of `others`.
-fn quads<'a>(offsets: &[isize], others: &'a [isize]) -> Vec<(isize, &'a [isize])> {
-    let mut quads = Vec::with_capacity(offsets.len());
-    let mut at = 0;
-    while at < offsets.len() {
-        let follow = |&[a, b, c, d]: &[isize; 4]| [b, c, d] == [a + 1, a + 2, a + 3];
-        let len = if offsets[at..].first_chunk().is_some_and(follow) { 4 } else { 1 };
-        quads.push((offsets[at], &others[at..at + len]));
-        at += len;
-    }
-    quads
+/// Whether the first so many offsets follow each other.
+#[inline(always)]
+fn follow<const COUNT: usize>(offsets: &[isize]) -> bool {
+    offsets.first_chunk::<COUNT>().is_some_and(|first| {
+        (0..COUNT).fold(0, |differences, step| differences | (first[step] - first[0] - step as isize)) == 0
+    })
 }
 
 impl pulp::WithSimd for Transfer<'_> {
@@ -261,7 +286,8 @@ impl pulp::WithSimd for Transfer<'_> {
     #[inline(always)]
     fn with_simd<S: pulp::Simd>(self, _: S) {
         match (self.straight, self.add) {
-            (true, _) => self.by_runs(),
+            (true, true) => Self { add: true, ..self }.by_runs(),
+            (true, false) => Self { add: false, ..self }.by_runs(),
             (false, true) => Self { add: true, ..self }.by_blocks(),
             (false, false) => Self { add: false, ..self }.by_blocks(),
         }

@@ -192,25 +192,34 @@ impl Product {
         (formed, start..start + width)
     }
 
-    /// Copies these terms of one of B's panels.
+    /// Copies these terms of some of B's panels.
     fn pack(
         &self,
         b: Elements,
-        (g, panel, k): (usize, usize, Range<usize>),
+        (g, panels, k): (usize, Range<usize>, Range<usize>),
         rows: usize,
         to: &mut [f32],
         [from_k, from_n, to_k, to_n]: &mut [Offsets; 4],
     ) {
-        let (formed, span) = self.columns(panel, rows);
-        let to = &mut to[..k.len() * span.len()];
-        if formed != span {
-            to.fill(0.0);
+        let len = self.panel * k.len();
+        let whole = panels.end.min(self.n.size.for_rows(rows) / self.panel).max(panels.start);
+        // The whole panels go together, so that B is read in long stretches. The last one may be narrower.
+        for some in [panels.start..whole, whole..panels.end].into_iter().filter(|some| !some.is_empty()) {
+            let (formed, span) = self.columns(some.start, rows);
+            let to = &mut to[(some.start - panels.start) * len..][..some.len() * k.len() * span.len()];
+            if formed != span {
+                to.fill(0.0);
+            }
+            let count = some.len() * formed.len();
+            let in_panels = [(some.len(), len as isize), (formed.len(), 1)];
+            let dense = [to_k.evenly(k.len(), span.len()), to_n.fill(&in_panels, 0..count)];
+            let from = [
+                from_k.fill(&self.k.runs[B], k.clone()),
+                from_n.fill(&self.n.runs[B], formed.start..formed.start + count),
+            ];
+            let from = Matrix::new(b, self.offsets[B] + offset_of(&self.g.runs[B], g), from, 1);
+            Destination::new(to, 0).matrix((formed.start - span.start) as isize, dense, 1).take(from, false);
         }
-        let dense = [to_k.evenly(k.len(), span.len()), to_n.evenly(formed.len(), 1)];
-        let offset = (formed.start - span.start) as isize;
-        let from = [from_k.fill(&self.k.runs[B], k), from_n.fill(&self.n.runs[B], formed)];
-        let from = Matrix::new(b, self.offsets[B] + offset_of(&self.g.runs[B], g), from, 1);
-        Destination::new(to, 0).matrix(offset, dense, 1).take(from, false);
     }
 
     /// Copies all of B, for parts that share it.
@@ -223,7 +232,8 @@ impl Product {
         let panels =
             to[..self.packed_len(rows)].par_chunks_mut(len).enumerate().with_min_len(TASK.div_ceil(len));
         panels.for_each_init(<[Offsets; 4]>::default, |tables, (number, to)| {
-            self.pack(b, (number / n.len(), number % n.len(), k.clone()), rows, to, tables);
+            let panel = number % n.len();
+            self.pack(b, (number / n.len(), panel..panel + 1, k.clone()), rows, to, tables);
         });
     }
 
@@ -277,8 +287,8 @@ impl Product {
                 for n in pieces(part.n.clone(), part.n.len().div_ceil(BLOCK / (self.panel * k.len())), 1) {
                     let len = self.panel * k.len();
                     let b_block = b_block.room(if packed.is_some() || in_place { 0 } else { n.len() * len });
-                    for (panel, to) in n.clone().zip(b_block.chunks_mut(len)) {
-                        self.pack(b, (g, panel, k.clone()), rows, to, &mut buffers.packing);
+                    if !b_block.is_empty() {
+                        self.pack(b, (g, n.clone(), k.clone()), rows, b_block, &mut buffers.packing);
                     }
                     let panel_of = |panel: usize, width: usize| match packed {
                         _ if in_place => {

@@ -1,5 +1,7 @@
 //! The innermost loop of a product: a tile of results in SIMD registers.
 
+use std::ops::Range;
+
 use pulp::{Arch, Simd, WithSimd};
 
 use super::matrix::{Matrix, MatrixMut};
@@ -75,19 +77,34 @@ impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> WithSimd
 {
     type Output = ();
 
+    /// Up to two tiles of four rows at the end let the rows come out even.
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let len = self.a.parts().1.len();
+        let tall = |short: usize| len.saturating_sub(4 * short).div_ceil(ROWS) * ROWS;
+        let short = (0..=2).min_by_key(|&short| tall(short) + 4 * short).unwrap_or(0);
+        let split = if LANEWISE { len } else { tall(short).min(len) };
+        self.of_height::<S, ROWS>(simd, 0..split);
+        if split < len {
+            self.of_height::<S, 4>(simd, split..len);
+        }
+    }
+}
+
+impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> Tiles<'_, ROWS, VECTORS, LANEWISE> {
+    #[inline(always)]
+    fn of_height<S: Simd, const HEIGHT: usize>(&mut self, simd: S, rows: Range<usize>) {
         let (a, a_rows, depth, a_width) = self.a.parts();
         let (c, c_rows, &[c_column], c_width) = self.c.parts() else { panic!("C has one wide column") };
         let Panel { values, pitch, .. } = self.b;
         let width = VECTORS * S::F32_LANES;
         assert!(c_width == width && (!LANEWISE || a_width == width));
         assert!(a_rows.len() == c_rows.len() && (depth.len() - 1) * pitch + width <= values.len());
-        for (a_rows, c_rows) in a_rows.chunks(ROWS).zip(c_rows.chunks(ROWS)) {
+        for (a_rows, c_rows) in a_rows[rows.clone()].chunks(HEIGHT).zip(c_rows[rows].chunks(HEIGHT)) {
             // A last tile repeats its last row.
-            let starts: [_; ROWS] =
+            let starts: [_; HEIGHT] =
                 std::array::from_fn(|row| a.wrapping_offset(a_rows[row.min(a_rows.len() - 1)]));
-            let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+            let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
             for offset in c_rows {
                 prefetch(c.wrapping_offset(offset + c_column), width);
             }
@@ -97,7 +114,7 @@ impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> WithSimd
                 let b = unsafe {
                     values.as_ptr().add(step * pitch).cast::<[S::f32s; VECTORS]>().read_unaligned()
                 };
-                for row in 0..ROWS {
+                for row in 0..HEIGHT {
                     let at = starts[row].wrapping_offset(k);
                     for vector in 0..VECTORS {
                         // SAFETY: a row and a column of `self.a` lead to `a_width` elements that can be read.

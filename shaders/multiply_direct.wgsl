@@ -2,6 +2,9 @@
 #for s in SUMMED
 var sums$s = vec4f();
 #end
+#if SHUFFLED
+var own_sums = array<vec4f, $OCTETS>();
+#end
 for (var k = split * $CHUNK; k < end; k += 4u) {
 #for j in QUADS_N
 #if RAGGED
@@ -18,35 +21,30 @@ for (var k = split * $CHUNK; k < end; k += 4u) {
 #end
 #end
 #if SHUFFLED
-    // All eight invocations want the same rows of A, so each loads an eighth of them.
+    // All eight invocations want the same blocks of A, so each loads one line of every two.
     let own = array(
 #for o in OCTETS
-        transpose(load_a(g, m + ($o * 8u + lane) * 4u, k, end)),
+        load_line(g, m + $o * 8u + (lane & 4u), k, lane & 3u, end),
 #end
     );
 #if SUMS_A
 #for o in OCTETS
-    sums$o += vec4f(1.0) * own[$o];
+    own_sums[$o] += own[$o];
 #end
 #end
 #end
 #for i in QUADS_M
 #if SHUFFLED
-#for r in 4
-    let a$i_$r = subgroupShuffle(own[$i / 8][$r], $i % 8u);
-#end
+    let a$i = shared_block(own[$i / 2], $i % 2u * 4u);
 #else
     let a$i = transpose(load_a(g, m + $i * 4u, k, end));
 #if SUMS_A
     sums$i += vec4f(1.0) * a$i;
 #end
-#for r in 4
-    let a$i_$r = a$i[$r];
-#end
 #end
 #for r in 4
 #for j in QUADS_N
-    c$i_$r_$j += b$j * a$i_$r;
+    c$i_$r_$j += b$j * a$i[$r];
 #end
 #end
 #end
@@ -56,9 +54,8 @@ for (var k = split * $CHUNK; k < end; k += 4u) {
 if m == 0u { store_sums(split, n + $s * $LANES_N * 4u, sums$s); }
 #else
 #if SHUFFLED
-if first_n == 0u { store_sums(split, m + ($s * 8u + lane) * 4u, sums$s); }
-#else
-if n == 0u { store_sums(split, m + $s * 4u, sums$s); }
+sums$s = vec4f(1.0) * shared_block(own_sums[$s / 2], $s % 2u * 4u);
 #end
+if n == 0u { store_sums(split, m + $s * 4u, sums$s); }
 #end
 #end

@@ -9,9 +9,30 @@
 $STAGING
 #else
 // The loads give a 4 × 4 block, one column for each k. Columns from `end` on are zero.
+#if SHUFFLED
+// One of the four quads in which such a block of A lies in memory.
+fn load_line(g: u32, own: u32, k: u32, line: u32, end: u32) -> vec4f {
+    $LOAD_A
+}
+
+// The block whose lines four invocations hold, transposed.
+fn shared_block(line: vec4f, first: u32) -> mat4x4f {
+    let lines = mat4x4f(
+#for l in 4
+        subgroupShuffle(line, first + $l),
+#end
+    );
+#if A_ALONG_K
+    return lines;
+#else
+    return transpose(lines);
+#end
+}
+#else
 fn load_a(g: u32, own: u32, k: u32, end: u32) -> mat4x4f {
     $LOAD_A
 }
+#end
 
 fn load_b(g: u32, own: u32, k: u32, end: u32) -> mat4x4f {
     $LOAD_B

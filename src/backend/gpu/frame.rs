@@ -8,15 +8,13 @@ use std::ops::Range;
 
 use wgpu::{Buffer, BufferSlice, BufferUsages as Usage, CommandEncoder};
 
+use super::encode::{HEAD, Timestamps, Workgroups};
 use super::lent::require_fit;
 use super::pipelines::{bind_group, compile_plain, counts_source, launch};
 use super::{Gpu, Player};
 use crate::backend::plan::Plan;
-use crate::base::{Error, Result};
+use crate::base::Result;
 use crate::program::{Location, SlotId};
-
-/// The bytes before the workgroups in the `Counts` of `counts.wgsl`.
-const HEAD: u64 = 8;
 
 /// What recording needs on the device. It is made with the first batch.
 pub(super) struct Frame {
@@ -41,37 +39,6 @@ pub(crate) struct FrameWork<'a> {
     /// The places that are to hold the number of a piece's first row.
     pub first_rows: Vec<Location>,
     pub timestamps: Option<Timestamps<'a>>,
-}
-
-/// Two queries of a set: for the start of some work, and for its end.
-#[derive(Clone, Copy)]
-pub(crate) struct Timestamps<'a>(&'a wgpu::QuerySet, [u32; 2]);
-
-impl<'a> Timestamps<'a> {
-    pub fn new(set: &'a wgpu::QuerySet, queries: [u32; 2]) -> Result<Self> {
-        if !matches!(set.ty(), wgpu::QueryType::Timestamp) {
-            return Err(Error::Options("the query set is not one of timestamps".to_owned()));
-        }
-        if queries[0] == queries[1] || queries.iter().any(|&query| query >= set.count()) {
-            return Err(Error::Options(format!(
-                "{queries:?} are not two of the set's {} queries",
-                set.count()
-            )));
-        }
-        Ok(Self(set, queries))
-    }
-
-    pub(super) fn of_pass(
-        self,
-        is_first: bool,
-        is_last: bool,
-    ) -> Option<wgpu::ComputePassTimestampWrites<'a>> {
-        (is_first || is_last).then(|| wgpu::ComputePassTimestampWrites {
-            query_set: self.0,
-            beginning_of_pass_write_index: is_first.then_some(self.1[0]),
-            end_of_pass_write_index: is_last.then_some(self.1[1]),
-        })
-    }
 }
 
 impl Frame {
@@ -106,7 +73,7 @@ impl Frame {
         let counter = gpu.guarded(|| {
             let pipeline = compile_plain(gpu, "nilgrad counts", &counts_source());
             let ranges = counting.iter().map(|buffer| (buffer, 0..buffer.size() as usize));
-            let bindings = bind_group(gpu, &pipeline.get_bind_group_layout(0), ranges);
+            let bindings = bind_group(gpu, &pipeline.get_bind_group_layout(0), ranges, None);
             (pipeline, bindings)
         })?;
         Ok(Self { numbers, most_rows, whole, counting, counter })
@@ -187,20 +154,16 @@ impl Player {
             for (piece_buffer, whole, offset, bytes) in work.given.iter().filter_map(staged) {
                 encoder.copy_buffer_to_buffer(whole, offset, piece_buffer, 0, bytes);
             }
-            let timestamp_writes =
-                work.timestamps.and_then(|queries| queries.of_pass(number == start, is_last));
-            let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor {
-                label: Some("nilgrad"),
-                timestamp_writes,
-            });
-            for phase in self.plan.cycle.order(work.each.clone()).chain(work.last.clone().filter(|_| is_last))
-            {
-                match self.recorded_for_app.is_counted {
-                    true => self.dispatch_counted(&mut pass, phase, &frame.counting[2]),
-                    false => self.dispatch(&mut pass, phase, 0..self.plan.phases[phase].len(), here),
-                }
-            }
-            drop(pass);
+            let phases =
+                self.plan.cycle.order(work.each.clone()).chain(work.last.clone().filter(|_| is_last));
+            let steps = phases
+                .flat_map(|phase| (0..self.plan.phases[phase].len()).map(move |number| (phase, number)));
+            let workgroups = match self.recorded_for_app.is_counted {
+                true => Workgroups::Counted(&frame.counting[2]),
+                false => Workgroups::ForRows,
+            };
+            let timestamps = work.timestamps.map(|queries| queries.of_piece(number == start, is_last));
+            self.encode(encoder, &Vec::from_iter(steps), here, workgroups, timestamps);
             for (piece_buffer, whole, offset, bytes) in work.results.iter().filter_map(staged) {
                 encoder.copy_buffer_to_buffer(piece_buffer, 0, whole, offset, bytes);
             }
@@ -227,20 +190,6 @@ impl Player {
                 dispatches / 64 + 1,
             );
             encoder.copy_buffer_to_buffer(counts, 0, &self.run, 0, HEAD);
-        }
-    }
-
-    /// Records a phase with the workgroups that `counts` holds, for those dispatches that follow the rows.
-    fn dispatch_counted(&self, pass: &mut wgpu::ComputePass, phase: usize, counts: &Buffer) {
-        let before: usize = self.plan.phases[..phase].iter().map(Vec::len).sum();
-        for (number, dispatch) in self.plan.phases[phase].iter().enumerate() {
-            if dispatch.workgroup_terms().all(|[_, _, share]| share == 0) {
-                self.dispatch(pass, phase, number..number + 1, 0);
-                continue;
-            }
-            pass.set_pipeline(&self.pipelines[dispatch.module]);
-            pass.set_bind_group(0, &self.bind_groups[phase][number], &[]);
-            pass.dispatch_workgroups_indirect(counts, HEAD + 12 * (before + number) as u64);
         }
     }
 }

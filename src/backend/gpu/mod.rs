@@ -3,10 +3,12 @@
 mod adapters;
 mod banks;
 mod deferred;
+mod encode;
 mod frame;
 #[cfg(test)]
 mod injected;
 mod lent;
+mod mirror;
 pub(crate) mod pipeline_cache;
 pub(crate) mod pipelines;
 #[cfg_attr(target_family = "wasm", path = "browser.rs")]
@@ -22,14 +24,14 @@ mod verdicts;
 
 use std::sync::{Arc, OnceLock};
 
-use crate::backend::plan::Matrices;
-use crate::backend::plan::{AdapterClass, Choices, Target};
+use crate::backend::plan::{AdapterClass, Choices, MIRROR_WIDTH, Matrices, Target};
 use crate::base::{Error, Result};
 pub use adapters::DeviceInfo;
 pub(crate) use adapters::{adapters, describe, find_adapters};
 pub(crate) use banks::SharedBank;
 pub(crate) use deferred::DeferredWrites;
-pub(crate) use frame::{FrameWork, Timestamps};
+pub(crate) use encode::Timestamps;
+pub(crate) use frame::FrameWork;
 pub(crate) use lent::{Recorded, Stretch};
 #[cfg(test)]
 pub(crate) use platform::shader;
@@ -146,7 +148,11 @@ impl Gpu {
         let halves = self.device.features().contains(wgpu::Features::SHADER_F16);
         let matrices = self.matrices;
         let is_browser = info.backend == wgpu::Backend::BrowserWebGpu;
+        let has_mirror = info.name.starts_with("llvmpipe")
+            && limits.max_storage_textures_per_shader_stage > 0
+            && limits.max_texture_dimension_2d as usize >= MIRROR_WIDTH / 4;
         Target {
+            mirror_lines: if has_mirror { limits.max_texture_dimension_2d as usize } else { 0 },
             binding_limit: (bytes / 4) as usize,
             subgroups,
             eight_lanes,

@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use super::Gpu;
+use super::mirror::{MIRROR_FORMAT, Mirror};
 use super::platform::shader;
-use crate::backend::plan::{GRID_WIDTH, Module};
+use crate::backend::plan::{GRID_WIDTH, MIRROR_BINDING, Module};
 use crate::base::Result;
 
 /// The shaders that are no part of a plan.
@@ -19,14 +20,24 @@ pub(crate) fn counts_source() -> String {
     format!("const GRID_WIDTH = {GRID_WIDTH}u;\n{}", include_str!("../../../shaders/counts.wgsl"))
 }
 
-pub(super) fn layout(gpu: &Gpu, writable: &[bool]) -> wgpu::BindGroupLayout {
-    let storage = writable.iter().map(|&writable| wgpu::BufferBindingType::Storage { read_only: !writable });
+pub(super) fn layout(gpu: &Gpu, module: &Module) -> wgpu::BindGroupLayout {
+    let storage =
+        module.writable.iter().map(|&writable| wgpu::BufferBindingType::Storage { read_only: !writable });
+    let buffers = [wgpu::BufferBindingType::Uniform; 2].into_iter().chain(storage);
+    let buffers =
+        buffers.map(|ty| wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None });
+    let mirror = wgpu::BindingType::StorageTexture {
+        access: wgpu::StorageTextureAccess::ReadOnly,
+        format: MIRROR_FORMAT,
+        view_dimension: wgpu::TextureViewDimension::D2,
+    };
     let entries: Vec<_> = (0..)
-        .zip([wgpu::BufferBindingType::Uniform; 2].into_iter().chain(storage))
+        .zip(buffers)
+        .chain(module.reads_mirror.then_some((MIRROR_BINDING as u32, mirror)))
         .map(|(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            ty,
             count: None,
         })
         .collect();
@@ -41,7 +52,12 @@ pub(super) fn bind_group<'a>(
     gpu: &Gpu,
     layout: &wgpu::BindGroupLayout,
     ranges: impl Iterator<Item = (&'a wgpu::Buffer, Range<usize>)>,
+    mirror: Option<&'a Mirror>,
 ) -> wgpu::BindGroup {
+    let mirror = mirror.map(|Mirror(view)| wgpu::BindGroupEntry {
+        binding: MIRROR_BINDING as u32,
+        resource: wgpu::BindingResource::TextureView(view),
+    });
     let entries: Vec<_> = (0..)
         .zip(ranges)
         .map(|(binding, (buffer, range))| {
@@ -52,6 +68,7 @@ pub(super) fn bind_group<'a>(
                 resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size }),
             }
         })
+        .chain(mirror)
         .collect();
     gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
         label: Some("nilgrad"),

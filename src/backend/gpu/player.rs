@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex};
 use rayon::prelude::*;
 use wgpu::BufferUsages as Usage;
 
-use super::frame::{Frame, Timestamps};
-use super::pipelines::{bind_group, launch, layout};
+use super::encode::{Step, Timestamps, Workgroups};
+use super::frame::Frame;
+use super::mirror::Mirror;
+use super::pipelines::{bind_group, layout};
 use super::readback::Staging;
 use super::resident::Resident;
 use super::{DeferredWrites, Gpu, Recorded};
-use crate::backend::plan::{Dispatch, Plan};
+use crate::backend::plan::{Dispatch, MIRROR_WIDTH, Plan};
 use crate::backend::selection::ChosenRows;
 use crate::base::{Array, Error, Result};
 use crate::program::{Location, Rows, SlotId};
@@ -34,6 +36,7 @@ pub(crate) struct Player {
     /// The shaders' `Run`.
     pub(super) run: wgpu::Buffer,
     offsets: wgpu::Buffer,
+    pub(super) mirror: Option<Mirror>,
     pub(super) pipelines: Vec<wgpu::ComputePipeline>,
     pub(super) bind_groups: Vec<Vec<wgpu::BindGroup>>,
     /// For each module its layout, and for each dispatch its bytes of `offsets`.
@@ -71,29 +74,25 @@ impl Player {
             table_ranges.push(start..table.len().next_multiple_of(16));
             table.resize(table.len().next_multiple_of(UNIFORM_ALIGNMENT), 0);
         }
-        let (buffers, run, offsets) = gpu.guarded(|| {
+        let (buffers, run, offsets, mirror) = gpu.guarded(|| {
             let storage = Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST;
             let buffer = |(slot, &len): (SlotId, &usize)| {
                 held.get(&slot).cloned().unwrap_or_else(|| gpu.buffer("nilgrad tensors", 4 * len, storage))
             };
             let buffers: Vec<_> = plan.buffers.iter().enumerate().map(buffer).collect();
             let uniform = |bytes| gpu.buffer("nilgrad settings", bytes, Usage::UNIFORM | Usage::COPY_DST);
-            (buffers, uniform(RUN), uniform(table.len()))
+            let mirror =
+                Some(plan.mirror_lines()).filter(|&lines| lines > 0).map(|lines| Mirror::new(gpu, lines));
+            (buffers, uniform(RUN), uniform(table.len()), mirror)
         })?;
 
-        let mut layouts = HashMap::new();
-        gpu.guarded(|| {
-            for module in &plan.modules {
-                layouts.entry(&module.writable).or_insert_with(|| layout(gpu, &module.writable));
-            }
-        })?;
+        let layouts =
+            gpu.guarded(|| Vec::from_iter(plan.modules.iter().map(|module| layout(gpu, module))))?;
         // Error scopes belong to a thread, so each kernel has its own.
-        let pipelines = plan.modules.par_iter().with_max_len(1);
-        let pipelines = pipelines.map(|module| gpu.pipelines.get(gpu, module, &layouts[&module.writable]));
+        let pipelines = plan.modules.par_iter().zip(&layouts).with_max_len(1);
+        let pipelines = pipelines.map(|(module, layout)| gpu.pipelines.get(gpu, module, layout));
         let pipelines = pipelines.collect::<Result<_>>()?;
         gpu.compiled.as_ref().and_then(|compiled| compiled.save());
-
-        let layouts = plan.modules.iter().map(|module| layouts[&module.writable].clone()).collect();
 
         gpu.guarded(|| gpu.queue.write_buffer(&offsets, 0, &table))?;
         let own_contents = contents.iter().filter(|(location, _)| !held.contains_key(&location.slot));
@@ -104,6 +103,7 @@ impl Player {
             buffers,
             run,
             offsets,
+            mirror,
             pipelines,
             bind_groups: Vec::new(),
             layouts,
@@ -130,7 +130,8 @@ impl Player {
             let tensors = dispatch.bindings.iter().map(|binding| {
                 (&self.buffers[binding.buffer], 4 * binding.range.start..4 * binding.range.end)
             });
-            bind_group(&self.gpu, &self.layouts[dispatch.module], uniforms.into_iter().chain(tensors))
+            let mirror = self.mirror.as_ref().filter(|_| !dispatch.mirrored.is_empty());
+            bind_group(&self.gpu, &self.layouts[dispatch.module], uniforms.into_iter().chain(tensors), mirror)
         };
         self.gpu
             .guarded(|| self.plan.phases.iter().map(|phase| phase.iter().map(&mut bind).collect()).collect())
@@ -154,7 +155,8 @@ impl Player {
             .chain([&self.run, &self.offsets])
             .chain(self.frame.iter().flat_map(Frame::buffers))
             .map(|buffer| buffer.size() as usize);
-        buffers.chain(self.resident.as_ref().map(|resident| resident.bytes)).sum()
+        let mirror = 4 * MIRROR_WIDTH * self.plan.mirror_lines();
+        buffers.chain([mirror]).chain(self.resident.as_ref().map(|resident| resident.bytes)).sum()
     }
 
     pub fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
@@ -186,9 +188,8 @@ impl Player {
                 first += match self.fitting(phase, first) {
                     (0, _) => self.queue_alone(phase, first, rows, None).map(|()| 1)?,
                     (count, cost) => {
-                        let mut pass = self.begin_pass(None);
-                        self.dispatch(&mut pass, phase, first..first + count, rows.here);
-                        drop(pass);
+                        let steps = Vec::from_iter((first..first + count).map(|number| (phase, number)));
+                        self.queue(&steps, rows.here, Workgroups::ForRows, None);
                         self.spend(cost).map(|()| count)?
                     }
                 };
@@ -220,13 +221,12 @@ impl Player {
         timestamps: Option<Timestamps>,
     ) -> Result<()> {
         let dispatch = &self.plan.phases[phase][number];
-        let (module, cost) = (dispatch.module, dispatch.cost());
+        let cost = dispatch.cost();
         let parts = dispatch.parts(rows.here, self.plan.target.capacity, self.gpu.longest_dispatch);
         for (at, part) in parts.iter().enumerate() {
             self.set_run(rows, part.start)?;
-            let writes = timestamps.and_then(|queries| queries.of_pass(at == 0, at + 1 == parts.len()));
-            let mut pass = self.begin_pass(writes);
-            launch(&mut pass, &self.pipelines[module], &self.bind_groups[phase][number], part.len());
+            let stamps = timestamps.map(|queries| queries.of_piece(at == 0, at + 1 == parts.len()));
+            self.queue(&[(phase, number)], rows.here, Workgroups::Exactly(part.len()), stamps);
         }
         self.set_run(rows, 0)?;
         self.spend(cost)
@@ -244,36 +244,16 @@ impl Player {
         Ok(())
     }
 
-    /// A pass in the work that is recorded. It must end before that is submitted.
-    fn begin_pass(
-        &mut self,
-        timestamp_writes: Option<wgpu::ComputePassTimestampWrites>,
-    ) -> wgpu::ComputePass<'static> {
-        let encoder = self.recorded.get_or_insert_with(|| self.gpu.encoder());
-        encoder
-            .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes })
-            .forget_lifetime()
+    fn queue(&mut self, steps: &[Step], rows: usize, workgroups: Workgroups, timestamps: Option<Timestamps>) {
+        let mut encoder = self.recorded.take().unwrap_or_else(|| self.gpu.encoder());
+        self.encode(&mut encoder, steps, rows, workgroups, timestamps);
+        self.recorded = Some(encoder);
     }
 
     /// Counts work that has been recorded, and submits once there is enough.
     fn spend(&mut self, cost: f64) -> Result<()> {
         self.recorded_cost += cost;
         if self.recorded_cost >= SUBMISSION_COST { self.submit() } else { Ok(()) }
-    }
-
-    /// Records some of a phase's dispatches, with enough workgroups for `rows`.
-    pub(super) fn dispatch(
-        &self,
-        pass: &mut wgpu::ComputePass,
-        phase: usize,
-        range: Range<usize>,
-        rows: usize,
-    ) {
-        for (dispatch, bind_group) in
-            self.plan.phases[phase][range.clone()].iter().zip(&self.bind_groups[phase][range])
-        {
-            launch(pass, &self.pipelines[dispatch.module], bind_group, dispatch.workgroups(rows));
-        }
     }
 
     pub fn submit(&mut self) -> Result<()> {

@@ -37,7 +37,7 @@ impl Resident {
                     gpu.queue.write_buffer(&settings, 0, bytemuck::cast_slice(&words));
                     let buffers = [&settings, &resident.chosen, &table, batch]
                         .map(|buffer| (buffer, 0..buffer.size() as usize));
-                    bind_group(gpu, &resident.pipeline.get_bind_group_layout(0), buffers.into_iter())
+                    bind_group(gpu, &resident.pipeline.get_bind_group_layout(0), buffers.into_iter(), None)
                 })?;
                 resident.parts.push((group, row_len));
                 resident.bytes += 4 * part.len();

@@ -26,7 +26,8 @@ impl SubmissionCount {
     fn new(gpu: &Gpu) -> Self {
         let on_device = gpu.buffer("nilgrad tally", 4, Usage::STORAGE | Usage::COPY_SRC);
         let pipeline = compile_plain(gpu, "nilgrad tally", TALLY);
-        let bindings = bind_group(gpu, &pipeline.get_bind_group_layout(0), [(&on_device, 0..4)].into_iter());
+        let bindings =
+            bind_group(gpu, &pipeline.get_bind_group_layout(0), [(&on_device, 0..4)].into_iter(), None);
         Self { on_host: Mutex::new(0), on_device, pipeline, bindings }
     }
 }

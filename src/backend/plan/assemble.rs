@@ -8,6 +8,7 @@ use super::family::KernelFamily;
 use super::fuse::BINDINGS;
 use super::kernel::Kernel;
 use super::method::Method;
+use super::mirror::{self, Mirrored};
 use super::wgsl;
 use super::wgsl::access::{Buffer, Storage};
 use super::wgsl::printer::Printed;
@@ -20,13 +21,16 @@ pub(super) struct Assembler<'a> {
     pub plan: Plan,
     tensors: &'a [Tensor],
     places: &'a [Location],
+    /// The buffers before the slabs.
+    slots: usize,
     printed: Vec<Printed>,
     known_kernels: HashMap<(&'a Kernel, Method), usize>,
     known_modules: HashMap<(Vec<BoundKernel>, Vec<Buffer>), usize>,
 }
 
-/// A printed kernel in a module: its number, how many layers it serves, and the binding of each of its tensors.
-type BoundKernel = (usize, usize, Vec<usize>);
+/// A printed kernel in a module: its number, how many layers it serves, and the binding of each of its tensors that is
+/// not in the mirror.
+type BoundKernel = (usize, usize, Vec<Option<usize>>);
 
 /// The bindings and the offsets of a dispatch.
 #[derive(Clone, Default)]
@@ -35,7 +39,10 @@ struct Bound {
     written: Vec<usize>,
     /// The bindings through which single elements are written.
     narrow: Vec<usize>,
+    mirrored: Vec<Mirrored>,
     offsets: Vec<u32>,
+    /// Whether each temporary gets a binding of its own, so that the kernel's text is the same in any slabs.
+    apart: bool,
 }
 
 impl Bound {
@@ -84,11 +91,12 @@ impl Bound {
 }
 
 impl<'a> Assembler<'a> {
-    pub fn new(plan: Plan, tensors: &'a [Tensor], places: &'a [Location]) -> Self {
+    pub fn new(plan: Plan, slots: usize, tensors: &'a [Tensor], places: &'a [Location]) -> Self {
         Self {
             plan,
             tensors,
             places,
+            slots,
             printed: Vec::new(),
             known_kernels: HashMap::new(),
             known_modules: HashMap::new(),
@@ -103,7 +111,7 @@ impl<'a> Assembler<'a> {
         };
         let mut dispatches = Vec::new();
         let mut parts = Vec::new();
-        let mut bound = Bound::default();
+        let mut bound = Bound { apart: self.binds_apart(steps), ..Bound::default() };
         for step in steps {
             let number = self.print(step);
             // One kernel serves only layers whose tensors lie in the same bindings.
@@ -125,6 +133,14 @@ impl<'a> Assembler<'a> {
         }
         dispatches.push(self.kernels(parts, bound));
         Some(dispatches)
+    }
+
+    fn binds_apart(&self, steps: &[KernelGroup]) -> bool {
+        let has_several_slabs = self.plan.buffers.len() > self.slots + 1;
+        has_several_slabs
+            && self.plan.target.aliases
+            && steps.iter().all(|step| step.instances.len() == 1)
+            && steps.iter().map(|step| step.instances[0].len()).sum::<usize>() <= BINDINGS
     }
 
     fn print(&mut self, step: &'a KernelGroup) -> usize {
@@ -154,13 +170,23 @@ impl<'a> Assembler<'a> {
     fn bind(&self, bound: &mut Bound, tensor: TensorId, storage: Storage, stored: bool) -> usize {
         let binding = self.binding(tensor);
         bound.offsets.push(storage.element_at(self.places[tensor].offset - binding.range.start) as u32);
-        bound
-            .written
-            .extend(stored.then_some(binding.buffer).filter(|buffer| !bound.written.contains(buffer)));
+        let is_apart = bound.apart && binding.buffer >= self.slots;
+        if stored || is_apart {
+            number_in(&mut bound.written, binding.buffer);
+        }
         match self.plan.target.aliases {
+            true if is_apart => {
+                bound.bindings.push((binding, storage));
+                bound.bindings.len() - 1
+            }
             true => number_in(&mut bound.bindings, (binding, storage)),
             false => bound.share(binding, storage, stored),
         }
+    }
+
+    fn bind_mirrored(&self, bound: &mut Bound, tensor: TensorId) {
+        let (from, size) = (self.places[tensor], self.tensors[tensor].size);
+        bound.offsets.push(mirror::place(&mut bound.mirrored, from, size, self.plan.target.capacity) as u32);
     }
 
     /// Where bindings are short, a buffer is not bound a second time as an array of vectors.
@@ -170,16 +196,21 @@ impl<'a> Assembler<'a> {
         step: &KernelGroup,
         number: usize,
         layers: &[Vec<TensorId>],
-    ) -> Option<(Bound, Vec<usize>)> {
+    ) -> Option<(Bound, Vec<Option<usize>>)> {
+        let mirrored = mirror::chosen(&step.kernel, layers.len(), &self.plan.target);
         [true, false].into_iter().find_map(|vectors| {
             let mut bound = before.clone();
             let mut bindings = Vec::new();
             for layer in layers {
                 let bind = |(local, &tensor): (usize, &TensorId)| {
+                    if mirrored.contains(&local) {
+                        self.bind_mirrored(&mut bound, tensor);
+                        return None;
+                    }
                     let operand = &step.kernel.tensors[local];
                     let storage =
                         Storage::of(operand, vectors && self.printed[number].takes_only_vectors(local));
-                    self.bind(&mut bound, tensor, storage, operand.stored)
+                    Some(self.bind(&mut bound, tensor, storage, operand.stored))
                 };
                 bindings = step.kernel.bound().zip(layer).map(bind).collect();
             }
@@ -200,7 +231,7 @@ impl<'a> Assembler<'a> {
                 .iter()
                 .map(|(number, layers, bindings)| (&self.printed[*number], *layers, &bindings[..]));
             let name = if let [(step, ..)] = parts[..] { step.method.name() } else { "bundle" };
-            self.plan.add_module(name, wgsl::printer::module(&Vec::from_iter(kernels), buffers), buffers)
+            self.plan.add_module(name, wgsl::printer::module(&Vec::from_iter(kernels), buffers), &bound)
         });
         let label = |(step, layers, _): &(&KernelGroup, &[Vec<TensorId>], BoundKernel)| {
             let others =
@@ -217,6 +248,7 @@ impl<'a> Assembler<'a> {
         Dispatch {
             module,
             bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
+            mirrored: bound.mirrored,
             offsets: bound.offsets,
             shares: parts.iter().map(|(step, layers, _)| self.share(step, layers)).collect(),
             label: Vec::from_iter(parts.iter().map(label)).join("; "),
@@ -260,8 +292,9 @@ impl<'a> Assembler<'a> {
         let cost = self.cost(chain.stages.iter().flat_map(|stage| &stage.kind.kernel.instrs), bytes);
         self.plan.families.insert(KernelFamily::Chain);
         Some(Dispatch {
-            module: known.unwrap_or_else(|| self.plan.add_module("chain", source, &buffers)),
+            module: known.unwrap_or_else(|| self.plan.add_module("chain", source, &bound)),
             bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
+            mirrored: bound.mirrored,
             offsets: bound.offsets,
             shares: vec![Share { grid: chain.grid(), layers: 1, cost }],
             label,
@@ -316,9 +349,13 @@ impl<'a> Assembler<'a> {
 }
 
 impl Plan {
-    fn add_module(&mut self, name: &str, source: String, buffers: &[Buffer]) -> usize {
-        let writable = buffers.iter().map(|buffer| buffer.writable).collect();
-        self.modules.push(Module { name: format!("{:02}-{name}", self.modules.len()), source, writable });
+    fn add_module(&mut self, name: &str, source: String, bound: &Bound) -> usize {
+        self.modules.push(Module {
+            name: format!("{:02}-{name}", self.modules.len()),
+            source,
+            writable: bound.buffers().iter().map(|buffer| buffer.writable).collect(),
+            reads_mirror: !bound.mirrored.is_empty(),
+        });
         self.modules.len() - 1
     }
 }

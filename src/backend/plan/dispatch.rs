@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::family::KernelFamily;
 use super::method::Grid;
+use super::mirror::{MIRROR_WIDTH, Mirrored};
 use super::target::Target;
 use crate::backend::memory::ALIGNMENT;
 use crate::program::Cycle;
@@ -17,6 +18,7 @@ pub(crate) struct Module {
     pub source: String,
     /// For each storage binding, whether it is bound for writing.
     pub writable: Vec<bool>,
+    pub reads_mirror: bool,
 }
 
 /// A range of a buffer, in elements.
@@ -52,6 +54,8 @@ impl Share {
 pub(crate) struct Dispatch {
     pub module: usize,
     pub bindings: Vec<Binding>,
+    /// What is copied to the mirror before it runs.
+    pub mirrored: Vec<Mirrored>,
     /// Where each tensor of each layer starts within its binding.
     pub offsets: Vec<u32>,
     pub(super) shares: Vec<Share>,
@@ -123,10 +127,19 @@ impl Plan {
         phases.map(|phase| self.phases[phase].len() * self.cycle.times_of(phase)).sum()
     }
 
-    /// The memory that playing it takes: the buffers, each dispatch's offsets, and the run-time sizes.
+    pub fn mirror_lines(&self) -> usize {
+        let mirrored = self.phases.iter().flatten().flat_map(|dispatch| &dispatch.mirrored);
+        mirrored.map(|tensor| tensor.end_line(self.target.capacity)).max().unwrap_or(0)
+    }
+
+    /// The memory that playing it takes: the buffers, the mirror, each dispatch's offsets, and the run-time sizes.
     pub fn elements(&self) -> usize {
         let offsets = self.phases.iter().flatten().map(|dispatch| dispatch.offsets.len());
         let uniforms = offsets.map(|len| len.next_multiple_of(ALIGNMENT)).chain([8]);
-        self.buffers.iter().copied().chain(uniforms).fold(0, usize::saturating_add)
+        self.buffers
+            .iter()
+            .copied()
+            .chain(uniforms)
+            .fold(self.mirror_lines() * MIRROR_WIDTH, usize::saturating_add)
     }
 }

@@ -22,6 +22,7 @@ pub(crate) fn plan(target: Target) -> Plan {
         plan.phases[0].push(Dispatch {
             module: plan.modules.len(),
             bindings: [0, 1].map(|buffer| Binding { buffer, range: 0..len }).into(),
+            mirrored: Vec::new(),
             offsets: vec![0],
             // With no cost it is never cut into parts, which these kernels could not follow.
             shares: vec![Share { grid: Grid(vec![(Size::fixed(groups), 1)]), layers: 1, cost: 0.0 }],
@@ -31,7 +32,12 @@ pub(crate) fn plan(target: Target) -> Plan {
             flops: if arithmetic { (groups * 64 * turns) as f64 * 512.0 } else { 0.0 },
             bytes: if arithmetic { 0 } else { 8 * len },
         });
-        plan.modules.push(Module { name: name.to_owned(), source, writable: vec![false, true] });
+        plan.modules.push(Module {
+            name: name.to_owned(),
+            source,
+            writable: vec![false, true],
+            reads_mirror: false,
+        });
     }
     plan
 }

@@ -72,6 +72,8 @@ pub(crate) struct Target {
     pub capacity: usize,
     /// The most elements that one binding can cover.
     pub binding_limit: usize,
+    /// The most lines of a [mirror](super::mirror), on a driver that gains from one.
+    pub mirror_lines: usize,
     /// Whether the device has subgroup operations, and whether its subgroups have exactly 8 lanes.
     pub subgroups: bool,
     pub eight_lanes: bool,
@@ -103,6 +105,7 @@ impl Target {
             class,
             capacity: 1,
             binding_limit: 1 << 25,
+            mirror_lines: 0,
             subgroups: false,
             eight_lanes: false,
             halves: false,
@@ -142,6 +145,10 @@ impl Target {
     /// A software adapter runs one workgroup for each core, so it has no idle chip to fill.
     pub(super) fn bundles(&self) -> bool {
         self.fusion && self.bundling && self.class != AdapterClass::Software
+    }
+
+    pub(super) fn mirrors(&self) -> bool {
+        self.class == AdapterClass::Software && self.mirror_lines > 0
     }
 
     /// A chain lives on workgroup memory and barriers, which are slow on a software adapter.

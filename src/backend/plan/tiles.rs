@@ -93,7 +93,8 @@ pub(crate) fn tilings(target: &Target) -> Vec<Tiling> {
             let tiles = [[4, 4], [8, 4], [4, 8], [8, 8], [16, 16]].into_iter();
             let plain =
                 tiles.flat_map(|tile| [[1, 8], [8, 1], [2, 4]].map(|lanes| (tile, lanes, 1, Sharing::None)));
-            let shuffled = [[32, 4], [32, 8], [64, 4]].map(|tile| (tile, [1, 8], 1, Sharing::Shuffled));
+            let tall = [[8, 4], [16, 4], [16, 8], [32, 4], [32, 8], [64, 4]];
+            let shuffled = tall.map(|tile| (tile, [1, 8], 1, Sharing::Shuffled));
             plain.chain(shuffled.into_iter().filter(|_| target.eight_lanes)).collect()
         }
     }
@@ -120,15 +121,17 @@ impl ProductMethod {
     }
 
     /// An estimate of the time, in multiplications by one invocation.
-    fn cost(&self, class: AdapterClass, sizes: [usize; 4], can_wait: bool) -> f64 {
+    fn cost(&self, target: &Target, sizes: [usize; 4], can_wait: bool) -> f64 {
+        let class = target.class;
         let Self { tile, lanes, slices, sharing, split } = *self;
         let area = tile[0] * tile[1];
-        // One step of k. On lavapipe, loading a value takes as long as 16 multiplications, and
+        // One step of k. On lavapipe, loading a value from a buffer takes as long as 16 multiplications, and
         // newer versions are quicker where all lanes have the same address.
-        let loads = |side: usize| tile[side] * if lanes[side] == 1 { 15 } else { 16 };
+        let load = |lanes: usize| if target.mirrors() { 3 } else { 15 + usize::from(lanes > 1) };
+        let loads = |side: usize| tile[side] * load(lanes[side]);
         let step = match sharing {
             Sharing::None => area + loads(0) + loads(1),
-            Sharing::Shuffled => area + 15 * 4 * tile[0].div_ceil(32) + loads(1),
+            Sharing::Shuffled => area + load(1) * tile[0].div_ceil(8) + loads(1),
             // What is left is fetching the operands.
             Sharing::Matrices(_) => 12,
             Sharing::Staged(_) => {
@@ -195,7 +198,7 @@ fn cheapest(
     sizes: [usize; 4],
     can_wait: bool,
 ) -> ProductMethod {
-    let costs = methods.map(|method| (method.cost(target.class, sizes, can_wait), method));
+    let costs = methods.map(|method| (method.cost(target, sizes, can_wait), method));
     costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are candidates").1
 }
 

@@ -22,6 +22,8 @@ pub(in crate::backend::plan) enum Storage {
     HalfVectors,
     /// Four f16 in two words, which any device can read.
     Packed,
+    /// The quads of the mirror, which is no array.
+    Texels,
     /// A scatter's results. To put is to join.
     Atomic(Atomic),
 }
@@ -62,6 +64,7 @@ impl Storage {
             Self::Halves => "f16",
             Self::HalfVectors => "vec4h",
             Self::Packed => "vec2u",
+            Self::Texels => "vec4u",
             Self::Atomic(_) => "atomic<u32>",
         }
     }
@@ -99,6 +102,10 @@ impl Buffer {
             Storage::Packed => {
                 let quad = format!("unpacked({array}[({base} + i) >> 2u])");
                 (format!("{quad}[i & 3u]"), Some(quad))
+            }
+            Storage::Texels => {
+                let quad = format!("{array}({base} + i)");
+                (format!("{quad}[({base} + i) & 3u]"), Some(quad))
             }
             Storage::Scalars | Storage::Halves => (format!("{array}[{base} + i]"), None),
             Storage::Vectors | Storage::HalfVectors => {

@@ -31,6 +31,21 @@ impl Multiplicand<'_> {
         [self.side, self.k].map(|axes| head.extent(axes.iter().copied()))
     }
 
+    /// Loads a quad of the block at `own` and `k`. `step` moves the counter that goes from line to line.
+    fn line(&self, head: &Instr, body: &mut Body, step: impl Fn(&mut Body, &str, Size) -> String) -> String {
+        let sizes = self.sizes(head);
+        let mut first = [("own", sizes[0]), ("k", sizes[1])]
+            .map(|(name, size)| body.name(format!("min({name}, ({} - 1u) & ~3u)", extent(size))));
+        let across = usize::from(!self.is_along_k(head));
+        first[across] = step(body, &first[across], sizes[across]);
+        let counters = [(self.g, "g"), (self.side, &first[0]), (self.k, &first[1])]
+            .map(|(axes, value)| LoopCounter { axes, value });
+        match self.loads(head) {
+            1 => body.fetch(head, self.read, &counters, true),
+            _ => body.read(head, self.read, &counters, Some(1)),
+        }
+    }
+
     /// Whether each stage of the sum is whole, and lies like the first. An invocation's step within a stage then adds
     /// the same to each address, and what is left of k is the same for the whole workgroup.
     fn has_even_stages(&self, head: &Instr, stage: usize) -> bool {
@@ -70,19 +85,8 @@ impl Printer<'_> {
         let along_k = factor.is_along_k(head);
         let sizes = factor.sizes(head);
         let mut body = Body::new(self.kernel, self.needs);
-        let mut first = [("own", sizes[0]), ("k", sizes[1])]
-            .map(|(name, size)| body.name(format!("min({name}, ({} - 1u) & ~3u)", extent(size))));
-        let across = usize::from(!along_k);
-        let start = first[across].clone();
-        let lines = [0, 1, 2, 3].map(|lane| {
-            first[across] = body.step_on(&start, lane, sizes[across]);
-            let counters = [(factor.g, "g"), (factor.side, &first[0]), (factor.k, &first[1])]
-                .map(|(axes, value)| LoopCounter { axes, value });
-            match factor.loads(head) {
-                1 => body.fetch(head, factor.read, &counters, true),
-                _ => body.read(head, factor.read, &counters, Some(1)),
-            }
-        });
+        let lines = [0, 1, 2, 3]
+            .map(|line| factor.line(head, &mut body, |body, start, size| body.step_on(start, line, size)));
         let mut block = format!("mat4x4f({})", lines.join(", "));
         if along_k {
             block = format!("transpose({block})");
@@ -93,6 +97,20 @@ impl Printer<'_> {
             block = format!("mat4x4f(\n    {},\n)", columns.join(",\n    "));
         }
         body.end(format!("return {block};"))
+    }
+
+    /// Likewise loads one of a block's lines.
+    pub(super) fn line_load(&mut self, factor: Multiplicand) -> String {
+        let head = self.head;
+        let mut body = Body::new(self.kernel, self.needs);
+        let line = factor.line(head, &mut body, |body, start, size| {
+            body.name(format!("min({start} + line, {} - 1u)", extent(size)))
+        });
+        let steps = if factor.is_along_k(head) { "vec4u(0u, 1u, 2u, 3u)" } else { "vec4u(line)" };
+        body.end(match factor.sizes(head)[1].len.is_multiple_of(4) {
+            true => format!("return {line};"),
+            false => format!("return select(vec4f(), {line}, k + {steps} < vec4u(end));"),
+        })
     }
 
     /// Both operands' ways into workgroup memory.

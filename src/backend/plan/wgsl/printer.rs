@@ -1,12 +1,13 @@
 //! Prints a kernel into its template, and joins kernels into a module.
 
-use super::access::Buffer;
+use super::access::{Buffer, Storage};
 use super::body::{Body, Needs, extent, type_name, width};
 use super::index::LoopCounter;
 use super::template::{Values, with_prefix};
 use crate::backend::plan::dispatch::GRID_WIDTH;
 use crate::backend::plan::kernel::Kernel;
 use crate::backend::plan::method::{FoldMethod, Method};
+use crate::backend::plan::mirror::{MIRROR_BINDING, MIRROR_WIDTH};
 use crate::backend::plan::tiles::{ProductMethod, Sharing, Split};
 use crate::program::{Instr, TensorId};
 
@@ -77,25 +78,29 @@ impl Printed {
     }
 }
 
-/// Each kernel comes with the number of layers that it serves, and with the numbers of its tensors' bindings.
+/// Each kernel comes with the number of layers that it serves, and with the numbers of its tensors' bindings. A
+/// tensor with none is in the mirror.
 pub(in crate::backend::plan) fn module(
-    kernels: &[(&Printed, usize, &[usize])],
+    kernels: &[(&Printed, usize, &[Option<usize>])],
     buffers: &[Buffer],
 ) -> String {
     let mut parts = Vec::new();
+    if kernels.iter().any(|(_, _, bindings)| bindings.contains(&None)) {
+        let mut values = Values::default();
+        values.text("BINDING", MIRROR_BINDING).count("WIDTH", MIRROR_WIDTH);
+        parts.push(values.expand(include_str!("../../../../shaders/mirror.wgsl")));
+    }
     let mut words = 0;
     for (number, &(Printed { code, needs, bound, .. }, layers, bindings)) in kernels.iter().enumerate() {
         let mut lines = vec![format!("const LAYERS = {layers}u;")];
         let mut finding = String::new();
         for (place, (&(t, stored), &binding)) in bound.iter().zip(bindings).enumerate() {
             lines.push(format!("var<private> base{t}: u32;"));
-            lines.extend(buffers[binding].accessors(
-                t,
-                &format!("buffer{binding}"),
-                &format!("base{t}"),
-                stored,
-                needs,
-            ));
+            let (buffer, array) = match binding {
+                Some(binding) => (buffers[binding], format!("buffer{binding}")),
+                None => (Buffer { storage: Storage::Texels, writable: false }, "mirrored".to_owned()),
+            };
+            lines.extend(buffer.accessors(t, &array, &format!("base{t}"), stored, needs));
             finding += &format!("    base{t} = offset(layer * {}u + {}u);\n", bound.len(), words + place);
         }
         words += layers * bound.len();

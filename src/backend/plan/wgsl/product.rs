@@ -68,15 +68,11 @@ impl Printer<'_> {
             .text("LANE_N", lane(lanes_n, format!("lane % {lanes_n}u")))
             .count("STAGE", method.sharing.stage().unwrap_or(0))
             .text("SHUFFLED", method.sharing == Sharing::Shuffled)
-            .count("OCTETS", tile_m.div_ceil(32))
+            .count("OCTETS", tile_m.div_ceil(8))
             .text("RAGGED", !head.extent(shape.n.iter().copied()).len.is_multiple_of(tile_n * lanes_n))
             .count("ROWS_A_TURN", rows_a_turn)
             .text("MOVE_UP", move_up.join("\n"));
-        let summed = sums.map_or(0, |sums| match (sums.of_a, method.sharing) {
-            (true, Sharing::Shuffled) => tile_m.div_ceil(32),
-            (true, _) => tile_m / 4,
-            (false, _) => tile_n / 4,
-        });
+        let summed = sums.map_or(0, |sums| if sums.of_a { tile_m / 4 } else { tile_n / 4 });
         let factors = [(shape.a, &shape.m), (shape.b, &shape.n)].map(|(read, side)| Multiplicand {
             read: &head.reads[read],
             g: &shape.g,
@@ -108,8 +104,15 @@ impl Printer<'_> {
             let staging = self.staging(factors, method, stage);
             self.values.text("STAGING", staging).text("B_ALONG_K", factors[1].is_along_k(self.head));
         } else {
-            let [a, b] = factors.map(|factor| self.block_load(factor, false));
-            self.values.text("LOAD_A", a).text("LOAD_B", b);
+            let a = match method.sharing {
+                Sharing::Shuffled => self.line_load(factors[0]),
+                _ => self.block_load(factors[0], false),
+            };
+            let b = self.block_load(factors[1], false);
+            self.values
+                .text("LOAD_A", a)
+                .text("LOAD_B", b)
+                .text("A_ALONG_K", factors[0].is_along_k(self.head));
         }
     }
 }

@@ -13,9 +13,8 @@ use super::places::{Aligned, Elements, LINE};
 use super::tile::{Panel, Unit};
 use crate::program::{Contraction, Instr, Size};
 
-/// The rows and the terms of a block, at most, and its elements of B, which should fit the second cache.
+/// The rows of a block, at most, and its elements of B, which should fit the second cache.
 pub(super) const ROWS: usize = 96;
-const DEPTH: usize = 1024;
 const BLOCK: usize = 1 << 17;
 
 const A: usize = 0;
@@ -109,9 +108,14 @@ impl Product {
         let reads = [shape.a, shape.b];
         let result = instr.result();
         let operands = [&instr.reads[shape.a], &instr.reads[shape.b], &result];
-        // The terms go as they lie in B, so that a filter is read once and in order.
+        let as_in = |of: usize| move |&axis: &usize| std::cmp::Reverse(operands[of].at.strides[axis].abs());
         if !instr.extent(shape.k.iter().copied()).batched {
-            shape.k.sort_by_key(|&axis| std::cmp::Reverse(operands[B].at.strides[axis].abs()));
+            // The terms go as they lie in B, so that a filter is read once and in order.
+            shape.k.sort_by_key(as_in(B));
+        } else if !instr.extent(0..instr.kept).batched && !lanewise {
+            // A filter's gradient is far smaller than its operands, so those set the order.
+            shape.m.sort_by_key(as_in(A));
+            shape.n.sort_by_key(as_in(B));
         }
         let [g, m, n, k] = [shape.g, shape.m, shape.n, shape.k].map(|axes| Side {
             runs: operands.map(|read| {
@@ -283,7 +287,7 @@ impl Product {
         let in_place = self.reads_b_in_place();
         let [a_block, b_block, c_block] = &mut buffers.blocks;
         for g in part.g.clone() {
-            for k in pieces(part.k.clone(), part.k.len().div_ceil(DEPTH), 1) {
+            for k in pieces(part.k.clone(), part.k.len().div_ceil(self.unit.depth()), 1) {
                 for n in pieces(part.n.clone(), part.n.len().div_ceil(BLOCK / (self.panel * k.len())), 1) {
                     let len = self.panel * k.len();
                     let b_block = b_block.room(if packed.is_some() || in_place { 0 } else { n.len() * len });

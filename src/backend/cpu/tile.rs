@@ -40,6 +40,11 @@ impl Unit {
         if self.registers >= 32 { 4 } else { 2 }
     }
 
+    /// The most terms of a block. Processors with 32 registers also have the larger second caches.
+    pub fn depth(self) -> usize {
+        if self.registers >= 32 { 1024 } else { 384 }
+    }
+
     /// C = A · B, or C += A · B. `c` has one column as wide as B. If A is as wide too, each
     /// column of B has an A of its own, as each channel has in a depthwise convolution.
     pub fn multiply(self, c: MatrixMut, a: Matrix, b: Panel, add: bool) {

@@ -127,7 +127,7 @@ impl ProductMethod {
         let area = tile[0] * tile[1];
         // One step of k. On lavapipe, loading a value from a buffer takes as long as 16 multiplications, and
         // newer versions are quicker where all lanes have the same address.
-        let load = |lanes: usize| if target.mirrors() { 3 } else { 15 + usize::from(lanes > 1) };
+        let load = |lanes: usize| if target.mirrors() { 4 } else { 15 + usize::from(lanes > 1) };
         let loads = |side: usize| tile[side] * load(lanes[side]);
         let step = match sharing {
             Sharing::None => area + loads(0) + loads(1),
@@ -151,13 +151,15 @@ impl ProductMethod {
                 let busy = class.busy() / if area > 16 { 4 } else { 2 };
                 // The chunks are added in a dispatch that a weight's gradient shares, and other results wait for.
                 let joining = 30.0 * sizes[..3].iter().product::<usize>() as f64 * split.count as f64
-                    + if can_wait { 0.0 } else { 400.0 * class.busy() as f64 };
+                    + if can_wait { 0.0 } else { 800.0 * class.busy() as f64 };
                 invocations.max(busy) as f64 * each as f64 + if split.count > 1 { joining } else { 0.0 }
             }
             // A software adapter takes a second to compile a large tile. That is spread over some
             // thousand steps, so that small products get small tiles and start at once.
             None => {
-                invocations.max(16) as f64 * (each + (tile[0] * area / 2) as f64) + (10 * step * step) as f64
+                // With a mirror, `step` no longer counts the code of slow loads.
+                let compiling = if target.mirrors() { 400 } else { 10 } * step * step;
+                invocations.max(16) as f64 * (each + (tile[0] * area / 2) as f64) + compiling as f64
             }
         }
     }

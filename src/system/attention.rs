@@ -22,7 +22,7 @@ use crate::program::{Over, View, Writer};
 pub(crate) struct Attended {
     /// The operands of dropout's mask, if that acts.
     mask: Vec<View>,
-    /// For each block, the peaks and the masses.
+    /// For each block, the peaks and the masses' reciprocals.
     blocks: Vec<[View; 2]>,
     /// The same as the shortcut has them, and its result.
     fused: Option<[View; 2]>,
@@ -103,9 +103,8 @@ impl<'a> Scores<'a> {
         &self.steps[self.steps.len() - 1]
     }
 
-    /// A query that may attend to nothing gets no weights, as in PyTorch.
-    fn weights(&self, w: &mut Writer, [peak, mass]: &[View; 2]) -> View {
-        w.map(&[self.adjusted(), peak, mass], |v| v[0].minus_as_rounded(v[1]).exp() / v[2].select(v[2], 1.0))
+    fn exponentials(&self, w: &mut Writer, peak: &View) -> View {
+        w.map(&[self.adjusted(), peak], |v| v[0].minus_as_rounded(v[1]).exp())
     }
 
     /// With dropout's mask applied, which is its own transpose.
@@ -155,14 +154,15 @@ pub(crate) fn forward(
         let scores = Scores::new(w, attention, operands, &kept.mask, &block);
         let along_keys = [scores.adjusted().dims.len() - 1];
         let peak = w.fold(Over::max(&along_keys), &[scores.adjusted()], |v| v[0].max(-OVERFLOW));
-        let mass = w
-            .fold(Over::sum(&along_keys), &[scores.adjusted(), &peak], |v| v[0].minus_as_rounded(v[1]).exp());
-        let statistics = [peak, mass];
-        let weights = scores.weights(w, &statistics);
+        let exponentials = scores.exponentials(w, &peak);
+        let mass = w.fold(Over::sum(&along_keys), &[&exponentials], |v| v[0]);
+        // A query that may attend to nothing gets no weights, as in PyTorch.
+        let inverse_mass = w.map(&[&mass], |v| 1.0 / v[0].select(v[0], 1.0));
+        let weights = w.map(&[&exponentials, &inverse_mass], |v| v[0] * v[1]);
         let weights = scores.dropped(w, &weights);
         // With the heads side by side as the queries have them, joining the heads moves no data.
         parts.push(product(w, &weights, &scores.operands[2], Some(&scores.operands[0])));
-        kept.blocks.push(statistics);
+        kept.blocks.push([peak, inverse_mass]);
     }
     let result = joined(w, parts[0].dims.len() - 2, &parts);
     kept.fused = Fused::new(w, attention, operands, &kept.mask)
@@ -179,11 +179,12 @@ pub(crate) fn backward(
     g: &View,
 ) -> Vec<View> {
     let mut parts: Vec<Vec<View>> = vec![Vec::new(); wanted.len()];
-    for (block, statistics) in QueryBlock::all(attention, operands).iter().zip(&kept.blocks) {
+    for (block, [peak, inverse_mass]) in QueryBlock::all(attention, operands).iter().zip(&kept.blocks) {
         let scores = Scores::new(w, attention, operands, &kept.mask, block);
         let own = &scores.operands;
         let g = block.part(0, g);
-        let weights = scores.weights(w, statistics);
+        let exponentials = scores.exponentials(w, peak);
+        let weights = w.map(&[&exponentials, inverse_mass], |v| v[0] * v[1]);
         let mixing = [&scores.dropped(w, &weights), &own[2]];
         let to_dropped = product_gradient(w, mixing, 0, &g, false);
         let to_weights = scores.dropped(w, &to_dropped);

@@ -38,7 +38,8 @@ pub struct Inspection {
 impl Inspection {
     /// Schedules and plans.
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
-        let target = Target::plain(AdapterClass::Discrete);
+        // A graphics card binds 2 GiB at a time.
+        let target = Target { binding_limit: 1 << 29, ..Target::plain(AdapterClass::Discrete) };
         let key = Key::usual(&model.in_mode(options.mode)?, options)?;
         let StepProgram { system, program, .. } =
             StepProgram::new(&key, options, target.binding_limit, &Default::default())?;

@@ -192,12 +192,6 @@ fn a_decoder_has_as_many_dispatches_at_any_length_and_as_many_kernels_at_any_dep
             deep.families.contains(&KernelFamily::Attention) && deep.modules.len() <= shallow.modules.len()
         );
     }
-    // These need several slabs.
-    let [shallow, deep] = [4, 12].map(|depth| {
-        let [_, case] = Layers { depth, ..Layers::new(256, 64, causal) }.cases("");
-        case.plan(Target { binding_limit: 1 << 18, ..Target::plain(AdapterClass::Software) }).modules.len()
-    });
-    assert!(deep <= shallow + 2, "{shallow} and {deep}");
     assert!(4 * plan(2048, 3, AdapterClass::Discrete).elements() < 100 << 20);
 }
 

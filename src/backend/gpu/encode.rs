@@ -8,7 +8,7 @@ use crate::base::{Error, Result};
 pub(super) const HEAD: u64 = 8;
 
 /// A dispatch, by its phase and its number in that.
-pub(super) type Step = (usize, usize);
+pub(super) type DispatchId = (usize, usize);
 
 #[derive(Clone, Copy)]
 pub(super) enum Workgroups<'a> {
@@ -58,12 +58,12 @@ impl Player {
     pub(super) fn encode(
         &self,
         encoder: &mut wgpu::CommandEncoder,
-        steps: &[Step],
+        steps: &[DispatchId],
         rows: usize,
         workgroups: Workgroups,
         timestamps: Option<Timestamps>,
     ) {
-        let mirrored = |&(phase, number): &Step| &self.plan.phases[phase][number].mirrored;
+        let mirrored = |&(phase, number): &DispatchId| &self.plan.phases[phase][number].mirrored;
         let mut passes = Vec::from_iter(steps.chunk_by(|_, next| mirrored(next).is_empty()));
         // With no steps there are still timestamps to write.
         passes.resize(passes.len().max(1), &[]);
@@ -84,7 +84,7 @@ impl Player {
     fn dispatch(
         &self,
         pass: &mut wgpu::ComputePass,
-        (phase, number): Step,
+        (phase, number): DispatchId,
         rows: usize,
         workgroups: Workgroups,
     ) {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use rayon::prelude::*;
 use wgpu::BufferUsages as Usage;
 
-use super::encode::{Step, Timestamps, Workgroups};
+use super::encode::{DispatchId, Timestamps, Workgroups};
 use super::frame::Frame;
 use super::mirror::Mirror;
 use super::pipelines::{bind_group, layout};
@@ -244,7 +244,13 @@ impl Player {
         Ok(())
     }
 
-    fn queue(&mut self, steps: &[Step], rows: usize, workgroups: Workgroups, timestamps: Option<Timestamps>) {
+    fn queue(
+        &mut self,
+        steps: &[DispatchId],
+        rows: usize,
+        workgroups: Workgroups,
+        timestamps: Option<Timestamps>,
+    ) {
         let mut encoder = self.recorded.take().unwrap_or_else(|| self.gpu.encoder());
         self.encode(&mut encoder, steps, rows, workgroups, timestamps);
         self.recorded = Some(encoder);

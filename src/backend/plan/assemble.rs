@@ -21,8 +21,6 @@ pub(super) struct Assembler<'a> {
     pub plan: Plan,
     tensors: &'a [Tensor],
     places: &'a [Location],
-    /// The buffers before the slabs.
-    slots: usize,
     printed: Vec<Printed>,
     known_kernels: HashMap<(&'a Kernel, Method), usize>,
     known_modules: HashMap<(Vec<BoundKernel>, Vec<Buffer>), usize>,
@@ -41,8 +39,6 @@ struct Bound {
     narrow: Vec<usize>,
     mirrored: Vec<Mirrored>,
     offsets: Vec<u32>,
-    /// Whether each temporary gets a binding of its own, so that the kernel's text is the same in any slabs.
-    apart: bool,
 }
 
 impl Bound {
@@ -91,12 +87,11 @@ impl Bound {
 }
 
 impl<'a> Assembler<'a> {
-    pub fn new(plan: Plan, slots: usize, tensors: &'a [Tensor], places: &'a [Location]) -> Self {
+    pub fn new(plan: Plan, tensors: &'a [Tensor], places: &'a [Location]) -> Self {
         Self {
             plan,
             tensors,
             places,
-            slots,
             printed: Vec::new(),
             known_kernels: HashMap::new(),
             known_modules: HashMap::new(),
@@ -111,7 +106,7 @@ impl<'a> Assembler<'a> {
         };
         let mut dispatches = Vec::new();
         let mut parts = Vec::new();
-        let mut bound = Bound { apart: self.binds_apart(steps), ..Bound::default() };
+        let mut bound = Bound::default();
         for step in steps {
             let number = self.print(step);
             // One kernel serves only layers whose tensors lie in the same bindings.
@@ -133,14 +128,6 @@ impl<'a> Assembler<'a> {
         }
         dispatches.push(self.kernels(parts, bound));
         Some(dispatches)
-    }
-
-    fn binds_apart(&self, steps: &[KernelGroup]) -> bool {
-        let has_several_slabs = self.plan.buffers.len() > self.slots + 1;
-        has_several_slabs
-            && self.plan.target.aliases
-            && steps.iter().all(|step| step.instances.len() == 1)
-            && steps.iter().map(|step| step.instances[0].len()).sum::<usize>() <= BINDINGS
     }
 
     fn print(&mut self, step: &'a KernelGroup) -> usize {
@@ -170,15 +157,10 @@ impl<'a> Assembler<'a> {
     fn bind(&self, bound: &mut Bound, tensor: TensorId, storage: Storage, stored: bool) -> usize {
         let binding = self.binding(tensor);
         bound.offsets.push(storage.element_at(self.places[tensor].offset - binding.range.start) as u32);
-        let is_apart = bound.apart && binding.buffer >= self.slots;
-        if stored || is_apart {
+        if stored {
             number_in(&mut bound.written, binding.buffer);
         }
         match self.plan.target.aliases {
-            true if is_apart => {
-                bound.bindings.push((binding, storage));
-                bound.bindings.len() - 1
-            }
             true => number_in(&mut bound.bindings, (binding, storage)),
             false => bound.share(binding, storage, stored),
         }

@@ -41,7 +41,7 @@ impl Plan {
         let (tensors, phases) = arrange(program, &target, choices, shares_bindings);
         let (buffers, places) = allocate(program, &tensors, &phases, &target);
         let plan = Self::empty(target, buffers, program.cycle.clone());
-        let mut assembler = Assembler::new(plan, program.slots.len(), &tensors, &places);
+        let mut assembler = Assembler::new(plan, &tensors, &places);
         for works in &phases {
             let dispatches: Option<Vec<_>> = works.iter().map(|work| assembler.dispatches(work)).collect();
             assembler.plan.phases.push(dispatches?.into_iter().flatten().collect());

@@ -72,7 +72,9 @@ fn multiply(
     let worth = product.cycles(rows) / TASK;
     // More parts than threads let a fast thread take over from a slow one, but must not copy B much more often.
     let cheap = chunks.len() * whole.g.len() * whole.n.len() * whole.m.len().div_ceil(4 * ROWS);
-    let wanted = (threads * (cheap.min(worth / 2) / threads).clamp(1, 8)).min(worth.max(1));
+    // A processor with few cores has equal ones.
+    let most = if threads <= 4 { 1 } else { 8 };
+    let wanted = (threads * (cheap.min(worth / 2) / threads).clamp(1, most)).min(worth.max(1));
     let parts = product.parts(rows, wanted.div_ceil(chunks.len().max(1)));
     let len = out.len();
     let results = if chunks.len() == 1 { &mut *out } else { &mut *partial };

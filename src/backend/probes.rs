@@ -1,6 +1,8 @@
 //! For each family of kernels, a small program that shows whether a driver runs it right. Most are one kernel, so
 //! that they add little to the first start. No size is a multiple of a tile.
 
+use std::time::{Duration, Instant};
+
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::plan::tiles::{Sharing, tilings};
 use crate::backend::plan::{AdapterClass, KernelFamily, Plan, Target};
@@ -71,6 +73,40 @@ impl KernelProbe {
         }
         Ok(None)
     }
+}
+
+/// Whether cooperative matrices take a tenth off the time of a large product. On some chips they add to it.
+pub(super) fn matrices_pay(gpu: &Gpu) -> Result<bool> {
+    const SIDE: usize = 1024;
+    // A software adapter runs them only when it is asked to try a GPU's kernels.
+    if gpu.target().class == AdapterClass::Software {
+        return Ok(true);
+    }
+    let mut w = Writer::new();
+    let [a, b] = [&[SIDE, 1, SIDE][..], &[SIDE, SIDE]].map(|dims| given(&mut w, dims, false));
+    let a = halved(&mut w, &a);
+    let product = w.fold(Over::sum(&[2]), &[&a, &b], |v| v[0] * v[1]);
+    let location = Location::start(w.program.add_slot(Size::fixed(SIDE * SIDE)));
+    w.store(&product, location);
+
+    let device = gpu.target();
+    let time = |matrices| -> Result<Duration> {
+        let plan = Plan::tuned(&w.program, Target { matrices, ..device }, &Default::default());
+        let mut player =
+            Player::new(gpu, plan, &w.program.contents, &Default::default(), Default::default())?;
+        let mut runs = 1;
+        // The first run may compile, and a short one would time only the reading.
+        loop {
+            let start = Instant::now();
+            (0..runs).try_for_each(|_| player.run(0..1, Rows::all(1)))?;
+            blocking(player.read(location, 1))?;
+            if runs > 1 && start.elapsed() > Duration::from_millis(20) {
+                return Ok(start.elapsed() / runs);
+            }
+            runs *= 2;
+        }
+    };
+    Ok(10 * time(device.matrices)? < 9 * time(None)?)
 }
 
 /// One for which the planner chooses the family.

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use crate::backend::gpu::{Gpu, describe};
 use crate::backend::plan::{KernelFamily, Plan, Target};
-use crate::backend::probes::{KernelProbe, PROBE_ROOM};
+use crate::backend::probes::{KernelProbe, PROBE_ROOM, matrices_pay};
 use crate::base::{Error, Result};
 
 /// Plans until no family in the plan has a fault.
@@ -42,20 +42,34 @@ fn try_out(gpu: &Gpu, family: KernelFamily) -> Result<()> {
 
     let fault = match gpu.verdicts.recall(key.finish()) {
         Some(fault) => fault,
-        None => match probe.fault(gpu) {
+        None => match verdict(gpu, family, probe) {
             Ok(fault) => {
                 gpu.verdicts.remember(key.finish(), &fault);
                 fault
             }
             // A device that still works has only failed to compile these kernels, which may not happen again.
-            Err(Error::Device(why)) if gpu.is_usable() => Some(why),
+            Err(Error::Device(why)) if gpu.is_usable() => Some(gets_wrong(family, &why)),
             Err(error) => return Err(error),
         },
     };
-    let fault = fault.map(|why| format!("the driver of {} gets {family} wrong ({why})", info.name));
+    let fault = fault.map(|fault| format!("the driver of {} {fault}", info.name));
     if let Some(fault) = fault.as_ref().filter(|_| family.has_plainer_form()) {
-        writeln!(std::io::stderr(), "nilgrad: {fault}, so slower kernels take their place").ok();
+        writeln!(std::io::stderr(), "nilgrad: {fault}, so plainer kernels take their place").ok();
     }
     gpu.verdicts.settle(family, fault);
     Ok(())
+}
+
+fn verdict(gpu: &Gpu, family: KernelFamily, probe: KernelProbe) -> Result<Option<String>> {
+    Ok(match probe.fault(gpu)? {
+        Some(why) => Some(gets_wrong(family, &why)),
+        None if family == KernelFamily::MatrixProduct && !matrices_pay(gpu)? => {
+            Some(format!("gains no speed from {family}"))
+        }
+        None => None,
+    })
+}
+
+fn gets_wrong(family: KernelFamily, why: &str) -> String {
+    format!("gets {family} wrong ({why})")
 }

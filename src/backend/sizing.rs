@@ -20,11 +20,13 @@ pub(crate) struct Constraints {
     pub precision: Precision,
     /// In bytes.
     pub memory_limit: Option<usize>,
+    /// Whether a mirror may trade memory for speed. It doesn't count towards the limit.
+    pub mirrors: bool,
 }
 
 impl Default for Constraints {
     fn default() -> Self {
-        Self { kernels_for: None, fusion: true, precision: Precision::F32, memory_limit: None }
+        Self { kernels_for: None, fusion: true, precision: Precision::F32, memory_limit: None, mirrors: true }
     }
 }
 
@@ -43,7 +45,8 @@ pub(crate) fn plan(
     choices: &Choices,
 ) -> Result<Plan> {
     let class = constraints.kernels_for.unwrap_or(device.class);
-    let target = Target { class, fusion: constraints.fusion, ..device };
+    let mirror_lines = if constraints.mirrors { device.mirror_lines } else { 0 };
+    let target = Target { class, fusion: constraints.fusion, mirror_lines, ..device };
     let shorter = program.with_shortcuts(|shortcut| target.takes_shortcut(shortcut.spares_parts));
     match shorter.map(|shorter| plan_as_written(&shorter, rows, constraints, target, choices)) {
         Some(Ok(plan)) => Ok(plan),

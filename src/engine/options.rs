@@ -214,7 +214,7 @@ impl Options {
     /// The part that concerns the device.
     pub(crate) fn constraints(&self) -> Constraints {
         let &Self { kernels_for, fusion, precision, memory_limit, .. } = self;
-        Constraints { kernels_for, fusion, precision, memory_limit }
+        Constraints { kernels_for, fusion, precision, memory_limit, mirrors: memory_limit.is_none() }
     }
 
     /// The numbers of the parameters that get gradients.

@@ -25,6 +25,7 @@ mod indices;
 mod kernels;
 mod labels;
 mod logits;
+mod mirror;
 mod net;
 mod operations;
 mod ports;

@@ -49,7 +49,8 @@ fn a_fast_family_that_is_wrong_or_does_not_compile_gives_way_to_plain_kernels() 
     let (mut net, x) = Net::new(0, &[1, 300]);
     let y = net.op(Op::Softmax(1), &[x]);
     let softmax = net.case("a softmax", y, Loss::Mse, 3);
-    let faults: [(fn(&str) -> String, _, _); 3] = [
+    type Rewrite = fn(&str) -> String;
+    let faults: [(Rewrite, _, _); 3] = [
         (with_wrong_chains, KernelFamily::Chain, chain(&[8, 8, 4], "Tanh", 5)),
         (
             |source| source.replace("_place_a(share.y", "_place_a(nonsense.y"),

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::family::KernelFamily;
 use super::method::Grid;
-use super::mirror::{MIRROR_WIDTH, Mirrored};
+use super::mirror::Mirrored;
 use super::target::Target;
 use crate::backend::memory::ALIGNMENT;
 use crate::program::Cycle;
@@ -132,14 +132,10 @@ impl Plan {
         mirrored.map(|tensor| tensor.end_line(self.target.capacity)).max().unwrap_or(0)
     }
 
-    /// The memory that playing it takes: the buffers, the mirror, each dispatch's offsets, and the run-time sizes.
+    /// The memory that playing it takes besides a mirror: the buffers, each dispatch's offsets, and the run-time sizes.
     pub fn elements(&self) -> usize {
         let offsets = self.phases.iter().flatten().map(|dispatch| dispatch.offsets.len());
         let uniforms = offsets.map(|len| len.next_multiple_of(ALIGNMENT)).chain([8]);
-        self.buffers
-            .iter()
-            .copied()
-            .chain(uniforms)
-            .fold(self.mirror_lines() * MIRROR_WIDTH, usize::saturating_add)
+        self.buffers.iter().copied().chain(uniforms).fold(0, usize::saturating_add)
     }
 }

@@ -77,7 +77,9 @@ fn the_same_batch_gives_the_same_bits() {
 fn a_memory_limit_is_kept_by_running_in_pieces() {
     let case = case(PLANNED);
     for device in devices() {
-        let limit = case.solver(&device).statistics().device_bytes / 2;
+        // Any limit does away with a mirror.
+        let ample = case.with(|options| options.memory_limit = Some(1 << 30));
+        let limit = ample.solver(&device).statistics().device_bytes / 2;
         let mut solver = case.with(|options| options.memory_limit = Some(limit)).solver(&device);
         let statistics = solver.statistics();
         assert!(

@@ -74,6 +74,7 @@ fn data_beyond_one_binding_is_gathered_from_several_buffers() {
 fn a_memory_limit_is_kept_by_taking_a_batch_in_pieces() {
     let whole = Task::new(mlp(0, &[5, 40, 3]), 1100).with(|task| {
         task.options.batch = 500;
+        task.options.memory_limit = Some(1 << 30);
         task.training.clip_norm = Some(0.1);
     });
     for device in devices() {

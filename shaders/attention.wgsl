@@ -33,7 +33,7 @@ fn place(steps: u32, block: u32) -> u32 {
 }
 
 fn share_coefficients(lane: u32, half_tile: u32, block: mat4x4f) {
-    if (lane >> 3u & 1u) == half_tile {
+    if ((lane >> 3u) & 1u) == half_tile {
 #for r in 4
         common_quads[place(lane & 7u, lane / 16u) + $r * 16u] = block[$r];
 #end

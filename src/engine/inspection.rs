@@ -38,8 +38,11 @@ pub struct Inspection {
 impl Inspection {
     /// Schedules and plans.
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
-        // A graphics card binds 2 GiB at a time.
-        let target = Target { binding_limit: 1 << 29, ..Target::plain(AdapterClass::Discrete) };
+        let mut target = Target::plain(AdapterClass::Discrete);
+        // A graphics card binds 2 GiB at a time, though a browser promises only the default.
+        if !cfg!(target_family = "wasm") {
+            target.binding_limit = 1 << 29;
+        }
         let key = Key::usual(&model.in_mode(options.mode)?, options)?;
         let StepProgram { system, program, .. } =
             StepProgram::new(&key, options, target.binding_limit, &Default::default())?;

@@ -243,7 +243,7 @@ impl<'a> Assembler<'a> {
                 .iter()
                 .flat_map(|(_, layers, _)| layers.iter().flatten())
                 .map(|&tensor| self.bytes(tensor))
-                .sum(),
+                .fold(0, usize::saturating_add),
         }
     }
 
@@ -270,7 +270,7 @@ impl<'a> Assembler<'a> {
             format!("{} and on: a chain of {} products", self.tensors[touched[0]].label, products().count());
         touched.sort_unstable();
         touched.dedup();
-        let bytes = touched.into_iter().map(|tensor| self.bytes(tensor)).sum();
+        let bytes = touched.into_iter().map(|tensor| self.bytes(tensor)).fold(0, usize::saturating_add);
         let cost = self.cost(chain.stages.iter().flat_map(|stage| &stage.kind.kernel.instrs), bytes);
         self.plan.families.insert(KernelFamily::Chain);
         Some(Dispatch {
@@ -287,7 +287,7 @@ impl<'a> Assembler<'a> {
     }
 
     fn share(&self, step: &KernelGroup, layers: &[Vec<TensorId>]) -> Share {
-        let bytes = layers[0].iter().map(|&tensor| self.bytes(tensor)).sum();
+        let bytes = layers[0].iter().map(|&tensor| self.bytes(tensor)).fold(0, usize::saturating_add);
         let each = match step.method {
             Method::Attention => self.flops_of(&step.kernel),
             _ => self.cost(step.kernel.instrs.iter(), bytes),

@@ -19,9 +19,12 @@ pub(super) fn trusted_plan(gpu: &Gpu, plan_for: impl Fn(Target) -> Result<Plan>)
         if cfg!(target_family = "wasm") || gpu.target().binding_limit < PROBE_ROOM {
             return Ok(plan);
         }
-        let untried = Vec::from_iter(plan.families.iter().filter(|family| !gpu.verdicts.has(**family)));
-        untried.into_par_iter().with_max_len(1).try_for_each(|&family| try_out(gpu, family))?;
-
+        let untried = plan.families.iter().filter(|family| !gpu.verdicts.has(**family));
+        // Cooperative matrices are timed too, and so need the device to themselves.
+        let (timed, others): (Vec<_>, Vec<_>) =
+            untried.partition(|&&family| family == KernelFamily::MatrixProduct);
+        others.into_par_iter().with_max_len(1).try_for_each(|&family| try_out(gpu, family))?;
+        timed.into_iter().try_for_each(|&family| try_out(gpu, family))?;
         let faults = plan.families.iter().filter_map(|&family| Some((family, gpu.verdicts.fault(family)?)));
         let Some((family, fault)) = faults.min_by_key(|(family, _)| family.has_plainer_form()) else {
             return Ok(plan);

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use super::function::Function;
 use super::layer::{Layer, LayerKind};
-use super::{Graph, Input, NodeId, Op, Output, Window};
+use super::{Graph, NodeId, Op, Window};
 use crate::base::{Array, Result};
 
 #[derive(Clone, Debug)]
@@ -73,47 +73,32 @@ impl Graph {
     /// The graph with these adapters, as further parameters. `values` gives those that are known; the rest are 0.
     /// It has nodes that nothing reads.
     pub fn adapted(&self, adapters: &[Adapter], values: impl Fn(&str) -> Option<Array>) -> Result<Self> {
-        let mut new =
-            Self { fixed_batch: self.fixed_batch, parameters: self.parameters.clone(), ..Self::default() };
-        let mut images = Vec::<NodeId>::new();
         let mut pairs = HashMap::new();
-        for (id, node) in self.nodes.iter().enumerate() {
+        self.rebuilt(|new, id, operands, _| {
+            let node = &self.nodes[id];
             let name = &node.name;
-            let operands = Vec::from_iter(node.operands.iter().map(|&old| images[old]));
-            let pair =
+            let weight =
                 self.layer(id).filter(|layer| layer.input == 0).and_then(|layer| self.plain_weight(layer));
-            let pair = pair.and_then(|(weight, transposed)| Some((pairs.get(&weight)?, transposed)));
-            let mut image = match (&node.op, pair) {
-                (Op::Input(_), _) => {
-                    new.nodes.push(node.clone());
-                    new.nodes.len() - 1
-                }
-                (op, Some((pair, transposed))) => {
-                    Pair::beside(pair, &mut new, name, op, operands, transposed)?
-                }
-                (op, None) => new.add(name, op.clone(), &operands)?,
-            };
-            let is_own = |adapter: &&Adapter| matches!(node.op, Op::Parameter(_)) && adapter.weight == *name;
-            if let Some(adapter) = adapters.iter().find(is_own) {
-                let mut factors = [0; 2];
-                for ((factor, name), shape) in
-                    factors.iter_mut().zip(Adapter::names(name)).zip(adapter.shapes(&node.shape))
-                {
-                    *factor = new.add_parameter(
-                        &name,
-                        values(&name).unwrap_or_else(|| Array::from_fn(shape, |_| 0.0)),
-                    )?;
-                }
-                let pair = Pair::new(&mut new, adapter, image, factors)?;
-                image = pair.sum(&mut new)?;
-                pairs.insert(id, pair);
+            if let Some((pair, transposed)) =
+                weight.and_then(|(weight, transposed)| Some((pairs.get(&weight)?, transposed)))
+            {
+                return Pair::beside(pair, new, name, &node.op, operands.to_vec(), transposed);
             }
-            images.push(image);
-        }
-        new.inputs = self.inputs.iter().map(|old| Input { node: images[old.node], ..old.clone() }).collect();
-        new.outputs =
-            self.outputs.iter().map(|old| Output { node: images[old.node], ..old.clone() }).collect();
-        Ok(new)
+            let image = new.add(name, node.op.clone(), operands)?;
+            let is_own = |adapter: &&Adapter| matches!(node.op, Op::Parameter(_)) && adapter.weight == *name;
+            let Some(adapter) = adapters.iter().find(is_own) else { return Ok(image) };
+            let mut factors = [0; 2];
+            for ((factor, name), shape) in
+                factors.iter_mut().zip(Adapter::names(name)).zip(adapter.shapes(&node.shape))
+            {
+                let values = values(&name).unwrap_or_else(|| Array::from_fn(shape, |_| 0.0));
+                *factor = new.add_parameter(&name, values)?;
+            }
+            let pair = Pair::new(new, adapter, image, factors)?;
+            let sum = pair.sum(new);
+            pairs.insert(id, pair);
+            sum
+        })
     }
 }
 

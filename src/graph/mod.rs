@@ -347,6 +347,30 @@ impl Graph {
         Arc::new(Self { outputs, ..Self::clone(self) })
     }
 
+    /// A graph with the same inputs, parameters and outputs, in which `add` makes each other node anew. That gets the
+    /// old node, its operands in the new graph, and what has become of each earlier node.
+    pub fn rebuilt(
+        &self,
+        mut add: impl FnMut(&mut Self, NodeId, &[NodeId], &[NodeId]) -> Result<NodeId>,
+    ) -> Result<Self> {
+        let mut new =
+            Self { fixed_batch: self.fixed_batch, parameters: self.parameters.clone(), ..Self::default() };
+        let mut images = Vec::new();
+        for (id, node) in self.nodes.iter().enumerate() {
+            if let Op::Input(_) = node.op {
+                images.push(new.nodes.len());
+                new.nodes.push(node.clone());
+                continue;
+            }
+            let operands = Vec::from_iter(node.operands.iter().map(|&old| images[old]));
+            images.push(add(&mut new, id, &operands, &images)?);
+        }
+        new.inputs = self.inputs.iter().map(|old| Input { node: images[old.node], ..old.clone() }).collect();
+        new.outputs =
+            self.outputs.iter().map(|old| Output { node: images[old.node], ..old.clone() }).collect();
+        Ok(new)
+    }
+
     /// The operands of a node that is the element-wise function `name`.
     pub fn operands_of(&self, id: NodeId, name: &str) -> Option<&[NodeId]> {
         let node = &self.nodes[id];

@@ -67,6 +67,10 @@ impl Instr {
         if let Fold::Attention(attending) = self.fold { Some(attending) } else { None }
     }
 
+    pub fn is_statistics(&self) -> bool {
+        self.attending().is_some_and(|attending| attending.outcome == Yield::Statistics)
+    }
+
     pub fn roles(&self) -> Roles<&Read> {
         let [a, b, c, d, summed, result] = self.reads.last_chunk().expect("it attends");
         Roles { pairings: [[a, b], [c, d]], summed, result }

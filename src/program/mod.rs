@@ -171,6 +171,19 @@ impl Program {
         self.phases.push(instrs);
     }
 
+    /// A copy with no contents and no shortcuts, for a back end to rewrite.
+    pub fn code(&self) -> Self {
+        Self {
+            slots: self.slots.clone(),
+            tensors: self.tensors.clone(),
+            phases: self.phases.clone(),
+            stages: self.stages.clone(),
+            cycle: self.cycle.clone(),
+            kinks: self.kinks.clone(),
+            ..Self::default()
+        }
+    }
+
     pub fn add_slot(&mut self, size: Size) -> SlotId {
         self.slots.push(size);
         self.slots.len() - 1

@@ -24,6 +24,7 @@ pub(crate) trait Real:
     fn abs(self) -> Self;
     fn sqrt(self) -> Self;
     fn is_nan(self) -> bool;
+    fn mul_add(self, factor: Self, term: Self) -> Self;
 
     /// Applies an `f64` function, and rounds.
     #[inline(always)]
@@ -53,6 +54,10 @@ macro_rules! real {
             #[inline(always)]
             fn is_nan(self) -> bool {
                 <$type>::is_nan(self)
+            }
+            #[inline(always)]
+            fn mul_add(self, factor: Self, term: Self) -> Self {
+                <$type>::mul_add(self, factor, term)
             }
         }
     };

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::{Instr, Program, Size, TensorId, View, Writer};
+use super::{Instr, Over, Program, Size, TensorId, View, Writer};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Shortcut {
@@ -26,6 +26,19 @@ impl Writer {
     /// A tensor for a shortcut to write.
     pub fn unwritten(&mut self, dims: &[usize], batched: bool) -> View {
         View::whole(self.tensor(Size { len: dims.iter().product(), batched }, None), dims)
+    }
+
+    /// The same, with its axes in the order of `like`, and with rows if that has them.
+    pub fn unwritten_like(&mut self, dims: &[usize], like: &View) -> View {
+        let size = Size { len: dims.iter().product(), batched: self.is_batched(like) };
+        View::laid_out(self.tensor(size, None), dims, &like.order())
+    }
+
+    /// Sums `terms` along some axes into the tensor that `result` covers.
+    pub fn sum_into(&mut self, result: &View, axes: &[usize], terms: &View) {
+        self.compute(Over::sum(axes).in_order(&result.order()), &[terms], |v| v[0]);
+        let sum = self.program.phases.last_mut().and_then(|phase| phase.last_mut());
+        sum.expect("it has just been written").out = result.read.tensor.expect("a result is a tensor");
     }
 }
 

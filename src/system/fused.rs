@@ -1,6 +1,7 @@
 //! Attention as shortcuts that keep no scores in memory: one kernel forward, and backward one for the queries and one
 //! for the keys and the values. They write the tensors that [the plain form](super::attention) has made.
 
+use super::derivatives::broadcast_axes;
 use super::noise::mask_factor;
 use crate::graph::attention::{Attention, OWN_OPERANDS};
 use crate::graph::function::Point;
@@ -44,8 +45,12 @@ impl<'a> Fused<'a> {
         let keys = operands[1].dims[operands[1].dims.len() - 1];
         let extras = || operands[OWN_OPERANDS..].iter().copied().chain(mask);
         let is_batched = w.is_batched(operands[0]);
-        let are_alike = operands[1].dims == [stacks, &[features, keys]].concat()
-            && operands[2].dims == [stacks, &[keys, features]].concat()
+        let serves_stacks = |view: &View, matrix: [usize; 2]| {
+            let mut lens = view.dims.iter().zip(stacks);
+            view.dims.get(stacks.len()..) == Some(&matrix) && lens.all(|(&len, &all)| len == all || len == 1)
+        };
+        let are_alike = serves_stacks(operands[1], [features, keys])
+            && serves_stacks(operands[2], [keys, features])
             && operands[..OWN_OPERANDS]
                 .iter()
                 .all(|view| view.read.tensor.is_some() && w.is_batched(view) == is_batched)
@@ -140,6 +145,7 @@ impl<'a> Fused<'a> {
             let operands = [&by_query[..], &self.extras].concat();
             let mut gradients = Vec::from_iter(gradients);
             gradients.sort_by_key(|&(operand, _)| operand);
+            let mut shares = Vec::new();
             for (operand, gradient) in gradients {
                 let (outcome, summed, axes) = match operand {
                     0 => (Yield::ForQueries, &self.keys, [QUERIES, FEATURES]),
@@ -147,10 +153,21 @@ impl<'a> Fused<'a> {
                     _ => (Yield::ForKeys, &g, [KEYS, FEATURES]),
                 };
                 let pairings = [[&self.queries, &self.keys], [&g, &self.values]];
-                let roles = Roles { pairings, summed, result: &laid(gradient, space, axes) };
+                // A head that several share first gets a gradient from each of those.
+                let stacks = &space[..space.len() - QUERIES];
+                let mut result = gradient.clone();
+                if gradient.dims[..stacks.len()] != *stacks {
+                    let dims = [stacks, &gradient.dims[stacks.len()..]].concat();
+                    result = w.unwritten_like(&dims, gradient);
+                    shares.push((result.clone(), gradient));
+                }
+                let roles = Roles { pairings, summed, result: &laid(&result, space, axes) };
                 w.attend((outcome, self.attention.band), roles, &operands, |v| {
                     self.coefficient(v, operand == 2)
                 });
+            }
+            for (terms, gradient) in shares {
+                w.sum_into(gradient, &broadcast_axes(&gradient.dims, &terms.dims), &terms);
             }
         });
     }

@@ -79,26 +79,37 @@ struct Layers {
     features: usize,
     masking: Masking,
     dropout: f64,
+    /// The query heads that share each head of keys and values.
+    group: usize,
 }
 
 impl Layers {
     const HEADS: usize = 2;
 
     fn new(len: usize, features: usize, masking: Masking) -> Self {
-        Self { depth: 1, queries: len, keys: len, features, masking, dropout: 0.0 }
+        Self { depth: 1, queries: len, keys: len, features, masking, dropout: 0.0, group: 1 }
     }
 
     fn layer(&self, net: &mut Net, x: NodeId, number: usize) -> NodeId {
-        let mut heads = |name: &str, len: usize, order: [usize; 4]| {
+        let all_heads = Self::HEADS * self.group;
+        let mut heads = |name: &str, len: usize, count: usize| {
             let tokens = net.slice(x, 1, 0, 1, len);
-            let weight = super::net::uniform(&mut net.random, &[8, Self::HEADS * self.features], 0.8);
+            let weight = super::net::uniform(&mut net.random, &[8, count * self.features], 0.8);
             let weight = net.parameter(&format!("{name}{number}"), weight);
             let all = net.op(Op::MatMul, &[tokens, weight]);
-            let split = net.op(Op::Reshape(vec![1, len, Self::HEADS, self.features]), &[all]);
-            net.op(Op::Transpose(order.into()), &[split])
+            let split = net.op(Op::Reshape(vec![1, len, count, self.features]), &[all]);
+            let by_head = net.op(Op::Transpose(vec![0, 2, 1, 3]), &[split]);
+            if count == all_heads {
+                return by_head;
+            }
+            let single = net.op(Op::Reshape(vec![1, count, 1, len, self.features]), &[by_head]);
+            let repeated = net.op(Op::Expand(vec![1, count, self.group, len, self.features]), &[single]);
+            net.op(Op::Reshape(vec![1, all_heads, len, self.features]), &[repeated])
         };
-        let factors = [heads("queries", self.queries, [0, 2, 1, 3]), heads("keys", self.keys, [0, 2, 3, 1])];
-        let values = heads("values", self.keys, [0, 2, 1, 3]);
+        let queries = heads("queries", self.queries, all_heads);
+        let keys = heads("keys", self.keys, Self::HEADS);
+        let values = heads("values", self.keys, Self::HEADS);
+        let factors = [net.apply("Neg", &[queries]), net.op(Op::Transpose(vec![0, 1, 3, 2]), &[keys])];
         let raw = net.op(Op::MatMul, &factors);
         let scale = constant(net, &[], |_| (self.features as f32).sqrt().recip());
         let scaled = net.apply("Mul", &[raw, scale]);
@@ -112,7 +123,7 @@ impl Layers {
         }
         let mixed = net.op(Op::MatMul, &[weights, values]);
         let turned = net.op(Op::Transpose(vec![0, 2, 1, 3]), &[mixed]);
-        let joined = net.op(Op::Reshape(vec![1, self.queries, Self::HEADS * self.features]), &[turned]);
+        let joined = net.op(Op::Reshape(vec![1, self.queries, all_heads * self.features]), &[turned]);
         net.linear(&format!("out{number}"), joined, 8)
     }
 
@@ -129,13 +140,14 @@ impl Layers {
     }
 }
 
-fn pairs() -> [[Case; 2]; 5] {
+fn pairs() -> [[Case; 2]; 6] {
     [
         Layers { queries: 33, ..Layers::new(101, 7, unmasked) }.cases("odd sizes"),
         Layers::new(64, 132, causal).cases("a wide head"),
         Layers::new(200, 16, sliding).cases("a window"),
         Layers { dropout: 0.3, ..Layers::new(132, 8, padded) }.cases("padding and dropout"),
         Layers::new(70, 8, capped_and_biased).cases("a cap and a learned bias"),
+        Layers { group: 3, dropout: 0.1, ..Layers::new(136, 8, padded) }.cases("shared heads"),
     ]
 }
 
@@ -164,6 +176,14 @@ fn both_forms_give_the_gradients_of_the_spelled_out_one() {
         first.assert_close(&exact, SINGLE, &case.name);
         assert_eq!(f64::from(solver.repeat().unwrap()), first.get("loss")[0]);
     }
+}
+
+#[test]
+fn heads_that_several_share_are_not_repeated() {
+    let [spelled, case] = Layers { group: 3, ..Layers::new(64, 8, causal) }.cases("");
+    let repeats =
+        |case: &Case| case.graph.nodes.iter().filter(|node| matches!(node.op, Op::Expand(_))).count();
+    assert_eq!([repeats(&spelled), repeats(&case)], [2, 0]);
 }
 
 #[test]

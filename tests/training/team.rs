@@ -1,15 +1,19 @@
 //! Several trainers as a team, here on threads. `scripts/check-processes` does the same on MPI.
 
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
 
 use nilgrad::{Array, Device, Mode, Model, Optimizer, Progress, Team, Trainer, Training};
 
 use crate::harness::*;
 use crate::modes::network;
 
+/// A thread that panics closes its channels, so the others fail too and don't wait.
+#[derive(Default)]
 struct Thread {
     rank: usize,
-    parts: Arc<(Mutex<Vec<Vec<f32>>>, Barrier)>,
+    to: Vec<Sender<Vec<f32>>>,
+    from: Mutex<Vec<Receiver<Vec<f32>>>>,
 }
 
 impl Team for Thread {
@@ -18,15 +22,12 @@ impl Team for Thread {
     }
 
     fn size(&self) -> usize {
-        self.parts.0.lock().unwrap().len()
+        self.to.len()
     }
 
     fn sum(&self, values: &mut [f32]) -> nilgrad::Result<()> {
-        let (parts, barrier) = &*self.parts;
-        parts.lock().unwrap()[self.rank] = values.to_vec();
-        barrier.wait();
-        let all = parts.lock().unwrap().clone();
-        barrier.wait();
+        self.to.iter().for_each(|other| other.send(values.to_vec()).unwrap());
+        let all = Vec::from_iter(self.from.lock().unwrap().iter().map(|other| other.recv().unwrap()));
         assert!(all.iter().all(|part| part.len() == values.len()));
         values.iter_mut().enumerate().for_each(|(at, value)| *value = all.iter().map(|part| part[at]).sum());
         Ok(())
@@ -35,11 +36,15 @@ impl Team for Thread {
 
 /// What each of so many threads makes of its place in a team.
 fn in_team<T: Send>(size: usize, work: impl Fn(Arc<Thread>) -> T + Sync) -> Vec<T> {
-    let parts = Arc::new((Mutex::new(vec![Vec::new(); size]), Barrier::new(size)));
+    let mut teams = Vec::from_iter((0..size).map(|rank| Thread { rank, ..Thread::default() }));
+    for pair in 0..size * size {
+        let (sender, receiver) = channel();
+        teams[pair / size].to.push(sender);
+        teams[pair % size].from.get_mut().unwrap().push(receiver);
+    }
     let work = &work;
     std::thread::scope(|scope| {
-        let teams = (0..size).map(|rank| Arc::new(Thread { rank, parts: parts.clone() }));
-        let threads = Vec::from_iter(teams.map(|team| scope.spawn(move || work(team))));
+        let threads = Vec::from_iter(teams.into_iter().map(|team| scope.spawn(move || work(Arc::new(team)))));
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }

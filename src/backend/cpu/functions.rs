@@ -5,6 +5,7 @@ use std::f64::consts as double;
 
 use crate::program::formula::Primitive;
 use crate::program::primitives;
+use crate::program::real::Real;
 
 /// Adding 1.5 · 2²³ rounds to an integer, which is then the sum's low bits. In `f64` it is 1.5 · 2⁵².
 const ROUNDER: f32 = 12_582_912.0;
@@ -49,17 +50,16 @@ pub(super) fn apply<const FUSED: bool>(primitive: Primitive, operands: [&[f32]; 
 }
 
 #[inline(always)]
-fn multiply_add<const FUSED: bool>(a: f32, b: f32, c: f32) -> f32 {
+fn multiply_add<const FUSED: bool, T: Real>(a: T, b: T, c: T) -> T {
     if FUSED { a.mul_add(b, c) } else { a * b + c }
 }
 
 /// c₀ + c₁x + c₂x² + …
 macro_rules! polynomial {
     ($x:expr; $last:expr) => { $last };
-    ($x:expr; $first:expr, $($rest:expr),+) => { {
-        let (x, rest) = ($x, polynomial!($x; $($rest),+));
-        if FUSED { x.mul_add(rest, $first) } else { $first + x * rest }
-    } };
+    ($x:expr; $first:expr, $($rest:expr),+) => {
+        multiply_add::<FUSED, _>($x, polynomial!($x; $($rest),+), $first)
+    };
 }
 
 #[inline(always)]
@@ -72,13 +72,13 @@ fn choose<T>(condition: bool, yes: T, no: T) -> T {
 fn reduced_exp<const FUSED: bool>(x: f32) -> (i32, f32) {
     // ln 2 in two parts, the first with so few bits that its product with n is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, (double::LN_2 - 355.0 / 512.0) as f32];
-    let rounded = multiply_add::<FUSED>(x, std::f32::consts::LOG2_E, ROUNDER);
+    let rounded = multiply_add::<FUSED, _>(x, std::f32::consts::LOG2_E, ROUNDER);
     let n = rounded - ROUNDER;
-    let r = multiply_add::<FUSED>(n, -LN_2[1], multiply_add::<FUSED>(n, -LN_2[0], x));
+    let r = multiply_add::<FUSED, _>(n, -LN_2[1], multiply_add::<FUSED, _>(n, -LN_2[0], x));
     // Taylor's series in two halves, which don't wait for each other.
     let even = polynomial!(r * r; 0.5, 1.0 / 24.0, 1.0 / 720.0);
     let odd = polynomial!(r * r; 1.0 / 6.0, 1.0 / 120.0, 1.0 / 5040.0);
-    let excess = multiply_add::<FUSED>(r * r, multiply_add::<FUSED>(r, odd, even), r);
+    let excess = multiply_add::<FUSED, _>(r * r, multiply_add::<FUSED, _>(r, odd, even), r);
     (rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, excess)
 }
 
@@ -87,27 +87,33 @@ fn power_of_two(n: i32) -> f32 {
     f32::from_bits((n.wrapping_add(127) as u32) << 23)
 }
 
+/// eˣ, and the [`reduced_exp`] that it is made of.
 #[inline(always)]
-fn exp<const FUSED: bool>(x: f32) -> f32 {
+fn exp_and_parts<const FUSED: bool>(x: f32) -> (f32, (i32, f32)) {
     // An underflow takes a processor a hundred cycles, so a masked score's zero is not left to one.
     let vanishes = x < -104.0;
     let (n, excess) = reduced_exp::<FUSED>(choose(vanishes, 0.0, choose(x > 89.0, 89.0, x)));
     // 2ⁿ in two factors, since it can lie outside the normal numbers.
     let (half, rest) = (power_of_two(n >> 1), power_of_two(n.wrapping_sub(n >> 1)));
-    choose(vanishes, 0.0, multiply_add::<FUSED>(excess, half, half) * rest)
+    (choose(vanishes, 0.0, multiply_add::<FUSED, _>(excess, half, half) * rest), (n, excess))
+}
+
+#[inline(always)]
+fn exp<const FUSED: bool>(x: f32) -> f32 {
+    exp_and_parts::<FUSED>(x).0
 }
 
 #[inline(always)]
 fn exp_m1<const FUSED: bool>(x: f32) -> f32 {
-    let (n, excess) = reduced_exp::<FUSED>(x);
-    choose((n == 0) & (x.abs() < 1.0), excess, exp::<FUSED>(x) - 1.0)
+    let (power, (n, excess)) = exp_and_parts::<FUSED>(x);
+    choose((n == 0) & (x.abs() < 1.0), excess, power - 1.0)
 }
 
 /// tanh |x| = −m / (2 + m), with m = e^(−2|x|) − 1.
 #[inline(always)]
 fn tanh<const FUSED: bool>(x: f32) -> f32 {
     let (n, excess) = reduced_exp::<FUSED>(-2.0 * choose(x.abs() > 20.0, 20.0, x.abs()));
-    let m = multiply_add::<FUSED>(power_of_two(n), excess, power_of_two(n) - 1.0);
+    let m = multiply_add::<FUSED, _>(power_of_two(n), excess, power_of_two(n) - 1.0);
     (m / (2.0 + m)).copysign(x)
 }
 

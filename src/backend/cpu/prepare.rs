@@ -16,7 +16,7 @@ use crate::program::{Contraction, Instr, Linear, Location, Program, Read, Size, 
 /// - a formula that only the next one reads, element for element, is a part of that,
 /// - and a kink's choice, which is cheaper to form than to store, comes right before its first use.
 pub(super) fn prepare(program: &Program, capacity: usize) -> (Vec<Tensor>, Vec<Vec<Instr>>) {
-    let mut program = Program { contents: Vec::new(), shortcuts: Vec::new(), ..program.clone() };
+    let mut program = program.code();
     pitch::pad(
         &mut program,
         capacity,

@@ -72,6 +72,7 @@ pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draf
 
     let mut kernels: Vec<Vec<usize>> = Vec::new();
     let mut kernel_of: Vec<Option<usize>> = vec![None; program.tensors.len()];
+    let mut source_of: Vec<Option<&Instr>> = vec![None; program.tensors.len()];
     let stored = |members: &[usize]| -> Vec<TensorId> {
         let inside =
             |tensor| members.iter().filter(|&&m| trees[m].leaves.iter().any(|leaf| leaf.0 == tensor)).count();
@@ -85,14 +86,27 @@ pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draf
     for &number in roots.iter().rev() {
         let instr = instrs[number];
         let tree = &trees[number];
+        // The result that it would be formed beside. Attention has several, and stores each by itself.
+        let source_in = |kernel: usize| {
+            let head = instrs[kernels[kernel][0]];
+            if head.attending().is_none() {
+                return Some(head);
+            }
+            let made_here = tree.leaves.iter().filter(|leaf| kernel_of[leaf.0] == Some(kernel));
+            let sources = Vec::from_iter(made_here.filter_map(|leaf| source_of[leaf.0]));
+            sources.first().copied().filter(|&first| {
+                sources.iter().all(|other| other.out == first.out)
+                    && !first.is_statistics()
+                    && !instr.fold.puts()
+            })
+        };
         let accepts = |&kernel: &usize| {
             let members = [&kernels[kernel][..], &[number]].concat();
             let made_here = |tensor: TensorId| kernel_of[tensor] == Some(kernel);
             let loads =
                 members.iter().flat_map(|&m| &trees[m].leaves).map(|leaf| leaf.0).filter(|&t| !made_here(t));
             phases[members[0]] == phases[number]
-                && steps(instrs[members[0]]) == steps(instr)
-                && instrs[members[0]].attending().is_none()
+                && source_in(kernel).is_some_and(|source| steps(source) == steps(instr))
                 && !(instr.fold.puts() && instrs[members[0]].folds())
                 && tree.leaves.iter().all(|&(tensor, in_order)| in_order || !made_here(tensor))
                 && members.iter().map(|&member| trees[member].instrs.len()).sum::<usize>() <= INSTRS
@@ -106,6 +120,7 @@ pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draf
         let partner = kernels.len().checked_sub(1).filter(|&last| {
             matches!(kernels[last][..], [only] if phases[only] == phases[number] && instr.attends_with(instrs[only]))
         });
+        source_of[instr.out] = joined.map_or(Some(instr), source_in);
         let kernel = joined.or(partner).unwrap_or_else(|| {
             kernels.push(Vec::new());
             kernels.len() - 1

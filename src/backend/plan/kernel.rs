@@ -72,6 +72,13 @@ impl Kernel {
         !self.passes.is_empty() && self.tensors[tensor].size != self.tensors[self.head().out].size
     }
 
+    /// Whether `tensor` is `source`, or is computed from it element by element.
+    pub fn follows(&self, tensor: TensorId, source: TensorId) -> bool {
+        let maker = self.instrs.iter().find(|instr| instr.out == tensor && !instr.folds());
+        tensor == source
+            || maker.is_some_and(|instr| instr.tensors_read().any(|read| self.follows(read, source)))
+    }
+
     /// The tensors that are in memory, in the order of their bindings.
     pub fn bound(&self) -> impl Iterator<Item = TensorId> {
         (0..self.tensors.len())

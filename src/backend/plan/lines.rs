@@ -7,12 +7,14 @@ use super::fuse::Room;
 use super::kernel::Draft;
 use super::method::choose_fold;
 use super::target::Target;
+use crate::program::formula::Formula;
 use crate::program::lines::Cut;
-use crate::program::{Contraction, Fold, Instr, Size, TensorId};
+use crate::program::{Contraction, Fold, Instr, Linear, Read, Size, TensorId};
 
 /// Each pass computes again what leads up to it, so a kernel has only a few.
 const MOST_PASSES: usize = 4;
 const MOST_INSTRS: usize = 24;
+const MOST_CHUNKS: usize = 8;
 
 /// `readers` counts the reads of each tensor from memory, and is kept up to date.
 pub(super) fn join(drafts: Vec<Draft>, room: Room, readers: &mut [usize], target: &Target) -> Vec<Draft> {
@@ -37,17 +39,52 @@ pub(super) fn join(drafts: Vec<Draft>, room: Room, readers: &mut [usize], target
             }
         }
         joined.extend(open.take());
-        let head = &draft.instrs[0];
-        let method = is_plain_fold(head).then(|| choose_fold(head, target, 1));
-        match method {
-            Some(method) if method.along_fold && method.split.count == 1 && !sides(head).1.batched => {
-                open = Some(draft)
-            }
-            _ => joined.push(draft),
+        match can_take_lines(&draft.instrs[0], target) {
+            true => open = Some(draft),
+            false => joined.push(draft),
         }
     }
     joined.extend(open);
     joined
+}
+
+/// One kernel for `join`, which adds the few chunks of a split sum, and for `next`, which folds the lines of that.
+pub(super) fn after_chunks(join: &Draft, next: &Draft, room: Room, target: &Target) -> Option<Draft> {
+    let [sum, head] = [&join.instrs[0], &next.instrs[0]];
+    let (lines, width) = sides(head);
+    let (results, chunks) = sides(sum);
+    let is_next_step = can_take_lines(head, target)
+        && results == Size { len: lines.len * width.len, ..lines }
+        && next.loads().any(|tensor| join.stored.contains(&tensor));
+    if !is_next_step || sum.fold != Fold::Sum || chunks.len > MOST_CHUNKS || join.puts() {
+        return None;
+    }
+    let Read { tensor, at, .. } = &sum.reads[0];
+    let chunk = |number: usize| {
+        let at = Linear { offset: number as isize * at.strides[1], strides: vec![1] };
+        Read { tensor: *tensor, at, guards: Vec::new() }
+    };
+    let (formula, _) = Formula::record(chunks.len, |v| v[1..].iter().fold(v[0], |sum, &term| sum + term));
+    let added = Instr::map(
+        sum.out,
+        vec![results.len],
+        results.batched,
+        formula,
+        (0..chunks.len).map(chunk).collect(),
+    );
+    let both = Draft {
+        instrs: [&next.instrs[..], &[added], &join.instrs[1..]].concat(),
+        stored: [&next.stored[..], &join.stored].concat(),
+        passes: if next.passes.is_empty() { vec![head.out] } else { next.passes.clone() },
+        ..Draft::default()
+    };
+    is_sound(&both, room).then_some(both)
+}
+
+/// Whether a workgroup takes each of its lines whole.
+fn can_take_lines(head: &Instr, target: &Target) -> bool {
+    let method = is_plain_fold(head).then(|| choose_fold(head, target, 1));
+    method.is_some_and(|method| method.along_fold && method.split.count == 1 && !sides(head).1.batched)
 }
 
 fn is_plain_fold(head: &Instr) -> bool {
@@ -90,11 +127,15 @@ fn together(known: &Draft, next: &Draft, room: Room, readers: &[usize]) -> Optio
     passes.extend(head.folds().then_some(head.out));
     let stored = known.stored.iter().copied().filter(is_needed).chain(next.stored.iter().copied()).collect();
     let both = Draft { instrs, stored, passes, ..Draft::default() };
+    is_sound(&both, room).then_some(both)
+}
+
+fn is_sound(draft: &Draft, room: Room) -> bool {
     // An element may be read again after another has been stored, so nothing is replaced in place.
-    let slot = |tensor: TensorId| Some(tensors[tensor].location?.slot);
+    let slot = |tensor: TensorId| Some(room.tensors[tensor].location?.slot);
     let in_place =
-        both.loads().filter_map(slot).any(|read| both.stored.iter().any(|&out| slot(out) == Some(read)));
-    let is_small = both.passes.len() <= MOST_PASSES && both.instrs.len() <= MOST_INSTRS;
-    let fits = room.allows(both.loads().chain(both.stored.iter().copied()), 0);
-    (is_small && fits && !in_place).then_some(both)
+        draft.loads().filter_map(slot).any(|read| draft.stored.iter().any(|&out| slot(out) == Some(read)));
+    let is_small = draft.passes.len() <= MOST_PASSES && draft.instrs.len() <= MOST_INSTRS;
+    let fits = room.allows(draft.loads().chain(draft.stored.iter().copied()), 0);
+    is_small && fits && !in_place
 }

@@ -50,7 +50,10 @@ pub(super) fn place(all: &mut Vec<Mirrored>, from: Location, size: Size, capacit
 
 /// The tensors that a kernel reads through the mirror, when it serves so many layers.
 pub(super) fn chosen(kernel: &Kernel, layers: usize, target: &Target) -> Vec<TensorId> {
-    let mut room = if target.mirrors() { target.mirror_lines } else { 0 };
+    if !target.mirrors() {
+        return Vec::new();
+    }
+    let mut room = target.mirror_lines;
     let pays_and_fits = |&tensor: &TensorId| {
         let operand = &kernel.tensors[tensor];
         let readers = kernel.instrs.iter().filter(|instr| instr.tensors_read().any(|read| read == tensor));

@@ -57,7 +57,7 @@ fn arrange(
     choices: &Choices,
     shares_bindings: bool,
 ) -> (Vec<Tensor>, Vec<Vec<Work>>) {
-    let mut program = Program { contents: Vec::new(), shortcuts: Vec::new(), ..program.clone() };
+    let mut program = program.code();
     pitch::pad(
         &mut program,
         target.capacity,
@@ -101,7 +101,10 @@ fn arrange(
                 splitting: target.splitting.or(chosen(product.as_deref().map(choices::splitting_key))),
                 ..*target
             };
-            add_steps(&group, &target, product.as_deref(), &mut tensors, &mut works);
+            let next =
+                groups.last_mut().filter(|next| target.bundles() && group.len() == 1 && next.len() == 1);
+            let next = next.map(|next| (&mut next[0], shares_bindings));
+            add_steps(&group, &target, product.as_deref(), next, &mut tensors, &mut works);
         }
         if target.bundles() { bundle::bundle(works) } else { works }
     };
@@ -109,11 +112,13 @@ fn arrange(
     (tensors, phases)
 }
 
-/// Chooses a group's method, and adds its step, or several for a scatter or a fold that is split.
+/// Chooses a group's method, and adds its step, or several for a scatter or a fold that is split. The `next`
+/// kernel may take over adding the chunks. It comes with [`Room::shares_bindings`].
 fn add_steps(
     group: &[Draft],
     target: &Target,
     product: Option<&str>,
+    mut next: Option<(&mut Draft, bool)>,
     tensors: &mut Vec<Tensor>,
     works: &mut Vec<Work>,
 ) {
@@ -128,8 +133,15 @@ fn add_steps(
     let parts: Vec<Vec<Draft>> = group.iter().map(cut_up).collect();
     for number in 0..parts[0].len() {
         let group: Vec<Draft> = parts.iter().map(|parts| parts[number].clone()).collect();
+        if let Some((next, shares_bindings)) = next.take_if(|_| number == 1 && !scatters)
+            && let Some(both) =
+                lines::after_chunks(&group[0], next, Room { tensors, shares_bindings }, target)
+        {
+            *next = both;
+            continue;
+        }
         let Some(method) = method.filter(|_| number == 0) else {
-            add_steps(&group, target, product, tensors, works);
+            add_steps(&group, target, product, None, tensors, works);
             continue;
         };
         let kernel = group[0].kernel(tensors).0;

@@ -9,6 +9,7 @@ mod compose;
 pub(crate) mod edit;
 pub(crate) mod export;
 mod fold;
+mod heads;
 pub(crate) mod import;
 pub(crate) mod initializers;
 mod inline;

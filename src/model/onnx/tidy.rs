@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use super::heads;
 use crate::base::Result;
 use crate::graph::attention::{Adjustment, Attention, Dropout};
 use crate::graph::{Graph, Input, NodeId, Op, Output, masks};
@@ -57,7 +58,7 @@ pub(crate) fn tidy(graph: &Graph, first: &[NodeId]) -> Result<Graph> {
     }
     let output = |old: &Output| Output { name: old.name.clone(), node: renumbered[old.node] };
     tidied.outputs = graph.outputs.iter().map(output).collect();
-    Ok(tidied)
+    heads::share(&tidied)?.map_or(Ok(tidied), |shared| tidy(&shared, &[]))
 }
 
 /// How often each node is read, by an output or by a node that one needs.

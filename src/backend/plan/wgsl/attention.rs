@@ -6,7 +6,7 @@ use super::operand::{Multiplicand, Staged};
 use super::printer::Printer;
 use crate::backend::plan::method::{FEATURES_OF_WORKGROUP, THREADS};
 use crate::backend::plan::strides::{Stride, stride};
-use crate::program::attending::{Band, TILE, Yield};
+use crate::program::attending::{Band, TILE};
 use crate::program::{Instr, Read};
 
 /// The steps of an operand that lie in workgroup memory at a time. Two such parts fill 16 KiB.
@@ -18,10 +18,6 @@ struct AttendedAxes {
     own: [usize; 1],
     other: [usize; 1],
     features: [usize; 1],
-}
-
-fn is_statistics(instr: &Instr) -> bool {
-    instr.attending().is_some_and(|attending| attending.outcome == Yield::Statistics)
 }
 
 impl Printer<'_> {
@@ -52,7 +48,9 @@ impl Printer<'_> {
                 [&axes.stacks, &axes.other, &axes.features],
             );
         }
-        let results = Vec::from_iter(kernel.instrs.iter().filter(|instr| !is_statistics(instr)));
+        let results = Vec::from_iter(
+            kernel.instrs.iter().filter(|instr| instr.attending().is_some() && !instr.is_statistics()),
+        );
         for (number, instr) in results.iter().enumerate() {
             let summed = instr.roles().summed;
             parts += &self.tile_operand(
@@ -63,7 +61,7 @@ impl Printer<'_> {
             );
             parts += &self.attention_result(&number.to_string(), instr, &axes);
         }
-        if is_statistics(head) {
+        if head.is_statistics() {
             parts += &self.attention_result("scores", head, &axes);
         }
 
@@ -73,7 +71,7 @@ impl Printer<'_> {
         self.values
             .text("PARTS", parts.trim_end().to_owned() + "\n")
             .text("BLOCKS", blocks)
-            .text("FORWARD", is_statistics(head))
+            .text("FORWARD", head.is_statistics())
             .count("PAIRINGS", 1 + usize::from(second.is_some()))
             .text("TWO_PAIRINGS", second.is_some())
             .count("RESULTS", results.len())
@@ -117,20 +115,18 @@ impl Printer<'_> {
             &instr.dims,
             &[counters[0], counters[1], counter(&axes.features, "feature")],
         );
-        if is_statistics(instr) {
+        if instr.is_statistics() {
             index += " + feature";
         }
         let mut body = Body::new(self.kernel, self.needs);
-        let mut store = String::new();
-        if self.kernel.tensors[instr.out].stored {
-            let value = body.rounded(instr.out, if wide { "values" } else { "values.x" }.to_owned(), wide);
-            store = body.store(instr.out, &index, wide, &value);
-        }
+        let value = body.rounded(instr.out, if wide { "values" } else { "values.x" }.to_owned(), wide);
+        body.assume(instr.out, "i", wide, &value);
+        let stores = body.stores(|tensor| self.kernel.follows(tensor, instr.out), "i", wide);
         self.values
-            .text("STORE", body.end(store))
+            .text("STORE", format!("let i = {index};\n{}", body.end(stores.join("\n"))))
             .text("R", name)
             .text("VECTOR_STORE", wide)
-            .count("WIDTH", if is_statistics(instr) { 2 } else { instr.dims[axes.features[0]] })
+            .count("WIDTH", if instr.is_statistics() { 2 } else { instr.dims[axes.features[0]] })
             .expand(include_str!("../../../../shaders/attention_result.wgsl"))
     }
 }

@@ -39,7 +39,7 @@ fn share_$X(lane: u32, part: u32) -> vec2u {
 // For cooperative matrices, each step has a line of f16.
 fn stage_$X(lane: u32, part: u32, fetched: Fetched_$X) {
     let share = share_$X(lane, part);
-    let quad = vec4h(to_half(select(vec4f(), vec4f(fetched.values), fetched.inside)));
+    let quad = vec4h(to_half(select(vec4f(), $WIDEN(fetched.values), fetched.inside)));
     let first = $HALVES_START + share.y * HALVES_PITCH + share.x;
 #for c in 4
     common_halves[first + $c * select(1u, HALVES_PITCH, $ALONG_K)] = quad[$c];
@@ -58,7 +58,7 @@ fn stage_$X(lane: u32, part: u32, fetched: Fetched_$X) {
     let quad = select(share.y, share.x, $ALONG_K) % 4u;
     if $FETCHERS == $THREADS || lane < $FETCHERS {
         common_quads[place_$X(share.y / 4u, share.x / 4u) + quad * $BLOCKS] =
-            select(vec4f(), vec4f(fetched.values), fetched.inside);
+            select(vec4f(), $WIDEN(fetched.values), fetched.inside);
     }
 }
 

@@ -53,13 +53,13 @@ mod tests;
 pub use backend::device::Device;
 pub use backend::gpu::{DeviceInfo, Reading};
 pub use backend::plan::AdapterClass;
-pub use base::{Array, Arrays, Error, Result, text};
+pub use base::{Array, Arrays, Encoding, Error, Result, text};
 pub use engine::audit::page::AuditPage;
 pub use engine::audit::{
     Amplification, Attributions, Audit, Curvature, Finding, FindingKind, LayerAudit, ParameterAudit,
 };
 pub use engine::check::Check;
-pub use engine::inspection::Inspection;
+pub use engine::inspection::{Inspection, InspectionSetup};
 pub use engine::keywords::Keywords;
 pub use engine::options::Options;
 pub use engine::predictor::Predictor;

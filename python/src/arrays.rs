@@ -1,20 +1,20 @@
 //! NumPy's arrays and the library's. One that comes in is copied once, and one that goes out not at all.
 
-use nilgrad::{Array, Arrays, Error};
-use numpy::{PyArray1, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
+use nilgrad::{Array, Arrays, Encoding, Error};
+use numpy::{PyArray1, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::work::raised;
 
-pub type Named<'py> = Vec<(String, PyReadonlyArrayDyn<'py, f32>)>;
+type Named<'py> = Vec<(String, PyReadonlyArrayDyn<'py, f32>)>;
 
 /// The values in row-major order, if they lie so.
-pub fn in_order<'a>(array: &'a PyReadonlyArrayDyn<f32>) -> Option<&'a [f32]> {
+fn in_order<'a, T: numpy::Element>(array: &'a PyReadonlyArrayDyn<T>) -> Option<&'a [T]> {
     array.as_slice().ok().filter(|_| array.is_c_contiguous())
 }
 
-pub fn taken(array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
+fn taken(array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
     let mut values = Vec::new();
     values.try_reserve_exact(array.len()).map_err(|_| raised(Error::HostMemory(4 * array.len())))?;
     match in_order(array) {
@@ -39,15 +39,47 @@ impl AsRef<[u8]> for NumpyMemory {
     }
 }
 
-/// An array that the library reads where it lies, and so sees all changes of.
-pub fn borrowed(array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
-    let Some(values) = in_order(array) else { return taken(array) };
-    let memory = NumpyMemory {
-        _owner: array.as_any().clone().unbind(),
-        address: values.as_ptr().expose_provenance(),
-        len: size_of_val(values),
-    };
-    Array::of_bytes(array.shape(), memory).map_err(raised)
+/// A weight of a module: in `f32`, or the bits of one in bf16 or f16.
+#[derive(FromPyObject)]
+pub enum Weight<'py> {
+    Single(PyReadonlyArrayDyn<'py, f32>),
+    Brain(PyReadonlyArrayDyn<'py, u16>),
+    Half(PyReadonlyArrayDyn<'py, i16>),
+}
+
+impl Weight<'_> {
+    pub fn array(&self) -> &Bound<'_, PyUntypedArray> {
+        match self {
+            Self::Single(array) => array.as_untyped(),
+            Self::Brain(array) => array.as_untyped(),
+            Self::Half(array) => array.as_untyped(),
+        }
+    }
+
+    /// Its encoding and its bytes, if those lie in row-major order.
+    pub fn stored(&self) -> Option<(Encoding, &[u8])> {
+        Some(match self {
+            Self::Single(array) => (Encoding::F32, bytemuck::cast_slice(in_order(array)?)),
+            Self::Brain(array) => (Encoding::Bf16, bytemuck::cast_slice(in_order(array)?)),
+            Self::Half(array) => (Encoding::F16, bytemuck::cast_slice(in_order(array)?)),
+        })
+    }
+
+    /// A borrowed array is read where it lies, so the library sees all changes of it.
+    pub fn to_array(&self, is_borrowed: bool) -> PyResult<Array> {
+        let shape = self.array().shape();
+        let made = match (self, self.stored()) {
+            (_, Some((encoding, bytes))) if is_borrowed => {
+                let _owner = self.array().as_any().clone().unbind();
+                let address = bytes.as_ptr().expose_provenance();
+                Array::encoded(shape, encoding, NumpyMemory { _owner, address, len: bytes.len() })
+            }
+            (Self::Single(array), _) => return taken(array),
+            (_, Some((encoding, bytes))) => Array::encoded(shape, encoding, bytes.to_vec()),
+            (_, None) => Err(Error::Data("a weight of 16 bits must lie in row-major order".to_owned())),
+        };
+        made.map_err(raised)
+    }
 }
 
 /// An argument: a list of names with their arrays.

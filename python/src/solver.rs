@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use nilgrad::{Array, Audit, AuditPage, Keywords};
-use numpy::{PyReadonlyArrayDyn, PyUntypedArrayMethods};
+use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use rayon::prelude::*;
 
-use crate::arrays::{Found, Given, Named, borrowed, found, in_order, taken};
+use crate::arrays::{Found, Given, Weight, found};
 use crate::model::{Device, Model};
 use crate::work::{Shared, json, work};
 
@@ -22,8 +22,8 @@ fn parameters_of(solver: &nilgrad::Solver) -> Parameters {
 /// A weight whose name ends so is not copied.
 const BORROWED: &str = " (borrowed)";
 
-fn weight(name: &str, array: &PyReadonlyArrayDyn<f32>) -> PyResult<Array> {
-    if name.ends_with(BORROWED) { borrowed(array) } else { taken(array) }
+fn weight(name: &str, array: &Weight) -> PyResult<Array> {
+    array.to_array(name.ends_with(BORROWED))
 }
 
 /// The solver skips those that it has already.
@@ -55,7 +55,7 @@ impl Solver {
         py: Python,
         device: Device,
         graph: PyBackedBytes,
-        weights: Named,
+        weights: Vec<(String, Weight)>,
         options: String,
         inputs: Given,
         other: Option<&Self>,
@@ -67,7 +67,7 @@ impl Solver {
         let mut held = other.map(|other| other.0.work(py, held)).transpose()?.unwrap_or_default().into_iter();
         let mut arrays = Vec::new();
         for (name, array) in weights {
-            let known = held.next().flatten().filter(|known| known.shape() == array.shape());
+            let known = held.next().flatten().filter(|known| known.shape() == array.array().shape());
             let values = known.map_or_else(|| weight(&name, &array), Ok)?;
             arrays.push((name, values));
         }
@@ -131,22 +131,21 @@ impl Solver {
     }
 
     /// Sends the parameters whose bits differ from those on the device, and returns how many those were.
-    fn set_parameters(&self, py: Python, parameters: Named) -> PyResult<usize> {
+    fn set_parameters(&self, py: Python, parameters: Vec<(String, Weight)>) -> PyResult<usize> {
         let held = self.0.work(py, |solver| Ok(parameters_of(solver)))?;
         let pairs = Vec::from_iter(parameters.iter().map(|(name, array)| {
             held.get(name)
-                .filter(|held| held.shape() == array.shape())
-                .map(Array::values)
-                .zip(in_order(array))
-                .map(|(held, given)| (held, given, name.ends_with(BORROWED)))
+                .filter(|held| held.shape() == array.array().shape())
+                .zip(array.stored())
+                .filter(|(held, (encoding, _))| held.encoding() == *encoding)
+                .map(|(held, (_, given))| (held.stored(), given, name.ends_with(BORROWED)))
         }));
-        let bytes = bytemuck::cast_slice::<f32, u8>;
         let are_held: Vec<bool> = pairs
             .par_iter()
             .map(|pair| {
                 pair.is_some_and(|(held, given, is_borrowed)| match is_borrowed {
                     true => std::ptr::eq(held, given),
-                    false => bytes(held) == bytes(given),
+                    false => held == given,
                 })
             })
             .collect();
@@ -166,8 +165,8 @@ impl Solver {
     }
 
     /// The seeds can be as large as logits, and are read only during the call.
-    fn backward(&self, py: Python, tape: Tape, seeds: Named) -> PyResult<Found> {
-        let seeds = seeds.into_iter().map(|(name, array)| Ok((name, borrowed(&array)?)));
+    fn backward(&self, py: Python, tape: Tape, seeds: Vec<(String, Weight)>) -> PyResult<Found> {
+        let seeds = seeds.into_iter().map(|(name, array)| Ok((name, array.to_array(true)?)));
         let seeds = seeds.collect::<PyResult<nilgrad::Arrays>>()?;
         self.0.work(py, move |solver| {
             send(solver, tape.1)?;

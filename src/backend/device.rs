@@ -1,5 +1,6 @@
 //! Choosing where to run.
 
+use crate::backend::budget;
 use crate::backend::gpu::{self, DeviceInfo, Gpu};
 use crate::backend::plan::AdapterClass;
 use crate::base::wait::blocking;
@@ -120,14 +121,14 @@ impl Device {
         )))
     }
 
+    /// The bytes that a plan may count on, where that is known.
+    pub(super) fn budget(&self) -> Option<usize> {
+        self.gpu.as_ref().map_or_else(budget::of_host, |gpu| gpu.budget)
+    }
+
     /// The most elements of one tensor.
     pub(crate) fn binding_limit(&self) -> usize {
         self.gpu.as_ref().map_or(usize::MAX, |gpu| gpu.target().binding_limit)
-    }
-
-    /// The most elements for one loop over a part of a slot. Half a binding leaves room for its alignment.
-    pub(crate) fn span(&self) -> usize {
-        self.binding_limit() / 8 * 4
     }
 
     async fn best_adapter() -> Result<wgpu::Adapter> {
@@ -141,4 +142,9 @@ impl Device {
     fn on(gpu: Gpu) -> Self {
         Self { info: gpu::describe(&gpu.device.adapter_info()), gpu: Some(gpu) }
     }
+}
+
+/// The most elements for one loop over a part of a slot. Half a binding leaves room for its alignment.
+pub(crate) fn span_within(binding_limit: usize) -> usize {
+    binding_limit / 8 * 4
 }

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use rayon::prelude::*;
 
-use crate::backend::device::Device;
+use crate::backend::cpu::Agenda;
 use crate::backend::gpu::{Gpu, Player};
 use crate::backend::held::HeldWeights;
 use crate::backend::plan::Plan;
-use crate::backend::sizing::{Constraints, agenda, elements_on_cpu, plan};
+use crate::backend::sizing::{Constraints, Fitted, Misfit, agenda, plan};
 use crate::backend::store::{NamedSlots, OnCpu, Store};
 use crate::backend::trust::trusted_plan;
-use crate::base::{Array, Result, room};
+use crate::base::mapped::Sources;
+use crate::base::{Array, Encoding, Error, Result, room};
 use crate::program::{Location, Program, Rows, SlotId, StageMap, Stages};
 
 /// The CPU path copies fewer elements than this on one thread.
@@ -20,10 +21,21 @@ const SMALL_COPY: usize = 1 << 16;
 pub(crate) struct Executable {
     backend: Backend,
     pub stages: StageMap,
+    /// The operations of a step that form activations again.
+    pub repeated_flops: f64,
     weights: HeldWeights,
     /// The slots of those, and the count of their [changes](HeldWeights::changes) that it has followed.
     held: NamedSlots,
     followed: Option<u64>,
+    /// The count of their [moves](HeldWeights::moves) when it was made.
+    moves: u64,
+    /// The mapped files that the CPU path reads them in.
+    sources: Sources,
+}
+
+pub(crate) enum Prepared {
+    Cpu(Agenda),
+    Gpu(Plan),
 }
 
 enum Backend {
@@ -34,57 +46,67 @@ enum Backend {
 impl Executable {
     /// Binds `program` to `store`, with room for `rows` rows or for as many as fit.
     pub fn new(store: &Store, program: &Program, rows: usize, constraints: Constraints) -> Result<Self> {
+        Self::bind(store, program, Self::prepare(store, program, rows, constraints)?)
+    }
+
+    /// The first half of that, which takes no memory on the device.
+    pub fn prepare(
+        store: &Store,
+        program: &Program,
+        rows: usize,
+        constraints: Constraints,
+    ) -> Result<Fitted<Prepared>, Misfit> {
         store.device.require(constraints.precision)?;
+        let constraints = Constraints { budget: store.device.budget(), ..constraints }.below(store.ceiling());
         let Some(gpu) = &store.device.gpu else {
-            let cpu = store.bind_on_cpu(program, agenda(program, rows, constraints)?)?;
-            return Ok(Self::on(Backend::Cpu(Box::new(cpu)), store, program));
+            return Ok(agenda(program, rows, constraints)?.map(Prepared::Cpu));
         };
-        let plan = trusted_plan(gpu, |target| plan(program, rows, constraints, target, &gpu.choices))?;
-        Self::playing(store, gpu, program, plan)
+        let planned = trusted_plan(gpu, |target| plan(program, rows, constraints, target, &gpu.choices))?;
+        Ok(planned.map(Prepared::Gpu))
+    }
+
+    /// The second half. If the device is out of memory, the store's next plans are smaller.
+    pub fn bind(
+        store: &Store,
+        program: &Program,
+        Fitted { made, footprint }: Fitted<Prepared>,
+    ) -> Result<Self> {
+        let bound = match (made, &store.device.gpu) {
+            (Prepared::Gpu(plan), Some(gpu)) => Self::playing(store, gpu, program, plan),
+            (Prepared::Gpu(_), None) => unreachable!("a plan is made for a GPU"),
+            (Prepared::Cpu(agenda), _) => store
+                .bind_on_cpu(program, agenda)
+                .and_then(|cpu| Self::on(Backend::Cpu(Box::new(cpu)), store, program)),
+        };
+        if let Err(Error::OutOfMemory(_)) = bound {
+            store.lower_ceiling(footprint);
+        }
+        Ok(Self { repeated_flops: footprint.repeated_flops, ..bound? })
     }
 
     /// Like [`Executable::new`], with a plan of the caller's choice.
     pub fn playing(store: &Store, gpu: &Gpu, program: &Program, plan: Plan) -> Result<Self> {
-        Ok(Self::on(Backend::Gpu(Box::new(store.bind_on_gpu(gpu, program, plan)?)), store, program))
+        Self::on(Backend::Gpu(Box::new(store.bind_on_gpu(gpu, program, plan)?)), store, program)
     }
 
-    fn on(backend: Backend, store: &Store, program: &Program) -> Self {
+    fn on(backend: Backend, store: &Store, program: &Program) -> Result<Self> {
+        Sources::of(program.contents.iter().map(|(_, values)| values.stored())).require_unchanged()?;
         let (held, _) = store.slots_of(program);
-        Self { backend, stages: program.stages.clone(), weights: store.weights.clone(), held, followed: None }
+        Ok(Self {
+            backend,
+            stages: program.stages.clone(),
+            weights: store.weights.clone(),
+            held,
+            repeated_flops: 0.0,
+            followed: None,
+            moves: store.weights.moves(),
+            sources: Sources::default(),
+        })
     }
 
-    /// The rows that [`Executable::new`] would make room for.
-    pub fn capacity_for(
-        device: &Device,
-        program: &Program,
-        rows: usize,
-        constraints: Constraints,
-    ) -> Result<usize> {
-        match &device.gpu {
-            Some(gpu) => Ok(plan(program, rows, constraints, gpu.target(), &gpu.choices)?.target.capacity),
-            None => Ok(agenda(program, rows, constraints)?.capacity),
-        }
-    }
-
-    /// The least memory limit under which `rows` rows run at once; `None` if the device cannot bind so many.
-    pub fn bytes_for(
-        device: &Device,
-        program: &Program,
-        rows: usize,
-        constraints: Constraints,
-    ) -> Option<usize> {
-        let unlimited = constraints.with_any_memory();
-        let (capacity, elements) = match &device.gpu {
-            Some(gpu) => {
-                let plan = plan(program, rows, unlimited, gpu.target(), &gpu.choices).ok()?;
-                (plan.target.capacity, plan.elements())
-            }
-            None => {
-                let agenda = agenda(program, rows, unlimited).ok()?;
-                (agenda.capacity, elements_on_cpu(program, &agenda))
-            }
-        };
-        (capacity == rows).then_some(4 * elements)
+    /// Whether some weight has moved since it was made.
+    pub fn is_stale(&self) -> bool {
+        self.moves != self.weights.moves()
     }
 
     /// The most rows in one run.
@@ -122,10 +144,17 @@ impl Executable {
         if self.followed == changes {
             return Ok(());
         }
-        let Self { backend, weights, held, .. } = self;
+        if self.is_stale() {
+            return Err(Error::Options(
+                "a weight has changed its encoding, so the batch must be given again".to_owned(),
+            ));
+        }
+        let Self { backend, weights, held, sources, .. } = self;
         match backend {
             Backend::Cpu(on_cpu) => {
-                held.iter().for_each(|(&slot, name)| on_cpu.cpu.lend(slot, weights.on_host(name)));
+                let arrays = Vec::from_iter(held.values().map(|name| weights.on_host(name)));
+                *sources = Sources::of(arrays.iter().map(Array::stored));
+                held.keys().zip(arrays).for_each(|(&slot, values)| on_cpu.cpu.lend(slot, values));
             }
             Backend::Gpu(player) => {
                 let buffers = held.iter().map(|(&slot, name)| Ok((slot, weights.on_gpu(&player.gpu, name)?)));
@@ -144,11 +173,22 @@ impl Executable {
 
     /// Replaces the held weight of this name, which lies at `location`.
     pub fn set_weight(&mut self, name: &str, location: Location, values: Array) -> Result<()> {
+        let encoding = self.weights.encoding_of(name);
+        let stored = values.in_encoding(encoding, name)?;
         if self.player().is_some() {
             self.make_private(location.slot)?;
-            self.set_all([(location, values.values())])?;
         }
-        self.weights.remember(name, values);
+        match self.player_mut() {
+            None => {}
+            Some(_) if encoding == Encoding::F32 => self.set_all([(location, stored.values())])?,
+            Some(player) => {
+                player.write(
+                    Location { offset: encoding.words(location.offset), ..location },
+                    stored.stored(),
+                )?;
+            }
+        }
+        self.weights.remember(name, values, stored);
         Ok(())
     }
 
@@ -235,7 +275,7 @@ impl Executable {
             Backend::Cpu(cpu) => cpu.with(|cpu| cpu.run(phases, rows))?,
             Backend::Gpu(player) => player.run(phases, rows)?,
         }
-        Ok(())
+        self.sources.require_unchanged()
     }
 }
 

@@ -7,7 +7,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::backend::gpu::{Gpu, SharedBank};
-use crate::base::{Array, Result};
+use crate::base::mapped::Sources;
+use crate::base::{Array, Encoding, Result};
 use crate::program::banks::{Placement, SharedPlace};
 use crate::program::{Location, Program};
 
@@ -25,7 +26,10 @@ struct Holdings {
     places: Placement,
     /// The present values, by the weights' names.
     values: HashMap<String, Array>,
+    /// The same as the device has them, which may be decoded or quantised.
+    stored: HashMap<String, Array>,
     changes: u64,
+    moves: u64,
     /// Whether an app has had a recorder, through which it can write weights that the host has not seen.
     is_lent: bool,
 }
@@ -49,18 +53,19 @@ impl Holdings {
         slot
     }
 
-    fn add_on_gpu(&mut self, gpu: &Gpu, weights: &[(&str, &Array)]) {
-        let tensors = Vec::from_iter(weights.iter().map(|&(_, values)| values));
+    fn add_on_gpu(&mut self, gpu: &Gpu, weights: &[(&str, Array)]) {
+        let tensors = Vec::from_iter(weights.iter().map(|(_, values)| values));
         let is_taken = |bank: &Arc<SharedBank>, offset: usize| {
             let is_there =
                 |slot| self.places.values().any(|place| place.slot == slot && place.offset == offset);
             self.slot_of(bank).is_some_and(|slot| is_there(slot.as_str()))
         };
         let places = gpu.banks.place(&tensors, is_taken);
-        for (&(name, _), (bank, offset)) in weights.iter().zip(places) {
+        for ((name, values), (bank, offset)) in weights.iter().zip(places) {
             let len = bank.len;
             let slot = self.slot_of(&bank).cloned().unwrap_or_else(|| self.add_bank(Bank::Shared(bank)));
-            self.places.insert(name.to_owned(), SharedPlace { slot, len, offset });
+            self.places
+                .insert(name.to_string(), SharedPlace { slot, len, offset, encoding: values.encoding() });
         }
     }
 }
@@ -74,20 +79,53 @@ impl HeldWeights {
         self.holdings.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Adds the weights whose names are new. Those that a GPU lacks get banks that they share with no others.
-    pub fn add<'a>(&self, weights: impl Iterator<Item = (&'a str, &'a Array)>) {
+    /// Adds the weights whose names are new, each in the encoding beside it. Those that a GPU lacks get banks that they
+    /// share with no others.
+    pub fn add<'a>(&self, weights: impl Iterator<Item = (&'a str, &'a Array, Encoding)>) -> Result<()> {
         let mut holdings = self.holdings();
-        let new = Vec::from_iter(weights.filter(|(name, _)| !holdings.values.contains_key(*name)));
-        holdings.values.extend(new.iter().map(|&(name, values)| (name.to_owned(), values.clone())));
+        let given = Vec::from_iter(weights.filter(|(name, ..)| !holdings.values.contains_key(*name)));
+        let convert = |&(name, values, encoding): &(&'a str, &Array, _)| {
+            Ok((name, values.in_encoding(encoding, name)?))
+        };
+        let new = given.iter().map(convert).collect::<Result<Vec<_>>>()?;
+        Sources::of(given.iter().map(|(_, values, _)| values.stored())).require_unchanged()?;
+        holdings.values.extend(given.iter().map(|&(name, values, _)| (name.to_owned(), values.clone())));
+        holdings.stored.extend(new.iter().map(|(name, values)| (name.to_string(), values.clone())));
         if let Some(gpu) = &self.gpu {
-            return holdings.add_on_gpu(gpu, &new);
+            holdings.add_on_gpu(gpu, &new);
+            return Ok(());
         }
         for (name, values) in new {
             let slot = holdings.add_bank(Bank::Host(values.clone()));
-            holdings
-                .places
-                .insert(name.to_owned(), SharedPlace { slot, len: values.values().len(), offset: 0 });
+            let place = SharedPlace { slot, len: values.count(), offset: 0, encoding: values.encoding() };
+            holdings.places.insert(name.to_owned(), place);
         }
+        Ok(())
+    }
+
+    /// Gives a weight new values in another encoding, and so a new place. All programs must then be compiled again.
+    pub fn relocate(&self, name: &str, values: &Array, encoding: Encoding) -> Result<()> {
+        let old = self.holdings().values.remove(name);
+        let added = self.add([(name, values, encoding)].into_iter());
+        let mut holdings = self.holdings();
+        match added {
+            Ok(()) => {
+                holdings.changes += 1;
+                holdings.moves += 1;
+            }
+            Err(_) => holdings.values.extend(old.map(|old| (name.to_owned(), old))),
+        }
+        added
+    }
+
+    /// Rises whenever a weight gets a new place.
+    pub fn moves(&self) -> u64 {
+        self.holdings().moves
+    }
+
+    /// The encoding that a weight has on the device.
+    pub fn encoding_of(&self, name: &str) -> Encoding {
+        self.holdings().places.get(name).map(|place| place.encoding).unwrap_or_default()
     }
 
     pub fn placement(&self) -> Placement {
@@ -105,7 +143,7 @@ impl HeldWeights {
         let slots = HashMap::<_, _>::from_iter(program.shared.iter().map(|(&slot, name)| (name, slot)));
         let locate = |(name, place): (&String, &SharedPlace)| {
             let location = Location { slot: *slots.get(&place.slot)?, offset: place.offset };
-            Some((location, holdings.values[name].clone()))
+            Some((location, holdings.stored[name].clone()))
         };
         holdings.places.iter().filter_map(locate).collect()
     }
@@ -123,12 +161,13 @@ impl HeldWeights {
         self.holdings().changes
     }
 
-    /// Takes a weight's new values. On a GPU, somebody must also write them there.
-    pub fn remember(&self, name: &str, values: Array) {
+    /// Takes a weight's new values, and those as the device stores them. On a GPU, somebody must also write them there.
+    pub fn remember(&self, name: &str, values: Array, stored: Array) {
         let holdings = &mut *self.holdings();
         if let Some(Bank::Host(held)) = holdings.banks.get_mut(&holdings.places[name].slot) {
-            *held = values.clone();
+            *held = stored.clone();
         }
+        holdings.stored.insert(name.to_owned(), stored);
         holdings.values.insert(name.to_owned(), values);
         holdings.changes += 1;
     }

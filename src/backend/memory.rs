@@ -43,7 +43,7 @@ impl Slabs {
     ) -> Vec<Location> {
         let uses = phases.iter().map(|steps| steps.iter().map(|step| step.iter().copied()));
         let mut taken = vec![None; tensors.len()];
-        for (step, dying) in phases.iter().flatten().zip(last_uses(tensors.len(), uses, &program.cycle)) {
+        for (step, dying) in phases.iter().flatten().zip(last_uses(tensors.len(), uses, program)) {
             for &tensor in step.iter().filter(|&&tensor| tensors[tensor].location.is_none()) {
                 taken[tensor].get_or_insert_with(|| self.take(len(&tensors[tensor])));
             }

@@ -1,5 +1,6 @@
 //! Runs a program: on the CPU, on a GPU as a plan of kernels, or plainly as a reference.
 
+mod budget;
 pub(crate) mod cpu;
 pub(crate) mod device;
 pub(crate) mod executable;
@@ -13,5 +14,6 @@ pub(crate) mod probes;
 pub(crate) mod reference;
 pub(crate) mod selection;
 pub(crate) mod sizing;
+mod spans;
 pub(crate) mod store;
 mod trust;

@@ -9,7 +9,7 @@ use crate::backend::plan::{AdapterClass, KernelFamily, Plan, Target};
 use crate::backend::reference::Interpreter;
 use crate::base::numbers::norm;
 use crate::base::wait::blocking;
-use crate::base::{Array, Result};
+use crate::base::{Array, Encoding, Result};
 use crate::graph::attention::Attention;
 use crate::program::attending::Band;
 use crate::program::{Location, Over, Program, Rows, Size, Stage, View, Writer};
@@ -34,6 +34,7 @@ impl KernelProbe {
             KernelFamily::Map => functions(&mut w),
             KernelFamily::Scatter => scatter(&mut w),
             KernelFamily::Halves => in_halves(&mut w),
+            KernelFamily::Decoding => decoding(&mut w),
             KernelFamily::Fold | KernelFamily::SharedFold | KernelFamily::SubgroupFold => softmax(&mut w),
             KernelFamily::Chain => layers(&mut w),
             KernelFamily::Attention => attention(&mut w),
@@ -58,7 +59,11 @@ impl KernelProbe {
     /// What is wrong with the device's results, if anything is.
     pub fn fault(self, gpu: &Gpu) -> Result<Option<String>> {
         let contents = &self.program.contents;
-        let mut player = Player::new(gpu, self.plan, contents, &Default::default(), Default::default())?;
+        let coded = contents.iter().filter(|(at, _)| self.program.encoding_of(at.slot) != Encoding::F32);
+        let held = coded
+            .map(|(at, values)| Ok((at.slot, gpu.banks.place(&[values], |_, _| false)[0].0.buffer(gpu)?)));
+        let mut player =
+            Player::new(gpu, self.plan, contents, &held.collect::<Result<_>>()?, Default::default())?;
         player.run(0..1, Rows::all(ROWS))?;
         let mut reference = Interpreter::<f64>::new(self.program, ROWS)?;
         reference.run(Stage::Forward.into(), Rows::all(ROWS));
@@ -112,7 +117,9 @@ pub(super) fn matrices_pay(gpu: &Gpu) -> Result<bool> {
 /// One for which the planner chooses the family.
 fn target_for(family: KernelFamily, device: Target) -> Target {
     let class = match family {
-        KernelFamily::Map | KernelFamily::Scatter | KernelFamily::Halves => device.class,
+        KernelFamily::Map | KernelFamily::Scatter | KernelFamily::Halves | KernelFamily::Decoding => {
+            device.class
+        }
         KernelFamily::Fold
         | KernelFamily::Product
         | KernelFamily::ShuffledProduct
@@ -175,6 +182,22 @@ fn in_halves(w: &mut Writer) -> Vec<View> {
     let x = given(w, &[6, 6], true);
     let copy = halved(w, &x);
     vec![w.map(&[&copy, &copy.transposed(&[1, 0])], |v| v[0] * v[1])]
+}
+
+/// All values and scales lie below the normal numbers of f16, which a driver may take for zeros.
+fn decoding(w: &mut Writer) -> Vec<View> {
+    const LEN: usize = 512;
+    let stored = [Encoding::F16, Encoding::Q5_0, Encoding::Q4_K].map(|encoding| {
+        let mut random = fastrand::Rng::with_seed(0);
+        let words = Vec::from_iter(
+            (0..encoding.bytes(LEN) / 2).flat_map(|_| (random.u16(..) & 0x83ff).to_le_bytes()),
+        );
+        let location =
+            w.program.add_constant(&Array::encoded(&[LEN], encoding, words).expect("they fill it"));
+        w.program.encodings.insert(location.slot, encoding);
+        w.load(location, &[LEN])
+    });
+    stored.iter().map(|values| w.map(&[values], |v| -v[0])).collect()
 }
 
 fn softmax(w: &mut Writer) -> Vec<View> {

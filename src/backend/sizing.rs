@@ -1,12 +1,16 @@
-//! How many rows of a program fit a device at once.
+//! Makes a program fit a device's bindings and its memory: first with fewer rows at once, and then by forming
+//! activations again.
 
 use crate::backend::cpu::Agenda;
 use crate::backend::plan::{AdapterClass, Choices, Plan, Target};
+use crate::backend::spans;
 use crate::base::{Error, Result};
 use crate::program::Program;
 use crate::program::precision::Precision;
+use crate::program::recompute::Activations;
 
-/// What the rows may take by default, in elements: 2 GiB.
+/// What the rows may take by default, in words, unless a quarter of the budget is more: 2 GiB. Larger pieces than that
+/// would be no faster.
 const DEFAULT_ROOM: usize = 1 << 29;
 /// Kernels count in 32 bits.
 const MOST_STEPS: usize = 1 << 30;
@@ -18,15 +22,29 @@ pub(crate) struct Constraints {
     pub kernels_for: Option<AdapterClass>,
     pub fusion: bool,
     pub precision: Precision,
-    /// In bytes.
+    /// In bytes: the caller's own, and what the device has where that is known.
     pub memory_limit: Option<usize>,
+    pub budget: Option<usize>,
+    /// Whether to form activations again even where they would fit.
+    pub is_frugal: bool,
+    /// Whether pieces are of no use, so that what the whole batch lacks is to be told.
+    pub at_once: bool,
     /// Whether a mirror may trade memory for speed. It doesn't count towards the limit.
     pub mirrors: bool,
 }
 
 impl Default for Constraints {
     fn default() -> Self {
-        Self { kernels_for: None, fusion: true, precision: Precision::F32, memory_limit: None, mirrors: true }
+        Self {
+            kernels_for: None,
+            fusion: true,
+            precision: Precision::F32,
+            memory_limit: None,
+            budget: None,
+            is_frugal: false,
+            at_once: false,
+            mirrors: true,
+        }
     }
 }
 
@@ -34,23 +52,103 @@ impl Constraints {
     pub fn with_any_memory(self) -> Self {
         Self { memory_limit: Some(usize::MAX - 3), ..self }
     }
+
+    /// The same, but within so many bytes if any. The caller's own limit has then proved too high, and only caps that.
+    pub(super) fn below(self, ceiling: Option<usize>) -> Self {
+        if ceiling.is_none() {
+            return self;
+        }
+        let budget = [ceiling, self.budget, self.memory_limit].into_iter().flatten().min();
+        Self { memory_limit: None, budget, ..self }
+    }
 }
 
-/// Plans for `rows` rows, or for as many as the bindings and the memory limit allow.
+/// A plan or an agenda that fits.
+pub(crate) struct Fitted<T> {
+    pub made: T,
+    pub footprint: Footprint,
+}
+
+impl<T> Fitted<T> {
+    pub(super) fn map<U>(self, change: impl FnOnce(T) -> U) -> Fitted<U> {
+        Fitted { made: change(self.made), footprint: self.footprint }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Footprint {
+    pub rows: usize,
+    /// All that it takes, and the part of that which no plan can change.
+    pub words: usize,
+    pub fixed_words: usize,
+    /// The operations that form activations again.
+    pub repeated_flops: f64,
+}
+
+/// Why nothing fits.
+#[derive(Debug)]
+pub(crate) enum Misfit {
+    /// The least that would do, and the words that the caller or the device allows.
+    Memory {
+        least: Footprint,
+        allowed: usize,
+        is_callers: bool,
+    },
+    Other(Error),
+}
+
+impl Misfit {
+    /// The words that would do, if more memory is all that it needs.
+    pub fn need(&self) -> Option<usize> {
+        if let Self::Memory { least, .. } = self { Some(least.words) } else { None }
+    }
+
+    fn into_error(self) -> Error {
+        let (least, limit, is_callers) = match self {
+            Self::Memory { least, allowed, is_callers } => (least, allowed, is_callers),
+            Self::Other(error) => return error,
+        };
+        let holder = if is_callers { "the memory limit is" } else { "the device has room for" };
+        let remedy = match 2 * least.fixed_words > least.words {
+            true => "quantising the frozen weights, or training fewer, would help",
+            false => "shorter or smaller inputs would help",
+        };
+        Error::Limit(format!(
+            "the model needs {} bytes, but {holder} {}; {} are for weights and their state, so {remedy}",
+            least.words.saturating_mul(4),
+            4 * limit,
+            least.fixed_words.saturating_mul(4)
+        ))
+    }
+}
+
+impl From<Misfit> for Error {
+    fn from(misfit: Misfit) -> Self {
+        misfit.into_error()
+    }
+}
+
+impl From<Error> for Misfit {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+/// Plans for `rows` rows, or for as many as the bindings and the memory allow.
 pub(crate) fn plan(
     program: &Program,
     rows: usize,
     constraints: Constraints,
     device: Target,
     choices: &Choices,
-) -> Result<Plan> {
+) -> Result<Fitted<Plan>, Misfit> {
     let class = constraints.kernels_for.unwrap_or(device.class);
     let mirror_lines = if constraints.mirrors { device.mirror_lines } else { 0 };
     let target = Target { class, fusion: constraints.fusion, mirror_lines, ..device };
     let shorter = program.with_shortcuts(|shortcut| target.takes_shortcut(shortcut.spares_parts));
     match shorter.map(|shorter| plan_as_written(&shorter, rows, constraints, target, choices)) {
-        Some(Ok(plan)) => Ok(plan),
-        _ => plan_as_written(program, rows, constraints, target, choices),
+        None | Some(Err(Misfit::Other(_))) => plan_as_written(program, rows, constraints, target, choices),
+        Some(planned) => planned,
     }
 }
 
@@ -60,22 +158,13 @@ fn plan_as_written(
     constraints: Constraints,
     target: Target,
     choices: &Choices,
-) -> Result<Plan> {
+) -> Result<Fitted<Plan>, Misfit> {
     let binding_limit = target.binding_limit;
     let mut most_rows = rows;
     for instr in program.phases.iter().flatten() {
-        for tensor in instr.tensors_read().chain([instr.out]).map(|tensor| &program.tensors[tensor]) {
-            if tensor.size.len > binding_limit {
-                return Err(Error::Limit(format!(
-                    "\"{}\" takes {} bytes{}, but the device can bind only {} at a time; the CPU path has no such limit",
-                    tensor.label,
-                    4 * tensor.size.len,
-                    if tensor.size.batched { " for each row" } else { "" },
-                    4 * binding_limit
-                )));
-            }
-            if tensor.size.batched {
-                most_rows = most_rows.min(binding_limit / tensor.size.len);
+        for size in instr.tensors_read().chain([instr.out]).map(|tensor| program.tensors[tensor].size) {
+            if size.batched {
+                most_rows = most_rows.min(binding_limit / size.len).max(1);
             }
         }
         let depth = instr.extent(instr.kept..instr.dims.len());
@@ -84,67 +173,116 @@ fn plan_as_written(
             return Err(Error::Limit(format!(
                 "\"{label}\" sums {} terms; the limit is {MOST_STEPS}",
                 depth.len
-            )));
+            ))
+            .into());
         }
         if depth.batched {
             most_rows = most_rows.min(MOST_STEPS / depth.len);
         }
     }
-    let plan = fit(program, most_rows, constraints, |capacity| {
+    let spanned = spans::within(program, binding_limit)?;
+    let most_rows = if spanned.is_some() { 1 } else { most_rows };
+    fit(program, (rows, most_rows), constraints, |program, capacity| {
+        let spanned = spanned.as_ref().and_then(|_| spans::within(program, binding_limit).ok()?);
+        let plan =
+            Plan::if_it_binds(spanned.as_ref().unwrap_or(program), Target { capacity, ..target }, choices)?;
         // The chunks of a split sum can outgrow a binding when no tensor does.
-        let binds = |plan: &Plan| {
-            let mut bindings = plan.phases.iter().flatten().flat_map(|dispatch| &dispatch.bindings);
-            bindings.all(|binding| binding.range.len() <= binding_limit)
-        };
-        let plan = Plan::if_it_binds(program, Target { capacity, ..target }, choices).filter(binds);
-        (plan.as_ref().map_or(usize::MAX, Plan::elements), plan)
-    })?;
-    Ok(plan.expect("one that does not bind is beyond any limit"))
-}
-
-/// Likewise for the CPU path.
-pub(super) fn agenda(program: &Program, rows: usize, constraints: Constraints) -> Result<Agenda> {
-    fit(program, rows, constraints, |capacity| {
-        let agenda = Agenda::new(program, capacity);
-        (elements_on_cpu(program, &agenda), agenda)
+        let mut bindings = plan.phases.iter().flatten().flat_map(|dispatch| &dispatch.bindings);
+        bindings.all(|binding| binding.range.len() <= binding_limit).then(|| (plan.elements(), plan))
     })
 }
 
-pub(super) fn elements_on_cpu(program: &Program, agenda: &Agenda) -> usize {
-    let slots = program.slots.iter().map(|slot| slot.for_rows(agenda.capacity));
-    slots.fold(agenda.elements(), usize::saturating_add)
+/// Likewise for the CPU path.
+pub(super) fn agenda(
+    program: &Program,
+    rows: usize,
+    constraints: Constraints,
+) -> Result<Fitted<Agenda>, Misfit> {
+    fit(program, (rows, rows), constraints, |program, capacity| {
+        let agenda = Agenda::new(program, capacity);
+        Some((slot_words(program, capacity).saturating_add(agenda.elements()), agenda))
+    })
 }
 
-/// Calls `make` with fewer and fewer rows, until the elements that it needs are within the limit.
+fn slot_words(program: &Program, rows: usize) -> usize {
+    (0..program.slots.len()).map(|slot| program.words_of(slot, rows)).fold(0, usize::saturating_add)
+}
+
+/// Finds the fastest way to run up to `rows` rows of a `batch` that is within the limits. `make` gives the words that a
+/// program takes for so many rows, unless the device cannot bind it.
 fn fit<T>(
     program: &Program,
-    mut rows: usize,
+    (batch, mut rows): (usize, usize),
     constraints: Constraints,
-    make: impl Fn(usize) -> (usize, T),
-) -> Result<T> {
-    let fixed: usize = program.slots.iter().filter(|slot| !slot.batched).map(|slot| slot.len).sum();
-    let limit = constraints.memory_limit.map_or(fixed + DEFAULT_ROOM, |bytes| bytes / 4);
+    make: impl Fn(&Program, usize) -> Option<(usize, T)>,
+) -> Result<Fitted<T>, Misfit> {
+    let fixed_words = slot_words(program, 0);
+    let limit = constraints.memory_limit.or(constraints.budget).map(|bytes| bytes / 4);
+    let room = fixed_words.saturating_add(DEFAULT_ROOM.max(limit.unwrap_or(0) / 4));
+    let usual =
+        limit.map_or(room, |limit| if constraints.memory_limit.is_some() { limit } else { limit.min(room) });
+    let attempt = |program: &Program, rows: usize, repeated_flops: f64| {
+        let (words, made) = make(program, rows)?;
+        Some(Fitted { made, footprint: Footprint { rows, words, fixed_words, repeated_flops } })
+    };
+    let mut least_whole = None;
     rows = rows.min(MOST_STEPS);
     loop {
-        let (needed, made) = make(rows);
-        if needed <= limit || rows == 1 && constraints.memory_limit.is_none() && needed < usize::MAX {
-            return Ok(made);
-        }
-        rows = match (rows, needed) {
-            (1, usize::MAX) => {
-                return Err(Error::Limit("one row is more than the device can bind".to_owned()));
+        let is_last = rows == 1 || (program.needs_whole_batch || constraints.at_once) && rows == batch;
+        let allowed = if is_last { limit.unwrap_or(room) } else { usual };
+        let Some(mut best) = attempt(program, rows, 0.0) else {
+            if rows == 1 {
+                return Err(Error::Limit("one row is more than the device can bind".to_owned()).into());
             }
-            (1, _) => {
-                return Err(Error::Limit(format!(
-                    "one row needs {} bytes, but the memory limit is {}",
-                    4 * needed,
-                    4 * limit
-                )));
-            }
-            (_, usize::MAX) => rows / 2,
-            _ => ((rows as f64 * 0.95 * limit.saturating_sub(fixed) as f64
-                / (needed - fixed.min(needed - 1)) as f64) as usize)
-                .max(1),
+            rows /= 2;
+            continue;
         };
+        if constraints.is_frugal || is_last && best.footprint.words > allowed {
+            best = with_cuts(program, best, if constraints.is_frugal { 0 } else { allowed }, attempt);
+        }
+        let needed = best.footprint.words;
+        // Where the device does not tell its memory, one row is worth a try at any size.
+        if needed <= allowed || rows == 1 && limit.is_none() {
+            return Ok(best);
+        }
+        if is_last {
+            least_whole.get_or_insert(best.footprint);
+        }
+        if rows == 1 || is_last && constraints.at_once {
+            let least = least_whole.unwrap_or(best.footprint);
+            return Err(Misfit::Memory { least, allowed, is_callers: constraints.memory_limit.is_some() });
+        }
+        let share = usual.saturating_sub(fixed_words) as f64 / (needed - fixed_words.min(needed - 1)) as f64;
+        rows = ((0.95 * share * rows as f64) as usize).clamp(1, rows - 1);
     }
+}
+
+/// What repeats the least work within `allowed` words, or else what takes the fewest. `best` repeats none.
+fn with_cuts<T>(
+    program: &Program,
+    mut best: Fitted<T>,
+    allowed: usize,
+    attempt: impl Fn(&Program, usize, f64) -> Option<Fitted<T>>,
+) -> Fitted<T> {
+    let rows = best.footprint.rows;
+    let activations = Activations::of(program, rows);
+    let ladder = activations.ladder();
+    // The savings are estimates, which each attempt corrects.
+    let mut wanted_saving = best.footprint.words.saturating_sub(allowed);
+    for (number, cuts) in ladder.iter().enumerate() {
+        if cuts.saving < wanted_saving && number + 1 < ladder.len() {
+            continue;
+        }
+        let (shorter, repeated_flops) = activations.cut(cuts, rows);
+        let Some(fitted) = attempt(&shorter, rows, repeated_flops) else { continue };
+        let words = fitted.footprint.words;
+        if words < best.footprint.words {
+            best = fitted;
+        }
+        if words <= allowed {
+            break;
+        }
+        wanted_saving = cuts.saving.saturating_add((words - allowed) / 2);
+    }
+    best
 }

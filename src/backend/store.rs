@@ -12,6 +12,7 @@ use crate::backend::device::Device;
 use crate::backend::gpu::{DeferredWrites, Gpu, Player};
 use crate::backend::held::HeldWeights;
 use crate::backend::plan::Plan;
+use crate::backend::sizing::Footprint;
 use crate::base::{Error, Result};
 use crate::program::{Program, SlotId};
 
@@ -22,6 +23,8 @@ pub(crate) struct Store {
     pub weights: HeldWeights,
     shelves: Arc<Mutex<Shelves>>,
     deferred: Arc<Mutex<DeferredWrites>>,
+    /// Once an allocation has failed: the most bytes to try from now on.
+    ceiling: Arc<Mutex<Option<usize>>>,
 }
 
 #[derive(Default)]
@@ -55,12 +58,28 @@ impl Shelves {
 impl Store {
     pub fn new(device: &Device) -> Self {
         let weights = HeldWeights::new(device.gpu.clone());
-        Self { device: device.clone(), weights, shelves: Arc::default(), deferred: Arc::default() }
+        Self {
+            device: device.clone(),
+            weights,
+            shelves: Arc::default(),
+            deferred: Arc::default(),
+            ceiling: Arc::default(),
+        }
     }
 
     /// One with the same held weights, and nothing else in common.
     pub fn with_same_weights(&self) -> Self {
         Self { shelves: Arc::default(), ..self.clone() }
+    }
+
+    pub fn ceiling(&self) -> Option<usize> {
+        *self.ceiling.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For when the device has refused a plan: the next may have half of what it could do without.
+    pub(super) fn lower_ceiling(&self, refused: Footprint) {
+        let words = refused.fixed_words.midpoint(refused.words.saturating_sub(1));
+        *self.ceiling.lock().unwrap_or_else(PoisonError::into_inner) = Some(words.saturating_mul(4));
     }
 
     fn shelves(&self) -> MutexGuard<'_, Shelves> {
@@ -100,7 +119,7 @@ impl Store {
 
         let capacity = agenda.capacity;
         let mut cpu = Cpu::new(&rest, agenda)?;
-        let bytes = cpu.bytes() + elsewhere().map(|&slot| 4 * program.slots[slot].len).sum::<usize>();
+        let bytes = cpu.bytes() + elsewhere().map(|&slot| 4 * program.words_of(slot, 1)).sum::<usize>();
         for (&slot, name) in state.iter().filter(|(slot, _)| !filled.contains_key(slot)) {
             shelves.lens.insert(name.clone(), program.slots[slot].len);
             shelves.on_cpu.insert(name.clone(), std::mem::take(cpu.slot_mut(slot)));

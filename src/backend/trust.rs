@@ -9,15 +9,20 @@ use rayon::prelude::*;
 use crate::backend::gpu::{Gpu, describe};
 use crate::backend::plan::{KernelFamily, Plan, Target};
 use crate::backend::probes::{KernelProbe, PROBE_ROOM, matrices_pay};
+use crate::backend::sizing::{Fitted, Misfit};
 use crate::base::{Error, Result};
 
 /// Plans until no family in the plan has a fault.
-pub(super) fn trusted_plan(gpu: &Gpu, plan_for: impl Fn(Target) -> Result<Plan>) -> Result<Plan> {
+pub(super) fn trusted_plan(
+    gpu: &Gpu,
+    plan_for: impl Fn(Target) -> Result<Fitted<Plan>, Misfit>,
+) -> Result<Fitted<Plan>, Misfit> {
     loop {
-        let plan = plan_for(gpu.target())?;
+        let fitted = plan_for(gpu.target())?;
+        let plan = &fitted.made;
         // A page cannot wait for a probe. Browsers test drivers themselves, and keep lists of those to avoid.
         if cfg!(target_family = "wasm") || gpu.target().binding_limit < PROBE_ROOM {
-            return Ok(plan);
+            return Ok(fitted);
         }
         let untried = plan.families.iter().filter(|family| !gpu.verdicts.has(**family));
         // Cooperative matrices are timed too, and so need the device to themselves.
@@ -27,10 +32,10 @@ pub(super) fn trusted_plan(gpu: &Gpu, plan_for: impl Fn(Target) -> Result<Plan>)
         timed.into_iter().try_for_each(|&family| try_out(gpu, family))?;
         let faults = plan.families.iter().filter_map(|&family| Some((family, gpu.verdicts.fault(family)?)));
         let Some((family, fault)) = faults.min_by_key(|(family, _)| family.has_plainer_form()) else {
-            return Ok(plan);
+            return Ok(fitted);
         };
         if !family.has_plainer_form() {
-            return Err(Error::Device(format!("{fault}; update the driver, or choose the CPU path")));
+            return Err(Error::Device(format!("{fault}; update the driver, or choose the CPU path")).into());
         }
     }
 }

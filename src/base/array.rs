@@ -6,23 +6,26 @@ use std::sync::Arc;
 
 use prost::bytes::Bytes;
 
-use super::shape::{element_count, place_of};
+use super::encoded::Encoded;
+use super::shape::element_count;
 use crate::base::{Error, Result, room};
 
-/// A row-major array of `f32` in host memory. In a batch, the first axis counts the rows.
+/// A row-major array of `f32` in host memory. In a batch, the first axis counts the rows. Weights may be stored in
+/// another [`Encoding`](crate::Encoding).
 ///
 /// Clones share their values, so they are cheap.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Array {
-    shape: Vec<usize>,
-    values: Storage,
+    pub(super) shape: Vec<usize>,
+    pub(super) values: Storage,
 }
 
 #[derive(Clone)]
-enum Storage {
+pub(super) enum Storage {
     List(Arc<Vec<f32>>),
     /// A view of bytes that something else has too, such as a tensor of a model's file. They are aligned for `f32`.
     Bytes(Bytes),
+    Encoded(Arc<Encoded>),
 }
 
 impl Deref for Storage {
@@ -33,6 +36,7 @@ impl Deref for Storage {
         match self {
             Self::List(values) => values,
             Self::Bytes(bytes) => bytemuck::cast_slice(bytes),
+            Self::Encoded(encoded) => encoded.values(),
         }
     }
 }
@@ -43,9 +47,9 @@ impl AsRef<[u8]> for Storage {
     }
 }
 
-impl PartialEq for Storage {
+impl PartialEq for Array {
     fn eq(&self, other: &Self) -> bool {
-        **self == **other
+        self.shape == other.shape && self.has_values_of(other)
     }
 }
 
@@ -98,10 +102,12 @@ impl Array {
 
     /// Whether the two are clones of one array.
     pub(crate) fn is(&self, other: &Self) -> bool {
-        self.shape == other.shape && std::ptr::eq(self.values(), other.values())
+        self.shape == other.shape
+            && self.encoding() == other.encoding()
+            && std::ptr::eq(self.stored(), other.stored())
     }
 
-    /// The values' bytes, with no copy.
+    /// The bytes of its values in `f32`, with no copy.
     pub(crate) fn bytes(&self) -> Bytes {
         Bytes::from_owner(self.values.clone())
     }
@@ -111,7 +117,7 @@ impl Array {
         &self.shape
     }
 
-    /// The elements, in row-major order.
+    /// The elements, in row-major order. Those in another encoding are decoded once, and then kept.
     #[inline]
     pub fn values(&self) -> &[f32] {
         &self.values
@@ -139,10 +145,15 @@ impl Array {
     /// The same values in another shape with as many elements.
     pub fn reshape(&self, shape: impl Into<Vec<usize>>) -> Result<Self> {
         let shape = shape.into();
-        if element_count(&shape) != Some(self.values.len()) {
+        if element_count(&shape) != Some(self.count()) {
             return Err(Error::Data(format!("cannot reshape {:?} to {shape:?}", self.shape)));
         }
-        Ok(Self { shape, values: self.values.clone() })
+        // Blocks must not span the lines of the last axis.
+        let keeps_blocks = shape.last().unwrap_or(&1).is_multiple_of(self.encoding().block_len());
+        Ok(Self {
+            shape,
+            values: if keeps_blocks { self.values.clone() } else { Storage::Bytes(self.bytes()) },
+        })
     }
 
     /// The rows with these numbers, in this order.
@@ -155,15 +166,5 @@ impl Array {
         let mut values = room::with_room(len.saturating_mul(rows.len()))?;
         rows.iter().for_each(|&row| values.extend_from_slice(&self.values[row * len..][..len]));
         Self::new([&[rows.len()], inner].concat(), values)
-    }
-
-    /// Refuses a NaN or an infinity, giving its place in the array called `what`.
-    pub(crate) fn require_finite(&self, what: &str) -> Result<()> {
-        // With no early exit, the usual case runs in SIMD.
-        let all_finite = self.values.iter().fold(true, |all, value| all & value.is_finite());
-        let found = if all_finite { None } else { self.values.iter().position(|value| !value.is_finite()) };
-        let Some(found) = found else { return Ok(()) };
-        let place = place_of(found, &self.shape);
-        Err(Error::Data(format!("{what} holds {} at index {place:?}", self.values[found])))
     }
 }

@@ -27,25 +27,34 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// The same for several files, of which none is replaced until all are on the disk.
 pub(crate) fn write_together(files: &[(impl AsRef<Path>, impl AsRef<[u8]>)]) -> Result<()> {
+    let paths = Vec::from_iter(files.iter().map(|(path, _)| path.as_ref()));
+    write_with(&paths, |number, file| file.write_all(files[number].1.as_ref()))
+}
+
+/// The same, where `fill` writes the file of each number.
+pub(crate) fn write_with(
+    paths: &[&Path],
+    fill: impl Fn(usize, &mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
     let mut ordinary = Vec::new();
-    for (path, bytes) in files.iter().map(|(path, bytes)| (path.as_ref(), bytes.as_ref())) {
+    for (number, &path) in paths.iter().enumerate() {
         match open_stream(path).map_err(Error::io(path))? {
-            Some(mut stream) => stream.write_all(bytes).map_err(Error::io(path))?,
-            None => ordinary.push((path, bytes)),
+            Some(mut stream) => fill(number, &mut stream).map_err(Error::io(path))?,
+            None => ordinary.push((path, number)),
         }
     }
     let _writing = WRITING.read().unwrap_or_else(PoisonError::into_inner);
-    let draft = |path: &Path, bytes: &[u8]| {
+    let draft = |path: &Path, number: usize| {
         let real = links(path).last().unwrap_or_default();
         let folder = real.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let mut file = drafts::create(folder)?;
         if let Ok(old) = real.metadata() {
             file.as_file().set_permissions(old.permissions())?;
         }
-        file.as_file_mut().write_all(bytes)?;
+        fill(number, file.as_file_mut())?;
         file.as_file().sync_all().map(|()| (file, real))
     };
-    let drafts = ordinary.iter().map(|&(path, bytes)| draft(path, bytes).map_err(Error::io(path)));
+    let drafts = ordinary.iter().map(|&(path, number)| draft(path, number).map_err(Error::io(path)));
     for (file, real) in drafts.collect::<Result<Vec<_>>>()? {
         file.persist(&real).map_err(|error| Error::io(real)(error.error))?;
     }

@@ -17,8 +17,11 @@ pub(crate) const MAX_WHOLE: usize = (1 << 24) - 1;
 pub(crate) const OPSETS: RangeInclusive<i64> = 6..=29;
 /// The most bindings of lengths that one solver, trainer or predictor keeps compiled.
 pub(crate) const MAX_VARIANTS: usize = 8;
-/// The most bytes of one file, and of all of a model's weights. It is protobuf's own limit.
+/// The most bytes of an ONNX file. It is protobuf's own limit.
 pub(crate) const MAX_BYTES: usize = i32::MAX as usize;
+
+/// The most bytes of a file of weights.
+pub(crate) const MAX_WEIGHT_BYTES: u64 = 1 << 40;
 /// The most nodes of a model with its functions inlined, and of the graph made from it.
 pub(crate) const MAX_NODES: usize = 1_000_000;
 /// The most bytes of the nodes that inlining makes, and of the names of the graph's nodes.

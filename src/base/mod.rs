@@ -3,9 +3,12 @@
 pub(crate) mod array;
 pub(crate) mod arrays;
 pub(crate) mod drafts;
+mod encoded;
+pub(crate) mod encoding;
 mod error;
 pub(crate) mod file;
 pub(crate) mod limits;
+pub(crate) mod mapped;
 pub(crate) mod numbers;
 pub(crate) mod page;
 pub(crate) mod room;
@@ -16,4 +19,5 @@ pub(crate) mod wait;
 
 pub use array::Array;
 pub use arrays::Arrays;
+pub use encoding::Encoding;
 pub use error::{Error, Result};

@@ -1,7 +1,7 @@
 //! The flags that choose a device, and those that shape the plan for it.
 
 use clap::Args;
-use nilgrad::{AdapterClass, Device, DeviceInfo, Loss, Options, Precision};
+use nilgrad::{AdapterClass, Device, DeviceInfo, Encoding, Loss, Options, Precision};
 use parse_size::ByteSuffix;
 
 use crate::processes;
@@ -73,9 +73,18 @@ pub struct PlanFlags {
     /// f32, or mixed: a GPU stores what its products read in f16, and sums in f32
     #[arg(long, value_name = "PRECISION", default_value_t)]
     precision: Precision,
-    /// The most memory to hold on the device, such as 512MiB; a larger batch runs in pieces
+    /// Hold the frozen matrices on the device as q8_0 or q4_0
+    #[arg(long, value_name = "FORMAT", value_parser = parse_quantised)]
+    quantize: Option<Encoding>,
+    /// The most memory to hold on the device, such as 512MiB; to keep to it, a batch runs in pieces and
+    /// activations are formed again [default: by the device's memory]
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     memory_limit: Option<usize>,
+}
+
+fn parse_quantised(text: &str) -> Result<Encoding, &'static str> {
+    let known = text.parse().ok().filter(|encoding| [Encoding::Q8_0, Encoding::Q4_0].contains(encoding));
+    known.ok_or("the formats are q8_0 and q4_0")
 }
 
 impl PlanFlags {
@@ -83,6 +92,7 @@ impl PlanFlags {
         let mut options = Options::new(loss, batch);
         options.kernels_for = self.kernels_for;
         options.precision = self.precision;
+        options.quantize = self.quantize;
         options.memory_limit = self.memory_limit;
         options
     }
@@ -102,7 +112,7 @@ pub unsafe fn quieten_mesa() {
     }
 }
 
-fn parse_bytes(text: &str) -> Result<usize, &'static str> {
+pub fn parse_bytes(text: &str) -> Result<usize, &'static str> {
     let text = text.trim().trim_start_matches('+');
     // 512M could be decimal or binary, so a unit must be written out.
     let suffix = if text.ends_with(char::is_alphabetic) { ByteSuffix::Require } else { ByteSuffix::Allow };

@@ -15,7 +15,7 @@ pub fn source_parser() -> impl TypedValueParser<Value = ModelSource> {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    /// A safetensors file whose tensors replace the model's parameters of the same names
+    /// A safetensors file whose tensors replace the model's parameters of the same names, or a file or folder of adapters
     #[arg(long, value_name = "FILE", requires = "model")]
     weights: Option<PathBuf>,
     /// The output that targets, a loss or a table refer to, where the model has several

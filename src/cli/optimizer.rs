@@ -6,10 +6,21 @@ use nilgrad::Error::Usage;
 use nilgrad::{Optimizer, ParameterGroup, Training};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum OptimizerName {
+pub enum OptimizerName {
     Sgd,
     Adam,
     Adamw,
+}
+
+impl OptimizerName {
+    pub fn at_rate(self, learning_rate: f64) -> Training {
+        let optimizer = match self {
+            Self::Sgd => Optimizer::Sgd,
+            Self::Adam => Optimizer::Adam,
+            Self::Adamw => Optimizer::AdamW,
+        };
+        Training::new(optimizer, learning_rate)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -89,12 +100,7 @@ impl OptimizerFlags {
     }
 
     pub fn training(&self) -> Training {
-        let optimizer = match self.optimizer {
-            OptimizerName::Sgd => Optimizer::Sgd,
-            OptimizerName::Adam => Optimizer::Adam,
-            OptimizerName::Adamw => Optimizer::AdamW,
-        };
-        let mut training = Training::new(optimizer, self.lr);
+        let mut training = self.optimizer.at_rate(self.lr);
         training.momentum = self.momentum.unwrap_or(training.momentum);
         training.weight_decay = self.weight_decay.unwrap_or(training.weight_decay);
         training.clip_norm = self.clip;

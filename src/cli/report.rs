@@ -108,7 +108,7 @@ impl Report {
 pub fn print_failure(error: &anyhow::Error, json: bool) -> ExitCode {
     let mut message = format!("{error:#}");
     if matches!(error.downcast_ref(), Some(Error::OutOfMemory(_))) {
-        message += "; with a lower --memory-limit, the batch runs in smaller pieces";
+        message += "; try a lower --memory-limit, --quantize, or smaller inputs";
     }
     if let Some(seat) = processes::seat().filter(|_| !processes::leads()) {
         // It is ending on its own, and the first process cannot speak for it.

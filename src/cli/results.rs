@@ -11,7 +11,7 @@ use nilgrad::data::require_writable;
 use nilgrad::fit::{Run, Task};
 
 use crate::lock::Lock;
-use crate::output::{has_extension, is_same};
+use crate::output::{has_extension, is_same, make_folder};
 use crate::report::notice;
 
 /// Endings that promise a format which nilgrad does not write a model in.
@@ -23,8 +23,8 @@ pub struct ResultFlags {
     /// FILE.checkpoint holds the run
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// With --lora, write the adapters apart to this safetensors file too, for --weights to load
-    #[arg(long, value_name = "FILE", requires = "lora", conflicts_with = "new_head")]
+    /// With --lora, write the adapters apart too: to a folder that peft and --weights load, or to FILE.safetensors
+    #[arg(long, value_name = "PATH", requires = "lora", conflicts_with = "new_head")]
     adapters: Option<PathBuf>,
     /// Write a CSV row for each epoch, with its losses and accuracy: to a new file, or after what a stream has
     #[arg(long, value_name = "FILE")]
@@ -72,8 +72,13 @@ impl ResultFlags {
         );
         let mut taken = vec![self.out.clone(), self.checkpoint()];
         require_writable(&taken[1], inputs)?;
-        for (flag, path) in [("--log", &self.log), ("--html", &self.html), ("--adapters", &self.adapters)] {
-            let Some(path) = path else { continue };
+        let adapter_files = Vec::from_iter(self.adapters.iter().flat_map(Model::adapter_files));
+        if let Some(folder) = self.adapters.as_ref().filter(|path| !adapter_files.contains(path)) {
+            make_folder(folder)?;
+        }
+        let reports = [("--log", &self.log), ("--html", &self.html)];
+        let reports = reports.into_iter().filter_map(|(flag, path)| Some((flag, path.as_ref()?)));
+        for (flag, path) in reports.chain(adapter_files.iter().map(|path| ("--adapters", path))) {
             require_writable(path, inputs)?;
             ensure!(
                 !taken.iter().any(|other| is_same(path, other)),
@@ -105,6 +110,11 @@ impl ResultFlags {
             ))
         );
         Ok(())
+    }
+
+    /// Refuses a run whose adapters could not be saved as asked.
+    pub fn require_savable(&self, run: &mut Run) -> Result<()> {
+        self.adapters.iter().try_for_each(|path| Ok(run.model()?.require_savable_adapters(path)?))
     }
 
     fn write(&self, model: &Model, path: &Path) -> nilgrad::Result<()> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::backend::store::Store;
 use crate::base::Result;
 use crate::engine::options::Options;
+use crate::engine::storage;
 use crate::graph::Graph;
 use crate::model::Model;
 use crate::program::Writer;
@@ -64,9 +65,13 @@ impl Key {
     }
 
     /// Has a store hold the parameters whose numbers are chosen.
-    pub fn hold(&self, store: &Store, is_chosen: impl Fn(usize) -> bool) {
-        let chosen = self.graph.parameters.iter().enumerate().filter(|&(number, _)| is_chosen(number));
-        store.weights.add(chosen.map(|(_, parameter)| (&*parameter.name, &parameter.values)));
+    pub fn hold(&self, store: &Store, options: &Options, is_chosen: impl Fn(usize) -> bool) -> Result<()> {
+        let encodings = storage::encodings(&self.graph, options, store.device.is_lent())?;
+        let all = self.graph.parameters.iter().zip(encodings).enumerate();
+        let chosen = all.filter(|&(number, _)| is_chosen(number));
+        store
+            .weights
+            .add(chosen.map(|(_, (parameter, encoding))| (&*parameter.name, &parameter.values, encoding)))
     }
 
     /// Sets up the system, for a device that binds up to `limit` elements at a time and has the `held` weights.
@@ -91,6 +96,8 @@ impl Key {
             row_weights: options.row_weights,
             normal_loss: options.normal_loss,
             directions: self.along.directions.clone(),
+            rows: self.graph.rows_for(options.batch),
+            binding_limit: limit,
         };
         System::new(w, self.graph.cut_to(limit)?, &request, held)
     }

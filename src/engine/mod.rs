@@ -1,5 +1,6 @@
 //! The public types that run. Each writes a program, binds it to a store of weights, and gives the [`runner`] jobs.
 
+mod adapting;
 pub(crate) mod audit;
 #[cfg(feature = "cache")]
 mod cache;
@@ -19,6 +20,7 @@ pub(crate) mod runner;
 pub(crate) mod solver;
 pub(crate) mod statistics;
 pub(crate) mod step;
+mod storage;
 pub(crate) mod tape;
 pub(crate) mod team;
 pub(crate) mod train;

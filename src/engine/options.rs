@@ -7,7 +7,7 @@ use wildmatch::WildMatch;
 
 use crate::backend::plan::AdapterClass;
 use crate::backend::sizing::Constraints;
-use crate::base::{Array, Arrays, Error, Result};
+use crate::base::{Array, Arrays, Encoding, Error, Result};
 use crate::graph::{Graph, Mode, NodeId};
 use crate::model::Model;
 use crate::program::precision::Precision;
@@ -47,8 +47,14 @@ pub struct Options {
     pub fusion: bool,
     /// `F32` by default.
     pub precision: Precision,
-    /// The most bytes to hold on the device. By default, the weights and 2 GiB more.
+    /// `Q8_0` or `Q4_0`: the device holds the frozen matrices so, where their rows are whole blocks of 32 values. The
+    /// model keeps its own values.
+    pub quantize: Option<Encoding>,
+    /// The most bytes to hold on the device. To keep within it, a batch runs in pieces, and then activations are formed
+    /// again in the sweeps. By default it follows from the device's memory.
     pub memory_limit: Option<usize>,
+    /// Whether to keep as few activations as possible, whatever the limit. It costs up to one more forward pass.
+    pub checkpointing: bool,
     /// `Auto` by default. Predictions and evaluations always use `Eval`.
     pub mode: Mode,
     /// Seeds dropout's masks.
@@ -96,7 +102,9 @@ impl Options {
             kernels_for: None,
             fusion: true,
             precision: Precision::F32,
+            quantize: None,
             memory_limit: None,
+            checkpointing: false,
             mode: Mode::Auto,
             seed: 0,
             label_smoothing: 0.0,
@@ -115,6 +123,9 @@ impl Options {
         let objection = match self {
             Self { batch: 0, .. } => "the batch needs at least one row",
             Self { last_layers: Some(0), .. } => "at least one last layer is needed",
+            Self { quantize: Some(encoding), .. } if !Encoding::WRITTEN.contains(encoding) => {
+                "weights can be quantised to q8_0 or q4_0"
+            }
             Self { terms: Some(0), .. } => "the series needs at least one term",
             Self { terms: Some(_), schedule: Some(Schedule::Substitution), .. } => {
                 "only the neumann schedule has terms to cut; substitution always gives the full gradient"
@@ -213,8 +224,17 @@ impl Options {
 
     /// The part that concerns the device.
     pub(crate) fn constraints(&self) -> Constraints {
-        let &Self { kernels_for, fusion, precision, memory_limit, .. } = self;
-        Constraints { kernels_for, fusion, precision, memory_limit, mirrors: memory_limit.is_none() }
+        let &Self { kernels_for, fusion, precision, memory_limit, checkpointing, .. } = self;
+        let mirrors = memory_limit.is_none();
+        Constraints {
+            kernels_for,
+            fusion,
+            precision,
+            memory_limit,
+            is_frugal: checkpointing,
+            mirrors,
+            ..Constraints::default()
+        }
     }
 
     /// The numbers of the parameters that get gradients.

@@ -38,7 +38,7 @@ impl Predictor {
         Self::with_options(device, model, &Options::new(Loss::Mse, batch))
     }
 
-    /// Like [`Predictor::new`], with the options' `batch`, `kernels_for`, `fusion`, `precision`, `memory_limit` and `normals`.
+    /// Like [`Predictor::new`], with the options' `batch`, `kernels_for`, `fusion`, `precision`, `quantize`, `memory_limit` and `normals`.
     pub fn with_options(device: &Device, model: &Model, options: &Options) -> Result<Self> {
         Self::bound_to(&Store::new(device), model, options, None)
     }
@@ -52,7 +52,13 @@ impl Predictor {
     ) -> Result<Self> {
         options.validate()?;
         let key = Key::new(model.graph(options.batch)?, Vec::new());
-        key.hold(store, |_| follows.is_none());
+        let frozen = Options {
+            parameter_gradients: false,
+            parameters: Vec::new(),
+            last_layers: None,
+            ..options.clone()
+        };
+        key.hold(store, &frozen, |_| follows.is_none())?;
         Ok(Self { variants: Variants::new(Some(model.clone()), store.clone(), options, follows, key)? })
     }
 

@@ -71,7 +71,7 @@ impl Solver {
         };
         let batch =
             self.last.as_ref().ok_or_else(|| Error::Options("there is no batch to time yet".to_owned()))?;
-        let rows = Rows { here: batch.rows.min(player.plan.target.capacity), batch: batch.rows };
+        let rows = Rows { here: batch.rows.min(player.plan.target.capacity), ..Rows::all(batch.rows) };
         let times = least_times(player, phases, rows)?;
         Ok((player, times, rows.here))
     }
@@ -88,7 +88,7 @@ impl Solver {
             .enumerate()
             .flat_map(|(phase, all)| all.iter().map(move |dispatch| (dispatch, phase)));
         for ((dispatch, phase), time) in all.zip(times) {
-            let repeats = plan.cycle.times_of(phase);
+            let repeats = plan.cycles.times_of(phase);
             by_module[dispatch.module]
                 .extend(std::iter::repeat_n((dispatch, time / repeats as f64), repeats));
         }

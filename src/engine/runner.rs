@@ -57,6 +57,8 @@ pub(crate) struct Job<'a> {
     /// The batch: arrays from the host, or rows that the device holds.
     pub arrays: Vec<(&'a Port, &'a Array)>,
     pub chosen: Option<ChosenRows<'a>>,
+    /// For each row, the labels that are not ignored, where the host knows.
+    pub labels: Vec<usize>,
     /// What is written once, before the first piece.
     pub settings: Vec<(Location, Vec<f32>)>,
     /// The places that get the number of each piece's first row, and what is added to that.
@@ -73,6 +75,7 @@ impl<'a> Job<'a> {
             rows: Rows::all(rows),
             arrays,
             chosen: None,
+            labels: Vec::new(),
             settings,
             first_rows,
         }
@@ -80,7 +83,7 @@ impl<'a> Job<'a> {
 
     /// On a batch's inputs and targets.
     pub fn of_batch(stages: impl Into<Stages>, ports: &'a Ports, batch: &'a Batch) -> Self {
-        let job = Self::new(stages, batch.rows)
+        let job = Self { labels: batch.labels_by_row(), ..Self::new(stages, batch.rows) }
             .with(&ports.inputs, &batch.inputs)
             .with(&ports.targets, &batch.targets);
         job.setting(ports.scales.map(Location::start), ports.scales_for(batch)).numbering_rows(ports)
@@ -139,7 +142,9 @@ pub(crate) async fn run<M: Machine>(
     }
     let capacity = machine.capacity();
     for first in (0..job.rows.here).step_by(capacity) {
-        let rows = Rows { here: capacity.min(job.rows.here - first), batch: job.rows.batch };
+        let here = capacity.min(job.rows.here - first);
+        let labels = job.labels.iter().skip(first).take(here).max();
+        let rows = Rows { here, labels: labels.copied().unwrap_or(job.rows.labels), ..job.rows };
         let piece = Piece { first, rows };
         for &(port, array) in &job.arrays {
             machine.write(port.location(), port.part(array, &piece))?;

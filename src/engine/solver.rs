@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::backend::device::Device;
+use crate::backend::device::{Device, span_within};
 use crate::backend::executable::Executable;
 use crate::backend::store::Store;
 use crate::base::wait::blocking;
-use crate::base::{Array, Arrays, Error, Result};
+use crate::base::{Array, Arrays, Encoding, Error, Result};
 use crate::engine::key::Key;
 use crate::engine::options::Options;
 use crate::engine::runner::{self, Job, Readout};
@@ -63,10 +63,11 @@ impl Compile for StepProgram {
         let mut program = step.program.clone().pruned(&[]);
         if variants.will_record() {
             let is_in_pieces =
-                Executable::capacity_for(&store.device, &program, rows, options.constraints())? < rows;
+                Executable::prepare(store, &program, rows, options.constraints())?.footprint.rows < rows;
             let mut w = Writer::after(program);
-            step.totals =
-                is_in_pieces.then(|| Totals::write(&mut w, &step.system, store.device.span(), false));
+            step.totals = is_in_pieces.then(|| {
+                Totals::write(&mut w, &step.system, span_within(store.device.binding_limit()), false)
+            });
             step.label_count = LabelCount::write(&mut w, &step.system);
             program = w.program;
         }
@@ -136,8 +137,8 @@ impl Solver {
     pub(crate) fn for_key(store: Store, model: Option<Model>, options: &Options, key: Key) -> Result<Self> {
         // Those with gradients are the ones that a caller replaces, which then takes no copy of the others.
         let wanted = options.wanted(&key.graph)?;
-        key.hold(&store, |number| wanted.binary_search(&number).is_ok());
-        key.hold(&store, |_| true);
+        key.hold(&store, options, |number| wanted.binary_search(&number).is_ok())?;
+        key.hold(&store, options, |_| true)?;
         let variants = Variants::new(model, store, options, (), key)?;
         Ok(Self { variants, last: None, batches: 0, halvings: 0.0, live: None })
     }
@@ -191,14 +192,24 @@ impl Solver {
     }
 
     /// Gives a parameter new values, with no new compilation. The model and its other users keep the old ones.
+    /// Only a frozen weight that the device holds in another [`Encoding`] than the new values have is compiled for again.
     pub fn set_parameter(&mut self, name: &str, values: Array) -> Result<()> {
-        let held = &self.variants.store.weights;
+        let held = self.variants.store.weights.clone();
+        let quantize = self.variants.options.quantize;
         if !held.is_lent() && held.get(name).is_some_and(|held| held.is(&values)) {
             return Ok(());
         }
         let Variant { code, executable, .. } = self.variants.current_mut();
         let (_, location) = code.system.weights.replaceable(&code.system.graph, name, &values)?;
-        executable.set_weight(name, location, values)
+        let stored = held.encoding_of(name);
+        if [Some(Encoding::F32), Some(values.encoding()), quantize].contains(&Some(stored))
+            && !executable.is_stale()
+        {
+            return executable.set_weight(name, location, values);
+        }
+        held.relocate(name, &values, if quantize == Some(stored) { stored } else { Encoding::F32 })?;
+        self.forget_batch();
+        self.variants.renew()
     }
 
     /// On the CPU path, gives back the memory of the last batch and its activations until the solver is next used.

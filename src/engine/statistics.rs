@@ -19,7 +19,7 @@ pub struct Statistics {
     pub rows_at_once: usize,
     /// Kernel dispatches for those rows; 0 on the CPU path.
     pub dispatches: usize,
-    /// Floating-point operations in the matrix products, for those rows.
+    /// Floating-point operations in the matrix products, for those rows. They include those that form activations again.
     pub flops: f64,
     /// The memory held for weights, data, gradients and temporaries.
     pub device_bytes: usize,
@@ -31,14 +31,15 @@ pub struct Statistics {
 impl Statistics {
     /// For these stages of an executable and its pruned program.
     pub(super) fn of(system: &System, program: &Program, executable: &Executable, stages: Stages) -> Self {
-        Self::new(system, program, executable.capacity(), executable.dispatches(stages), executable.bytes())
+        let size = (executable.capacity(), executable.repeated_flops);
+        Self::new(system, program, size, executable.dispatches(stages), executable.bytes())
     }
 
     /// For a pruned program that starts with a step.
     pub(super) fn new(
         system: &System,
         program: &Program,
-        rows: usize,
+        (rows, repeated_flops): (usize, f64),
         dispatches: usize,
         device_bytes: usize,
     ) -> Self {
@@ -48,7 +49,8 @@ impl Statistics {
             weight_depth: system.b.depth,
             rows_at_once: system.graph.fixed_batch.unwrap_or(rows),
             dispatches,
-            flops: program.stages.phases(Stages::STEP).map(|phase| program.flops(phase, rows)).sum(),
+            flops: program.stages.phases(Stages::STEP).map(|phase| program.flops(phase, rows)).sum::<f64>()
+                + repeated_flops,
             device_bytes,
             fallbacks: Vec::new(),
         }

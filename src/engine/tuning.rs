@@ -68,13 +68,8 @@ impl Bench<'_> {
     fn plan(&self, target: Target, choices: &Choices) -> Result<Plan> {
         let StepProgram { system, program, .. } = &self.solver.variants.current().code;
         let options = &self.solver.variants.options;
-        sizing::plan(
-            &program.clone().pruned(&[]),
-            system.graph.rows_for(options.batch),
-            options.constraints(),
-            target,
-            choices,
-        )
+        let rows = system.graph.rows_for(options.batch);
+        Ok(sizing::plan(&program.clone().pruned(&[]), rows, options.constraints(), target, choices)?.made)
     }
 
     /// `None` if the plan's results are wrong.

@@ -7,7 +7,7 @@ use crate::backend::executable::Executable;
 use crate::backend::store::Store;
 use crate::base::limits::MAX_VARIANTS;
 use crate::base::wait::blocking;
-use crate::base::{Array, Arrays, Result};
+use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::guards::Guards;
 use crate::engine::key::Key;
 use crate::engine::options::Options;
@@ -124,6 +124,9 @@ impl<T: Compile> Variants<T> {
     /// Makes the variant with this key the current one, compiling it if need be, and checks the inputs' indices.
     pub fn select(&mut self, key: Key, inputs: &[Array], rows: usize) -> Result<&mut Variant<T>> {
         let key = self.suited(key);
+        if self.current().executable.is_stale() {
+            self.renew()?;
+        }
         if !self.switch_to(&key)? {
             self.switch_to_first()?;
             let room = if self.options.memory_limit.is_some() { 0 } else { SPARE_ROOM };
@@ -157,8 +160,31 @@ impl<T: Compile> Variants<T> {
         guards.check(inputs, rows).await
     }
 
+    /// Compiles the first again and drops the others, for when some weight has moved.
+    pub fn renew(&mut self) -> Result<()> {
+        let stale = std::mem::take(&mut self.list);
+        self.add(stale[0].key.clone()).inspect_err(|_| self.list = stale)
+    }
+
+    /// While the device refuses the memory, it tries smaller plans.
+    fn compiled(&self, key: &Key) -> Result<(T, Executable)> {
+        let mut refusal = None;
+        loop {
+            let ceiling = self.store.ceiling();
+            match T::compile(self, key) {
+                Err(error @ Error::OutOfMemory(_)) if self.store.ceiling() != ceiling => {
+                    refusal = Some(error)
+                }
+                Err(error @ (Error::Limit(_) | Error::TooManyRows { .. })) => {
+                    return Err(refusal.unwrap_or(error));
+                }
+                other => return other,
+            }
+        }
+    }
+
     fn add(&mut self, key: Key) -> Result<()> {
-        let (code, executable) = T::compile(self, &key)?;
+        let (code, executable) = self.compiled(&key)?;
         let guards = Guards::on_host(&key.graph, executable.capacity())?;
         self.current = self.list.len();
         self.list.push(Variant { key, code, executable, guards });

@@ -125,7 +125,10 @@ impl Fingerprint {
     }
 
     pub(crate) fn array(self, array: &Array) -> Self {
-        self.bytes(format!("{:?}", array.shape()).as_bytes()).bytes(bytemuck::cast_slice(array.values()))
+        let mut print = self.bytes(format!("{:?}", array.shape()).as_bytes());
+        print.0.update(&(4 * array.count() as u64).to_le_bytes());
+        array.each_part(|part| print.0.update(bytemuck::cast_slice(part)));
+        print
     }
 
     pub(crate) fn finish(self) -> String {

@@ -14,8 +14,16 @@ use crate::engine::options::Options;
 use crate::optimizer::settings::Training;
 
 /// The fields that may change: those that concern the device, and those that follow from others.
-const FREE: [&str; 7] =
-    ["kernels_for", "fusion", "precision", "memory_limit", "accumulate", "stop_on_bad_loss", "cosine"];
+const FREE: [&str; 8] = [
+    "kernels_for",
+    "fusion",
+    "precision",
+    "memory_limit",
+    "checkpointing",
+    "accumulate",
+    "stop_on_bad_loss",
+    "cosine",
+];
 
 /// The command's flag for a field, where that is not just its name with hyphens.
 const FLAGS: [(&str, &str); 11] = [
@@ -67,7 +75,7 @@ pub(super) fn of(
 fn fingerprints(plan: &RunPlan, task: &Task) -> Result<Settings> {
     let graph = match task.recipe() {
         Some(recipe) => recipe,
-        None => Fingerprint::default().bytes(&task.model.to_onnx()?).finish(),
+        None => Fingerprint::default().bytes(&task.model.identity()?).finish(),
     };
     let weights =
         task.model.parameters().fold(Fingerprint::default(), |print, (_, values)| print.array(values));

@@ -29,7 +29,7 @@ const DEFAULT_BATCH: usize = 128;
 #[non_exhaustive]
 pub struct ModelSource {
     name: ModelName,
-    /// A safetensors file whose tensors replace the parameters of the same names.
+    /// A safetensors file whose tensors replace the parameters of the same names, or adapters.
     pub weights: Option<PathBuf>,
     /// Seeds the weights of a recipe, a workload or a new head.
     pub seed: u64,
@@ -94,7 +94,7 @@ impl ModelSource {
 
     /// The files that loading reads, those that hold a model's external tensors included.
     pub fn paths(&self) -> Vec<PathBuf> {
-        let mut files = Vec::from_iter(self.weights.clone());
+        let mut files = Vec::from_iter(self.weights.iter().flat_map(Model::adapter_files));
         if let ModelName::File(path) = &self.name {
             files.push(path.clone());
             files.extend(side_files(path));

@@ -24,7 +24,7 @@ use crate::engine::team::{Team, gather_json};
 use crate::engine::train::checkpoint;
 use crate::engine::train::trainer::Trainer;
 use crate::graph::Mode;
-use crate::model::Model;
+use crate::model::{Model, Tables};
 use crate::optimizer::settings::Training;
 use crate::system::loss::Loss;
 
@@ -82,7 +82,7 @@ impl<'a> Run<'a> {
             keep_defaults_of(saved, &mut options, run);
         }
         task.model.mode_notices(options.mode).iter().for_each(|notice| notices.tell(notice));
-        let (model, trained) = with_adapters(task, &options, run)?;
+        let (model, trained) = with_adapters(task, &options, run, rules)?;
         let model = trained.training_form(&model)?;
         if options.mode == Mode::Auto {
             options.mode = model.mode();
@@ -173,17 +173,15 @@ fn keep_defaults_of(saved: &RunRecord, options: &mut Options, run: &mut RunOptio
 }
 
 /// The task's model with any adapters that the run asks for, and options that choose what is then trained.
-fn with_adapters(task: &Task, options: &Options, run: &RunOptions) -> Result<(Model, Options)> {
+fn with_adapters(task: &Task, options: &Options, run: &RunOptions, rules: Rules) -> Result<(Model, Options)> {
     let mut model = task.model.clone();
-    let Some(rank) = run.lora_rank else { return Ok((model, options.clone())) };
-    let graph = task.model.any_graph()?;
-    let chosen =
-        Vec::from_iter(options.wanted(graph)?.into_iter().map(|number| &*graph.parameters[number].name));
-    let is_chosen = |name: &str| chosen.contains(&name) && task.head.iter().all(|new| new != name);
-    let size = (rank, run.lora_alpha.unwrap_or(rank as f64));
-    let adapters = model.adapt(is_chosen, !options.parameters.is_empty(), size, run.seed)?;
-    let parameters = [adapters, task.head.clone()].concat();
-    Ok((model, Options { parameters, last_layers: None, ..options.clone() }))
+    let mut options = options.clone();
+    if let Some(rank) = run.lora_rank {
+        let size = (rank, run.lora_alpha.unwrap_or(rank as f64));
+        let tables = if rules.are_earlier() { Tables::Tied } else { Tables::None };
+        options.adapt(&mut model, size, run.seed, tables, &task.head)?;
+    }
+    Ok((model, options))
 }
 
 /// About the loss of a model that has learnt nothing.

@@ -5,6 +5,8 @@
 
 use std::collections::HashMap;
 
+use rayon::prelude::*;
+
 use super::function::Function;
 use super::layer::{Layer, LayerKind};
 use super::{Graph, NodeId, Op, Window};
@@ -39,15 +41,19 @@ impl Adapter {
 
     /// W + scale · B A.
     pub fn merged(&self, weight: &Array, [a, b]: [&Array; 2]) -> Array {
-        let inputs = a.values().len() / self.rank;
-        let outputs = b.rows();
-        Array::from_fn(weight.shape(), |at| {
-            let (output, input) =
-                if self.transposed { (at % outputs, at / outputs) } else { (at / inputs, at % inputs) };
-            let term =
-                |k| f64::from(b.values()[output * self.rank + k]) * f64::from(a.values()[k * inputs + input]);
-            (f64::from(weight.values()[at]) + self.scale * (0..self.rank).map(term).sum::<f64>()) as f32
-        })
+        let inputs = a.count() / self.rank;
+        let [a, b] = [a.values(), b.values()];
+        let width = weight.count() / weight.rows();
+        let mut values = vec![0.0; weight.count()];
+        values.par_chunks_mut(width).enumerate().for_each(|(row, line)| {
+            weight.decode(row * width, line);
+            for (column, value) in line.iter_mut().enumerate() {
+                let (output, input) = if self.transposed { (column, row) } else { (row, column) };
+                let term = |k| f64::from(b[output * self.rank + k]) * f64::from(a[k * inputs + input]);
+                *value = (f64::from(*value) + self.scale * (0..self.rank).map(term).sum::<f64>()) as f32;
+            }
+        });
+        Array::new(weight.shape(), values).expect("there is a value for each element")
     }
 }
 

@@ -6,6 +6,7 @@ mod initial;
 mod lengths;
 mod modes;
 pub(crate) mod onnx;
+mod peft;
 mod ports;
 mod state;
 mod transfer;
@@ -15,18 +16,20 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::base::file::write_atomically;
+use crate::base::limits::MAX_BYTES;
+use crate::base::mapped::Sources;
 use crate::base::{Array, Arrays, Error, Result};
-use crate::graph::Graph;
 use crate::graph::adapters::Adapter;
+use crate::graph::{Graph, Parameter};
 use crate::model::onnx::import::{Import, Imported};
 use crate::model::onnx::initializers::{hoist_weights, separate_copies};
 use crate::model::onnx::lowering::ConstantUse;
 use crate::model::onnx::modes::Forms;
-use crate::model::onnx::proto::{Entry, ModelProto};
+use crate::model::onnx::proto::{Entry, ModelProto, TensorProto};
 use crate::model::onnx::signature::{Lengths, Signature};
 use crate::model::onnx::summary::Summary;
 use crate::model::onnx::{export, read};
+pub(crate) use adapters::Tables;
 
 /// A network, and the values of its parameters.
 ///
@@ -40,7 +43,7 @@ use crate::model::onnx::{export, read};
 /// ```
 #[derive(Clone)]
 pub struct Model {
-    /// The file. The parameters are views of its initializers, where those hold `f32`.
+    /// The file. The parameters are views of its initializers, where those hold floats of 16 or 32 bits.
     proto: Arc<ModelProto>,
     /// For one set of lengths, with the parameters' current values. It is empty while [`Facts::unbound`].
     graph: Arc<Graph>,
@@ -72,10 +75,15 @@ struct Selection {
 }
 
 impl Model {
-    /// Reads an ONNX file, and any side files of weights in its folder.
+    /// Reads an ONNX file, and any side files of weights in its folder. Large files are mapped: once one of them is
+    /// written to, whatever uses the model fails.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::from_proto(read::decode(read::read_file(path)?, Some(path), &[])?)
+        let file = read::read_file(path)?;
+        let sources = Sources::of([&file[..]]);
+        let model = Self::from_proto(read::decode(file, Some(path), &[])?)?;
+        sources.require_unchanged()?;
+        model.unless_changed(model.clone())
     }
 
     /// Reads the bytes of an ONNX file that has no side files.
@@ -93,7 +101,9 @@ impl Model {
     pub fn for_framework(bytes: &[u8], weights: &Arrays) -> Result<Self> {
         let mut proto = read::decode(bytes, None, &[])?;
         for tensor in &mut proto.graph.get_or_insert_default().initializer {
-            tensor.raw_data = weights.get(&tensor.name).map(Array::bytes);
+            let Some(values) = weights.get(&tensor.name) else { continue };
+            *tensor =
+                TensorProto { dims: tensor.dims.clone(), ..TensorProto::from_array(&tensor.name, values) };
         }
         let entry = onnx::proto::Entry { key: onnx::import::FOR_FRAMEWORK.to_owned(), value: String::new() };
         proto.metadata_props.push(entry);
@@ -107,14 +117,16 @@ impl Model {
     }
 
     pub(crate) fn from_proto(proto: ModelProto) -> Result<Self> {
-        Self::with_selection(proto, Selection::default())
+        Self::with_selection(proto, Selection::default(), &[])
     }
 
-    fn with_selection(mut proto: ModelProto, selection: Selection) -> Result<Self> {
+    /// The `known` parameters stand in for the file's.
+    fn with_selection(mut proto: ModelProto, selection: Selection, known: &[Parameter]) -> Result<Self> {
         hoist_weights(proto.graph.get_or_insert_default());
         let copies = separate_copies(proto.graph.get_or_insert_default())?;
         let proto = Arc::new(proto);
         let mut import = Import::new(&proto)?;
+        import.parameters = known;
         import.forms = selection.forms.clone();
         import.adapters = selection.adapters.clone();
         let is_open = import.signature.symbols().any(|name| !selection.lengths.contains_key(name));
@@ -133,13 +145,7 @@ impl Model {
 
     /// Imports a changed file, and gives it the present values of the parameters that it still has.
     fn reimported(&self, proto: ModelProto, selection: Selection) -> Result<Self> {
-        let mut changed = Self::with_selection(proto, selection)?;
-        for parameter in &self.graph.parameters {
-            if changed.parameter(&parameter.name).is_some_and(|imported| !imported.is(&parameter.values)) {
-                changed.set_parameter(&parameter.name, parameter.values.clone())?;
-            }
-        }
-        Ok(changed)
+        Self::with_selection(proto, selection, &self.graph.parameters)
     }
 
     fn assemble(
@@ -163,12 +169,39 @@ impl Model {
     /// The model as one self-contained ONNX file, with the parameters' current values in the element
     /// types that they were loaded from. Adapters are merged into their weights.
     pub fn to_onnx(&self) -> Result<Vec<u8>> {
-        export::encode(&self.proto, &self.merged_parameters(), &self.facts.constant_uses)
+        self.unless_changed(export::encode(&self.current_proto()?)?)
     }
 
-    /// Writes [`to_onnx`](Self::to_onnx) to a file. A failure leaves an existing file as it was.
+    /// Writes [`to_onnx`](Self::to_onnx) to a file. The weights of a model that is too large for one go into a side file,
+    /// `FILE.data`. A failure leaves an existing file as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        write_atomically(path.as_ref(), &self.to_onnx()?)
+        export::save(self.current_proto()?, path.as_ref(), &self.sources(), MAX_BYTES)
+    }
+
+    /// Bytes that tell its graph from another. The weights of a model that is too large for one file are left out.
+    #[cfg(feature = "fit")]
+    pub(crate) fn identity(&self) -> Result<Vec<u8>> {
+        let mut proto = self.current_proto()?;
+        export::move_out(&mut proto, "", MAX_BYTES);
+        export::encode(&proto)
+    }
+
+    fn current_proto(&self) -> Result<ModelProto> {
+        let mut proto = export::updated(&self.proto, self.merged_parameters(), &self.facts.constant_uses)?;
+        read::all_tensors(&mut proto).into_iter().try_for_each(TensorProto::unpack)?;
+        Ok(proto)
+    }
+
+    /// The mapped files that it reads.
+    fn sources(&self) -> Sources {
+        let tensors = self.proto.graph.iter().flat_map(|graph| &graph.initializer);
+        let parameters = self.graph.parameters.iter().map(|parameter| parameter.values.stored());
+        Sources::of(tensors.filter_map(|tensor| tensor.raw_data.as_deref()).chain(parameters))
+    }
+
+    /// Passes on what has been made from its weights, if their files are as they were.
+    fn unless_changed<T>(&self, made: T) -> Result<T> {
+        self.sources().require_unchanged().map(|()| made)
     }
 
     /// The parameters in the file's order. Scalars count as constants, and are left out.
@@ -204,8 +237,11 @@ impl Model {
             return;
         }
         let tensors = &mut Arc::make_mut(&mut self.proto).graph.get_or_insert_default().initializer;
-        if let Some(tensor) = tensors.iter_mut().find(|tensor| tensor.name == name && tensor.is_raw_f32()) {
-            tensor.raw_data = Some(values.bytes());
+        if let Some(tensor) = tensors
+            .iter_mut()
+            .find(|tensor| tensor.name == name && tensor.encoding() == Some(values.encoding()))
+        {
+            tensor.raw_data = Some(values.stored_bytes());
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::Model;
+use super::peft::{self, Scales};
 use crate::base::{Array, Arrays, Error, Result, safetensors};
 use crate::graph::Parameter;
 use crate::model::onnx::modes::{separate_statistics, statistic_names};
@@ -15,16 +16,19 @@ impl Model {
     /// Replaces parameters by the tensors of the same names in a safetensors file; the others stay.
     ///
     /// A PyTorch `state_dict` works: its buffers, such as batch-norm statistics, replace the constants of
-    /// their names, and `num_batches_tracked` is ignored. So does a file from [`save_adapters`](Self::save_adapters).
+    /// their names, and `num_batches_tracked` is ignored. So do adapters from [`save_adapters`](Self::save_adapters) or
+    /// from peft, as a file or a folder.
     /// Unknown names and wrong shapes are listed in the error. After any error the model is unchanged.
     pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let mut tensors = weights::read(path)?;
+        let path = &if path.is_dir() { peft::files_at(path).0 } else { path.to_owned() };
+        let (mut tensors, notes) = weights::read(path)?;
+        let scales = Scales::read(path, &notes, &mut tensors)?;
         let mut changed = self.clone();
-        if !changed.take_adapters(&mut tensors)? || !tensors.is_empty() {
+        if !changed.take_adapters(&mut tensors, &scales)? || !tensors.is_empty() {
             changed = changed.with_tensors(path, tensors)?;
         }
-        *self = changed;
+        *self = changed.unless_changed(changed.clone())?;
         Ok(())
     }
 
@@ -99,6 +103,6 @@ impl Model {
                 all.insert(name, values);
             }
         }
-        Ok(all.into_iter().collect())
+        self.unless_changed(all.into_iter().collect())
     }
 }

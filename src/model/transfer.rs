@@ -5,7 +5,6 @@ use crate::base::text::quoted;
 use crate::base::{Array, Error, Result};
 use crate::model::initial::uniform;
 use crate::model::onnx::edit::{self, Head};
-use crate::model::onnx::export;
 use crate::model::onnx::proto::ModelProto;
 use crate::model::onnx::tensor::checked_count;
 
@@ -91,16 +90,12 @@ impl Model {
         Ok(())
     }
 
-    fn current_proto(&self) -> Result<ModelProto> {
-        export::updated(&self.proto, &self.merged_parameters(), &self.facts.constant_uses)
-    }
-
     /// Imports an edited file, and corrects the shapes that it declares.
     fn edited(&self, mut proto: ModelProto, context: &str) -> Result<Self> {
         proto.graph.get_or_insert_default().value_info.clear();
         let refuse = |why: &dyn std::fmt::Display| Error::Model(format!("{context}: {why}"));
         let selection = Selection { adapters: Vec::new(), ..self.facts.selection.clone() };
-        let mut edited = Self::with_selection(proto, selection).map_err(|error| refuse(&error))?;
+        let mut edited = Self::with_selection(proto, selection, &[]).map_err(|error| refuse(&error))?;
         let [before, after] = [self, &edited].map(|model| &model.facts);
         // A reshape to a stored shape would move the new elements into the batch.
         if let (None, Some(why)) =

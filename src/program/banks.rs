@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use super::Location;
+use crate::base::Encoding;
 
-/// Tensors share a bank up to this many elements (64 MiB), so that one loop can cover them all.
+/// Tensors share a bank up to this many words (64 MiB), so that one loop can cover them all.
 const BANK_LEN: usize = 1 << 24;
 
 /// The room that a tensor takes in a bank. Kernels load four elements at a time.
@@ -12,19 +13,25 @@ pub(crate) fn padded_len(shape: &[usize]) -> usize {
     shape.iter().product::<usize>().next_multiple_of(4)
 }
 
-/// Lays tensors of these shapes out one after another. Returns each bank's length, and each tensor's bank and offset.
-pub(crate) fn pack<'a>(shapes: impl Iterator<Item = &'a [usize]>) -> (Vec<usize>, Vec<Location>) {
-    let mut lens = Vec::new();
+/// Lays tensors of these lengths out one after another, in banks that have one encoding each. Returns each bank's length
+/// and encoding, and each tensor's bank and offset.
+pub(crate) fn pack(
+    tensors: impl Iterator<Item = (usize, Encoding)>,
+) -> (Vec<(usize, Encoding)>, Vec<Location>) {
+    let mut banks = Vec::<(usize, Encoding)>::new();
     let mut places = Vec::new();
-    for len in shapes.map(padded_len) {
-        if lens.last().is_none_or(|filled| filled + len > BANK_LEN) {
-            lens.push(0);
-        }
-        let bank = lens.len() - 1;
-        places.push(Location { slot: bank, offset: lens[bank] });
-        lens[bank] += len;
+    for (len, encoding) in tensors {
+        let len = len.next_multiple_of(encoding.grain());
+        let last = banks.iter().rposition(|&(_, other)| other == encoding);
+        let bank =
+            last.filter(|&bank| encoding.words(banks[bank].0 + len) <= BANK_LEN).unwrap_or_else(|| {
+                banks.push((0, encoding));
+                banks.len() - 1
+            });
+        places.push(Location { slot: bank, offset: banks[bank].0 });
+        banks[bank].0 += len;
     }
-    (lens, places)
+    (banks, places)
 }
 
 /// Where a tensor lies that outlives any program: in the shared slot of this name and length.
@@ -33,6 +40,7 @@ pub(crate) struct SharedPlace {
     pub slot: String,
     pub len: usize,
     pub offset: usize,
+    pub encoding: Encoding,
 }
 
 /// Such places, by the tensors' names.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::attending::Attending;
 use super::formula::{Formula, Primitive, Step};
 use super::real::Real;
-use super::{Read, Size, TensorId};
+use super::{Contraction, Read, Size, TensorId};
 use crate::base::shape::contiguous_strides;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -130,6 +130,14 @@ impl Instr {
     /// The steps of the whole loop, for estimates. A convolution's can be too many for a size of 32 bits.
     pub fn steps(&self, rows: usize) -> f64 {
         self.dims_for(rows).into_iter().map(|len| len as f64).product()
+    }
+
+    /// Its multiplications and additions, if it is a matrix product or a part of attention.
+    pub fn flops(&self, rows: usize) -> f64 {
+        match self.attending() {
+            Some(_) => 2.0 * self.steps(rows) * self.open_share(),
+            None => Contraction::of(self).map_or(0.0, |_| 2.0 * self.steps(rows)),
+        }
     }
 
     pub fn tensors_read(&self) -> impl Iterator<Item = TensorId> {

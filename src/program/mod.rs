@@ -7,6 +7,7 @@
 pub(crate) mod attending;
 pub(crate) mod banks;
 mod contraction;
+mod cycles;
 pub(crate) mod formula;
 mod instr;
 pub(crate) mod lifetimes;
@@ -15,6 +16,7 @@ pub(crate) mod precision;
 pub(crate) mod primitives;
 mod read;
 pub(crate) mod real;
+pub(crate) mod recompute;
 mod scattered;
 mod shortcuts;
 mod slopes;
@@ -23,11 +25,11 @@ mod tangents;
 mod view;
 mod writer;
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::base::Array;
+use crate::base::{Array, Encoding};
 pub(crate) use contraction::Contraction;
+pub(crate) use cycles::{Cycle, Cycles};
 pub(crate) use instr::{Fold, Instr, Join};
 pub(crate) use read::{Linear, Read, steps_inside};
 pub(crate) use scattered::Scattered;
@@ -67,11 +69,13 @@ pub(crate) struct Rows {
     pub here: usize,
     /// The rows of the whole batch, which a mean divides by.
     pub batch: usize,
+    /// No row of this run has more labels that are not ignored.
+    pub labels: usize,
 }
 
 impl Rows {
     pub fn all(rows: usize) -> Self {
-        Self { here: rows, batch: rows }
+        Self { here: rows, batch: rows, labels: usize::MAX }
     }
 }
 
@@ -101,17 +105,23 @@ pub(crate) struct Tensor {
     pub label: std::sync::Arc<str>,
     /// Whether a GPU rounds it to f16, and stores it so.
     pub half: bool,
+    /// That of its slot.
+    pub encoding: Encoding,
 }
 
 impl Tensor {
+    pub fn temporary(size: Size, label: std::sync::Arc<str>) -> Self {
+        Self { size, location: None, label, half: false, encoding: Encoding::F32 }
+    }
+
     /// A temporary in `f32` that serves to compute this one.
     pub fn helper(&self, size: Size) -> Self {
-        Self { size, location: None, label: self.label.clone(), half: false }
+        Self::temporary(size, self.label.clone())
     }
 
     /// The 32-bit words that it takes on a GPU.
     pub fn words(&self, rows: usize) -> usize {
-        self.size.for_rows(rows).div_ceil(if self.half { 2 } else { 1 })
+        if self.half { Encoding::F16 } else { self.encoding }.words(self.size.for_rows(rows))
     }
 }
 
@@ -126,40 +136,26 @@ pub(crate) struct Kink {
     pub scale: TensorId,
 }
 
-/// Phases that run several times over, by themselves or at the caller's word.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Cycle {
-    pub phases: Range<usize>,
-    pub times: usize,
-}
-
-impl Cycle {
-    /// The order in which some phases run. They include all of the cycle, or none.
-    pub fn order(&self, phases: Range<usize>) -> impl Iterator<Item = usize> + use<> {
-        let Self { phases: repeated, times } = self.clone();
-        phases.flat_map(move |phase| {
-            let again = if phase + 1 == repeated.end { times - 1 } else { 0 };
-            std::iter::once(phase).chain(std::iter::repeat_n(repeated.clone(), again).flatten())
-        })
-    }
-
-    pub fn times_of(&self, phase: usize) -> usize {
-        if self.phases.contains(&phase) { self.times } else { 1 }
-    }
-}
-
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Program {
     pub slots: Vec<Size>,
     /// The slots that outlive the program, with their names in a store. Programs that are bound to one
     /// store see the same values under the same name.
     pub shared: BTreeMap<SlotId, String>,
+    /// The slots that don't hold `f32`. They are only read, and their places still count values.
+    pub encodings: BTreeMap<SlotId, Encoding>,
     /// What the slots hold at first. The rest of them is zero.
     pub contents: Vec<(Location, Array)>,
     pub tensors: Vec<Tensor>,
     pub phases: Vec<Vec<Instr>>,
     pub stages: StageMap,
-    pub cycle: Cycle,
+    pub cycles: Cycles,
+    /// The results of instructions across which a back end moves no work. It would undo what saves memory.
+    pub fences: BTreeSet<TensorId>,
+    /// The tensors below this are those of a step's forward pass.
+    pub forward_end: TensorId,
+    /// Whether its results are wrong, or of no use, for a piece of a batch.
+    pub needs_whole_batch: bool,
     pub kinks: Vec<Kink>,
     pub shortcuts: Vec<shortcuts::Shortcut>,
     pub has_tangents: bool,
@@ -175,10 +171,12 @@ impl Program {
     pub fn code(&self) -> Self {
         Self {
             slots: self.slots.clone(),
+            encodings: self.encodings.clone(),
             tensors: self.tensors.clone(),
             phases: self.phases.clone(),
             stages: self.stages.clone(),
-            cycle: self.cycle.clone(),
+            cycles: self.cycles.clone(),
+            fences: self.fences.clone(),
             kinks: self.kinks.clone(),
             ..Self::default()
         }
@@ -193,6 +191,15 @@ impl Program {
         let slot = self.add_slot(Size::fixed(len));
         self.shared.insert(slot, name);
         slot
+    }
+
+    pub fn encoding_of(&self, slot: SlotId) -> Encoding {
+        self.encodings.get(&slot).copied().unwrap_or_default()
+    }
+
+    /// The 32-bit words that a slot takes.
+    pub fn words_of(&self, slot: SlotId, rows: usize) -> usize {
+        self.encoding_of(slot).words(self.slots[slot].for_rows(rows))
     }
 
     pub fn add_constant(&mut self, values: &Array) -> Location {
@@ -232,10 +239,7 @@ impl Program {
 
     /// The multiplications and additions of one phase's matrix products.
     pub fn flops(&self, phase: usize, rows: usize) -> f64 {
-        let products = self.phases[phase].iter().filter(|instr| Contraction::of(instr).is_some());
-        self.cycle.times_of(phase) as f64
-            * products
-                .map(|instr| 2.0 * instr.dims_for(rows).iter().map(|&len| len as f64).product::<f64>())
-                .sum::<f64>()
+        self.cycles.times_of(phase) as f64
+            * self.phases[phase].iter().map(|instr| instr.flops(rows)).sum::<f64>()
     }
 }

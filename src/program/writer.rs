@@ -77,7 +77,12 @@ impl Writer {
     }
 
     pub(super) fn tensor(&mut self, size: Size, location: Option<Location>) -> TensorId {
-        self.program.tensors.push(Tensor { size, location, label: self.label.clone(), half: false });
+        let encoding = location.map(|at| self.program.encoding_of(at.slot)).unwrap_or_default();
+        self.program.tensors.push(Tensor {
+            location,
+            encoding,
+            ..Tensor::temporary(size, self.label.clone())
+        });
         self.program.tensors.len() - 1
     }
 

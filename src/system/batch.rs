@@ -64,6 +64,14 @@ impl Batch {
         Ok(())
     }
 
+    /// For each row, the first target's labels that are not ignored. There are none unless some are.
+    pub fn labels_by_row(&self) -> Vec<usize> {
+        let labels =
+            self.targets.first().filter(|_| self.goals[0].form.ignores()).map_or(&[][..], Array::values);
+        let rows = labels.chunks((labels.len() / self.rows).max(1));
+        rows.map(|row| row.iter().filter(|&&label| label != IGNORED).count()).collect()
+    }
+
     /// Refuses a batch whose mean has nothing to go over.
     pub fn require_labels(&self) -> Result<()> {
         match self.goals.iter().zip(&self.targets).any(|(goal, target)| goal.form.counted(target) == 0) {

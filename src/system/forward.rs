@@ -15,6 +15,7 @@ use crate::graph::{Graph, Node, NodeId, Op};
 use crate::program::{Over, View, Writer, common_dims};
 
 /// Each node's value, and what its derivative will want besides.
+#[derive(Clone)]
 pub(crate) struct Forward {
     pub values: Vec<View>,
     /// The graph's outputs, with NaN in each row that has failed a guard.
@@ -25,6 +26,8 @@ pub(crate) struct Forward {
     pub(super) attended: HashMap<NodeId, attention::Attended>,
     /// In training, the [`cancelled_biases`].
     pub(super) cancelled: Vec<bool>,
+    /// Above 0 for each row that has failed a guard.
+    faults: Option<View>,
 }
 
 impl Forward {
@@ -48,6 +51,7 @@ impl Forward {
             saved: Vec::new(),
             attended: HashMap::new(),
             cancelled,
+            faults: None,
         };
         let mut locations = weights.locations.clone();
         graph
@@ -55,7 +59,6 @@ impl Forward {
             .iter()
             .zip(inputs)
             .for_each(|(input, port)| locations[input.node] = Some(port.location()));
-        let mut faults: Option<View> = None;
         for (node, location) in graph.nodes.iter().zip(locations) {
             w.label = node.name.as_str().into();
             let (value, saved) = match (location, &node.op) {
@@ -73,21 +76,37 @@ impl Forward {
             };
             if let Op::Guard(bounds) = node.op {
                 let found = indexing::fault(w, &value, bounds);
-                faults =
-                    Some(faults.map_or(found.clone(), |known| w.map(&[&known, &found], |v| v[0] + v[1])));
+                forward.faults = Some(
+                    forward.faults.map_or(found.clone(), |known| w.map(&[&known, &found], |v| v[0] + v[1])),
+                );
             }
             forward.values.push(value);
             forward.saved.push(saved);
         }
+        forward.write_outputs(w, graph);
+        forward
+    }
+
+    /// Writes some nodes again, on the values that their operands now have, and then the outputs.
+    pub(super) fn again(&mut self, w: &mut Writer, graph: &Graph, nodes: impl Iterator<Item = NodeId>) {
+        for id in nodes {
+            let node = &graph.nodes[id];
+            w.label = node.name.as_str().into();
+            (self.values[id], self.saved[id]) = evaluate(w, node, &self.operands(node), None);
+        }
+        self.write_outputs(w, graph);
+    }
+
+    fn write_outputs(&mut self, w: &mut Writer, graph: &Graph) {
+        self.outputs.clear();
         for output in &graph.outputs {
             w.label = output.name.as_str().into();
-            let value = &forward.values[output.node];
-            forward.outputs.push(match faults.as_ref().filter(|_| graph.nodes[output.node].batched) {
+            let value = &self.values[output.node];
+            self.outputs.push(match self.faults.as_ref().filter(|_| graph.nodes[output.node].batched) {
                 Some(faults) => w.map(&[faults, value], |v| v[0].select(f64::NAN, v[1])),
                 None => value.clone(),
             });
         }
-        forward
     }
 
     pub(super) fn operands(&self, node: &Node) -> Vec<&View> {

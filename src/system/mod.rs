@@ -19,6 +19,7 @@ pub(crate) mod directions;
 pub(crate) mod forward;
 mod fused;
 mod grid;
+pub(crate) mod head;
 mod indexing;
 pub(crate) mod labels;
 pub(crate) mod loss;
@@ -47,6 +48,7 @@ use crate::system::backward::{Backward, Plain};
 use crate::system::criterion::Criterion;
 use crate::system::directions::Direction;
 use crate::system::forward::Forward;
+use crate::system::head::WideHead;
 use crate::system::loss::{Goal, Loss};
 use crate::system::noise::Noise;
 use crate::system::normals::NormalLoss;
@@ -73,6 +75,9 @@ pub(crate) struct Request {
     pub normal_loss: Option<NormalLoss>,
     /// See [`directions::Along`].
     pub directions: Vec<Vec<String>>,
+    /// The most rows of a batch, and the most elements that the device binds.
+    pub rows: usize,
+    pub binding_limit: usize,
 }
 
 /// A loss on the normals.
@@ -122,6 +127,8 @@ pub(crate) struct System {
     /// With these, the gradients' places get their derivatives along each in turn, and so do `output_tangents`.
     pub directions: Vec<Direction>,
     pub output_tangents: Vec<Port>,
+    /// If a step takes it in blocks.
+    pub head: Option<WideHead>,
 }
 
 impl System {
@@ -191,7 +198,17 @@ impl System {
                 let kept = graph.outputs.iter().filter(|_| are_kept);
                 kept.map(|output| Port::of(w, &graph.nodes[output.node])).collect()
             });
+        // The others need the whole of ∂loss/∂output at once.
+        let is_plain = normals.is_none()
+            && directions.is_empty()
+            && sweeps.repeats.is_none()
+            && request.precision == Precision::F32
+            && !request.row_weights;
+        let head = is_plain
+            .then(|| WideHead::of(&graph, &ports.forms, request.rows, request.binding_limit))
+            .flatten();
         Ok(Self {
+            head,
             graph,
             model_outputs: kept.outputs.clone(),
             b,
@@ -231,8 +248,21 @@ impl System {
         seeds
     }
 
-    /// Writes the loss, the sweeps and the gradients. Returns each layer's X*.
+    /// Writes the loss, the sweeps and the gradients. Returns each layer's X*, but for those of a [`WideHead`].
     pub fn backward(&self, w: &mut Writer, forward: &Forward) -> Vec<Option<View>> {
+        if let Some(head) = &self.head {
+            let mut backward = Backward::new(&self.graph, forward, Plain);
+            let rest = head.backward(
+                w,
+                (&self.graph, &self.ports, forward),
+                (&self.sweeps, &mut backward),
+                self.loss,
+            );
+            let x_star = backward.solve(w, &rest);
+            let leaves = self.leaves(w, backward);
+            self.store(w, forward, leaves);
+            return x_star;
+        }
         let mut seeds = self.seeds(w, forward);
         let factor = self.scale.map(|scale| {
             let units = self.ports.criterion.load_units(w);
@@ -260,11 +290,15 @@ impl System {
                 backward.solve(w, &self.sweeps)
             }
         };
+        (x_star, self.leaves(w, backward))
+    }
+
+    fn leaves(&self, w: &mut Writer, mut backward: Backward<Plain>) -> Leaves {
         let nodes = self
             .destinations()
             .map(|(node, _)| node)
             .chain(self.normals.as_ref().map(|normals| normals.input));
-        (x_star, nodes.filter_map(|node| Some((node, backward.take(w, node)?))).collect())
+        nodes.filter_map(|node| Some((node, backward.take(w, node)?))).collect()
     }
 
     /// Each node whose gradient is stored, and where.
@@ -298,6 +332,8 @@ impl System {
     /// Writes a whole step.
     pub fn step(&self, w: &mut Writer) -> Forward {
         let forward = self.forward(w);
+        w.program.forward_end = w.program.tensors.len();
+        w.program.needs_whole_batch = self.graph.thinnest_norm().is_some();
         match &self.normals {
             Some(normals) => self.step_with(w, &forward, normals),
             None => {

@@ -8,7 +8,7 @@ use crate::graph::{Graph, NodeId};
 use crate::program::{Cycle, Location, Size, View, Writer};
 
 /// A slot for a node's gradient, which is laid out as the node's value is.
-struct Kept {
+pub(super) struct Kept {
     node: NodeId,
     location: Location,
     dims: Vec<usize>,
@@ -16,18 +16,18 @@ struct Kept {
 }
 
 impl Kept {
-    fn new(w: &mut Writer, (graph, forward): (&Graph, &Forward), node: NodeId) -> Self {
+    pub fn new(w: &mut Writer, (graph, forward): (&Graph, &Forward), node: NodeId) -> Self {
         let value = &forward.values[node];
         let order = forward.values[node].order();
         let slot = w.program.add_slot(Size { len: value.len(), batched: graph.nodes[node].batched });
         Self { node, location: Location::start(slot), dims: value.transposed(&order).dims, order }
     }
 
-    fn load(&self, w: &mut Writer) -> View {
+    pub fn load(&self, w: &mut Writer) -> View {
         w.load(self.location, &self.dims).untransposed(&self.order)
     }
 
-    fn store(&self, w: &mut Writer, view: &View) {
+    pub fn store(&self, w: &mut Writer, view: &View) {
         w.store(&view.transposed(&self.order), self.location);
     }
 }
@@ -73,7 +73,8 @@ pub(super) fn repeat(
         .for_each(|term| term.store(w, backward.term[term.node].as_ref().expect("the sweep reached it")));
     w.fill(flag, 0.0);
 
-    w.program.cycle = Cycle { phases: start..w.next_phase(), times };
+    let phases = start..w.next_phase();
+    w.program.cycles.0.push(Cycle { phases, times, labels: None });
     let mut x_star = vec![None; graph.nodes.len()];
     for (kept, is_leaf) in sums {
         (if is_leaf { &mut backward.pending } else { &mut x_star })[kept.node] = Some(kept.load(w));

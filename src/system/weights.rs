@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use crate::base::{Array, Error, Result};
+use crate::base::{Array, Encoding, Error, Result};
 use crate::graph::{Graph, Node, NodeId, Op};
 use crate::program::banks::{Placement, SharedPlace, pack, padded_len};
 use crate::program::{Location, Program, Size, SlotId};
@@ -16,6 +16,8 @@ pub(crate) struct Weights {
     pub locations: Vec<Option<Location>>,
     /// The slots that the program fills with parameters of rank 1 or more, in the model's order.
     pub banks: Vec<SlotId>,
+    /// The parameters that are not in `f32`.
+    pub coded: Vec<NodeId>,
 }
 
 impl Weights {
@@ -37,7 +39,8 @@ impl Weights {
         let (scalars, tensors) = parameters.into_iter().partition(|(_, values)| values.shape().is_empty());
         let statistics = Vec::from_iter(graph.statistics().into_iter().filter_map(stored));
 
-        let mut weights = Self { locations: vec![None; graph.nodes.len()], banks: Vec::new() };
+        let mut weights =
+            Self { locations: vec![None; graph.nodes.len()], banks: Vec::new(), coded: Vec::new() };
         weights.banks = weights.bring(program, Some("weights"), tensors);
         weights.bring(program, Some("scalars"), scalars);
         // A model has other statistics where some of its batch norms are frozen.
@@ -53,8 +56,8 @@ impl Weights {
         shared_as: Option<&str>,
         tensors: Vec<(NodeId, &Array)>,
     ) -> Vec<SlotId> {
-        let (lens, places) = pack(tensors.iter().map(|(_, values)| values.shape()));
-        let slots = Vec::from_iter(lens.into_iter().enumerate().map(|(bank, len)| match shared_as {
+        let (banks, places) = pack(tensors.iter().map(|(_, values)| (values.count(), Encoding::F32)));
+        let slots = Vec::from_iter(banks.into_iter().enumerate().map(|(bank, (len, _))| match shared_as {
             Some(name) => program.add_shared_slot(format!("{name} {bank}"), len),
             None => program.add_slot(Size::fixed(len)),
         }));
@@ -69,13 +72,19 @@ impl Weights {
     /// The same, but that the parameters and statistics of these names lie in shared slots that it adds.
     pub fn moved_to(&self, program: &mut Program, graph: &Graph, placement: &Placement) -> Self {
         let mut slots = HashMap::new();
+        let mut coded = self.coded.clone();
         let is_stored = |(_, node): &(NodeId, &Node)| matches!(node.op, Op::Parameter(_) | Op::Statistic(_));
         let places = graph.nodes.iter().enumerate().filter(is_stored).filter_map(|(id, node)| {
-            let SharedPlace { slot: name, len, offset } = placement.get(&node.name)?;
+            let SharedPlace { slot: name, len, offset, encoding } = placement.get(&node.name)?;
             let slot = *slots.entry(name).or_insert_with(|| program.add_shared_slot(name.clone(), *len));
+            if *encoding != Encoding::F32 {
+                program.encodings.insert(slot, *encoding);
+                coded.push(id);
+            }
             Some((id, Location { slot, offset: *offset }))
         });
-        self.moved(graph, places)
+        let moved = self.moved(graph, places);
+        Self { coded, ..moved }
     }
 
     /// The node of the parameter `name`, and where it is stored.
@@ -102,12 +111,12 @@ impl Weights {
 
     /// The same, but for some nodes that lie elsewhere.
     pub fn moved(&self, graph: &Graph, places: impl IntoIterator<Item = (NodeId, Location)>) -> Self {
-        let Self { mut locations, banks } = self.clone();
+        let Self { mut locations, banks, coded } = self.clone();
         places.into_iter().for_each(|(node, location)| locations[node] = Some(location));
         for (&part, &offset) in &graph.parts {
             locations[part] = locations[graph.nodes[part].operands[0]].map(|whole| whole.plus(offset));
         }
-        Self { locations, banks }
+        Self { locations, banks, coded }
     }
 }
 

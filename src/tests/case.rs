@@ -138,6 +138,7 @@ impl Case {
             &Default::default(),
         )
         .unwrap()
+        .made
     }
 
     pub fn try_solver(&self, device: &Device) -> crate::Result<Solver> {

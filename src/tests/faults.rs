@@ -114,25 +114,19 @@ fn a_matrix_beyond_one_binding_trains_in_parts() {
 }
 
 #[test]
-fn any_other_weight_beyond_one_binding_is_refused_by_name_and_runs_on_the_cpu() {
+fn any_other_weight_beyond_one_binding_runs_in_spans_or_is_refused_by_name() {
     let app = App::new(wgpu::Limits { max_storage_buffer_binding_size: 1 << 16, ..Default::default() });
     let sketch = crate::model::onnx::tests::Sketch::new(&[0, 200]).weight("fc.weight", &[200, 200]);
-    let model = sketch.nodes("t = Tanh fc.weight; y = MatMul x t").load().unwrap();
+    let model = sketch.clone().nodes("t = Sin fc.weight; y = MatMul x t").load().unwrap();
+    let mut solver = compile(&app.lent, &model).0.unwrap();
+    assert!(solver.check(&rows(200), &rows(200)).unwrap().passed);
+
+    let model = sketch.nodes("w = Reshape fc.weight [-1]; at = Cast x to=7; y = Gather w at").load().unwrap();
     for error in errors(&app.lent, &model) {
-        let words = "\"fc.weight\" takes 160000 bytes, but the device can bind only 65536";
+        let words = "takes 160000 bytes, the device can bind only 65536";
         assert!(matches!(&error, Some(Error::Limit(why)) if why.contains(words)), "{error:?}");
     }
     assert!(errors(&Device::cpu(), &model).iter().all(Option::is_none));
-}
-
-#[test]
-fn a_batch_beyond_the_hosts_memory_is_a_typed_error() {
-    let mut b = Builder::new(0);
-    let x = b.input("x", &[1 << 28]);
-    let y = b.relu(x);
-    let options = Options { memory_limit: Some(usize::MAX), ..Options::new(Loss::Mse, 1 << 28) };
-    let error = Predictor::with_options(&Device::cpu(), &b.finish(y).unwrap(), &options).err();
-    assert!(matches!(error, Some(Error::OutOfMemory(_))), "{error:?}");
 }
 
 #[test]

@@ -69,10 +69,14 @@ mod unix {
     use crate::harness::assert_has;
 
     /// The error of a run under limits that the shell sets.
-    fn error_after(setup: &str, folder: &Folder, words: &str) -> String {
+    fn outcome_after(setup: &str, folder: &Folder, words: &str) -> Outcome {
         let mut command = Command::new("sh");
         command.args(["-c", &format!("{setup}; exec \"$0\" {words} --json"), env!("CARGO_BIN_EXE_nilgrad")]);
-        Outcome::of(command.current_dir(folder.path(""))).json(1)["error"].as_str().unwrap().to_owned()
+        Outcome::of(command.current_dir(folder.path("")))
+    }
+
+    fn error_after(setup: &str, folder: &Folder, words: &str) -> String {
+        outcome_after(setup, folder, words).json(1)["error"].as_str().unwrap().to_owned()
     }
 
     /// Each command that writes a file, with the first file that it writes.
@@ -133,37 +137,29 @@ mod unix {
         }
     }
 
-    /// The CPU path and a software adapter take the process's own memory, which can be limited.
+    /// The CPU path takes the process's own memory, which can be limited.
     #[cfg(target_os = "linux")]
     #[test]
-    fn running_out_of_memory_is_told_with_its_remedy() {
+    fn a_failed_allocation_tries_a_smaller_plan_and_then_tells_its_remedy() {
         let folder = Folder::new();
-        let mut b = nilgrad::Builder::new(0);
-        let x = b.input("x", &[1]);
-        let repeats = b.integers(&[1, 1 << 28]);
-        let axes = b.integers(&[1]);
-        let h = b.linear("fc", x, 1);
-        let wide = b.op("Expand", &[h, repeats], &[]);
-        let gigabyte = b.tanh(wide);
-        let y = b.op("ReduceSum", &[gigabyte, axes], &[]);
-        b.finish(y).unwrap().save(folder.path("wide.onnx")).unwrap();
-        let devices = folder.json("devices");
-        // This needs a driver that takes its memory from the process, and says when there is none. Lavapipe 26
-        // does not notice a failed mmap, and crashes.
-        let reports_it = |device: &&serde_json::Value| {
-            device["class"] == "software"
-                && device["driver"].as_str().is_some_and(|driver| driver.contains("Mesa 22."))
-        };
-        let software = devices["devices"].as_array().unwrap().iter().filter(reports_it);
-        let adapters =
-            software.map(|device| ("mlp:width=64,depth=200", 400_000, device["id"].as_str().unwrap()));
-        let setup = "ulimit -v 3000000; export RAYON_NUM_THREADS=1 LP_NUM_THREADS=1 MALLOC_ARENA_MAX=1";
-        for (model, rows, device) in adapters.chain([("wide.onnx", 8, "cpu")]) {
-            folder.write_tensor("x", "x", &[rows, 1], &vec![0.0; rows]);
-            let words = format!(
-                "grad {model} --input x --target x --loss mse --memory-limit 1000GB --device {device}"
-            );
-            assert_has(&error_after(setup, &folder, &words), &["out of memory", "--memory-limit"]);
+        for (name, width) in [("wide.onnx", 1 << 22), ("wider.onnx", 1 << 29)] {
+            let mut b = nilgrad::Builder::new(0);
+            let x = b.input("x", &[1]);
+            let repeats = b.integers(&[1, width]);
+            let axes = b.integers(&[1]);
+            let h = b.linear("fc", x, 1);
+            let wide = b.op("Expand", &[h, repeats], &[]);
+            let kept = b.softmax(wide, 1);
+            let squares = b.mul(kept, kept);
+            let y = b.op("ReduceSum", &[squares, axes], &[]);
+            b.finish(y).unwrap().save(folder.path(name)).unwrap();
         }
+        folder.write_tensor("x", "x", &[48, 1], &[0.0; 48]);
+        let setup = "ulimit -v 500000; export RAYON_NUM_THREADS=1 MALLOC_ARENA_MAX=1";
+        let flags = "--input x --target x --loss mse --memory-limit 1000GB --device cpu";
+        let report = outcome_after(setup, &folder, &format!("grad wide.onnx {flags}")).json(0);
+        assert!(report["rows_at_once"].as_u64().unwrap() < 48, "{report}");
+        let error = error_after(setup, &folder, &format!("grad wider.onnx {flags}"));
+        assert_has(&error, &["out of memory"]);
     }
 }

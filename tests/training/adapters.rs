@@ -65,3 +65,39 @@ fn an_adapter_that_cannot_be_made_is_refused() {
     model.add_adapters(&["fc.*"], 2, 2.0, 0).unwrap();
     assert_refused(model.add_adapters(&["fc.*"], 3, 2.0, 0), "has an adapter of rank 2, not 3");
 }
+
+#[test]
+fn the_stored_adapters_of_each_version_give_the_model_that_they_were_merged_into() {
+    for (version, rest) in [(1, ".safetensors"), (2, ""), (2, "/adapter_model.safetensors")] {
+        let merged = Model::load(fixture(&format!("formats/adapters-{version}-merged.onnx"))).unwrap();
+        let mut model = Model::load(fixture("formats/runs-2/softmax-start.onnx")).unwrap();
+        assert!(!changed(&model, &merged).is_empty());
+        model.load_weights(fixture(&format!("formats/adapters-{version}{rest}"))).unwrap();
+        let state = model.state_dict().unwrap();
+        merged.parameters().for_each(|(name, want)| assert_near(state.get(name).unwrap(), want));
+    }
+}
+
+#[test]
+fn a_folder_that_peft_would_compute_otherwise_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut model = network();
+    model.add_adapters(&[], 2, 2.0, 0).unwrap();
+    assert_refused(model.save_adapters(folder.path()), "peft would drop the adapter of \"tied\"");
+
+    let mut model = network();
+    model.add_adapters(&["fc.*"], 2, 2.0, 0).unwrap();
+    model.save_adapters(folder.path()).unwrap();
+    network().load_weights(folder.path()).unwrap();
+    let config = folder.path().join("adapter_config.json");
+    let text = std::fs::read_to_string(&config).unwrap();
+    let changes = [
+        (text.replacen('{', "{\"use_dora\": true,", 1), "use_dora = true is not supported"),
+        (text.replace("lora_alpha", "alpha"), "has no lora_alpha"),
+        (text[..20].to_owned(), "adapter_config.json is damaged"),
+    ];
+    for (changed, cause) in changes {
+        std::fs::write(&config, changed).unwrap();
+        assert_refused(network().load_weights(folder.path()), cause);
+    }
+}

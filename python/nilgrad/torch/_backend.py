@@ -68,11 +68,13 @@ class _Steps(fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
     def _checkpointed(self, graph: fx.GraphModule, args: Sequence[Any]) -> Any:
-        """PyTorch runs it again in the backward pass, which shows only if it changes a buffer."""
+        """PyTorch runs it again in the backward pass, which saves memory, and shows if it changes a buffer."""
         outside = self._outside
+        tracer: Any = _get_current_dispatch_mode()
+        if outside is None:
+            tracer.graph.is_checkpointed = True
 
         def changes() -> list[int]:
-            tracer: Any = _get_current_dispatch_mode()
             return [x._version if outside else tracer.graph.slot(x).changes for x in tensors_in(args)]
 
         before = changes()

@@ -80,6 +80,8 @@ class Graph:
         self.is_file = is_file
         self.is_lone = is_lone
         self.label = "input"
+        # Whether the module asks for some of its activations to be formed again.
+        self.is_checkpointed = False
         # For each open length: an input that has it, and the axis.
         self.lengths: dict[sympy.Expr, tuple[Value, int]] = {}
         # Inputs that the host computes at each call, from the values of the open floats and of other inputs.

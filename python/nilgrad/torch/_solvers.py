@@ -31,6 +31,19 @@ _NODES_OF_A_SOLVER = 256
 _SMALL = 1 << 25
 # The native part reads a weight in place if its name ends so.
 _BORROWED = " (borrowed)"
+# The types by which the native part tells the bits of floats that NumPy may lack.
+_BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+
+
+def _stays_half(weight: Tensor) -> bool:
+    return weight.dtype in _BITS and weight.dim() > 1 and not weight.requires_grad
+
+
+def _stored(weight: Tensor) -> Any:
+    """A frozen matrix of 16 bits goes to the device as it is, and all else in float32."""
+    if _stays_half(weight):
+        return weight.detach().cpu().contiguous().view(_BITS[weight.dtype]).numpy()
+    return as_array(weight)
 
 
 @dataclass
@@ -77,7 +90,7 @@ class Solvers:
         # So that manual_seed and checkpointing get the same masks again.
         step = int(torch.randint(2**62, (), device="cpu")) if stage.is_random else 0
         self._make_way()
-        compiled.solver.set_parameters([(names[value], as_array(known[value])) for value in stage.weights])
+        compiled.solver.set_parameters([(names[value], _stored(known[value])) for value in stage.weights])
         arrays, tape = compiled.solver.forward(stage.arrays(known), step)
         outputs = stage.tensors(arrays)
         if not any(stage.reach):
@@ -96,9 +109,10 @@ class Solvers:
         if weight not in self._names:
             self._names[weight] = f"weight {next(self._numbers)}"
             weakref.finalize(weight, self._lost_weights.append, self._names[weight])
-        is_readable = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+        is_half = _stays_half(weight)
+        is_readable = weight.is_cpu and (is_half or weight.dtype == torch.float32) and weight.is_contiguous()
         is_borrowed = self._is_cpu and is_readable and not weight.requires_grad
-        return f"{self._names[weight]}{_BORROWED * is_borrowed}"
+        return f"{self._names[weight]}{f' in {weight.dtype}' * is_half}{_BORROWED * is_borrowed}"
 
     def _ready(self, stage: Stage, known: Mapping[Value, Tensor]) -> _Compiled:
         with self._lock:
@@ -128,8 +142,9 @@ class Solvers:
         inputs = stage.arrays(known)
         rows = rows_of([next(named for named in inputs if named[1].ndim)])
         wanted = {"input_gradient": any(stage.reach) and any(value.learns for value in stage.inputs)}
-        options = settings({"batch": rows, "mode": "train", **self.options, **wanted})
-        arrays = [(name, as_array(known[value])) for value, name in weights.items()]
+        usual = {"batch": rows, "mode": "train", "checkpointing": stage.is_checkpointed}
+        options = settings({**usual, **self.options, **wanted})
+        arrays = [(name, _stored(known[value])) for value, name in weights.items()]
         solver = _native.Solver.for_graph(
             self.device._native, stage.to_onnx(names), arrays, options, inputs, other
         )

@@ -24,6 +24,7 @@ def _port(name: str, value: Value) -> Any:
 class Stage:
     def __init__(self, results: list[Value], is_given: Callable[[Value], bool]) -> None:
         self.results = results
+        self.is_checkpointed = False
         self.nodes, given = needed(results, is_given)
         # In the order of their first use, so that the batch comes first.
         read = (value for node in self.nodes for value in node.inputs if value and value in given)

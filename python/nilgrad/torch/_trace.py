@@ -88,6 +88,8 @@ class Trace:
             if torch.ops.aten.is_non_overlapping_and_dense(x)
         }
         self.stages = cut(results, {view: parent for view, (parent, _) in self._views.items()})
+        for stage in self.stages:
+            stage.is_checkpointed = graph.is_checkpointed
 
     def _fix(self, at: int, x: Tensor) -> Tensor:
         self._fixed[at] = x.detach().clone()

@@ -1,5 +1,6 @@
 //! Evaluates an instruction's formula, one primitive at a time on a block of elements.
 
+use super::decode::Coded;
 use super::functions::apply;
 use super::places::Elements;
 use super::walk::Walk;
@@ -200,7 +201,12 @@ impl<'a> Evaluator<'a> {
                     }
                 }
                 Action::LookUp(read, stride, _) => {
-                    let Elements { values, first } = self.sources[read];
+                    let Elements { values, first, coded } = self.sources[read];
+                    if let Some(mut element) = coded.map(Coded::reader) {
+                        walks[read]
+                            .each_place(at, &a[..len], stride, |step, place| to[step] = element(place));
+                        continue;
+                    }
                     walks[read].each_place(at, &a[..len], stride, |step, place| {
                         to[step] = values[(place - first).min(values.len() - 1)];
                     });

@@ -44,6 +44,15 @@ impl Offsets {
         self
     }
 
+    pub fn all(&self) -> &[isize] {
+        &self.offsets
+    }
+
+    /// Whether they start with neighbours.
+    pub fn is_running(&self) -> bool {
+        follow::<2>(&self.offsets)
+    }
+
     /// 0, `stride`, 2 · `stride`, …
     pub fn evenly(&mut self, len: usize, stride: usize) -> &Self {
         self.fill(&[(len, stride as isize)], 0..len)
@@ -110,7 +119,7 @@ impl<'a> MatrixMut<'a> {
     pub fn take(self, from: Matrix, add: bool) {
         let to = self.0;
         assert!(to.rows.len() == from.rows.len() && to.columns.len() == from.columns.len());
-        let runs = |offsets: &[isize]| offsets.len() > 1 && offsets[1] == offsets[0] + 1;
+        let runs = follow::<2>;
         let (to, from) = if runs(to.columns) { (to, from) } else { (to.transposed(), from.transposed()) };
         pulp::Arch::new().dispatch(Transfer { to, from, add, straight: runs(from.columns) });
     }

@@ -4,6 +4,7 @@
 //! [`group`], which takes a few lines at a time through several instructions while they stay in the cache.
 //! Sums are cut by their shapes alone, so the results have the same bits on any number of threads.
 
+mod decode;
 mod formula;
 mod functions;
 mod group;
@@ -23,7 +24,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::base::{Array, Result};
-use crate::program::{Cycle, Location, Program, Rows, SlotId};
+use crate::program::{Cycles, Location, Program, Rows, SlotId};
 pub(super) use places::Aligned;
 use places::Memory;
 pub(crate) use schedule::Agenda;
@@ -42,7 +43,7 @@ pub(crate) struct Cpu {
     /// The lengths of the memory that has been given back.
     released: Vec<usize>,
     schedule: Agenda,
-    cycle: Cycle,
+    cycles: Cycles,
 }
 
 impl Cpu {
@@ -62,7 +63,7 @@ impl Cpu {
             arena: Aligned::zeros(schedule.arena)?,
             released: Vec::new(),
             schedule,
-            cycle: program.cycle.clone(),
+            cycles: program.cycles.clone(),
         };
         program.contents.iter().for_each(|(location, values)| cpu.write(*location, values.values()));
         Ok(cpu)
@@ -116,7 +117,7 @@ impl Cpu {
         let mut memory = Memory::default();
         for (slot, lent) in self.slots.iter_mut().zip(&self.lent) {
             match lent {
-                Some(array) => memory.add_read_only(array.values()),
+                Some(array) => memory.add_read_only(array),
                 None => memory.add(slot),
             }
         }
@@ -124,7 +125,9 @@ impl Cpu {
         let schedule = &self.schedule;
         // From a thread of the pool, work is shared out without waking that pool each time.
         rayon::scope(|_| {
-            for wave in self.cycle.order(phases).flat_map(|phase| &schedule.phases[phase]) {
+            for wave in
+                self.cycles.order(phases, rows.labels).into_iter().flat_map(|phase| &schedule.phases[phase])
+            {
                 // SAFETY: the schedule puts jobs in one wave only if none reads what another writes, and
                 // gives all that a wave touches places of their own. No other wave is running.
                 let run = |job: &job::CpuJob| unsafe { job.run(&memory, &schedule.places, rows) };

@@ -4,7 +4,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 
-use crate::base::{Error, Result};
+use super::decode::Coded;
+use crate::base::{Array, Encoding, Error, Result};
 use crate::program::{Location, Size};
 
 /// The elements of a cache line, which is also the widest SIMD vector.
@@ -87,9 +88,15 @@ pub(super) struct Home {
 pub(super) struct Elements<'a> {
     pub values: &'a [f32],
     pub first: usize,
+    /// In the place of those, for a tensor that is not in `f32`.
+    pub coded: Option<Coded<'a>>,
 }
 
 impl<'a> Elements<'a> {
+    pub fn of(values: &'a [f32]) -> Self {
+        Self { values, first: 0, coded: None }
+    }
+
     #[inline(always)]
     pub fn get(self, at: isize, len: usize) -> &'a [f32] {
         &self.values[at as usize - self.first..][..len]
@@ -99,8 +106,8 @@ impl<'a> Elements<'a> {
 /// Buffers of which several threads take parts at once.
 #[derive(Default)]
 pub(super) struct Memory<'a> {
-    /// Each with whether it may be written.
-    buffers: Vec<(NonNull<[f32]>, bool)>,
+    /// Each with the array that it stands for, unless it may be written.
+    buffers: Vec<(NonNull<[f32]>, Option<&'a Array>)>,
     borrow: PhantomData<&'a mut [f32]>,
 }
 
@@ -115,11 +122,12 @@ impl<'a> Memory<'a> {
     }
 
     pub fn add(&mut self, buffer: &'a mut [f32]) {
-        self.buffers.push((NonNull::from(buffer), true));
+        self.buffers.push((NonNull::from(buffer), None));
     }
 
-    pub fn add_read_only(&mut self, buffer: &'a [f32]) {
-        self.buffers.push((NonNull::from(buffer), false));
+    pub fn add_read_only(&mut self, array: &'a Array) {
+        let values = if array.encoding() == Encoding::F32 { array.values() } else { &[] };
+        self.buffers.push((NonNull::from(values), Some(array)));
     }
 
     fn start(&self, location: Location, range: &Range<usize>) -> *mut f32 {
@@ -132,17 +140,21 @@ impl<'a> Memory<'a> {
     ///
     /// Nothing may write these elements while the result lives.
     pub unsafe fn source(&self, location: Location, range: Range<usize>) -> Elements<'a> {
+        let (_, lent) = self.buffers[location.slot];
+        if let Some(array) = lent.filter(|array| array.encoding() != Encoding::F32) {
+            return Elements { coded: Some(Coded { array, start: location.offset }), ..Elements::default() };
+        }
         // SAFETY: `start` has checked that the range lies in a borrowed buffer.
         let values = unsafe { std::slice::from_raw_parts(self.start(location, &range), range.len()) };
-        Elements { values, first: range.start }
+        Elements { values, first: range.start, coded: None }
     }
 
     /// # Safety
     ///
     /// Nothing else may read or write these elements while the result lives.
     pub unsafe fn target(&self, location: Location, range: Range<usize>) -> &'a mut [f32] {
-        let (_, is_writable) = self.buffers[location.slot];
-        assert!(is_writable);
+        let (_, lent) = self.buffers[location.slot];
+        assert!(lent.is_none());
         // SAFETY: `start` has checked that the range lies in a buffer, and this one is borrowed for writing.
         unsafe { std::slice::from_raw_parts_mut(self.start(location, &range), range.len()) }
     }

@@ -70,13 +70,20 @@ pub(super) struct Portion {
 #[derive(Default)]
 pub(super) struct Buffers {
     blocks: [Aligned; 3],
-    packing: [Offsets; 4],
+    packing: Packing,
     tables: [Offsets; 7],
 }
 
+#[derive(Default)]
+struct Packing {
+    tables: [Offsets; 4],
+    decoded: Aligned,
+}
+
 impl Product {
-    /// The cheapest of the ways to see `instr` as a product. Its reads must have no guards.
-    pub fn of(instr: &Instr, capacity: usize) -> Option<Self> {
+    /// The cheapest of the ways to see `instr` as a product. Its reads must have no guards. `is_coded` says that some
+    /// operand is not in `f32`.
+    pub fn of(instr: &Instr, capacity: usize, is_coded: bool) -> Option<Self> {
         let shape = Contraction::of(instr)?;
         let swapped =
             Contraction { a: shape.b, b: shape.a, m: shape.n.clone(), n: shape.m.clone(), ..shape.clone() };
@@ -87,7 +94,7 @@ impl Product {
                     && instr.dims[lane] >= LINE
                     && instr.rows_axis != Some(lane)
             };
-            if let Some(lane) = shape.g.iter().copied().find(runs_along) {
+            if let Some(lane) = shape.g.iter().copied().find(runs_along).filter(|_| !is_coded) {
                 let others = shape.g.iter().chain(&shape.n).copied().filter(|&axis| axis != lane);
                 let mut g = Vec::from_iter(others);
                 g.sort_unstable();
@@ -169,12 +176,13 @@ impl Product {
     }
 
     /// Whether B serves as it lies: its rows are whole vectors, and near each other or used only a few times.
-    fn reads_b_in_place(&self) -> bool {
+    fn reads_b_in_place(&self, b: Elements) -> bool {
         let whole =
             !self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes) || self.b_has_room;
         let (_, pitch) = self.k.inner(B);
         let is_brief = !self.m.size.batched && self.m.size.len <= 32;
         whole
+            && b.coded.is_none()
             && self.n.contiguous(B) == self.n.size.len
             && self.k.runs[B].len() == 1
             && pitch > 0
@@ -203,7 +211,7 @@ impl Product {
         (g, panels, k): (usize, Range<usize>, Range<usize>),
         rows: usize,
         to: &mut [f32],
-        [from_k, from_n, to_k, to_n]: &mut [Offsets; 4],
+        Packing { tables: [from_k, from_n, to_k, to_n], decoded }: &mut Packing,
     ) {
         let len = self.panel * k.len();
         let whole = panels.end.min(self.n.size.for_rows(rows) / self.panel).max(panels.start);
@@ -214,28 +222,42 @@ impl Product {
             if formed != span {
                 to.fill(0.0);
             }
-            let count = some.len() * formed.len();
-            let in_panels = [(some.len(), len as isize), (formed.len(), 1)];
-            let dense = [to_k.evenly(k.len(), span.len()), to_n.fill(&in_panels, 0..count)];
-            let from = [
-                from_k.fill(&self.k.runs[B], k.clone()),
-                from_n.fill(&self.n.runs[B], formed.start..formed.start + count),
-            ];
-            let from = Matrix::new(b, self.offsets[B] + offset_of(&self.g.runs[B], g), from, 1);
-            Destination::new(to, 0).matrix((formed.start - span.start) as isize, dense, 1).take(from, false);
+            // What is decoded must stay in the cache until it is copied, so it comes a few of its lines at a time.
+            let [shares_n, shares_k] = match b.coded {
+                None => [1, 1],
+                Some(_) if self.n.contiguous(B) > 1 => [1, k.len().div_ceil(LINE)],
+                Some(_) => [some.len(), 1],
+            };
+            for columns in pieces(0..some.len(), shares_n, 1) {
+                for terms in pieces(0..k.len(), shares_k, 1) {
+                    let count = columns.len() * formed.len();
+                    let first = formed.start + columns.start * formed.len();
+                    from_k.fill(&self.k.runs[B], k.start + terms.start..k.start + terms.end);
+                    from_n.fill(&self.n.runs[B], first..first + count);
+                    let offset = self.offsets[B] + offset_of(&self.g.runs[B], g);
+                    let (source, offset) = b
+                        .coded
+                        .map_or((b, offset), |coded| (coded.matrix(offset, [from_k, from_n], decoded), 0));
+                    let in_panels = [(columns.len(), len as isize), (formed.len(), 1)];
+                    let dense = [to_k.evenly(terms.len(), span.len()), to_n.fill(&in_panels, 0..count)];
+                    let start = columns.start * len + terms.start * span.len() + formed.start - span.start;
+                    let from = Matrix::new(source, offset, [from_k, from_n], 1);
+                    Destination::new(to, 0).matrix(start as isize, dense, 1).take(from, false);
+                }
+            }
         }
     }
 
     /// Copies all of B, for parts that share it.
     pub fn pack_all(&self, b: Elements, rows: usize, to: &mut [f32]) {
-        if self.reads_b_in_place() {
+        if self.reads_b_in_place(b) {
             return;
         }
         let Portion { n, k, .. } = self.whole(rows);
         let len = self.panel * k.len();
         let panels =
             to[..self.packed_len(rows)].par_chunks_mut(len).enumerate().with_min_len(TASK.div_ceil(len));
-        panels.for_each_init(<[Offsets; 4]>::default, |tables, (number, to)| {
+        panels.for_each_init(Packing::default, |tables, (number, to)| {
             let panel = number % n.len();
             self.pack(b, (number / n.len(), panel..panel + 1, k.clone()), rows, to, tables);
         });
@@ -284,10 +306,11 @@ impl Product {
     ) {
         let whole = self.whole(rows);
         let [a, b] = self.reads.map(|read| sources[read]);
-        let in_place = self.reads_b_in_place();
+        let in_place = self.reads_b_in_place(b);
+        let grain = a.coded.or(b.coded).map_or(1, |coded| coded.array.encoding().block_len());
         let [a_block, b_block, c_block] = &mut buffers.blocks;
         for g in part.g.clone() {
-            for k in pieces(part.k.clone(), part.k.len().div_ceil(self.unit.depth()), 1) {
+            for k in pieces(part.k.clone(), part.k.len().div_ceil(self.unit.depth()), grain) {
                 for n in pieces(part.n.clone(), part.n.len().div_ceil(BLOCK / (self.panel * k.len())), 1) {
                     let len = self.panel * k.len();
                     let b_block = b_block.room(if packed.is_some() || in_place { 0 } else { n.len() * len });
@@ -339,10 +362,13 @@ impl Product {
             let mut a_offset = a_offset + self.offsets[A];
             a_m.fill(&self.m.runs[A], m.clone());
             c_m.fill(&self.m.runs[C], m.clone());
-            if copies_a || number == 0 {
+            if copies_a || a.coded.is_some() || number == 0 {
                 a_k.fill(&self.k.runs[A], k.clone());
             }
-            if copies_a {
+            if let Some(coded) = a.coded {
+                a = coded.matrix(a_offset, [a_m, a_k], a_block);
+                a_offset = 0;
+            } else if copies_a {
                 let pitch = m.len().next_multiple_of(LINE) | LINE;
 
                 let copy = a_block.room(k.len() * pitch);
@@ -352,7 +378,7 @@ impl Product {
                     .take(Matrix::new(a, a_offset, [a_m, a_k], 1), false);
                 std::mem::swap(a_m, dense_m);
                 std::mem::swap(a_k, dense_n);
-                (a, a_offset) = (Elements { values: copy, first: 0 }, 0);
+                (a, a_offset) = (Elements::of(copy), 0);
             }
 
             for panel in n.clone() {
@@ -377,12 +403,7 @@ impl Product {
                     b,
                     false,
                 );
-                let tile = Matrix::new(
-                    Elements { values: tile, first: 0 },
-                    (formed.start - span.start) as isize,
-                    dense,
-                    1,
-                );
+                let tile = Matrix::new(Elements::of(tile), (formed.start - span.start) as isize, dense, 1);
                 c.matrix(c_offset, [c_m, c_n.fill(&self.n.runs[C], formed)], 1).take(tile, add);
             }
         }

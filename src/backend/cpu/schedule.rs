@@ -12,6 +12,7 @@ use super::prepare::{overlap, prepare};
 use super::product::{Product, ROWS};
 use super::scatter::Scatter;
 use crate::backend::memory::Slabs;
+use crate::base::Encoding;
 use crate::program::lines::{Cut, common_lines};
 use crate::program::{Fold, Instr, Location, Program, Size, Tensor, TensorId};
 
@@ -88,7 +89,7 @@ struct Scheduler {
     /// The stored tensors that the present phase reads and overwrites.
     replaced: HashSet<TensorId>,
     /// Equal layers share these, which keeps a deep network's instructions in the cache.
-    runners: HashMap<Instr, Runner>,
+    runners: HashMap<(Instr, bool), Runner>,
     jobs: Vec<CpuJob>,
 }
 
@@ -117,11 +118,12 @@ impl Scheduler {
     fn runner(&mut self, instr: &Instr) -> Runner {
         let mut kind = Instr { out: 0, ..instr.clone() };
         kind.reads.iter_mut().filter_map(|read| read.tensor.as_mut()).for_each(|tensor| *tensor = 0);
-        let compile = |kind: &Instr| match Product::of(kind, self.capacity) {
+        let is_coded = instr.tensors_read().any(|tensor| self.tensors[tensor].encoding != Encoding::F32);
+        let compile = |(kind, _): &(Instr, bool)| match Product::of(kind, self.capacity, is_coded) {
             Some(product) => Runner::Product { product: Arc::new(product), shares_b: false },
             None => Runner::Loop(Arc::new(Loop::new(kind, self.capacity))),
         };
-        self.runners.entry(kind).or_insert_with_key(compile).clone()
+        self.runners.entry((kind, is_coded)).or_insert_with_key(compile).clone()
     }
 
     fn phase(&mut self, instrs: Vec<Instr>) -> Vec<Wave> {
@@ -323,12 +325,7 @@ impl Scheduler {
         (reads, writes): (Vec<TensorId>, Vec<TensorId>),
         cycles: usize,
     ) {
-        self.tensors.push(Tensor {
-            size: Size::fixed(workspace),
-            location: None,
-            label: "".into(),
-            half: false,
-        });
+        self.tensors.push(Tensor::temporary(Size::fixed(workspace), "".into()));
         self.jobs.push(CpuJob { work, reads, writes, workspace: self.tensors.len() - 1, cycles });
     }
 }

@@ -1,5 +1,6 @@
 //! Finds the values that a read gives along a stretch of its loop.
 
+use super::decode::Coded;
 use super::places::{Elements, copy};
 use crate::program::{Linear, Read, steps_inside};
 
@@ -40,8 +41,10 @@ impl Walk {
     #[inline(always)]
     pub fn borrow<'a>(&self, source: Elements<'a>, start: usize, len: usize) -> Option<&'a [f32]> {
         let Linear { offset, strides } = &self.read.at;
-        let plain =
-            self.read.tensor.is_some() && self.read.guards.is_empty() && strides[strides.len() - 1] == 1;
+        let plain = self.read.tensor.is_some()
+            && self.read.guards.is_empty()
+            && strides[strides.len() - 1] == 1
+            && source.coded.is_none();
         if plain && self.period == self.run() && start + len <= self.period {
             return Some(source.get(offset + start as isize, len));
         }
@@ -112,6 +115,10 @@ impl Walk {
                 match (self.read.tensor, along) {
                     (None, 0) => to.fill(at as f32),
                     (None, _) => steps.for_each(|(to, at)| *to = at as f32),
+                    (_, 1) if let Some(coded) = source.coded => coded.decode(at, to),
+                    _ if let Some(mut element) = source.coded.map(Coded::reader) => {
+                        steps.for_each(|(to, at)| *to = element(at as usize));
+                    }
                     (_, 0) => to.fill(source.get(at, 1)[0]),
                     (_, 1) => copy(source.get(at, to.len()), to),
                     _ => steps.for_each(|(to, at)| *to = source.get(at, 1)[0]),

@@ -9,12 +9,14 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use wgpu::BufferUsages as Usage;
 
 use super::Gpu;
-use crate::base::{Array, Result};
+use crate::base::mapped::Sources;
+use crate::base::{Array, Encoding, Result};
 use crate::program::banks::pack;
 
 #[derive(Debug)]
 pub(crate) struct SharedBank {
     pub len: usize,
+    encoding: Encoding,
     /// Each tensor with its offset.
     tensors: Vec<(usize, Array)>,
     /// Made when a plan first needs it, and so only once that plan is known to fit.
@@ -33,8 +35,11 @@ impl SharedBank {
     /// A new buffer with the bank's values.
     pub fn copy(&self, gpu: &Gpu) -> Result<wgpu::Buffer> {
         let usage = Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST;
-        let buffer = gpu.guarded(|| gpu.buffer("nilgrad weights", 4 * self.len, usage))?;
-        gpu.upload(self.tensors.iter().map(|(offset, tensor)| (&buffer, *offset, tensor.values())))?;
+        let words = |count: usize| self.encoding.words(count);
+        let bytes = 4 * words(self.len).next_multiple_of(4);
+        let buffer = gpu.guarded(|| gpu.buffer("nilgrad weights", bytes, usage))?;
+        gpu.upload(self.tensors.iter().map(|(offset, tensor)| (&buffer, words(*offset), tensor.stored())))?;
+        Sources::of(self.tensors.iter().map(|(_, tensor)| tensor.stored())).require_unchanged()?;
         Ok(buffer)
     }
 }
@@ -51,7 +56,7 @@ impl SharedBanks {
         tensors: &[&Array],
         is_taken: impl Fn(&Arc<SharedBank>, usize) -> bool,
     ) -> Vec<(Arc<SharedBank>, usize)> {
-        let identity = |tensor: &Array| (tensor.values().as_ptr(), tensor.values().len());
+        let identity = |tensor: &Array| (tensor.stored().as_ptr(), tensor.count(), tensor.encoding());
         let mut banks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         banks.retain(|bank| bank.strong_count() > 0);
         let mut present = HashMap::<_, VecDeque<_>>::new();
@@ -64,9 +69,10 @@ impl SharedBanks {
             Vec::from_iter(tensors.iter().map(|tensor| present.get_mut(&identity(tensor))?.pop_front()));
 
         let missing = Vec::from_iter(tensors.iter().zip(&found).filter(|(_, place)| place.is_none()));
-        let (lens, places) = pack(missing.iter().map(|(tensor, _)| tensor.shape()));
-        let mut new = Vec::from_iter(lens.into_iter().map(|len| SharedBank {
+        let (sizes, places) = pack(missing.iter().map(|(tensor, _)| (tensor.count(), tensor.encoding())));
+        let mut new = Vec::from_iter(sizes.into_iter().map(|(len, encoding)| SharedBank {
             len,
+            encoding,
             tensors: Vec::new(),
             buffer: OnceLock::new(),
         }));

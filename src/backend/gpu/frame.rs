@@ -154,8 +154,12 @@ impl Player {
             for (piece_buffer, whole, offset, bytes) in work.given.iter().filter_map(staged) {
                 encoder.copy_buffer_to_buffer(whole, offset, piece_buffer, 0, bytes);
             }
-            let phases =
-                self.plan.cycle.order(work.each.clone()).chain(work.last.clone().filter(|_| is_last));
+            let phases = self
+                .plan
+                .cycles
+                .order(work.each.clone(), usize::MAX)
+                .into_iter()
+                .chain(work.last.clone().filter(|_| is_last));
             let steps = phases
                 .flat_map(|phase| (0..self.plan.phases[phase].len()).map(move |number| (phase, number)));
             let workgroups = match self.recorded_for_app.is_counted {

@@ -24,6 +24,7 @@ mod verdicts;
 
 use std::sync::{Arc, OnceLock};
 
+use crate::backend::budget;
 use crate::backend::plan::{AdapterClass, Choices, MIRROR_WIDTH, Matrices, Target};
 use crate::base::{Error, Result};
 pub use adapters::DeviceInfo;
@@ -47,6 +48,8 @@ pub(crate) struct Gpu {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub class: AdapterClass,
+    /// The bytes that a plan may count on, where the adapter tells.
+    pub budget: Option<usize>,
     /// Whether wgpu adds its bounds checks to the kernels. Only the tests ask for that.
     pub bounds_checks: bool,
     matrices: Option<Matrices>,
@@ -90,7 +93,8 @@ impl Gpu {
         };
         let (device, queue) =
             adapter.request_device(&descriptor).await.map_err(|cause| Error::Device(cause.to_string()))?;
-        let gpu = Self { lent: false, matrices, ..Self::borrow(device, queue)? };
+        let budget = budget::of_adapter(adapter, adapters::class(&adapter.get_info()));
+        let gpu = Self { lent: false, matrices, budget, ..Self::borrow(device, queue)? };
         let lost = gpu.fault.clone();
         let failed = gpu.fault.clone();
         gpu.device.set_device_lost_callback(move |reason, message| {
@@ -121,6 +125,7 @@ impl Gpu {
             device,
             queue,
             class,
+            budget: None,
             bounds_checks: false,
             choices: Arc::default(),
             matrices: None,

@@ -159,7 +159,8 @@ impl Player {
         buffers.chain([mirror]).chain(self.resident.as_ref().map(|resident| resident.bytes)).sum()
     }
 
-    pub fn write(&mut self, location: Location, values: &[f32]) -> Result<()> {
+    /// `location` counts words.
+    pub fn write(&mut self, location: Location, values: &[impl bytemuck::Pod]) -> Result<()> {
         self.recorded_for_app.outdate();
         self.settle()?;
         self.submit()?;
@@ -182,7 +183,7 @@ impl Player {
             self.in_run = None;
         }
         self.set_run(rows, 0)?;
-        for phase in self.plan.cycle.order(phases) {
+        for phase in self.plan.cycles.order(phases, rows.labels) {
             let mut first = 0;
             while first < self.plan.phases[phase].len() {
                 first += match self.fitting(phase, first) {

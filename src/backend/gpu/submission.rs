@@ -3,16 +3,17 @@
 //! On Metal a submission that fails counts as completed, and a read then gives old values. So each one raises a
 //! counter on the device, which every read compares with the host's.
 
+use std::borrow::Cow;
 use std::sync::{Mutex, PoisonError};
 
 use wgpu::{Buffer, BufferUsages as Usage, CommandEncoder, SubmissionIndex};
 
 use super::Gpu;
 use super::pipelines::{TALLY, bind_group, compile_plain, launch};
-use crate::base::Result;
+use crate::base::{Result, mapped};
 
-/// The elements that wait to be copied to the device, at most. wgpu loses the device if it finds no room for them.
-const STAGED: usize = 1 << 23;
+/// The bytes that wait to be copied to the device, at most. wgpu loses the device if it finds no room for them.
+const STAGED: usize = 1 << 25;
 
 #[derive(Debug)]
 pub(super) struct SubmissionCount {
@@ -60,19 +61,26 @@ impl Gpu {
         Ok((submission, *count))
     }
 
-    /// Writes arrays, each to a buffer at an offset in elements. It waits for the device only if they are large.
-    pub(super) fn upload<'a>(
+    /// Writes bytes, each run to a buffer at an offset in words. It waits for the device only if they are many.
+    pub(super) fn upload<'a, T: bytemuck::Pod>(
         &self,
-        arrays: impl IntoIterator<Item = (&'a Buffer, usize, &'a [f32])>,
+        arrays: impl IntoIterator<Item = (&'a Buffer, usize, &'a [T])>,
     ) -> Result<()> {
         let mut staged = 0;
         for (buffer, offset, values) in arrays {
-            for (start, part) in (offset as u64..).step_by(STAGED).zip(values.chunks(STAGED)) {
+            let parts = bytemuck::cast_slice::<T, u8>(values).chunks(STAGED);
+            for (start, part) in (4 * offset as u64..).step_by(STAGED).zip(parts) {
                 if staged + part.len() > STAGED {
                     self.finish_uploads()?;
                     staged = 0;
                 }
-                self.guarded(|| self.queue.write_buffer(buffer, 4 * start, bytemuck::cast_slice(part)))?;
+                // A buffer takes only whole words.
+                let mut words = Cow::from(part);
+                if !part.len().is_multiple_of(4) {
+                    words.to_mut().resize(part.len().next_multiple_of(4), 0);
+                }
+                self.guarded(|| self.queue.write_buffer(buffer, start, &words))?;
+                mapped::let_go(part);
                 staged += part.len();
             }
         }

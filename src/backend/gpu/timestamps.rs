@@ -53,7 +53,7 @@ impl Player {
                 4 * some.len(),
             ))?);
             let tick = f64::from(gpu.queue.get_timestamp_period()) * 1e-9;
-            let times = some.iter().map(|&(phase, _)| self.plan.cycle.times_of(phase) as f64);
+            let times = some.iter().map(|&(phase, _)| self.plan.cycles.times_of(phase) as f64);
             seconds.extend(
                 ticks
                     .chunks(2)

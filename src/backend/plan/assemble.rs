@@ -15,7 +15,7 @@ use super::wgsl::printer::Printed;
 use super::work::{KernelGroup, Work};
 use crate::backend::memory::ALIGNMENT;
 use crate::program::attending::Yield;
-use crate::program::{Contraction, Instr, Location, Tensor, TensorId};
+use crate::program::{Contraction, Instr, Location, Size, Tensor, TensorId};
 
 pub(super) struct Assembler<'a> {
     pub plan: Plan,
@@ -167,7 +167,8 @@ impl<'a> Assembler<'a> {
     }
 
     fn bind_mirrored(&self, bound: &mut Bound, tensor: TensorId) {
-        let (from, size) = (self.places[tensor], self.tensors[tensor].size);
+        let from = self.places[tensor];
+        let size = Size { len: self.tensors[tensor].words(1), ..self.tensors[tensor].size };
         bound.offsets.push(mirror::place(&mut bound.mirrored, from, size, self.plan.target.capacity) as u32);
     }
 

@@ -8,7 +8,7 @@ use super::method::Grid;
 use super::mirror::Mirrored;
 use super::target::Target;
 use crate::backend::memory::ALIGNMENT;
-use crate::program::Cycle;
+use crate::program::Cycles;
 
 /// Workgroups along a dispatch's first axis, at most. Every device allows 65,535.
 pub(crate) const GRID_WIDTH: usize = 1 << 15;
@@ -114,17 +114,17 @@ pub(crate) struct Plan {
     pub modules: Vec<Module>,
     pub families: BTreeSet<KernelFamily>,
     pub phases: Vec<Vec<Dispatch>>,
-    pub cycle: Cycle,
+    pub cycles: Cycles,
 }
 
 impl Plan {
-    pub(super) fn empty(target: Target, buffers: Vec<usize>, cycle: Cycle) -> Self {
-        Self { target, buffers, modules: Vec::new(), families: BTreeSet::new(), phases: Vec::new(), cycle }
+    pub(super) fn empty(target: Target, buffers: Vec<usize>, cycles: Cycles) -> Self {
+        Self { target, buffers, modules: Vec::new(), families: BTreeSet::new(), phases: Vec::new(), cycles }
     }
 
     /// The dispatches of a run of these phases.
     pub fn dispatches(&self, phases: Range<usize>) -> usize {
-        phases.map(|phase| self.phases[phase].len() * self.cycle.times_of(phase)).sum()
+        phases.map(|phase| self.phases[phase].len() * self.cycles.times_of(phase)).sum()
     }
 
     pub fn mirror_lines(&self) -> usize {

@@ -5,12 +5,14 @@ use std::fmt;
 use super::kernel::Kernel;
 use super::method::Method;
 use super::tiles::Sharing;
+use crate::base::Encoding;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum KernelFamily {
     Map,
     Scatter,
     Halves,
+    Decoding,
     Fold,
     SharedFold,
     SubgroupFold,
@@ -40,14 +42,23 @@ impl KernelFamily {
         };
         let scatters = kernel.tensors.iter().any(|tensor| tensor.atomic.is_some());
         let has_halves = kernel.tensors.iter().any(|tensor| tensor.half);
-        [Some(own), scatters.then_some(Self::Scatter), has_halves.then_some(Self::Halves)]
-            .into_iter()
-            .flatten()
+        let decodes = kernel.tensors.iter().any(|tensor| tensor.encoding != Encoding::F32);
+        [
+            Some(own),
+            scatters.then_some(Self::Scatter),
+            has_halves.then_some(Self::Halves),
+            decodes.then_some(Self::Decoding),
+        ]
+        .into_iter()
+        .flatten()
     }
 
     /// Whether a plan can do without it.
     pub fn has_plainer_form(self) -> bool {
-        !matches!(self, Self::Map | Self::Scatter | Self::Halves | Self::Fold | Self::Product)
+        !matches!(
+            self,
+            Self::Map | Self::Scatter | Self::Halves | Self::Decoding | Self::Fold | Self::Product
+        )
     }
 }
 
@@ -57,6 +68,7 @@ impl fmt::Display for KernelFamily {
             Self::Map => "element-wise kernels",
             Self::Scatter => "scatters",
             Self::Halves => "kernels with f16",
+            Self::Decoding => "the decoding of weights",
             Self::Fold => "plain sums",
             Self::SharedFold => "sums in workgroup memory",
             Self::SubgroupFold => "sums in subgroups",

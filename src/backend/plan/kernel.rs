@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::base::Encoding;
 use crate::program::formula::Formula;
 use crate::program::{Fold, Instr, Join, Read, Size, Tensor, TensorId};
 
@@ -46,6 +47,7 @@ pub(super) struct Operand {
     pub size: Size,
     pub stored: bool,
     pub half: bool,
+    pub encoding: Encoding,
     pub atomic: Option<Atomic>,
 }
 
@@ -129,6 +131,7 @@ impl Draft {
             size: tensors[tensor].size,
             stored: self.stored.contains(&tensor),
             half: tensors[tensor].half,
+            encoding: tensors[tensor].encoding,
             atomic: self.atomic.filter(|(target, _)| *target == tensor).map(|(_, atomic)| atomic),
         };
         let side_sums = self.side_sums.map(|sums| SideSums { out: numbers[&sums.out], ..sums });

@@ -22,6 +22,7 @@ const ELEMENTS_A_LOAD: f64 = 8.0;
 #[derive(Clone)]
 pub(crate) struct Mirrored {
     pub from: Location,
+    /// In words.
     size: Size,
     pub first_line: usize,
 }
@@ -58,7 +59,7 @@ pub(super) fn chosen(kernel: &Kernel, layers: usize, target: &Target) -> Vec<Ten
         let operand = &kernel.tensors[tensor];
         let readers = kernel.instrs.iter().filter(|instr| instr.tensors_read().any(|read| read == tensor));
         let loads: f64 = readers.map(|instr| loads(instr, target.capacity)).sum();
-        let len = operand.size.for_rows(target.capacity);
+        let len = operand.encoding.words(operand.size.for_rows(target.capacity));
         let lines = layers * (len + 3).div_ceil(MIRROR_WIDTH);
         let is_plain = !operand.stored && !operand.half && operand.atomic.is_none();
         let is_chosen = is_plain && loads >= FEWEST_LOADS.max(len as f64 / ELEMENTS_A_LOAD) && lines <= room;

@@ -40,7 +40,7 @@ impl Plan {
     fn attempt(program: &Program, target: Target, choices: &Choices, shares_bindings: bool) -> Option<Self> {
         let (tensors, phases) = arrange(program, &target, choices, shares_bindings);
         let (buffers, places) = allocate(program, &tensors, &phases, &target);
-        let plan = Self::empty(target, buffers, program.cycle.clone());
+        let plan = Self::empty(target, buffers, program.cycles.clone());
         let mut assembler = Assembler::new(plan, &tensors, &places);
         for works in &phases {
             let dispatches: Option<Vec<_>> = works.iter().map(|work| assembler.dispatches(work)).collect();
@@ -58,6 +58,7 @@ fn arrange(
     shares_bindings: bool,
 ) -> (Vec<Tensor>, Vec<Vec<Work>>) {
     let mut program = program.code();
+    let stretches = cut_at_fences(&mut program);
     pitch::pad(
         &mut program,
         target.capacity,
@@ -108,8 +109,22 @@ fn arrange(
         }
         if target.bundles() { bundle::bundle(works) } else { works }
     };
-    let phases = phases.into_iter().map(arrange_phase).collect();
+    let mut arranged = phases.into_iter().map(arrange_phase);
+    let phases =
+        stretches.into_iter().map(|count| arranged.by_ref().take(count).flatten().collect()).collect();
     (tensors, phases)
+}
+
+/// Makes a phase of each stretch between fences, since no pass moves work across phases. Returns how many each of the
+/// old phases has become.
+fn cut_at_fences(program: &mut Program) -> Vec<usize> {
+    let mut counts = Vec::new();
+    for phase in std::mem::take(&mut program.phases) {
+        let stretches = Vec::from_iter(phase.chunk_by(|_, next| !program.fences.contains(&next.out)));
+        counts.push(stretches.len());
+        program.phases.extend(stretches.into_iter().map(<[_]>::to_vec));
+    }
+    counts
 }
 
 /// Chooses a group's method, and adds its step, or several for a scatter or a fold that is split. The `next`
@@ -155,7 +170,7 @@ fn add_steps(
     }
 }
 
-/// The buffers' lengths, and each tensor's buffer and offset.
+/// The buffers' lengths, and each tensor's buffer and offset, in words.
 fn allocate(
     program: &Program,
     tensors: &[Tensor],
@@ -167,9 +182,13 @@ fn allocate(
     if !target.aliases {
         phases.iter().flatten().flat_map(Work::atomics).for_each(|tensor| types[tensor] = 2);
     }
-    let slots = program.slots.iter().map(|slot| slot.for_rows(target.capacity).next_multiple_of(4));
+    let slots =
+        (0..program.slots.len()).map(|slot| program.words_of(slot, target.capacity).next_multiple_of(4));
     let mut buffers = Vec::from_iter(slots);
-    let mut places = Vec::from_iter(tensors.iter().map(|tensor| tensor.location));
+    let in_words = |tensor: &Tensor| {
+        tensor.location.map(|at| Location { offset: tensor.encoding.words(at.offset), ..at })
+    };
+    let mut places = Vec::from_iter(tensors.iter().map(in_words));
     for kind in BTreeSet::from_iter(types.iter().copied()) {
         let touched = |work: &Work| {
             work.uses().into_iter().map(|(tensor, _)| tensor).filter(|&t| types[t] == kind).collect()

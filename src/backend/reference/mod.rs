@@ -61,7 +61,7 @@ impl<T: Real> Interpreter<T> {
 
     /// Calls `watch` after each instruction, with the tensor just written.
     pub fn run_watched(&mut self, stages: Stages, rows: Rows, mut watch: impl FnMut(&mut Self, TensorId)) {
-        for phase in self.program.cycle.order(self.program.stages.phases(stages)) {
+        for phase in self.program.cycles.order(self.program.stages.phases(stages), rows.labels) {
             let instrs = std::mem::take(&mut self.program.phases[phase]);
             for instr in &instrs {
                 self.execute(instr, rows);
@@ -113,7 +113,7 @@ fn assign_buffers(program: &Program, capacity: usize) -> (Vec<usize>, Vec<Locati
         program.tensors.iter().map(|tensor| tensor.location.unwrap_or(Location::start(0))).collect();
     let uses =
         program.phases.iter().map(|phase| phase.iter().map(|instr| instr.tensors_read().chain([instr.out])));
-    let deaths = crate::program::lifetimes::last_uses(program.tensors.len(), uses, &program.cycle);
+    let deaths = crate::program::lifetimes::last_uses(program.tensors.len(), uses, program);
     let mut free: HashMap<usize, Vec<usize>> = HashMap::new();
     for (instr, dying) in program.phases.iter().flatten().zip(deaths) {
         if program.tensors[instr.out].location.is_none() {

@@ -8,10 +8,11 @@ use anyhow::Result;
 use clap::Args;
 use nilgrad::data::write_atomically;
 use nilgrad::fit::ModelSource;
-use nilgrad::{Inspection, Loss, Summary};
+use nilgrad::{Inspection, InspectionSetup, Loss, Summary};
 
-use crate::device::PlanFlags;
+use crate::device::{PlanFlags, parse_bytes};
 use crate::model::{ModelFlags, source_parser};
+use crate::optimizer::OptimizerName;
 use crate::output;
 use crate::report::Report;
 use crate::series::SeriesFlags;
@@ -20,6 +21,7 @@ use crate::text::{self, counted};
 pub const EXAMPLES: &[&str] = &[
     "inspect model.onnx",
     "inspect residual:width=32,depth=8 --plan --terms 3",
+    "inspect model.onnx --lora 8 --quantize q4_0 --loss cross-entropy --dim length=2048 --batch 1",
     "inspect mnist --kernels-for integrated --dump-wgsl kernels",
 ];
 
@@ -43,6 +45,15 @@ pub struct InspectFlags {
     /// Plan the input's gradient too
     #[arg(long)]
     input_grad: bool,
+    /// Plan for training adapters of this rank
+    #[arg(long, value_name = "RANK")]
+    lora: Option<NonZeroUsize>,
+    /// Plan for training with this optimizer [default: adam with --lora, else gradients alone]
+    #[arg(long, value_name = "NAME", ignore_case = true)]
+    optimizer: Option<OptimizerName>,
+    /// The most that the device binds at a time [default: 2GiB]
+    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
+    binding_limit: Option<usize>,
     /// List the sweeps and the dispatches
     #[arg(long)]
     plan: bool,
@@ -58,12 +69,19 @@ pub struct InspectFlags {
 }
 
 pub fn run(flags: &InspectFlags) -> Result<Report> {
-    let model = flags.weights.source(&flags.model).load()?;
+    let mut model = flags.weights.source(&flags.model).load()?;
     let batch = flags.batch.map_or_else(|| flags.model.default_batch(&model), NonZeroUsize::get);
     let mut options = flags.series.options(flags.loss, batch, &flags.kernels)?;
     options.input_gradient = flags.input_grad;
+    if let Some(rank) = flags.lora.map(NonZeroUsize::get) {
+        options.train_adapters(&mut model, rank, rank as f64, flags.weights.seed)?;
+    }
+    let mut setup = InspectionSetup::default();
+    setup.training =
+        flags.optimizer.or(flags.lora.map(|_| OptimizerName::Adam)).map(|name| name.at_rate(1e-3));
+    setup.binding_limit = flags.binding_limit;
     let summary = model.summary();
-    let inspection = Inspection::new(&model, &options)?;
+    let inspection = Inspection::with_setup(&model, &options, &setup)?;
 
     let mut report = Report::default();
     report.set("model", flags.model.to_string())?;
@@ -114,6 +132,17 @@ fn describe_work(report: &mut Report, inspection: &Inspection, batch: usize) {
         format!("Matrix products: {} MFLOP", text::figure(statistics.flops / 1e6)),
         format!("Device memory: {}", text::bytes(statistics.device_bytes)),
     ]);
+    let parts = [
+        ("weights", inspection.weight_bytes),
+        ("gradients", inspection.gradient_bytes),
+        ("optimizer", inspection.optimizer_bytes),
+        ("activations", inspection.activation_bytes),
+    ];
+    report.lines(parts.map(|(part, bytes)| format!("  {part:<12} {}", text::bytes(bytes))));
+    if inspection.repeated_flops > 0.0 {
+        let share = 100.0 * inspection.repeated_flops / statistics.flops;
+        report.line(format_args!("To fit, activations are formed again, in {share:.0}% of those products"));
+    }
 }
 
 fn list_plan(report: &mut Report, inspection: &Inspection) {

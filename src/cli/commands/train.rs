@@ -149,6 +149,7 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
             started => break started?,
         }
     };
+    flags.files.require_savable(&mut run)?;
     let epochs = run.planned_epochs();
     let first_step = run.steps();
     let steps = run.planned_steps();

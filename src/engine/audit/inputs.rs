@@ -129,9 +129,8 @@ impl InputProbe {
         let rows = batch.rows;
         let wanted = if ports[main].batched { (ROWS_AT_ONCE / rows).min(2 * STEPS[0]) } else { 1 };
         let within = Constraints { memory_limit: Some(bytes), ..constraints };
-        let room = (wanted > 1)
-            .then(|| Executable::capacity_for(&store.device, &program, wanted * rows, within).ok());
-        let copies = room.flatten().map_or(1, |room| (room / rows).max(1));
+        let room = (wanted > 1).then(|| Executable::prepare(store, &program, wanted * rows, within).ok());
+        let copies = room.flatten().map_or(1, |room| (room.footprint.rows / rows).max(1));
         let mut executable = Executable::new(store, &program, copies * rows, constraints)?;
         if executable.capacity() < copies * rows {
             return Err(Error::TooManyRows { what: "an audit", most: executable.capacity() });

@@ -129,7 +129,7 @@ impl Audit {
         let mut w = Writer::new();
         let key = Key::of(batch);
         let store = Store::new(device);
-        key.hold(&store, |_| true);
+        key.hold(&store, &options, |_| true)?;
         // An audit reports on the layers as they are, so it cuts none.
         let system = key.system(&mut w, &options, usize::MAX, &store.weights.placement())?;
         let forward = system.forward(&mut w);
@@ -138,6 +138,7 @@ impl Audit {
         let rests = details.as_ref().map(|details| &details.solution.parameters);
         let series = Series::write(&mut w, &system, &forward, &seeds, rests);
 
+        w.program.needs_whole_batch = true;
         let mut executable =
             Executable::new(&store, &w.program.pruned(&[]), batch.rows, options.constraints())?;
         if executable.capacity() < batch.rows {

@@ -126,7 +126,7 @@ impl Series {
             }
             later.write(w);
         }
-        w.program.cycle = Cycle { phases: start..w.program.phases.len(), times: 1 };
+        w.program.cycles.0.push(Cycle { phases: start..w.program.phases.len(), times: 1, labels: None });
         Self { levels, first, layers, input, parameters }
     }
 

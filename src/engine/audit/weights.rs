@@ -49,7 +49,12 @@ impl Fixed {
 fn evaluate(graph: &Graph) -> Result<Vec<Vec<f32>>> {
     let mut w = Writer::new();
     let store = Store::new(&Device::cpu());
-    store.weights.add(graph.parameters.iter().map(|parameter| (&*parameter.name, &parameter.values)));
+    store.weights.add(
+        graph
+            .parameters
+            .iter()
+            .map(|parameter| (&*parameter.name, &parameter.values, parameter.values.encoding())),
+    )?;
     let weights = Weights::new(&mut w.program, graph, &store.weights.placement());
     let inputs = Port::for_inputs(&mut w, graph);
     let forward = Forward::new(&mut w, graph, &weights, &inputs);

@@ -8,7 +8,7 @@ mod reference;
 
 use crate::base::numbers::norm;
 use crate::base::wait::blocking;
-use crate::base::{Array, Arrays, Result};
+use crate::base::{Array, Arrays, Encoding, Result};
 use crate::engine::solver::Solver;
 use crate::engine::step::StepResults;
 use crate::engine::variants::Variant;
@@ -141,12 +141,12 @@ impl Solver {
         let weights = self.variants.store.weights.clone();
         let Variant { code, executable, .. } = self.variants.current_mut();
         let graph = &code.system.graph;
-        for parameter in &graph.parameters {
+        for parameter in graph.parameters.iter().filter(|p| weights.encoding_of(&p.name) == Encoding::F32) {
             let (_, location) = code.system.weights.parameter(graph, &parameter.name)?;
             let values =
                 executable.read_arrays(&[(location, parameter.values.shape())]).await?.swap_remove(0);
             if weights.get(&parameter.name).as_ref() != Some(&values) {
-                weights.remember(&parameter.name, values);
+                weights.remember(&parameter.name, values.clone(), values);
             }
         }
         Ok(())

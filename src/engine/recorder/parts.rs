@@ -56,6 +56,7 @@ impl Script<'_> {
         let single = |from: Location, shape: Vec<usize>| {
             Ok((vec![Stretch::first(from, shape.iter().product())], shape))
         };
+        self.require_plain(part)?;
         let port = match part {
             Part::Weights => {
                 return Ok((
@@ -96,6 +97,16 @@ impl Script<'_> {
         single(summed(port.location()), port.shape(recorded.rows.ok_or_else(|| refusal(NO_INPUT))?))
     }
 
+    /// Refuses weights that the device does not hold in `f32`.
+    fn require_plain(&self, part: Part) -> Result<()> {
+        let mut coded = self.weights.coded.iter().map(|&node| &self.graph.nodes[node].name);
+        coded.find(|name| part == Part::Weights || part == Part::Parameter(name)).map_or(Ok(()), |name| {
+            Err(Error::Options(format!(
+                "the device does not hold \"{name}\" in f32, since it gets no gradient"
+            )))
+        })
+    }
+
     fn gradient(&self, name: &str) -> Result<(NodeId, Location)> {
         let (node, _) = self.weights.parameter(self.graph, name)?;
         if self.trainer.is_some_and(|trainer| trainer.touched.contains(&node)) {
@@ -129,6 +140,7 @@ impl Script<'_> {
         if self.follows {
             return Err(refusal("this predictor reads a trainer's weights; write them through that"));
         }
+        self.require_plain(part)?;
         let places = |node: NodeId, Stretch { from, to, .. }| -> Result<Vec<Stretch>> {
             let places = self.trainer.map_or(Ok(vec![from]), |trainer| trainer.writable(node))?;
             let len = self.graph.nodes[node].shape.iter().product();

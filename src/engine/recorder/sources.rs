@@ -51,7 +51,7 @@ impl Trainer {
         let batch = self.variants.options.batch;
         let Variant { key, code, executable, .. } = self.variants.switch_to_first()?;
         let script = Script {
-            inference: Some(&code.inference),
+            inference: code.inference.as_ref(),
             label_count: code.label_count.as_ref(),
             trainer: Some(code),
             ..Script::of(key, &code.system, code.totals.as_ref(), batch)

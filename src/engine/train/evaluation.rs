@@ -149,7 +149,7 @@ impl Trainer {
         let Variant { code, executable, .. } =
             self.variants.select(Key::of(&batch), &batch.inputs, batch.rows)?;
         let ports = &code.system.ports;
-        let Scoring { scored, losses, has_eikonal, counted } = &code.scoring;
+        let Scoring { scored, has_answers, losses, has_eikonal, counted } = &code.scoring;
         let rows = batch.graph.fixed_batch.unwrap_or(batch.rows);
         if counted.is_none() && filling > 0 {
             return Err(Error::Data(format!(
@@ -173,7 +173,15 @@ impl Trainer {
             for (number, values) in read[1..].iter().enumerate() {
                 let target = ports.targets[number].part(&batch.targets[number], &piece);
                 let [values, target] = [&values[..], target].map(|all| &all[all.len() / rows * filling..]);
-                comparison.add((kind, ports.forms[number]), (number, &scored[number].dims), values, target);
+                match has_answers {
+                    true => comparison.add_answers(values, target),
+                    false => comparison.add(
+                        (kind, ports.forms[number]),
+                        (number, &scored[number].dims),
+                        values,
+                        target,
+                    ),
+                }
             }
             Ok(())
         };

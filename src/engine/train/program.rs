@@ -5,26 +5,31 @@ use std::collections::BTreeSet;
 use wildmatch::WildMatch;
 
 use super::scoring::Scoring;
+use crate::backend::device::span_within;
 use crate::backend::executable::Executable;
+use crate::backend::sizing::{Constraints, Fitted, Misfit};
 use crate::base::text::quoted;
 use crate::base::{Error, Result};
 use crate::engine::inference::Inference;
 use crate::engine::key::Key;
+use crate::engine::options::Options;
 use crate::engine::variants::{Compile, Variants};
 use crate::graph::NodeId;
+use crate::model::Model;
 use crate::optimizer::buckets::{self, Bucket};
 use crate::optimizer::decision::Counter;
 use crate::optimizer::running::Observed;
 use crate::optimizer::settings::Training;
 use crate::optimizer::sparse::{self, Touched};
 use crate::optimizer::update::{Findings, Update};
+use crate::program::banks::Placement;
 use crate::program::{Location, Program, Stage, View, Writer};
 use crate::system::System;
 use crate::system::labels::LabelCount;
 use crate::system::totals::Totals;
 
 pub(crate) struct TrainingProgram {
-    pub(super) program: Program,
+    pub program: Program,
     pub system: System,
     pub(super) arrangement: Arrangement,
     pub totals: Option<Totals>,
@@ -34,7 +39,8 @@ pub(crate) struct TrainingProgram {
     pub(super) buckets: Vec<Bucket>,
     pub(super) observed: Vec<(Location, usize)>,
     pub(super) update: Update,
-    pub inference: Inference,
+    /// There is none beside a head in blocks, whose logits it would hold whole.
+    pub inference: Option<Inference>,
     pub(super) scoring: Scoring,
     pub label_count: Option<LabelCount>,
 }
@@ -99,46 +105,77 @@ impl Compile for TrainingProgram {
     type Setup = TrainerSetup;
 
     fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
-        let Variants { store, options, .. } = variants;
-        let whole = Self::new(variants, key, false)?;
-        if variants.first().is_some_and(|first| first.code.trained_names().ne(whole.trained_names())) {
+        let Variants { store, options, setup, model, .. } = variants;
+        let blueprint = Blueprint {
+            model: model.as_ref().expect("a trainer has a model"),
+            key,
+            options,
+            setup,
+            held: &store.weights.placement(),
+            binding_limit: store.device.binding_limit(),
+            will_record: variants.will_record(),
+        };
+        let (code, prepared) = Self::fitted(&blueprint, |program, rows, constraints| {
+            Executable::prepare(store, program, rows, constraints)
+        })?;
+        if variants.first().is_some_and(|first| first.code.trained_names().ne(code.trained_names())) {
             return Err(Error::Model(
                 "which parameters get gradients depends on the lengths; choose those that always do"
                     .to_owned(),
             ));
         }
-        let rows = key.graph.rows_for(options.batch);
-        let constraints = options.constraints();
-        let bind =
-            |code: Self| Executable::new(store, &code.program, rows, constraints).map(|bound| (code, bound));
-        let in_pieces = || Self::new(variants, key, true);
-        let bound = match Executable::capacity_for(&store.device, &whole.program, rows, constraints) {
-            Ok(capacity) if capacity == rows => return bind(whole),
-            Ok(capacity) => whole.system.require_statistics(rows, capacity).and_then(|()| bind(in_pieces()?)),
-            Err(error) => Err(error),
-        };
-        let (Err(Error::Limit(_)), Some(limit)) = (&bound, options.memory_limit) else { return bound };
-        // Pieces need room for the sums of their gradients, so the whole batch at once can need less than one row does.
-        let need = |code: &Self, rows| Executable::bytes_for(&store.device, &code.program, rows, constraints);
-        let can_be_cut = whole.system.require_statistics(rows, 1).is_ok();
-        let needs = need(&whole, rows).into_iter().chain(need(&in_pieces()?, 1).filter(|_| can_be_cut));
-        match needs.min().filter(|&need| need > limit) {
-            Some(need) => {
-                Err(Error::Limit(format!("a step needs {need} bytes, but the memory limit is {limit}")))
-            }
-            None => bound,
-        }
+        Executable::bind(store, &code.program, prepared).map(|executable| (code, executable))
     }
 }
 
+/// All that a trainer's program follows from.
+pub(crate) struct Blueprint<'a> {
+    pub model: &'a Model,
+    pub key: &'a Key,
+    pub options: &'a Options,
+    pub setup: &'a TrainerSetup,
+    pub held: &'a Placement,
+    pub binding_limit: usize,
+    pub will_record: bool,
+}
+
 impl TrainingProgram {
+    /// The program for whole batches or, if `fit` has no room for those, the one for pieces.
+    pub fn fitted<T>(
+        blueprint: &Blueprint,
+        fit: impl Fn(&Program, usize, Constraints) -> Result<Fitted<T>, Misfit>,
+    ) -> Result<(Self, Fitted<T>)> {
+        let rows = blueprint.key.graph.rows_for(blueprint.options.batch);
+        let constraints = blueprint.options.constraints();
+        let whole = Self::new(blueprint, false)?;
+        match fit(&whole.program, rows, constraints) {
+            Ok(fitted) if fitted.footprint.rows == rows => return Ok((whole, fitted)),
+            Ok(fitted) => whole.system.require_statistics(rows, fitted.footprint.rows)?,
+            Err(misfit) if rows == 1 || whole.program.needs_whole_batch || misfit.need().is_none() => {
+                return Err(misfit.into());
+            }
+            Err(_) => {}
+        }
+        let in_pieces = Self::new(blueprint, true)?;
+        let misfit = match fit(&in_pieces.program, rows, constraints) {
+            Ok(fitted) => return Ok((in_pieces, fitted)),
+            Err(misfit) => misfit,
+        };
+        // Pieces need room for the sums of their gradients, so the whole batch at once can need less than one row does.
+        match fit(&whole.program, rows, Constraints { at_once: true, ..constraints }) {
+            Ok(fitted) if fitted.footprint.rows == rows => Ok((whole, fitted)),
+            Err(other) if other.need().is_some_and(|need| Some(need) < misfit.need()) => Err(other.into()),
+            _ => Err(misfit.into()),
+        }
+    }
+
     /// Writes the stages in their order.
-    fn new(variants: &Variants<Self>, key: &Key, in_pieces: bool) -> Result<Self> {
-        let Variants { store, options, setup, .. } = variants;
+    fn new(blueprint: &Blueprint, in_pieces: bool) -> Result<Self> {
+        let &Blueprint { model, key, options, setup, held, binding_limit, will_record } = blueprint;
         let training = &setup.training;
-        let span = store.device.span();
+        let span = span_within(binding_limit);
         let mut w = Writer::new();
-        let system = key.system(&mut w, options, store.device.binding_limit(), &store.weights.placement())?;
+        let system = key.system(&mut w, options, binding_limit, held)?;
         require_trainable(&system, setup)?;
         let arrangement = Arrangement::new(&system, setup, in_pieces);
 
@@ -173,15 +210,15 @@ impl TrainingProgram {
             std::mem::take(&mut observed).update(&mut w, &system, &is_sound);
         }
 
-        let model = variants.model.as_ref().expect("a trainer has a model");
         let orthogonal = nodes_with_gradients(&system, BTreeSet::from_iter(model.orthogonal_weights()?));
         let findings =
             Findings { totals: totals.as_ref(), observed: &observed, tables: &tables, touched: &touched };
         let update = Update::write(&mut w, &system, training, findings, &orthogonal, span);
 
         let weights = system.weights.moved(&system.graph, update.averages.iter().copied());
-        let (inference, scoring) = Scoring::write(&mut w, &system, weights, options.normal_loss)?;
-        let label_count = variants.will_record().then(|| LabelCount::write(&mut w, &system)).flatten();
+        let (inference, scoring) =
+            Scoring::write(&mut w, &system, weights, options.normal_loss, will_record)?;
+        let label_count = will_record.then(|| LabelCount::write(&mut w, &system)).flatten();
         Ok(Self {
             program: w.program.pruned(&[]),
             system,

@@ -71,6 +71,13 @@ impl Comparison {
         }
     }
 
+    /// The same where the device has found the likeliest classes.
+    pub fn add_answers(&mut self, answers: &[f32], labels: &[f32]) {
+        for (&answer, &label) in answers.iter().zip(labels).filter(|(_, label)| **label != IGNORED) {
+            *self.confusion.entry((label as usize, answer as usize)).or_default() += 1;
+        }
+    }
+
     pub fn join(&mut self, other: &Self) {
         other.confusion.iter().for_each(|(&pair, count)| *self.confusion.entry(pair).or_default() += count);
         other

@@ -13,8 +13,9 @@ use crate::system::ports::{Port, output_without_rows};
 use crate::system::weights::Weights;
 
 pub(super) struct Scoring {
-    /// For each goal, what its loss is taken of.
+    /// For each goal, what its loss is taken of. For a head in blocks, the likeliest classes.
     pub scored: Vec<Port>,
+    pub has_answers: bool,
     /// Gets each goal's loss, and then any eikonal loss.
     pub losses: Location,
     pub has_eikonal: bool,
@@ -28,8 +29,20 @@ impl Scoring {
         system: &System,
         weights: Weights,
         normal_loss: Option<NormalLoss>,
-    ) -> Result<(Inference, Self)> {
+        will_record: bool,
+    ) -> Result<(Option<Inference>, Self)> {
         let System { graph, ports, model_outputs, .. } = system;
+        let whole_batch = graph.fixed_batch.filter(|_| output_without_rows(graph).is_none());
+        let counted = whole_batch.map(|rows| Port::new(w, &[rows], true));
+        if let Some(head) = system.head.as_ref().filter(|_| !will_record) {
+            w.begin(Stage::Score);
+            let forward = Forward::new(w, graph, &weights, &ports.inputs);
+            let counted_rows = counted.as_ref().map(|port| w.load(port.location(), &port.dims));
+            let losses = Location::start(w.program.add_slot(Size::fixed(1)));
+            let answers = head.score(w, (ports, &forward), counted_rows.as_ref(), losses);
+            let scored = vec![Port { slot: answers.slot, ..ports.targets[0].clone() }];
+            return Ok((None, Self { scored, has_answers: true, losses, has_eikonal: false, counted }));
+        }
         // A prediction gives the model's outputs, also where the loss takes the logits before them.
         let both = match *model_outputs == graph.outputs {
             true => graph.clone(),
@@ -42,8 +55,6 @@ impl Scoring {
         let scored = inference.outputs[both.outputs.len() - graph.outputs.len()..].to_vec();
 
         w.begin(Stage::Score);
-        let whole_batch = graph.fixed_batch.filter(|_| output_without_rows(graph).is_none());
-        let counted = whole_batch.map(|rows| Port::new(w, &[rows], true));
         let mut load = |port: &Port| w.load(port.location(), &port.dims);
         let outputs = Vec::from_iter(scored.iter().map(&mut load));
         let counted_rows = counted.as_ref().map(load);
@@ -59,6 +70,6 @@ impl Scoring {
             w.store(term, losses.plus(offset));
         }
         let has_eikonal = terms.len() > scored.len();
-        Ok((inference, Self { scored, losses, has_eikonal, counted }))
+        Ok((Some(inference), Self { scored, has_answers: false, losses, has_eikonal, counted }))
     }
 }

@@ -99,7 +99,7 @@ impl Membership {
             }
         }
         self.spare = sums;
-        let update = Job { rows: Rows { here: 1, batch: census.rows }, ..Job::new(Stage::Update, 1) };
+        let update = Job { rows: Rows { here: 1, ..Rows::all(census.rows) }, ..Job::new(Stage::Update, 1) };
         blocking(runner::queue(executable, &update))?;
         executable.submit()?;
         self.stepping += started.elapsed();

@@ -105,7 +105,9 @@ impl Trainer {
     ) -> Result<Self> {
         let model = &options.training_form(model)?;
         let mut print = fnv::FnvHasher::default();
-        model.parameters().for_each(|(_, values)| print.write(bytemuck::cast_slice(values.values())));
+        model
+            .parameters()
+            .for_each(|(_, values)| values.each_part(|part| print.write(bytemuck::cast_slice(part))));
         let trainer =
             Self::for_key(device, model, options, training, Key::usual(model, options)?, Some(team.clone()))?;
         let trained = Vec::from_iter(trainer.variants.current().code.trained_names());
@@ -135,9 +137,9 @@ impl Trainer {
         training.validate()?;
         let store = Store::new(device);
         // An app's shader needs all the weights in one buffer, which is then the trainer's own.
-        if !(device.is_lent() && may_be_exported(&key.graph)) {
+        if !(device.is_lent() && may_be_exported(&key.graph)) || options.quantize.is_some() {
             let trained = options.wanted(&key.graph)?;
-            key.hold(&store, |number| trained.binary_search(&number).is_err());
+            key.hold(&store, options, |number| trained.binary_search(&number).is_err())?;
         }
         let setup = TrainerSetup { training: training.clone(), in_team: team.is_some() };
         let variants = Variants::new(Some(model.clone()), store, options, setup, key)?;
@@ -195,7 +197,14 @@ impl Trainer {
         let rows = accept_inputs(&graph, &inputs)?;
         let goals = self.variants.options.criterion().usual_goals(&graph)?;
         let Variant { code, executable, .. } = self.variants.select(Key::new(graph, goals), &inputs, rows)?;
-        let mut outputs = blocking(code.inference.run(executable, &inputs, rows))?;
+        let Some(inference) = &code.inference else {
+            executable.submit()?;
+            let averages = self.averages();
+            let options = Options { batch: 1, ..self.variants.options.clone() };
+            return Predictor::bound_to(&self.variants.store, &self.model, &options, Some(averages))?
+                .predict(input);
+        };
+        let mut outputs = blocking(inference.run(executable, &inputs, rows))?;
         blocking(self.variants.explain_nan(&outputs[..1], &inputs, rows))?;
         Ok(outputs.swap_remove(0))
     }
@@ -210,13 +219,22 @@ impl Trainer {
         if self.training().average.is_none() {
             return Err(Error::Options("the trainer keeps no average; see Training::average".to_owned()));
         }
+        self.follower(batch, self.averages())
+    }
+
+    /// Where the weights' averages lie, if it keeps any.
+    fn averages(&self) -> Placement {
         let TrainingProgram { program, system, update, .. } = &self.variants.current().code;
         let place = |&(node, Location { slot, offset }): &(NodeId, Location)| {
-            let place =
-                SharedPlace { slot: program.shared[&slot].clone(), len: program.slots[slot].len, offset };
+            let place = SharedPlace {
+                slot: program.shared[&slot].clone(),
+                len: program.slots[slot].len,
+                offset,
+                encoding: program.encoding_of(slot),
+            };
             (system.graph.nodes[node].name.clone(), place)
         };
-        self.follower(batch, update.averages.iter().map(place).collect())
+        update.averages.iter().map(place).collect()
     }
 
     fn follower(&self, batch: usize, replaced: Placement) -> Result<Predictor> {

@@ -101,7 +101,7 @@ impl Builder {
         self.define(name, |b| {
             values.require_finite(&format!("the weight \"{name}\""))?;
             let mut tensor = TensorProto::from_array(name, &values);
-            tensor.align()?;
+            tensor.take_bytes(values.stored_bytes())?;
             b.lowering.initializer(&tensor)?;
             b.graph.initializer.push(tensor);
             Ok(())

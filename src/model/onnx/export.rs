@@ -2,45 +2,105 @@
 
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 
 use prost::Message;
+use prost::bytes::Bytes;
 
 use super::inline::inline;
 use super::lowering::ConstantUse;
-use super::proto::{GraphProto, ModelProto, TensorProto};
+use super::proto::{Entry, GraphProto, ModelProto, TensorProto};
+use super::read::{EXTERNAL, all_tensors, side_files};
+use crate::base::file::{is_stream, write_with};
 use crate::base::limits::MAX_BYTES;
-use crate::base::{Array, Error, Result};
+use crate::base::mapped::{self, Sources};
+use crate::base::{Error, Result};
 use crate::graph::Parameter;
 
-/// [`updated`] as one file.
-pub(crate) fn encode(model: &ModelProto, parameters: &[Parameter], uses: &[ConstantUse]) -> Result<Vec<u8>> {
-    let model = updated(model, parameters, uses)?;
+/// A side file's tensors start at multiples of this, so that they can be read where they lie.
+const ALIGNMENT: usize = 64;
+/// Smaller tensors stay in the model's own file, since runtimes need shapes and settings there.
+const SMALLEST_MOVED: usize = 1024;
+
+pub(crate) fn encode(model: &ModelProto) -> Result<Vec<u8>> {
     if model.encoded_len() > MAX_BYTES {
-        return Err(Error::Limit(format!("the model does not fit the {MAX_BYTES} bytes of one ONNX file")));
+        return Err(Error::Limit(format!(
+            "the model does not fit the {MAX_BYTES} bytes of one ONNX file; save it to a path, where it gets a side file"
+        )));
     }
     Ok(model.encode_to_vec())
+}
+
+/// Writes a model, with a side file if it has more than `limit` bytes. Its tensors may lie in the `sources`.
+pub(crate) fn save(mut model: ModelProto, path: &Path, sources: &Sources, limit: usize) -> Result<()> {
+    // Another model may need a file of the usual name. So may this one's old file, until it is replaced.
+    let numbered = (1..).map(|number| path.with_added_extension(format!("{number}.data")));
+    let is_free = |side: &PathBuf| match side.canonicalize() {
+        Ok(real) => !sources.includes(&real) && side_files(path).contains(&real),
+        Err(_) => true,
+    };
+    let mut names = [path.with_added_extension("data")].into_iter().chain(numbered);
+    let side = (model.encoded_len() > limit && !is_stream(path)).then(|| names.find(is_free)).flatten();
+    let name = side.as_deref().and_then(Path::file_name).map(|name| name.to_string_lossy());
+    let parts = name.map(|name| move_out(&mut model, &name, limit)).unwrap_or_default();
+    let own = encode(&model)?;
+    let paths = Vec::from_iter(side.as_deref().into_iter().chain([path]));
+    write_with(&paths, |number, file| {
+        if number + 1 == paths.len() {
+            file.write_all(&own)?;
+        } else {
+            for part in &parts {
+                file.write_all(part)?;
+                file.write_all(&[0; ALIGNMENT][..part.len().wrapping_neg() % ALIGNMENT])?;
+                mapped::let_go(part);
+            }
+        }
+        sources.require_unchanged().map_err(std::io::Error::other)
+    })
+}
+
+/// If the model has more than `limit` bytes, points its larger tensors into a side file. Returns their bytes.
+pub(crate) fn move_out(model: &mut ModelProto, side_file: &str, limit: usize) -> Vec<Bytes> {
+    let mut parts = Vec::new();
+    let mut offset = 0;
+    if model.encoded_len() <= limit {
+        return parts;
+    }
+    for tensor in all_tensors(model) {
+        let Some(bytes) = tensor.raw_data.take_if(|bytes| bytes.len() >= SMALLEST_MOVED) else { continue };
+        let entries = [
+            ("location", side_file.to_owned()),
+            ("offset", offset.to_string()),
+            ("length", bytes.len().to_string()),
+        ];
+        tensor.external_data = entries.map(|(key, value)| Entry { key: key.to_owned(), value }).into();
+        tensor.data_location = EXTERNAL;
+        offset += bytes.len().next_multiple_of(ALIGNMENT);
+        parts.push(bytes);
+    }
+    parts
 }
 
 /// `model` with the values of `parameters`. The `uses` as constants keep the old values.
 pub(crate) fn updated(
     model: &ModelProto,
-    parameters: &[Parameter],
+    parameters: impl Iterator<Item = Parameter>,
     uses: &[ConstantUse],
 ) -> Result<ModelProto> {
     let mut model = model.clone();
     let graph = model.graph.get_or_insert_default();
-    let current: HashMap<&str, &Array> = parameters.iter().map(|p| (&*p.name, &p.values)).collect();
+    let mut stored =
+        HashMap::<_, _>::from_iter(graph.initializer.iter_mut().map(|tensor| (tensor.name.clone(), tensor)));
     let mut replaced = HashMap::new();
-    for tensor in &mut graph.initializer {
+    for Parameter { name, values } in parameters {
+        let Some(tensor) = stored.remove(&name) else { continue };
         // An unchanged tensor keeps its bytes, which in float64 have more digits than the parameter.
-        if let Some(&values) = current.get(&*tensor.name)
-            && tensor.to_array()? != *values
-        {
-            replaced.insert(tensor.name.clone(), tensor.clone());
-            tensor.store(values.values().iter().map(|&value| value.into()))?;
+        let old = tensor.to_array()?;
+        if !old.is(&values) && old != values {
+            replaced.insert(name, tensor.clone());
+            tensor.store_array(&values)?;
         }
     }
-
     let uses: Vec<_> =
         uses.iter().filter_map(|used| Some((used, replaced.get(&used.initializer)?))).collect();
     if !uses.is_empty() {

@@ -30,7 +30,7 @@ pub(crate) fn separate_copies(graph: &mut GraphProto) -> Result<Vec<String>> {
         }
     }
     let originals = graph.initializer.len();
-    let mut bytes: usize = graph.initializer.iter().map(Message::encoded_len).sum();
+    let mut bytes = 0_usize;
     // Copies join the list while it is walked, since they can have copies too.
     let mut sources: Vec<(String, usize)> =
         graph.initializer.iter().enumerate().map(|(number, tensor)| (tensor.name.clone(), number)).collect();
@@ -43,8 +43,9 @@ pub(crate) fn separate_copies(graph: &mut GraphProto) -> Result<Vec<String>> {
             sources.extend(names.into_iter().map(|copy| (copy.to_owned(), number)));
         }
     }
-    if bytes > MAX_BYTES {
-        return Err(Error::Limit(format!("the weights take more than the limit of {MAX_BYTES} bytes")));
+    let limit = graph.initializer.iter().map(Message::encoded_len).fold(MAX_BYTES, usize::saturating_add);
+    if bytes > limit {
+        return Err(Error::Limit(format!("the copies of weights take more than the limit of {limit} bytes")));
     }
 
     let made = sources.split_off(originals);

@@ -386,10 +386,10 @@ fn narrow(value: f64) -> f32 {
 /// Whether an initializer is an attention mask of 0 and −∞, or the infinite scalar that fills one.
 /// Exporters store these like weights.
 fn is_mask(array: &Array) -> bool {
-    let values = array.values();
+    let has = |is_it: fn(f32) -> bool| array.find(is_it).is_some();
     match array.shape().len() {
-        _ if values.len() == 1 => values[0].is_infinite() && (array.shape().is_empty() || values[0] < 0.0),
-        1 => false,
-        _ => values.iter().all(|&x| x == 0.0 || x == f32::NEG_INFINITY) && values.iter().any(|&x| x != 0.0),
+        0 => has(f32::is_infinite),
+        1 if array.count() > 1 => false,
+        _ => !has(|x| x != 0.0 && x != f32::NEG_INFINITY) && has(|x| x != 0.0),
     }
 }

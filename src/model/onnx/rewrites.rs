@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::import::Import;
 use super::proto::{Entry, NodeProto};
 use super::summary::ParameterSummary;
+use crate::base::Array;
 use crate::base::text::quoted;
 use crate::graph::Graph;
 
@@ -40,9 +41,10 @@ pub(super) fn notices(
         import.needed_nodes().filter(|node| has_folded_batch_norm(node)).map(NodeProto::label).collect();
     let renamed: Vec<&str> = parameters.iter().map(|p| &*p.name).filter(|name| is_made_up(name)).collect();
     // Fresh norms are all ones and all zeros, so one of those with several uses was hardly tied on purpose.
-    let uniform = |values: &[f32]| values.iter().all(|&value| value == values[0]);
-    let is_uniform =
-        |name: &str| graph.parameters.iter().any(|p| p.name == name && uniform(p.values.values()));
+    let uniform = |values: &Array| {
+        values.find(|_| true).is_none_or(|(_, first)| values.find(|value| value != first).is_none())
+    };
+    let is_uniform = |name: &str| graph.parameters.iter().any(|p| p.name == name && uniform(&p.values));
     let shared =
         parameters.iter().filter(|p| (p.uses > 1 && is_uniform(&p.name)) || copied.contains(&*p.name));
     let shared = shared.map(|p| &*p.name).filter(|name| !name.contains(".lora_"));

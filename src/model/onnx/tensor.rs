@@ -1,10 +1,11 @@
 //! Reads and writes the elements of a `TensorProto`.
 
 use half::{bf16, f16};
+use prost::bytes::Bytes;
 
 use super::proto::TensorProto;
 use crate::base::limits::{MAX_ELEMENTS, MAX_RANK, MAX_WHOLE};
-use crate::base::{Array, Error, Result, room};
+use crate::base::{Array, Encoding, Error, Result, mapped, room};
 use crate::graph::Bounds;
 
 /// The element types that nilgrad reads, with ONNX's numbers.
@@ -35,6 +36,16 @@ impl Type {
 
     pub fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+    }
+
+    /// The encoding that has the same bytes.
+    pub fn encoding(self) -> Option<Encoding> {
+        match self {
+            Self::F32 => Some(Encoding::F32),
+            Self::F16 => Some(Encoding::F16),
+            Self::Bf16 => Some(Encoding::Bf16),
+            _ => None,
+        }
     }
 
     pub fn is_integer(self) -> bool {
@@ -99,6 +110,11 @@ impl Type {
     }
 }
 
+/// The `data_type` of `f32` values in an encoding. The negative ones are nilgrad's, and are never saved.
+fn packed_type(encoding: Encoding) -> i32 {
+    if encoding == Encoding::F32 { Type::F32 as i32 } else { -(encoding as i32) }
+}
+
 /// The number of elements in a shape that is within the limits. The other axes of an empty tensor
 /// are held to them too, so that no product of lengths can overflow.
 pub(crate) fn checked_count(shape: &[usize]) -> Result<usize, String> {
@@ -112,14 +128,29 @@ pub(crate) fn checked_count(shape: &[usize]) -> Result<usize, String> {
 }
 
 impl TensorProto {
+    /// A tensor of `f32` with the array's own bytes, whatever their encoding.
     pub fn from_array(name: &str, array: &Array) -> Self {
         Self {
             name: name.to_owned(),
             dims: array.shape().iter().map(|&len| len as i64).collect(),
-            data_type: Type::F32 as i32,
-            raw_data: Some(array.bytes()),
+            data_type: packed_type(array.encoding()),
+            raw_data: Some(array.stored_bytes()),
             ..Self::default()
         }
+    }
+
+    /// The encoding of a tensor of `f32` that has other bytes than those.
+    pub fn packing(&self) -> Option<Encoding> {
+        Encoding::ALL.into_iter().skip(1).find(|&encoding| packed_type(encoding) == self.data_type)
+    }
+
+    /// Makes such a tensor one that ONNX knows.
+    pub fn unpack(&mut self) -> Result<()> {
+        if self.packing().is_some() {
+            self.raw_data = Some(self.to_array()?.bytes());
+            self.data_type = Type::F32 as i32;
+        }
+        Ok(())
     }
 
     fn damaged(&self, why: String) -> Error {
@@ -132,6 +163,7 @@ impl TensorProto {
 
     pub fn element_type(&self) -> Result<Type> {
         Type::numbered(self.data_type.into())
+            .or(self.packing().map(|_| Type::F32))
             .ok_or_else(|| self.damaged(format!("ONNX's element type {} is not supported", self.data_type)))
     }
 
@@ -144,6 +176,9 @@ impl TensorProto {
 
     /// The elements, each passed through `convert`. Only what the file really holds is allocated.
     pub fn elements<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
+        if self.packing().is_some() {
+            return Ok(self.to_array()?.values().iter().map(|&value| convert(value.into())).collect());
+        }
         let shape = self.shape()?;
         let kind = self.element_type()?;
         let count: usize = shape.iter().product();
@@ -171,24 +206,43 @@ impl TensorProto {
         Ok(elements)
     }
 
-    /// Whether its bytes are those of an [`Array`].
-    pub fn is_raw_f32(&self) -> bool {
-        self.data_type == Type::F32 as i32 && self.raw_data.is_some()
+    /// The encoding of its bytes, if an [`Array`] can have those.
+    pub fn encoding(&self) -> Option<Encoding> {
+        self.packing().or_else(|| self.element_type().ok().filter(|_| self.raw_data.is_some())?.encoding())
     }
 
-    /// A view of its own bytes, where those can serve.
+    /// A view of its own bytes, where those can serve. Vectors and scalars are small, and always become `f32`.
     pub fn to_array(&self) -> Result<Array> {
         let shape = self.shape()?;
-        match self.raw_data.as_ref().filter(|_| self.is_raw_f32()).and_then(|raw| Array::viewing(&shape, raw))
-        {
-            Some(view) => Ok(view),
-            None => Array::new(shape, self.elements(|value| value as f32)?),
-        }
+        let Some(encoding) = self.encoding().filter(|_| self.packing().is_some() || !shape.contains(&0))
+        else {
+            return Array::new(shape, self.elements(|value| value as f32)?);
+        };
+        let stored = Array::of_stored(&shape, encoding, self.raw_data.clone().unwrap_or_default());
+        let array = stored.map_err(|why| self.damaged(why))?;
+        array.in_encoding(if shape.len() > 1 { encoding } else { Encoding::F32 }, &self.name)
     }
 
-    /// Gives its bytes memory of their own that starts on a cache line. They then keep no file alive.
-    pub fn align(&mut self) -> Result<()> {
-        self.raw_data = self.raw_data.as_deref().map(room::aligned).transpose()?;
+    /// Gives it these bytes: where they lie if that is a mapped file, or else in memory of their own that starts on a
+    /// cache line. They then keep no other file alive.
+    pub fn take_bytes(&mut self, bytes: Bytes) -> Result<()> {
+        let is_aligned = self.data_type != Type::F32 as i32 || bytes.as_ptr().cast::<f32>().is_aligned();
+        if is_aligned && mapped::is_mapped(&bytes) {
+            self.raw_data = Some(bytes);
+        } else {
+            self.raw_data = Some(room::aligned(&bytes)?);
+            mapped::let_go(&bytes);
+        }
+        Ok(())
+    }
+
+    /// Like [`store`](Self::store), and with no copy where the array has its type.
+    pub fn store_array(&mut self, values: &Array) -> Result<()> {
+        if self.element_type()?.encoding() != Some(values.encoding()) {
+            return self.store(values.values().iter().map(|&value| value.into()));
+        }
+        self.store(std::iter::empty())?;
+        self.raw_data = Some(values.stored_bytes());
         Ok(())
     }
 
@@ -206,7 +260,7 @@ impl TensorProto {
         }
         *self = Self {
             dims: std::mem::take(&mut self.dims),
-            data_type: self.data_type,
+            data_type: kind as i32,
             name: std::mem::take(&mut self.name),
             raw_data: Some(raw.into()),
             doc_string: std::mem::take(&mut self.doc_string),

@@ -1,18 +1,19 @@
 //! Reads a safetensors file, and matches its tensors with a model's by name.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use super::proto::{GraphProto, TensorProto};
-use super::read::read_file;
 use super::tensor::Type;
+use crate::base::limits::MAX_WEIGHT_BYTES;
+use crate::base::mapped::{self, Sources};
 use crate::base::safetensors::{self, ElementKind};
 use crate::base::text::quoted;
-use crate::base::{Error, Result, room};
+use crate::base::{Error, Result};
 
-/// The tensors of a safetensors file, sorted by name.
-pub(crate) fn read(path: &Path) -> Result<Vec<TensorProto>> {
-    let bytes = read_file(path)?;
+/// The tensors of a safetensors file, sorted by name, and its notes.
+pub(crate) fn read(path: &Path) -> Result<(Vec<TensorProto>, BTreeMap<String, String>)> {
+    let bytes = mapped::read(path, MAX_WEIGHT_BYTES)?;
     let arrays = safetensors::arrays(&bytes).map_err(|error| {
         Error::Format(format!("{} is not a safetensors file, or is cut off: {error}", path.display()))
     })?;
@@ -35,15 +36,18 @@ pub(crate) fn read(path: &Path) -> Result<Vec<TensorProto>> {
                 return Err(Error::Format(format!("{path}: \"{name}\" has the unsupported type {dtype}")));
             }
         };
-        tensors.push(TensorProto {
+        let mut tensor = TensorProto {
             name: array.name,
             dims: array.shape.iter().map(|&len| len as i64).collect(),
             data_type: element_type as i32,
-            raw_data: Some(room::aligned(array.data)?),
             ..TensorProto::default()
-        });
+        };
+        tensor.take_bytes(bytes.slice_ref(array.data))?;
+        tensors.push(tensor);
     }
-    Ok(tensors)
+    let notes = safetensors::notes(&bytes);
+    Sources::of([&bytes[..]]).require_unchanged()?;
+    Ok((tensors, notes))
 }
 
 /// The initializers and the values of Constant nodes, by name.

@@ -1,8 +1,10 @@
 //! The functions through which a kernel reads and writes a tensor: `get_N`, `get4_N`, `put_N` and `put4_N`.
 
 use super::body::Needs;
+use super::decode;
 use super::template::Values;
 use crate::backend::plan::kernel::{Atomic, Operand};
+use crate::base::Encoding;
 
 /// A storage binding as a module declares it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -22,8 +24,8 @@ pub(in crate::backend::plan) enum Storage {
     HalfVectors,
     /// Four f16 in two words, which any device can read.
     Packed,
-    /// The quads of the mirror, which is no array.
-    Texels,
+    /// Words that hold values in an encoding other than `f32`.
+    Words(Encoding),
     /// A scatter's results. To put is to join.
     Atomic(Atomic),
 }
@@ -32,6 +34,7 @@ impl Storage {
     pub fn of(operand: &Operand, vectors: bool) -> Self {
         match (operand.atomic, operand.half, vectors) {
             (Some(atomic), ..) => Self::Atomic(atomic),
+            _ if operand.encoding != Encoding::F32 => Self::Words(operand.encoding),
             (_, false, false) => Self::Scalars,
             (_, false, true) => Self::Vectors,
             (_, true, false) => Self::Halves,
@@ -64,7 +67,7 @@ impl Storage {
             Self::Halves => "f16",
             Self::HalfVectors => "vec4h",
             Self::Packed => "vec2u",
-            Self::Texels => "vec4u",
+            Self::Words(_) => "u32",
             Self::Atomic(_) => "atomic<u32>",
         }
     }
@@ -103,10 +106,7 @@ impl Buffer {
                 let quad = format!("unpacked({array}[({base} + i) >> 2u])");
                 (format!("{quad}[i & 3u]"), Some(quad))
             }
-            Storage::Texels => {
-                let quad = format!("{array}({base} + i)");
-                (format!("{quad}[({base} + i) & 3u]"), Some(quad))
-            }
+            Storage::Words(encoding) => return vec![decode::accessors(encoding, t, Some(array), base)],
             Storage::Scalars | Storage::Halves => (format!("{array}[{base} + i]"), None),
             Storage::Vectors | Storage::HalfVectors => {
                 (format!("{array}[({base} + i) >> 2u][i & 3u]"), Some(format!("{array}[({base} + i) >> 2u]")))
@@ -139,4 +139,15 @@ impl Buffer {
         }
         functions
     }
+}
+
+/// The accessors of tensor `t`, which starts at word `base` of the mirror.
+pub(super) fn mirrored(encoding: Encoding, t: usize, base: &str) -> Vec<String> {
+    if encoding != Encoding::F32 {
+        return vec![decode::accessors(encoding, t, None, base)];
+    }
+    vec![
+        format!("fn get4_{t}(i: u32) -> vec4f {{ return bitcast<vec4f>(mirrored_words({base} + i)); }}"),
+        format!("fn get_{t}(i: u32) -> f32 {{ return get4_{t}(i)[({base} + i) & 3u]; }}"),
+    ]
 }

@@ -290,20 +290,24 @@ impl<'a> Body<'a> {
     }
 
     /// The same before the read's tests for padding. Where they fail, it is some other element of the tensor.
-    pub fn at_address(&mut self, read: &Read, mut address: String, wide: bool) -> String {
+    pub fn at_address(&mut self, read: &Read, address: String, wide: bool) -> String {
         match read.tensor {
             None if wide => self.name(format!("f32({address}) + vec4f(0.0, 1.0, 2.0, 3.0)")),
             None => self.name(format!("f32({address})")),
             Some(tensor) => {
-                if !read.guards.is_empty() {
-                    // A product fetches ahead even if there are no rows.
-                    let size = format!("max({}, 1u)", extent(self.kernel.tensors[tensor].size));
-                    let last = if wide { format!("({size} - 1u) & ~3u") } else { format!("{size} - 1u") };
-                    address = self.name(format!("min({address}, {last})"));
-                }
+                let address = self.held_inside(read, address, wide);
                 self.element(tensor, &address, wide)
             }
         }
+    }
+
+    /// An address that lies in the read's tensor, even where that is padded.
+    pub fn held_inside(&mut self, read: &Read, address: String, wide: bool) -> String {
+        let Some(tensor) = read.tensor.filter(|_| !read.guards.is_empty()) else { return address };
+        // A product fetches ahead even if there are no rows.
+        let size = format!("max({}, 1u)", extent(self.kernel.tensors[tensor].size));
+        let last = if wide { format!("({size} - 1u) & ~3u") } else { format!("{size} - 1u") };
+        self.name(format!("min({address}, {last})"))
     }
 
     /// The element of `table` that lies `index` strides after the one that it reads.

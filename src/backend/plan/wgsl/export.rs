@@ -46,6 +46,7 @@ fn print_phase(program: &Program, drafts: &[Draft], needs: &mut Needs) -> Result
             size: tensor.size,
             stored: draft.stored.contains(&t),
             half: false,
+            encoding: tensor.encoding,
             atomic: None,
         };
         let kernel = Kernel {

@@ -4,6 +4,7 @@ pub(super) mod access;
 mod attention;
 mod body;
 pub(super) mod chain;
+mod decode;
 pub(super) mod export;
 mod index;
 mod operand;

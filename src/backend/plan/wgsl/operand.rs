@@ -5,7 +5,8 @@ use super::index::{LoopCounter, expression};
 use super::printer::Printer;
 use crate::backend::plan::strides::loads_quads;
 use crate::backend::plan::tiles::{ProductMethod, Sharing};
-use crate::program::{Instr, Linear, Read, Size};
+use crate::base::Encoding;
+use crate::program::{Instr, Linear, Read, Size, TensorId};
 
 /// An operand, with the axes of the groups, of its own side (m or n) and of the sum.
 #[derive(Clone, Copy)]
@@ -144,9 +145,12 @@ impl Printer<'_> {
     pub(super) fn staged_operand(&mut self, factor: Multiplicand, staged: Staged) -> String {
         let Staged { name, blocks, start, stage, threads } = staged;
         let is_half = factor.read.tensor.is_some_and(|tensor| self.kernel.tensors[tensor].half);
-        let quad_type = if is_half { "vec4h" } else { "vec4f" };
+        // A quad in another encoding is decoded only when it is staged.
+        let is_coded = |&tensor: &TensorId| self.kernel.tensors[tensor].encoding != Encoding::F32;
+        let coded = factor.read.tensor.filter(is_coded).filter(|_| factor.loads(self.head) == 1);
+        let plain_type = if is_half { "vec4h" } else { "vec4f" };
         let origin = self.origin(factor, stage);
-        let fetch = self.quad_fetch(factor, stage, quad_type);
+        let fetch = self.quad_fetch(factor, stage, plain_type, coded);
         self.values
             .text("X", name)
             .count("PARTS", staged.parts())
@@ -156,7 +160,8 @@ impl Printer<'_> {
             .count("STAGE", stage)
             .count("THREADS", threads)
             .text("ALONG_K", factor.is_along_k(self.head))
-            .text("QUAD_TYPE", quad_type)
+            .text("QUAD_TYPE", coded.map_or(plain_type.to_owned(), |tensor| format!("Stored_{tensor}")))
+            .text("WIDEN", coded.map_or("vec4f".to_owned(), |tensor| format!("decode4_{tensor}")))
             .count("ORIGIN_WORDS", factor.loads(self.head) * factor.linears().count())
             .text("ORIGIN", origin)
             .text("FETCH", fetch)
@@ -182,7 +187,13 @@ impl Printer<'_> {
     }
 
     /// Loads a quad, and says which of its values count.
-    fn quad_fetch(&mut self, factor: Multiplicand, stage: usize, quad_type: &str) -> String {
+    fn quad_fetch(
+        &mut self,
+        factor: Multiplicand,
+        stage: usize,
+        quad_type: &str,
+        coded: Option<TensorId>,
+    ) -> String {
         let head = self.head;
         let along_k = factor.is_along_k(head);
         let [_, depth] = factor.sizes(head);
@@ -203,7 +214,10 @@ impl Printer<'_> {
         for load in 0..loads {
             let word = |number: usize| format!("origin[{}] + {}", load * moves.len() + number, moves[number]);
             let address = body.name(word(0));
-            values.push(body.at_address(factor.read, address, loads == 1));
+            values.push(match coded {
+                Some(tensor) => format!("fetch4_{tensor}({})", body.held_inside(factor.read, address, true)),
+                None => body.at_address(factor.read, address, loads == 1),
+            });
             let guards = factor.read.guards.iter().zip(1..);
             let tests = guards.map(|((_, len), number)| format!("({} < {len}u)", word(number)));
             inside.push(tests.reduce(|a, b| format!("{a} & {b}")).unwrap_or("true".to_owned()));
@@ -214,9 +228,8 @@ impl Printer<'_> {
             _ => " & vec4(k < end)",
         };
         let values = values.join(", ");
+        let values = if coded.is_some() { values } else { format!("{quad_type}(vec4f({values}))") };
         let inside = inside.join(", ");
-        body.end(format!(
-            "let values = {quad_type}(vec4f({values}));\nlet inside = vec4({inside}){before_end};"
-        ))
+        body.end(format!("let values = {values};\nlet inside = vec4({inside}){before_end};"))
     }
 }

@@ -1,11 +1,11 @@
 //! Prints a kernel into its template, and joins kernels into a module.
 
-use super::access::{Buffer, Storage};
+use super::access::{self, Buffer};
 use super::body::{Body, Needs, extent, type_name, width};
 use super::index::LoopCounter;
 use super::template::{Values, with_prefix};
 use crate::backend::plan::dispatch::GRID_WIDTH;
-use crate::backend::plan::kernel::Kernel;
+use crate::backend::plan::kernel::{Kernel, Operand};
 use crate::backend::plan::method::{FoldMethod, Method};
 use crate::backend::plan::mirror::{MIRROR_BINDING, MIRROR_WIDTH};
 use crate::backend::plan::tiles::{ProductMethod, Sharing, Split};
@@ -19,8 +19,8 @@ pub(super) const MATH: &str = include_str!("../../../../shaders/math.wgsl");
 pub(in crate::backend::plan) struct Printed {
     code: String,
     needs: Needs,
-    /// The tensors in memory, each with whether it is stored.
-    bound: Vec<(TensorId, bool)>,
+    /// The tensors in memory, with their numbers.
+    bound: Vec<(TensorId, Operand)>,
     method: Method,
 }
 
@@ -51,7 +51,7 @@ impl Printed {
             "\nfn workgroups() -> u32 {{ let rows = uniform_rows(); return {}; }}",
             Vec::from_iter(shares).join(" * ")
         );
-        let bound = kernel.bound().map(|t| (t, kernel.tensors[t].stored)).collect();
+        let bound = kernel.bound().map(|t| (t, kernel.tensors[t].clone())).collect();
         Self { code: printer.values.expand(template) + &grid, needs, bound, method: *method }
     }
 
@@ -94,13 +94,13 @@ pub(in crate::backend::plan) fn module(
     for (number, &(Printed { code, needs, bound, .. }, layers, bindings)) in kernels.iter().enumerate() {
         let mut lines = vec![format!("const LAYERS = {layers}u;")];
         let mut finding = String::new();
-        for (place, (&(t, stored), &binding)) in bound.iter().zip(bindings).enumerate() {
+        for (place, ((t, operand), &binding)) in bound.iter().zip(bindings).enumerate() {
             lines.push(format!("var<private> base{t}: u32;"));
-            let (buffer, array) = match binding {
-                Some(binding) => (buffers[binding], format!("buffer{binding}")),
-                None => (Buffer { storage: Storage::Texels, writable: false }, "mirrored".to_owned()),
-            };
-            lines.extend(buffer.accessors(t, &array, &format!("base{t}"), stored, needs));
+            let base = format!("base{t}");
+            lines.extend(match binding {
+                Some(at) => buffers[at].accessors(*t, &format!("buffer{at}"), &base, operand.stored, needs),
+                None => access::mirrored(operand.encoding, *t, &base),
+            });
             finding += &format!("    base{t} = offset(layer * {}u + {}u);\n", bound.len(), words + place);
         }
         words += layers * bound.len();

@@ -44,7 +44,7 @@ fn sizes_past_the_limits_are_refused() {
         (Sketch::new(&[1; 17]).nodes("y = Relu x"), "16"),
         (Sketch::new(&[0, 1 << 16, 1 << 15]).nodes("y = Relu x"), "1073741824"),
         (Sketch::new(&[0, 1 << 40, 1 << 40]).nodes("y = Relu x"), "1073741824"),
-        (Sketch::new(&[0, 1]).tensor(claiming).nodes("y = Mul x w"), "8 bytes do not fill"),
+        (Sketch::new(&[0, 1]).tensor(claiming).nodes("y = Mul x w"), "8 bytes of f32 do not fill"),
         (image().nodes("y = Tile x [1,1,100000,100000]"), "1073741824"),
         (image().nodes("y = Pad x [0,0,0,0,0,0,0,4000000000]"), "1073741824"),
         (image().nodes("y = Conv x w pads=0,0,0,4000000000"), "268435456"),
@@ -62,10 +62,14 @@ fn sizes_past_the_limits_are_refused() {
 #[test]
 fn a_file_past_the_limit_is_not_read() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    file.as_file().set_len(1 << 31).unwrap();
     let mut model = Sketch::new(&[0, 2]).nodes("y = Relu x").load().unwrap();
-    let (errors, requested) =
-        allocated(|| [Model::load(file.path()).unwrap_err(), model.load_weights(file.path()).unwrap_err()]);
-    assert!(errors.iter().all(|error| error.to_string().contains("limit of 2147483647")), "{errors:?}");
-    assert!(requested < 1 << 20);
+    for (len, of_weights) in [(1 << 31, "is not a safetensors file"), (1 << 41, "limit of 1099511627776")] {
+        file.as_file().set_len(len).unwrap();
+        let (errors, requested) = allocated(|| {
+            [Model::load(file.path()).unwrap_err(), model.load_weights(file.path()).unwrap_err()]
+        });
+        let [model, weights] = errors.map(|error| error.to_string());
+        assert!(model.contains("limit of 2147483647") && weights.contains(of_weights), "{model}; {weights}");
+        assert!(requested < 1 << 20);
+    }
 }

@@ -25,7 +25,9 @@
 //! | `data` | The module `data`: tables, arrays and images. |
 //! | `fit` | The module `fit`: recipes, the resumable loop over epochs, and predictions as tables. Implies `data`. |
 //! | `cache` | `Device::with_cache`: the kernels that `nilgrad tune` has found. |
-//! | `cli` | The `nilgrad` command, and all the above. It is the default. |
+//! | `language` | The module `language`: fine-tuning language models, and generating with them. Implies `fit`. |
+//! | `cli` | The `nilgrad` command, and all the above. It is a default. |
+//! | `hub` | Downloads of language models from Hugging Face. It is a default, and needs a C compiler. |
 //! | `mpi` | The command's `train` on several processes. It needs an MPI library. |
 //!
 //! # In a browser
@@ -43,6 +45,8 @@ mod engine;
 #[cfg(feature = "fit")]
 pub mod fit;
 mod graph;
+#[cfg(feature = "language")]
+pub mod language;
 mod model;
 mod optimizer;
 mod program;
@@ -96,6 +100,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/embedding.md")]
 struct Embedding;
+
+#[cfg(all(doctest, feature = "language"))]
+#[doc = include_str!("../docs/language.md")]
+struct LanguageManual;
 
 #[cfg(all(doctest, feature = "fit"))]
 #[doc = include_str!("../docs/data.md")]

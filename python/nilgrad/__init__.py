@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from ._language import finetune, generate
 from ._model import Device, Model
 from ._native import __version__
 from ._reports import Audit, Report
@@ -20,6 +21,8 @@ __all__ = [
     "Trainer",
     "__version__",
     "audit",
+    "finetune",
+    "generate",
 ]
 
 

@@ -2,6 +2,7 @@
 //! package's own classes put a friendlier face on that.
 
 mod arrays;
+mod language;
 mod model;
 mod solver;
 mod trainer;
@@ -18,5 +19,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<solver::Solver>()?;
     module.add_class::<solver::Tape>()?;
     module.add_class::<trainer::Trainer>()?;
+    module.add_function(wrap_pyfunction!(language::finetune, module)?)?;
+    module.add_function(wrap_pyfunction!(language::generate, module)?)?;
     module.add_function(wrap_pyfunction!(solver::audit, module)?)
 }

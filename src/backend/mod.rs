@@ -1,6 +1,6 @@
 //! Runs a program: on the CPU, on a GPU as a plan of kernels, or plainly as a reference.
 
-mod budget;
+pub(crate) mod budget;
 pub(crate) mod cpu;
 pub(crate) mod device;
 pub(crate) mod executable;

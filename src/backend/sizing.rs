@@ -27,6 +27,8 @@ pub(crate) struct Constraints {
     pub budget: Option<usize>,
     /// Whether to form activations again even where they would fit.
     pub is_frugal: bool,
+    /// The most rows to run at once.
+    pub piece: Option<usize>,
     /// Whether pieces are of no use, so that what the whole batch lacks is to be told.
     pub at_once: bool,
     /// Whether a mirror may trade memory for speed. It doesn't count towards the limit.
@@ -42,6 +44,7 @@ impl Default for Constraints {
             memory_limit: None,
             budget: None,
             is_frugal: false,
+            piece: None,
             at_once: false,
             mirrors: true,
         }
@@ -226,7 +229,7 @@ fn fit<T>(
         Some(Fitted { made, footprint: Footprint { rows, words, fixed_words, repeated_flops } })
     };
     let mut least_whole = None;
-    rows = rows.min(MOST_STEPS);
+    rows = rows.min(constraints.piece.filter(|_| !constraints.at_once).unwrap_or(MOST_STEPS));
     loop {
         let is_last = rows == 1 || (program.needs_whole_batch || constraints.at_once) && rows == batch;
         let allowed = if is_last { limit.unwrap_or(room) } else { usual };

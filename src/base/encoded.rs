@@ -125,7 +125,7 @@ impl Array {
         (0..self.count()).step_by(PART).all(is_same)
     }
 
-    /// The same values in its own encoding, in `f32`, or quantised to one of [`Encoding::WRITTEN`].
+    /// The same values in its own encoding, in floats, or quantised to one of [`Encoding::WRITTEN`].
     pub(crate) fn in_encoding(&self, encoding: Encoding, name: &str) -> Result<Self> {
         if encoding == self.encoding() {
             return Ok(self.clone());

@@ -1,7 +1,7 @@
 //! The largest things that nilgrad takes. `docs/limits.md` lists them for users.
 
-// Some serve only the features `data` and `fit`.
-#![cfg_attr(not(feature = "fit"), allow(dead_code))]
+// Some serve only optional features.
+#![cfg_attr(not(feature = "language"), allow(dead_code))]
 
 use std::ops::RangeInclusive;
 
@@ -38,6 +38,10 @@ pub(crate) const MAX_FOLDED_IN_ALL: usize = 1 << 24;
 pub(crate) const MAX_RECIPE_DEPTH: usize = 10_000;
 /// The most weights of a recipe, in all: the 2 GiB that an ONNX file can hold.
 pub(crate) const MAX_RECIPE_WEIGHTS: usize = 1 << 29;
+/// The most layers of a language model.
+pub(crate) const MAX_DECODER_LAYERS: usize = 1024;
+/// The most values in a GGUF file's notes, and the most bytes of one.
+pub(crate) const MAX_GGUF_NOTES: usize = 1 << 22;
 
 // Data.
 

@@ -4,6 +4,7 @@ mod commands;
 mod data;
 mod device;
 mod digits;
+mod downloads;
 mod interrupt;
 mod launch;
 mod lock;
@@ -57,7 +58,7 @@ fn main() -> ExitCode {
         panic::set_hook(Box::new(|_| ()));
     }
     let run = || {
-        panic::catch_unwind(|| command.run()).unwrap_or_else(|payload| {
+        panic::catch_unwind(|| command.run(json)).unwrap_or_else(|payload| {
             let message = payload.downcast_ref::<String>().map(String::as_str);
             let message = message.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
             Err(anyhow!(
@@ -65,7 +66,7 @@ fn main() -> ExitCode {
             ))
         })
     };
-    let trains = matches!(command, Command::Train(_));
+    let trains = matches!(command, Command::Train(_) | Command::Finetune(_));
     match interrupt::guard(json, || if trains { launch::together(json, run) } else { run() }) {
         // A launcher ends all processes once one has failed, so the first needs a moment to say why.
         outcome if !processes::leads() => outcome.map_or_else(

@@ -5,7 +5,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use nilgrad::Model;
 use nilgrad::fit::ModelSource;
+use nilgrad::language::LanguageModel;
+
+use crate::downloads;
 
 /// For `value_parser`. A path need not be Unicode.
 pub fn source_parser() -> impl TypedValueParser<Value = ModelSource> {
@@ -37,6 +41,17 @@ fn parse_length(text: &str) -> Result<(String, usize), &'static str> {
 }
 
 impl ModelFlags {
+    /// A language model's network, with the sizes of its weights.
+    pub fn outline(&self, name: &str) -> anyhow::Result<Model> {
+        let length = self.dim.iter().rfind(|(name, _)| name == "length").map(|&(_, length)| length);
+        let mut model = LanguageModel::outline(name, length, downloads::display())?;
+        if self.dim.iter().any(|(name, _)| name != "length") {
+            model.set_lengths(self.dim.iter().map(|(name, len)| (&**name, *len)))?;
+        }
+        self.weights.iter().try_for_each(|adapters| model.load_weights(adapters))?;
+        Ok(model)
+    }
+
     /// The model that was named, with the weights, lengths and output that the flags give it.
     pub fn source(&self, named: &ModelSource) -> ModelSource {
         let mut source = named.clone();

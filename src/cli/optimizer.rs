@@ -35,9 +35,9 @@ pub struct OptimizerFlags {
     /// The rule of an update, as PyTorch defines it
     #[arg(long, value_name = "NAME", default_value = "adam", ignore_case = true)]
     optimizer: OptimizerName,
-    /// The learning rate, or the start of its cosine
-    #[arg(long, value_name = "F", default_value_t = 0.001, value_parser = positive, allow_negative_numbers = true)]
-    lr: f64,
+    /// The learning rate, or the start of its cosine [default: 0.001; less for a language model wider than 2,048]
+    #[arg(long, value_name = "F", value_parser = positive, allow_negative_numbers = true)]
+    lr: Option<f64>,
     /// A cosine falls to 0 at the end of the last epoch
     #[arg(long, value_name = "NAME", default_value = "cosine")]
     lr_schedule: Decay,
@@ -47,7 +47,7 @@ pub struct OptimizerFlags {
     /// Added to the gradient, or for adamw applied apart from it [default: 0; 0.01 for adamw]
     #[arg(long, value_name = "F", value_parser = not_negative, allow_negative_numbers = true)]
     weight_decay: Option<f64>,
-    /// Scale the gradient down where its norm over all parameters is greater than this
+    /// Scale the gradient down where its norm over all parameters is greater than this [default: none; 1 for a language model]
     #[arg(long, value_name = "NORM", value_parser = positive, allow_negative_numbers = true)]
     clip: Option<f64>,
     /// Let the rate rise evenly over this many steps first
@@ -99,17 +99,18 @@ impl OptimizerFlags {
         self.lr_schedule == Decay::Cosine
     }
 
-    pub fn training(&self) -> Training {
-        let mut training = self.optimizer.at_rate(self.lr);
+    /// The rate and the clipping are as `usual` unless they are given.
+    pub fn training(&self, usual: &Training) -> Training {
+        let mut training = self.optimizer.at_rate(self.lr.unwrap_or(usual.learning_rate));
         training.momentum = self.momentum.unwrap_or(training.momentum);
         training.weight_decay = self.weight_decay.unwrap_or(training.weight_decay);
-        training.clip_norm = self.clip;
+        training.clip_norm = self.clip.or(usual.clip_norm);
         training.warmup_steps = self.warmup;
         training.average = self.ema;
         training.sparse = self.sparse;
         for GroupFlag { pattern, lr, decay } in &self.group {
             let mut group = ParameterGroup::new(pattern);
-            group.rate_factor = lr.map_or(1.0, |lr| lr / self.lr);
+            group.rate_factor = lr.map_or(1.0, |lr| lr / training.learning_rate);
             group.weight_decay = *decay;
             training.groups.push(group);
         }
@@ -131,4 +132,8 @@ pub fn not_negative(text: &str) -> Result<f64, &'static str> {
 
 pub fn share(text: &str) -> Result<f64, &'static str> {
     number(text, 0.0..1.0, "expected a number from 0 to below 1")
+}
+
+pub fn held_out(text: &str) -> Result<f64, &'static str> {
+    number(text, f64::MIN_POSITIVE..1.0, "expected a share between 0 and 1, such as 0.2")
 }

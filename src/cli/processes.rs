@@ -17,6 +17,10 @@ pub fn seat() -> Option<&'static Seat> {
     SEAT.get()
 }
 
+pub fn count() -> usize {
+    seat().map_or(1, |seat| seat.team.size())
+}
+
 /// Whether this process prints, and writes the files.
 pub fn leads() -> bool {
     seat().is_none_or(|seat| seat.team.rank() == 0)

@@ -1,18 +1,33 @@
 //! Shows a run on standard error: a bar on a terminal, and plain lines elsewhere.
 
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
-use nilgrad::fit::{Epoch, RunProgress};
+use nilgrad::Device;
+use nilgrad::fit::{Epoch, Run, RunProgress};
 
+use crate::processes;
 use crate::report::to_stderr;
-use crate::text::figure;
+use crate::text::{counted, figure};
 
 /// Without a terminal, a long epoch gets a line this often.
 const SILENCE: Duration = Duration::from_secs(30);
 /// An epoch that ends this long after the last line always gets one.
 const PAUSE: Duration = Duration::from_secs(1);
+
+/// Says what is about to be trained, on some `examples` and with others `held` out. Returns the part on the run's size.
+pub fn announce(model: &dyn Display, device: &Device, run: &Run, examples: &str, held: usize) -> String {
+    let held = if held > 0 { format!(" and {held} held out") } else { String::new() };
+    let epochs = run.planned_epochs();
+    let steps = counted(run.planned_steps() as usize / epochs, "step");
+    let size = format!("{examples}{held}, {} of {steps}", counted(epochs, "epoch"));
+    let count = processes::count();
+    let others = if count > 1 { format!(", as the first of {count} processes") } else { String::new() };
+    to_stderr(format_args!("Training {model} on {}{others}: {size}", device.info()));
+    size
+}
 
 pub struct RunDisplay {
     bar: ProgressBar,
@@ -45,7 +60,9 @@ impl RunDisplay {
         let steps = self.bar.length().unwrap_or(done);
         let left = HumanDuration(pace.mul_f64(steps.saturating_sub(done) as f64));
         let place = self.place(epoch);
-        let state = format!("loss {}  rate {rate:.1e}  {left:#} left", loss_text(loss));
+        let speed = progress.tokens_per_second.map(|speed| format!("{} tokens/s  ", figure(speed)));
+        let state =
+            format!("loss {}  rate {rate:.1e}  {}{left:#} left", loss_text(loss), speed.unwrap_or_default());
         if self.bar.is_hidden() && self.last_line.elapsed() > SILENCE {
             self.line(&format!("{place}  step {done}/{steps}  {state}"));
         }

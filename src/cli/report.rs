@@ -167,7 +167,7 @@ fn json_text(object: &Value) -> String {
 }
 
 /// `text` with no character that would steer a terminal, such as a name in a file may hold. They are written as JSON has them.
-fn escaped(text: &str) -> String {
+pub fn escaped(text: &str) -> String {
     let steers = |c: char| {
         c.is_control() && !matches!(c, '\n' | '\t')
             || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')

@@ -5,6 +5,7 @@ use nilgrad::Evaluation;
 use nilgrad::fit::Run;
 use serde_json::json;
 
+use crate::processes;
 use crate::progress::loss_text;
 use crate::report::Report;
 use crate::text::{self, Align, counted};
@@ -12,7 +13,17 @@ use crate::text::{self, Align, counted};
 /// The most lines for a table of classes.
 const TABLE_LINES: usize = 24;
 
-pub fn summarise(report: &mut Report, run: &Run, seconds: f64) -> Result<()> {
+pub fn summarise(report: &mut Report, run: &Run, first_step: u64, seconds: f64) -> Result<()> {
+    report.set("processes", processes::count())?;
+    if let Some(share) = run.waiting_share() {
+        report.set("waiting_share", share)?;
+        report.line(format_args!(
+            "{:.0}% of the steps' time went to waiting for the other processes",
+            100.0 * share
+        ));
+    }
+    report.set_all(run.statistics())?;
+    report.set("first_step", first_step)?;
     let last = run.history().last().context("no epoch was run")?;
     report.set("epochs", last.epoch)?;
     report.set("steps", last.steps)?;

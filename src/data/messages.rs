@@ -71,7 +71,7 @@ pub(crate) fn typed(error: anyhow::Error) -> Error {
 }
 
 /// Text from a file, quoted and cut to a length that suits a message.
-pub(super) fn quoted(text: &str) -> String {
+pub(crate) fn quoted(text: &str) -> String {
     match text.char_indices().nth(60) {
         Some((end, _)) => format!("{:?}…", &text[..end]),
         None => format!("{text:?}"),

@@ -32,7 +32,7 @@ pub(super) fn classes_of(target: &Array, loss: Loss) -> Option<Vec<i64>> {
 
 impl HeldOut {
     /// The rows to train on and those held out, each in order. Each class gives its share, but never its last row.
-    pub(super) fn rows(self, target: &Array, loss: Loss) -> Result<[Vec<usize>; 2]> {
+    pub(crate) fn rows(self, target: &Array, loss: Loss) -> Result<[Vec<usize>; 2]> {
         let Self { share, seed } = self;
         let count = target.rows();
         ensure!(

@@ -29,6 +29,18 @@ impl Keywords {
         Ok(Self(given))
     }
 
+    /// The same, with those keys of another object that it lacks.
+    pub fn or(self, defaults: &str) -> Result<Self> {
+        let mut all = Self::new(defaults)?;
+        all.0.extend(self.0);
+        Ok(all)
+    }
+
+    /// Whether a key is given, and has not been taken.
+    pub fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
     /// For a solver or an audit.
     pub fn options(mut self) -> Result<Options> {
         let options = self.take_options()?;
@@ -79,7 +91,8 @@ impl Keywords {
         self.take_fields(usual)
     }
 
-    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<T> {
+    /// Takes out a key that must be there.
+    pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<T> {
         let value = self
             .0
             .shift_remove(key)
@@ -87,8 +100,8 @@ impl Keywords {
         serde_json::from_value(value).map_err(|cause| wrong(&format!("the setting `{key}`"), cause))
     }
 
-    /// Sets one field at a time, so that an error can name it.
-    fn take_fields<T: Serialize + DeserializeOwned>(&mut self, mut settings: T) -> Result<T> {
+    /// Takes out the keys that are fields of these settings. It sets one at a time, so that an error can name it.
+    pub fn take_fields<T: Serialize + DeserializeOwned>(&mut self, mut settings: T) -> Result<T> {
         let mut fields = fields_of(&settings);
         for key in Vec::from_iter(fields.keys().cloned()) {
             let Some(value) = self.0.shift_remove(&key) else { continue };

@@ -81,6 +81,9 @@ pub struct Options {
     pub(crate) units: Option<Array>,
     #[serde(skip)]
     pub(crate) reading: OutputReading,
+    /// The most rows to run at once, where more would be no faster.
+    #[serde(skip)]
+    pub(crate) piece: Option<usize>,
 }
 
 impl Options {
@@ -116,6 +119,7 @@ impl Options {
             parameter_gradients: true,
             units: None,
             reading: OutputReading::Model,
+            piece: None,
         }
     }
 
@@ -232,6 +236,7 @@ impl Options {
             precision,
             memory_limit,
             is_frugal: checkpointing,
+            piece: self.piece,
             mirrors,
             ..Constraints::default()
         }

@@ -9,7 +9,7 @@ use crate::data::images::pixels::PixelAxes;
 use crate::model::Model;
 
 #[derive(Clone, Debug)]
-pub(super) struct Augmentation {
+pub(crate) struct Augmentation {
     flip: bool,
     crop: usize,
     /// The name of the images among the inputs.

@@ -27,6 +27,23 @@ pub(crate) trait Examples: Debug + Sync {
     fn whole(&self) -> Option<(Arrays, Arrays)> {
         None
     }
+
+    /// Whether each is known to suit the model, with no need to try.
+    fn is_checked(&self) -> bool {
+        false
+    }
+
+    /// For examples of text: what those with these numbers hold.
+    fn tokens(&self, _: &[usize]) -> Option<TokenCount> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TokenCount {
+    pub all: u64,
+    /// Those that the loss is the mean over.
+    pub trained: u64,
 }
 
 impl Examples for Dataset {

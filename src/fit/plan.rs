@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::augment::Augmentation;
 use super::examples::{BatchCut, Examples};
 use super::length::default_epochs;
-use super::task::Task;
+use super::subject::{Sets, Subject};
 use crate::backend::gpu::DeviceInfo;
 use crate::backend::plan::AdapterClass;
 use crate::base::Error;
@@ -19,7 +19,7 @@ use crate::model::Model;
 const MOST_STEPS: u64 = 1 << 24;
 
 /// How long a [`Run`](super::Run) lasts, and where it keeps its place.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct RunOptions {
     /// The passes over the data. By default [`RunOptions::ENOUGH_EPOCHS`].
@@ -100,12 +100,13 @@ pub(super) struct RunPlan<'a> {
 
 impl<'a> RunPlan<'a> {
     pub(super) fn new(
-        task: &'a Task,
+        subject: &'a dyn Subject,
         model: &Model,
         batch: usize,
         run: &RunOptions,
         notices: &Notices,
     ) -> Result<Self> {
+        let Sets { training: examples, validation, test } = subject.sets();
         ensure!(run.epochs > 0, Error::Options("a run needs at least one epoch".to_owned()));
         ensure!(run.batches_per_step > 0, Error::Options("a step needs at least one batch".to_owned()));
         ensure!(
@@ -113,16 +114,16 @@ impl<'a> RunPlan<'a> {
             Error::Options("there is no checkpoint to resume from; name its file".to_owned())
         );
         ensure!(
-            run.patience.is_none_or(|epochs| epochs > 0 && task.validation.is_some()),
+            run.patience.is_none_or(|epochs| epochs > 0 && validation.is_some()),
             Error::Usage(
                 "--patience counts one or more epochs, and needs rows to judge them by: give --validation"
                     .to_owned()
             )
         );
-        let batches = batches(task, model, batch, notices)?;
+        let batches = subject.batches(model, batch, notices)?;
         let epochs = match run.epochs {
             RunOptions::ENOUGH_EPOCHS => {
-                let steps = batches.count(task.data.count()).div_ceil(run.batches_per_step);
+                let steps = batches.count(examples.count()).div_ceil(run.batches_per_step);
                 default_epochs(
                     &*model.graph(batches.size)?,
                     batches.size.saturating_mul(run.batches_per_step),
@@ -132,11 +133,11 @@ impl<'a> RunPlan<'a> {
             given => given,
         };
         let plan = Self {
-            validation: task.validation.as_ref().map(|rows| rows as _),
+            validation,
             patience: run.patience,
-            augmentation: Augmentation::new(model, &task.data, run)?,
-            examples: &task.data,
-            test: task.test.as_ref().map(|test| test as _),
+            augmentation: subject.augmentation(model, run)?,
+            examples,
+            test,
             epochs,
             batches,
             batches_per_step: run.batches_per_step,
@@ -170,44 +171,6 @@ impl<'a> RunPlan<'a> {
     pub(super) fn steps(&self) -> u64 {
         (self.epochs as u64).saturating_mul(self.steps_per_epoch() as u64)
     }
-}
-
-/// Batches of `size` rows, or of all the rows if those are fewer and the model is free to take them.
-fn batches(task: &Task, model: &Model, mut size: usize, notices: &Notices) -> Result<BatchCut> {
-    let Task { data, test, validation, .. } = task;
-    if data.is_indivisible {
-        notices.tell(
-            "an input has no row for each example, and ties the rows together: each step takes all the data",
-        );
-        return Ok(BatchCut { size: 1, exact: true, least: 1 });
-    }
-    if model.fixed_batch().is_none() {
-        size = size.min(data.rows().max(1));
-    }
-    let exact = model.mixes_rows();
-    let sets = [("training", Some(data)), ("validation", validation.as_ref()), ("test", test.as_ref())];
-    for (name, data) in sets.into_iter().filter_map(|(name, data)| Some((name, data?))) {
-        let rows = data.rows();
-        let targets = data.target.rows();
-        ensure!(rows > 0, "the {name} data has no rows");
-        ensure!(rows == targets, "the {name} data has {rows} inputs, but {targets} targets");
-        let rule = format!("the model mixes the rows of a batch, and so needs exactly {size} at a time");
-        match rows % size {
-            _ if exact && rows < size => bail!("{rule}, but the {name} data has {rows}"),
-            rest @ 1.. if exact && name == "training" => {
-                notices.tell(format_args!("{rule}: each epoch leaves out {rest} training rows, drawn anew"))
-            }
-            _ => {}
-        }
-    }
-    let needs_two =
-        !exact && size > 1 && model.graph(size)?.thinnest_norm().is_some_and(|(_, count)| count == 1);
-    if needs_two && data.rows() % size == 1 {
-        notices.tell(
-            "batch norm has no statistics for a batch of one row: each epoch leaves out a row, drawn anew",
-        );
-    }
-    Ok(BatchCut { size, exact, least: 1 + usize::from(needs_two) })
 }
 
 /// The steps between two looks at the loss, which are also where a run can stop. A look waits

@@ -1,6 +1,7 @@
 //! What a run has done so far, and with which settings. A checkpoint carries it as its notes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::Result;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::Array;
 use crate::data::rules::Rules;
 use crate::data::versioned;
+use crate::engine::train::checkpoint::notes_of;
 
 /// Opens a value that only says whether two things are the same.
 const FINGERPRINT: &str = "crc32:";
@@ -31,7 +33,7 @@ pub(crate) struct RunRecord {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Tally {
     pub steps: usize,
-    /// The sum of the rows' losses.
+    /// The sum of the losses of so many rows, or for text of so many tokens.
     pub loss: f64,
     pub rows: u64,
 }
@@ -54,7 +56,7 @@ pub struct Epoch {
     pub skipped_steps: u64,
     /// The rate at its end.
     pub learning_rate: f64,
-    /// The mean over its rows, as they were trained on.
+    /// The mean over its rows or its trained tokens, as they were trained on.
     pub loss: f64,
     /// `None` without test data, and where it is not finite.
     pub test_loss: Option<f64>,
@@ -72,6 +74,11 @@ impl RunRecord {
     pub(crate) fn from_notes(notes: &str) -> Result<Self> {
         let (record, rules) = versioned::read(notes)?;
         Ok(Self { rules, ..record })
+    }
+
+    /// That of the checkpoint at `path`, if there is one that can be read.
+    pub(crate) fn in_checkpoint(path: &Path) -> Option<Self> {
+        Self::from_notes(&notes_of(path)?).ok()
     }
 
     pub(crate) fn to_notes(&self) -> Result<String> {

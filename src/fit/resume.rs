@@ -8,7 +8,6 @@ use super::plan::RunOptions;
 use super::record::RunRecord;
 use super::run::Run;
 use crate::data::messages::Notices;
-use crate::engine::train::checkpoint::notes_of;
 
 /// The settings that `--force` may change in the middle of a run.
 const ADJUSTABLE: [&str; 4] = ["--lr", "--clip", "--weight-decay", "--group"];
@@ -44,7 +43,7 @@ impl Run<'_> {
     pub(super) fn resume(&mut self, path: &Path, force: bool) -> Result<()> {
         const ADVICE: &str = "repeat that run's command, or start afresh with --force and no --resume";
         let notes = self.trainer.load_checkpoint(path).map_err(|error| {
-            let saved = notes_of(path).and_then(|notes| RunRecord::from_notes(&notes).ok());
+            let saved = RunRecord::in_checkpoint(path);
             let changes = saved.iter().flat_map(|saved| saved.differences(&self.record.settings));
             anyhow!("{error}; {}{ADVICE}", String::from_iter(changes.map(|(_, phrase)| phrase + "; ")))
         })?;

@@ -27,7 +27,7 @@ const EPOCHS_ALWAYS_SAVED: usize = 100;
 const SAVING_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where a [`Run`] stands, each time that it looks at the loss.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct RunProgress {
     /// The epoch under way, from 1.
@@ -38,6 +38,8 @@ pub struct RunProgress {
     pub loss: f64,
     /// The present rate.
     pub learning_rate: f64,
+    /// For text: see [`Run::tokens_per_second`].
+    pub tokens_per_second: Option<f64>,
     /// The epoch's figures, if it has just ended and been saved.
     pub finished: Option<Epoch>,
 }
@@ -59,6 +61,8 @@ pub struct Run<'a> {
     /// Weights with a greater loss are diverging, and at an epoch's end do not replace the checkpoint.
     pub(super) loss_limit: f64,
     pub(super) log: Option<Log>,
+    /// The tokens of the steps that this process has taken, and their time.
+    pub(super) pace: (u64, Duration),
 }
 
 impl<'a> Run<'a> {
@@ -74,6 +78,12 @@ impl<'a> Run<'a> {
     /// In a team: the share of its steps' time that this process has waited for the others and for the sums.
     pub fn waiting_share(&self) -> Option<f64> {
         self.trainer.membership.as_ref()?.waiting_share()
+    }
+
+    /// For text: the tokens of the steps since it was started or resumed, padding apart, over those steps' time.
+    pub fn tokens_per_second(&self) -> Option<f64> {
+        let (tokens, time) = self.pace;
+        (tokens > 0).then(|| tokens as f64 / time.as_secs_f64())
     }
 
     /// The rows in a batch, which are no more than the data has.
@@ -151,8 +161,14 @@ impl<'a> Run<'a> {
                 let progress = self.take_steps(part)?;
                 let steps = self.steps();
                 let loss = self.record.current.mean_loss();
-                let now =
-                    RunProgress { epoch, steps, loss, learning_rate: progress.learning_rate, finished: None };
+                let now = RunProgress {
+                    epoch,
+                    steps,
+                    loss,
+                    learning_rate: progress.learning_rate,
+                    tokens_per_second: self.tokens_per_second(),
+                    finished: None,
+                };
                 report(&now);
                 let ends_epoch = self.record.current.steps == epoch_steps.len();
                 // Read once, so that a run never stops without having saved.
@@ -224,6 +240,7 @@ impl<'a> Run<'a> {
 
     /// Queues some steps, and then waits for them all.
     fn take_steps(&mut self, steps: &[&[usize]]) -> Result<Progress> {
+        let tokens = self.plan.examples.tokens(&steps.concat()).map(|tokens| (tokens, Instant::now()));
         steps.iter().try_for_each(|rows| self.queue_step(rows))?;
         let progress = self.trainer.progress()?;
         if let Some(step) = progress.bad_step {
@@ -234,8 +251,13 @@ impl<'a> Run<'a> {
             return Err(self.diverged(&format!("at step {step}"), &input));
         }
         self.record.current.steps += steps.len();
-        self.record.current.loss += progress.loss.unwrap_or(0.0) * progress.rows as f64;
-        self.record.current.rows += progress.rows;
+        let mut count = progress.rows;
+        if let Some((tokens, begun)) = tokens {
+            self.pace = (self.pace.0 + tokens.all, self.pace.1 + begun.elapsed());
+            count = tokens.trained;
+        }
+        self.record.current.loss += progress.loss.unwrap_or(0.0) * count as f64;
+        self.record.current.rows += count;
         Ok(progress)
     }
 

@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::plan::{RunOptions, RunPlan};
-use super::record::{Fingerprint, Settings};
-use super::task::Task;
+use super::record::Settings;
+use super::subject::Subject;
 use crate::engine::keywords::fields_of;
 use crate::engine::options::Options;
 use crate::optimizer::settings::Training;
@@ -42,12 +42,12 @@ const FLAGS: [(&str, &str); 11] = [
 
 pub(super) fn of(
     plan: &RunPlan,
-    task: &Task,
+    subject: &dyn Subject,
     options: &Options,
     training: &Training,
     run: &RunOptions,
 ) -> Result<Settings> {
-    let mut settings = fingerprints(plan, task)?;
+    let mut settings = fingerprints(plan, subject)?;
     let follows_run = training.cosine_steps == Some(plan.steps());
     let schedule = if training.cosine_steps.is_some() { "cosine" } else { "constant" };
     // The run's own seed has that name.
@@ -72,17 +72,8 @@ pub(super) fn of(
     Ok(settings)
 }
 
-fn fingerprints(plan: &RunPlan, task: &Task) -> Result<Settings> {
-    let graph = match task.recipe() {
-        Some(recipe) => recipe,
-        None => Fingerprint::default().bytes(&task.model.identity()?).finish(),
-    };
-    let weights =
-        task.model.parameters().fold(Fingerprint::default(), |print, (_, values)| print.array(values));
-    let mut all = Settings::from([
-        ("the model".to_owned(), graph),
-        ("the initial weights".to_owned(), weights.finish()),
-    ]);
+fn fingerprints(plan: &RunPlan, subject: &dyn Subject) -> Result<Settings> {
+    let mut all = subject.identity()?;
     for (name, data) in
         [("training", Some(plan.examples)), ("validation", plan.validation), ("test", plan.test)]
     {

@@ -1,6 +1,7 @@
 //! Starts a run: settles its rules and its plan, and compiles its trainer.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -8,16 +9,14 @@ use super::log::Log;
 use super::plan::{RunOptions, RunPlan, stretch};
 use super::record::{RunRecord, Settings};
 use super::run::{DIVERGING, Run};
-use super::scaling::Scaling;
+use super::subject::Subject;
 use super::task::Task;
 use super::{agreement, earlier, examples, settings};
 use crate::backend::device::Device;
 use crate::base::{self, Error};
-use crate::data::dataset::Dataset;
 use crate::data::messages::{Notices, typed};
 use crate::data::rules::Rules;
-use crate::data::schema::{self, Schema};
-use crate::data::targets::classifies;
+use crate::data::schema::Schema;
 use crate::engine::key::Key;
 use crate::engine::options::Options;
 use crate::engine::team::{Team, gather_json};
@@ -26,7 +25,6 @@ use crate::engine::train::trainer::Trainer;
 use crate::graph::Mode;
 use crate::model::{Model, Tables};
 use crate::optimizer::settings::Training;
-use crate::system::loss::Loss;
 
 impl<'a> Run<'a> {
     /// Compiles the step, reads all the data once so that no fault in it waits for an epoch's end, and resumes from
@@ -63,9 +61,9 @@ impl<'a> Run<'a> {
         Self::start(device, task, options, training, run, notices, team).map_err(typed)
     }
 
-    fn start(
+    pub(crate) fn start(
         device: &Device,
-        task: &'a Task,
+        subject: &'a dyn Subject,
         options: &Options,
         training: &Training,
         run: &RunOptions,
@@ -75,24 +73,24 @@ impl<'a> Run<'a> {
         let notes = run.checkpoint.as_deref().filter(|_| run.resume).and_then(checkpoint::notes_of);
         let saved = notes.as_deref().and_then(|notes| RunRecord::from_notes(notes).ok());
         let rules = saved.as_ref().map(|saved| saved.rules).unwrap_or_default();
-        let task = task.by_rules(rules)?;
+        let subject = subject.by_rules(rules)?;
         let mut options = options.clone();
         let run = &mut run.clone();
         if let Some(saved) = &saved {
             keep_defaults_of(saved, &mut options, run);
         }
-        task.model.mode_notices(options.mode).iter().for_each(|notice| notices.tell(notice));
-        let (model, trained) = with_adapters(task, &options, run, rules)?;
+        subject.model().mode_notices(options.mode).iter().for_each(|notice| notices.tell(notice));
+        let (model, trained) = with_adapters(subject, &options, run, rules)?;
         let model = trained.training_form(&model)?;
         if options.mode == Mode::Auto {
             options.mode = model.mode();
         }
-        let plan = RunPlan::new(task, &model, options.batch, run, notices)?;
+        let plan = RunPlan::new(subject, &model, options.batch, run, notices)?;
         options.batch = plan.batches.size;
         let cosine_steps = if run.cosine { Some(plan.steps()) } else { training.cosine_steps };
         let accumulate = training.accumulate || run.batches_per_step > 1;
         let training = Training { cosine_steps, stop_on_bad_loss: true, accumulate, ..training.clone() };
-        let mut settings = settings::of(&plan, task, &options, &training, run)?;
+        let mut settings = settings::of(&plan, subject, &options, &training, run)?;
         if rules.are_earlier() {
             earlier::respell(&mut settings, &options, &training);
         }
@@ -109,24 +107,22 @@ impl<'a> Run<'a> {
         options.last_layers = trained.last_layers;
         let (inputs, targets) = plan.examples.batch(&Vec::from_iter(0..options.batch))?;
         let (model, first) = options.bind(&model, &inputs, &targets)?;
-        // A scaling in a model from elsewhere is a part of it, and is trained through as PyTorch would.
-        let is_ours = task.recipe().is_some()
-            || !task.head.is_empty()
-            || model.metadata(schema::KEY).is_some() && model.summary().producer.starts_with("nilgrad");
-        options.units = Scaling::units_of(&first.graph).filter(|_| {
-            is_ours && rules != Rules::One && !classifies(options.loss) && options.normal_loss.is_none()
-        });
+        options.units = subject.units(&model, &first.graph, &options, rules);
         let trainer = Trainer::for_key(device, &model, &options, &training, Key::of(&first), team.clone())?;
         let statistics = trainer.statistics();
         statistics.fallbacks.iter().for_each(|fallback| notices.tell(fallback));
-        let stretch = stretch(device.info(), &statistics, options.batch.saturating_mul(run.batches_per_step));
+        let stretch = match plan.examples.tokens(&[]) {
+            // Each step's loss counts by its own tokens.
+            Some(_) => 1,
+            None => stretch(device.info(), &statistics, options.batch.saturating_mul(run.batches_per_step)),
+        };
         // All must look at the loss after the same steps, whatever their devices.
         let stretch = team.map_or(Ok(stretch), |team| gather_json(&*team, &stretch).map(|all| all[0]))?;
         let mut started = Self::with_trainer(plan, trainer, settings, stretch)?;
-        started.schema = task.data.schema.clone();
+        started.schema = subject.schema();
         started.record.rules = rules;
         let first_loss = started.loss_on(&Vec::from_iter(0..started.batch()))?;
-        started.loss_limit = DIVERGING * first_loss.max(untrained_loss(&task.data));
+        started.loss_limit = DIVERGING * first_loss.max(subject.untrained_loss());
         started.pick_up(run, notices)?;
         Ok(started)
     }
@@ -141,7 +137,11 @@ impl<'a> Run<'a> {
             trainer.load_named_data(&inputs, &targets)?;
         }
         for (name, data) in [("the validation data", plan.validation), ("the test data", plan.test)] {
-            data.map(|data| examples::score(&mut trainer, data, plan.batches)).transpose().context(name)?;
+            let unchecked = data.filter(|data| !data.is_checked());
+            unchecked
+                .map(|data| examples::score(&mut trainer, data, plan.batches))
+                .transpose()
+                .context(name)?;
         }
         let leads = trainer.membership.as_ref().is_none_or(|membership| membership.team.rank() == 0);
         let log = plan.log.clone().filter(|_| leads).map(|path| Log::new(path, plan.validation.is_some()));
@@ -156,6 +156,7 @@ impl<'a> Run<'a> {
             saved_at: None,
             loss_limit: f64::INFINITY,
             log,
+            pace: (0, Duration::ZERO),
         })
     }
 }
@@ -172,26 +173,19 @@ fn keep_defaults_of(saved: &RunRecord, options: &mut Options, run: &mut RunOptio
     }
 }
 
-/// The task's model with any adapters that the run asks for, and options that choose what is then trained.
-fn with_adapters(task: &Task, options: &Options, run: &RunOptions, rules: Rules) -> Result<(Model, Options)> {
-    let mut model = task.model.clone();
+/// The subject's model with any adapters that the run asks for, and options that choose what is then trained.
+fn with_adapters(
+    subject: &dyn Subject,
+    options: &Options,
+    run: &RunOptions,
+    rules: Rules,
+) -> Result<(Model, Options)> {
+    let mut model = subject.model().clone();
     let mut options = options.clone();
     if let Some(rank) = run.lora_rank {
         let size = (rank, run.lora_alpha.unwrap_or(rank as f64));
         let tables = if rules.are_earlier() { Tables::Tied } else { Tables::None };
-        options.adapt(&mut model, size, run.seed, tables, &task.head)?;
+        options.adapt(&mut model, size, run.seed, tables, subject.head())?;
     }
     Ok((model, options))
-}
-
-/// About the loss of a model that has learnt nothing.
-fn untrained_loss(data: &Dataset) -> f64 {
-    let deviations = Scaling::of(&data.target).deviation;
-    let deviation = f64::from(deviations.values().iter().copied().fold(0.0, f32::max));
-    match data.loss {
-        Loss::Mse => deviation * deviation,
-        Loss::L1 | Loss::Huber => deviation,
-        Loss::CrossEntropy | Loss::Bce => 1.0,
-        _ => f64::INFINITY,
-    }
 }

@@ -14,7 +14,6 @@ use crate::data::messages::{Notices, typed};
 use crate::data::reader::DataReader;
 use crate::data::rules::Rules;
 use crate::data::split::HeldOut;
-use crate::engine::train::checkpoint;
 use crate::model::Model;
 use crate::system::loss::Loss;
 
@@ -48,7 +47,7 @@ impl Files {
     /// Has a [`Task`] read these files as the run in this checkpoint did, if there is one. A [`Run`](super::Run) that
     /// resumes reads them again if need be, so this is for files that only an earlier nilgrad accepts, and saves time.
     pub fn read_as_in(&mut self, checkpoint: &Path) {
-        let saved = checkpoint::notes_of(checkpoint).and_then(|notes| RunRecord::from_notes(&notes).ok());
+        let saved = RunRecord::in_checkpoint(checkpoint);
         self.rules = saved.map_or(Rules::default(), |saved| saved.rules);
     }
 }
@@ -149,7 +148,7 @@ impl Task {
     }
 
     /// The task as a run with these rules reads it.
-    pub(super) fn by_rules(&self, rules: Rules) -> anyhow::Result<&Self> {
+    pub(super) fn read_by(&self, rules: Rules) -> anyhow::Result<&Self> {
         let Some(origin) = self.origin.as_ref().filter(|origin| origin.files.rules != rules) else {
             return Ok(self);
         };

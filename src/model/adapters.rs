@@ -110,9 +110,9 @@ impl Model {
     pub(crate) fn save_adapters_about(&self, path: &Path, about: &[(&str, &str)]) -> Result<()> {
         self.require_savable_adapters(path)?;
         let [tables, others] = [true, false].map(|tables| self.weights_of(tables));
-        let all = self.facts.selection.adapters.iter().map(|adapter| SavedAdapter {
+        let all = self.adapters().map(|(adapter, factors)| SavedAdapter {
             adapter,
-            factors: Adapter::names(&adapter.weight).map(|name| self.known(&name)),
+            factors,
             is_table: tables.contains(&*adapter.weight) && !others.contains(&*adapter.weight),
         });
         peft::write(path, &Vec::from_iter(all), &self.statistics()?, about)
@@ -186,6 +186,12 @@ impl Model {
             };
             Parameter { name: name.clone(), values }
         })
+    }
+
+    /// Each adapter, with its A and B.
+    pub(crate) fn adapters(&self) -> impl Iterator<Item = (&Adapter, [&Array; 2])> {
+        let all = self.facts.selection.adapters.iter();
+        all.map(|adapter| (adapter, Adapter::names(&adapter.weight).map(|name| self.known(&name))))
     }
 
     fn known(&self, name: &str) -> &Array {

@@ -120,6 +120,14 @@ impl Model {
         Self::with_selection(proto, Selection::default(), &[])
     }
 
+    /// The same, with these as further initializers. They have been checked already.
+    #[cfg(feature = "language")]
+    pub(crate) fn with_weights(mut proto: ModelProto, weights: &[Parameter]) -> Result<Self> {
+        let tensors = weights.iter().map(|weight| TensorProto::from_array(&weight.name, &weight.values));
+        proto.graph.get_or_insert_default().initializer.extend(tensors);
+        Self::with_selection(proto, Selection::default(), weights)
+    }
+
     /// The `known` parameters stand in for the file's.
     fn with_selection(mut proto: ModelProto, selection: Selection, known: &[Parameter]) -> Result<Self> {
         hoist_weights(proto.graph.get_or_insert_default());

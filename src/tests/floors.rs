@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// A folder imports only from those with a lower number.
-const FLOORS: [(&str, usize); 10] = [
+const FLOORS: [(&str, usize); 11] = [
     ("base", 0),
     ("program", 1),
     ("graph", 2),
@@ -15,6 +15,7 @@ const FLOORS: [(&str, usize); 10] = [
     ("engine", 5),
     ("data", 6),
     ("fit", 7),
+    ("language", 8),
 ];
 
 /// Each Rust file under `folder` with its text, tests and comments left out.

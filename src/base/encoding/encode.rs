@@ -1,15 +1,30 @@
 //! Quantises weights by the rules that llama.cpp has for Q8_0 and Q4_0.
 
-use half::f16;
+use half::{bf16, f16};
 
 use super::Encoding;
 
 impl Encoding {
-    /// Those that [`encode`](Self::encode) writes.
+    /// The block formats that [`encode`](Self::encode) writes.
     pub(crate) const WRITTEN: [Self; 2] = [Self::Q8_0, Self::Q4_0];
 
-    /// Fills `out` with the blocks that hold `values`.
+    /// Fills `out` with the blocks, or the floats of 16 bits, that hold `values`.
     pub(crate) fn encode(self, values: &[f32], out: &mut [u8]) {
+        if matches!(self, Self::F16 | Self::Bf16) {
+            let bits = |value| {
+                if self == Self::F16 {
+                    f16::from_f32(value).to_bits()
+                } else {
+                    bf16::from_f32(value).to_bits()
+                }
+            };
+            return out
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(values)
+                .for_each(|(out, &value)| *out = bits(value).to_le_bytes());
+        }
         let layout =
             self.blocks().filter(|_| Self::WRITTEN.contains(&self)).expect("the options were checked");
         for (values, block) in values.chunks_exact(layout.len).zip(out.chunks_exact_mut(layout.bytes)) {

@@ -8,6 +8,7 @@ use anyhow::Result;
 use clap::Args;
 use nilgrad::data::write_atomically;
 use nilgrad::fit::ModelSource;
+use nilgrad::language::LanguageModel;
 use nilgrad::{Inspection, InspectionSetup, Loss, Summary};
 
 use crate::device::{PlanFlags, parse_bytes};
@@ -22,6 +23,7 @@ pub const EXAMPLES: &[&str] = &[
     "inspect model.onnx",
     "inspect residual:width=32,depth=8 --plan --terms 3",
     "inspect model.onnx --lora 8 --quantize q4_0 --loss cross-entropy --dim length=2048 --batch 1",
+    "inspect Qwen/Qwen3-4B --quantize q4_0 --dim length=1024",
     "inspect mnist --kernels-for integrated --dump-wgsl kernels",
 ];
 
@@ -33,19 +35,19 @@ const PLAN_LINES: usize = 90;
 #[derive(Debug, Args)]
 pub struct InspectFlags {
     /// An ONNX file, a recipe such as mlp:256,128,inputs=784,outputs=10, or a workload: tiny, mnist,
-    /// wide, deep, conv or attention
+    /// wide, deep, conv or attention; or a language model as finetune takes it, for which config.json will do
     #[arg(value_parser = source_parser())]
     model: ModelSource,
-    /// The rows to plan for [default: the workload's or the model's own, else 128]
+    /// The rows to plan for [default: the workload's or the model's own, 1 for a language model, else 128]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
-    /// The loss to plan for
-    #[arg(long, value_name = "NAME", default_value = "mse")]
-    loss: Loss,
+    /// The loss to plan for [default: mse; cross-entropy for a language model]
+    #[arg(long, value_name = "NAME")]
+    loss: Option<Loss>,
     /// Plan the input's gradient too
     #[arg(long)]
     input_grad: bool,
-    /// Plan for training adapters of this rank
+    /// Plan for training adapters of this rank [default: 8 for a language model]
     #[arg(long, value_name = "RANK")]
     lora: Option<NonZeroUsize>,
     /// Plan for training with this optimizer [default: adam with --lora, else gradients alone]
@@ -69,22 +71,29 @@ pub struct InspectFlags {
 }
 
 pub fn run(flags: &InspectFlags) -> Result<Report> {
-    let mut model = flags.weights.source(&flags.model).load()?;
-    let batch = flags.batch.map_or_else(|| flags.model.default_batch(&model), NonZeroUsize::get);
-    let mut options = flags.series.options(flags.loss, batch, &flags.kernels)?;
+    let name = flags.model.to_string();
+    let (mut model, batch, loss, rank) = if flags.model.is_file() && LanguageModel::is_named_by(&name) {
+        (flags.weights.outline(&name)?, 1, Loss::CrossEntropy, Some(8))
+    } else {
+        let model = flags.weights.source(&flags.model).load()?;
+        let batch = flags.model.default_batch(&model);
+        (model, batch, Loss::Mse, None)
+    };
+    let batch = flags.batch.map_or(batch, NonZeroUsize::get);
+    let rank = flags.lora.map(NonZeroUsize::get).or(rank);
+    let mut options = flags.series.options(flags.loss.unwrap_or(loss), batch, &flags.kernels)?;
     options.input_gradient = flags.input_grad;
-    if let Some(rank) = flags.lora.map(NonZeroUsize::get) {
+    if let Some(rank) = rank {
         options.train_adapters(&mut model, rank, rank as f64, flags.weights.seed)?;
     }
     let mut setup = InspectionSetup::default();
-    setup.training =
-        flags.optimizer.or(flags.lora.map(|_| OptimizerName::Adam)).map(|name| name.at_rate(1e-3));
+    setup.training = flags.optimizer.or(rank.map(|_| OptimizerName::Adam)).map(|name| name.at_rate(1e-3));
     setup.binding_limit = flags.binding_limit;
     let summary = model.summary();
     let inspection = Inspection::with_setup(&model, &options, &setup)?;
 
     let mut report = Report::default();
-    report.set("model", flags.model.to_string())?;
+    report.set("model", name)?;
     report.set_all(&summary)?;
     report.set("batch", batch)?;
     report.set_all(&inspection)?;

@@ -4,7 +4,9 @@ mod audit;
 mod bench;
 mod demo;
 mod devices;
+mod finetune;
 mod fit_image;
+mod generate;
 mod grad;
 mod inspect;
 mod predict;
@@ -39,6 +41,12 @@ pub enum Command {
     /// Give a model's answer for each row of a data file
     #[command(after_help = examples(predict::EXAMPLES))]
     Predict(predict::PredictFlags),
+    /// Train adapters for a language model on a file of chats
+    #[command(after_help = examples(finetune::EXAMPLES))]
+    Finetune(Box<finetune::FinetuneFlags>),
+    /// Give a language model's answer to a prompt
+    #[command(after_help = examples(generate::EXAMPLES))]
+    Generate(generate::GenerateFlags),
     /// Time the gradient of a model, on the GPU beside the CPU
     #[command(after_help = examples(bench::EXAMPLES))]
     Bench(bench::BenchFlags),
@@ -51,7 +59,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(&self) -> Result<Report> {
+    pub fn run(&self, json: bool) -> Result<Report> {
         match self {
             Self::Demo(flags) => demo::run(flags),
             Self::Devices(flags) => devices::run(flags),
@@ -60,6 +68,8 @@ impl Command {
             Self::Audit(flags) => audit::run(flags),
             Self::Train(flags) => train::run(flags),
             Self::Predict(flags) => predict::run(flags),
+            Self::Finetune(flags) => finetune::run(flags),
+            Self::Generate(flags) => generate::run(flags, json),
             Self::Bench(flags) => bench::run(flags),
             Self::Tune(flags) => tune::run(flags),
             Self::FitImage(flags) => fit_image::run(flags),
@@ -77,6 +87,8 @@ pub fn overview() -> String {
         audit::EXAMPLES,
         train::EXAMPLES,
         predict::EXAMPLES,
+        finetune::EXAMPLES,
+        generate::EXAMPLES,
         bench::EXAMPLES,
         tune::EXAMPLES,
         fit_image::EXAMPLES,

@@ -14,9 +14,9 @@ use crate::data::DataFlags;
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
 use crate::objective::{EikonalFlags, ObjectiveFlags};
-use crate::optimizer::{OptimizerFlags, positive};
-use crate::progress::RunDisplay;
-use crate::report::{Report, notices, to_stderr};
+use crate::optimizer::{OptimizerFlags, OptimizerName, held_out, positive};
+use crate::progress::{self, RunDisplay};
+use crate::report::{Report, notices};
 use crate::results::ResultFlags;
 use crate::series::SeriesFlags;
 use crate::text::counted;
@@ -132,14 +132,13 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     options.mode = flags.objective.mode.unwrap_or_default();
     options.normal_loss = flags.normals.loss();
     let device = flags.device.open()?;
-    let count = team.as_ref().map_or(1, |team| team.size());
-    let training = flags.optimizer.training();
+    let training = flags.optimizer.training(&OptimizerName::Adam.at_rate(1e-3));
     let plan = flags.run_options();
     let mut run = loop {
         match Run::in_team(&device, &task, &options, &training, &plan, &notices, team.clone()) {
             // Batch norm cannot run in pieces, so the default batch gives way.
             Err(TooManyRows { most, .. })
-                if flags.batch.is_none() && count == 1 && (2..options.batch).contains(&most) =>
+                if flags.batch.is_none() && team.is_none() && (2..options.batch).contains(&most) =>
             {
                 options.batch = 1 << most.ilog2();
             }
@@ -153,21 +152,13 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     let epochs = run.planned_epochs();
     let first_step = run.steps();
     let steps = run.planned_steps();
-    let statistics = run.statistics();
     let stop = interrupt::watch();
     if !leads {
         run.finish(stop, |_| ())?;
         return Ok(run.evaluations().map(|_| Report::default())?);
     }
-    let held = task.validation().map(|held| format!(" and {} held out", held.rows())).unwrap_or_default();
-    let size = format!(
-        "{}{held}, {} of {}",
-        counted(task.data().rows(), "row"),
-        counted(epochs, "epoch"),
-        counted(steps as usize / epochs, "step")
-    );
-    let others = if count > 1 { format!(", as the first of {count} processes") } else { String::new() };
-    to_stderr(format_args!("Training {source} on {}{others}: {size}", device.info()));
+    let held = task.validation().map_or(0, |held| held.rows());
+    let size = progress::announce(&source, &device, &run, &counted(task.data().rows(), "row"), held);
     let spacing = if flags.epochs.is_some() { 1 } else { epochs.div_ceil(EPOCH_LINES) };
     let mut display = RunDisplay::new(epochs, spacing, first_step, steps)?;
     let outcome = run.finish(stop, move |progress| display.show(progress));
@@ -180,20 +171,10 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     let written = flags.files.save(&run.model()?, first_step > 0)?;
     report.set_device(device.info())?;
     report.set("batch", run.batch())?;
-    report.set("processes", count)?;
-    if let Some(share) = run.waiting_share() {
-        report.set("waiting_share", share)?;
-        report.line(format_args!(
-            "{:.0}% of the steps' time went to waiting for the other processes",
-            100.0 * share
-        ));
-    }
-    report.set_all(&statistics)?;
     if let Some(classes) = run.classes() {
         report.set("classes", classes)?;
     }
-    report.set("first_step", first_step)?;
-    scores::summarise(&mut report, &run, started.elapsed().as_secs_f64())?;
+    scores::summarise(&mut report, &run, first_step, started.elapsed().as_secs_f64())?;
     let evaluations = run.evaluations()?;
     for (number, evaluation) in (1..).zip(&evaluations) {
         scores::add(&mut report, &run, evaluation, number == evaluations.len())?;
@@ -207,13 +188,6 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
         report.set(key, path.display().to_string())?;
     }
     Ok(report)
-}
-
-fn held_out(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|&share| share > 0.0 && share < 1.0)
-        .ok_or("expected a share between 0 and 1, such as 0.2")
 }
 
 impl TrainFlags {

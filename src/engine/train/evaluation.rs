@@ -4,6 +4,7 @@ use super::program::State;
 use super::scores::{ClassScore, Comparison};
 use super::scoring::Scoring;
 use super::trainer::Trainer;
+use crate::backend::budget;
 use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::key::Key;
@@ -224,6 +225,10 @@ impl Trainer {
                 .iter_mut()
                 .filter(|parameter| parameter.name == name)
                 .for_each(|parameter| parameter.values = values.clone());
+        }
+        let bytes: usize = graph.parameters.iter().map(|parameter| 4 * parameter.values.count()).sum();
+        if budget::of_host().is_some_and(|room| bytes > room / 2) {
+            return Err(Error::Limit("the host has no room for all the weights in f32".to_owned()));
         }
         let mut w = Writer::new();
         let weights = Weights::new(&mut w.program, &graph, &Default::default());

@@ -110,13 +110,7 @@ impl Builder {
 
     /// A tensor that gets no gradient.
     pub fn constant(&mut self, values: Array) -> Value {
-        let t = Some(Box::new(TensorProto::from_array("", &values)));
-        let value = AttributeProto {
-            name: "value".to_owned(),
-            r#type: AttributeProto::TENSOR,
-            t,
-            ..Default::default()
-        };
+        let value = AttributeProto::value(TensorProto::from_array("", &values));
         self.node("", "Constant", &[], vec![value])
     }
 

@@ -305,6 +305,11 @@ impl AttributeProto {
     pub const FLOATS: i32 = 6;
     pub const INTS: i32 = 7;
     pub const STRINGS: i32 = 8;
+
+    /// That of a Constant node.
+    pub fn value(tensor: TensorProto) -> Self {
+        Self { name: "value".to_owned(), r#type: Self::TENSOR, t: Some(Box::new(tensor)), ..Self::default() }
+    }
 }
 
 impl ValueInfo {

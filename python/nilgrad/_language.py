@@ -31,7 +31,9 @@ class _Listener:
         elif kind == "progress":
             now, steps = event
             pace = f"{now.tokens_per_second:.0f} tokens/s"
-            self._say(f"epoch {now.epoch}  step {now.steps}/{steps}  loss {now.loss:.4f}  {pace}", now.finished)
+            self._say(
+                f"epoch {now.epoch}  step {now.steps}/{steps}  loss {now.loss:.4f}  {pace}", now.finished
+            )
         elif self._on_text and event:
             self._on_text(event)
 

@@ -16,7 +16,9 @@ TURNS = """{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}
 {% endfor %}{% if add_generation_prompt %}<turn>assistant
 {% endif %}"""
 # As in Qwen3, only the last answer gets thoughts.
-THOUGHTS = TURNS.replace("{{ m.content", "{{ '[thoughts] ' if loop.last and m.role == 'assistant' }}{{ m.content")
+THOUGHTS = TURNS.replace(
+    "{{ m.content", "{{ '[thoughts] ' if loop.last and m.role == 'assistant' }}{{ m.content"
+)
 # As in Mistral, an answer has no header, and the system message moves to the last request.
 BRACKETS = """<s>{% set system = messages[0].content if messages[0].role == 'system' %}
 {%- for m in messages if m.role != 'system' %}{% if m.role == 'user' %}<turn>
@@ -39,7 +41,11 @@ FAMILIES = {
     "llama": (dict(rope_parameters=LLAMA3, attention_bias=True, mlp_bias=True), TURNS, False),
     "mistral": (dict(sliding_window=20, head_dim=32), BRACKETS, True),
     "qwen2": (dict(tie_word_embeddings=True), TURNS, False),
-    "qwen3": (dict(head_dim=32, use_sliding_window=True, sliding_window=24, max_window_layers=3), THOUGHTS, False),
+    "qwen3": (
+        dict(head_dim=32, use_sliding_window=True, sliding_window=24, max_window_layers=3),
+        THOUGHTS,
+        False,
+    ),
     "gemma3_text": (
         dict(head_dim=32, sliding_window=12, query_pre_attn_scalar=32, rope_parameters=GEMMA),
         TURNS,
@@ -55,7 +61,10 @@ def chats(count, seed):
         messages = [{"role": "system", "content": "Be brief."}] * draw.randint(0, 1)
         for _ in range(draw.randint(1, 3)):
             asked = " ".join(draw.choices(words, k=draw.randint(1, 9)))
-            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": f"Yes, {asked}."}]
+            messages += [
+                {"role": "user", "content": asked},
+                {"role": "assistant", "content": f"Yes, {asked}."},
+            ]
         made.append(messages)
     return made
 
@@ -97,7 +106,13 @@ def make(family, folder, dtype=torch.float32, **saving):
     layers = 6 if family == "gemma3_text" else 4 if family == "qwen3" else 2
     ends = dict(bos_token_id=1, eos_token_id=2, pad_token_id=None)
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=1024, num_hidden_layers=layers, max_position_embeddings=512, **ends, **sizes, **settings
+        family,
+        vocab_size=1024,
+        num_hidden_layers=layers,
+        max_position_embeddings=512,
+        **ends,
+        **sizes,
+        **settings,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -125,7 +140,10 @@ def loss_of(model, tokenizer, conversations):
     """The mean over the trained tokens, with the counts of all tokens and of those."""
     rows = [labelled(tokenizer, messages) for messages in conversations]
     counts = [int((labels != -100).sum()) for _, labels in rows]
-    total = sum(model(tokens, labels=labels).loss * count for (tokens, labels), count in zip(rows, counts, strict=True))
+    total = sum(
+        model(tokens, labels=labels).loss * count
+        for (tokens, labels), count in zip(rows, counts, strict=True)
+    )
     return total / sum(counts), sum(tokens.numel() for tokens, _ in rows), sum(counts)
 
 

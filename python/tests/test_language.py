@@ -86,7 +86,15 @@ def test_a_merged_model_has_the_loss_of_its_adapters(source, command):
     model, tokenizer = decoders.make("llama", "model", max_shard_size="200kB")
     decoders.write_gguf("model.gguf", model, tokenizer, gguf.GGMLQuantizationType.Q4_0)
     report = nilgrad.finetune(
-        source, "chats.jsonl", "tuned", test_input="test.jsonl", epochs=4, lr=0.01, merge=True, check=True, device="cpu"
+        source,
+        "chats.jsonl",
+        "tuned",
+        test_input="test.jsonl",
+        epochs=4,
+        lr=0.01,
+        merge=True,
+        check=True,
+        device="cpu",
     )
     assert report.check.passed and report.history[-1].loss < report.history[0].loss - 0.5
     again = command.run(f"finetune {report.merged} --input test.jsonl --out other --epochs 1", "cpu")
@@ -98,7 +106,9 @@ def test_a_merged_model_has_the_loss_of_its_adapters(source, command):
 
 def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
     decoders.make("qwen2", "model")
-    run = functools.partial(nilgrad.finetune, "model", "chats.jsonl", batch=2, epochs=30, validation=0.2, device="cpu")
+    run = functools.partial(
+        nilgrad.finetune, "model", "chats.jsonl", batch=2, epochs=30, validation=0.2, device="cpu"
+    )
     whole = run("whole", verbose=False)
 
     def interrupt(*_):
@@ -174,10 +184,14 @@ def test_a_model_comes_from_the_hub_once_and_then_from_its_cache(command, tmp_pa
                 self.send_header("X-Repo-Commit", "abc123")
             super().end_headers()
 
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Hub, directory=tmp_path / "served"))
+    server = http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Hub, directory=tmp_path / "served")
+    )
     threading.Thread(target=server.serve_forever, daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
-    for name, value in dict(HF_ENDPOINT=address, HF_HUB_CACHE="cache", HF_TOKEN="made-up", NO_PROXY="*").items():
+    for name, value in dict(
+        HF_ENDPOINT=address, HF_HUB_CACHE="cache", HF_TOKEN="made-up", NO_PROXY="*"
+    ).items():
         monkeypatch.setenv(name, value)
     want = nilgrad.generate("served/owner/name/resolve/main", "a", max_tokens=3, device="cpu")
     words = "generate owner/name --prompt a --max-tokens 3"

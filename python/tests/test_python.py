@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
+import json
 import random
 import threading
 import types
@@ -328,3 +330,31 @@ def test_a_dispatch_mode_sees_no_product(x):
 def test_what_would_differ_is_refused(x, call, cause):
     with pytest.raises(Unsupported, match=cause):
         call(wrap(nn.Linear(4, 4), device="cpu"), x)
+
+
+def device_bytes(fast):
+    solvers = fast._nilgrad.engine.solvers._compiled.values()
+    return max(json.loads(compiled.solver.statistics())["device_bytes"] for compiled in solvers)
+
+
+def test_a_modules_own_checkpointing_lowers_the_memory():
+    def blocks(self, x, call):
+        for _ in range(16):
+            x = call(lambda x: x + self.b(self.a(x).tanh().sin()).tanh(), x)
+        return x
+
+    x, sizes = torch.randn(20, 500, 4), []
+    for call in [lambda block, x: block(x), functools.partial(checkpoint, use_reentrant=False)]:
+        module, fast = fast_form(functools.partial(blocks, call=call))
+        assert_like_autograd(module, fast, x)
+        sizes.append(device_bytes(fast))
+    assert sizes[1] < 0.6 * sizes[0]
+
+
+def test_frozen_weights_in_bf16_stay_so():
+    module = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 512).requires_grad_(False)).bfloat16()
+    exact, fast, x = copy.deepcopy(module).float(), wrap(module, device="cpu"), torch.randn(2, 8).bfloat16()
+    fast(x).float().sum().backward()
+    exact(x.float()).sum().backward()
+    torch.testing.assert_close(module[0].weight.grad, exact[0].weight.grad.bfloat16())
+    assert device_bytes(fast) < 3 * 512 * 512

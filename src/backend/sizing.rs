@@ -148,7 +148,7 @@ pub(crate) fn plan(
     let class = constraints.kernels_for.unwrap_or(device.class);
     let mirror_lines = if constraints.mirrors { device.mirror_lines } else { 0 };
     let target = Target { class, fusion: constraints.fusion, mirror_lines, ..device };
-    let shorter = program.with_shortcuts(|shortcut| target.takes_shortcut(shortcut.spares_parts));
+    let shorter = target.takes_shortcuts().then(|| program.with_shortcuts()).flatten();
     match shorter.map(|shorter| plan_as_written(&shorter, rows, constraints, target, choices)) {
         None | Some(Err(Misfit::Other(_))) => plan_as_written(program, rows, constraints, target, choices),
         Some(planned) => planned,

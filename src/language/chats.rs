@@ -13,7 +13,7 @@ use crate::base::limits::MAX_TABLE_BYTES;
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Sample {
+pub(super) enum ChatRecord {
     Chat(Chat),
     /// A prompt and its completion.
     Pair([String; 2]),
@@ -56,12 +56,12 @@ pub(super) fn message(role: &str, content: &str) -> Value {
     json!({ "role": role, "content": content })
 }
 
-pub(super) fn read(path: &Path) -> Result<Vec<(Spot, Sample)>> {
+pub(super) fn read(path: &Path) -> Result<Vec<(Spot, ChatRecord)>> {
     let bytes = read_at_most(path, |_| MAX_TABLE_BYTES as u64)?;
     parse(&bytes).with_context(|| path.display().to_string())
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Result<Vec<(Spot, Sample)>> {
+pub(super) fn parse(bytes: &[u8]) -> Result<Vec<(Spot, ChatRecord)>> {
     for (start, kind) in
         [(&b"\x1f\x8b"[..], "gzipped"), (b"PK\x03\x04", "a zip archive"), (b"PAR1", "Parquet")]
     {
@@ -121,7 +121,7 @@ fn optional_text<'a>(record: &'a Value, key: &str) -> Result<&'a str> {
     if record[key].is_null() { Ok("") } else { text(record, key) }
 }
 
-fn sample(record: &Value) -> Result<Sample> {
+fn sample(record: &Value) -> Result<ChatRecord> {
     let has = |key: &&str| !record[key].is_null();
     let listed = |key: &str| messages(&record[key]).with_context(|| format!("in \"{key}\""));
     let mut messages = match ["messages", "conversations", "instruction", "prompt", "text"]
@@ -138,13 +138,13 @@ fn sample(record: &Value) -> Result<Sample> {
         Some("prompt") => {
             let pair = [text(record, "prompt")?, text(record, "completion")?];
             if !has(&"system") {
-                return Ok(Sample::Pair(pair.map(str::to_owned)));
+                return Ok(ChatRecord::Pair(pair.map(str::to_owned)));
             }
             vec![message("user", pair[0]), message("assistant", pair[1])]
         }
         Some("text") => {
             ensure!(!text(record, "text")?.is_empty(), "its \"text\" is empty");
-            return Ok(Sample::Text(text(record, "text")?.to_owned()));
+            return Ok(ChatRecord::Text(text(record, "text")?.to_owned()));
         }
         Some(key) => listed(key)?,
         None => bail!(
@@ -163,7 +163,7 @@ fn sample(record: &Value) -> Result<Sample> {
     };
     let chat = Chat { messages, tools };
     ensure!(chat.trained_turns().next().is_some(), "it has no turn of the assistant to train on");
-    Ok(Sample::Chat(chat))
+    Ok(ChatRecord::Chat(chat))
 }
 
 fn alpaca(record: &Value) -> Result<Vec<Value>> {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
-use super::decoder::{Decoder, Family, Gate, Rotation};
+use super::decoder::{Decoder, DecoderFamily, Gate, Rotation};
 use crate::base::limits::{MAX_DECODER_LAYERS, MAX_ELEMENTS, MAX_WHOLE};
 
 /// Settings that change the arithmetic, unless they are missing, `null`, `false` or 0.
@@ -67,15 +67,15 @@ pub(super) fn decoder(config: &Value) -> Result<Decoder> {
     ensure!(config.flag("is_causal", true)?, config.refuse("is_causal"));
     config.require_whole_rotation()?;
 
-    let is_gemma = family == Family::Gemma3;
+    let is_gemma = family == DecoderFamily::Gemma3;
     let width = config.count("hidden_size", None)?;
     let heads = config.count("num_attention_heads", None)?;
     let (key_heads, head_width) = match family {
-        Family::Llama => (heads, width / heads),
-        Family::Mistral => (8, width / heads),
-        Family::Qwen2 => (32, width / heads),
-        Family::Qwen3 => (32, 128),
-        Family::Gemma3 => (4, 256),
+        DecoderFamily::Llama => (heads, width / heads),
+        DecoderFamily::Mistral => (8, width / heads),
+        DecoderFamily::Qwen2 => (32, width / heads),
+        DecoderFamily::Qwen3 => (32, 128),
+        DecoderFamily::Gemma3 => (4, 256),
     };
     let head_width = config.count("head_dim", Some(head_width))?;
     let scalar =
@@ -111,13 +111,13 @@ pub(super) fn decoder(config: &Value) -> Result<Decoder> {
     Ok(decoder)
 }
 
-fn family(config: Config) -> Result<Family> {
+fn family(config: Config) -> Result<DecoderFamily> {
     let family = match config.read("model_type", None, Value::as_str)? {
-        "llama" => Family::Llama,
-        "mistral" => Family::Mistral,
-        "qwen2" => Family::Qwen2,
-        "qwen3" => Family::Qwen3,
-        "gemma3_text" => Family::Gemma3,
+        "llama" => DecoderFamily::Llama,
+        "mistral" => DecoderFamily::Mistral,
+        "qwen2" => DecoderFamily::Qwen2,
+        "qwen3" => DecoderFamily::Qwen3,
+        "gemma3_text" => DecoderFamily::Gemma3,
         "gemma3" => bail!("the family \"gemma3\" also reads images; give its text model, or its GGUF file"),
         other => bail!(
             "the family {other:?} is not supported; nilgrad has llama, mistral, qwen2, qwen3 and gemma3_text"
@@ -139,15 +139,17 @@ fn gate(config: Config, is_gemma: bool) -> Result<Gate> {
     })
 }
 
-fn biased(config: Config, family: Family) -> Result<Vec<&'static str>> {
+fn biased(config: Config, family: DecoderFamily) -> Result<Vec<&'static str>> {
     let mut modules = match family {
-        Family::Qwen2 => vec!["q_proj", "k_proj", "v_proj"],
-        Family::Llama | Family::Qwen3 | Family::Gemma3 if config.flag("attention_bias", false)? => {
+        DecoderFamily::Qwen2 => vec!["q_proj", "k_proj", "v_proj"],
+        DecoderFamily::Llama | DecoderFamily::Qwen3 | DecoderFamily::Gemma3
+            if config.flag("attention_bias", false)? =>
+        {
             vec!["q_proj", "k_proj", "v_proj", "o_proj"]
         }
         _ => Vec::new(),
     };
-    if family == Family::Llama && config.flag("mlp_bias", false)? {
+    if family == DecoderFamily::Llama && config.flag("mlp_bias", false)? {
         modules.extend(["gate_proj", "up_proj", "down_proj"]);
     }
     Ok(modules)
@@ -189,13 +191,13 @@ fn rotation(given: Config, base: f32, head_width: usize) -> Result<Rotation> {
     })
 }
 
-fn windows(config: Config, family: Family) -> Result<Vec<Option<usize>>> {
+fn windows(config: Config, family: DecoderFamily) -> Result<Vec<Option<usize>>> {
     let layers = config.count("num_hidden_layers", None)?;
     ensure!(layers <= MAX_DECODER_LAYERS, "it has {layers} layers; the limit is {MAX_DECODER_LAYERS}");
     let may_slide = match family {
-        Family::Llama => false,
-        Family::Qwen2 | Family::Qwen3 => config.flag("use_sliding_window", false)?,
-        Family::Mistral | Family::Gemma3 => true,
+        DecoderFamily::Llama => false,
+        DecoderFamily::Qwen2 | DecoderFamily::Qwen3 => config.flag("use_sliding_window", false)?,
+        DecoderFamily::Mistral | DecoderFamily::Gemma3 => true,
     };
     if !may_slide || config.0.get("sliding_window").is_some_and(Value::is_null) {
         return Ok(vec![None; layers]);
@@ -204,11 +206,11 @@ fn windows(config: Config, family: Family) -> Result<Vec<Option<usize>>> {
     let period = config.count("sliding_window_pattern", Some(6))?;
     let first = config.read("max_window_layers", Some(28), Value::as_u64)?;
     let slides = |layer: usize| match (family, config.get("layer_types")) {
-        (Family::Mistral, None) => Ok(true),
-        (Family::Gemma3, None) => Ok(!(layer + 1).is_multiple_of(period)),
+        (DecoderFamily::Mistral, None) => Ok(true),
+        (DecoderFamily::Gemma3, None) => Ok(!(layer + 1).is_multiple_of(period)),
         (_, None) => Ok(layer as u64 >= first),
         (_, Some(kinds)) if kinds[layer] == "sliding_attention" => Ok(true),
-        (_, Some(kinds)) if kinds[layer] == "full_attention" && family != Family::Mistral => Ok(false),
+        (_, Some(kinds)) if kinds[layer] == "full_attention" && family != DecoderFamily::Mistral => Ok(false),
         _ => Err(config.refuse("layer_types")),
     };
     (0..layers).map(|layer| Ok(slides(layer)?.then_some(window))).collect()

@@ -13,7 +13,7 @@ pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(super) const HEAD: &str = "lm_head.weight";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Family {
+pub(super) enum DecoderFamily {
     Llama,
     Mistral,
     Qwen2,
@@ -23,7 +23,7 @@ pub(super) enum Family {
 
 #[derive(Clone, Debug)]
 pub(super) struct Decoder {
-    pub family: Family,
+    pub family: DecoderFamily,
     pub vocabulary: usize,
     pub width: usize,
     /// The width inside a layer's perceptron.
@@ -83,7 +83,7 @@ impl Rotation {
 impl Decoder {
     /// Whether queries and keys pass a norm of their own.
     pub fn has_head_norms(&self) -> bool {
-        matches!(self.family, Family::Qwen3 | Family::Gemma3)
+        matches!(self.family, DecoderFamily::Qwen3 | DecoderFamily::Gemma3)
     }
 
     /// The name and the shape of each weight.
@@ -104,7 +104,7 @@ impl Decoder {
         if self.has_head_norms() {
             modules.extend(["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_width])));
         }
-        if self.family == Family::Gemma3 {
+        if self.family == DecoderFamily::Gemma3 {
             let names = ["pre_feedforward_layernorm", "post_feedforward_layernorm"];
             modules.extend(names.map(|name| (name, vec![width])));
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::decoder::Decoder;
-use super::source::{Download, Whereabouts, hub_name, is_gguf_name, locate};
+use super::source::{Download, Located, hub_name, is_gguf_name, locate};
 use super::vocabulary::TextCodec;
 use super::{folder, gguf, network};
 use crate::base::{self, Error};
@@ -52,8 +52,8 @@ impl LanguageModel {
     pub fn load(name: impl AsRef<OsStr>, report: impl FnMut(Download)) -> base::Result<Self> {
         let read = || {
             let contents = match locate(name.as_ref(), report)? {
-                Whereabouts::Gguf(path) => gguf::read(&path)?,
-                Whereabouts::Folder(mut files) => folder::read(&mut files)?,
+                Located::Gguf(path) => gguf::read(&path)?,
+                Located::Folder(mut files) => folder::read(&mut files)?,
             };
             let Contents { decoder, weights, codec, .. } = &contents;
             for Parameter { name, values } in weights {
@@ -82,8 +82,8 @@ impl LanguageModel {
     ) -> base::Result<Model> {
         let read = || -> Result<_> {
             match locate(name.as_ref(), report)? {
-                Whereabouts::Gguf(path) => gguf::network(&gguf::GgufFile::open(&path)?),
-                Whereabouts::Folder(mut files) => folder::outline(&mut files),
+                Located::Gguf(path) => gguf::network(&gguf::GgufFile::open(&path)?),
+                Located::Folder(mut files) => folder::outline(&mut files),
             }
         };
         let (decoder, weights) =

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use super::decoder::{Decoder, EMBEDDING, Family, Gate, HEAD, Rotation};
+use super::decoder::{Decoder, DecoderFamily, EMBEDDING, Gate, HEAD, Rotation};
 use crate::base::{Array, Result};
 use crate::graph::Parameter;
 use crate::model::Model;
@@ -68,7 +68,7 @@ impl Network<'_> {
         }
         self.output(LOGITS);
         let mut x = self.named("model.embed_tokens", "Gather", &[EMBEDDING, TOKENS], &[]);
-        if decoder.family == Family::Gemma3 {
+        if decoder.family == DecoderFamily::Gemma3 {
             x = self.with_number("Mul", &x, (decoder.width as f32).sqrt());
         }
         for layer in 0..decoder.windows.len() {
@@ -85,7 +85,7 @@ impl Network<'_> {
 
     fn layer(&mut self, layer: usize, x: &str) -> String {
         let name = |module: &str| format!("model.layers.{layer}.{module}");
-        let is_gemma = self.decoder.family == Family::Gemma3;
+        let is_gemma = self.decoder.family == DecoderFamily::Gemma3;
         let normal = self.norm(&name("input_layernorm"), x);
         let mut change = self.attention(layer, &normal);
         if is_gemma {

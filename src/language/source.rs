@@ -20,7 +20,7 @@ pub struct Download<'a> {
     pub size: Option<u64>,
 }
 
-pub(super) enum Whereabouts<'a> {
+pub(super) enum Located<'a> {
     Gguf(PathBuf),
     Folder(ModelFiles<'a>),
 }
@@ -68,34 +68,30 @@ pub(super) fn hub_name(name: &OsStr) -> Option<(String, Option<&str>)> {
     }
 }
 
-pub(super) fn locate<'a>(name: &OsStr, report: impl FnMut(Download) + 'a) -> Result<Whereabouts<'a>> {
+pub(super) fn locate<'a>(name: &OsStr, report: impl FnMut(Download) + 'a) -> Result<Located<'a>> {
     let path = Path::new(name);
     match hub_name(name) {
         Some((repository, file)) => on_hub(&repository, file, report),
         None if path.is_dir() => {
-            Ok(Whereabouts::Folder(ModelFiles { folder: path.to_owned(), fetch: Box::new(|_| Ok(())) }))
+            Ok(Located::Folder(ModelFiles { folder: path.to_owned(), fetch: Box::new(|_| Ok(())) }))
         }
-        None if path.exists() => Ok(Whereabouts::Gguf(path.to_owned())),
+        None if path.exists() => Ok(Located::Gguf(path.to_owned())),
         None => bail!("there is no such folder or GGUF file, and a name on Hugging Face is OWNER/NAME"),
     }
 }
 
 #[cfg(feature = "hub")]
-fn on_hub<'a>(
-    name: &str,
-    file: Option<&str>,
-    mut report: impl FnMut(Download) + 'a,
-) -> Result<Whereabouts<'a>> {
+fn on_hub<'a>(name: &str, file: Option<&str>, mut report: impl FnMut(Download) + 'a) -> Result<Located<'a>> {
     let repository = Repository::open(name, file.unwrap_or("config.json"))?;
     let folder = repository.snapshot();
     let mut files = ModelFiles { folder, fetch: Box::new(move |name| repository.fetch(name, &mut report)) };
     Ok(match file {
-        Some(file) => Whereabouts::Gguf(files.require(file)?),
-        None => Whereabouts::Folder(files),
+        Some(file) => Located::Gguf(files.require(file)?),
+        None => Located::Folder(files),
     })
 }
 
 #[cfg(not(feature = "hub"))]
-fn on_hub<'a>(_: &str, _: Option<&str>, _: impl FnMut(Download)) -> Result<Whereabouts<'a>> {
+fn on_hub<'a>(_: &str, _: Option<&str>, _: impl FnMut(Download)) -> Result<Located<'a>> {
     bail!("there is no such folder, and this nilgrad was built without the feature hub, which downloads")
 }

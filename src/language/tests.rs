@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::chats::{self, Sample};
+use super::chats::{self, ChatRecord};
 use super::gguf::GgufFile;
 use super::packing::Packs;
 use crate::fit::examples::Examples;
@@ -10,7 +10,7 @@ use crate::tests::allocations::allocated;
 
 const CLEAN: &str = r#"{"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Thé\n\nnoir?"}, {"role": "assistant", "content": "茶"}]}"#;
 
-fn samples(bytes: impl AsRef<[u8]>) -> Vec<Sample> {
+fn samples(bytes: impl AsRef<[u8]>) -> Vec<ChatRecord> {
     chats::parse(bytes.as_ref()).unwrap().into_iter().map(|(_, sample)| sample).collect()
 }
 
@@ -39,7 +39,8 @@ fn each_form_and_each_way_to_save_it_gives_the_same_chats() {
             format!("[{form:#},\n{form}]"),
         ];
         texts.iter().for_each(|text| assert_eq!(samples(text), want, "{text}"));
-        let wide = format!("\u{feff}{form}\n{form}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+        let wide =
+            format!("\u{feff}{form}\n{form}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
         assert_eq!(samples(wide), want);
     }
 }
@@ -53,7 +54,10 @@ fn a_bad_line_is_named_with_its_cause() {
         (br#"{"prompt": "a"}"#, "it has no \"completion\""),
         (br#"{"text": 5}"#, "its \"text\" must be text, and is 5"),
         (br#"{"messages": [{"role": "user", "content": "a"}]}"#, "it has no turn of the assistant"),
-        (br#"{"messages": [{"role": "bot", "content": "a"}]}"#, "in \"messages\": message 1: its role \"bot\""),
+        (
+            br#"{"messages": [{"role": "bot", "content": "a"}]}"#,
+            "in \"messages\": message 1: its role \"bot\"",
+        ),
         (br#"[{"role": "user", "content": [{"type": "image"}]}]"#, "message 1: only text can be trained on"),
     ];
     for (line, cause) in lines {
@@ -66,7 +70,8 @@ fn a_bad_line_is_named_with_its_cause() {
 #[test]
 fn steps_have_their_conversations_and_little_padding() {
     let mut random = fastrand::Rng::with_seed(0);
-    for (count, batch, outlier) in [(200, 8, 0), (203, 8, 3000), (61, 4, 0), (7, 100, 0), (300, 32, 0)] {
+    for (count, batch, outlier) in [(200_usize, 8, 0), (203, 8, 3000), (61, 4, 0), (7, 100, 0), (300, 32, 0)]
+    {
         let mut sizes = Vec::from_iter((0..count).map(|_| random.usize(50..120) * random.usize(1..4)));
         sizes[0] = sizes[0].max(outlier);
         let conversations = sizes.iter().map(|&size| vec![(1, true); size]).collect();
@@ -75,9 +80,12 @@ fn steps_have_their_conversations_and_little_padding() {
         let (mut padded, mut starts) = (0, Vec::new());
         for step in order.chunks(rows) {
             let (inputs, _) = packs.batch(step).unwrap();
-            let [tokens, positions] = ["input_ids", "position_ids"].map(|name| inputs.get(name).unwrap().values());
+            let [tokens, positions] =
+                ["input_ids", "position_ids"].map(|name| inputs.get(name).unwrap().values());
             padded += tokens.len();
-            starts.push(tokens.iter().zip(positions).filter(|&(&token, &at)| token == 1.0 && at == 0.0).count());
+            starts.push(
+                tokens.iter().zip(positions).filter(|&(&token, &at)| token == 1.0 && at == 0.0).count(),
+            );
         }
         let tokens: usize = sizes.iter().sum();
         assert_eq!(packs.tokens(&order).unwrap().all, tokens as u64);
@@ -105,6 +113,7 @@ fn a_damaged_gguf_file_gets_an_error_and_takes_little_memory() {
     };
     open(&whole).unwrap();
     assert!((0..whole.len()).all(|len| open(&whole[..len]).is_err()));
-    let damaged = (0..whole.len() - 68).filter(|&at| open(&[&whole[..at], &[0xff], &whole[at + 1..]].concat()).is_err());
+    let damaged = (0..whole.len() - 68)
+        .filter(|&at| open(&[&whole[..at], &[0xff], &whole[at + 1..]].concat()).is_err());
     assert!(damaged.count() > 100);
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use chrono::NaiveDate;
 use serde_json::Value;
 
-use super::chats::{Chat, Sample, message};
+use super::chats::{Chat, ChatRecord, message};
 use super::model::Contents;
 use super::template::ChatTemplate;
 
@@ -43,18 +43,18 @@ impl<'a> TurnReader<'a> {
         Ok(Self { contents, template, header, ending })
     }
 
-    pub fn tokens(&self, sample: &Sample) -> Result<Tokens> {
+    pub fn tokens(&self, sample: &ChatRecord) -> Result<Tokens> {
         let codec = &self.contents.codec;
         let mut tokens = match (sample, &self.template) {
-            (Sample::Text(text), _) => self.plain(text, 0)?,
-            (Sample::Pair([prompt, completion]), None) => {
+            (ChatRecord::Text(text), _) => self.plain(text, 0)?,
+            (ChatRecord::Pair([prompt, completion]), None) => {
                 self.plain(&format!("{prompt}{completion}"), prompt.len())?
             }
-            (Sample::Pair([prompt, completion]), Some(template)) => {
+            (ChatRecord::Pair([prompt, completion]), Some(template)) => {
                 let messages = vec![message("user", prompt), message("assistant", completion)];
                 self.of_chat(template, &Chat { messages, tools: Value::Null })?
             }
-            (Sample::Chat(chat), template) => {
+            (ChatRecord::Chat(chat), template) => {
                 let missing =
                     "the model has no chat template; take one that has, or give lines with \"text\"";
                 self.of_chat(template.as_ref().context(missing)?, chat)?

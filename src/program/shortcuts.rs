@@ -9,18 +9,16 @@ use super::{Instr, Over, Program, Size, TensorId, View, Writer};
 pub(crate) struct Shortcut {
     /// Some of them write tensors that plain instructions write too, and take the place of those.
     pub instrs: Vec<Instr>,
-    /// Whether the plain way is cut into parts, each of which needs kernels of its own.
-    pub spares_parts: bool,
 }
 
 impl Writer {
     /// Keeps what `write` writes apart, as a shortcut. It may read only what exists before each result that it replaces.
-    pub fn shortcut(&mut self, spares_parts: bool, write: impl FnOnce(&mut Self)) {
+    pub fn shortcut(&mut self, write: impl FnOnce(&mut Self)) {
         let last = self.program.phases.len() - 1;
         let start = self.program.phases[last].len();
         write(self);
         let instrs = self.program.phases[last].split_off(start);
-        self.program.shortcuts.push(Shortcut { instrs, spares_parts });
+        self.program.shortcuts.push(Shortcut { instrs });
     }
 
     /// A tensor for a shortcut to write.
@@ -51,11 +49,9 @@ impl Program {
             .collect()
     }
 
-    /// With the chosen shortcuts in place of the plain way; `None` if there are none. One that reads another's
-    /// results must be chosen with that.
-    pub fn with_shortcuts(&self, is_chosen: impl Fn(&Shortcut) -> bool) -> Option<Self> {
-        let mut by_result = self.shortcuts_by_result();
-        by_result.retain(|_, number| is_chosen(&self.shortcuts[*number]));
+    /// With its shortcuts in place of the plain way; `None` if there are none.
+    pub fn with_shortcuts(&self) -> Option<Self> {
+        let by_result = self.shortcuts_by_result();
         // Tangents read the plain way's inner results, so nothing would be saved.
         if by_result.is_empty() || self.has_tangents {
             return None;

@@ -73,10 +73,6 @@ impl<'a> Fused<'a> {
         &self.queries.dims
     }
 
-    fn spares_parts(&self) -> bool {
-        self.space()[self.space().len() - QUERIES] > self.attention.block
-    }
-
     /// One of a query's two statistics.
     fn statistic(&self, statistics: &View, number: isize) -> View {
         laid(&statistics.along(statistics.dims.len() - 1, number, 1, 1), self.space(), [QUERIES, FEATURES])
@@ -112,7 +108,7 @@ impl<'a> Fused<'a> {
         let result = laid(result, self.space(), [QUERIES, FEATURES]);
         let scores = [&self.queries, &self.keys];
         let band = self.attention.band;
-        w.shortcut(self.spares_parts(), |w| {
+        w.shortcut(|w| {
             let roles = Roles { pairings: [scores; 2], summed: &self.values, result: &peaks };
             w.attend((Yield::Statistics, band), roles, &self.extras, |v| {
                 self.scores(v[0], &v[2..])[self.attention.adjustments.len()]
@@ -135,7 +131,7 @@ impl<'a> Fused<'a> {
         gradients: impl Iterator<Item = (usize, &'v View)>,
     ) {
         let space = self.space();
-        w.shortcut(self.spares_parts(), |w| {
+        w.shortcut(|w| {
             // Σ weight · its gradient, over the keys.
             let along = [g.dims.len() - 1];
             let mean = w.compute(Over::sum(&along), &[g, result], |v| v[0].select(v[0] * v[1], 0.0));

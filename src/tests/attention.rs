@@ -208,9 +208,8 @@ fn a_decoder_has_as_many_dispatches_at_any_length_and_as_many_kernels_at_any_dep
     assert!(long as f64 <= 1.15 * short as f64, "{short} and {long}");
     for class in [AdapterClass::Discrete, AdapterClass::Software] {
         let [shallow, deep] = [4, 8].map(|depth| plan(256, depth, class));
-        assert!(
-            deep.families.contains(&KernelFamily::Attention) && deep.modules.len() <= shallow.modules.len()
-        );
+        assert_eq!(deep.families.contains(&KernelFamily::Attention), class == AdapterClass::Discrete);
+        assert!(deep.modules.len() <= shallow.modules.len());
     }
     assert!(4 * plan(2048, 3, AdapterClass::Discrete).elements() < 100 << 20);
 }

@@ -30,6 +30,8 @@ export interface Options {
   precision?: "f32" | "mixed";
   /** In bytes. */
   memory_limit?: number;
+  checkpointing?: boolean;
+  quantize?: "q8_0" | "q4_0";
   mode?: "auto" | "eval" | "train";
   class_axis?: number;
   seed?: number;

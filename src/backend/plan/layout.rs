@@ -1,10 +1,11 @@
 //! Copies a product's operand into a layout that loads four elements at a time, where many results repay the
-//! copy: a convolution's filters, and matrices whose rows have an awkward length.
+//! copy: a convolution's filters, matrices whose rows have an awkward length, and on a software adapter encoded weights.
 
 use super::chain;
 use super::method::{product_shape, product_sizes};
 use super::strides::loads_quads;
-use super::target::Target;
+use super::target::{AdapterClass, Target};
+use crate::base::Encoding;
 use crate::base::shape::contiguous_strides;
 use crate::program::formula::Formula;
 use crate::program::{Instr, Linear, Program, Read, Size, Tensor};
@@ -12,6 +13,8 @@ use crate::program::{Instr, Linear, Program, Read, Size, Tensor};
 /// The results that each element of an operand must serve. A weight's copy rides along with other work.
 const REUSE_OF_WEIGHTS: usize = 128;
 const REUSE_OF_ROWS: usize = 384;
+/// A software adapter shares no decoded tile between threads, so each would decode again for its own few rows.
+const REUSE_OF_DECODED: usize = 48;
 
 pub(super) fn add_copies(program: &mut Program, target: &Target) {
     let Target { capacity, binding_limit, .. } = *target;
@@ -27,7 +30,10 @@ pub(super) fn add_copies(program: &mut Program, target: &Target) {
                 for (read, side_axes, reuse) in [(shape.a, &shape.m, n), (shape.b, &shape.n, m)] {
                     let sides = [&shape.g[..], &shape.k, side_axes];
                     let fits = |size: Size| size.for_rows(capacity) <= binding_limit;
-                    instrs.extend(copy(&mut instr, read, sides, reuse, fits, &mut program.tensors));
+                    let pays = pays(&instr, read, sides, reuse, target, &program.tensors);
+                    instrs.extend(
+                        pays.then(|| copy(&mut instr, read, sides, fits, &mut program.tensors)).flatten(),
+                    );
                 }
             }
             instrs.push(instr);
@@ -36,22 +42,33 @@ pub(super) fn add_copies(program: &mut Program, target: &Target) {
     }
 }
 
+fn pays(
+    instr: &Instr,
+    number: usize,
+    [_, k, side_axes]: [&[usize]; 3],
+    reuse: usize,
+    target: &Target,
+    tensors: &[Tensor],
+) -> bool {
+    let read = &instr.reads[number];
+    let Some(source) = read.tensor.map(|tensor| &tensors[tensor]) else { return false };
+    let is_slow = [side_axes, k].iter().all(|axes| !loads_quads(read, instr, axes));
+    let decodes_often = source.encoding != Encoding::F32 && target.class == AdapterClass::Software;
+    is_slow && reuse >= if source.size.batched { REUSE_OF_ROWS } else { REUSE_OF_WEIGHTS }
+        || decodes_often && reuse >= REUSE_OF_DECODED
+}
+
 /// Points a read at a dense matrix with rows of whole quads, and returns the instruction that makes that.
 fn copy(
     instr: &mut Instr,
     number: usize,
     [g, k, side_axes]: [&[usize]; 3],
-    reuse: usize,
     fits: impl Fn(Size) -> bool,
     tensors: &mut Vec<Tensor>,
 ) -> Option<Instr> {
     let read = &instr.reads[number];
     let source = &tensors[read.tensor?];
     let batched = source.size.batched;
-    let is_slow = [side_axes, k].iter().all(|axes| !loads_quads(read, instr, axes));
-    if !is_slow || reuse < if batched { REUSE_OF_ROWS } else { REUSE_OF_WEIGHTS } {
-        return None;
-    }
     let runs_along_k = matches!(*k, [axis] if read.at.strides[axis] == 1 && instr.rows_axis != Some(axis));
     let inner = if runs_along_k || instr.extent(side_axes.iter().copied()).batched { k } else { side_axes };
     let outer = if inner == k { side_axes } else { k };

@@ -136,10 +136,11 @@ impl Target {
         }
     }
 
-    /// Attention's kernels have barriers too, so a software adapter gets them only to spare it compiling many others.
-    pub fn takes_shortcut(&self, spares_parts: bool) -> bool {
-        let is_faster = self.class != AdapterClass::Software;
-        self.fusion && !self.distrusted.contains(KernelFamily::Attention) && (is_faster || spares_parts)
+    /// Attention's kernels have barriers too, with which a software adapter takes twenty times as long.
+    pub fn takes_shortcuts(&self) -> bool {
+        self.fusion
+            && !self.distrusted.contains(KernelFamily::Attention)
+            && self.class != AdapterClass::Software
     }
 
     /// A software adapter runs one workgroup for each core, so it has no idle chip to fill.

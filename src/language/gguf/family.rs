@@ -9,7 +9,7 @@ use super::file::GgufFile;
 use crate::base::Array;
 use crate::graph::Parameter;
 use crate::language::config;
-use crate::language::decoder::{Decoder, EMBEDDING, Family, HEAD};
+use crate::language::decoder::{Decoder, DecoderFamily, EMBEDDING, HEAD};
 
 /// Each setting after the architecture's name, with its key in `config.json`.
 const SETTINGS: [(&str, &str); 11] = [
@@ -55,21 +55,21 @@ const MODULES: [(&str, &str); 11] = [
     ("mlp.down_proj", "ffn_down"),
 ];
 
-pub(super) fn architecture(family: Family) -> &'static str {
+pub(super) fn architecture(family: DecoderFamily) -> &'static str {
     match family {
-        Family::Llama | Family::Mistral => "llama",
-        Family::Qwen2 => "qwen2",
-        Family::Qwen3 => "qwen3",
-        Family::Gemma3 => "gemma3",
+        DecoderFamily::Llama | DecoderFamily::Mistral => "llama",
+        DecoderFamily::Qwen2 => "qwen2",
+        DecoderFamily::Qwen3 => "qwen3",
+        DecoderFamily::Gemma3 => "gemma3",
     }
 }
 
 /// llama.cpp's name for one of a decoder's weights.
-pub(super) fn name_of(weight: &str, family: Family) -> String {
+pub(super) fn name_of(weight: &str, family: DecoderFamily) -> String {
     let in_layer = || {
         let (layer, rest) = weight.strip_prefix("model.layers.")?.split_once('.')?;
         let (module, kind) = rest.rsplit_once('.')?;
-        let mut names = GEMMA_MODULES.iter().filter(|_| family == Family::Gemma3).chain(&MODULES);
+        let mut names = GEMMA_MODULES.iter().filter(|_| family == DecoderFamily::Gemma3).chain(&MODULES);
         Some(format!("blk.{layer}.{}.{kind}", names.find(|(known, _)| *known == module)?.1))
     };
     let outer = match weight {

@@ -17,7 +17,7 @@ use crate::language::merge::merged;
 use crate::model::Model;
 
 /// A tensor whose values are made only when they are written.
-struct Pending<'a> {
+struct LateTensor<'a> {
     name: String,
     shape: &'a [usize],
     encoding: Encoding,
@@ -29,14 +29,14 @@ fn put_text(bytes: &mut Vec<u8>, text: &str) {
     bytes.put_slice(text.as_bytes());
 }
 
-fn write(path: &Path, (count, notes): (u64, &[u8]), alignment: usize, tensors: &[Pending]) -> Result<()> {
+fn write(path: &Path, (count, notes): (u64, &[u8]), alignment: usize, tensors: &[LateTensor]) -> Result<()> {
     let mut header = MAGIC.to_vec();
     header.put_u32_le(3);
     header.put_u64_le(tensors.len() as u64);
     header.put_u64_le(count);
     header.put_slice(notes);
     let mut offset = 0;
-    for Pending { name, shape, encoding, .. } in tensors {
+    for LateTensor { name, shape, encoding, .. } in tensors {
         put_text(&mut header, name);
         header.put_u32_le(shape.len() as u32);
         shape.iter().rev().for_each(|&len| header.put_u64_le(len as u64));
@@ -90,7 +90,7 @@ pub(in crate::language) fn write_adapters(path: &Path, decoder: &Decoder, model:
             reordered(decoder, &adapter.weight, &values, Towards::Gguf)
         };
         let plain = move || Ok(a.in_encoding(Encoding::F32, &adapter.weight)?);
-        let pending = |part, shape, values| Pending {
+        let pending = |part, shape, values| LateTensor {
             name: format!("{name}.lora_{part}"),
             shape,
             encoding: Encoding::F32,
@@ -113,7 +113,7 @@ pub(in crate::language) fn write_merged(
     let weights = HashMap::<_, _>::from_iter(weights);
     let mut tensors = Vec::new();
     for (name, stored) in &file.tensors {
-        let mut tensor = Pending {
+        let mut tensor = LateTensor {
             name: name.clone(),
             shape: stored.shape(),
             encoding: stored.encoding(),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use nilgrad::data::{Notices, require_writable, write_atomically};
+use nilgrad::data::{Notices, write_atomically};
 use nilgrad::fit::RunOptions;
 use nilgrad::language::{ChatOptions, ChatTask, Generation, LanguageModel};
 use nilgrad::{Error, Keywords};
@@ -82,7 +82,7 @@ pub fn finetune(
         let told = listener.clone();
         let notices = Notices::new(move |message| told.tell("notice", &message));
         let task = ChatTask::load(&model, &chats, &notices)?;
-        plan.log.iter().chain(&html).try_for_each(|path| require_writable(path, &task.inputs()))?;
+        task.require_writable(plan.log.iter().chain(&html))?;
         let usual = task.training();
         let defaults = json!({ "batch": 1, "optimizer": usual.optimizer, "lr": usual.learning_rate, "clip_norm": usual.clip_norm });
         let (options, training) = keywords.or(&defaults.to_string())?.options_and_training()?;
@@ -93,7 +93,11 @@ pub fn finetune(
 
         let mut run = task.start(&device.0, &options, &training, &plan, &notices, None)?;
         let steps = run.planned_steps();
-        run.finish(&listener.stop, |progress| listener.tell("progress", &(progress, steps)))?;
+        let outcome = run.finish(&listener.stop, |progress| listener.tell("progress", &(progress, steps)));
+        if let Err(Error::Interrupted(_)) = outcome {
+            task.save_unfinished(&mut run)?;
+        }
+        outcome?;
         let mut report = json!(task.save(&mut run)?);
         report["history"] = json!(run.history());
         report["steps"] = json!(run.steps());

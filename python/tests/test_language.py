@@ -142,10 +142,18 @@ def test_what_would_be_wrong_or_lost_is_refused(tmp_path):
         (dict(out="model"), "is the model itself"),
         (dict(out="tuned", length=40), r"longer than --length 40, and line \d has \d+ tokens"),
         (dict(out="tuned", parameters="*embed*"), "only the layers' matrices"),
+        (dict(out="tuned", html="tuned/adapter.gguf"), "two of the run's files"),
     ]
     for settings, cause in cases:
         with pytest.raises(ValueError, match=cause):
             run("model", "chats.jsonl", **settings)
+    (tmp_path / "tuned/tokenizer.model").touch()
+    with pytest.raises(ValueError, match="holds another model"):
+        run("model", "chats.jsonl", "tuned", merge=True)
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{}"}}]}
+    decoders.write_chats(tmp_path / "calls.jsonl", [[CHATS[0][-2], call]])
+    with pytest.raises(ValueError, match=r'line 1: .* would leave out its call of "add"'):
+        run("model", "calls.jsonl", "tuned")
     config = json.loads((tmp_path / "model/config.json").read_text())
     changes = [
         (dict(model_type="phi3"), 'the family "phi3"'),
@@ -204,3 +212,25 @@ def test_a_model_comes_from_the_hub_once_and_then_from_its_cache(command, tmp_pa
     server.shutdown()
     server.server_close()
     assert command.run(words, "cpu")["text"] == want
+
+
+def test_tools_reach_the_template_as_in_transformers(tmp_path):
+    _, tokenizer = decoders.make("qwen2", "model")
+    calls = "{% if tools is iterable and tools | length %}{{ tools | tojson(indent=2) }}{% endif %}"
+    calls += "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<end>"
+    tokenizer.chat_template = decoders.TURNS.replace("<end>", calls)
+    tokenizer.save_pretrained("model")
+
+    def chat(arguments):
+        call = {"function": {"name": "brew", "arguments": arguments}}
+        return [CHATS[0][-2], {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+    arguments, tools = {"kind": "<茶>", "cups": [1, 2]}, [{"name": "brew", "about": "it's hot"}]
+    lines = [{"messages": chat(json.dumps(arguments)), "tools": tools}, {"messages": CHATS[0]}]
+    (tmp_path / "calls.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    want = [
+        tokenizer.apply_chat_template(chat(arguments), tools=tools),
+        tokenizer.apply_chat_template(CHATS[0]),
+    ]
+    report = nilgrad.finetune("model", "calls.jsonl", "tuned", epochs=1, device="cpu")
+    assert report.tokens == sum(len(encoded["input_ids"]) for encoded in want)

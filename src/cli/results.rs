@@ -7,11 +7,12 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nilgrad::Error::Usage;
 use nilgrad::Model;
+use nilgrad::data::is_same_path;
 use nilgrad::data::require_writable;
 use nilgrad::fit::{Run, Task};
 
 use crate::lock::Lock;
-use crate::output::{has_extension, is_same, make_folder};
+use crate::output::{has_extension, make_folder};
 use crate::report::notice;
 
 /// Endings that promise a format which nilgrad does not write a model in.
@@ -81,7 +82,7 @@ impl ResultFlags {
         for (flag, path) in reports.chain(adapter_files.iter().map(|path| ("--adapters", path))) {
             require_writable(path, inputs)?;
             ensure!(
-                !taken.iter().any(|other| is_same(path, other)),
+                !taken.iter().any(|other| is_same_path(path, other)),
                 Usage(format!(
                     "{flag} {} is also the model's file, its checkpoint or another output",
                     path.display()

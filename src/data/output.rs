@@ -15,6 +15,16 @@ pub fn require_writable(path: &Path, inputs: &[PathBuf]) -> base::Result<()> {
     probe(path, inputs).with_context(|| format!("cannot write {}", path.display())).map_err(typed)
 }
 
+/// Whether two output paths lead to the same file, which need not exist yet.
+pub fn is_same_path(a: &Path, b: &Path) -> bool {
+    let real = |path: &Path| {
+        let in_folder =
+            || Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?));
+        path.canonicalize().ok().or_else(in_folder)
+    };
+    real(a).is_some_and(|a| Some(a) == real(b))
+}
+
 fn probe(path: &Path, inputs: &[PathBuf]) -> Result<()> {
     let names_folder = path.to_string_lossy().ends_with(std::path::is_separator);
     ensure!(!path.is_dir() && !names_folder, "it is a folder");

@@ -169,7 +169,8 @@ fn sample(record: &Value) -> Result<ChatRecord> {
 fn alpaca(record: &Value) -> Result<Vec<Value>> {
     let history = serde_json::from_value::<Option<Vec<[String; 2]>>>(record["history"].clone());
     let mut turns = history.context("its \"history\" must hold pairs of texts")?.unwrap_or_default();
-    let parts = [text(record, "instruction")?, optional_text(record, "input")?];
+    let parts =
+        [text(record, "instruction")?, optional_text(record, "input")?, optional_text(record, "context")?];
     let request = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n\n");
     let answer =
         if record["output"].is_null() && !record["response"].is_null() { "response" } else { "output" };
@@ -205,6 +206,13 @@ fn plain(given: &Value) -> Result<Value> {
     };
     if let Some(weight) = fields.get("weight").filter(|&weight| *weight != 0.0 && *weight != 1.0) {
         bail!("its weight must be 0 or 1, and is {weight}");
+    }
+    // OpenAI's files have a call's arguments as text, which a template would quote once more.
+    let calls = fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        if let Value::String(text) = arguments {
+            *arguments = serde_json::from_str(text).context("a tool's arguments are not valid JSON")?;
+        }
     }
     fields.retain(|key, _| key != role_key && key != content_key);
     fields.extend([("role".to_owned(), role.into()), ("content".to_owned(), content.into())]);

@@ -17,7 +17,7 @@ use crate::base::{Array, Encoding};
 use crate::graph::Parameter;
 use crate::model::onnx::weights;
 
-const SINGLE: &str = "model.safetensors";
+pub(super) const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// The files beside the weights that make up a model.
 pub(super) const COMPANIONS: [&str; 12] = [

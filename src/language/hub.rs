@@ -15,6 +15,9 @@ use ureq::{Agent, RequestBuilder};
 use super::source::Download;
 use crate::base::file::write_atomically;
 
+/// The file that names the commit to take without a network.
+const REFERENCE: &str = "refs/main";
+
 /// A model at one commit.
 pub(super) struct Repository {
     /// `None` without a network.
@@ -40,7 +43,11 @@ fn home() -> PathBuf {
     variable("HF_HOME").map_or(caches.join("huggingface"), PathBuf::from)
 }
 
-fn is_commit(text: &str) -> bool {
+fn is_weights(name: &str) -> bool {
+    name.ends_with(".safetensors") || name.ends_with(".gguf")
+}
+
+fn is_hash(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
@@ -83,7 +90,7 @@ impl HubClient {
         let response = request.config().max_redirects(redirects).build().call();
         let response = response.context("cannot reach Hugging Face")?;
         let commit = response.headers().get("x-repo-commit").and_then(|commit| commit.to_str().ok());
-        let commit = commit.filter(|commit| is_commit(commit)).map(str::to_owned);
+        let commit = commit.filter(|commit| is_hash(commit)).map(str::to_owned);
         commit.ok_or_else(|| refusal(response.status().as_u16(), file))
     }
 }
@@ -102,21 +109,15 @@ impl Repository {
     pub fn open(name: &str, file: &str) -> Result<Self> {
         let caches = variable("HF_HUB_CACHE").map_or(home().join("hub"), PathBuf::from);
         let cache = caches.join(format!("models--{}", name.replace('/', "--")));
-        let reference = cache.join("refs").join("main");
+
         let is_offline = variable("HF_HUB_OFFLINE")
             .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
         let client = HubClient::new(name);
         let newest =
             if is_offline { Err(anyhow!("HF_HUB_OFFLINE is set")) } else { client.newest_commit(file) };
-        let known = fs::read_to_string(&reference).ok().filter(|commit| is_commit(commit));
+        let known = fs::read_to_string(cache.join(REFERENCE)).ok().filter(|commit| is_hash(commit));
         match (newest, known) {
-            (Ok(commit), known) => {
-                if known.as_ref() != Some(&commit) {
-                    make_folder_of(&reference)?;
-                    write_atomically(&reference, commit.as_bytes())?;
-                }
-                Ok(Self { client: Some(client), cache, commit })
-            }
+            (Ok(commit), _) => Ok(Self { client: Some(client), cache, commit }),
             (Err(_), Some(commit)) => Ok(Self { client: None, cache, commit }),
             (Err(error), None) => {
                 Err(error.context("it is no folder here, and is not in Hugging Face's cache"))
@@ -128,13 +129,34 @@ impl Repository {
         self.cache.join("snapshots").join(&self.commit)
     }
 
-    /// Puts a file into the snapshot, unless the model has no such file. A broken download goes on where it ended.
+    /// Puts a file into the snapshot, unless the model has no such file.
     pub fn fetch(&self, name: &str, report: &mut dyn FnMut(Download)) -> Result<()> {
+        self.download(name, report)?;
+        // An earlier commit serves without a network until this one has weights too.
+        let reference = self.cache.join(REFERENCE);
+        let known = fs::read_to_string(&reference).ok();
+        let is_due = known.is_none() || is_weights(name) && self.snapshot().join(name).exists();
+        if is_due && known.as_ref() != Some(&self.commit) {
+            make_folder_of(&reference)?;
+            write_atomically(&reference, self.commit.as_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// A broken download goes on where it ended. Weights that another commit has too are taken from that.
+    fn download(&self, name: &str, report: &mut dyn FnMut(Download)) -> Result<()> {
         let path = self.snapshot().join(name);
         let absence = self.cache.join(".no_exist").join(&self.commit).join(name);
         let Some(client) = self.client.as_ref().filter(|_| !path.exists() && !absence.exists()) else {
             return Ok(());
         };
+        let address = format!("{}/resolve/{}/{name}", client.address, self.commit);
+        let checksum = is_weights(name).then(|| client.checksum(&address)).flatten();
+        let blob = checksum.map(|checksum| self.cache.join("blobs").join(checksum));
+        make_folder_of(&path)?;
+        if blob.as_ref().is_some_and(|blob| fs::hard_link(blob, &path).is_ok()) {
+            return Ok(());
+        }
         let draft = self.cache.join("blobs").join(format!("{}-{name}.incomplete", self.commit));
         make_folder_of(&draft)?;
         let mut file = File::options().create(true).append(true).open(&draft)?;
@@ -143,12 +165,11 @@ impl Repository {
         if path.exists() {
             return Ok(());
         }
-        let address = format!("{}/resolve/{}/{name}", client.address, self.commit);
         if client
             .append(&address, &mut file, name, report)
             .with_context(|| format!("cannot download {name}"))?
         {
-            make_folder_of(&path)?;
+            blob.map(|blob| fs::hard_link(&draft, blob));
             return Ok(fs::rename(draft, path)?);
         }
         fs::remove_file(draft).ok();
@@ -158,6 +179,13 @@ impl Repository {
 }
 
 impl HubClient {
+    /// That of a large file, by which the cache knows it.
+    fn checksum(&self, address: &str) -> Option<String> {
+        let response = self.signed(self.agent.head(address)).config().max_redirects(0).build().call().ok()?;
+        let tag = response.headers().get("x-linked-etag")?.to_str().ok()?.trim_matches('"');
+        is_hash(tag).then(|| tag.to_owned())
+    }
+
     /// Completes a file, and says whether the server has it.
     fn append(
         &self,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::folder::COMPANIONS;
+use super::folder::{COMPANIONS, SINGLE};
 use super::gguf;
 use super::model::{Contents, ModelForm};
 use crate::base::file::write_with;
@@ -18,8 +18,10 @@ use crate::model::onnx::weights;
 
 const GGUF_FILE: &str = "model.gguf";
 
-pub(super) fn holds_model(folder: &Path) -> bool {
-    [GGUF_FILE, "config.json"].iter().any(|name| folder.join(name).exists())
+/// Those in a folder that are parts of some model.
+pub(super) fn model_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let names = COMPANIONS.into_iter().chain([GGUF_FILE, SINGLE]);
+    names.map(|name| folder.join(name)).filter(|path| path.exists())
 }
 
 /// Each file of the model, with its place in the folder `out`.

@@ -10,7 +10,7 @@ use super::task::ChatTask;
 use super::{gguf, merge};
 use crate::base::{self, Error};
 use crate::data::messages::typed;
-use crate::data::require_writable;
+use crate::data::{is_same_path, require_writable};
 use crate::fit::Run;
 use crate::fit::examples::Examples;
 use crate::model::Model;
@@ -63,14 +63,27 @@ impl ChatTask {
         self.options.out.join("partial")
     }
 
+    /// Checks that these reports can be written, and would replace nothing that the task reads or writes.
+    pub fn require_writable<'a>(&self, reports: impl IntoIterator<Item = &'a PathBuf>) -> base::Result<()> {
+        let mut taken = [self.inputs(), self.outputs()].concat();
+        for path in reports {
+            require_writable(path, &taken)?;
+            if taken.iter().any(|other| is_same_path(path, other)) {
+                return Err(Error::Usage(format!("{} is named for two of the run's files", path.display())));
+            }
+            taken.push(path.clone());
+        }
+        Ok(())
+    }
+
     /// All that the task reads.
-    pub fn inputs(&self) -> Vec<PathBuf> {
+    fn inputs(&self) -> Vec<PathBuf> {
         let chats = [&self.options.input].into_iter().chain(&self.options.test_input);
         chats.cloned().chain(self.source.paths()).collect()
     }
 
     /// All that its run writes.
-    pub fn outputs(&self) -> Vec<PathBuf> {
+    fn outputs(&self) -> Vec<PathBuf> {
         let merged = merge::files(&self.source.contents.form, &self.options.out).into_iter();
         let merged = merged.filter(|_| self.options.merge).map(|(_, target)| target);
         merged.chain(adapter_files(&self.adapter_folder())).chain([self.options.checkpoint()]).collect()
@@ -88,13 +101,15 @@ impl ChatTask {
         ensure!(!same_file::is_same_file(own, out).unwrap_or(false), refuse("is the model itself"));
         ensure!(out.is_dir() || !out.exists(), refuse("is a file"));
         let [weights, ..] = adapter_files(&self.adapter_folder());
-        let has_model = merge::holds_model(out);
+
         if self.options.merge {
             ensure!(
                 !adapter_files(out)[1].exists(),
                 refuse("holds adapters, which would be added to the model")
             );
-            ensure!(!has_model || weights.exists(), refuse("holds another model"));
+            let outputs = self.outputs();
+            let is_other = merge::model_files(out).any(|path| !weights.exists() || !outputs.contains(&path));
+            ensure!(!is_other, refuse("holds another model"));
         } else {
             ensure!(!out.join("config.json").exists(), refuse("holds a model"));
         }

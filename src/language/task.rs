@@ -8,7 +8,7 @@ use chrono::NaiveDate;
 use rayon::prelude::*;
 use wildmatch::WildMatch;
 
-use super::chats;
+use super::chats::{self, ChatRecord};
 use super::model::LanguageModel;
 use super::packing::{self, Packs};
 use super::template::{self, CLOCK};
@@ -198,6 +198,12 @@ impl ChatTask {
             resume: self.options.resume,
             ..run.clone()
         };
+        if team.as_ref().is_some_and(|team| team.size() > self.rows) {
+            let rows = counted(self.rows, "row");
+            notices.tell(format_args!(
+                "a step is packed into {rows}, so some processes get none; raise --batch"
+            ));
+        }
         let mut options = self.completed(options)?;
         if device.info().class.is_none_or(|class| class == AdapterClass::Software) {
             options.piece = Some((PIECE_TOKENS / self.training.lengths[0]).max(1));
@@ -257,6 +263,12 @@ fn tokens_in(
 ) -> Result<Vec<Tokens>> {
     let name = path.display();
     let samples = chats::read(path)?;
+    let has_system = |(_, sample): &(_, ChatRecord)| matches!(sample, ChatRecord::Chat(chat) if chat.messages[0]["role"] == "system");
+    if samples.iter().any(has_system) && reader.drops_system_message() {
+        notices.tell(format_args!(
+            "{name}: the model's chat template leaves out system messages; to train on one, put it into the first turn"
+        ));
+    }
     let results: Vec<_> = samples.par_iter().map(|(_, sample)| reader.tokens(sample)).collect();
     let mut kept = Vec::new();
     let mut longer = Vec::new();

@@ -51,6 +51,8 @@ impl ChatTemplate {
             write!(text, "{}", midnight.format(&form)).map(|()| text).map_err(fault)
         });
         environment.add_filter("tojson", to_json);
+        environment
+            .add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         // These tags of transformers only mark the assistant's text.
         let tags = [(" generation ", " if true "), (" endgeneration ", " endif ")];
         let source = tags.iter().fold(source.clone(), |source, (tag, plain)| {

@@ -20,6 +20,7 @@ fn each_form_and_each_way_to_save_it_gives_the_same_chats() {
     let forms = [
         json!({ "system": "Be brief.", "prompt": "Thé\n\nnoir?", "completion": "茶" }),
         json!({ "system": "Be brief.", "instruction": "Thé", "input": "noir?", "output": "茶", "text": "all of it" }),
+        json!({ "system": "Be brief.", "instruction": "Thé", "context": "noir?", "response": "茶" }),
         json!({ "id": 7, "conversations": [
             { "from": "system", "value": "Be brief." },
             { "from": "human", "value": "Thé\n\nnoir?" },

@@ -43,6 +43,14 @@ impl<'a> TurnReader<'a> {
         Ok(Self { contents, template, header, ending })
     }
 
+    /// Whether the template loses a system message once an answer ends the conversation, as Mistral's does.
+    pub fn drops_system_message(&self) -> bool {
+        let probe = [message("system", MARK), message("user", "a"), message("assistant", "b")];
+        let rendered =
+            self.template.as_ref().and_then(|template| template.render(&probe, &Value::Null, false).ok());
+        rendered.is_some_and(|text| !text.contains(MARK))
+    }
+
     pub fn tokens(&self, sample: &ChatRecord) -> Result<Tokens> {
         let codec = &self.contents.codec;
         let mut tokens = match (sample, &self.template) {
@@ -85,6 +93,14 @@ impl<'a> TurnReader<'a> {
 
     fn of_chat(&self, template: &ChatTemplate, chat: &Chat) -> Result<Tokens> {
         let whole = template.render(&chat.messages, &chat.tools, false)?;
+        let calls = chat.messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
+        for name in calls.filter_map(|call| call["function"]["name"].as_str()) {
+            let source = self.contents.codec.template.as_deref().unwrap_or_default();
+            ensure!(
+                source.contains("tool_calls"),
+                "the model's chat template would leave out its call of {name:?}"
+            );
+        }
         let span = |turn: usize| {
             let found = self.by_prefixes(template, chat, &whole, turn);
             found.or_else(|| self.by_mark(template, chat, &whole, turn)).with_context(|| {

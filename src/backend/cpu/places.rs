@@ -18,6 +18,10 @@ pub(in crate::backend) struct Aligned(Vec<f32>);
 impl Aligned {
     pub fn zeros(len: usize) -> Result<Self> {
         let refused = |()| Error::OutOfMemory(format!("{len} numbers were refused"));
+        // A program's allocator may end it on a refusal, where a smaller plan would do. So the system is asked first.
+        if len > 1 << 22 && !cfg!(target_family = "wasm") {
+            memmap2::MmapMut::map_anon(len.saturating_mul(4)).map_err(drop).map_err(refused)?;
+        }
         bytemuck::try_zeroed_vec(len.saturating_add(LINE)).map(Self).map_err(refused)
     }
 

@@ -69,17 +69,18 @@ impl Decoding<'_> {
     fn blocks(self, layout: Blocks) {
         let mut rest = self.out;
         let mut skipped = self.first % layout.len;
-        let mut spare = [0.0; LONGEST];
         for block in self.bytes[self.first / layout.len * layout.bytes..].chunks_exact(layout.bytes) {
             if rest.is_empty() {
                 break;
             }
             let part;
             (part, rest) = rest.split_at_mut(rest.len().min(layout.len - skipped));
-            let is_whole = part.len() == layout.len;
-            layout.decode(block, if is_whole { &mut *part } else { &mut spare });
-            if !is_whole {
-                part.copy_from_slice(&spare[skipped..][..part.len()]);
+            if part.len() == layout.len {
+                layout.decode(block, part);
+            } else {
+                let mut whole = [0.0; LONGEST];
+                layout.decode(block, &mut whole);
+                part.copy_from_slice(&whole[skipped..][..part.len()]);
             }
             skipped = 0;
         }

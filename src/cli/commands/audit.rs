@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
+use nilgrad::data::is_same_path;
 use nilgrad::data::{require_writable, write_atomically};
 use nilgrad::fit::{ModelSource, Task};
 use nilgrad::{Audit, AuditPage, Error};
@@ -115,7 +116,7 @@ impl AuditFlags {
             paths.extend(AuditPage::TABLES.iter().map(|name| folder.join(name)));
         }
         if let Some(html) = &self.html {
-            let is_table = paths.iter().any(|table| output::is_same(table, html));
+            let is_table = paths.iter().any(|table| is_same_path(table, html));
             ensure!(!is_table, "cannot write {}: it is one of the tables of --csv", html.display());
             paths.push(html.clone());
         }

@@ -5,18 +5,18 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Args;
-use nilgrad::Error::{Interrupted, Usage};
+use nilgrad::Error::Interrupted;
 use nilgrad::Loss;
-use nilgrad::data::{require_writable, write_atomically};
+use nilgrad::data::write_atomically;
 use nilgrad::fit::RunOptions;
 use nilgrad::language::{ChatOptions, ChatSummary, ChatTask, LanguageModel};
 
 use crate::device::DeviceFlags;
 use crate::lock::Lock;
 use crate::optimizer::{OptimizerFlags, held_out, positive};
-use crate::output::is_same;
+
 use crate::progress::{self, RunDisplay, loss_text};
 use crate::report::{Report, notice, notices};
 use crate::series::SeriesFlags;
@@ -113,7 +113,8 @@ pub fn run(flags: &FinetuneFlags) -> Result<Report> {
     let notices = notices();
     let task = ChatTask::load(&model, &chats, &notices)?;
     let leads = processes::leads();
-    let _lock = leads.then(|| flags.claim(&task)).transpose()?;
+    task.require_writable(flags.log.iter().chain(&flags.html))?;
+    let _lock = leads.then(|| Lock::take(&flags.out.join("run"))).transpose()?;
 
     let mut report = Report::default();
     report.set_device(device.info())?;
@@ -179,21 +180,6 @@ fn describe(report: &mut Report, summary: &ChatSummary) -> Result<()> {
 }
 
 impl FinetuneFlags {
-    /// Checks that the reports can be written, and keeps other runs from the folder.
-    fn claim(&self, task: &ChatTask) -> Result<Lock> {
-        let mut taken = [task.inputs(), task.outputs()].concat();
-        for (flag, path) in [("--log", &self.log), ("--html", &self.html)] {
-            let Some(path) = path else { continue };
-            require_writable(path, &taken)?;
-            ensure!(
-                !taken.iter().any(|other| is_same(path, other)),
-                Usage(format!("{flag} {} is also another output", path.display()))
-            );
-            taken.push(path.clone());
-        }
-        Lock::take(&self.out.join("run"))
-    }
-
     fn chat_options(&self) -> ChatOptions {
         let mut chats = ChatOptions::new(&self.input, &self.out);
         chats.test_input.clone_from(&self.test_input);

@@ -8,6 +8,7 @@ use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nilgrad::Error::Usage;
+use nilgrad::data::is_same_path;
 use nilgrad::data::{require_writable, write_atomically};
 use nilgrad::fit::{LearntPicture, Picture};
 use nilgrad::{Device, Loss, Model};
@@ -97,7 +98,7 @@ fn require_outputs<'a>(flags: &FitImageFlags, shader: impl Iterator<Item = &'a P
     require_writable(&flags.out, std::slice::from_ref(&flags.image))?;
     for path in shader {
         ensure!(
-            !output::is_same(path, &flags.out),
+            !is_same_path(path, &flags.out),
             Usage(format!("--out and --wgsl would both write {}", path.display()))
         );
         require_writable(path, std::slice::from_ref(&flags.image))?;

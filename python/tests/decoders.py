@@ -22,7 +22,8 @@ THOUGHTS = TURNS.replace(
 # As in Mistral, an answer has no header, and the system message moves to the last request.
 BRACKETS = """<s>{% set system = messages[0].content if messages[0].role == 'system' %}
 {%- for m in messages if m.role != 'system' %}{% if m.role == 'user' %}<turn>
-{{- system ~ ' ' if system and loop.last }}{{ m.content }}<end>{% else %} {{ m.content.strip() }}</s>{% endif %}
+{{- system ~ ' ' if system and loop.last }}{{ m.content }}<end>
+{%- else %} {{ m.content.strip() }}</s>{% endif %}
 {%- endfor %}"""
 LLAMA3 = dict(
     rope_type="llama3",
@@ -98,7 +99,7 @@ def make_tokenizer(template, has_pieces):
 
 
 def make(family, folder, dtype=torch.float32, **saving):
-    """Saves a model, and returns it in float32 with its tokenizer. Its head is wide enough to run in blocks."""
+    """Saves a model, and returns it in float32 with its tokenizer. Its head runs in blocks."""
     settings, template, has_pieces = FAMILIES[family]
     tokenizer = make_tokenizer(template, has_pieces)
     tokenizer.add_tokens([f"<unused{number}>" for number in range(1024 - len(tokenizer))])

@@ -190,7 +190,8 @@ fn plain(given: &Value) -> Result<Value> {
     fields.retain(|_, value| !value.is_null());
     let [role_key, content_key] =
         if given["from"].is_null() { ["role", "content"] } else { ["from", "value"] };
-    let role = match text(given, role_key)? {
+    let role = text(given, role_key)?.trim().to_lowercase();
+    let role = match &*role {
         "human" => "user",
         "gpt" | "model" => "assistant",
         role => role,

@@ -23,7 +23,7 @@ fn each_form_and_each_way_to_save_it_gives_the_same_chats() {
         json!({ "system": "Be brief.", "instruction": "Thé", "context": "noir?", "response": "茶" }),
         json!({ "id": 7, "conversations": [
             { "from": "system", "value": "Be brief." },
-            { "from": "human", "value": "Thé\n\nnoir?" },
+            { "from": "Human", "value": "Thé\n\nnoir?" },
             { "from": "gpt", "value": "茶", "weight": null },
         ] }),
         json!([

@@ -68,7 +68,7 @@ class _Steps(fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
     def _checkpointed(self, graph: fx.GraphModule, args: Sequence[Any]) -> Any:
-        """PyTorch runs it again in the backward pass, which saves memory, and shows if it changes a buffer."""
+        """PyTorch runs it again in the backward pass. That saves memory, and shows if a buffer changes."""
         outside = self._outside
         tracer: Any = _get_current_dispatch_mode()
         if outside is None:

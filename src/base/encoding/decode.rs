@@ -110,7 +110,8 @@ impl Blocks {
                 }
             };
             let low = self.low.run(block, number * RUN);
-            let high = self.high.map_or([0; RUN], |high| high.run(block, number * RUN));
+            // A closure here might not be inlined, and would then lack the layout and the SIMD instructions.
+            let high = if let Some(high) = self.high { high.run(block, number * RUN) } else { [0; RUN] };
             for lane in 0..RUN {
                 let code = (low[lane] | high[lane] << 4) ^ u32::from(self.flip());
                 out[lane] = scale * (code as i32 - i32::from(self.zero)) as f32 + offset;
@@ -128,10 +129,14 @@ impl Bits {
         let mut bits = [0; RUN];
         if self.span == 1 {
             let all = u32::from(u16::from_le_bytes([block[at], block[at + 1]]));
-            (0..RUN).for_each(|lane| bits[lane] = all >> lane & mask);
+            for (lane, bits) in bits.iter_mut().enumerate() {
+                *bits = all >> lane & mask;
+            }
         } else {
             let bytes = &block[at..][..RUN];
-            (0..RUN).for_each(|lane| bits[lane] = u32::from(bytes[lane]) >> shift & mask);
+            for lane in 0..RUN {
+                bits[lane] = u32::from(bytes[lane]) >> shift & mask;
+            }
         }
         bits
     }

@@ -121,3 +121,28 @@ fn the_kernels_of_training_translate_too() {
         }
     }
 }
+
+#[test]
+fn so_do_those_that_decode_weights_and_those_of_a_wide_head() {
+    for encoding in crate::Encoding::ALL {
+        let mut b = crate::Builder::new(0);
+        let x = b.input("x", &[300]);
+        let tokens = b.op("Cast", &[x], &[("to", 7.into())]);
+        let values = super::stored::encoded(&mut fastrand::Rng::with_seed(0), &[1024, 256], encoding);
+        let table = b.parameter("table", values);
+        let x = b.op("Gather", &[table, tokens], &[]);
+        let x = b.layer_norm("norm", x);
+        let head = b.op("Transpose", &[table], &[]);
+        let y = b.matmul(x, head);
+        let parameters = vec!["norm.*".to_owned()];
+        let options = crate::Options { parameters, ..crate::Options::new(crate::Loss::CrossEntropy, 1) };
+        let kernels = crate::Inspection::new(&b.finish(y).unwrap(), &options).unwrap().kernels;
+        assert_eq!(
+            kernels.values().any(|source| source.contains("decode4_")),
+            encoding != crate::Encoding::F32
+        );
+        for source in kernels.values() {
+            translate(source, false).unwrap_or_else(|error| panic!("{error:?} in\n{source}"));
+        }
+    }
+}

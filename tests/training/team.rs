@@ -3,7 +3,9 @@
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
-use nilgrad::{Array, Device, Mode, Model, Optimizer, Progress, Team, Trainer, Training};
+use nilgrad::{
+    Array, Builder, Device, Loss, Mode, Model, Optimizer, Options, Progress, Team, Trainer, Training,
+};
 
 use crate::harness::*;
 use crate::modes::network;
@@ -68,6 +70,40 @@ fn trained(task: &Task) -> Vec<(Model, Progress)> {
     })
 }
 
+fn wide_head() -> Task {
+    let mut b = Builder::new(0);
+    let x = b.input("x", &[40, 3]);
+    let x = (0..3).fold(x, |x, block| b.residual(&format!("block{block}"), x));
+    let y = b.linear("head", x, 1030);
+    let targets = Array::from_fn([43, 40], |at| if at % 7 == 0 { -100.0 } else { (at % 1030) as f32 });
+    Task { targets, ..Task::new(b.finish(y).unwrap(), 43) }
+}
+
+#[test]
+fn shares_of_different_lengths_count_by_their_terms() {
+    let model = Model::load(fixture("models/lstm-tagger/model.onnx")).unwrap();
+    for loss in [Loss::CrossEntropy, Loss::Mse] {
+        let shares = [[2, 3], [1, 9]].map(|[rows, length]| {
+            let labels = Array::from_fn([rows, length], |at| if at == 1 { -100.0 } else { (at % 4) as f32 });
+            let target = if loss == Loss::Mse { uniform(0, &[rows, length, 4]) } else { labels };
+            (Array::from_fn([rows, length], |at| (1 + at % 5) as f32), target)
+        });
+        let options = Options::new(loss, 2);
+        let mut training = Training::new(Optimizer::Sgd, 0.5);
+        let got = in_team(2, |team| {
+            let (input, target) = &shares[team.rank];
+            let mut trainer = Trainer::in_team(&Device::cpu(), &model, &options, &training, team).unwrap();
+            trainer.step(input, target).unwrap();
+            trainer.model().unwrap()
+        });
+        training.accumulate = true;
+        let mut alone = Trainer::new(&Device::cpu(), &model, &options, &training).unwrap();
+        alone.accumulate(&shares[0].0, &shares[0].1).unwrap();
+        alone.step(&shares[1].0, &shares[1].1).unwrap();
+        assert_same_change(&model, &got[0], &alone.model().unwrap(), &loss.to_string());
+    }
+}
+
 #[test]
 fn uneven_shares_on_different_devices_give_one_trainers_weights_and_progress() {
     let sgd = |task: Task| task.with(|task| task.training = Training::new(Optimizer::Sgd, 0.1));
@@ -88,6 +124,10 @@ fn uneven_shares_on_different_devices_give_one_trainers_weights_and_progress() {
         (
             "pieces",
             sgd(Task::new(mlp(0, &[5, 300, 3]), 43)).with(|task| task.options.memory_limit = Some(80_000)),
+        ),
+        (
+            "a wide head, with few activations",
+            sgd(wide_head()).with(|task| task.options.checkpointing = true),
         ),
         ("three buckets", sgd(Task::new(mlp(0, &[5, 730, 730, 730, 3]), 43))),
     ];

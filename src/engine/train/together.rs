@@ -41,6 +41,8 @@ struct Census {
     /// The rows of those before this one, and of all.
     first: usize,
     rows: usize,
+    /// What this process's mean counts for: its part of the terms, or with several losses of the rows.
+    share: f32,
     /// For each of the model's outputs, what turns the mean over all labels into the right one.
     scales: Vec<f32>,
 }
@@ -62,13 +64,21 @@ impl Census {
             ];
             counts[team.size() + 2 * goal.output..][..2].copy_from_slice(&labels);
         }
+        let own = counts[team.size()..].to_vec();
         team.sum(&mut counts)?;
         let (shares, labels) = counts.split_at(team.size());
-        let [first, rows] =
+        let [first, rows]: [usize; 2] =
             [&shares[..team.rank()], shares].map(|shares| shares.iter().map(|&rows| rows as usize).sum());
         let scales =
             labels.chunks(2).map(|pair| if pair[1] > 0.0 { pair[0] / pair[1] } else { 0.0 }).collect();
-        Ok(Self { first, rows, scales })
+        // The processes' rows may have different lengths.
+        let share = match batch.map(|batch| &batch.goals[..]) {
+            Some([goal]) if !code.system.has_several_means() => {
+                own[2 * goal.output] / labels[2 * goal.output]
+            }
+            _ => shares[team.rank()] / rows.max(1) as f32,
+        };
+        Ok(Self { first, rows, share, scales })
     }
 }
 
@@ -83,15 +93,14 @@ impl Membership {
         batch: Option<&Batch>,
     ) -> Result<()> {
         let started = Instant::now();
-        let rows = job.rows.here;
-        let census = Census::take(&*self.team, code, key.graph.outputs.len(), rows, batch)?;
+        let census = Census::take(&*self.team, code, key.graph.outputs.len(), job.rows.here, batch)?;
         self.waiting += started.elapsed();
         let ports = &code.system.ports;
         job.first_rows.extend(ports.noise.map(|noise| (noise.first_row, census.first)));
         let scales = Vec::from_iter(key.goals.iter().map(|goal| census.scales[goal.output]));
         let job = job.setting(ports.scales.map(Location::start), scales);
 
-        let sums = self.solve_and_sum(code, executable, job, rows as f32 / census.rows.max(1) as f32)?;
+        let sums = self.solve_and_sum(code, executable, job, census.share)?;
         for (bucket, values) in code.buckets.iter().zip(&sums) {
             let mut rest = &values[..];
             for &(location, len) in &bucket.places {
@@ -154,7 +163,7 @@ fn stages_that_fill(code: &TrainingProgram, bucket: usize) -> Option<Stages> {
     Some(first.to(if bucket + 1 == code.buckets.len() { Stage::Sum } else { Stage::Sweeps(bucket) }))
 }
 
-/// Appends a bucket's values. A mean counts by its `share` of the rows. A loss of the caller's own is a sum already.
+/// Appends a bucket's values. A mean counts by its `share`. A loss of the caller's own is a sum already.
 fn read_share(
     code: &TrainingProgram,
     executable: &mut Executable,

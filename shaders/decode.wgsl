@@ -10,6 +10,16 @@ fn word_$T(byte: u32) -> u32 {
 #end
 }
 
+// Two floats of 16 bits. Some adapters lack `unpack2x16float`, and it may turn the smallest, as many scales are, into 0.
+fn halves_$T(word: u32) -> vec2f {
+    let bits = vec2u(word, word >> 16u);
+    let size = bits & vec2u(0x7fffu);
+    let exponent = select(vec2u(0x38000000u), vec2u(0x70000000u), size >= vec2u(0x7c00u));
+    let small = bitcast<vec2u>(vec2f(size) * 5.9604644775390625e-8f);
+    let magnitude = select((size << vec2u(13u)) + exponent, small, size < vec2u(0x400u));
+    return bitcast<vec2f>(magnitude | ((bits & vec2u(0x8000u)) << vec2u(16u)));
+}
+
 #if FLOATS
 alias Stored_$T = vec2u;
 
@@ -27,7 +37,7 @@ fn decode4_$T(words: Stored_$T) -> vec4f {
 #if BRAIN_FLOATS
     return bitcast<vec4f>(vec4u(words.x << 16u, words.x & 0xffff0000u, words.y << 16u, words.y & 0xffff0000u));
 #else
-    return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
+    return vec4f(halves_$T(words.x), halves_$T(words.y));
 #end
 }
 #else
@@ -87,7 +97,7 @@ fn decode4_$T(stored: Stored_$T) -> vec4f {
 #end
 #end
     let numbers = vec4f((vec4u(codes) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u)) - $ZERO;
-    let scales = unpack2x16float(stored.scale_word >> select(0u, ((start + $SCALE_AT) & 2u) * 8u, $SKEWED));
+    let scales = halves_$T(stored.scale_word >> select(0u, ((start + $SCALE_AT) & 2u) * 8u, $SKEWED));
 #if SIX_BITS
     let bytes = (stored.factor_words >> vec3u(((code / 32u) & 3u) * 8u)) & vec3u(255u);
     let later = (vec2u(bytes.z, bytes.z >> 4u) & vec2u(15u)) | ((bytes.xy >> vec2u(2u)) & vec2u(48u));

@@ -23,7 +23,8 @@ PROMPT = "red apple 12"
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
+def files(command, tmp_path, monkeypatch):
+    """The command has been found before the folder changes."""
     monkeypatch.chdir(tmp_path)
     decoders.write_chats(tmp_path / "chats.jsonl", CHATS)
     decoders.write_chats(tmp_path / "test.jsonl", TESTS)

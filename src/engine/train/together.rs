@@ -55,7 +55,7 @@ impl Census {
         rows: usize,
         batch: Option<&Batch>,
     ) -> Result<Self> {
-        let mut counts = vec![0.0; team.size() + 2 * outputs];
+        let mut counts = vec![0.0; team.size() + 2 * outputs + 1];
         counts[team.rank()] = rows as f32;
         for (goal, target) in batch.into_iter().flat_map(|batch| batch.goals.iter().zip(&batch.targets)) {
             let labels = [
@@ -64,8 +64,11 @@ impl Census {
             ];
             counts[team.size() + 2 * goal.output..][..2].copy_from_slice(&labels);
         }
+        counts[team.size() + 2 * outputs] = f32::from(batch.is_none() && rows > 0);
         let own = counts[team.size()..].to_vec();
         team.sum(&mut counts)?;
+        // Rows that a device gathers from its own data have not been counted in terms.
+        let are_counted = counts.pop() == Some(0.0);
         let (shares, labels) = counts.split_at(team.size());
         let [first, rows]: [usize; 2] =
             [&shares[..team.rank()], shares].map(|shares| shares.iter().map(|&rows| rows as usize).sum());
@@ -73,7 +76,7 @@ impl Census {
             labels.chunks(2).map(|pair| if pair[1] > 0.0 { pair[0] / pair[1] } else { 0.0 }).collect();
         // The processes' rows may have different lengths.
         let share = match batch.map(|batch| &batch.goals[..]) {
-            Some([goal]) if !code.system.has_several_means() => {
+            Some([goal]) if are_counted && !code.system.has_several_means() => {
                 own[2 * goal.output] / labels[2 * goal.output]
             }
             _ => shares[team.rank()] / rows.max(1) as f32,

@@ -25,6 +25,7 @@
 //! | `data` | The module `data`: tables, arrays and images. |
 //! | `fit` | The module `fit`: recipes, the resumable loop over epochs, and predictions as tables. Implies `data`. |
 //! | `cache` | `Device::with_cache`: the kernels that `nilgrad tune` has found. |
+//! | `translate` | `Wgsl::translate`: exports in GLSL, HLSL and Metal. |
 //! | `language` | The module `language`: fine-tuning language models, and generating with them. Implies `fit`. |
 //! | `cli` | The `nilgrad` command, and all the above. It is a default. |
 //! | `hub` | Downloads of language models from Hugging Face. It is a default, and needs a C compiler. |
@@ -55,7 +56,7 @@ mod system;
 mod tests;
 
 pub use backend::device::Device;
-pub use backend::gpu::{DeviceInfo, Reading};
+pub use backend::gpu::{AppData, DeviceInfo, Reading, RowView};
 pub use backend::plan::AdapterClass;
 pub use base::{Array, Arrays, Encoding, Error, Result, text};
 pub use engine::audit::page::AuditPage;
@@ -63,6 +64,9 @@ pub use engine::audit::{
     Amplification, Attributions, Audit, Curvature, Finding, FindingKind, LayerAudit, ParameterAudit,
 };
 pub use engine::check::Check;
+#[cfg(feature = "translate")]
+pub use engine::export::translate::ShadingLanguage;
+pub use engine::export::{GridStorage, GridTexture, Wgsl, WgslOptions};
 pub use engine::inspection::{Inspection, InspectionSetup};
 pub use engine::keywords::Keywords;
 pub use engine::options::Options;
@@ -78,7 +82,6 @@ pub use engine::train::evaluation::Evaluation;
 pub use engine::train::scores::ClassScore;
 pub use engine::train::trainer::{Progress, Trainer};
 pub use engine::tuning::Tuning;
-pub use engine::wgsl::{Wgsl, WgslOptions};
 pub use graph::Mode;
 pub use graph::grid::Interpolation;
 pub use model::Model;

@@ -1,9 +1,11 @@
-//! Runs the frames of the example `window` with no window, under Vulkan's validation layer, and listens to wgpu's log.
+//! Runs the frames of the examples `window` and `radiance_cache` with no window, under Vulkan's validation layer, and listens to wgpu's log.
 //!
 //! The log reports each object as it is made, so it also shows one that is dropped again within the
 //! frame, which a count of live objects would miss.
 #![cfg(target_os = "linux")]
 
+#[path = "../examples/radiance_cache/cache.rs"]
+mod cache;
 #[path = "../examples/window/src/learner.rs"]
 mod learner;
 
@@ -108,15 +110,34 @@ fn run_frames(device: wgpu::Device, queue: wgpu::Queue) -> f32 {
         let descriptor =
             wgpu::RenderPassDescriptor { color_attachments: &[Some(target)], ..Default::default() };
         learner.canvas.draw(&mut encoder.begin_render_pass(&descriptor));
-        queue.submit([encoder.finish()]);
-        device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
-
-        let Heard { complaints, objects } = Heard::since_last_time();
-        assert!(complaints.is_empty(), "frame {frame}: {complaints:#?}");
-        let only_own_encoder = matches!(&objects[..], [only] if only.contains("create_command_encoder"));
-        assert!(frame == 0 || only_own_encoder, "frame {frame} made {objects:#?}");
+        end_frame(&device, &queue, encoder, frame);
     }
     learner.psnr.unwrap()
+}
+
+/// The textures have no usage for copies. Returns the cache's error, and that of one path.
+fn run_cache(device: wgpu::Device, queue: wgpu::Queue) -> [f32; 2] {
+    let mut cache = cache::Cache::new(&device, &queue, 16, 512).unwrap();
+    for frame in 0..200 {
+        let mut encoder = device.create_command_encoder(&Default::default());
+        cache.render(&mut encoder);
+        cache.update(&mut encoder).unwrap();
+        end_frame(&device, &queue, encoder, frame);
+    }
+    let mut encoder = device.create_command_encoder(&Default::default());
+    let mut reading = nilgrad::Reading::new();
+    cache.finish(&mut encoder, &mut reading).unwrap();
+    queue.submit([encoder.finish()]);
+    cache::errors(pollster::block_on(reading.wait()).unwrap().values())
+}
+
+fn end_frame(device: &wgpu::Device, queue: &wgpu::Queue, encoder: wgpu::CommandEncoder, frame: usize) {
+    queue.submit([encoder.finish()]);
+    device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
+    let Heard { complaints, objects } = Heard::since_last_time();
+    assert!(complaints.is_empty(), "frame {frame}: {complaints:#?}");
+    let only_own_encoder = matches!(&objects[..], [only] if only.contains("create_command_encoder"));
+    assert!(frame == 0 || only_own_encoder, "frame {frame} made {objects:#?}");
 }
 
 #[test]
@@ -136,5 +157,8 @@ fn a_thousand_frames_draw_no_validation_message_and_make_no_object_after_the_fir
     let psnr = run_frames(device, queue);
     println!("{FRAMES} frames reached {psnr:.1} dB on {}", adapter.get_info().name);
     assert!(psnr > 40.0, "the picture was not learnt: {psnr} dB");
+    let (device, queue) = open(&adapter);
+    let [learnt, one_path] = run_cache(device, queue);
+    assert!(learnt < one_path / 4.0, "the light was not learnt: {learnt} against {one_path}");
     assert_eq!(Heard::since_last_time().complaints, [""; 0], "on closing the device");
 }

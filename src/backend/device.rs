@@ -21,7 +21,13 @@ const NO_ADAPTER: &str = "this browser offers no WebGPU adapter";
 const NO_ADAPTER: &str = "no Vulkan, Metal or DX12 adapter was found; install the GPU's driver or, \
                           on Linux without a GPU, Mesa's lavapipe (package mesa-vulkan-drivers)";
 
+pub(crate) const NO_GPU: &str = "the CPU path has no encoder and no buffers; use Device::from_wgpu";
+
 impl Device {
+    pub(crate) fn require_gpu(&self) -> Result<&Gpu> {
+        self.gpu.as_ref().ok_or_else(|| Error::Options(NO_GPU.to_owned()))
+    }
+
     /// Whether it is an app's own.
     pub(crate) fn is_lent(&self) -> bool {
         self.gpu.as_ref().is_some_and(|gpu| gpu.lent)

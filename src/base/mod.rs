@@ -2,6 +2,7 @@
 
 pub(crate) mod array;
 pub(crate) mod arrays;
+pub(crate) mod bits;
 pub(crate) mod drafts;
 mod encoded;
 pub(crate) mod encoding;

@@ -7,12 +7,10 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nilgrad::Error::Usage;
 use nilgrad::Model;
-use nilgrad::data::is_same_path;
-use nilgrad::data::require_writable;
+use nilgrad::data::{has_extension, is_same_path, make_folder, require_writable};
 use nilgrad::fit::{Run, Task};
 
 use crate::lock::Lock;
-use crate::output::{has_extension, make_folder};
 use crate::report::notice;
 
 /// Endings that promise a format which nilgrad does not write a model in.

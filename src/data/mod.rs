@@ -35,7 +35,7 @@ pub use dataset::Dataset;
 pub use files::Files;
 pub use inputs::Inputs;
 pub use messages::Notices;
-pub use output::{is_same_path, require_writable};
+pub use output::{has_extension, is_same_path, make_folder, require_writable};
 pub use preparation::{ImageFit, ImageOptions};
 pub use read::{parse_array, parse_arrays, read_arrays};
 pub use spelling::LetterCase;

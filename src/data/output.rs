@@ -1,4 +1,4 @@
-//! Checks an output path before the work starts, so that a long run does not end in a failed write.
+//! Checks and prepares an output path before the work starts, so that a long run does not end in a failed write.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -23,6 +23,18 @@ pub fn is_same_path(a: &Path, b: &Path) -> bool {
         path.canonicalize().ok().or_else(in_folder)
     };
     real(a).is_some_and(|a| Some(a) == real(b))
+}
+
+/// Whether a path ends in this extension, in any case.
+pub fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+/// Makes a folder and those above it, unless they exist.
+pub fn make_folder(folder: &Path) -> base::Result<()> {
+    fs::create_dir_all(folder)
+        .with_context(|| format!("cannot make the folder {}", folder.display()))
+        .map_err(typed)
 }
 
 fn probe(path: &Path, inputs: &[PathBuf]) -> Result<()> {

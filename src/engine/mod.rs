@@ -5,6 +5,7 @@ pub(crate) mod audit;
 #[cfg(feature = "cache")]
 mod cache;
 pub(crate) mod check;
+pub(crate) mod export;
 mod guards;
 mod inference;
 pub(crate) mod inspection;
@@ -26,4 +27,3 @@ pub(crate) mod team;
 pub(crate) mod train;
 pub(crate) mod tuning;
 pub(crate) mod variants;
-pub(crate) mod wgsl;

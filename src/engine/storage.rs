@@ -1,8 +1,8 @@
 //! The encoding that each parameter has on a device.
 
 use crate::base::{Encoding, Result};
+use crate::engine::export::may_be_exported;
 use crate::engine::options::Options;
-use crate::engine::wgsl::may_be_exported;
 use crate::graph::layer::LayerKind;
 use crate::graph::{Graph, Op, Parameter};
 use crate::program::Location;

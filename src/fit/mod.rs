@@ -12,6 +12,7 @@ pub(crate) mod examples;
 mod head;
 mod length;
 mod log;
+mod material;
 mod page;
 mod picture;
 mod plan;
@@ -29,9 +30,11 @@ pub(crate) mod subject;
 mod task;
 #[cfg(test)]
 mod tests;
+mod texture;
 mod workload;
 
-pub use picture::{LearntPicture, Picture};
+pub use material::{LearntMaterial, LearntPicture, Material, MaterialOptions};
+pub use picture::Picture;
 pub use plan::RunOptions;
 pub use prediction::Prediction;
 pub use random::random_batch;

@@ -1,45 +1,15 @@
-//! Learns a picture as a function from a pixel's place to its colour.
+//! A picture's samples, as a file stores them.
 
-use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use image::codecs::png::PngEncoder;
 use image::{ColorType, DynamicImage, ImageEncoder};
 
-use super::plan::stretch;
-use super::recipe::mlp;
-use crate::backend::device::Device;
+use crate::base;
 use crate::base::file::write_atomically;
-use crate::base::{self, Array, Error};
 use crate::data::images::decode::decode;
 use crate::data::messages::typed;
-use crate::engine::options::Options;
-use crate::engine::train::trainer::Trainer;
-use crate::model::Model;
-use crate::model::builder::{Builder, HashGrid};
-use crate::optimizer::settings::{Optimizer, Training};
-use crate::system::loss::Loss;
-
-/// The pixels to predict at once, which bounds the memory that a large picture takes.
-const STRIP: usize = 1 << 18;
-
-/// The peak signal-to-noise ratio, from the mean squared error of values from 0 to 1.
-fn decibels(mean_square: f64) -> f64 {
-    -10.0 * mean_square.log10()
-}
-
-/// What [`Picture::learn`] gives.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct LearntPicture {
-    /// From a place in the unit square, with (0, 0) at the top left, to its colour from 0 to 1.
-    pub model: Model,
-    /// The model's colour for every pixel, rounded as the original is.
-    pub picture: Picture,
-    /// The peak signal-to-noise ratio of that against the original, in decibels. Infinite if they are equal.
-    pub psnr: f64,
-}
 
 /// An image's samples as it stores them, pixel after pixel from the top left.
 #[derive(Clone, Debug)]
@@ -66,44 +36,6 @@ impl Picture {
         [self.width, self.height]
     }
 
-    /// Trains a hash grid and a small network on `steps` batches of random pixels, under `mse`, with the batch of
-    /// `options`. `report` gets the step and the PSNR that its loss implies, every few steps and after each tenth.
-    pub fn learn(
-        &self,
-        device: &Device,
-        options: &Options,
-        steps: usize,
-        seed: u64,
-        mut report: impl FnMut(usize, f64),
-    ) -> base::Result<LearntPicture> {
-        // The network and the optimizer's settings are those of Müller et al. 2022, with a smaller table.
-        let mut b = Builder::new(seed);
-        let uv = b.input("uv", &[2]);
-        let grid = b.hash_grid("grid", uv, &HashGrid::new(self.width.max(self.height)));
-        let colour = mlp(&mut b, grid, &[64, 64], self.channels());
-        let mut adam = Training::new(Optimizer::Adam, 0.01);
-        adam.cosine_steps = Some(steps as u64);
-        adam.betas = [0.9, 0.99];
-        adam.epsilon = 1e-15;
-        adam.sparse = true;
-        let mut trainer =
-            Trainer::new(device, &b.finish(colour)?, &Options { loss: Loss::Mse, ..options.clone() }, &adam)?;
-
-        let stretch = stretch(device.info(), &trainer.statistics(), options.batch);
-        trainer.load_data(&self.places(self.pixels()), &self.colours())?;
-        let mut random = fastrand::Rng::with_seed(seed).fork();
-        for step in 1..=steps {
-            trainer.step_on_sample(options.batch, random.u64(..))?;
-            let ends_tenth = 10 * step / steps > 10 * (step - 1) / steps;
-            if ends_tenth || step % stretch == 0 {
-                let diverged = || Error::Data(format!("the loss is not finite at step {step}"));
-                report(step, decibels(trainer.progress()?.loss.ok_or_else(diverged)?));
-            }
-        }
-        let picture = self.as_learnt_by(&mut trainer).map_err(typed)?;
-        Ok(LearntPicture { model: trainer.model()?, psnr: self.psnr(&picture), picture })
-    }
-
     /// PNG and JPEG have samples of 8 or 16 bits.
     fn new(image: DynamicImage) -> Self {
         let samples = match image.as_flat_samples_u16() {
@@ -116,10 +48,6 @@ impl Picture {
             colour: image.color(),
             samples,
         }
-    }
-
-    fn pixels(&self) -> Range<usize> {
-        0..self.width * self.height
     }
 
     /// The samples of a pixel: 1 for grey or 3 for colour, and one more for transparency.
@@ -135,36 +63,47 @@ impl Picture {
         if self.is_deep() { u16::MAX.into() } else { u8::MAX.into() }
     }
 
-    /// The centres of these pixels, within the unit square.
-    fn places(&self, pixels: Range<usize>) -> Array {
-        Array::from_fn([pixels.len(), 2], |at| match at % 2 {
-            0 => (((pixels.start + at / 2) % self.width) as f32 + 0.5) / self.width as f32,
-            _ => (((pixels.start + at / 2) / self.width) as f32 + 0.5) / self.height as f32,
-        })
+    /// All samples, from 0 to 1.
+    pub(super) fn values(&self) -> impl ExactSizeIterator<Item = f32> {
+        self.samples.iter().map(|&sample| f32::from(sample) / self.white())
     }
 
-    /// The samples of all pixels, from 0 to 1.
-    fn colours(&self) -> Array {
-        let white = self.white();
-        Array::from_fn([self.pixels().len(), self.channels()], |at| f32::from(self.samples[at]) / white)
+    /// Those of the pixel with this number.
+    pub(super) fn pixel(&self, number: usize) -> impl Iterator<Item = f32> {
+        self.samples[number * self.channels()..][..self.channels()]
+            .iter()
+            .map(|&sample| f32::from(sample) / self.white())
     }
 
-    /// The network's colour for every pixel, rounded as this picture is.
-    fn as_learnt_by(&self, trainer: &mut Trainer) -> Result<Self> {
-        let mut samples = Vec::with_capacity(self.samples.len());
+    /// One like this with other values, which it rounds.
+    pub(super) fn with_values(&self, values: impl Iterator<Item = f32>) -> Self {
         let white = self.white();
-        for first in self.pixels().step_by(STRIP) {
-            let colours = trainer.predict(&self.places(first..self.pixels().end.min(first + STRIP)))?;
-            ensure!(colours.values().iter().all(|value| value.is_finite()), "a learnt colour is not finite");
-            samples
-                .extend(colours.values().iter().map(|value| (value.clamp(0.0, 1.0) * white).round() as u16));
+        Self {
+            samples: values.map(|value| (value.clamp(0.0, 1.0) * white).round() as u16).collect(),
+            ..*self
         }
-        Ok(Self { samples, ..*self })
     }
 
-    fn psnr(&self, other: &Self) -> f64 {
+    /// A smaller one, each of whose pixels is the mean of those that it touches.
+    pub(super) fn shrunk(&self, [width, height]: [usize; 2]) -> Self {
+        let touched = |at: usize, new: usize, old: usize| at * old / new..((at + 1) * old).div_ceil(new);
+        let channels = self.channels();
+        let mean = |at: usize| {
+            let (pixel, channel) = (at / channels, at % channels);
+            let columns = touched(pixel % width, width, self.width);
+            let lines = touched(pixel / width, height, self.height);
+            let count = (lines.len() * columns.len()) as u64;
+            let pixels = lines.flat_map(|y| columns.clone().map(move |x| y * self.width + x));
+            let sum: u64 = pixels.map(|old| u64::from(self.samples[old * channels + channel])).sum();
+            ((sum + count / 2) / count) as u16
+        };
+        Self { width, height, samples: (0..width * height * channels).map(mean).collect(), ..*self }
+    }
+
+    /// The sum over all samples, each from 0 to 1.
+    pub(super) fn squared_error(&self, other: &Self) -> f64 {
         let square = |(&a, &b): (&u16, &u16)| (f64::from(a.abs_diff(b)) / f64::from(self.white())).powi(2);
-        decibels(self.samples.iter().zip(&other.samples).map(square).sum::<f64>() / self.samples.len() as f64)
+        self.samples.iter().zip(&other.samples).map(square).sum()
     }
 
     fn to_png(&self) -> Result<Vec<u8>> {

@@ -71,7 +71,8 @@ pub(crate) enum Op {
     /// The largest of each window. Padding does not count, and a tie's gradient goes to the first.
     MaxPool(Vec<Window>),
     /// Looks points of the unit square or cube up in a [`grid`]. The
-    /// operands are the points, the tables, and each level's resolution and first entry.
+    /// operands are the points, the tables, and the levels as [`grid::layout`] gives them. A fourth has, for each point,
+    /// the number of the one level to read.
     HashGrid(grid::Lattice),
     Reshape(Vec<usize>),
     /// Axis `i` of the result is axis `order[i]` of the operand.
@@ -435,6 +436,7 @@ impl Graph {
             Op::Elementwise(function, _) => function.pulls[number].is_some(),
             Op::Attention(attention) => attention.is_differentiable(number),
             Op::Resample(_) | Op::Gather(_) | Op::Scatter { .. } | Op::BatchNorm { .. } => number == 0,
+            Op::HashGrid(_) => number < 2,
             Op::Guard(_) => false,
             _ => true,
         })

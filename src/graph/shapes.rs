@@ -78,7 +78,8 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
             let count = OWN_OPERANDS + attention.extras().count();
             count..=count
         }
-        Op::HashGrid(_) | Op::BatchNorm { .. } => 3..=3,
+        Op::BatchNorm { .. } => 3..=3,
+        Op::HashGrid(_) => 3..=4,
         Op::Concat(_) => 1..=usize::MAX,
         _ => 1..=1,
     };
@@ -133,11 +134,15 @@ pub(super) fn infer(graph: &Graph, op: &Op, operands: &[NodeId]) -> Result<Vec<u
             x.to_vec()
         }
         Op::SumPool(windows) | Op::MaxPool(windows) => windowed(x, windows, false)?,
-        Op::HashGrid(_) => {
+        Op::HashGrid(lattice) => {
             require(!graph.nodes[operands[1]].varies, || "its table depends on the input".to_owned())?;
-            match shapes[..] {
-                [[points @ .., 1..=super::grid::MOST_COORDINATES], [_, features], [levels, 2]] => {
-                    [points, &[levels * features]].concat()
+            match shapes[..3] {
+                [[points @ .., dims], [_, features], [levels, columns]] if *columns == dims + 1 => {
+                    let mip = shapes.get(3);
+                    require(mip.is_none_or(|&mip| *mip == [points, &[1]].concat()), || {
+                        format!("its points of shape {x:?} need one mip level each, not {:?}", shapes[3])
+                    })?;
+                    [points, &[mip.map_or(*levels, |_| 1) * lattice.width(*dims, *features)]].concat()
                 }
                 _ => {
                     return Err(format!(

@@ -49,7 +49,7 @@ fn json(files: &mut ModelFiles, name: &str) -> Result<Value> {
 }
 
 fn described(files: &mut ModelFiles) -> Result<(Value, Decoder)> {
-    let holds_adapters = files.folder.join("adapter_config.json").exists();
+    let holds_adapters = files.folder.join(crate::model::peft::CONFIG_FILE).exists();
     ensure!(
         files.find("config.json")?.is_some(),
         "it has no config.json{}",

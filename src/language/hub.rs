@@ -226,6 +226,5 @@ impl HubClient {
 }
 
 fn make_folder_of(path: &Path) -> Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))
+    Ok(crate::data::make_folder(path.parent().unwrap_or(path))?)
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::decoder::Decoder;
-use super::source::{Download, Located, hub_name, is_gguf_name, locate};
+use super::source::{Download, Located, hub_name, locate};
 use super::vocabulary::TextCodec;
 use super::{folder, gguf, network};
 use crate::base::{self, Error};
@@ -45,7 +45,7 @@ impl LanguageModel {
     /// Whether `name` is meant for one: a folder, a GGUF file, or `OWNER/NAME` on Hugging Face.
     pub fn is_named_by(name: impl AsRef<OsStr>) -> bool {
         let path = Path::new(&name);
-        path.is_dir() || is_gguf_name(path) || hub_name(name.as_ref()).is_some()
+        path.is_dir() || crate::data::has_extension(path, "gguf") || hub_name(name.as_ref()).is_some()
     }
 
     /// Reads one by such a name, or as `OWNER/NAME/FILE.gguf`. `report` follows any downloads.

@@ -9,11 +9,13 @@ use super::model::ModelForm;
 use super::task::ChatTask;
 use super::{gguf, merge};
 use crate::base::{self, Error};
+use crate::data::make_folder;
 use crate::data::messages::typed;
 use crate::data::{is_same_path, require_writable};
 use crate::fit::Run;
 use crate::fit::examples::Examples;
 use crate::model::Model;
+use crate::model::peft;
 
 /// A finished run, as the command reports it. Each loss is a mean over trained tokens, for the adapters that are saved.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -46,11 +48,7 @@ pub struct ChatSummary {
 }
 
 fn adapter_files(folder: &Path) -> [PathBuf; 3] {
-    ["adapter_model.safetensors", "adapter_config.json", "adapter.gguf"].map(|name| folder.join(name))
-}
-
-fn make_folder(folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))
+    [peft::WEIGHTS_FILE, peft::CONFIG_FILE, "adapter.gguf"].map(|name| folder.join(name))
 }
 
 impl ChatTask {

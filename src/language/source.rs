@@ -45,10 +45,6 @@ impl ModelFiles<'_> {
     }
 }
 
-pub(super) fn is_gguf_name(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
-}
-
 /// The repository of `OWNER/NAME`, and the file of `OWNER/NAME/FILE.gguf`. The owner must not be a folder here, or a
 /// mistyped path would go to the network.
 pub(super) fn hub_name(name: &OsStr) -> Option<(String, Option<&str>)> {
@@ -61,7 +57,7 @@ pub(super) fn hub_name(name: &OsStr) -> Option<(String, Option<&str>)> {
     match parts[..] {
         [owner, ..] if Path::new(owner).exists() => None,
         [owner, model] if !is_file(model) => Some((format!("{owner}/{model}"), None)),
-        [owner, model, file] if is_gguf_name(Path::new(file)) => {
+        [owner, model, file] if crate::data::has_extension(Path::new(file), "gguf") => {
             Some((format!("{owner}/{model}"), Some(file)))
         }
         _ => None,

@@ -6,7 +6,7 @@ mod initial;
 mod lengths;
 mod modes;
 pub(crate) mod onnx;
-mod peft;
+pub(crate) mod peft;
 mod ports;
 mod state;
 mod transfer;

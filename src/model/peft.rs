@@ -14,8 +14,8 @@ use crate::base::{Array, Error, Result};
 use crate::graph::adapters::Adapter;
 use crate::model::onnx::proto::TensorProto;
 
-const WEIGHTS_FILE: &str = "adapter_model.safetensors";
-const CONFIG_FILE: &str = "adapter_config.json";
+pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
 const MOST_CONFIG_BYTES: u64 = 1 << 24;
 const PREFIX: &str = "base_model.model.";
 const VERSION_NOTE: &str = "nilgrad.adapters";

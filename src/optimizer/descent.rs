@@ -14,6 +14,8 @@ pub(crate) struct Descent<'a> {
     pub decision: &'a Decision,
     /// Whether all stays as it is where the gradient is 0.
     pub is_sparse: bool,
+    /// Whether the weights are quantised from −1 to 1. Beyond that a gradient would push them on with no effect.
+    pub is_bounded: bool,
 }
 
 impl Descent<'_> {
@@ -56,7 +58,8 @@ impl Descent<'_> {
         let applies = applies(w);
         let new = w.map(&[&applies, weights, rate, &direction], |v| {
             let rate = self.group.map_or(v[2], |group| v[2] * group.rate_factor);
-            v[0].select(v[1] * (1.0 - rate * decoupled) - rate * v[3], v[1])
+            let moved = v[1] * (1.0 - rate * decoupled) - rate * v[3];
+            v[0].select(if self.is_bounded { moved.max(-1.0).min(1.0) } else { moved }, v[1])
         });
         [vec![new], averages].concat()
     }

@@ -102,30 +102,33 @@ impl Update {
         let moments: Vec<Vec<SlotId>> = (0..training.moments()).map(moment).collect();
         // As in PyTorch, a parameter that this loss does not reach neither decays nor follows its momentum.
         let reached = system.trained.iter().filter(|(node, _)| system.b.crossings[*node].is_some());
-        let mut groups = BTreeMap::<(Option<usize>, bool), Vec<Trained>>::new();
-        let descent = |group: Option<usize>, is_sparse| Descent {
+        let mut groups = BTreeMap::<(Option<usize>, bool, bool), Vec<Trained>>::new();
+        let quantised = system.graph.quantised_tables();
+        let descent = |(group, is_sparse, is_bounded): (Option<usize>, bool, bool)| Descent {
             training,
             group: group.map(|number| &training.groups[number]),
             decision: &decision,
             is_sparse,
+            is_bounded,
         };
         let places = |run: Trained| {
             Vec::from_iter([run.weights].into_iter().chain(moments.iter().map(|slots| run.within(slots))))
         };
         for &(node, stretch) in reached {
             let group = training.group_of(&system.graph.nodes[node].name);
+            let rule = (group, tables.contains(&node), quantised.contains_key(&node));
             let Some(table) = touched.iter().find(|table| table.node == node) else {
-                groups.entry((group, tables.contains(&node))).or_default().push(stretch);
+                groups.entry(rule).or_default().push(stretch);
                 continue;
             };
-            table.update(w, &descent(group, true), &places(stretch));
+            table.update(w, &descent(rule), &places(stretch));
         }
-        for ((group, is_sparse), stretches) in groups {
+        for (rule, stretches) in groups {
             for run in runs(stretches.into_iter(), span) {
                 let gradient = w.load(run.within(gradients), &[run.len]);
                 let old =
                     Vec::from_iter(places(run).into_iter().map(|location| w.load(location, &[run.len])));
-                let new = descent(group, is_sparse).write(w, &gradient, &old);
+                let new = descent(rule).write(w, &gradient, &old);
                 new.iter().zip(places(run)).for_each(|(values, location)| _ = w.store(values, location));
             }
         }

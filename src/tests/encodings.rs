@@ -109,7 +109,7 @@ fn a_grid_interpolates_the_entries_that_the_paper_names() {
                         weight *= match grid.interpolation {
                             Interpolation::Linear => near,
                             Interpolation::Smoothstep => near * near * (3.0 - 2.0 * near),
-                            Interpolation::Nearest => near.round(),
+                            _ => near.round(),
                         };
                         tiled += vertex % tile * tile.pow(axis as u32);
                         dense += vertex * (cells + 1).pow(axis as u32);

@@ -1,11 +1,15 @@
 //! Models as functions in an app's own shaders.
 
+use wgpu::util::DeviceExt;
+
 use super::app::app;
 use super::case::assert_close;
+use super::grids;
 use super::net::uniform;
 use super::recording::{batch, field};
 use crate::{
-    Array, Builder, Device, Loss, Optimizer, Options, Part, Predictor, Trainer, Training, WgslOptions,
+    Array, Arrays, Builder, Device, GridStorage, HashGrid, Loss, Optimizer, Options, Part, Predictor,
+    Trainer, Training, Wgsl, WgslOptions,
 };
 
 const SIDE: u32 = 16;
@@ -162,7 +166,9 @@ fn exported_normals_are_the_predictors_also_with_the_weights_in_f16() {
         uniform(&mut fastrand::Rng::with_seed(1), model.parameter("grid.table").unwrap().shape(), 1.0);
     model.set_parameter("grid.table", table).unwrap();
     for half in [false, true] {
-        let wgsl = model.to_wgsl_with("net_", 0, 0, WgslOptions { normals: true, half }).unwrap();
+        let wgsl = model
+            .to_wgsl_with("net_", 0, 0, WgslOptions { normals: true, half, ..Default::default() })
+            .unwrap();
         assert_eq!(wgsl.bytes().len(), wgsl.weights.len() * if half { 2 } else { 4 });
         let source = wgsl.source.clone()
             + "@group(0) @binding(1) var<storage, read> x: array<vec2f>;
@@ -202,8 +208,158 @@ fn exported_normals_are_the_predictors_also_with_the_weights_in_f16() {
         );
     }
     model.set_parameter("fc2.bias", Array::from_fn([3], |_| 7e4)).unwrap();
-    let refusal = model.to_wgsl_with("net_", 0, 0, WgslOptions { normals: false, half: true }).unwrap_err();
+    let refusal =
+        model.to_wgsl_with("net_", 0, 0, WgslOptions { half: true, ..Default::default() }).unwrap_err();
     assert!(refusal.to_string().contains("\"fc2.bias\" has values beyond"));
+}
+
+/// What an export with the prefix `net_` and its bindings from 2 on gives for these rows of three or four values.
+fn run(wgsl: &Wgsl, x: &Array, outputs: usize) -> Vec<f32> {
+    let (device, queue) = (&app().device, &app().queue);
+    let inputs = x.shape()[1];
+    let each = Vec::from_iter((0..inputs).map(|at| format!("x[{inputs} * i + {at}]"))).join(", ");
+    let module = app().shader(&format!(
+        "{}
+         @group(0) @binding(0) var<storage, read> x: array<f32>;
+         @group(0) @binding(1) var<storage, read_write> y: array<f32>;
+         @compute @workgroup_size({}) fn main(@builtin(local_invocation_index) i: u32) {{
+             _ = net_weights[0];
+             var row = net_forward(vec{inputs}f({each}));
+             for (var at = 0u; at < {outputs}; at++) {{ y[{outputs} * i + at] = row[at]; }}
+         }}",
+        wgsl.source,
+        x.rows()
+    ));
+    let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label: None,
+        layout: None,
+        module: &module,
+        entry_point: None,
+        compilation_options: Default::default(),
+        cache: None,
+    });
+    let buffers = [
+        app().buffer(x.values()),
+        app().buffer(&vec![0.0_f32; x.rows() * outputs]),
+        app().buffer(&wgsl.bytes()),
+    ];
+    let sampled = Vec::from_iter(wgsl.textures.iter().map(|grid| {
+        let descriptor = wgpu::TextureDescriptor {
+            label: None,
+            size: grid.size,
+            mip_level_count: grid.mip_levels,
+            sample_count: 1,
+            dimension: grid.dimension,
+            format: grid.format,
+            usage: wgpu::TextureUsages::TEXTURE_BINDING,
+            view_formats: &[],
+        };
+        let sampler = device.create_sampler(&wgpu::SamplerDescriptor {
+            address_mode_u: grid.address_mode,
+            address_mode_v: grid.address_mode,
+            address_mode_w: grid.address_mode,
+            mag_filter: grid.filter,
+            min_filter: grid.filter,
+            ..Default::default()
+        });
+        let texture = device.create_texture_with_data(queue, &descriptor, Default::default(), &grid.bytes);
+        (grid.binding, texture.create_view(&Default::default()), sampler)
+    }));
+    let textures = sampled.iter().flat_map(|(binding, view, sampler)| {
+        [
+            (*binding, wgpu::BindingResource::TextureView(view)),
+            (binding + 1, wgpu::BindingResource::Sampler(sampler)),
+        ]
+    });
+    let resources = (0..).zip(buffers.iter().map(wgpu::Buffer::as_entire_binding)).chain(textures);
+    let entries =
+        &Vec::from_iter(resources.map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }));
+    let layout = &pipeline.get_bind_group_layout(0);
+    let record = |encoder: &mut wgpu::CommandEncoder| {
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        pass.set_pipeline(&pipeline);
+        pass.set_bind_group(
+            0,
+            &device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries }),
+            &[],
+        );
+        pass.dispatch_workgroups(1, 1, 1);
+        Ok(())
+    };
+    app().frame(record).unwrap();
+    app().read(&buffers[1])
+}
+
+#[test]
+fn a_quantised_grid_takes_only_its_bits_and_gives_the_same_values() {
+    for (number, variant) in grids::variants().iter().enumerate() {
+        let Some(bits) = variant.0.bits else { continue };
+        let model = grids::model(variant);
+        let x = grids::points(&model, 50);
+        let options = WgslOptions { grids: GridStorage::Packed, half: number % 2 == 0, normals: false };
+        let wgsl = model.to_wgsl_with("net_", 0, 2, options).unwrap();
+        let least = (model.parameter("grid.table").unwrap().values().len() * bits as usize).div_ceil(8);
+        assert!((least..least + 16).contains(&wgsl.bytes().len()), "{variant:?}");
+        let want = Predictor::new(&Device::cpu(), &model, 50).unwrap().predict(&x).unwrap();
+        assert_same(run(&wgsl, &x, want.shape()[1]).into_iter(), &want);
+    }
+}
+
+#[test]
+fn a_grid_as_textures_gives_its_values_to_the_precision_of_a_sampler() {
+    let options = WgslOptions { grids: GridStorage::Textures, ..Default::default() };
+    let outcomes = Vec::from_iter(grids::variants().iter().map(|variant| {
+        let model = grids::model(variant);
+        let wgsl = model.to_wgsl_with("net_", 0, 2, options).map_err(|error| error.to_string())?;
+        let x = grids::points(&model, 50);
+        let want = Predictor::new(&Device::cpu(), &model, 50).unwrap().predict(&x).unwrap();
+        // A sampler has 8 bits for a place within a cell, and lavapipe's as many for the result. The values span 2.4.
+        let gaps = run(&wgsl, &x, want.shape()[1])
+            .into_iter()
+            .zip(want.values())
+            .map(|(got, want)| (got - want).abs());
+        assert!(gaps.fold(0.0, f32::max) < 2.4 * 3.0 / 256.0 && wgsl.bytes().len() == 16, "{variant:?}");
+        Ok(wgsl.textures.len())
+    }));
+    let refusal = |why: &str| Err(format!("no grid can become a texture: \"grid\" {why}"));
+    let unfiltered = refusal("is interpolated in a way that a sampler lacks");
+    assert_eq!(outcomes, [Ok(3), Ok(1), Ok(6), unfiltered, Ok(3), refusal("is not dense"), Ok(2)]);
+}
+
+#[test]
+fn several_inputs_are_arguments_and_several_outputs_members() {
+    let mut b = Builder::new(0);
+    let (point, id) = (b.input("point", &[2]), b.integer_input("id", &[1]));
+    let table = b.parameter("table", uniform(&mut fastrand::Rng::with_seed(0), &[4, 5], 1.0));
+    let picked = b.op("Gather", &[table, id], &[]);
+    let picked = b.reshape(picked, &[0, 5]);
+    let both = b.concat(&[point, picked], -1);
+    let [first, second] = [("fc1", 2), ("fc2", 1)].map(|(name, width)| b.linear(name, both, width));
+    let model = b.finish_named(&[("first", first), ("second", second)]).unwrap();
+    let mut wgsl = model.to_wgsl("m_", 0, 2).unwrap();
+    wgsl.source = wgsl.source.replace("m_weights", "net_weights")
+        + "fn net_forward(x: vec3f) -> vec3f { let y = m_forward(x.xy, x.z); return vec3f(y.a, y.b); }";
+    let x = Array::from_fn([4, 3], |at| if at % 3 == 2 { (at / 3) as f32 } else { 0.1 * at as f32 });
+    let inputs = Arrays::from_iter([
+        ("point", Array::from_fn([4, 2], |at| x.values()[at / 2 * 3 + at % 2])),
+        ("id", Array::from_fn([4, 1], |at| at as f32)),
+    ]);
+    let y = Predictor::new(&Device::cpu(), &model, 4).unwrap().predict_named(&inputs).unwrap();
+    let [first, second] = ["first", "second"].map(|name| y.get(name).unwrap().values());
+    let want =
+        Array::from_fn([4, 3], |at| if at % 3 == 2 { second[at / 3] } else { first[at / 3 * 2 + at % 3] });
+    assert_same(run(&wgsl, &x, 3).into_iter(), &want);
+}
+
+#[test]
+fn a_4k_material_fits_an_export_once_it_is_packed() {
+    let mut b = Builder::new(0);
+    let x = b.input("x", &[2]);
+    let y = b.hash_grid("grid", x, &HashGrid { bits: Some(4), ..HashGrid::texture(&[2048, 2048], 1, 9) });
+    let model = b.finish(y).unwrap();
+    assert!(model.to_wgsl("net_", 0, 0).unwrap_err().to_string().contains("128 MiB"));
+    let packed = WgslOptions { grids: GridStorage::Packed, ..Default::default() };
+    assert_eq!(model.to_wgsl_with("net_", 0, 0, packed).unwrap().bytes().len(), 2048 * 2048 * 9 / 2);
 }
 
 #[test]

@@ -21,6 +21,7 @@ mod floors;
 mod frames;
 mod function_values;
 mod functions;
+mod grids;
 mod hazards;
 mod indices;
 mod kernels;
@@ -44,6 +45,7 @@ mod translation;
 mod truncation;
 mod trust;
 mod values;
+mod views;
 
 use std::sync::Mutex;
 

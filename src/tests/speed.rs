@@ -19,7 +19,7 @@ fn residual(width: usize, depth: usize) -> Model {
 #[test]
 fn the_workloads_take_few_dispatches_on_a_graphics_card() {
     for (name, most) in
-        [("tiny", 5), ("mnist", 8), ("wide", 14), ("deep", 4), ("conv", 40), ("attention", 65)]
+        [("tiny", 5), ("mnist", 8), ("wide", 14), ("deep", 4), ("conv", 40), ("attention", 64)]
     {
         let source = crate::fit::ModelSource::parse(name).unwrap();
         let model = source.load().unwrap();

@@ -69,20 +69,20 @@ fn a_single_pixel_is_learnt_exactly_and_has_no_finite_psnr() {
     assert_eq!((read(&folder, "out.png"), report.get("psnr")), (read(&folder, "in.png"), Some(&json!(null))));
 }
 
-#[test]
-fn the_shader_with_the_weights_beside_it_gives_the_written_image() {
+/// The first three channels of `call` at the texels' centres `uv`, by `net.wgsl` and its weights.
+fn decode(folder: &Folder, call: &str, [width, height]: [u32; 2]) -> Vec<f32> {
     use wgpu::BufferUsages as Usage;
     use wgpu::util::{BufferInitDescriptor, DeviceExt, DownloadBuffer};
 
-    let folder = with_picture(rgb);
-    let report = folder.json(&format!("{FIT} --steps 20 --device cpu --wgsl net.wgsl"));
-    assert_eq!((&report["wgsl"], &report["wgsl_weights"]), (&json!("net.wgsl"), &json!("net.wgsl.bin")));
     let source = String::from_utf8(folder.read("net.wgsl")).unwrap()
-        + "@group(0) @binding(1) var<storage, read_write> pixels: array<vec3f>;
-           @compute @workgroup_size(20, 12) fn main(@builtin(local_invocation_id) at: vec3u) {
-               pixels[20 * at.y + at.x] = saturate(image_forward((vec2f(at.xy) + 0.5) / vec2f(20, 12)));
-           }";
-
+        + &format!(
+            "@group(0) @binding(1) var<storage, read_write> pixels: array<array<f32, 3>>;
+             @compute @workgroup_size(1) fn main(@builtin(workgroup_id) at: vec3u) {{
+                 let uv = (vec2f(at.xy) + 0.5) / vec2f({width}, {height});
+                 let colour = {call};
+                 pixels[{width} * at.y + at.x] = array(colour[0], colour[1], colour[2]);
+             }}"
+        );
     let adapter = pollster::block_on(wgpu::Instance::default().request_adapter(&Default::default())).unwrap();
     let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
     let source = wgpu::ShaderSource::Wgsl(source.into());
@@ -94,7 +94,7 @@ fn the_shader_with_the_weights_beside_it_gives_the_written_image() {
         compilation_options: Default::default(),
         cache: None,
     });
-    let buffers = [folder.read("net.wgsl.bin"), vec![0; 20 * 12 * 16]].map(|contents| {
+    let buffers = [folder.read("net.wgsl.bin"), vec![0; (12 * width * height) as usize]].map(|contents| {
         let usage = Usage::STORAGE | Usage::COPY_SRC;
         device.create_buffer_init(&BufferInitDescriptor { label: None, contents: &contents, usage })
     });
@@ -106,20 +106,82 @@ fn the_shader_with_the_weights_beside_it_gives_the_written_image() {
     pass.set_pipeline(&pipeline);
     let group = device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries });
     pass.set_bind_group(0, &group, &[]);
-    pass.dispatch_workgroups(1, 1, 1);
+    pass.dispatch_workgroups(width, height, 1);
     drop(pass);
     queue.submit([encoder.finish()]);
-    let (sender, receiver) = std::sync::mpsc::channel::<Vec<[f32; 4]>>();
+    let (sender, receiver) = std::sync::mpsc::channel();
     DownloadBuffer::read_buffer(&device, &queue, &buffers[1].slice(..), move |bytes| {
         sender.send(bytemuck::pod_collect_to_vec(&bytes.unwrap())).unwrap();
     });
     device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
 
-    let drawn = receiver.recv().unwrap();
-    let (_, written) = read(&folder, "out.png");
-    for (&drawn, written) in drawn.iter().flat_map(|pixel| &pixel[..3]).zip(written) {
-        assert!((f64::from(drawn) - written).abs() < 0.51 / 255.0, "{drawn} is written as {written}");
+    receiver.recv().unwrap()
+}
+
+fn assert_is_written(folder: &Folder, name: &str, call: &str) {
+    let ((width, height, _), written) = read(folder, name);
+    for (drawn, written) in decode(folder, call, [width, height]).into_iter().zip(written) {
+        let drawn = f64::from(drawn.clamp(0.0, 1.0));
+        assert!((drawn - written).abs() < 0.51 / 255.0, "{name}: {drawn} is written as {written}");
     }
+}
+
+#[test]
+fn the_shader_with_the_weights_beside_it_gives_the_written_image() {
+    let folder = with_picture(rgb);
+    let report = folder.json(&format!("{FIT} --steps 20 --device cpu --wgsl net.wgsl"));
+    assert_eq!((&report["wgsl"], &report["wgsl_weights"]), (&json!("net.wgsl"), &json!("net.wgsl.bin")));
+    assert_is_written(&folder, "out.png", "image_forward(uv)");
+}
+
+/// `in.png` with 75 × 50 pixels, which no grid divides evenly.
+fn with_larger_picture() -> Folder {
+    with_picture(|picture| rgb(picture.resize_exact(75, 50, image::imageops::FilterType::Triangle)))
+}
+
+#[test]
+fn a_budget_is_kept_and_used_and_its_file_gives_the_written_image() {
+    let folder = with_larger_picture();
+    let qualities = [1.5, 4.0, 12.0].map(|bits| {
+        let report = folder.json(&format!("{FIT} --steps 600 --device cpu --wgsl net.wgsl --bits {bits}"));
+        let taken = 8.0 * folder.read("net.wgsl.bin").len() as f64 / (75.0 * 50.0);
+        assert!(taken <= bits && taken > 0.9 * bits && taken == number(&report["bits"]), "{report}");
+        assert_is_written(&folder, "out.png", "image_forward(uv)");
+        number(&report["psnr"])
+    });
+    assert!(qualities.is_sorted() && qualities[1] > 28.0, "{qualities:?}");
+}
+
+#[test]
+fn a_material_with_mips_gives_each_picture_at_each_level() {
+    let folder = with_larger_picture();
+    image::open(folder.path("in.png")).unwrap().fliph().into_luma16().save(folder.path("grey.png")).unwrap();
+    let words =
+        "fit-image in.png grey.png --out out.png --out rough.png --batch 512 --steps 600 --bits 8 --mips";
+    let report = folder.json(&format!("{words} --device cpu --wgsl net.wgsl"));
+    let pixels = [75 * 50, 37 * 25, 18 * 12, 9 * 6, 4 * 3, 2, 1];
+    assert!(
+        folder.read("net.wgsl.bin").len() <= pixels.iter().sum() && number(&report["psnr"]) > 28.0,
+        "{report}"
+    );
+    assert_eq!(read(&folder, "rough.3.png").0, (9, 6, ColorType::L16));
+    assert_is_written(&folder, "out.png", "image_forward(uv, 0.0)");
+    for level in [1, 2, 6] {
+        assert_is_written(&folder, &format!("out.{level}.png"), &format!("image_forward(uv, {level}.0)"));
+    }
+    let mean = |name: &str| {
+        let (_, samples) = read(&folder, name);
+        samples.iter().sum::<f64>() / samples.len() as f64
+    };
+    assert!((mean("rough.2.png") - mean("grey.png")).abs() < 0.02);
+}
+
+#[test]
+fn too_small_a_budget_and_images_of_two_sizes_are_refused() {
+    let folder = with_picture(rgb);
+    folder.assert_fails(&format!("{FIT} --bits 1 --device cpu"), 1, &["30 bytes", "too few"]);
+    image::RgbImage::new(3, 2).save(folder.path("small.png")).unwrap();
+    folder.assert_fails("fit-image in.png small.png --out a.png --out b.png", 1, &["3 × 2", "20 × 12"]);
 }
 
 #[test]
@@ -137,6 +199,10 @@ fn a_bad_image_flag_or_output_fails_before_training_and_loses_nothing() {
         ("in.png --out out.png --wgsl in.png", 1, "inputs"),
         ("in.png --out out.png --wgsl taken.wgsl", 1, "taken.wgsl.bin"),
         ("in.png --out out.png --wgsl ./out.png", 2, "both"),
+        ("in.png in.png --out out.png", 2, "--out"),
+        ("in.png in.png --out out.png --out out.png", 2, "both"),
+        ("in.png --out out.png --bits nan", 2, "--bits"),
+        ("in.png --out out.png --mips", 2, "--bits"),
         ("in.png --out out.jpg", 2, ".png"),
         ("in.png --out out.png --steps 0", 2, "--steps"),
         ("in.png --out out.png --batch 99999999999", 2, "--batch"),

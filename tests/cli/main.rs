@@ -7,6 +7,7 @@ mod bench;
 mod data_versions;
 mod defaults;
 mod demo;
+mod export;
 mod faults;
 mod fit_image;
 mod grad;

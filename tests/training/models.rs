@@ -126,7 +126,7 @@ fn a_model_with_version_2_of_our_operators_keeps_its_modules_gradient() {
 
 #[test]
 fn a_model_with_each_version_of_the_hash_grid_gives_what_onnx_runtime_gave() {
-    for name in ["formats/hash-grid-1", "formats/hash-grid-3"] {
+    for name in ["formats/hash-grid-1", "formats/hash-grid-3", "formats/hash-grid-4"] {
         let model = Model::load(fixture(&format!("{name}.onnx"))).unwrap();
         let sample: HashMap<String, Vec<Vec<f32>>> =
             serde_json::from_slice(&std::fs::read(fixture(&format!("{name}.json"))).unwrap()).unwrap();
@@ -134,7 +134,7 @@ fn a_model_with_each_version_of_the_hash_grid_gives_what_onnx_runtime_gave() {
         let want = sample["output"].concat();
         for device in devices() {
             let got = Predictor::new(&device, &model, 6).unwrap().predict(&input).unwrap();
-            assert_eq!(got.shape(), [6, 20]);
+            assert_eq!(got.shape(), [6, sample["output"][0].len()]);
             assert!(got.values().iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-5), "{got:?}");
         }
     }

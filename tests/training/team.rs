@@ -92,8 +92,11 @@ fn shares_of_different_lengths_count_by_their_terms() {
         let mut training = Training::new(Optimizer::Sgd, 0.5);
         let got = in_team(2, |team| {
             let (input, target) = &shares[team.rank];
-            let mut trainer = Trainer::in_team(&Device::cpu(), &model, &options, &training, team).unwrap();
-            trainer.step(input, target).unwrap();
+            // The first process's device gathers its rows, where it can.
+            let device = if team.rank == 0 { gpu().clone() } else { Device::cpu() };
+            let mut trainer = Trainer::in_team(&device, &model, &options, &training, team).unwrap();
+            trainer.load_data(input, target).unwrap();
+            trainer.step_on(&Vec::from_iter(0..input.rows())).unwrap();
             trainer.model().unwrap()
         });
         training.accumulate = true;

@@ -107,7 +107,7 @@ impl Product {
             }
             ways.push(Self::new(instr, shape, false, capacity));
         }
-        ways.into_iter().min_by_key(|way| way.cycles(capacity))
+        ways.into_iter().filter(|way| !way.is_many_scraps(capacity)).min_by_key(|way| way.cycles(capacity))
     }
 
     fn new(instr: &Instr, mut shape: Contraction, lanewise: bool, capacity: usize) -> Self {
@@ -151,6 +151,12 @@ impl Product {
             unit,
             panel,
         }
+    }
+
+    /// Whether it is a stack of products so small that a plain loop is faster, as a grid's sums over its corners are.
+    fn is_many_scraps(&self, rows: usize) -> bool {
+        let [g, m, n, k] = [&self.g, &self.m, &self.n, &self.k].map(|side| side.size.for_rows(rows));
+        g >= 64 && m.saturating_mul(n).saturating_mul(k) <= 64 && !self.lanewise
     }
 
     /// An estimate, for a core that does two multiplications of 16 lanes in a cycle.

@@ -36,24 +36,28 @@ impl Scatter {
         out.par_chunks_mut(share).enumerate().for_each(|(number, chunk)| {
             let mut pages: Vec<Vec<f64>> = vec![Vec::new(); chunk.len().div_ceil(PAGE)];
             let [mut values, mut indices] = [[0.0; BLOCK]; 2];
+            let mut own = [(0, 0); BLOCK];
             for start in (0..steps).step_by(BLOCK) {
                 let count = BLOCK.min(steps - start);
                 self.walks[0].fetch(sources[0], start, &mut values[..count]);
                 self.walks[1].fetch(sources[1], start, &mut indices[..count]);
+                // Whose a step is cannot be predicted, so this thread's are first listed without a branch.
+                let mut found = 0;
                 self.walks[2].each_place(start, &indices[..count], self.stride, |step, place| {
-                    let place = place.min(last).wrapping_sub(number * share);
-                    if self.fold.puts() {
-                        if let Some(element) = chunk.get_mut(place).filter(|_| indices[step] >= 0.0) {
-                            *element = values[step];
-                        }
-                        return;
-                    }
-                    let Some(page) = pages.get_mut(place / PAGE) else { return };
-                    if page.is_empty() {
-                        *page = vec![self.fold.identity(); PAGE];
-                    }
-                    page[place % PAGE] = self.fold.join(page[place % PAGE], values[step].into());
+                    own[found] = (step, place.min(last).wrapping_sub(number * share));
+                    found += usize::from(own[found].1 < chunk.len());
                 });
+                for &(step, place) in &own[..found] {
+                    if !self.fold.puts() {
+                        let page = &mut pages[place / PAGE];
+                        if page.is_empty() {
+                            *page = vec![self.fold.identity(); PAGE];
+                        }
+                        page[place % PAGE] = self.fold.join(page[place % PAGE], values[step].into());
+                    } else if indices[step] >= 0.0 {
+                        chunk[place] = values[step];
+                    }
+                }
             }
             for (out, page) in chunk.chunks_mut(PAGE).zip(pages).filter(|_| !self.fold.puts()) {
                 out.fill(self.fold.identity() as f32);

@@ -1,8 +1,14 @@
 //! Finds the values that a read gives along a stretch of its loop.
 
 use super::decode::Coded;
+use super::formula::BLOCK;
 use super::places::{Elements, copy};
 use crate::program::{Linear, Read, steps_inside};
+
+/// Along a shorter innermost axis, finding each run would cost more than reading it.
+const SHORT_RUN: usize = 8;
+/// The most steps of a [`Pattern`].
+const PATTERN: usize = 128;
 
 /// A read with its loop's axes in the order in which they are walked. It has two at least.
 pub(super) struct Walk {
@@ -12,6 +18,27 @@ pub(super) struct Walk {
     pub period: usize,
     /// Whether each guard cuts whole rows or whole columns off the last two axes.
     rectangular: bool,
+    pattern: Option<Pattern>,
+}
+
+/// The addresses along the inner axes, which repeat along the next one.
+struct Pattern {
+    /// The steps of those axes, and of the next one too.
+    len: usize,
+    area: usize,
+    /// From the start of a repetition, for a block and a repetition more.
+    offsets: Vec<isize>,
+}
+
+impl Pattern {
+    fn new(at: &Linear, dims: &[usize]) -> Self {
+        let steps = |from: usize| dims[from..].iter().product::<usize>();
+        let inner = (1..dims.len()).find(|&axis| steps(axis) <= PATTERN).unwrap_or(dims.len());
+        let len = steps(inner);
+        let offset =
+            |step: usize| at.at(step % len, dims) - at.offset + (step / len) as isize * at.strides[inner - 1];
+        Self { len, area: steps(inner - 1), offsets: (0..BLOCK + len).map(offset).collect() }
+    }
 }
 
 impl Walk {
@@ -29,7 +56,9 @@ impl Walk {
         let period =
             (0..dims.len()).skip_while(|&axis| !read.varies_with(axis)).map(|axis| dims[axis]).product();
         let rectangular = read.guards.iter().all(|(guard, _)| last_two(guard).contains(&0));
-        Self { read, dims, period, rectangular }
+        let is_short = dims[dims.len() - 1] < SHORT_RUN && period > 1 && read.guards.is_empty();
+        let pattern = is_short.then(|| Pattern::new(&read.at, &dims));
+        Self { read, dims, period, rectangular, pattern }
     }
 
     /// The length of the innermost axis.
@@ -62,30 +91,40 @@ impl Walk {
         stride: usize,
         mut visit: impl FnMut(usize, usize),
     ) {
-        let [down, along] = last_two(&self.read.at);
+        self.each_address(start, indices.len(), |step, at| {
+            visit(step, at as usize + indices[step] as u32 as usize * stride)
+        });
+    }
+
+    /// Calls `visit` with the number of each of so many steps from `start` on, and with its address.
+    #[inline(always)]
+    fn each_address(&self, start: usize, len: usize, mut visit: impl FnMut(usize, isize)) {
         let mut done = 0;
-        let run = self.run();
-        let area = self.run() * self.dims[self.dims.len() - 2];
-        // A run may be as short as an entry's two features, so only each rectangle's address is worked out anew.
-        while done < indices.len() {
-            let mut at = self.at(&self.read.at, start + done);
-            let mut column = (start + done) % run;
-            let end = indices.len().min(done + area - (start + done) % area);
-            for (step, &index) in (done..).zip(&indices[done..end]) {
-                visit(step, at as usize + index as u32 as usize * stride);
-                (at, column) = if column + 1 < run {
-                    (at + along, column + 1)
-                } else {
-                    (at + down - column as isize * along, 0)
-                };
+        while done < len {
+            let step = start + done;
+            let area = self.pattern.as_ref().map_or(self.run(), |pattern| pattern.area);
+            let steps = done..len.min(done + BLOCK).min(done + area - step % area);
+            done = steps.end;
+            if let Some(Pattern { len, offsets, .. }) = &self.pattern {
+                let first = self.at(&self.read.at, step - step % len);
+                steps.zip(&offsets[step % len..]).for_each(|(step, offset)| visit(step, first + offset));
+            } else {
+                let (first, [_, along]) = (self.at(&self.read.at, step), last_two(&self.read.at));
+                steps.zip(0..).for_each(|(step, count)| visit(step, first + count * along));
             }
-            done = end;
         }
     }
 
     /// Fills `out` with the values from step `start` on, a rectangle of the last two axes at a time.
     #[inline(always)]
     pub fn fetch(&self, source: Elements, mut start: usize, mut out: &mut [f32]) {
+        match (&self.pattern, self.read.tensor) {
+            (Some(_), None) => return self.each_address(start, out.len(), |step, at| out[step] = at as f32),
+            (Some(_), _) if source.coded.is_none() => {
+                return self.each_address(start, out.len(), |step, at| out[step] = source.get(at, 1)[0]);
+            }
+            _ => {}
+        }
         let run = self.run();
         let height = self.dims[self.dims.len() - 2];
         let [down, along] = last_two(&self.read.at);

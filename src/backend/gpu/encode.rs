@@ -81,6 +81,19 @@ impl Player {
         }
     }
 
+    /// See [`Gpu::rehearse`](super::Gpu::rehearse).
+    pub(super) fn rehearse(&self) -> Result<()> {
+        let mut encoder = self.gpu.encoder();
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        for (phase, dispatches) in self.plan.phases.iter().enumerate() {
+            (0..dispatches.len())
+                .for_each(|number| self.dispatch(&mut pass, (phase, number), 0, Workgroups::Exactly(0)));
+        }
+        drop(pass);
+        self.gpu.rehearse(encoder)?;
+        self.gpu.counter().map(drop)
+    }
+
     fn dispatch(
         &self,
         pass: &mut wgpu::ComputePass,

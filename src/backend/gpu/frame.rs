@@ -11,9 +11,9 @@ use wgpu::{Buffer, BufferSlice, BufferUsages as Usage, CommandEncoder};
 use super::encode::{HEAD, Timestamps, Workgroups};
 use super::lent::require_fit;
 use super::pipelines::{bind_group, compile_plain, counts_source, launch};
-use super::{Gpu, Player};
-use crate::backend::plan::Plan;
-use crate::base::Result;
+use super::windows::{PortShape, PortWindow};
+use super::{Gpu, Player, RowView};
+use crate::base::{Error, Result};
 use crate::program::{Location, SlotId};
 
 /// What recording needs on the device. It is made with the first batch.
@@ -26,6 +26,9 @@ pub(super) struct Frame {
     /// The shader's `Piece`, `terms` and `Counts`.
     counting: [Buffer; 3],
     counter: (wgpu::ComputePipeline, wgpu::BindGroup),
+    /// For views: each port's parts, and the graph's rows as their kernels read them.
+    windows: HashMap<SlotId, Vec<PortWindow>>,
+    viewed_rows: Buffer,
 }
 
 /// The work of one call.
@@ -41,8 +44,33 @@ pub(crate) struct FrameWork<'a> {
     pub timestamps: Option<Timestamps<'a>>,
 }
 
+impl Gpu {
+    /// The kernel of `counts.wgsl`, ready to run.
+    pub(super) fn counter(&self) -> Result<&wgpu::ComputePipeline> {
+        if let Some(known) = self.counter.get() {
+            return Ok(known);
+        }
+        let mut encoder = self.encoder();
+        let pipeline = self.guarded(|| {
+            let pipeline = compile_plain(self, "nilgrad counts", &counts_source());
+            let buffers = [Usage::UNIFORM, Usage::STORAGE, Usage::STORAGE]
+                .map(|usage| self.buffer("nilgrad frame", 32, usage));
+            let ranges = buffers.iter().map(|buffer| (buffer, 0..32));
+            let bindings = bind_group(self, &pipeline.get_bind_group_layout(0), ranges, None);
+            launch(&mut encoder.begin_compute_pass(&Default::default()), &pipeline, &bindings, 0);
+            pipeline
+        })?;
+        self.rehearse(encoder)?;
+        Ok(self.counter.get_or_init(|| pipeline))
+    }
+}
+
 impl Frame {
-    fn new(gpu: &Gpu, plan: &Plan, most_rows: usize, slots: &[(SlotId, usize)]) -> Result<Self> {
+    fn new(
+        Player { gpu, plan, buffers, .. }: &Player,
+        most_rows: usize,
+        ports: &[PortShape],
+    ) -> Result<Self> {
         let firsts = (0..most_rows).step_by(plan.target.capacity).map(|first| (first as f32).to_bits());
         let numbers = Vec::from_iter((0..=most_rows as u32).chain(firsts));
         let dispatches = plan.phases.iter().flatten();
@@ -62,21 +90,26 @@ impl Frame {
                 buffer
             };
             let counts = buffer(HEAD as usize + 12 * count.max(1), Usage::STORAGE | Usage::INDIRECT);
-            let staged = slots.iter().filter(|_| most_rows > plan.target.capacity);
-            let whole = staged.map(|&(slot, len)| (slot, (len, buffer(4 * len * most_rows, Usage::empty()))));
+            let staged = ports.iter().filter(|port| port.batched && most_rows > plan.target.capacity);
+            let whole = staged
+                .map(|port| (port.slot, (port.len(), buffer(4 * port.len() * most_rows, Usage::STORAGE))));
             (
                 filled(&numbers, Usage::empty()),
                 [buffer(16, Usage::UNIFORM), filled(&terms, Usage::STORAGE), counts],
-                whole.collect(),
+                HashMap::from_iter(whole),
             )
         })?;
-        let counter = gpu.guarded(|| {
-            let pipeline = compile_plain(gpu, "nilgrad counts", &counts_source());
+        let pipeline = gpu.counter()?.clone();
+        gpu.guarded(|| {
             let ranges = counting.iter().map(|buffer| (buffer, 0..buffer.size() as usize));
             let bindings = bind_group(gpu, &pipeline.get_bind_group_layout(0), ranges, None);
-            (pipeline, bindings)
-        })?;
-        Ok(Self { numbers, most_rows, whole, counting, counter })
+            let viewed_rows = buffer(16, Usage::UNIFORM);
+            let windows = HashMap::from_iter(ports.iter().map(|&port| {
+                let values = whole.get(&port.slot).map_or(&buffers[port.slot], |(_, whole)| whole);
+                (port.slot, PortWindow::all(gpu, port, most_rows, values, &viewed_rows))
+            }));
+            Self { numbers, most_rows, whole, counting, counter: (pipeline, bindings), windows, viewed_rows }
+        })
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
@@ -92,20 +125,15 @@ impl Frame {
 }
 
 impl Player {
-    /// Makes room for batches of up to `rows` in these slots, each with its length for one row. Returns the rows that
-    /// there is room for, which the size of a buffer may limit.
-    pub fn prepare_frames(&mut self, rows: usize, slots: &[(SlotId, usize)]) -> Result<usize> {
+    /// Makes room for batches of up to `rows` in these ports. Returns the rows that there is room for, which the size of a
+    /// buffer may limit.
+    pub fn prepare_frames(&mut self, rows: usize, ports: &[PortShape]) -> Result<usize> {
         if self.frame.is_none() {
-            let widest = slots.iter().map(|&(_, len)| len).fold(2, usize::max);
+            let widest = ports.iter().filter(|port| port.batched).map(|port| port.len()).fold(2, usize::max);
             let fitting = (self.gpu.device.limits().max_buffer_size / 4) as usize / widest;
-            self.frame = Some(Frame::new(
-                &self.gpu,
-                &self.plan,
-                rows.min(fitting).max(self.plan.target.capacity),
-                slots,
-            )?);
+            self.frame = Some(Frame::new(self, rows.min(fitting).max(self.plan.target.capacity), ports)?);
         }
-        Ok(self.frame.as_ref().map_or(0, |frame| frame.most_rows))
+        Ok(self.most_rows())
     }
 
     pub fn has_frames(&self) -> bool {
@@ -116,6 +144,36 @@ impl Player {
     pub(super) fn whole(&self, slot: SlotId) -> &Buffer {
         let staged = self.frame.as_ref().and_then(|frame| frame.whole.get(&slot));
         staged.map_or(&self.buffers[slot], |(_, buffer)| buffer)
+    }
+
+    /// Fills a port from a view, or `writes` it there, for so many rows of the graph.
+    pub(super) fn record_view(
+        &self,
+        encoder: &mut CommandEncoder,
+        (view, what): (&RowView, &str),
+        port: PortShape,
+        graph_rows: usize,
+        writes: bool,
+    ) -> Result<()> {
+        let frame = self.frame.as_ref().expect("the batch has been started");
+        let rows = graph_rows * port.rows_each;
+        let kernel = view.kernel(&self.gpu, what, [rows, port.width], writes)?;
+        let windows = &frame.windows[&port.slot];
+        if windows.is_empty() {
+            return Err(Error::Limit(format!("the rows of {what} are too long for a view")));
+        }
+        frame.record_numbers(encoder, &[graph_rows], &frame.viewed_rows, 0);
+        for window in windows.iter().filter(|window| window.first < rows) {
+            let invocations =
+                window.rows.min(rows - window.first) * port.width.div_ceil(view.layout.channels());
+            window.launch(encoder, kernel, invocations);
+        }
+        Ok(())
+    }
+
+    /// The most rows of a batch.
+    pub(super) fn most_rows(&self) -> usize {
+        self.frame.as_ref().map_or(0, |frame| frame.most_rows)
     }
 
     /// Lets a count on the device limit the batch's rows.

@@ -2,7 +2,7 @@
 
 use wgpu::{BufferSlice, BufferUsages as Usage, CommandEncoder};
 
-use super::Player;
+use super::{AppData, Player, PortShape};
 use crate::base::{Error, Result};
 use crate::program::Location;
 
@@ -71,7 +71,48 @@ pub(super) fn require_fit(range: &BufferSlice, what: &str, len: usize, usage: Us
     }
 }
 
+/// Refuses a range that looks like one of `vec4`s, as WGSL lays out an array of three values too. `rows` has those of
+/// this batch, and of the largest.
+fn require_unpadded(range: &BufferSlice, what: &str, width: usize, rows: [usize; 2]) -> Result<()> {
+    let found = range.size() as usize / 4;
+    let padded = width.next_multiple_of(4);
+    let is_packed = rows.iter().any(|rows| found == rows * width);
+    let holds_no_threes =
+        width == 3 && !found.is_multiple_of(3) && found.is_multiple_of(4) && found >= 4 * rows[0];
+    if is_packed || !(holds_no_threes || rows.iter().any(|rows| found == rows * padded)) {
+        return Ok(());
+    }
+    Err(Error::Options(format!(
+        "the range for {what} has the length of rows of {padded} values, but they have {width}. If they are padded, give \
+         a RowView with a stride of {} bytes; if not, cut the range to {} bytes",
+        4 * padded,
+        4 * rows[0] * width
+    )))
+}
+
 impl Player {
+    /// Fills a port from the app's data, or `writes` it there, for a batch of so many rows.
+    pub fn record_port(
+        &self,
+        encoder: &mut CommandEncoder,
+        (data, what): (AppData, &str),
+        port: PortShape,
+        rows: usize,
+        writes: bool,
+    ) -> Result<()> {
+        let [rows, most] = [rows, self.most_rows()].map(|rows| port.graph_rows(rows));
+        let range = match data {
+            AppData::View(view) => return self.record_view(encoder, (view, what), port, rows, writes),
+            AppData::Packed(range) => range,
+        };
+        require_unpadded(&range, what, port.width, [rows, most].map(|rows| rows * port.rows_each))?;
+        let all = [Stretch::first(Location::start(port.slot), rows * port.len())];
+        match writes {
+            true => self.record_copy_out(encoder, &all, what, range),
+            false => self.record_copy_in(encoder, range, what, &all),
+        }
+    }
+
     pub fn record_copy_in(
         &self,
         encoder: &mut CommandEncoder,

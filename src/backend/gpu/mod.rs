@@ -18,9 +18,11 @@ mod player;
 mod readback;
 mod reading;
 mod resident;
+mod row_view;
 mod submission;
 mod timestamps;
 mod verdicts;
+mod windows;
 
 use std::sync::{Arc, OnceLock};
 
@@ -38,7 +40,9 @@ pub(crate) use lent::{Recorded, Stretch};
 pub(crate) use platform::shader;
 pub(crate) use player::Player;
 pub use reading::Reading;
+pub use row_view::{AppData, RowView};
 pub(crate) use verdicts::Verdicts;
+pub(crate) use windows::PortShape;
 
 const LOST: &str = "it was lost";
 
@@ -61,6 +65,8 @@ pub(crate) struct Gpu {
     /// A dispatch of more operations runs in parts.
     pub longest_dispatch: f64,
     tally: Arc<OnceLock<submission::SubmissionCount>>,
+    /// The kernel that turns a count of rows on the device into dispatches.
+    counter: Arc<OnceLock<wgpu::ComputePipeline>>,
     #[cfg(test)]
     pub injected: injected::Injected,
     /// Whether the device is an app's. Its loss is then told to the app, and not to `fault`.
@@ -136,6 +142,7 @@ impl Gpu {
             // Parts must still fill a large chip, and even a slow card does this many within half a second.
             longest_dispatch: if class == AdapterClass::Discrete { 1e11 } else { player::SUBMISSION_COST },
             tally: Arc::default(),
+            counter: Arc::default(),
             #[cfg(test)]
             injected: Default::default(),
             lent: true,

@@ -31,20 +31,29 @@ pub(super) fn layout(gpu: &Gpu, module: &Module) -> wgpu::BindGroupLayout {
         format: MIRROR_FORMAT,
         view_dimension: wgpu::TextureViewDimension::D2,
     };
-    let entries: Vec<_> = (0..)
-        .zip(buffers)
-        .chain(module.reads_mirror.then_some((MIRROR_BINDING as u32, mirror)))
-        .map(|(binding, ty)| wgpu::BindGroupLayoutEntry {
-            binding,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty,
-            count: None,
-        })
-        .collect();
-    gpu.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-        label: Some("nilgrad"),
-        entries: &entries,
-    })
+    layout_of(gpu, (0..).zip(buffers).chain(module.reads_mirror.then_some((MIRROR_BINDING as u32, mirror))))
+}
+
+/// A layout from each binding's number and type.
+pub(super) fn layout_of(
+    gpu: &Gpu,
+    types: impl IntoIterator<Item = (u32, wgpu::BindingType)>,
+) -> wgpu::BindGroupLayout {
+    let visibility = wgpu::ShaderStages::COMPUTE;
+    let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry { binding, visibility, ty, count: None };
+    let entries = &Vec::from_iter(types.into_iter().map(entry));
+    gpu.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: Some("nilgrad"), entries })
+}
+
+/// A bind group from each binding's number and resource.
+pub(super) fn entries<'a>(
+    gpu: &Gpu,
+    layout: &wgpu::BindGroupLayout,
+    resources: impl IntoIterator<Item = (u32, wgpu::BindingResource<'a>)>,
+) -> wgpu::BindGroup {
+    let entry = |(binding, resource)| wgpu::BindGroupEntry { binding, resource };
+    let entries = &Vec::from_iter(resources.into_iter().map(entry));
+    gpu.device.create_bind_group(&wgpu::BindGroupDescriptor { label: Some("nilgrad"), layout, entries })
 }
 
 /// Binds byte ranges of buffers, in order.
@@ -54,35 +63,32 @@ pub(super) fn bind_group<'a>(
     ranges: impl Iterator<Item = (&'a wgpu::Buffer, Range<usize>)>,
     mirror: Option<&'a Mirror>,
 ) -> wgpu::BindGroup {
-    let mirror = mirror.map(|Mirror(view)| wgpu::BindGroupEntry {
-        binding: MIRROR_BINDING as u32,
-        resource: wgpu::BindingResource::TextureView(view),
+    let mirror = mirror.map(|Mirror(view)| (MIRROR_BINDING as u32, wgpu::BindingResource::TextureView(view)));
+    let buffers = ranges.map(|(buffer, range)| {
+        let (offset, size) = (range.start as u64, NonZeroU64::new(range.len() as u64));
+        wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size })
     });
-    let entries: Vec<_> = (0..)
-        .zip(ranges)
-        .map(|(binding, (buffer, range))| {
-            let offset = range.start as u64;
-            let size = NonZeroU64::new(range.len() as u64);
-            wgpu::BindGroupEntry {
-                binding,
-                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size }),
-            }
-        })
-        .chain(mirror)
-        .collect();
-    gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-        label: Some("nilgrad"),
-        layout,
-        entries: &entries,
-    })
+    entries(gpu, layout, (0..).zip(buffers).chain(mirror))
 }
 
 /// One of those that are no part of a plan, with wgpu's own checks and layout.
 pub(super) fn compile_plain(gpu: &Gpu, label: &str, source: &str) -> wgpu::ComputePipeline {
+    compile_with(gpu, label, source, &[])
+}
+
+/// The same with these layouts for its groups, unless there are none.
+pub(super) fn compile_with(
+    gpu: &Gpu,
+    label: &str,
+    source: &str,
+    groups: &[&wgpu::BindGroupLayout],
+) -> wgpu::ComputePipeline {
     let label = Some(label);
+    let bind_group_layouts = &Vec::from_iter(groups.iter().copied().map(Some));
+    let layout = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts, immediate_size: 0 };
     gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,
-        layout: None,
+        layout: (!groups.is_empty()).then(|| gpu.device.create_pipeline_layout(&layout)).as_ref(),
         module: &gpu.device.create_shader_module(wgpu::ShaderModuleDescriptor {
             label,
             source: shader(source, gpu.device.features()),

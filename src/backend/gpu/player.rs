@@ -119,6 +119,9 @@ impl Player {
             staging: Staging::default(),
         };
         player.bind_groups = player.bind()?;
+        if gpu.lent {
+            player.rehearse()?;
+        }
         Ok(player)
     }
 

@@ -88,6 +88,12 @@ impl Gpu {
         if staged > STAGED / 2 { self.finish_uploads() } else { Ok(()) }
     }
 
+    /// Runs dispatches of no workgroups. Drivers such as lavapipe finish compiling a kernel only at its first dispatch,
+    /// and wgpu clears a buffer at its first use. Neither should fall into an app's frame.
+    pub(super) fn rehearse(&self, encoder: CommandEncoder) -> Result<()> {
+        self.wait(self.submit(encoder, None)?.0)
+    }
+
     /// Frees the copies through which arrays were sent.
     fn finish_uploads(&self) -> Result<()> {
         self.wait(self.submit(self.encoder(), None)?.0)

@@ -50,13 +50,9 @@ pub(super) fn join(drafts: Vec<Draft>, room: Room, readers: &mut [usize], target
 
 /// One kernel for `join`, which adds the few chunks of a split sum, and for `next`, which folds the lines of that.
 pub(super) fn after_chunks(join: &Draft, next: &Draft, room: Room, target: &Target) -> Option<Draft> {
-    let [sum, head] = [&join.instrs[0], &next.instrs[0]];
-    let (lines, width) = sides(head);
+    let sum = &join.instrs[0];
     let (results, chunks) = sides(sum);
-    let is_next_step = can_take_lines(head, target)
-        && results == Size { len: lines.len * width.len, ..lines }
-        && next.loads().any(|tensor| join.stored.contains(&tensor));
-    if !is_next_step || sum.fold != Fold::Sum || chunks.len > MOST_CHUNKS || join.puts() {
+    if sum.fold != Fold::Sum || chunks.len > MOST_CHUNKS {
         return None;
     }
     let Read { tensor, at, .. } = &sum.reads[0];
@@ -72,13 +68,24 @@ pub(super) fn after_chunks(join: &Draft, next: &Draft, room: Room, target: &Targ
         formula,
         (0..chunks.len).map(chunk).collect(),
     );
+    led_by(&Draft { instrs: [&[added], &join.instrs[1..]].concat(), ..join.clone() }, next, room, target)
+}
+
+/// One kernel for the plain loop `first`, and for `next`, which folds the lines of its results.
+pub(super) fn led_by(first: &Draft, next: &Draft, room: Room, target: &Target) -> Option<Draft> {
+    let head = &next.instrs[0];
+    let (lines, width) = sides(head);
+    let whole = Size { len: lines.len * width.len, ..lines };
+    let is_next_step = can_take_lines(head, target)
+        && first.stored.iter().all(|&out| room.tensors[out].size == whole)
+        && next.loads().any(|tensor| first.stored.contains(&tensor));
     let both = Draft {
-        instrs: [&next.instrs[..], &[added], &join.instrs[1..]].concat(),
-        stored: [&next.stored[..], &join.stored].concat(),
+        instrs: [&next.instrs[..], &first.instrs].concat(),
+        stored: [&next.stored[..], &first.stored].concat(),
         passes: if next.passes.is_empty() { vec![head.out] } else { next.passes.clone() },
         ..Draft::default()
     };
-    is_sound(&both, room).then_some(both)
+    (is_next_step && !first.puts() && is_sound(&both, room)).then_some(both)
 }
 
 /// Whether a workgroup takes each of its lines whole.

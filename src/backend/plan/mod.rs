@@ -16,6 +16,7 @@ mod method;
 mod mirror;
 mod passes;
 pub(crate) mod peaks;
+mod siblings;
 mod strides;
 mod target;
 pub(crate) mod tiles;
@@ -30,6 +31,10 @@ pub(crate) use family::{KernelFamilies, KernelFamily};
 pub(crate) use mirror::{MIRROR_BINDING, MIRROR_WIDTH, Mirrored};
 pub use target::AdapterClass;
 pub(crate) use target::{Matrices, Target};
-pub(crate) use wgsl::export::{Export, MOST_TURNS, export};
+pub(crate) use wgsl::export::{Export, ExportedFunction, MOST_TURNS, export};
+pub(crate) use wgsl::packing::{WeightBuffer, WeightForm};
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use wgsl::printer::for_naga;
+#[cfg(feature = "translate")]
+pub(crate) use wgsl::template::renamed;
+pub(crate) use wgsl::view::{AppLayout, VIEW_THREADS};

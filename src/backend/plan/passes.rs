@@ -10,7 +10,7 @@ use super::kernel::Draft;
 use super::method::Method;
 use super::target::Target;
 use super::work::{KernelGroup, Work};
-use super::{bias, bundle, chain, layout, lines, merge};
+use super::{bias, bundle, chain, layout, lines, merge, siblings};
 use crate::backend::memory::Slabs;
 use crate::backend::pitch::{self, Pitch};
 use crate::program::{Fold, Location, Program, Tensor};
@@ -82,7 +82,13 @@ fn arrange(
     phases.iter().flatten().flat_map(Draft::loads).for_each(|tensor| readers[tensor] += 1);
     let arrange_phase = |drafts: Vec<Draft>| {
         let mut groups = match target.fusion {
-            true => merge::merge(lines::join(drafts, room, &mut readers, target), &tensors, target),
+            true => {
+                let mut drafts = lines::join(drafts, room, &mut readers, target);
+                if target.bundles() {
+                    siblings::free(&mut drafts, room, &mut readers, target);
+                }
+                merge::merge(drafts, &tensors, target)
+            }
             false => drafts.into_iter().map(|draft| vec![draft]).collect(),
         };
         groups.reverse();

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use nilgrad::data::is_same_path;
-use nilgrad::data::{require_writable, write_atomically};
+use nilgrad::data::{is_same_path, make_folder, require_writable, write_atomically};
 use nilgrad::fit::{ModelSource, Task};
 use nilgrad::{Audit, AuditPage, Error};
 
@@ -14,7 +13,6 @@ use crate::data::{DataFlags, SeedFlags};
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
 use crate::objective::ObjectiveFlags;
-use crate::output;
 use crate::report::{Report, notices, progress};
 use crate::text::{self, Align, counted};
 
@@ -112,7 +110,7 @@ impl AuditFlags {
     fn require_outputs(&self, inputs: &[PathBuf]) -> Result<()> {
         let mut paths = Vec::new();
         if let Some(folder) = &self.csv {
-            output::make_folder(folder)?;
+            make_folder(folder)?;
             paths.extend(AuditPage::TABLES.iter().map(|name| folder.join(name)));
         }
         if let Some(html) = &self.html {

@@ -14,8 +14,9 @@ use nilgrad::fit::RunOptions;
 use nilgrad::language::{ChatOptions, ChatSummary, ChatTask, LanguageModel};
 
 use crate::device::DeviceFlags;
+use crate::epochs::EpochFlags;
 use crate::lock::Lock;
-use crate::optimizer::{OptimizerFlags, held_out, positive};
+use crate::optimizer::{OptimizerFlags, positive};
 
 use crate::progress::{self, RunDisplay, loss_text};
 use crate::report::{Report, notice, notices};
@@ -60,18 +61,8 @@ pub struct FinetuneFlags {
     /// Leave the longer ones out
     #[arg(long)]
     skip_longer: bool,
-    /// Hold out this share of the conversations, and keep the adapters of the epoch with the least loss on them
-    #[arg(long, value_name = "SHARE", value_parser = held_out, allow_negative_numbers = true)]
-    validation: Option<f64>,
-    /// Stop after N epochs with no lower validation loss
-    #[arg(long, value_name = "N")]
-    patience: Option<NonZeroUsize>,
-    /// Go on from the checkpoint of the same command; with no checkpoint and no adapters yet, start
-    #[arg(long)]
-    resume: bool,
-    /// Discard an unfinished run's checkpoint; with --resume, accept a new --lr, --clip or --weight-decay
-    #[arg(long)]
-    force: bool,
+    #[command(flatten)]
+    course: EpochFlags,
     /// First compare a step with f64 on the CPU, and train only if it agrees
     #[arg(long)]
     check: bool,
@@ -183,26 +174,26 @@ impl FinetuneFlags {
     fn chat_options(&self) -> ChatOptions {
         let mut chats = ChatOptions::new(&self.input, &self.out);
         chats.test_input.clone_from(&self.test_input);
-        chats.validation = self.validation;
+        chats.validation = self.course.validation;
         let batch = self.batch.map_or(chats.batch, NonZeroUsize::get);
         chats.batch = batch.saturating_mul(self.accumulate.map_or(1, NonZeroUsize::get));
         chats.length = self.length.map(NonZeroUsize::get);
         chats.skip_longer = self.skip_longer;
         chats.merge = self.merge;
         chats.seed = self.seed;
-        chats.resume = self.resume;
+        chats.resume = self.course.resume;
         chats
     }
 
     fn run_options(&self) -> RunOptions {
         let mut run = RunOptions::default();
         run.epochs = self.epochs.map_or(run.epochs, NonZeroUsize::get);
-        run.patience = self.patience.map(NonZeroUsize::get);
+        run.patience = self.course.patience.map(NonZeroUsize::get);
         run.lora_rank = self.lora.map(NonZeroUsize::get);
         run.lora_alpha = self.lora_alpha;
         run.cosine = self.optimizer.has_cosine();
         run.log.clone_from(&self.log);
-        run.force = self.force;
+        run.force = self.course.force;
         run
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use nilgrad::data::{read_arrays, require_writable, write_npz, write_safetensors};
+use nilgrad::data::{has_extension, read_arrays, require_writable, write_npz, write_safetensors};
 use nilgrad::fit::{ModelSource, Task};
 use nilgrad::{Gradients, Solver};
 use serde::Serialize;
@@ -13,7 +13,6 @@ use crate::data::{DataFlags, SeedFlags};
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
 use crate::objective::{EikonalFlags, ObjectiveFlags};
-use crate::output::has_extension;
 use crate::report::{Report, notice, notices};
 use crate::series::SeriesFlags;
 use crate::text::{self, Align, counted};

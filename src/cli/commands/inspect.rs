@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
-use nilgrad::data::write_atomically;
+use nilgrad::data::{make_folder, write_atomically};
 use nilgrad::fit::ModelSource;
 use nilgrad::language::LanguageModel;
 use nilgrad::{Inspection, InspectionSetup, Loss, Summary};
@@ -14,7 +14,6 @@ use nilgrad::{Inspection, InspectionSetup, Loss, Summary};
 use crate::device::{PlanFlags, parse_bytes};
 use crate::model::{ModelFlags, source_parser};
 use crate::optimizer::OptimizerName;
-use crate::output;
 use crate::report::Report;
 use crate::series::SeriesFlags;
 use crate::text::{self, counted};
@@ -165,7 +164,7 @@ fn list_plan(report: &mut Report, inspection: &Inspection) {
 
 /// Writes the kernels, and returns their files.
 fn dump(folder: &Path, kernels: &BTreeMap<String, String>) -> Result<Vec<String>> {
-    output::make_folder(folder)?;
+    make_folder(folder)?;
     let write = |(name, source): (&String, &String)| {
         let path = folder.join(format!("{name}.wgsl"));
         write_atomically(&path, source.as_bytes())?;

@@ -4,6 +4,7 @@ mod audit;
 mod bench;
 mod demo;
 mod devices;
+mod export;
 mod finetune;
 mod fit_image;
 mod generate;
@@ -53,6 +54,9 @@ pub enum Command {
     /// Find the fastest kernels for a model on this adapter, and cache them
     #[command(after_help = examples(tune::EXAMPLES))]
     Tune(tune::TuneFlags),
+    /// Write a small model as WGSL, GLSL, HLSL or Metal, for an app's own shader
+    #[command(after_help = examples(export::EXAMPLES))]
+    Export(export::ExportFlags),
     /// Learn an image with a hash grid and a small network, and write what was learnt
     #[command(after_help = examples(fit_image::EXAMPLES))]
     FitImage(fit_image::FitImageFlags),
@@ -72,6 +76,7 @@ impl Command {
             Self::Generate(flags) => generate::run(flags, json),
             Self::Bench(flags) => bench::run(flags),
             Self::Tune(flags) => tune::run(flags),
+            Self::Export(flags) => export::run(flags),
             Self::FitImage(flags) => fit_image::run(flags),
         }
     }
@@ -91,6 +96,7 @@ pub fn overview() -> String {
         generate::EXAMPLES,
         bench::EXAMPLES,
         tune::EXAMPLES,
+        export::EXAMPLES,
         fit_image::EXAMPLES,
     ];
     let statuses = "Exit status: 0 success, 1 failure, 2 wrong usage, 3 the run worked, and --check or --strict says no.";

@@ -7,13 +7,12 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use nilgrad::Error::Usage;
 use nilgrad::Loss;
-use nilgrad::data::{Cell, Inputs, require_writable, write_atomically, write_npy, write_npz};
+use nilgrad::data::{Cell, Inputs, has_extension, require_writable, write_atomically, write_npy, write_npz};
 use nilgrad::fit::{ModelSource, Prediction};
 
 use crate::data::ReadingFlags;
 use crate::device::DeviceFlags;
 use crate::model::{ModelFlags, source_parser};
-use crate::output::has_extension;
 use crate::report::{Report, notices};
 use crate::text::{self, Align, counted};
 

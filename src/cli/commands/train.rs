@@ -12,9 +12,10 @@ use nilgrad::fit::{ModelSource, Run, RunOptions, Task};
 
 use crate::data::DataFlags;
 use crate::device::DeviceFlags;
+use crate::epochs::EpochFlags;
 use crate::model::{ModelFlags, source_parser};
 use crate::objective::{EikonalFlags, ObjectiveFlags};
-use crate::optimizer::{OptimizerFlags, OptimizerName, held_out, positive};
+use crate::optimizer::{OptimizerFlags, OptimizerName, positive};
 use crate::progress::{self, RunDisplay};
 use crate::report::{Report, notices};
 use crate::results::ResultFlags;
@@ -49,18 +50,8 @@ pub struct TrainFlags {
     /// Add the gradients of N batches up for each step
     #[arg(long, value_name = "N")]
     accumulate: Option<NonZeroUsize>,
-    /// Hold out this share of the rows, of each class alike, and keep the model of the epoch with the least loss on them
-    #[arg(long, value_name = "SHARE", value_parser = held_out, allow_negative_numbers = true)]
-    validation: Option<f64>,
-    /// Stop after N epochs with no lower validation loss
-    #[arg(long, value_name = "N")]
-    patience: Option<NonZeroUsize>,
-    /// Go on from the checkpoint of the same command; with no checkpoint and no --out yet, start
-    #[arg(long)]
-    resume: bool,
-    /// Discard an unfinished run's checkpoint; with --resume, accept a new --lr, --clip or --weight-decay
-    #[arg(long)]
-    force: bool,
+    #[command(flatten)]
+    course: EpochFlags,
     #[command(flatten)]
     data: DataFlags,
     /// Inputs to test the model on after each epoch, given as with --input
@@ -112,19 +103,19 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     let team = processes::seat().map(|seat| seat.team.clone());
     let _lock = leads.then(|| flags.files.claim(&inputs)).transpose()?;
     if leads {
-        flags.files.require_fitting_start(flags.resume, flags.force)?;
+        flags.files.require_fitting_start(flags.course.resume, flags.course.force)?;
     }
 
-    if flags.resume {
+    if flags.course.resume {
         files.read_as_in(&flags.files.checkpoint());
     }
     let loss = flags.data.loss()?;
     let notices = notices();
-    let mut task = match flags.validation {
+    let mut task = match flags.course.validation {
         Some(share) => Task::load_holding_out(&source, &files, loss, share, &notices)?,
         None => Task::load(&source, &files, loss, &notices)?,
     };
-    flags.files.require_whole_result(&task, flags.resume)?;
+    flags.files.require_whole_result(&task, flags.course.resume)?;
     test.iter().try_for_each(|test| task.read_test(test, &notices))?;
     let batch = flags.batch.map_or_else(|| source.default_batch(task.model()), NonZeroUsize::get);
     let mut options = flags.series.options(loss, batch, &flags.device.plan)?;
@@ -214,7 +205,7 @@ impl TrainFlags {
 
     fn run_options(&self) -> RunOptions {
         let mut run = RunOptions::default();
-        run.patience = self.patience.map(NonZeroUsize::get);
+        run.patience = self.course.patience.map(NonZeroUsize::get);
         run.flip = self.flip;
         run.crop = self.crop;
         run.lora_rank = self.lora.map(NonZeroUsize::get);
@@ -225,8 +216,8 @@ impl TrainFlags {
         run.cosine = self.optimizer.has_cosine();
         run.checkpoint = Some(self.files.checkpoint());
         run.log = self.files.log.clone();
-        run.resume = self.resume;
-        run.force = self.force;
+        run.resume = self.course.resume;
+        run.force = self.course.force;
         run
     }
 }

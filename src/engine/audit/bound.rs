@@ -6,7 +6,7 @@ use super::structure::{function, gate};
 use super::weights::Fixed;
 use crate::base::numbers::norm;
 use crate::graph::function::{Function, Gain, Peak};
-use crate::graph::grid::Interpolation;
+use crate::graph::grid::{Interpolation, Lattice};
 use crate::graph::{Graph, NodeId, Op, Window};
 
 /// Singular values are raised by this share, which is far more than their rounding error.
@@ -98,9 +98,11 @@ impl Gains<'_> {
             }
             Op::MaxPool(windows) => overlap(windows).sqrt(),
             Op::HashGrid(lattice) => match lattice.interpolation {
-                Interpolation::Linear => self.grid(id),
-                Interpolation::Smoothstep => 1.5 * self.grid(id),
-                Interpolation::Nearest => return None,
+                // From one mip level to the next the value jumps.
+                _ if node.operands.len() > 3 => return None,
+                Interpolation::Linear => self.grid(id, lattice),
+                Interpolation::Smoothstep => 1.5 * self.grid(id, lattice),
+                Interpolation::Nearest | Interpolation::Corners => return None,
             },
             Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::MaxMin | Op::Max(_) | Op::Guard(_) => 1.0,
             // The bound is that of inference.
@@ -177,17 +179,19 @@ impl Gains<'_> {
     }
 
     /// Along each coordinate, a level of resolution N moves between two of its entries within 1 / N.
-    fn grid(&self, id: NodeId) -> f64 {
+    fn grid(&self, id: NodeId, lattice: &Lattice) -> f64 {
         let [x, table, levels] = [0, 1, 2].map(|number| self.graph.nodes[id].operands[number]);
         let width = |node: NodeId| self.graph.nodes[node].shape.last().copied().unwrap_or(1);
         let entries = self.fixed.values[table].chunks(width(table));
-        let lengths: Vec<f64> = entries.map(|entry| norm(entry.iter().copied())).collect();
-        let levels = self.fixed.values[levels].as_chunks::<2>().0;
-        let ends = levels.iter().skip(1).map(|&[_, first]| first as usize).chain([lengths.len()]);
-        let slope = |(&[resolution, first], end): (&[f32; 2], usize)| {
-            2.0 * f64::from(resolution) * lengths[first as usize..end].iter().copied().fold(0.0, f64::max)
+        let counted = |value: f32| lattice.bits.map_or(value, |bits| bits.value(bits.code(value)));
+        let lengths: Vec<f64> = entries.map(|entry| norm(entry.iter().copied().map(counted))).collect();
+        let levels = self.fixed.values[levels].chunks(width(levels)).filter_map(<[f32]>::split_last);
+        let ends = levels.clone().skip(1).map(|(&first, _)| first as usize).chain([lengths.len()]);
+        let slope = |((&first, cells), end): ((&f32, &[f32]), usize)| {
+            let finest = cells.iter().copied().fold(0.0, f32::max);
+            2.0 * f64::from(finest) * lengths[first as usize..end].iter().copied().fold(0.0, f64::max)
         };
-        (width(x) as f64).sqrt() * norm(levels.iter().zip(ends).map(slope))
+        (width(x) as f64).sqrt() * norm(levels.zip(ends).map(slope))
     }
 
     fn peak(&self, id: NodeId) -> f64 {

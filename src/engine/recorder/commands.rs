@@ -4,8 +4,9 @@ use wgpu::{BufferSlice, CommandEncoder};
 
 use super::parts::Part;
 use super::script::{NO_INPUT, Script, refusal};
+use crate::backend::device::NO_GPU;
 use crate::backend::executable::Executable;
-use crate::backend::gpu::{FrameWork, Player, Reading, Recorded, Stretch, Timestamps};
+use crate::backend::gpu::{AppData, FrameWork, Player, PortShape, Reading, Recorded, Timestamps};
 use crate::base::{Error, Result};
 use crate::program::{Stage, Stages};
 use crate::system::ports::Port;
@@ -13,9 +14,10 @@ use crate::system::ports::Port;
 /// Records into an app's encoder. It never submits or waits, and after the first frame it makes no
 /// GPU object. Commands take effect in the order of the calls, among the app's own.
 ///
-/// Data are `f32`, row after row with no padding; for cross-entropy a target is the class number as
-/// an `f32`. They are copied on the device, so a source needs `COPY_SRC` and a destination
-/// `COPY_DST`, and a range starts at a multiple of 4 bytes. A call that fails records nothing.
+/// A plain range holds `f32`, row after row with no padding; for cross-entropy a target is the class number as
+/// an `f32`. It is copied on the device, so a source needs `COPY_SRC` and a destination
+/// `COPY_DST`, and it starts at a multiple of 4 bytes. A [`RowView`](crate::RowView) gives rows that lie in a texture,
+/// apart, or in f16. A call that fails records nothing.
 ///
 /// It works at the lengths that the model was first compiled for. Integers are given as `f32` too, and an index
 /// out of range makes its row's output NaN. A label of −100 is ignored, and any other that is no class makes the loss NaN.
@@ -30,7 +32,10 @@ pub struct Recorder<'a> {
     timestamps: Option<Timestamps<'a>>,
 }
 
-pub(super) const NO_GPU: &str = "the CPU path has no encoder and no buffers; use Device::from_wgpu";
+fn shape_of(port: &Port) -> PortShape {
+    let (rows_each, row) = port.dims.split_first().unwrap_or((&1, &[]));
+    PortShape { slot: port.slot, rows_each: *rows_each, width: row.iter().product(), batched: port.batched }
+}
 
 impl<'a> Recorder<'a> {
     pub(super) fn new(
@@ -57,17 +62,15 @@ impl<'a> Recorder<'a> {
 
     /// Starts a batch of `rows` rows, from 1 up to the `batch` that the model was compiled for. Of several inputs,
     /// this is the one of [`Model::input_name`](crate::Model::input_name).
-    pub fn input(&mut self, values: BufferSlice, rows: usize) -> Result<&mut Self> {
+    pub fn input<'d>(&mut self, values: impl Into<AppData<'d>>, rows: usize) -> Result<&mut Self> {
         let Script { graph, inputs, system, .. } = self.script;
         let [all, targets] = [inputs.len(), system.map_or(0, |system| system.ports.targets.len())]
             .map(|count| u64::MAX.checked_shl(count as u32));
         let (all, targets) =
             all.zip(targets).ok_or_else(|| refusal("a recorder takes fewer than 64 inputs"))?;
-        let slots = Vec::from_iter(
-            self.script.ports().into_iter().filter(|port| port.batched).map(|port| (port.slot, port.len())),
-        );
+        let ports = Vec::from_iter(self.script.ports().into_iter().map(shape_of));
         let batch = graph.rows_for(self.script.batch);
-        let most = self.player().0.prepare_frames(batch, &slots)?;
+        let most = self.player().0.prepare_frames(batch, &ports)?;
         let allowed = graph.fixed_batch.map_or(1..=most, |batch| batch..=batch);
         if !allowed.contains(&rows) {
             let (least, most) = allowed.into_inner();
@@ -81,7 +84,7 @@ impl<'a> Recorder<'a> {
         system
             .filter(|_| rows > capacity)
             .map_or(Ok(()), |system| system.require_statistics(rows, capacity))?;
-        self.copy_in(values, "the input", &inputs[main], rows)?;
+        self.copy_in(values.into(), "the input", &inputs[main], rows)?;
         let missing_inputs = !all - (1 << main);
         let missing_targets = !targets;
         *self.recorded_mut() =
@@ -90,13 +93,13 @@ impl<'a> Recorder<'a> {
     }
 
     /// Gives another input of the batch that [`Recorder::input`] has started. Each batch needs them all.
-    pub fn named_input(&mut self, name: &str, values: BufferSlice) -> Result<&mut Self> {
+    pub fn named_input<'d>(&mut self, name: &str, values: impl Into<AppData<'d>>) -> Result<&mut Self> {
         let number = self.script.graph.input_names().iter().position(|&known| known == name);
         let number = number.ok_or_else(|| Error::Options(format!("the model has no input \"{name}\"")))?;
         let port = &self.script.inputs[number];
         let rows = self.rows()?;
         let what = format!("the input \"{name}\"");
-        self.copy_in(values, &what, port, rows)?;
+        self.copy_in(values.into(), &what, port, rows)?;
         self.recorded_mut().missing_inputs &= !(1 << number);
         self.recorded_mut().renew();
         Ok(self)
@@ -117,30 +120,30 @@ impl<'a> Recorder<'a> {
     }
 
     /// Gives the batch's target or, with [`Loss::OutputGradient`](crate::Loss), ∂loss/∂output.
-    pub fn target(&mut self, values: BufferSlice) -> Result<&mut Self> {
+    pub fn target<'d>(&mut self, values: impl Into<AppData<'d>>) -> Result<&mut Self> {
         if self.script.guesses_class_axis {
             return Err(refusal(
                 "the model does not show which axis has the classes; set Options::class_axis",
             ));
         }
-        self.give(values, "the target", 0)
+        self.give(values.into(), "the target", 0)
     }
 
     /// Gives each row's weight, with [`Options::row_weights`](crate::Options).
-    pub fn row_weights(&mut self, values: BufferSlice) -> Result<&mut Self> {
+    pub fn row_weights<'d>(&mut self, values: impl Into<AppData<'d>>) -> Result<&mut Self> {
         let number = self.script.system()?.ports.row_weights;
         self.give(
-            values,
+            values.into(),
             "the rows' weights",
             number.ok_or_else(|| refusal("weights for the rows need Options::row_weights"))?,
         )
     }
 
     /// Gives ∂loss/∂normals, with [`NormalLoss::Gradient`](crate::NormalLoss).
-    pub fn normal_gradient(&mut self, values: BufferSlice) -> Result<&mut Self> {
+    pub fn normal_gradient<'d>(&mut self, values: impl Into<AppData<'d>>) -> Result<&mut Self> {
         let number = self.script.system()?.normals.as_ref().and_then(|normals| normals.given);
         self.give(
-            values,
+            values.into(),
             "the normals' gradient",
             number.ok_or_else(|| refusal("a gradient for the normals needs NormalLoss::Gradient"))?,
         )
@@ -202,11 +205,26 @@ impl<'a> Recorder<'a> {
         Ok(self)
     }
 
-    /// Copies a result to the start of a range of the app's.
-    pub fn copy(&mut self, part: Part, into: BufferSlice) -> Result<&mut Self> {
+    /// Copies a result to the start of a range of the app's. One that has rows can also go to a [`RowView`](crate::RowView).
+    pub fn copy<'d>(&mut self, part: Part, into: impl Into<AppData<'d>>) -> Result<&mut Self> {
         let (stretches, _) = self.script.locate(part, self.recorded())?;
+        let port = self
+            .script
+            .ports()
+            .into_iter()
+            .find(|port| stretches.iter().any(|at| at.from == port.location()));
+        let rows = self.recorded().rows;
+        let what = format!("{part:?}");
         let (player, encoder) = self.player();
-        player.record_copy_out(encoder, &stretches, &format!("{part:?}"), into)?;
+        match (port.zip(rows), into.into()) {
+            (Some((port, rows)), into) => {
+                player.record_port(encoder, (into, &what), shape_of(port), rows, true)?
+            }
+            (None, AppData::Packed(range)) => player.record_copy_out(encoder, &stretches, &what, range)?,
+            (None, _) => {
+                return Err(Error::Options(format!("{what} has no rows, so it needs a plain range")));
+            }
+        }
         Ok(self)
     }
 
@@ -229,13 +247,13 @@ impl<'a> Recorder<'a> {
         self.recorded().rows.ok_or_else(|| refusal(NO_INPUT))
     }
 
-    fn copy_in(&mut self, values: BufferSlice, what: &str, port: &Port, rows: usize) -> Result<()> {
+    fn copy_in(&mut self, values: AppData, what: &str, port: &Port, rows: usize) -> Result<()> {
         let (player, encoder) = self.player();
-        player.record_copy_in(encoder, values, what, &[Stretch::first(port.location(), port.len_for(rows))])
+        player.record_port(encoder, (values, what), shape_of(port), rows, false)
     }
 
     /// Gives the target of this number.
-    fn give(&mut self, values: BufferSlice, what: &str, number: usize) -> Result<&mut Self> {
+    fn give(&mut self, values: AppData, what: &str, number: usize) -> Result<&mut Self> {
         self.copy_in(values, what, &self.script.system()?.ports.targets[number], self.rows()?)?;
         let recorded = self.recorded_mut();
         recorded.missing_targets &= !(1 << number);

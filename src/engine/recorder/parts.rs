@@ -3,7 +3,7 @@
 use super::script::{NO_INPUT, Script, refusal};
 use crate::backend::gpu::{Recorded, Stretch};
 use crate::base::{Error, Result};
-use crate::engine::wgsl::layout;
+use crate::engine::export::layout;
 use crate::graph::NodeId;
 use crate::program::Location;
 use crate::program::banks::padded_len;

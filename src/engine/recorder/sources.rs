@@ -2,14 +2,15 @@
 
 use wgpu::CommandEncoder;
 
-use super::commands::{NO_GPU, Recorder};
+use super::commands::Recorder;
 use super::script::{Script, refusal};
+use crate::backend::device::NO_GPU;
 use crate::base::Result;
+use crate::engine::export::layout;
 use crate::engine::predictor::Predictor;
 use crate::engine::solver::Solver;
 use crate::engine::train::trainer::Trainer;
 use crate::engine::variants::Variant;
-use crate::engine::wgsl::layout;
 
 impl Predictor {
     /// Records inference into `encoder`.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::program::TrainingProgram;
 use crate::backend::executable::Executable;
-use crate::base::Result;
 use crate::base::wait::blocking;
+use crate::base::{Error, Result};
 use crate::engine::key::Key;
 use crate::engine::runner::{self, Job};
 use crate::engine::team::Team;
@@ -41,7 +41,7 @@ struct Census {
     /// The rows of those before this one, and of all.
     first: usize,
     rows: usize,
-    /// What this process's mean counts for: its part of the terms, or with several losses of the rows.
+    /// What this process's mean counts for: its part of the terms.
     share: f32,
     /// For each of the model's outputs, what turns the mean over all labels into the right one.
     scales: Vec<f32>,
@@ -50,38 +50,48 @@ struct Census {
 impl Census {
     fn take(
         team: &dyn Team,
+        key: &Key,
         code: &TrainingProgram,
-        outputs: usize,
         rows: usize,
         batch: Option<&Batch>,
     ) -> Result<Self> {
-        let mut counts = vec![0.0; team.size() + 2 * outputs + 1];
-        counts[team.rank()] = rows as f32;
-        for (goal, target) in batch.into_iter().flat_map(|batch| batch.goals.iter().zip(&batch.targets)) {
-            let labels = [
-                goal.form.terms(target.shape()) as f32,
-                code.system.ports.criterion.mass(goal.form, target) as f32,
-            ];
-            counts[team.size() + 2 * goal.output..][..2].copy_from_slice(&labels);
+        // Each process has a line: its rows, and for each output its loss's terms and their labels' weight.
+        let ports = &code.system.ports;
+        let width = 1 + 2 * key.graph.outputs.len();
+        let mut counts = vec![0.0; team.size() * width];
+        let own = &mut counts[team.rank() * width..];
+        own[0] = rows as f32;
+        for (number, (goal, port)) in key.goals.iter().zip(&ports.targets).enumerate().filter(|_| rows > 0) {
+            let terms = goal.form.terms(&port.shape(rows)) as f32;
+            let mass =
+                batch.map_or(terms, |batch| ports.criterion.mass(goal.form, &batch.targets[number]) as f32);
+            own[1 + 2 * goal.output..][..2].copy_from_slice(&[terms, mass]);
         }
-        counts[team.size() + 2 * outputs] = f32::from(batch.is_none() && rows > 0);
-        let own = counts[team.size()..].to_vec();
         team.sum(&mut counts)?;
-        // Rows that a device gathers from its own data have not been counted in terms.
-        let are_counted = counts.pop() == Some(0.0);
-        let (shares, labels) = counts.split_at(team.size());
-        let [first, rows]: [usize; 2] =
-            [&shares[..team.rank()], shares].map(|shares| shares.iter().map(|&rows| rows as usize).sum());
-        let scales =
-            labels.chunks(2).map(|pair| if pair[1] > 0.0 { pair[0] / pair[1] } else { 0.0 }).collect();
-        // The processes' rows may have different lengths.
-        let share = match batch.map(|batch| &batch.goals[..]) {
-            Some([goal]) if are_counted && !code.system.has_several_means() => {
-                own[2 * goal.output] / labels[2 * goal.output]
-            }
-            _ => shares[team.rank()] / rows.max(1) as f32,
+        let column = |column: usize| counts.iter().skip(column).step_by(width).map(|&count| f64::from(count));
+        let total = |at: usize| column(at).sum::<f64>();
+        let shares = |at: usize| Vec::from_iter(column(at).map(|count| count / total(at).max(1.0)));
+
+        // The processes' rows may have different lengths. A loss on the normals is a mean over rows.
+        let mut means = Vec::from_iter((1..width).step_by(2).filter(|&terms| total(terms) > 0.0));
+        means.extend((means.is_empty() || code.system.normals.is_some()).then_some(0));
+        let usual = shares(means[0]);
+        let differs = |&other: &usize| shares(other).iter().zip(&usual).any(|(a, b)| (a - b).abs() > 1e-6);
+        if code.system.has_several_means() && means.iter().any(differs) {
+            return Err(Error::Data(
+                "the loss has several terms, and the processes' rows have different lengths; pad them to one"
+                    .to_owned(),
+            ));
+        }
+        let scale = |terms: usize| {
+            if total(terms + 1) > 0.0 { (total(terms) / total(terms + 1)) as f32 } else { 0.0 }
         };
-        Ok(Self { first, rows, share, scales })
+        Ok(Self {
+            first: column(0).take(team.rank()).sum::<f64>() as usize,
+            rows: total(0) as usize,
+            share: usual[team.rank()] as f32,
+            scales: (1..width).step_by(2).map(scale).collect(),
+        })
     }
 }
 
@@ -96,7 +106,7 @@ impl Membership {
         batch: Option<&Batch>,
     ) -> Result<()> {
         let started = Instant::now();
-        let census = Census::take(&*self.team, code, key.graph.outputs.len(), job.rows.here, batch)?;
+        let census = Census::take(&*self.team, key, code, job.rows.here, batch)?;
         self.waiting += started.elapsed();
         let ports = &code.system.ports;
         job.first_rows.extend(ports.noise.map(|noise| (noise.first_row, census.first)));

@@ -3,120 +3,14 @@
 use std::f32::consts::PI;
 use std::ops::Range;
 
-use super::{Attribute, Builder, Value};
+use super::{Builder, Value};
 use crate::base::{Array, Error};
-use crate::graph::grid::{self, Interpolation, Lattice};
-use crate::model::initial::uniform;
 
 /// A higher octave would need more digits than `f32` has.
 const MOST_OCTAVES: usize = 24;
 const MOST_BINS: usize = 1024;
 
-/// The settings of a multiresolution hash grid (Müller et al. 2022). Start from [`HashGrid::new`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct HashGrid {
-    /// The number of grids; 16 by default. Their resolutions grow by a constant factor.
-    pub levels: usize,
-    /// Cells along each axis of the first grid; 16 by default.
-    pub coarsest: usize,
-    /// Cells along each axis of the last grid, or of the only one.
-    pub finest: usize,
-    /// Values in an entry; 2 by default.
-    pub features: usize,
-    /// The most entries of a level, a power of two; 2¹⁵ by default. A finer level is as `kind` says.
-    pub table_size: usize,
-    /// `Hashed` by default.
-    pub kind: GridKind,
-    /// `Linear` by default.
-    pub interpolation: Interpolation,
-}
-
-/// What a level of a [`HashGrid`] does when it has more vertices than its table has entries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum GridKind {
-    /// It hashes them.
-    #[default]
-    Hashed,
-    /// It has an entry for each all the same. `table_size` plays no part.
-    Dense,
-    /// It repeats the largest square or cube of vertices that fits the table.
-    Tiled,
-}
-
-impl HashGrid {
-    /// The default grid, up to this resolution.
-    pub fn new(finest: usize) -> Self {
-        let (kind, interpolation) = Default::default();
-        Self {
-            levels: 16,
-            coarsest: finest.min(16),
-            finest,
-            features: 2,
-            table_size: 1 << 15,
-            kind,
-            interpolation,
-        }
-    }
-
-    fn lattice(&self, dims: usize) -> Lattice {
-        let table_size = if self.kind == GridKind::Dense { grid::MOST_ENTRIES } else { self.table_size };
-        // The half keeps an exact root from being rounded down.
-        let side = (table_size as f64 + 0.5).powf(1.0 / dims as f64) as usize;
-        Lattice {
-            table_size,
-            tile: (self.kind == GridKind::Tiled).then_some(side),
-            interpolation: self.interpolation,
-        }
-    }
-
-    fn resolutions(&self) -> Vec<usize> {
-        if self.levels < 2 {
-            return vec![self.finest; self.levels];
-        }
-        let growth = (self.finest as f64 / self.coarsest as f64).ln() / (self.levels - 1) as f64;
-        let resolution =
-            |level: usize| (self.coarsest as f64 * (growth * level as f64).exp()).round() as usize;
-        (0..self.levels).map(resolution).collect()
-    }
-}
-
 impl Builder {
-    /// Looks up points of 1 to 4 coordinates from 0 to 1; others are moved onto that range. Each level
-    /// interpolates its entries, and the result has `levels × features` values. The entries
-    /// are the parameter `name.table`, and start uniform within ±10⁻⁴.
-    pub fn hash_grid(&mut self, name: &str, x: Value, settings: &HashGrid) -> Value {
-        let dims = self.width(x);
-        let lattice = settings.lattice(self.width(x));
-        let laid_out = match settings.levels {
-            _ if settings.kind == GridKind::Dense
-                && settings.finest.saturating_add(1).saturating_pow(dims as u32) > lattice.table_size =>
-            {
-                Err(format!(
-                    "a dense grid of resolution {} has more than {} entries",
-                    settings.finest, lattice.table_size
-                ))
-            }
-            0..=grid::MOST_LEVELS => grid::layout(dims, &settings.resolutions(), lattice),
-            levels => Err(format!("a hash grid has 1 to {} levels, not {levels}", grid::MOST_LEVELS)),
-        };
-        let entries = match laid_out {
-            Ok((_, entries)) => entries,
-            Err(why) => return self.refuse(format!("\"{name}\": {why}")),
-        };
-        let draw = |random: &mut fastrand::Rng, count| uniform(random, count, 1e-4);
-        let table = self.layer_parameter(&format!("{name}.table"), &[entries, settings.features], draw);
-        let resolutions = settings.resolutions().into_iter().map(|cells| cells as i64).collect();
-        let attributes = vec![
-            Attribute::Ints(resolutions).named("resolutions"),
-            Attribute::Int(lattice.table_size as i64).named("table_size"),
-            Attribute::Int(lattice.tile.unwrap_or(0) as i64).named("tile"),
-            Attribute::Int(lattice.interpolation as i64).named("interpolation"),
-        ];
-        self.node(name, "HashGrid", &[x, table], attributes)
-    }
-
     /// For each value x on the last axis, sin(2ᵏπx) for k from 0 to `octaves` − 1, and then the
     /// cosines. That axis becomes 2 × `octaves` times as long. At most 24 octaves fit `f32`.
     pub fn frequencies(&mut self, x: Value, octaves: usize) -> Value {
@@ -202,7 +96,7 @@ impl Builder {
     }
 
     /// An operator of `x` and a constant.
-    pub(super) fn with(&mut self, op_type: &str, x: Value, values: Array) -> Value {
+    pub(crate) fn with(&mut self, op_type: &str, x: Value, values: Array) -> Value {
         let constant = self.constant(values);
         self.op(op_type, &[x, constant], &[])
     }
@@ -221,6 +115,6 @@ impl Builder {
     }
 }
 
-fn scalar(value: f32) -> Array {
+pub(crate) fn scalar(value: f32) -> Array {
     Array::from_fn([], |_| value)
 }

@@ -1,6 +1,7 @@
 //! Builds a model in code. It writes ONNX nodes, and lowers each at once so that shapes are known.
 
 mod encodings;
+mod grids;
 mod harmonics;
 mod layers;
 
@@ -19,7 +20,9 @@ use crate::model::onnx::proto::{
 use crate::model::onnx::rows::BatchMode;
 use crate::model::onnx::tensor::Type;
 
-pub use encodings::{GridKind, HashGrid};
+#[cfg(feature = "fit")]
+pub(crate) use encodings::scalar;
+pub use grids::{GridKind, HashGrid};
 
 const OPSET: i64 = 20;
 /// The operators that need a later opset, in which the others mean what they did.
@@ -85,14 +88,20 @@ impl Builder {
         }
     }
 
-    /// The model's one input. `row` is the shape of one row, without the batch axis.
+    /// An input of the model, which can have several. `row` is the shape of one row, without the batch axis.
     pub fn input(&mut self, name: &str, row: &[usize]) -> Value {
+        self.typed_input(name, row, Type::F32)
+    }
+
+    /// An input of whole numbers, such as the indices for a `Gather`.
+    pub fn integer_input(&mut self, name: &str, row: &[usize]) -> Value {
+        self.typed_input(name, row, Type::I64)
+    }
+
+    fn typed_input(&mut self, name: &str, row: &[usize], element_type: Type) -> Value {
         self.define(name, |b| {
-            if !b.graph.input.is_empty() {
-                return Err(Error::Model(format!("\"{name}\" is a second input, but a model has only one")));
-            }
-            b.graph.input.push(batch_first(name, Type::F32, "batch", row));
-            b.lowering.input(name, Type::F32, &[&[1], row].concat(), true).map(drop)
+            b.graph.input.push(batch_first(name, element_type, "batch", row));
+            b.lowering.input(name, element_type, &[&[1], row].concat(), true).map(drop)
         })
     }
 
@@ -198,26 +207,29 @@ impl Builder {
     }
 
     /// The model that computes `output`, or the first error in building it.
-    pub fn finish(mut self, output: Value) -> Result<Model> {
+    pub fn finish(self, output: Value) -> Result<Model> {
+        let is_free = self.lowering.value("output").is_none();
+        let name = self.name(output).ok().filter(|_| !is_free).unwrap_or("output").to_owned();
+        self.finish_named(&[(&name, output)])
+    }
+
+    /// The same with several outputs, each under its name.
+    ///
+    /// ```
+    /// let mut b = nilgrad::Builder::new(0);
+    /// let (place, view) = (b.input("place", &[3]), b.input("view", &[3]));
+    /// let density = b.linear("fc1", place, 1);
+    /// let both = b.concat(&[place, view], -1);
+    /// let colour = b.linear("fc2", both, 3);
+    /// let model = b.finish_named(&[("colour", colour), ("density", density)])?;
+    /// assert_eq!(model.summary().outputs.len(), 2);
+    /// # Ok::<(), nilgrad::Error>(())
+    /// ```
+    pub fn finish_named(mut self, outputs: &[(&str, Value)]) -> Result<Model> {
         if let Some(error) = self.error {
             return Err(error);
         }
-        let mut name = self.name(output)?.to_owned();
-        let shape = self.shape(output).to_vec();
-        let element_type = self.lowering.value(&name).map_or(Type::F32, |value| value.element_type);
-        if self.lowering.value("output").is_none() {
-            let input = vec![name];
-            let output = vec!["output".to_owned()];
-            name = output[0].clone();
-            self.graph.node.push(NodeProto {
-                input,
-                output,
-                op_type: "Identity".to_owned(),
-                ..Default::default()
-            });
-        }
-        let rows = if shape.first() == Some(&1) { "batch" } else { "output_rows" };
-        self.graph.output.push(batch_first(&name, element_type, rows, shape.get(1..).unwrap_or_default()));
+        outputs.iter().try_for_each(|&(name, value)| self.add_output(name, value))?;
         let used = LATER.iter().filter(|(name, _)| self.graph.node.iter().any(|node| node.is(name)));
         let opset = used.map(|&(_, since)| since).fold(OPSET, i64::max);
         let mut opset_import = vec![OperatorSetId { domain: String::new(), version: opset }];
@@ -238,6 +250,30 @@ impl Builder {
             model.set_metadata(own::ORTHOGONAL_KEY, serde_json::json!(self.orthogonal).to_string());
         }
         model.summary().batch_reason.map_or(Ok(model), |why| Err(Error::Model(why)))
+    }
+
+    fn add_output(&mut self, name: &str, value: Value) -> Result<()> {
+        let own_name = self.name(value)?.to_owned();
+        let is_taken = name != own_name && self.lowering.value(name).is_some();
+        if name.is_empty() || is_taken || self.graph.output.iter().any(|known| known.name == name) {
+            return Err(Error::Model(format!(
+                "an output cannot be called \"{name}\": it needs a name of its own"
+            )));
+        }
+        let element_type = self.lowering.value(&own_name).map_or(Type::F32, |value| value.element_type);
+        let shape = self.shape(value);
+        let rows = if shape.first() == Some(&1) { "batch".to_owned() } else { format!("{name}_rows") };
+        self.graph.output.push(batch_first(name, element_type, &rows, shape.get(1..).unwrap_or_default()));
+        if name != own_name {
+            let (input, output) = (vec![own_name], vec![name.to_owned()]);
+            self.graph.node.push(NodeProto {
+                input,
+                output,
+                op_type: "Identity".to_owned(),
+                ..Default::default()
+            });
+        }
+        Ok(())
     }
 
     fn name(&self, value: Value) -> Result<&str> {

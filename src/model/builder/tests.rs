@@ -74,7 +74,7 @@ fn finish_returns_the_first_error() {
         (|b, x| b.op("Det", &[x], &[]), "unsupported operations: Det"),
         (|b, x| b.op("ReduceMean", &[x], &[("axes", [1].into())]), "axes as an input"),
         (|b, x| b.linear("huge", x, usize::MAX), "limit"),
-        (|b, _| b.input("second", &[4]), "second input"),
+        (|b, _| b.input("x", &[4]), "\"x\""),
         (|_, _| Builder::new(0).input("x", &[4]), "another Builder"),
         (|b, x| [4, 5].map(|outputs| b.linear("fc", x, outputs))[1], "\"fc.weight\" has shape [4, 4]"),
     ];

@@ -22,8 +22,6 @@ pub(in crate::backend::plan) enum Storage {
     /// The same two in f16.
     Halves,
     HalfVectors,
-    /// Four f16 in two words, which any device can read.
-    Packed,
     /// Words that hold values in an encoding other than `f32`.
     Words(Encoding),
     /// A scatter's results. To put is to join.
@@ -66,7 +64,6 @@ impl Storage {
             Self::Vectors => "vec4f",
             Self::Halves => "f16",
             Self::HalfVectors => "vec4h",
-            Self::Packed => "vec2u",
             Self::Words(_) => "u32",
             Self::Atomic(_) => "atomic<u32>",
         }
@@ -101,10 +98,6 @@ impl Buffer {
                     .text("SUMS", atomic == Atomic::Sums)
                     .text("LOAD", if self.writable { "atomicLoad" } else { "*" });
                 return vec![values.expand(include_str!("../../../../shaders/scatter.wgsl"))];
-            }
-            Storage::Packed => {
-                let quad = format!("unpacked({array}[({base} + i) >> 2u])");
-                (format!("{quad}[i & 3u]"), Some(quad))
             }
             Storage::Words(encoding) => return vec![decode::accessors(encoding, t, Some(array), base)],
             Storage::Scalars | Storage::Halves => (format!("{array}[{base} + i]"), None),

@@ -2,6 +2,7 @@
 
 use super::access::{Buffer, Storage};
 use super::body::{Needs, literal, width};
+use super::packing::{WeightBuffer, WeightForm};
 use super::printer::{MATH, Printer};
 use super::template::with_prefix;
 use crate::backend::plan::fuse::{Room, fuse};
@@ -10,31 +11,38 @@ use crate::backend::plan::method::{FoldMethod, choose_fold};
 use crate::backend::plan::target::{AdapterClass, Target};
 use crate::backend::plan::tiles::Split;
 use crate::base::{Error, Result};
-use crate::program::{Fold, Program, SlotId};
+use crate::program::{Fold, Location, Program, SlotId};
 
 /// Lavapipe 22 silently ends an invocation's loops after 65,535 turns in all. This leaves the app some.
 pub(crate) const MOST_TURNS: usize = 1 << 15;
 /// Values that an invocation holds, and constants written into the source.
 const MOST_VALUES: usize = 1 << 13;
-const UNPACK: &str =
-    "fn unpacked(quad: vec2u) -> vec4f { return vec4f(unpack2x16float(quad.x), unpack2x16float(quad.y)); }";
 
 /// The parts of a program that an app's shader gets.
 pub(crate) struct Export {
-    pub input: SlotId,
-    /// Each function's name, its phase, and the slot of its result.
-    pub functions: Vec<(&'static str, usize, SlotId)>,
-    /// The slot that is read from a buffer at (group, binding). Other slots' contents become part of the source.
-    pub weights: Option<SlotId>,
+    /// The functions' arguments.
+    pub inputs: Vec<SlotId>,
+    pub functions: Vec<ExportedFunction>,
+    /// What is read from the buffer at (group, binding), each from its element on. The contents of other slots become
+    /// part of the source.
+    pub weights: Vec<(Location, WeightForm, usize)>,
+    pub buffer: WeightBuffer,
     pub binding: (u32, u32),
-    /// Whether that buffer holds f16.
-    pub half: bool,
+    /// The slots of weights, whether the buffer has them or not.
+    pub banks: Vec<SlotId>,
+    pub declarations: Vec<String>,
 }
 
-/// A phase's loops.
-fn print_phase(program: &Program, drafts: &[Draft], needs: &mut Needs) -> Result<String> {
+pub(crate) struct ExportedFunction {
+    pub name: &'static str,
+    /// Each with the statements that follow it. Those know slot N as the array `slotN`.
+    pub phases: Vec<(usize, String)>,
+    pub outputs: Vec<SlotId>,
+}
+
+/// A phase's loops, whose turns it adds to the count.
+fn print_phase(program: &Program, drafts: &[Draft], needs: &mut Needs, turns: &mut usize) -> Result<String> {
     let mut loops = String::new();
-    let mut turns = 0_usize;
     for draft in drafts {
         if let Fold::Scatter { .. } = draft.instrs[0].fold {
             let node = &program.tensors[draft.instrs[0].out].label;
@@ -57,45 +65,49 @@ fn print_phase(program: &Program, drafts: &[Draft], needs: &mut Needs) -> Result
         };
         let (code, more) = print_loop(&kernel, needs);
         loops += &code;
-        turns = turns.saturating_add(more);
-        require_small(turns, MOST_TURNS, "turns of its loops")?;
+        *turns = turns.saturating_add(more);
+        require_small(*turns, MOST_TURNS, "turns of its loops")?;
     }
     Ok(loops)
 }
 
 /// Each name starts with `prefix`.
 pub(crate) fn export(program: &Program, export: &Export, prefix: &str) -> Result<String> {
-    let &Export { input, weights, binding: (group, binding), half, .. } = export;
     let phases = fuse(program, Room { tensors: &program.tensors, shares_bindings: true }, true);
-    let slots = || program.slots.iter().enumerate().filter(|&(slot, _)| Some(slot) != weights);
+    let slots = || program.slots.iter().enumerate().filter(|(slot, _)| !export.banks.contains(slot));
     let mut needs = Needs::default();
     let mut functions = Vec::new();
-    for &(name, phase, output) in &export.functions {
-        let loops = print_phase(program, &phases[phase], &mut needs)?;
-        let stored = phases[phase].iter().flat_map(|draft| &draft.stored).map(|&t| &program.tensors[t]);
-        let temporaries = stored.filter(|tensor| tensor.location.is_none()).map(|tensor| tensor.size.len);
-        let held = slots().map(|(_, size)| size.len).chain(temporaries).sum();
+    for function in &export.functions {
+        let mut body = String::new();
+        let mut turns = 0;
+        for (phase, after) in &function.phases {
+            body += &print_phase(program, &phases[*phase], &mut needs, &mut turns)?;
+            body += after;
+        }
+        let stored =
+            function.phases.iter().flat_map(|(phase, _)| &phases[*phase]).flat_map(|draft| &draft.stored);
+        let temporaries = stored.map(|&t| &program.tensors[t]).filter(|tensor| tensor.location.is_none());
+        let held = slots().map(|(_, size)| size.len).chain(temporaries.map(|tensor| tensor.size.len)).sum();
         require_small(held, MOST_VALUES, "values beside its weights")?;
-        functions.push(signature(program, name, [input, output], &loops));
+        functions.push(signature(program, function, &export.inputs, &body));
     }
 
-    let stored_as = if half { Storage::Packed } else { Storage::Vectors };
     let mut lines = vec!["const rows = 1u;".to_owned()];
-    lines.push(format!(
-        "@group({group}) @binding({binding}) var<storage, read> weights: array<{}>;",
-        stored_as.element()
-    ));
-    lines.extend(half.then(|| UNPACK.to_owned()));
-    lines.extend(slots().map(|(slot, size)| match size.batched {
-        true => format!("var<private> slot{slot}: array<f32, {}>;", size.len),
-        false => format!("const slot{slot} = array({});", constants(program, slot)),
+    lines.extend(export.buffer.declarations(export.binding));
+    lines.extend(export.declarations.iter().cloned());
+    lines.extend(slots().map(|(slot, size)| match program.contents.iter().any(|(at, _)| at.slot == slot) {
+        true => format!("const slot{slot} = array({});", constants(program, slot)),
+        false => format!("var<private> slot{slot}: array<f32, {}>;", size.len.max(1)),
     }));
     let is_stored = |t| phases.iter().flatten().any(|draft| draft.stored.contains(&t));
     for (t, tensor) in program.tensors.iter().enumerate() {
         let scalar = needs.scalars.contains(&t);
+        if let Some(&(_, form, first)) = export.weights.iter().find(|(at, ..)| Some(*at) == tensor.location) {
+            lines.extend(export.buffer.accessors(t, form, first, &needs));
+            continue;
+        }
         let (storage, array) = match tensor.location {
             _ if !scalar && !needs.vectors.contains(&t) => continue,
-            Some(location) if Some(location.slot) == weights => (stored_as, "weights".to_owned()),
             Some(location) => (Storage::Scalars, format!("slot{}", location.slot)),
             None => {
                 let storage = if scalar { Storage::Scalars } else { Storage::Vectors };
@@ -162,23 +174,50 @@ fn constants(program: &Program, slot: SlotId) -> String {
     literals.join(", ")
 }
 
-/// The function that the app calls. Up to four values are a scalar or a vector, and more an array.
-fn signature(program: &Program, name: &str, [input, output]: [SlotId; 2], loops: &str) -> String {
-    let [inputs, outputs] = [input, output].map(|slot| program.slots[slot].len);
-    let kind = |len: usize| match len {
+/// The function that the app calls. Up to four values are a scalar or a vector, and more an array. Several outputs are
+/// the members of a structure.
+fn signature(program: &Program, function: &ExportedFunction, inputs: &[SlotId], loops: &str) -> String {
+    let len = |slot: SlotId| program.slots[slot].len;
+    let kind = |slot: SlotId| match len(slot) {
         1 => "f32".to_owned(),
-        2..=4 => format!("vec{len}f"),
-        _ => format!("array<f32, {len}>"),
+        len @ 2..=4 => format!("vec{len}f"),
+        len => format!("array<f32, {len}>"),
     };
-    let each =
-        |name: &str, len: usize| (0..len).map(|at| format!("{name}[{at}]")).collect::<Vec<_>>().join(", ");
-    let given = match inputs {
-        1 => "array(input)".to_owned(),
-        2..=4 => format!("array({})", each("input", inputs)),
-        _ => "input".to_owned(),
+    let each = |name: &str, slot: SlotId| {
+        Vec::from_iter((0..len(slot)).map(|at| format!("{name}[{at}]"))).join(", ")
     };
-    let result = format!("slot{output}");
-    let result = if outputs > 4 { result } else { format!("{}({})", kind(outputs), each(&result, outputs)) };
-    let body = format!("slot{input} = {given};\n{loops}return {result};").replace('\n', "\n    ");
-    format!("\nfn {name}(input: {}) -> {} {{\n    {body}\n}}\n", kind(inputs), kind(outputs))
+    let mut arguments = Vec::new();
+    let mut body = String::new();
+    for (number, &slot) in inputs.iter().enumerate() {
+        let name = if inputs.len() == 1 { "input".to_owned() } else { format!("input{number}") };
+        arguments.push(format!("{name}: {}", kind(slot)));
+        body += &match len(slot) {
+            1 => format!("slot{slot} = array({name});\n"),
+            2..=4 => format!("slot{slot} = array({});\n", each(&name, slot)),
+            _ => format!("slot{slot} = {name};\n"),
+        };
+    }
+    let result = |&slot: &SlotId| match format!("slot{slot}") {
+        array if len(slot) > 4 => array,
+        array => format!("{}({})", kind(slot), each(&array, slot)),
+    };
+    let (declaration, returned, result) = match &function.outputs[..] {
+        [only] => (String::new(), kind(*only), result(only)),
+        all => {
+            let members =
+                (b'a'..).zip(all).map(|(letter, &slot)| format!("{}: {}", char::from(letter), kind(slot)));
+            let declaration = format!("\nstruct Outputs {{ {} }}\n", Vec::from_iter(members).join(", "));
+            (
+                declaration,
+                "Outputs".to_owned(),
+                format!("Outputs({})", Vec::from_iter(all.iter().map(result)).join(", ")),
+            )
+        }
+    };
+    let body = format!("{body}{loops}return {result};").replace('\n', "\n    ");
+    format!(
+        "{declaration}\nfn {}({}) -> {returned} {{\n    {body}\n}}\n",
+        function.name,
+        arguments.join(", ")
+    )
 }

@@ -8,6 +8,8 @@ mod decode;
 pub(super) mod export;
 mod index;
 mod operand;
+pub(super) mod packing;
 pub(super) mod printer;
 mod product;
 pub(super) mod template;
+pub(super) mod view;

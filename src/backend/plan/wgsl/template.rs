@@ -92,22 +92,30 @@ fn split_block<'a>(lines: &mut &'a [&'static str]) -> (&'a [&'static str], &'a [
     panic!("a template's block has no #end")
 }
 
+fn is_word(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
+}
+
 /// Puts `prefix` before each use of a name that `source` declares outside its functions.
 pub(super) fn with_prefix(source: &str, prefix: &str) -> String {
-    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let declared: std::collections::HashSet<&str> = source
         .lines()
         .filter(|line| !line.starts_with([' ', '/']))
         .filter_map(|line| {
-            ["fn ", "const ", "struct ", "alias ", "<private> ", "read> "]
+            ["fn ", "const ", "struct ", "alias ", "<private> ", "read> ", ") var "]
                 .iter()
                 .find_map(|word| line.split_once(word))
         })
         .filter_map(|(_, rest)| rest.split(|c| !is_word(c)).next())
         .collect();
+    renamed(source, |word| declared.contains(word).then(|| format!("{prefix}{word}")))
+}
+
+/// Replaces the words for which there is a `new` one, except in comments.
+pub(crate) fn renamed(source: &str, new: impl Fn(&str) -> Option<String>) -> String {
     let rename = |piece: &str| {
         let word = piece.trim_end_matches(|c| !is_word(c));
-        if declared.contains(word) { format!("{prefix}{piece}") } else { piece.to_owned() }
+        new(word).map_or(piece.to_owned(), |name| name + &piece[word.len()..])
     };
     let line = |line: &str| match line.trim_start().starts_with("//") {
         true => line.to_owned(),

@@ -1,14 +1,14 @@
 //! nilgrad's own operators in terms of standard ones. A saved model carries these for other runtimes.
 
-use super::own::DOMAIN;
+use super::own::{DOMAIN, GRID};
 use crate::model::onnx::attribute::Attribute;
 use crate::model::onnx::proto::{AttributeProto, FunctionProto, NodeProto, OperatorSetId};
 use crate::model::onnx::tensor::Type;
 use crate::program::formula::HASH_FACTORS;
 
-pub(super) fn all(opsets: &[OperatorSetId]) -> [FunctionProto; 3] {
+pub(super) fn all(opsets: &[OperatorSetId]) -> [FunctionProto; 4] {
     let names = |list: &str| list.split_whitespace().map(str::to_owned).collect();
-    let function = |name: &str, inputs, attributes, node| FunctionProto {
+    let function = |name: &str, inputs: &str, attributes: &str, node| FunctionProto {
         name: name.to_owned(),
         domain: DOMAIN.to_owned(),
         input: names(inputs),
@@ -18,10 +18,17 @@ pub(super) fn all(opsets: &[OperatorSetId]) -> [FunctionProto; 3] {
         opset_import: opsets.to_vec(),
         ..FunctionProto::default()
     };
+    let grid = GRID.join(" ");
     [
         function("Detach", "x", "", vec![node("y Identity x")]),
         function("MaxMin", "x", "", max_min()),
-        function("HashGrid", "x table", "resolutions table_size tile interpolation", hash_grid()),
+        function(
+            "HashGrid",
+            "x table",
+            &grid,
+            [hash_grid(), vec![node("y Reshape by_levels shape")]].concat(),
+        ),
+        function("MipGrid", "x table mip", &grid, [hash_grid(), one_level()].concat()),
     ]
 }
 
@@ -68,14 +75,32 @@ fn max_min() -> Vec<NodeProto> {
     ]
 }
 
-/// Works on the axes [points…, level, corner, coordinate].
+/// Picks each point's level from what [`hash_grid`] has for all.
+fn one_level() -> Vec<NodeProto> {
+    vec![
+        with("levels_list Shape resolution", "end", 1),
+        node("levels Squeeze levels_list"),
+        node("finest Sub levels one"),
+        node("raised Add mip half"),
+        node("nearest_mip Floor raised"),
+        node("last_mip CastLike finest x"),
+        node("known_mip Clip nearest_mip low last_mip"),
+        node("whole_mip CastLike known_mip one"),
+        node("level Sub finest whole_mip"),
+        node("level_column Unsqueeze level last"),
+        with("width Shape by_levels", "start", -1),
+        node("level_places Expand level_column width"),
+        with("picked GatherElements by_levels level_places", "axis", -2),
+        node("y Reshape picked shape"),
+    ]
+}
+
+/// Works on the axes [points…, level, corner, coordinate], and gives `by_levels` on [points…, level, value].
 fn hash_grid() -> Vec<NodeProto> {
     let whole = |name: &str, value: i64| with(&format!("{name} Constant"), "value_int", value);
-    vec![
+    let settings = GRID[1..].iter().map(|name| given(name, "value_int", AttributeProto::INT));
+    let rest = vec![
         given("resolutions", "value_ints", AttributeProto::INTS),
-        given("table_size", "value_int", AttributeProto::INT),
-        given("tile", "value_int", AttributeProto::INT),
-        given("interpolation", "value_int", AttributeProto::INT),
         whole("zero", 0),
         whole("one", 1),
         whole("two", 2),
@@ -83,7 +108,7 @@ fn hash_grid() -> Vec<NodeProto> {
         integers("last", [-1]),
         integers("corner_axis", [-2]),
         integers("new_axes", [-3, -2]),
-        integers("by_level", [-1, 1, 1]),
+        integers("by_level", [-1, 1]),
         integers("factors", HASH_FACTORS.map(i64::from)),
         integers("axis_0", [0]),
         // Each corner's 0 or 1 along each coordinate.
@@ -93,17 +118,32 @@ fn hash_grid() -> Vec<NodeProto> {
         node("corner_count Pow two dims"),
         node("corner_list Range zero corner_count one"),
         node("corner_column Unsqueeze corner_list last"),
-        node("bit_values Pow two coordinates"),
+        node("last_coordinate Sub dims one"),
+        node("reversed Sub last_coordinate coordinates"),
+        node("bit_values Pow two reversed"),
         node("shifted Div corner_column bit_values"),
         node("corners Mod shifted two"),
         // The cell, and each corner's weight.
-        node("resolution Reshape resolutions by_level"),
+        node("is_per_axis Greater per_axis zero"),
+        node("given_axes Where is_per_axis dims_list one"),
+        with("level_shape Concat by_level given_axes", "axis", 0),
+        node("given_cells Reshape resolutions level_shape"),
+        node("resolution Expand given_cells dims_list"),
         node("scale CastLike resolution x"),
         node("low CastLike zero x"),
         node("high CastLike one x"),
-        node("inside Clip x low high"),
+        node("double Add high high"),
+        node("half Div high double"),
+        node("is_wrapped Greater wraps zero"),
+        node("is_centred Greater centred zero"),
+        node("clipped Clip x low high"),
+        node("turns Floor x"),
+        node("turned Sub x turns"),
+        node("inside Where is_wrapped turned clipped"),
         node("points Unsqueeze inside new_axes"),
-        node("position Mul points scale"),
+        node("scaled Mul points scale"),
+        node("shift Where is_centred half low"),
+        node("position Sub scaled shift"),
         node("floor Floor position"),
         node("last_cell Sub scale high"),
         node("cell Min floor last_cell"),
@@ -125,9 +165,26 @@ fn hash_grid() -> Vec<NodeProto> {
         node("weight ReduceProd shares last"),
         // Each corner's entry, counted in a coarse level, and hashed or tiled in a fine one.
         with("whole_cell Cast cell", "to", Type::I64 as i64),
-        node("vertex Add whole_cell corners"),
-        node("side Add resolution one"),
-        node("pitches Pow side coordinates"),
+        node("corner Add whole_cell corners"),
+        node("has_no_spare Or is_wrapped is_centred"),
+        node("spare Where has_no_spare zero one"),
+        node("side Add resolution spare"),
+        node("last_vertex Sub side one"),
+        node("from_first Max corner zero"),
+        node("held Min from_first last_vertex"),
+        node("wrapped Mod corner side"),
+        node("vertex Where is_wrapped wrapped held"),
+        // An axis's pitch is the product of the sides before it. Only the levels that fit need theirs.
+        with("long_side Cast side", "to", Type::F64 as i64),
+        node("volume ReduceProd long_side last"),
+        node("room CastLike table_size volume"),
+        node("fits LessOrEqual volume room"),
+        node("small_side Where fits side one"),
+        node("side_rows Unsqueeze small_side corner_axis"),
+        node("coordinate_column Unsqueeze coordinates last"),
+        node("is_before Less coordinates coordinate_column"),
+        node("sides_before Where is_before side_rows one"),
+        with("pitches ReduceProd sides_before last", "keepdims", 0),
         node("steps Mul vertex pitches"),
         node("dense ReduceSum steps last"),
         node("own_factors Gather factors coordinates"),
@@ -154,23 +211,38 @@ fn hash_grid() -> Vec<NodeProto> {
         node("is_hashed Equal tile zero"),
         node("folded Where is_hashed hashed tiled"),
         node("folded_size Where is_hashed table_size tile_size"),
-        node("vertices Pow side dims"),
-        // A fine level of four axes has more vertices than 64 bits count.
-        with("long_side Cast side", "to", Type::F64 as i64),
-        node("volume Pow long_side dims"),
-        node("room CastLike table_size volume"),
-        node("fits LessOrEqual volume room"),
+        node("vertices ReduceProd small_side last"),
         node("sizes Where fits vertices folded_size"),
         with("first_entry CumSum sizes zero", "exclusive", 1),
         node("in_level Where fits dense folded"),
         node("entry_column Add in_level first_entry"),
         node("entry Squeeze entry_column last"),
-        // The weighted sum.
-        node("values Gather table entry"),
+        // The entries' values, in their steps if they have any.
+        node("stored Gather table entry"),
+        node("is_quantised Greater bits zero"),
+        node("codes Pow double bits"),
+        node("unit Mul codes half"),
+        node("stretched Mul stored unit"),
+        node("step Floor stretched"),
+        node("first_step Neg unit"),
+        node("last_step Sub unit high"),
+        node("known_step Clip step first_step last_step"),
+        node("middle Add known_step half"),
+        node("rounded Div middle unit"),
+        node("values Where is_quantised rounded stored"),
+        // Their weighted sum in place of the first corner, or else all corners.
         node("weighted Mul values weight"),
         node("sums ReduceSum weighted corner_axis"),
+        node("keeps_corners Equal interpolation three"),
+        node("either Where keeps_corners values sums"),
+        node("kept_count Where keeps_corners corner_count one"),
+        node("kept_corners Range zero kept_count one"),
+        with("kept Gather either kept_corners", "axis", -2),
+        with("levels_shape Shape kept", "end", -2),
+        with("by_levels_shape Concat levels_shape last", "axis", 0),
+        node("by_levels Reshape kept by_levels_shape"),
         with("leading Shape x", "end", -1),
         with("shape Concat leading last", "axis", 0),
-        node("y Reshape sums shape"),
-    ]
+    ];
+    settings.chain(rest).collect()
 }

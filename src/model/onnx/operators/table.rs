@@ -161,10 +161,8 @@ pub(crate) static OTHERS: &[(&str, Row)] = &[
     (ML_DOMAIN, ("Scaler", 1, &["offset", "scale"], One(norms::scaler))),
     (own::DOMAIN, ("Detach", 1, &[], One(own::detach))),
     (own::DOMAIN, ("MaxMin", 1, &[], One(own::max_min))),
-    (
-        own::DOMAIN,
-        ("HashGrid", 2, &["resolutions", "table_size", "tile", "interpolation"], One(own::hash_grid)),
-    ),
+    (own::DOMAIN, ("HashGrid", 2, own::GRID, One(own::hash_grid))),
+    (own::DOMAIN, ("MipGrid", 3, own::GRID, One(own::hash_grid))),
 ];
 
 /// The domain of the operator with this name. The standard one has the empty name.

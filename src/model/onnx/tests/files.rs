@@ -165,8 +165,10 @@ fn a_saved_hash_grid_has_the_definition_that_is_checked_against_onnx_runtime() {
     let mut b = crate::Builder::new(0);
     let x = b.input("x", &[2]);
     let y = b.hash_grid("grid", x, &crate::HashGrid::new(2));
-    let saved = b.finish(y).unwrap().to_onnx().unwrap();
-    let sample = include_bytes!("../../../../tests/fixtures/formats/hash-grid-3.onnx");
+    let mip = b.columns(x, 0..1);
+    let z = b.mip_grid("mips", x, mip, &crate::HashGrid::new(2));
+    let saved = b.finish_named(&[("y", y), ("z", z)]).unwrap().to_onnx().unwrap();
+    let sample = include_bytes!("../../../../tests/fixtures/formats/hash-grid-4.onnx");
     let [saved, sample] = [&saved[..], sample].map(|bytes| super::ModelProto::decode(bytes).unwrap());
     assert!(saved.functions == sample.functions && saved.opset_import == sample.opset_import);
 }

@@ -77,7 +77,9 @@ impl Cache {
                 })
             });
         let source = format!("const SIDE = {side}u;\n{}", include_str!("scene.wgsl"));
-        let source = wgpu::ShaderSource::Wgsl(source.into());
+        // Parsed here, it has no text that a debug build would embed, and an old validation layer refuse.
+        let source =
+            wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(wgpu::naga::front::wgsl::parse_str(&source)?));
         let module = &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source });
         let views = textures.each_ref().map(|texture| texture.create_view(&Default::default()));
         let [places, normals, cached] = views.each_ref().map(BindingResource::TextureView);

@@ -69,7 +69,8 @@ fn a_single_pixel_is_learnt_exactly_and_has_no_finite_psnr() {
     assert_eq!((read(&folder, "out.png"), report.get("psnr")), (read(&folder, "in.png"), Some(&json!(null))));
 }
 
-/// The first three channels of `call` at the texels' centres `uv`, by `net.wgsl` and its weights.
+/// The first three channels of `call` at the texels' centres `uv`, by `net.wgsl` and its weights. For a picture that is 75
+/// wide, `mip` is the level of this size.
 fn decode(folder: &Folder, call: &str, [width, height]: [u32; 2]) -> Vec<f32> {
     use wgpu::BufferUsages as Usage;
     use wgpu::util::{BufferInitDescriptor, DeviceExt, DownloadBuffer};
@@ -77,10 +78,11 @@ fn decode(folder: &Folder, call: &str, [width, height]: [u32; 2]) -> Vec<f32> {
     let source = String::from_utf8(folder.read("net.wgsl")).unwrap()
         + &format!(
             "@group(0) @binding(1) var<storage, read_write> pixels: array<array<f32, 3>>;
-             @compute @workgroup_size(1) fn main(@builtin(workgroup_id) at: vec3u) {{
-                 let uv = (vec2f(at.xy) + 0.5) / vec2f({width}, {height});
+             @compute @workgroup_size(1) fn main(@builtin(workgroup_id) at: vec3u, @builtin(num_workgroups) size: vec3u) {{
+                 let uv = (vec2f(at.xy) + 0.5) / vec2f(size.xy);
+                 let mip = floor(log2(75.0 / f32(size.x)) + 0.01);
                  let colour = {call};
-                 pixels[{width} * at.y + at.x] = array(colour[0], colour[1], colour[2]);
+                 pixels[size.x * at.y + at.x] = array(colour[0], colour[1], colour[2]);
              }}"
         );
     let adapter = pollster::block_on(wgpu::Instance::default().request_adapter(&Default::default())).unwrap();
@@ -165,9 +167,8 @@ fn a_material_with_mips_gives_each_picture_at_each_level() {
         "{report}"
     );
     assert_eq!(read(&folder, "rough.3.png").0, (9, 6, ColorType::L16));
-    assert_is_written(&folder, "out.png", "image_forward(uv, 0.0)");
-    for level in [1, 2, 6] {
-        assert_is_written(&folder, &format!("out.{level}.png"), &format!("image_forward(uv, {level}.0)"));
+    for name in ["out.png", "out.2.png", "out.6.png"] {
+        assert_is_written(&folder, name, "image_forward(uv, mip)");
     }
     let mean = |name: &str| {
         let (_, samples) = read(&folder, name);

@@ -134,6 +134,11 @@ fn to_hlsl(module: &Module, info: &ModuleInfo) -> Translated {
     };
     let mut source = String::new();
     hlsl::Writer::new(&mut source, &options, &Default::default()).write(module, info, None)?;
+    // A constant array is written as a list below, so its constructor goes.
+    while let Some(start) = source.find("typedef float ret_Constructarray") {
+        let len = source[start..].find("\n}\n").ok_or("a constructor has no end")?;
+        source.replace_range(start..start + len + 3, "");
+    }
     // naga takes samplers from a heap of wgpu's own.
     let lines = before_entry(&source, "[numthreads").filter(|line| {
         !line.contains("nagaSampler") && !line.contains("SamplerIndexArray") && !line.contains("SamplerHeap")
@@ -146,7 +151,20 @@ fn to_hlsl(module: &Module, info: &ModuleInfo) -> Translated {
             global.name.as_deref().unwrap_or_default()
         )
     });
-    Ok(Vec::from_iter(samplers.chain(lines.map(str::to_owned))).join("\n"))
+    Ok(Vec::from_iter(samplers.chain(lines.map(plain_static))).join("\n"))
+}
+
+/// glslang takes neither a cast nor a call as a static array's first value. Without one, it starts as zeros.
+fn plain_static(line: &str) -> String {
+    match line.split_once(" = ").filter(|(name, _)| name.starts_with("static ") && name.ends_with(']')) {
+        Some((name, value)) => {
+            match value.strip_prefix("Constructarray").and_then(|call| call.split_once('(')) {
+                Some((_, list)) => format!("{name} = {{{}}};", list.trim_end_matches([')', ';'])),
+                None => format!("{name};"),
+            }
+        }
+        None => line.to_owned(),
+    }
 }
 
 fn to_metal(module: &Module, info: &ModuleInfo, prefix: &str) -> Translated {

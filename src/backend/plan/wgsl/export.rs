@@ -192,8 +192,8 @@ fn signature(program: &Program, function: &ExportedFunction, inputs: &[SlotId], 
         let name = if inputs.len() == 1 { "input".to_owned() } else { format!("input{number}") };
         arguments.push(format!("{name}: {}", kind(slot)));
         body += &match len(slot) {
-            1 => format!("slot{slot} = array({name});\n"),
-            2..=4 => format!("slot{slot} = array({});\n", each(&name, slot)),
+            1 => format!("slot{slot}[0] = {name};\n"),
+            2..=4 => (0..len(slot)).map(|at| format!("slot{slot}[{at}] = {name}[{at}];\n")).collect(),
             _ => format!("slot{slot} = {name};\n"),
         };
     }

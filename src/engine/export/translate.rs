@@ -134,9 +134,10 @@ fn to_hlsl(module: &Module, info: &ModuleInfo) -> Translated {
     };
     let mut source = String::new();
     hlsl::Writer::new(&mut source, &options, &Default::default()).write(module, info, None)?;
-    // A constant array is written as a list below, so its constructor goes.
-    while let Some(start) = source.find("typedef float ret_Constructarray") {
-        let len = source[start..].find("\n}\n").ok_or("a constructor has no end")?;
+    // A constant array is written as a list below, and only the entry point needs one of zeros.
+    let helpers = ["typedef float ret_Constructarray", "typedef float ret_ZeroValuearray"];
+    while let Some(start) = helpers.iter().find_map(|helper| source.find(helper)) {
+        let len = source[start..].find("\n}\n").ok_or("a function has no end")?;
         source.replace_range(start..start + len + 3, "");
     }
     // naga takes samplers from a heap of wgpu's own.

@@ -60,6 +60,8 @@ pub use backend::gpu::{AppData, DeviceInfo, Reading, RowView};
 pub use backend::plan::AdapterClass;
 pub use base::{Array, Arrays, Encoding, Error, Result, text};
 pub use engine::audit::page::AuditPage;
+pub use engine::audit::page::rows::{RowReport, Suspect};
+pub use engine::audit::rows::{RowAudit, RowAuditor};
 pub use engine::audit::{
     Amplification, Attributions, Audit, Curvature, Finding, FindingKind, LayerAudit, ParameterAudit,
 };

@@ -3,11 +3,11 @@
 import importlib
 from types import ModuleType
 
-from ._language import finetune, generate
+from ._language import audit_chats, finetune, generate
 from ._model import Device, Model
 from ._native import __version__
-from ._reports import Audit, Report
-from ._solver import Gradients, Predictor, Solver, audit
+from ._reports import Audit, Report, RowAudit
+from ._solver import Gradients, Predictor, Solver, audit, audit_rows
 from ._trainer import Trainer
 
 __all__ = [
@@ -17,10 +17,13 @@ __all__ = [
     "Model",
     "Predictor",
     "Report",
+    "RowAudit",
     "Solver",
     "Trainer",
     "__version__",
     "audit",
+    "audit_chats",
+    "audit_rows",
     "finetune",
     "generate",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import _native
 from ._model import Device
-from ._reports import Report, parsed
+from ._reports import Report, RowAudit, parsed
 from ._values import FilePath, settings
 
 # The seconds between two lines of progress.
@@ -90,3 +90,21 @@ def generate(
     """
     listener = _Listener(verbose, on_text)
     return _native.generate(Device(device)._native, (model, adapters), prompt, settings(options), listener)
+
+
+def audit_chats(
+    model: FilePath,
+    input: FilePath,
+    *,
+    test_input: FilePath | None = None,
+    adapters: FilePath | None = None,
+    device: str | int | Device = "auto",
+    verbose: bool = True,
+    **options: Any,
+) -> RowAudit:
+    """Like `audit_rows`, for a language model and a file of chats, each of which is a row."""
+    native = Device(device)._native
+    files = (input, test_input)
+    return RowAudit(
+        _native.audit_chats(native, (model, adapters), files, settings(options), _Listener(verbose))
+    )

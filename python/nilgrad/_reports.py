@@ -6,6 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from ._values import FilePath
 
 
@@ -37,3 +39,16 @@ class Audit(Report):
     def __repr__(self) -> str:
         findings = [finding.message for finding in self.findings]
         return f"Audit(loss={self.loss}, nilpotency_index={self.nilpotency_index}, findings={findings})"
+
+
+class RowAudit(Report):
+    """Arrays with a value for each row: `loss`, `gradient_norm`, and `influence`, which is None without a
+    test set. `ranking` has the rows' numbers, with the most likely to be mislabelled first."""
+
+    def __init__(self, report: str) -> None:
+        columns = json.loads(report)
+        ranking = np.array(columns.pop("ranking"), np.int64)
+        arrays = {
+            name: None if rows is None else np.array(rows, np.float32) for name, rows in columns.items()
+        }
+        super().__init__(**arrays, ranking=ranking)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from . import _native
 from ._model import Device, Model, require_model
-from ._reports import Audit, Report, parsed
+from ._reports import Audit, Report, RowAudit, parsed
 from ._values import Array, Data, named, rows_of, settings
 
 
@@ -105,3 +105,21 @@ def audit(
     inputs = named(x)
     given = settings({"loss": loss, "batch": rows_of(inputs), **options})
     return Audit(*_native.audit(Device(device)._native, require_model(model), given, inputs, named(y)))
+
+
+def audit_rows(
+    model: Model,
+    x: Data,
+    y: Data,
+    loss: str | None,
+    *,
+    test: tuple[Data, Data] | None = None,
+    device: str | int | Device = "auto",
+    **options: Any,
+) -> RowAudit:
+    """Each row's own loss, the norm of its gradient, and its influence on the loss of `test`."""
+    inputs = named(x)
+    given = settings({"loss": loss, "batch": min(rows_of(inputs), 256), **options})
+    tested = None if test is None else (named(test[0]), named(test[1]))
+    native = Device(device)._native
+    return RowAudit(_native.audit_rows(native, require_model(model), given, (inputs, named(y)), tested))

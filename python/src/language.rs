@@ -33,6 +33,11 @@ impl Listener {
         }
     }
 
+    fn notices(&self) -> Notices {
+        let told = self.clone();
+        Notices::new(move |message| told.tell("notice", &message))
+    }
+
     fn load(&self, (model, adapters): (PathBuf, Option<PathBuf>)) -> nilgrad::Result<LanguageModel> {
         let model = LanguageModel::load(model, |download| self.tell("download", &download))?;
         Ok(adapters.into_iter().fold(model, |model, path| model.with_adapters(path)))
@@ -79,8 +84,7 @@ pub fn finetune(
         let mut plan = keywords.take_fields(RunOptions::default())?;
         (plan.log, plan.force) = (log, force);
         let model = listener.load(model)?;
-        let told = listener.clone();
-        let notices = Notices::new(move |message| told.tell("notice", &message));
+        let notices = listener.notices();
         let task = ChatTask::load(&model, &chats, &notices)?;
         task.require_writable(plan.log.iter().chain(&html))?;
         let usual = task.training();
@@ -130,5 +134,28 @@ pub fn generate(
             }
         });
         Ok(answer?.text)
+    })
+}
+
+#[pyfunction]
+pub fn audit_chats(
+    py: Python,
+    device: Device,
+    model: (PathBuf, Option<PathBuf>),
+    chats: (PathBuf, Option<PathBuf>),
+    settings: String,
+    listen: Py<PyAny>,
+) -> PyResult<String> {
+    stoppable(py, listen, move |listener| {
+        let options = Keywords::new(&settings)?.or(r#"{"batch": 1, "loss": "cross-entropy"}"#)?.options()?;
+        let model = listener.load(model)?;
+        let rows = model.audit_rows(
+            &device.0,
+            &options,
+            (&chats.0, chats.1.as_deref()),
+            &listener.notices(),
+            |_, _| (),
+        )?;
+        Ok(crate::rows::columns(&rows.audit))
     })
 }

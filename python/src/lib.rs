@@ -4,6 +4,7 @@
 mod arrays;
 mod language;
 mod model;
+mod rows;
 mod solver;
 mod trainer;
 mod work;
@@ -21,5 +22,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<trainer::Trainer>()?;
     module.add_function(wrap_pyfunction!(language::finetune, module)?)?;
     module.add_function(wrap_pyfunction!(language::generate, module)?)?;
+    module.add_function(wrap_pyfunction!(rows::audit_rows, module)?)?;
+    module.add_function(wrap_pyfunction!(language::audit_chats, module)?)?;
     module.add_function(wrap_pyfunction!(solver::audit, module)?)
 }

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args, ValueEnum};
+use nilgrad::Error::Usage;
 use nilgrad::Loss;
 use nilgrad::data::{Files, ImageFit, ImageOptions, LetterCase};
 
@@ -59,7 +60,44 @@ impl DataFlags {
     }
 
     pub fn loss(&self) -> Result<Loss> {
-        self.loss.context("--loss is needed")
+        Ok(self.loss.ok_or_else(|| Usage("--loss is needed".to_owned()))?)
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct TestFlags {
+    /// The inputs of a test set, given as with --input
+    #[arg(long, value_name = "X", help_heading = "Data")]
+    test_input: Vec<PathBuf>,
+    /// Their targets [default: the test table's --target-column, or the test images' subfolders]
+    #[arg(long, value_name = "Y", requires = "test_input", help_heading = "Data")]
+    test_target: Option<PathBuf>,
+}
+
+impl TestFlags {
+    pub fn inputs(&self) -> &[PathBuf] {
+        &self.test_input
+    }
+
+    /// The test data has the same target column as the training data, and its images are prepared alike.
+    pub fn files(&self, training: &Files) -> Result<Option<Files>> {
+        let Some((input, more)) = self.test_input.split_first() else { return Ok(None) };
+        ensure!(
+            self.test_target.is_some()
+                || training.target_column.is_some() && training.target.is_none()
+                || input.is_dir()
+                || !more.is_empty(),
+            Usage("--test-input needs --test-target, unless it is a folder of classes".to_owned())
+        );
+        let mut test = training.clone();
+        test.input = input.clone();
+        test.target = self.test_target.clone();
+        test.ignore_columns = Vec::new();
+        test.more_inputs = more.to_vec();
+        if training.target.is_some() != test.target.is_some() {
+            test.target_column = None;
+        }
+        Ok(Some(test))
     }
 }
 

@@ -23,6 +23,7 @@ mod results;
 mod scores;
 mod series;
 mod shader;
+mod suspects;
 mod text;
 mod timing;
 

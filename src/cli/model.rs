@@ -52,6 +52,12 @@ impl ModelFlags {
         Ok(model)
     }
 
+    /// A language model, with any adapters.
+    pub fn language_model(&self, name: &str) -> nilgrad::Result<LanguageModel> {
+        let model = LanguageModel::load(name, downloads::display())?;
+        Ok(self.weights.iter().fold(model, |model, adapters| model.with_adapters(adapters)))
+    }
+
     /// The model that was named, with the weights, lengths and output that the flags give it.
     pub fn source(&self, named: &ModelSource) -> ModelSource {
         let mut source = named.clone();

@@ -56,6 +56,10 @@ fn parse_weights(text: &str) -> Result<ClassWeights, &'static str> {
 }
 
 impl ObjectiveFlags {
+    pub fn is_default(&self) -> bool {
+        matches!(self, Self { mode: None, class_axis: None, label_smoothing: None, class_weights: None })
+    }
+
     pub fn apply(&self, options: &mut Options, source: &ModelSource, task: &Task) -> Result<()> {
         options.mode = self.mode.unwrap_or(source.default_mode());
         options.class_axis = self.class_axis;

@@ -24,7 +24,10 @@ pub(super) enum InputSource {
 }
 
 /// The sources with their inputs' names. The first can be images, or a table whose columns count by name.
-pub(super) struct Opened(Vec<(String, InputSource)>);
+pub(super) struct Opened {
+    sources: Vec<(String, InputSource)>,
+    numbers: Option<Vec<usize>>,
+}
 
 /// A model's inputs, with a row for each example. Images stay on disk until their rows are needed.
 #[derive(Clone, Debug)]
@@ -33,6 +36,8 @@ pub struct Inputs {
     pub(crate) parts: Vec<(String, InputRows)>,
     /// The names of those that have no row for each example.
     shared: Vec<String>,
+    /// The rows' numbers in their file, where some have been left out.
+    numbers: Option<Vec<usize>>,
 }
 
 #[derive(Clone, Debug)]
@@ -72,7 +77,7 @@ impl Opened {
             bail!("the input \"{name}\" is given twice");
         }
         sources.sort_by_key(|(name, _)| known.inputs.first() != Some(name));
-        let mut opened = Self(sources);
+        let mut opened = Self { sources, numbers: None };
         let mut chosen = files.ignore_columns.iter().chain(&files.keep_columns);
         match opened.main() {
             InputSource::File(Data::Table(table)) => {
@@ -91,12 +96,13 @@ impl Opened {
     }
 
     pub(super) fn main(&mut self) -> &mut InputSource {
-        &mut self.0[0].1
+        &mut self.sources[0].1
     }
 
     /// Leaves out all but these of the `count` examples, which are in order.
     pub(super) fn keep_rows(&mut self, rows: &[usize], count: usize) -> Result<()> {
-        for (number, (_, source)) in self.0.iter_mut().enumerate() {
+        self.numbers = Some(rows.to_vec());
+        for (number, (_, source)) in self.sources.iter_mut().enumerate() {
             match source {
                 InputSource::File(Data::Table(table)) if table.rows() == count => table.keep_rows(rows),
                 InputSource::File(Data::Array(array)) if array.rows() == count => {
@@ -121,7 +127,7 @@ impl Opened {
         notices: &Notices,
     ) -> Result<Inputs> {
         let mut parts = Vec::new();
-        for (name, source) in self.0 {
+        for (name, source) in self.sources {
             let rows = match source {
                 InputSource::Images(folder) if parts.is_empty() => {
                     schema.columns = None;
@@ -140,7 +146,7 @@ impl Opened {
             };
             parts.push((name, rows));
         }
-        let inputs = Inputs { parts, shared: Vec::new() };
+        let inputs = Inputs { parts, shared: Vec::new(), numbers: self.numbers };
         if inputs.images().is_none() {
             files.images.require_unused()?;
         }
@@ -157,7 +163,7 @@ impl From<Array> for Inputs {
 impl From<Arrays> for Inputs {
     fn from(arrays: Arrays) -> Self {
         let parts = arrays.iter().map(|(name, array)| (name.to_owned(), InputRows::Array(array.clone())));
-        Self { parts: parts.collect(), shared: Vec::new() }
+        Self { parts: parts.collect(), shared: Vec::new(), numbers: None }
     }
 }
 
@@ -181,6 +187,11 @@ impl Inputs {
             Some(InputRows::Images(images)) => images.files().len(),
             None => 0,
         }
+    }
+
+    /// Each row's number in its file, from 0.
+    pub(crate) fn numbers(&self) -> Vec<usize> {
+        self.numbers.clone().unwrap_or_else(|| (0..self.rows()).collect())
     }
 
     pub(crate) fn main(&self) -> Option<&InputRows> {
@@ -218,7 +229,9 @@ impl Inputs {
 
     /// The examples with these numbers. Images stay on disk.
     pub(crate) fn subset(&self, rows: &[usize]) -> Result<Self> {
-        let mut subset = self.clone();
+        let numbers = self.numbers();
+        let mut subset =
+            Self { numbers: Some(rows.iter().map(|&row| numbers[row]).collect()), ..self.clone() };
         for (_, part) in subset.parts.iter_mut().filter(|(name, _)| !self.shared.contains(name)) {
             match part {
                 InputRows::Array(array) => *array = array.select_rows(rows)?,

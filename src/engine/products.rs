@@ -4,6 +4,7 @@ use crate::base::wait::blocking;
 use crate::base::{Array, Arrays, Error, Result};
 use crate::engine::check::Check;
 use crate::engine::key::Key;
+use crate::engine::options::Options;
 use crate::engine::solver::{Gradients, Solver};
 use crate::system::batch::{Batch, accept_inputs};
 use crate::system::directions::{Along, movable};
@@ -31,7 +32,7 @@ impl Solver {
         let along = Along { outputs_only: true, ..Along::default() };
         let Key { graph, goals, .. } = Key::for_every_output(graph);
         let batch = Batch { goals, graph, inputs, targets, along, rows };
-        let batch = self.moved(batch, std::slice::from_ref(direction))?;
+        let batch = moved(&self.variants.options, batch, std::slice::from_ref(direction))?;
         Ok(Gradients::split(self.solve(&batch).await?)?.0)
     }
 
@@ -67,39 +68,47 @@ impl Solver {
         targets: &Arrays,
         direction: &Arrays,
     ) -> Result<Gradients> {
-        let batch = self.moved(self.variants.batch(inputs, targets)?, std::slice::from_ref(direction))?;
+        let batch = moved(
+            &self.variants.options,
+            self.variants.batch(inputs, targets)?,
+            std::slice::from_ref(direction),
+        )?;
         Ok(Gradients::split(self.solve(&batch).await?)?.1)
     }
 
     /// Like [`Solver::check`], for both products. The Jacobian's are those of the outputs that have a target.
     pub fn check_products(&mut self, inputs: &Arrays, targets: &Arrays, direction: &Arrays) -> Result<Check> {
-        let batch = self.moved(self.variants.batch(inputs, targets)?, std::slice::from_ref(direction))?;
+        let batch = moved(
+            &self.variants.options,
+            self.variants.batch(inputs, targets)?,
+            std::slice::from_ref(direction),
+        )?;
         blocking(self.check_batch(batch))
     }
+}
 
-    /// The batch with these directions.
-    pub(super) fn moved(&self, mut batch: Batch, directions: &[Arrays]) -> Result<Batch> {
-        self.variants.options.allow_tangents()?;
-        if !(1..=MOST_DIRECTIONS).contains(&directions.len()) {
-            return Err(Error::Options(format!(
-                "that is a derivative of order {}, and those of order 2 to {} can be taken",
-                directions.len() + 1,
-                MOST_DIRECTIONS + 1
-            )));
-        }
-        let graph = batch.graph.clone();
-        for direction in directions {
-            let mut arrays = Vec::from_iter(direction.iter());
-            arrays.sort_by_key(|&(name, _)| name);
-            if arrays.is_empty() {
-                return Err(Error::Data("the direction has no array".to_owned()));
-            }
-            for (name, array) in &arrays {
-                let node = &graph.nodes[movable(&graph, name)?];
-                batch.add(&format!("the direction of \"{name}\""), array, (&node.shape, node.batched))?;
-            }
-            batch.along.directions.push(arrays.into_iter().map(|(name, _)| name.to_owned()).collect());
-        }
-        Ok(batch)
+/// The batch with these directions.
+pub(super) fn moved(options: &Options, mut batch: Batch, directions: &[Arrays]) -> Result<Batch> {
+    options.allow_tangents()?;
+    if !(1..=MOST_DIRECTIONS).contains(&directions.len()) {
+        return Err(Error::Options(format!(
+            "that is a derivative of order {}, and those of order 2 to {} can be taken",
+            directions.len() + 1,
+            MOST_DIRECTIONS + 1
+        )));
     }
+    let graph = batch.graph.clone();
+    for direction in directions {
+        let mut arrays = Vec::from_iter(direction.iter());
+        arrays.sort_by_key(|&(name, _)| name);
+        if arrays.is_empty() {
+            return Err(Error::Data("the direction has no array".to_owned()));
+        }
+        for (name, array) in &arrays {
+            let node = &graph.nodes[movable(&graph, name)?];
+            batch.add(&format!("the direction of \"{name}\""), array, (&node.shape, node.batched))?;
+        }
+        batch.along.directions.push(arrays.into_iter().map(|(name, _)| name.to_owned()).collect());
+    }
+    Ok(batch)
 }

@@ -6,6 +6,7 @@ use crate::base::wait::blocking;
 use crate::base::{Arrays, Error, Result};
 use crate::engine::key::Key;
 use crate::engine::options::Options;
+use crate::engine::products::moved;
 use crate::engine::runner::{self, Job};
 use crate::engine::solver::{Gradients, LivePass, Solver};
 use crate::engine::step::StepResults;
@@ -120,7 +121,8 @@ impl Solver {
         output_gradients: &Arrays,
         directions: &[Arrays],
     ) -> Result<(Arrays, Gradients)> {
-        let batch = self.moved(self.variants.batch(&tape.inputs, output_gradients)?, directions)?;
+        let batch =
+            moved(&self.variants.options, self.variants.batch(&tape.inputs, output_gradients)?, directions)?;
         self.replay(tape, &batch)
     }
 

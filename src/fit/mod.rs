@@ -21,6 +21,7 @@ mod random;
 mod recipe;
 pub(crate) mod record;
 mod resume;
+pub(crate) mod rows;
 mod run;
 mod scaling;
 mod settings;

@@ -17,6 +17,7 @@ mod model;
 mod network;
 mod packing;
 mod results;
+mod rows;
 mod source;
 mod task;
 mod template;

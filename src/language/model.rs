@@ -104,7 +104,7 @@ impl LanguageModel {
     }
 
     /// The files that it is read from.
-    pub(super) fn paths(&self) -> Vec<PathBuf> {
+    pub fn paths(&self) -> Vec<PathBuf> {
         match &self.contents.form {
             ModelForm::Gguf(file) => vec![file.path.clone()],
             ModelForm::Folder { folder, shards } => {

@@ -77,6 +77,24 @@ impl Packs {
         Self { conversations, rows, lengths: beyond.into_iter().chain(lengths.iter().copied()).collect() }
     }
 
+    /// With a row for each conversation.
+    pub fn apart(conversations: Vec<Tokens>) -> Self {
+        let sizes = Vec::from_iter(conversations.iter().map(Vec::len));
+        let order = longest_first(&sizes);
+        let lengths = lengths_for(&Vec::from_iter(order.iter().map(|&number| sizes[number])));
+        Self { conversations, rows: order.into_iter().map(|number| vec![number]).collect(), lengths }
+    }
+
+    /// From a value for each row, that of each conversation.
+    pub fn by_conversation(&self, of_rows: &[f32]) -> Vec<f32> {
+        let mut all = vec![0.0; self.conversations.len()];
+        self.rows
+            .iter()
+            .zip(of_rows)
+            .for_each(|(row, &value)| row.iter().for_each(|&number| all[number] = value));
+        all
+    }
+
     pub fn conversations(&self) -> &[Tokens] {
         &self.conversations
     }

@@ -254,7 +254,7 @@ impl ChatTask {
 }
 
 /// The conversations of a file that have at most `limit` tokens.
-fn tokens_in(
+pub(super) fn tokens_in(
     path: &Path,
     reader: &TurnReader,
     limit: usize,

@@ -145,7 +145,8 @@ impl<'a, C: Carrier> Backward<'a, C> {
         self.send(w, node, &Vec::from_iter(needing.map(|(number, _)| number)), &g);
     }
 
-    fn send(&mut self, w: &mut Writer, node: NodeId, numbers: &[usize], g: &C::Gradient) {
+    /// Passes a node's `g` to its operands with these numbers.
+    pub fn send(&mut self, w: &mut Writer, node: NodeId, numbers: &[usize], g: &C::Gradient) {
         w.label = self.graph.nodes[node].name.as_str().into();
         let gradients = derivatives(w, self.graph, self.forward, node, numbers, C::values(g));
         for (&number, values) in numbers.iter().zip(gradients) {

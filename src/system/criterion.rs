@@ -59,6 +59,14 @@ impl Criterion {
         labels.map(|&label| self.weights.get(label as usize).unwrap_or(&1.0)).sum()
     }
 
+    /// What turns the mean over all of these labels into the right one.
+    pub fn scale(&self, form: Form, target: &Array) -> f32 {
+        match self.mass(form, target) {
+            0.0 => 0.0,
+            mass => (form.terms(target.shape()) as f64 / mass) as f32,
+        }
+    }
+
     /// Each class's weight.
     pub(super) fn load_weights(&self, w: &mut Writer, classes: usize) -> View {
         let weight = |class: usize| self.weights.get(class).map_or(1.0, |&weight| weight as f32);

@@ -88,7 +88,7 @@ fn derivative(w: &mut Writer, graph: &Graph, forward: &Forward, id: NodeId, numb
         }
         Op::MatMul | Op::Conv { .. } | Op::Expand(_) => sum_to(w, &target.shape, rows, &[g], |v| v[0]),
         Op::HashGrid(lattice) if number == 0 => grid::to_points(w, &operands, *lattice, saved, g),
-        Op::HashGrid(lattice) => grid::to_table(w, &operands, *lattice, saved, g),
+        Op::HashGrid(lattice) => grid::to_table(w, &operands, *lattice, saved, g, rows),
         Op::Reshape(_) => w.reshape(g, &target.shape),
         Op::Transpose(order) => g.untransposed(order),
         Op::Slice(ranges) => ranges

@@ -208,23 +208,34 @@ pub(super) fn forward(
     (w.reshape(&value, shape), saved)
 }
 
-/// The table's gradient. It is summed in units of the largest element of `g`, so that the fixed
-/// point follows the gradient's size.
+/// Each corner's entry, and what the table's gradient gets there.
+pub(super) fn table_terms(
+    w: &mut Writer,
+    operands: &[&View],
+    lattice: Lattice,
+    saved: &[View],
+    g: &View,
+) -> [View; 2] {
+    let Found { entry, weight, .. } = Found::of(saved);
+    let g = Space::new(w, operands, lattice).gradient(w, g);
+    [entry.clone(), w.map(&[&g, weight], |v| v[0] * v[1])]
+}
+
+/// The table's gradient, summed over the rows if `rows`. That sum is in units of the largest element of `g`, so that the
+/// fixed point follows the gradient's size.
 pub(super) fn to_table(
     w: &mut Writer,
     operands: &[&View],
     lattice: Lattice,
     saved: &[View],
     g: &View,
+    rows: bool,
 ) -> View {
-    let space = Space::new(w, operands, lattice);
-    let Found { entry, weight, .. } = Found::of(saved);
-    let g = space.gradient(w, g);
-    let peak = w.peak(std::slice::from_ref(&g));
-    let values = w.map(&[&g, weight], |v| v[0] * v[1]);
-    let mut table = space.table.dims.clone();
+    let [entry, values] = table_terms(w, operands, lattice, saved, g);
+    let mut table = Space::new(w, operands, lattice).table.dims;
     table[0] = operands[1].dims[0];
-    let sums = Scattered { peak: Some(peak), ..Scattered::new(&table, (0, true), &values, entry) }.sum(w);
+    let peak = rows.then(|| w.peak(std::slice::from_ref(g)));
+    let sums = Scattered { peak, ..Scattered::new(&table, (0, rows), &values, &entry) }.sum(w);
     w.reshape(&sums, &operands[1].dims)
 }
 

@@ -143,11 +143,11 @@ impl Ports {
 
     /// What [`scales`](Self::scales) is to hold for a batch.
     pub fn scales_for(&self, batch: &Batch) -> Vec<f32> {
-        let scale = |(&form, target): (&Form, &Array)| match self.criterion.mass(form, target) {
-            0.0 => 0.0,
-            mass => (form.terms(target.shape()) as f64 / mass) as f32,
-        };
-        self.forms.iter().zip(&batch.targets).map(scale).collect()
+        self.forms
+            .iter()
+            .zip(&batch.targets)
+            .map(|(&form, target)| self.criterion.scale(form, target))
+            .collect()
     }
 
     /// Writes the sum of the outputs' losses, and each one's ∂loss/∂output.

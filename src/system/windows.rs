@@ -111,6 +111,13 @@ impl<'a> Sliding<'a> {
         w.reshape(&result, &[vec![windows.dims[1], patches.dims[INNER]], self.lens(|w| w.taps)].concat())
     }
 
+    /// The two factors of the filters' gradient, with the images and the windows as their first axes.
+    pub fn lines(&self, by_window: &View, image: &View) -> [View; 2] {
+        let channels_last = Vec::from_iter([0].into_iter().chain(2..by_window.dims.len()).chain([1]));
+        let order = [vec![IMAGE], self.set(0), vec![GROUP, OUTER, INNER], self.set(1)].concat();
+        [by_window.transposed(&channels_last), self.patches(image, 1).transposed(&order)]
+    }
+
     pub fn sums(&self, w: &mut Writer, x: &View) -> View {
         let result = w.fold(Over::sum(&self.set(1)), &[&self.patches(x, 1)], |v| v[0]);
         self.pooled(w, &result)

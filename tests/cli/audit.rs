@@ -142,3 +142,45 @@ fn outputs_that_would_destroy_a_file_and_batches_that_do_not_fit_are_refused() {
         folder.assert_fails(&format!("audit mlp:8 {PETS} {flags}"), 1, &[cause]);
     }
 }
+
+#[test]
+fn rows_keep_their_numbers_in_the_file_and_a_wrong_label_ranks_first() {
+    let folder = Folder::new();
+    let line = |row: usize, label: &str| format!("{},{},{label}\n", row % 2 * 4 + row % 3, row % 5);
+    let right = |row: usize| ["<b>low", "high"][row % 2];
+    let changed = |row: usize| {
+        line(
+            row,
+            if row == 3 {
+                ""
+            } else if row == 20 {
+                "high"
+            } else {
+                right(row)
+            },
+        )
+    };
+    folder.write("data.csv", "size,other,kind\n".to_owned() + &String::from_iter((0..40).map(changed)));
+    folder.write(
+        "test.csv",
+        "size,other,kind\n".to_owned() + &String::from_iter((0..12).map(|row| line(row, right(row)))),
+    );
+    let data = "--input data.csv --target-column kind --loss cross-entropy --device cpu";
+    folder.text(&format!("train mlp:8 {data} --epochs 60 --lr 0.01 --out m.onnx"));
+    for (test, columns) in [("", 3), ("--test-input test.csv", 4)] {
+        let report = folder.json(&format!("audit m.onnx {data} {test} --rows rows.csv --html page.html"));
+        let rows = folder.rows("rows.csv");
+        assert_eq!(rows[0], ["row", "loss", "gradient_norm", "influence"][..columns]);
+        assert_eq!((rows.len(), &*rows[3][0], &*rows[4][0]), (40, "2", "4"));
+        let first = &report["suspects"][0];
+        assert_eq!(
+            [&first["row"], &first["label"], &first["answer"]],
+            [&json!(20), &json!("high"), &json!("<b>low")]
+        );
+        assert_eq!(first["text"], "size=2, other=0");
+        assert!(!String::from_utf8(folder.read("page.html")).unwrap().contains("<b>low"));
+    }
+    folder.assert_fails(&format!("audit m.onnx {data} --rows data.csv"), 1, &["inputs"]);
+    folder.assert_fails(&format!("audit m.onnx {data} --test-input test.csv"), 2, &["--rows"]);
+    folder.assert_fails("audit m.onnx --input data.csv --target-column kind --rows rows.csv", 2, &["--loss"]);
+}

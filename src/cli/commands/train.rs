@@ -1,16 +1,15 @@
 //! `nilgrad train`: from a data file to a trained ONNX model.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use clap::Args;
-use nilgrad::Error::{Interrupted, TooManyRows, Usage};
+use nilgrad::Error::{Interrupted, TooManyRows};
 use nilgrad::data::{Files, write_atomically};
 use nilgrad::fit::{ModelSource, Run, RunOptions, Task};
 
-use crate::data::DataFlags;
+use crate::data::{DataFlags, TestFlags};
 use crate::device::DeviceFlags;
 use crate::epochs::EpochFlags;
 use crate::model::{ModelFlags, source_parser};
@@ -54,12 +53,8 @@ pub struct TrainFlags {
     course: EpochFlags,
     #[command(flatten)]
     data: DataFlags,
-    /// Inputs to test the model on after each epoch, given as with --input
-    #[arg(long, value_name = "X", help_heading = "Data")]
-    test_input: Vec<PathBuf>,
-    /// Their targets [default: the test table's --target-column, or the test images' subfolders]
-    #[arg(long, value_name = "Y", requires = "test_input", help_heading = "Data")]
-    test_target: Option<PathBuf>,
+    #[command(flatten)]
+    test: TestFlags,
     #[command(flatten)]
     objective: ObjectiveFlags,
     #[command(flatten)]
@@ -97,7 +92,7 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
     let mut files = flags.data.files();
     source.standardise = true;
     source.new_head = flags.new_head;
-    let test = flags.test_files(&files)?;
+    let test = flags.test.files(&files)?;
     let inputs = [files.paths(), test.iter().flat_map(Files::paths).collect(), source.paths()].concat();
     let leads = processes::leads();
     let team = processes::seat().map(|seat| seat.team.clone());
@@ -182,27 +177,6 @@ pub fn run(flags: &TrainFlags) -> Result<Report> {
 }
 
 impl TrainFlags {
-    /// The test data has the same target column as the training data, and its images are prepared alike.
-    fn test_files(&self, training: &Files) -> Result<Option<Files>> {
-        let Some((input, more)) = self.test_input.split_first() else { return Ok(None) };
-        ensure!(
-            self.test_target.is_some()
-                || training.target_column.is_some() && training.target.is_none()
-                || input.is_dir()
-                || !more.is_empty(),
-            Usage("--test-input needs --test-target, unless it is a folder of classes".to_owned())
-        );
-        let mut test = training.clone();
-        test.input = input.clone();
-        test.target = self.test_target.clone();
-        test.ignore_columns = Vec::new();
-        test.more_inputs = more.to_vec();
-        if training.target.is_some() != test.target.is_some() {
-            test.target_column = None;
-        }
-        Ok(Some(test))
-    }
-
     fn run_options(&self) -> RunOptions {
         let mut run = RunOptions::default();
         run.patience = self.course.patience.map(NonZeroUsize::get);

@@ -10,6 +10,7 @@ mod flow;
 mod inputs;
 pub(crate) mod page;
 mod report;
+pub(crate) mod rows;
 mod scaled;
 mod series;
 mod solution;

@@ -1,6 +1,7 @@
 //! An audit as one HTML file.
 
-mod examples;
+pub(crate) mod examples;
+pub(crate) mod rows;
 mod summary;
 
 use serde_json::json;
@@ -8,6 +9,7 @@ use serde_json::json;
 use super::report::Audit;
 use crate::base::page;
 use crate::model::Model;
+use rows::RowReport;
 
 /// How many inputs the chart of attributions has room for.
 const INPUTS: usize = 12;
@@ -18,12 +20,18 @@ pub struct AuditPage<'a> {
     pub(crate) audit: &'a Audit,
     model: &'a Model,
     columns: Option<&'a [String]>,
+    rows: Option<&'a RowReport>,
 }
 
 impl<'a> AuditPage<'a> {
     /// For an audit of `model`. The elements of an input row are called by `columns`, or else by their indices.
     pub fn new(audit: &'a Audit, model: &'a Model, columns: Option<&'a [String]>) -> Self {
-        Self { audit, model, columns }
+        Self { audit, model, columns, rows: None }
+    }
+
+    /// The same, and its page also shows the rows that may be mislabelled.
+    pub fn with_rows(self, rows: &'a RowReport) -> Self {
+        Self { rows: Some(rows), ..self }
     }
 
     /// The page, which needs no network. Its heading names the model as `title`, above the lines of `run`.
@@ -50,9 +58,11 @@ impl<'a> AuditPage<'a> {
             "term_norms": audit.term_norms,
             "path_norms": audit.path_norms,
             "truncation_errors": audit.truncation_errors,
+            "rows": self.rows.map(RowReport::for_page),
             "inputs": Vec::from_iter(leading),
         });
-        page::html(include_str!("page.html"), include_str!("page.js"), &data)
+        let body = include_str!("page.html").replace("<!-- rows -->", rows::SECTION);
+        page::html(&body, &[rows::SCRIPT, include_str!("page.js")].join("\n"), &data)
     }
 
     /// What the element at this place in an input row is called.

@@ -94,17 +94,12 @@ function showInputs(figure) {
 // The colour and the strength for a share from −1 to 1.
 const heat = (share) => [...(share > 0 ? [235, 110, 0] : [20, 100, 230]), Math.min(1, Math.abs(share))];
 
-function showImage(figure, { values, heats }, [height, width]) {
-  for (const heated of [false, true]) {
-    const canvas = Object.assign(element(figure, "canvas"), { width, height }), context = canvas.getContext("2d");
-    const image = context.createImageData(width, height);
-    heats.forEach((share, at) => {
-      const colour = [0, 1, 2].map((channel) => values[channel % values.length][at]), hot = heat(share / 100);
-      const grey = 64 + (colour[0] + colour[1] + colour[2]) / 6;
-      image.data.set([...colour.map((own, c) => (heated ? grey + hot[3] * (hot[c] - grey) : own)), 255], 4 * at);
-    });
-    context.putImageData(image, 0, 0);
-  }
+function showImage(figure, example) {
+  showPicture(figure, example);
+  showPicture(figure, example, (colour, at) => {
+    const grey = 64 + (colour[0] + colour[1] + colour[2]) / 6, hot = heat(example.heats[at] / 100);
+    return colour.map((_, channel) => grey + hot[3] * (hot[channel] - grey));
+  });
 }
 
 function showTokens(figure, { tokens, heats }) {
@@ -122,7 +117,7 @@ function showExamples(section) {
     const figure = element(section.querySelector("div"), "figure");
     element(figure, "figcaption", `row ${row}`);
     if (example.tokens) showTokens(figure, example);
-    else showImage(figure, example, example.size);
+    else showImage(figure, example);
   });
 }
 

@@ -75,11 +75,12 @@ set_up_python() {
     export PYO3_PYTHON="$PWD/$venv/bin/python" PYO3_BUILD_EXTENSION_MODULE=1
 }
 
-# Runs a cargo command on the library and the Python module. Named together, they share one build of each dependency.
+# Runs a cargo command on the library, the Python module and the C library. Named together, they share one build of
+# each dependency.
 cargo_with_python() {
     verb=$1
     shift
-    cargo "$verb" --locked --package nilgrad --package nilgrad-python "$@"
+    cargo "$verb" --locked --package nilgrad --package nilgrad-python --package nilgrad-c "$@"
 }
 
 # Puts a Rust that has the standard library for WebAssembly on the path. Where rustup cannot add that, it
@@ -111,5 +112,24 @@ set_up_mpi() {
     set --
     command -v mpicc >/dev/null && command -v mpirun >/dev/null || set -- libopenmpi-dev openmpi-bin
     any_exists /usr/lib/llvm-*/lib/libclang.so || set -- "$@" libclang-dev
+    [ $# -eq 0 ] || install_packages "$@"
+}
+
+# What a C program on Vulkan needs to build.
+set_up_c() {
+    is_debian || return 0
+    set --
+    command -v pkg-config >/dev/null || set -- pkgconf
+    [ -e /usr/include/vulkan/vulkan.h ] || set -- "$@" libvulkan-dev
+    [ $# -eq 0 ] || install_packages "$@"
+}
+
+# That, a C++ compiler, which brings the sanitizers, and Vulkan's validation layer.
+set_up_c_checks() {
+    set_up_c
+    is_debian || return 0
+    set --
+    command -v c++ >/dev/null || set -- g++
+    any_exists /usr/share/vulkan/explicit_layer.d/*validation.json || set -- "$@" vulkan-validationlayers
     [ $# -eq 0 ] || install_packages "$@"
 }

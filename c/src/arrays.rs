@@ -97,7 +97,9 @@ pub(crate) unsafe fn given_batch(
     target_count: usize,
 ) -> Result<(Arrays, Arrays)> {
     // SAFETY: the caller vouches for both pairs.
-    unsafe { Ok((given_arrays(inputs, input_count, "inputs")?, given_arrays(targets, target_count, "targets")?)) }
+    unsafe {
+        Ok((given_arrays(inputs, input_count, "inputs")?, given_arrays(targets, target_count, "targets")?))
+    }
 }
 
 pub(crate) fn returned_arrays<Name: AsRef<str>>(

@@ -57,7 +57,9 @@ pub extern "C" fn nilgrad_model_from_recipe(
         let recipe = recipe.required("recipe")?;
         let mut source = ModelSource::parse(recipe)?;
         if source.is_file() {
-            return Err(Failure::argument(format!("\"{recipe}\" is no recipe; nilgrad_model_load reads a file")));
+            return Err(Failure::argument(format!(
+                "\"{recipe}\" is no recipe; nilgrad_model_load reads a file"
+            )));
         }
         source.seed = seed;
         Ok(source.load()?.into())
@@ -164,8 +166,11 @@ pub extern "C" fn nilgrad_model_to_wgsl(
         let wgsl = lock_model(model)?.to_wgsl_with(prefix.required("prefix")?, group, binding, options)?;
         let source = c_string(&wgsl.source);
         let weights = wgsl.bytes();
-        let view =
-            NilgradWgsl { source: source.as_ptr(), weights: weights.as_ptr().cast(), weights_size: weights.len() };
+        let view = NilgradWgsl {
+            source: source.as_ptr(),
+            weights: weights.as_ptr().cast(),
+            weights_size: weights.len(),
+        };
         Ok(Backed::new(view, (source, weights)))
     })
 }

@@ -59,7 +59,10 @@ fn input_shape(summary: &Summary, input: &InputSummary) -> Result<Vec<usize>> {
     let axes = input.declared_shape.trim_matches(['[', ']']).split(", ").filter(|axis| !axis.is_empty());
     let length = |axis: &str| {
         axis.parse().ok().or(summary.lengths.get(axis).copied()).ok_or_else(|| {
-            Failure::argument(format!("the input \"{}\" has the length \"{axis}\", which is not set", input.name))
+            Failure::argument(format!(
+                "the input \"{}\" has the length \"{axis}\", which is not set",
+                input.name
+            ))
         })
     };
     axes.skip(input.has_rows.into()).map(length).collect()

@@ -109,7 +109,8 @@ impl NilgradVulkanDevice {
             let instance = load_instance(loader, self.instance, self.physical_device, 1)?;
             self.require_queue(&instance, info)?;
             let enabled = Enabled::of(info)?;
-            let shared = queue::share(&instance, self.device, self.queue_family_index, self.queue_index, lock)?;
+            let shared =
+                queue::share(&instance, self.device, self.queue_family_index, self.queue_index, lock)?;
             disguised(loader, &instance, self.api_version, |entry, instance| {
                 self.open_with_hal(entry, instance, shared, &enabled)
             })
@@ -142,7 +143,9 @@ impl NilgradVulkanDevice {
             queues.queue_family_index == family && index < queues.queue_count && queues.flags.is_empty()
         };
         if !created.iter().any(has_queue) {
-            return Err(Failure::argument(format!("`create_info` has no plain queue {index} in family {family}")));
+            return Err(Failure::argument(format!(
+                "`create_info` has no plain queue {index} in family {family}"
+            )));
         }
         // wgpu's barriers name the vertex and fragment stages too.
         let needed = vk::QueueFlags::GRAPHICS | vk::QueueFlags::COMPUTE;
@@ -210,7 +213,9 @@ impl NilgradVulkanDevice {
             );
             let open = open.map_err(|cause| Error::Device(cause.to_string()))?;
             let adapter = wgpu::Instance::from_hal::<Vulkan>(instance).create_adapter_from_hal(exposed);
-            Ok(adapter.create_device_from_hal(open, &descriptor).map_err(|cause| Error::Device(cause.to_string()))?)
+            Ok(adapter
+                .create_device_from_hal(open, &descriptor)
+                .map_err(|cause| Error::Device(cause.to_string()))?)
         }
     }
 }

@@ -17,7 +17,8 @@ pub fn between_barriers(device: &wgpu::Device, frame: wgpu::CommandBuffer) -> [w
 /// Makes all earlier commands finish, and their writes visible to these accesses. wgpu allows no commands of its own
 /// in an encoder that has raw ones.
 fn barrier(device: &wgpu::Device, stages: Stage, accesses: Access) -> wgpu::CommandBuffer {
-    let mut encoder = device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("barrier") });
+    let mut encoder =
+        device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("barrier") });
     let memory = vk::MemoryBarrier::default().src_access_mask(Access::MEMORY_WRITE).dst_access_mask(accesses);
     // SAFETY: the command buffer is being recorded, and is neither ended nor destroyed here. A barrier changes no
     // state that wgpu tracks.

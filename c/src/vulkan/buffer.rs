@@ -73,8 +73,12 @@ pub unsafe extern "C" fn nilgrad_vulkan_adopt_buffer(
         if !(1..=most).contains(&size) {
             return Err(Failure::argument(format!("`size` is {size}, but the buffer has 1 to {most} bytes")));
         }
-        let descriptor =
-            wgpu::BufferDescriptor { label: Some("the app's"), size, usage: copies, mapped_at_creation: false };
+        let descriptor = wgpu::BufferDescriptor {
+            label: Some("the app's"),
+            size,
+            usage: copies,
+            mapped_at_creation: false,
+        };
         // SAFETY: by that contract, the buffer has this size and usage, and outlives its use. wgpu counts such a
         // buffer as initialised, and leaves one that is externally owned undestroyed.
         let buffer = adopted.guarded(|| unsafe {

@@ -34,7 +34,11 @@ pub unsafe fn disguised<T>(
     api_version: u32,
     open: impl FnOnce(ash::Entry, ash::Instance) -> T,
 ) -> T {
-    DRIVER.set(Some(Driver { loader, properties: instance.fp_v1_0().get_physical_device_properties, api_version }));
+    DRIVER.set(Some(Driver {
+        loader,
+        properties: instance.fp_v1_0().get_physical_device_properties,
+        api_version,
+    }));
     let functions = ash::StaticFn { get_instance_proc_addr };
     // SAFETY: the loader gives the app's own functions, or ones below that have the same signatures.
     let (entry, instance) = unsafe {
@@ -68,7 +72,10 @@ unsafe extern "system" fn get_instance_proc_addr(
     }
 }
 
-unsafe extern "system" fn properties(device: vk::PhysicalDevice, properties: *mut vk::PhysicalDeviceProperties) {
+unsafe extern "system" fn properties(
+    device: vk::PhysicalDevice,
+    properties: *mut vk::PhysicalDeviceProperties,
+) {
     let Some(driver) = DRIVER.get() else { return };
     // SAFETY: these are the arguments of the function that this one stands for.
     unsafe {

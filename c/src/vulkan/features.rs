@@ -121,7 +121,8 @@ pub unsafe extern "C" fn nilgrad_vulkan_choose_features(
         unsafe { instance.get_physical_device_features2(physical_device, &mut offered) };
 
         features11.storage_buffer16_bit_access |= offered11.storage_buffer16_bit_access;
-        features11.uniform_and_storage_buffer16_bit_access |= offered11.uniform_and_storage_buffer16_bit_access;
+        features11.uniform_and_storage_buffer16_bit_access |=
+            offered11.uniform_and_storage_buffer16_bit_access;
         features12.shader_float16 |= offered12.shader_float16;
         features13.subgroup_size_control |= offered13.subgroup_size_control;
         Ok(())

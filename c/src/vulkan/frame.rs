@@ -169,12 +169,17 @@ pub extern "C" fn nilgrad_frame_named_input(
     name: Text,
     range: NilgradRange,
 ) -> NilgradStatus {
-    record(frame, |recorder, device| recorded(recorder.named_input(name.required("name")?, range.slice(device)?)))
+    record(frame, |recorder, device| {
+        recorded(recorder.named_input(name.required("name")?, range.slice(device)?))
+    })
 }
 
 /// Uses only as many of the batch's rows as the uint32_t in the range says, which a shader may have written.
 #[unsafe(no_mangle)]
-pub extern "C" fn nilgrad_frame_valid_rows(frame: Option<&NilgradFrame>, range: NilgradRange) -> NilgradStatus {
+pub extern "C" fn nilgrad_frame_valid_rows(
+    frame: Option<&NilgradFrame>,
+    range: NilgradRange,
+) -> NilgradStatus {
     record(frame, |recorder, device| recorded(recorder.valid_rows(range.slice(device)?)))
 }
 
@@ -186,7 +191,10 @@ pub extern "C" fn nilgrad_frame_target(frame: Option<&NilgradFrame>, range: Nilg
 
 /// Gives each row's weight, with the setting "row_weights".
 #[unsafe(no_mangle)]
-pub extern "C" fn nilgrad_frame_row_weights(frame: Option<&NilgradFrame>, range: NilgradRange) -> NilgradStatus {
+pub extern "C" fn nilgrad_frame_row_weights(
+    frame: Option<&NilgradFrame>,
+    range: NilgradRange,
+) -> NilgradStatus {
     record(frame, |recorder, device| recorded(recorder.row_weights(range.slice(device)?)))
 }
 
@@ -269,7 +277,7 @@ pub extern "C" fn nilgrad_frame_submit(frame: Option<&NilgradFrame>) -> NilgradS
         let Adopted { device, queue, .. } = &**adopted;
         let encoder = encoder.take().unwrap_or_else(|| new_encoder(device));
         let commands = adopted.guarded(|| between_barriers(device, encoder.finish()))?;
-        adopted.guarded(|| drop(queue.submit(commands)))
+        adopted.guarded(|| queue.submit(commands)).map(drop)
     })
 }
 

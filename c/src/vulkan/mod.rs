@@ -39,7 +39,8 @@ impl Adopted {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         let scopes = [Internal, Validation, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
         let value = work();
-        let errors = Vec::from_iter(scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())));
+        let errors =
+            Vec::from_iter(scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())));
         let error = match (self.loss.get(), errors.first()) {
             (None, None) => return Ok(value),
             (Some(cause), _) => Error::Device(format!("it was lost: {cause}")),

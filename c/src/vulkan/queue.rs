@@ -75,7 +75,12 @@ pub unsafe fn share(
         ));
     }
     let functions = plain.fp_v1_0();
-    queues.push(SharedQueue { queue, lock, submit: functions.queue_submit, wait_idle: functions.queue_wait_idle });
+    queues.push(SharedQueue {
+        queue,
+        lock,
+        submit: functions.queue_submit,
+        wait_idle: functions.queue_wait_idle,
+    });
     Ok((locking, Claim(queue)))
 }
 

@@ -158,7 +158,9 @@ static void several_inputs_go_by_name_in_the_shapes_of_their_ports(const char *p
     NilgradPorts *ports;
     OK(nilgrad_model_load(path, &several));
     REFUSED(nilgrad_model_set_length(several, "depth", 5), "no length \"depth\"");
-    OK(nilgrad_model_set_length(several, "length", 5));
+    // PyTorch's names for the lengths of the tokens and of their mask.
+    OK(nilgrad_model_set_length(several, "s63", 5));
+    OK(nilgrad_model_set_length(several, "s59", 5));
     OK(nilgrad_model_ports(several, &ports));
     EXPECT(ports->input_count == 2);
 

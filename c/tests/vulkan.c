@@ -178,7 +178,8 @@ static void several_inputs_give_what_they_do_from_the_host(const char *path) {
     NilgradPorts *ports;
     NilgradPredictor *predictor;
     OK(nilgrad_model_load(path, &several));
-    OK(nilgrad_model_set_length(several, "length", 2));
+    OK(nilgrad_model_set_length(several, "s63", 2));
+    OK(nilgrad_model_set_length(several, "s59", 2));
     OK(nilgrad_model_ports(several, &ports));
     OK(nilgrad_predictor_new(device, several, "{\"batch\": 1}", &predictor));
     const char *main_name = ports->inputs[ports->main_input].name;

@@ -1,5 +1,5 @@
 //! Takes the app's lock around each use of its queue. wgpu-hal has no hook for that, so it gets functions that
-//! stand in for the only two with which it uses a queue.
+//! stand in for the only two with which it uses a queue. A third keeps it within Vulkan 1.1.
 
 use std::ffi::{CStr, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -21,10 +21,12 @@ unsafe impl Send for QueueLock {}
 
 #[derive(Clone, Copy)]
 struct SharedQueue {
+    device: vk::Device,
     queue: vk::Queue,
     lock: Option<QueueLock>,
     submit: vk::PFN_vkQueueSubmit,
     wait_idle: vk::PFN_vkQueueWaitIdle,
+    create_set_layout: vk::PFN_vkCreateDescriptorSetLayout,
 }
 
 /// The queues that are adopted. Vulkan's signatures have no other place for their locks.
@@ -58,6 +60,9 @@ pub unsafe fn share(
     let function = |name: &CStr| match name.to_bytes() {
         b"vkQueueSubmit" => submit as vk::PFN_vkQueueSubmit as *const c_void,
         b"vkQueueWaitIdle" => wait_idle as vk::PFN_vkQueueWaitIdle as *const c_void,
+        b"vkCreateDescriptorSetLayout" => {
+            create_set_layout as vk::PFN_vkCreateDescriptorSetLayout as *const c_void
+        }
         // SAFETY: the caller vouches for the device.
         _ => unsafe { instance.get_device_proc_addr(device, name.as_ptr()) }
             .map_or(std::ptr::null(), |function| function as *const c_void),
@@ -76,10 +81,12 @@ pub unsafe fn share(
     }
     let functions = plain.fp_v1_0();
     queues.push(SharedQueue {
+        device,
         queue,
         lock,
         submit: functions.queue_submit,
         wait_idle: functions.queue_wait_idle,
+        create_set_layout: functions.create_descriptor_set_layout,
     });
     Ok((locking, Claim(queue)))
 }
@@ -109,4 +116,21 @@ unsafe extern "system" fn submit(
 unsafe extern "system" fn wait_idle(queue: vk::Queue) -> vk::Result {
     // SAFETY: this is the argument of the function that this one stands for.
     locked(queue, |shared| unsafe { (shared.wait_idle)(queue) })
+}
+
+/// wgpu-hal always chains the bindings' flags, which need Vulkan 1.2 or an extension. Without arrays of bindings they
+/// are all empty, so this leaves them out.
+unsafe extern "system" fn create_set_layout(
+    device: vk::Device,
+    info: *const vk::DescriptorSetLayoutCreateInfo<'_>,
+    allocator: *const vk::AllocationCallbacks<'_>,
+    layout: *mut vk::DescriptorSetLayout,
+) -> vk::Result {
+    let found = queues().iter().find(|shared| shared.device == device).copied();
+    let Some(shared) = found else { return vk::Result::ERROR_DEVICE_LOST };
+    // SAFETY: these are the arguments of the function that this one stands for, with an empty chain.
+    unsafe {
+        let info = vk::DescriptorSetLayoutCreateInfo { p_next: std::ptr::null(), ..*info };
+        (shared.create_set_layout)(device, &info, allocator, layout)
+    }
 }

@@ -40,7 +40,7 @@ typedef struct NilgradVulkanDevice {
   void *user_data;
 } NilgradVulkanDevice;
 
-// Bytes of such a buffer, which hold exactly the data of a call: floats, row after row with no padding.
+// Bytes of a NilgradBuffer, which hold the data of a call: floats, row after row with no padding.
 typedef struct NilgradRange {
   const struct NilgradBuffer *buffer;
   // A multiple of 4.
@@ -127,7 +127,7 @@ NilgradStatus nilgrad_frame_named_input(const struct NilgradFrame *frame, const 
 // Uses only as many of the batch's rows as the uint32_t in the range says, which a shader may have written.
 NilgradStatus nilgrad_frame_valid_rows(const struct NilgradFrame *frame, struct NilgradRange range);
 
-// Gives the batch's targets or, with no "loss", the gradient of the app's loss with respect to the output.
+// Gives the first output's targets or, with no "loss", the gradient of the app's loss with respect to it.
 NilgradStatus nilgrad_frame_target(const struct NilgradFrame *frame, struct NilgradRange range);
 
 // Gives each row's weight, with the setting "row_weights".

@@ -1,5 +1,6 @@
 // The functions of nilgrad_vulkan.h. The argument is a model with several inputs, or else --hazard.
 #include <nilgrad_vulkan.h>
+#include <pthread.h>
 
 #include "../examples/app.h"
 #include "expect.h"
@@ -19,15 +20,16 @@ static NilgradRange floats(size_t first, size_t count) {
 }
 
 typedef struct Lock {
+    pthread_mutex_t mutex;
     bool is_held;
     int uses;
 } Lock;
 
-static Lock queue_lock;
+static Lock queue_lock = {.mutex = PTHREAD_MUTEX_INITIALIZER};
 
 static void lock(void *user_data) {
     Lock *state = user_data;
-    EXPECT(!state->is_held);
+    pthread_mutex_lock(&state->mutex);
     state->is_held = true;
     state->uses++;
 }
@@ -36,6 +38,7 @@ static void unlock(void *user_data) {
     Lock *state = user_data;
     EXPECT(state->is_held);
     state->is_held = false;
+    pthread_mutex_unlock(&state->mutex);
 }
 
 static NilgradVulkanDevice described(void) {
@@ -171,6 +174,46 @@ static void recorded_steps_are_those_from_the_host_and_the_app_sees_the_weights(
     nilgrad_arrays_free(parameters);
     nilgrad_trainer_free(recorded);
     nilgrad_trainer_free(hosted);
+}
+
+enum { THREAD_STEPS = 50 };
+
+static void *train_from_the_host(void *trainer) {
+    OK(nilgrad_trainer_new(device, model, "{\"loss\": \"mse\", \"batch\": 2}", trainer));
+    for (int step = 0; step < THREAD_STEPS; step++) {
+        OK(nilgrad_trainer_step(*(NilgradTrainer **)trainer, &INPUT, 1, &TARGET, 1));
+    }
+    return NULL;
+}
+
+static void another_thread_compiles_and_trains_while_the_app_submits(void) {
+    NilgradTrainer *recorded, *hosted;
+    OK(nilgrad_trainer_new(device, model, "{\"loss\": \"mse\", \"batch\": 2}", &recorded));
+    OK(nilgrad_frame_bind_trainer(frame, recorded));
+    pthread_t thread;
+    EXPECT(pthread_create(&thread, NULL, train_from_the_host, &hosted) == 0);
+    for (int step = 0; step < THREAD_STEPS; step++) {
+        record_batch();
+        OK(nilgrad_frame_step(frame));
+        OK(nilgrad_frame_submit(frame));
+        lock(&queue_lock);
+        VK_CHECK(vkQueueWaitIdle(app.queue));
+        unlock(&queue_lock);
+    }
+    EXPECT(pthread_join(thread, NULL) == 0 && same_parameters(recorded, hosted));
+    nilgrad_trainer_free(recorded);
+    nilgrad_trainer_free(hosted);
+}
+
+// `give_back` finds that the copy has not run.
+static void a_frame_is_left_unsubmitted(void) {
+    NilgradReading *reading;
+    OK(nilgrad_reading_new(device, &reading));
+    record_batch();
+    OK(nilgrad_frame_step(frame));
+    OK(nilgrad_frame_copy(frame, NILGRAD_PART_LOSS, NULL, floats(FLOAT_COUNT - 1, 1)));
+    OK(nilgrad_frame_read(frame, NILGRAD_PART_LOSS, NULL, reading));
+    nilgrad_reading_free(reading);
 }
 
 static void several_inputs_give_what_they_do_from_the_host(const char *path) {
@@ -317,6 +360,8 @@ int main(int argc, char **argv) {
     // The queue can be adopted again.
     adopt();
     recorded_steps_are_those_from_the_host_and_the_app_sees_the_weights();
+    another_thread_compiles_and_trains_while_the_app_submits();
+    a_frame_is_left_unsubmitted();
     give_back();
     app_stop(&app);
 

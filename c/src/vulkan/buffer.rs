@@ -19,7 +19,7 @@ pub struct NilgradBuffer {
     adopted: Arc<Adopted>,
 }
 
-/// Bytes of such a buffer, which hold exactly the data of a call: floats, row after row with no padding.
+/// Bytes of a NilgradBuffer, which hold the data of a call: floats, row after row with no padding.
 #[repr(C)]
 pub struct NilgradRange {
     pub buffer: *const NilgradBuffer,

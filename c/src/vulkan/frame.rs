@@ -183,7 +183,7 @@ pub extern "C" fn nilgrad_frame_valid_rows(
     record(frame, |recorder, device| recorded(recorder.valid_rows(range.slice(device)?)))
 }
 
-/// Gives the batch's targets or, with no "loss", the gradient of the app's loss with respect to the output.
+/// Gives the first output's targets or, with no "loss", the gradient of the app's loss with respect to it.
 #[unsafe(no_mangle)]
 pub extern "C" fn nilgrad_frame_target(frame: Option<&NilgradFrame>, range: NilgradRange) -> NilgradStatus {
     record(frame, |recorder, device| recorded(recorder.target(range.slice(device)?)))

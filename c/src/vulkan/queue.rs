@@ -1,8 +1,8 @@
 //! Takes the app's lock around each use of its queue. wgpu-hal has no hook for that, so it gets functions that
-//! stand in for the only two with which it uses a queue. A third keeps it within Vulkan 1.1.
+//! stand in for the only two with which it uses a queue. Two more keep it within Vulkan's rules.
 
 use std::ffi::{CStr, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 
 use ash::vk;
 
@@ -26,6 +26,7 @@ struct SharedQueue {
     lock: Option<QueueLock>,
     submit: vk::PFN_vkQueueSubmit,
     wait_idle: vk::PFN_vkQueueWaitIdle,
+    fence_status: vk::PFN_vkGetFenceStatus,
     create_set_layout: vk::PFN_vkCreateDescriptorSetLayout,
 }
 
@@ -35,6 +36,14 @@ static QUEUES: Mutex<Vec<SharedQueue>> = Mutex::new(Vec::new());
 fn queues() -> MutexGuard<'static, Vec<SharedQueue>> {
     QUEUES.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+fn of_device(device: vk::Device) -> Option<SharedQueue> {
+    queues().iter().find(|shared| shared.device == device).copied()
+}
+
+/// Without timeline semaphores, wgpu-hal can ask for a fence's status while another thread submits it, which Vulkan
+/// forbids.
+static FENCES: RwLock<()> = RwLock::new(());
 
 /// Keeps a queue among the adopted ones.
 pub struct Claim(vk::Queue);
@@ -60,6 +69,7 @@ pub unsafe fn share(
     let function = |name: &CStr| match name.to_bytes() {
         b"vkQueueSubmit" => submit as vk::PFN_vkQueueSubmit as *const c_void,
         b"vkQueueWaitIdle" => wait_idle as vk::PFN_vkQueueWaitIdle as *const c_void,
+        b"vkGetFenceStatus" => fence_status as vk::PFN_vkGetFenceStatus as *const c_void,
         b"vkCreateDescriptorSetLayout" => {
             create_set_layout as vk::PFN_vkCreateDescriptorSetLayout as *const c_void
         }
@@ -86,6 +96,7 @@ pub unsafe fn share(
         lock,
         submit: functions.queue_submit,
         wait_idle: functions.queue_wait_idle,
+        fence_status: functions.get_fence_status,
         create_set_layout: functions.create_descriptor_set_layout,
     });
     Ok((locking, Claim(queue)))
@@ -109,13 +120,23 @@ unsafe extern "system" fn submit(
     batches: *const vk::SubmitInfo<'_>,
     fence: vk::Fence,
 ) -> vk::Result {
-    // SAFETY: these are the arguments of the function that this one stands for.
-    locked(queue, |shared| unsafe { (shared.submit)(queue, count, batches, fence) })
+    locked(queue, |shared| {
+        let _alone = FENCES.write();
+        // SAFETY: these are the arguments of the function that this one stands for.
+        unsafe { (shared.submit)(queue, count, batches, fence) }
+    })
 }
 
 unsafe extern "system" fn wait_idle(queue: vk::Queue) -> vk::Result {
     // SAFETY: this is the argument of the function that this one stands for.
     locked(queue, |shared| unsafe { (shared.wait_idle)(queue) })
+}
+
+unsafe extern "system" fn fence_status(device: vk::Device, fence: vk::Fence) -> vk::Result {
+    let Some(shared) = of_device(device) else { return vk::Result::ERROR_DEVICE_LOST };
+    let _between_submissions = FENCES.read();
+    // SAFETY: these are the arguments of the function that this one stands for.
+    unsafe { (shared.fence_status)(device, fence) }
 }
 
 /// wgpu-hal always chains the bindings' flags, which need Vulkan 1.2 or an extension. Without arrays of bindings they
@@ -126,8 +147,7 @@ unsafe extern "system" fn create_set_layout(
     allocator: *const vk::AllocationCallbacks<'_>,
     layout: *mut vk::DescriptorSetLayout,
 ) -> vk::Result {
-    let found = queues().iter().find(|shared| shared.device == device).copied();
-    let Some(shared) = found else { return vk::Result::ERROR_DEVICE_LOST };
+    let Some(shared) = of_device(device) else { return vk::Result::ERROR_DEVICE_LOST };
     // SAFETY: these are the arguments of the function that this one stands for, with an empty chain.
     unsafe {
         let info = vk::DescriptorSetLayoutCreateInfo { p_next: std::ptr::null(), ..*info };

@@ -5,14 +5,19 @@ use std::any::Any;
 use crate::arguments::required;
 use crate::status::{NilgradStatus, Result, call};
 
-/// Runs the body of a function that returns an object through `result`, which is null after a failure.
-pub fn create<T>(result: Option<&mut *mut T>, make: impl FnOnce() -> Result<T>) -> NilgradStatus {
+/// Runs the body of a function that returns a pointer through `result`, which is null after a failure.
+pub fn give<T>(result: Option<&mut *mut T>, make: impl FnOnce() -> Result<*mut T>) -> NilgradStatus {
     call(|| {
         let result = required(result, "result")?;
         *result = std::ptr::null_mut();
-        *result = Box::into_raw(Box::new(make()?));
+        *result = make()?;
         Ok(())
     })
+}
+
+/// Gives C an opaque object.
+pub fn create<T>(result: Option<&mut *mut T>, make: impl FnOnce() -> Result<T>) -> NilgradStatus {
+    give(result, || Ok(Box::into_raw(Box::new(make()?))))
 }
 
 /// Runs the body of a function that frees what [`create`] has made.
@@ -47,12 +52,7 @@ pub fn create_view<View>(
     result: Option<&mut *mut View>,
     make: impl FnOnce() -> Result<Backed<View>>,
 ) -> NilgradStatus {
-    call(|| {
-        let result = required(result, "result")?;
-        *result = std::ptr::null_mut();
-        *result = make()?.into_raw();
-        Ok(())
-    })
+    give(result, || Ok(make()?.into_raw()))
 }
 
 /// # Safety

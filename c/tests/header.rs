@@ -19,16 +19,18 @@ const VULKAN: &str = "\
 // those for ownership and synchronisation. A Vulkan handle is null or valid. Apple's systems lack these functions.";
 
 fn config(opening: &str, guard: &str) -> Config {
-    let mut config = Config::default();
-    config.language = Language::C;
-    config.cpp_compat = true;
-    config.style = Style::Both;
-    config.documentation_style = DocumentationStyle::C99;
-    config.usize_is_size_t = true;
-    config.line_length = 120;
-    config.no_includes = true;
-    config.header = Some(format!("{opening}\n//\n// Generated from c/src by c/tests/header.rs."));
-    config.include_guard = Some(guard.to_owned());
+    let mut config = Config {
+        language: Language::C,
+        cpp_compat: true,
+        style: Style::Both,
+        documentation_style: DocumentationStyle::C99,
+        usize_is_size_t: true,
+        line_length: 120,
+        no_includes: true,
+        header: Some(format!("{opening}\n//\n// Generated from c/src by c/tests/header.rs.")),
+        include_guard: Some(guard.to_owned()),
+        ..Config::default()
+    };
     config.export.rename.insert("Text".to_owned(), "const char *".to_owned());
     config
 }

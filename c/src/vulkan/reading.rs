@@ -7,8 +7,8 @@ use crate::arguments::required;
 use crate::arrays::{NilgradArrays, returned_arrays};
 use crate::device::NilgradDevice;
 use crate::handle::Handle;
-use crate::results::{create, free};
-use crate::status::{NilgradStatus, call};
+use crate::results::{create, free, give};
+use crate::status::NilgradStatus;
 
 /// Carries one result at a time from a frame to the host, with no waiting. Reuse it: it keeps its buffer.
 pub struct NilgradReading(pub(super) Handle<Reading>);
@@ -27,13 +27,9 @@ pub extern "C" fn nilgrad_reading_poll(
     reading: Option<&NilgradReading>,
     result: Option<&mut *mut NilgradArrays>,
 ) -> NilgradStatus {
-    call(|| {
-        let result = required(result, "result")?;
-        *result = std::ptr::null_mut();
-        if let Some(array) = required(reading, "reading")?.0.lock()?.poll()? {
-            *result = returned_arrays([("", array)]).into_raw();
-        }
-        Ok(())
+    give(result, || {
+        let arrived = required(reading, "reading")?.0.lock()?.poll()?;
+        Ok(arrived.map_or(std::ptr::null_mut(), |array| returned_arrays([("", array)]).into_raw()))
     })
 }
 

@@ -2,11 +2,9 @@
 
 use std::ffi::{CString, c_char};
 
-use nilgrad::{InputSummary, Summary};
-
 use crate::model::{NilgradModel, lock_model};
 use crate::results::{Backed, create_view, free_view};
-use crate::status::{Failure, NilgradStatus, Result, c_string};
+use crate::status::{NilgradStatus, c_string};
 
 /// An input or an output of a model, at the model's present lengths.
 #[repr(C)]
@@ -51,23 +49,6 @@ impl Port {
     }
 }
 
-/// The summary has numbers for the main input. The others' are their declared shapes, with the open lengths filled in.
-fn input_shape(summary: &Summary, input: &InputSummary) -> Result<Vec<usize>> {
-    if input.name == summary.input.name {
-        return Ok(summary.input.shape.clone());
-    }
-    let axes = input.declared_shape.trim_matches(['[', ']']).split(", ").filter(|axis| !axis.is_empty());
-    let length = |axis: &str| {
-        axis.parse().ok().or(summary.lengths.get(axis).copied()).ok_or_else(|| {
-            Failure::argument(format!(
-                "the input \"{}\" has the length \"{axis}\", which is not set",
-                input.name
-            ))
-        })
-    };
-    axes.skip(input.has_rows.into()).map(length).collect()
-}
-
 /// The model's inputs and outputs.
 #[unsafe(no_mangle)]
 pub extern "C" fn nilgrad_model_ports(
@@ -78,8 +59,11 @@ pub extern "C" fn nilgrad_model_ports(
         let summary = lock_model(model)?.summary();
         let mut ports = Vec::new();
         for input in &summary.inputs {
-            let shape = input_shape(&summary, input)?;
-            ports.push(Port { name: c_string(&input.name), shape, has_rows: input.has_rows });
+            ports.push(Port {
+                name: c_string(&input.name),
+                shape: input.shape.clone(),
+                has_rows: input.has_rows,
+            });
         }
         for output in &summary.outputs {
             ports.push(Port { name: c_string(&output.name), shape: output.shape.clone(), has_rows: true });

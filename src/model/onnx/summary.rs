@@ -68,6 +68,8 @@ pub struct InputSummary {
     pub element_type: &'static str,
     /// Its shape as the file declares it, such as `[batch, length, 64]`.
     pub declared_shape: String,
+    /// Its shape at the model's present lengths, without an axis of rows. Empty while those are still to come.
+    pub shape: Vec<usize>,
     /// Whether its first axis counts the examples. A graph's edges have no such axis.
     pub has_rows: bool,
 }
@@ -107,6 +109,10 @@ impl Summary {
                 _ => "integer",
             },
             declared_shape: input.describe(),
+            shape: graph
+                .inputs
+                .get(number)
+                .map_or(Vec::new(), |input| graph.nodes[input.node].shape[input.has_rows.into()..].to_vec()),
             has_rows: graph.inputs.get(number).map_or(number == signature.leader, |input| input.has_rows),
         });
         let main = graph.main_input();
@@ -172,7 +178,7 @@ impl fmt::Display for Summary {
         if self.inputs.len() == 1 && self.inputs[0].element_type == "float" && self.lengths.is_empty() {
             writeln!(f, "Input: {}, rows of shape {:?}", self.input.name, self.input.shape)?;
         } else {
-            for InputSummary { name, element_type, declared_shape, has_rows } in &self.inputs {
+            for InputSummary { name, element_type, declared_shape, has_rows, .. } in &self.inputs {
                 let shared = if *has_rows { "" } else { ", with no row for each example" };
                 writeln!(f, "Input: {name}, {element_type} {declared_shape}{shared}")?;
             }

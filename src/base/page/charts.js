@@ -15,6 +15,13 @@ function shortened(name, most) {
   return letters.length > most ? "…" + letters.slice(1 - most).join("") : name;
 }
 
+// In the charts' font, as page.css sets it. An SVG's own text has no width until its frame has a layout.
+function widthOf(text) {
+  const ruler = document.createElement("canvas").getContext("2d");
+  ruler.font = "11.5px system-ui, sans-serif";
+  return ruler.measureText(text).width;
+}
+
 function shape(parent, tag, attributes, text) {
   const node = parent.appendChild(document.createElementNS("http://www.w3.org/2000/svg", tag));
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -63,8 +70,8 @@ class Plot {
 
   legend(colour, text) {
     this.add("rect", { x: this.legendEnd, y: 6, width: 11, height: 11, rx: 2, fill: colour });
-    const label = this.add("text", { x: this.legendEnd + 15, y: 16 }, text);
-    this.legendEnd += 26 + label.getComputedTextLength();
+    this.add("text", { x: this.legendEnd + 15, y: 16 }, text);
+    this.legendEnd += 26 + widthOf(text);
   }
 
   // Frames the plot, and shows the lines of `describe(row, column)` for the cell under the pointer.

@@ -31,6 +31,12 @@ fn start() {
     std::panic::set_hook(Box::new(|panic| wasm_bindgen::throw_str(&format!("nilgrad {panic}"))));
 }
 
+/// nilgrad's version, such as `1.2.3`.
+#[wasm_bindgen]
+pub fn version() -> String {
+    env!("CARGO_PKG_VERSION").to_owned()
+}
+
 /// Where gradients are computed.
 #[wasm_bindgen]
 pub struct Device(nilgrad::Device);

@@ -71,7 +71,16 @@ impl Model {
         tensors(self.0.parameters())
     }
 
+    /// The same model, with the other outputs left out of all that is computed.
+    #[wasm_bindgen(js_name = withOutputs)]
+    pub fn with_outputs(&self, names: Vec<String>) -> Result<Model> {
+        let mut model = self.0.clone();
+        model.keep_outputs(&Vec::from_iter(names.iter().map(String::as_str))).map_err(thrown)?;
+        Ok(Self(model))
+    }
+
     /// The sweeps that a solver would run, for inputs like these if there are any. It needs no device.
+    /// Of several outputs, it follows the first that suits the loss; `withOutputs` chooses another.
     #[wasm_bindgen(unchecked_return_type = "Inspection")]
     pub fn inspect(&self, options: &Options, inputs: Option<Data>) -> Result<JsValue> {
         let model = match inputs {

@@ -52,6 +52,12 @@ impl Solver {
         })
     }
 
+    /// The schedule in use, for the last batch.
+    #[wasm_bindgen(unchecked_return_type = "Promise<Schedule>")]
+    pub fn schedule(&self) -> Promise {
+        self.0.take(Ok(()), async |solver, ()| plain(&solver.statistics().schedule))
+    }
+
     /// Runs the last batch again, and reads back the loss alone. This is the step to time.
     #[wasm_bindgen(unchecked_return_type = "Promise<number>")]
     pub fn repeat(&self) -> Promise {

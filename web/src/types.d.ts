@@ -13,13 +13,15 @@ export type Loss =
   | "mse" | "l1" | "huber" | "cross-entropy" | "bce"
   | "relative-l1" | "relative-l2" | "relative-l2-luminance" | "mape" | "smape";
 
+export type Schedule = "neumann" | "substitution";
+
 /** What to differentiate, and how. An unknown key is an error. */
 export interface Options {
   /** The most rows to make room for. A larger batch is run in pieces. */
   batch: number;
   /** Without one, the targets are the loss's gradients with respect to the outputs. */
   loss?: Loss;
-  schedule?: "neumann" | "substitution";
+  schedule?: Schedule;
   /** Keeps only the paths that cross fewer weight layers than this. */
   terms?: number;
   /** Patterns with `*` and `?` for the parameters that get gradients. */
@@ -88,7 +90,7 @@ export interface Summary {
 }
 
 export interface Inspection {
-  schedule: "neumann" | "substitution";
+  schedule: Schedule;
   sweeps: number;
   weight_depth: number;
   /** The weight layers, in the model's order. */

@@ -49,6 +49,15 @@ export function onFiles(selector, take) {
 }
 
 /**
+ * Calls `act` when a button is pressed. A double click counts once.
+ * @param {HTMLElement} button
+ * @param {() => void} act
+ */
+export function onPress(button, act) {
+  button.onclick = ({ detail }) => detail > 1 || act();
+}
+
+/**
  * @param {string} name
  * @param {BlobPart} content
  */

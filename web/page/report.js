@@ -1,47 +1,52 @@
-// The list of all runs, the workloads that add to it, and the report that saves it.
+// Runs the workloads, and saves the report.
 
-import { download, figure, find, make, messageOf } from "./dom.js";
+import { download, find, messageOf, onPress } from "./dom.js";
 import { run } from "./job.js";
+import { record, runs } from "./runs.js";
+import { setting } from "./setting.js";
 import { Task } from "./task.js";
 
-/** @typedef {import("./worker/solve.js").Run} Run */
-/** @typedef {(run: Run) => void} Keep Adds a run to the report, or brings it up to date. */
+/** The rows of `nilgrad bench`. */
+const WORKLOADS = Object.entries({ tiny: 16384, mnist: 128, wide: 512, deep: 64, conv: 16, attention: 4 });
 
-/**
- * @param {Promise<import("./worker/device.js").Adapter>} adapter
- * @returns {Keep}
- */
-export function setUpReport(adapter) {
-  /** @type {Map<number, Run>} */
-  const runs = new Map();
+/** What the keys of a run mean, for the reader of the file. */
+const KEYS = {
+  began: "Milliseconds since 1970.",
+  model: "The workload, or the model's file.",
+  outcome: "One of: passed, failed, stopped, not run, running.",
+  reason: "Why it failed or was stopped.",
+  rows: "The examples in the batch.",
+  backend: "Where the gradients were computed: webgpu or cpu.",
+  first_gradient_ms: "The time of the first gradients, with planning and compiling.",
+  check: "The gradients against the CPU path's in f64. Its relative_error is that of the worst tensor.",
+  gpu_ms: "The mean time of the forward pass and every gradient, on WebGPU.",
+  cpu_ms: "The same on one thread of the CPU.",
+};
 
-  /** @type {Keep} */
-  function keep(latest) {
-    runs.set(latest.began, latest);
-    find("#report tbody", HTMLElement).replaceChildren(...[...runs.values()].map(rowOf));
-    find("#report .scrolls", HTMLElement).hidden = false;
-  }
-
-  const task = new Task("#report", () =>
-    task.perform((signal) =>
-      run("workloads", undefined, signal, (news) => {
-        if (news.stage) task.show(news.stage, news.share);
-        if (news.run) keep(news.run);
-      }),
-    ),
-  );
-  find("#save-report", HTMLElement).onclick = async () => {
-    const report = { version: 1, browser: navigator.userAgent, adapter: await adapter.catch(messageOf), runs: [...runs.values()] };
-    download("nilgrad-report.json", `${JSON.stringify(report, null, 2)}\n`);
-  };
-  return keep;
+export function setUpReport() {
+  const task = new Task("#report", () => task.perform((signal) => runWorkloads(task, signal)));
+  onPress(find("#save-report", HTMLElement), save);
 }
 
-/** @param {Run} run */
-function rowOf({ model, rows, check, error, gpu_ms, cpu_ms }) {
-  const verdict = check && `${check.passed ? "Passed" : "Failed"}, ${figure(check.relative_error)}`;
-  const times = [gpu_ms, cpu_ms].map((ms) => make("td", {}, ms === undefined ? "–" : `${figure(ms)} ms`));
-  const className = error || check?.passed === false ? "error" : "";
-  const outcome = make("td", { className }, [verdict, error].filter(Boolean).join(". ") || "–");
-  return make("tr", {}, make("td", {}, model), make("td", {}, rows.toLocaleString("en")), outcome, ...times);
+/** Each has a worker of its own, so the next still runs however one fails. @param {Task} task @param {AbortSignal} signal */
+async function runWorkloads(task, signal) {
+  let failed = 0;
+  for (const [done, [name, rows]] of WORKLOADS.entries()) {
+    const show = (stage = "Starting…", share = 0) => task.show(`${name}: ${stage}`, (done + share) / WORKLOADS.length);
+    const { outcome } = await record(name, signal, (keep) => {
+      show();
+      return run("workload", { name, rows }, signal, ({ stage, share, measured }) => {
+        if (stage) show(stage, share);
+        keep(measured);
+      });
+    });
+    if (outcome === "failed") failed++;
+  }
+  if (failed) throw new Error(`${failed} of ${WORKLOADS.length} workloads failed. The table says why.`);
+}
+
+async function save() {
+  const found = await setting().catch((error) => ({ version: null, adapter: { error: messageOf(error) } }));
+  const report = { version: 2, nilgrad: found.version, browser: navigator.userAgent, adapter: found.adapter, runs, keys: KEYS };
+  download("nilgrad-report.json", `${JSON.stringify(report, null, 2)}\n`);
 }

@@ -7,13 +7,13 @@ const button = find("#sweeps button", HTMLButtonElement);
 /** @type {ReturnType<typeof setInterval> | undefined} */
 let timer;
 
-function pause() {
+export function pause() {
   clearInterval(timer);
   timer = undefined;
   button.textContent = "Play";
 }
 
-/** @param {import("./pkg/nilgrad.js").Inspection} inspection */
+/** @param {import("./worker/sweeps.js").Sweeps} sweeps */
 export function showSweeps({ layers, layers_by_sweep: sweeps, schedule }) {
   const chips = layers.map((name) => make("li", {}, name));
   find("#sweeps ol", HTMLElement).replaceChildren(...chips);

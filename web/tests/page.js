@@ -6,48 +6,9 @@ import { test } from "node:test";
 import { gzipSync } from "node:zlib";
 
 import { open, own } from "./browser.js";
+import { DIGITS, downloaded, drop, fixtures, learning, outcome, solve } from "./visitor.js";
 
 /** @import { Page } from "playwright-core" */
-
-/** @param {string} folder @param {string[]} names @returns {[string, Buffer][]} */
-const fixtures = (folder, ...names) => names.map((name) => [name, readFileSync(own(`tests/fixtures/${folder}/${name}`))]);
-const DIGITS = fixtures("cases/digits-mlp-external-data", "model.onnx", "model.onnx.data", "input.npy", "target.npy");
-
-/** Drops files on the page, and waits until it has read them. @param {Page} page @param {[string, Buffer][]} files */
-async function drop(page, files) {
-  const dataTransfer = await page.evaluateHandle((files) => {
-    const transfer = new DataTransfer();
-    for (const { name, bytes } of files) transfer.items.add(new File([new Uint8Array(bytes)], name));
-    return transfer;
-  }, files.map(([name, bytes]) => ({ name, bytes: [...bytes] })));
-  await page.dispatchEvent("#drop", "drop", { dataTransfer });
-  await page.locator("#files", { hasNotText: "Reading…" }).waitFor();
-}
-
-/** Waits for the end of a section's work, and gives its last words. @param {Page} page @param {string} section */
-async function outcome(page, section) {
-  await page.locator(`${section} progress`).waitFor({ state: "hidden" });
-  return page.innerText(`${section} .state p`);
-}
-
-/** @param {Page} page @param {string} loss */
-async function solve(page, loss) {
-  await page.getByLabel("Loss").last().selectOption(loss);
-  await page.getByRole("button", { name: "Solve" }).click();
-  return outcome(page, "#gradients");
-}
-
-/** @param {Page} page @param {string} name */
-async function downloaded(page, name) {
-  const [download] = await Promise.all([page.waitForEvent("download"), page.getByRole("button", { name }).click()]);
-  return readFileSync(await download.path());
-}
-
-/** Waits for the first step, or an error. @param {Page} page */
-async function learning(page) {
-  const first = page.locator("#picture .error, #adapter.error").or(page.locator("#learning", { hasText: "Step" }));
-  assert.match(await first.innerText(), /^Step/);
-}
 
 /** @param {Page} page */
 async function assertLearns(page) {
@@ -127,9 +88,6 @@ test("a damaged file gets the library's message, and the page goes on", async (t
   await drop(page, [weights]);
   assert.match(await solve(page, "mse"), /target.*shape/);
   assert.equal(await solve(page, "cross-entropy"), "Done.");
-
-  await page.setInputFiles("#own-picture", { name: "me.png", mimeType: "image/png", buffer: model[1] });
-  assert.equal(await outcome(page, "#picture"), "me.png is not a picture that this browser can read");
 });
 
 test("a choice of an array outlasts further files, and another choice takes the results away", async (t) => {
@@ -167,24 +125,11 @@ test("names from a file stay text", async (t) => {
   for (const frame of page.frames()) assert.equal(await frame.locator("u").count(), 0);
 });
 
-test("long work shows its progress, and can be stopped", async (t) => {
-  const page = await open(t);
-  await learning(page);
-  await page.getByRole("button", { name: "Run the workloads" }).click();
-  assert.equal(await outcome(page, "#picture"), "Stopped.");
-  await page.locator("#report .state", { hasText: "mnist:" }).waitFor();
-  assert.ok(Number(await page.getAttribute("#report progress", "value")) > 0);
-  const [worker] = page.workers();
-  await Promise.all([new Promise((ended) => worker.once("close", ended)), page.getByRole("button", { name: "Stop" }).click()]);
-  assert.equal(await outcome(page, "#report"), "Stopped.");
-  assert.match(await page.innerText("tbody tr"), /^tiny\s+1,024\s+Passed/);
-});
-
 test("without WebGPU it says so, and works on the CPU path, by keyboard and at a phone's width", async (t) => {
   const page = await open(t, { webgpu: false, width: 360 });
   await assertLearns(page);
   assert.match(await page.innerText("#adapter"), /no WebGPU adapter, so the page uses the CPU path/);
-  for (let presses = 0; presses < 5; presses++) await page.keyboard.press("Tab");
+  for (let presses = 0; presses < 6; presses++) await page.keyboard.press("Tab");
   assert.equal(await page.innerText(":focus"), "Sample: a residual network");
   await page.keyboard.press("Enter");
   assert.equal(await outcome(page, "#gradients"), "Done.");

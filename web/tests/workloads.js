@@ -12,5 +12,5 @@ test("each workload passes its check, and is timed on WebGPU and the CPU path", 
   const rows = await page.locator("#report tbody tr").allInnerTexts();
   t.diagnostic(rows.join("\n"));
   assert.equal(rows.length, 6);
-  for (const row of rows) assert.match(row, /^\w+\t[\d,]+\tPassed, [^\t]+(\t[\d.,]+ ms){2}$/);
+  for (const row of rows) assert.match(row, /^\w+\tPassed\t[\d,]+\t[^\t]+(\t[\d.,]+ ms){2}$/);
 });

@@ -1,7 +1,7 @@
 // The device that the page works on.
 
 import { messageOf } from "../dom.js";
-import { Device } from "../pkg/nilgrad.js";
+import { Device, version } from "../pkg/nilgrad.js";
 
 /** @import { DeviceInfo } from "../pkg/nilgrad.js" */
 /** @typedef {{ name: string, is_hardware: boolean, info?: DeviceInfo, error?: string }} Adapter */
@@ -11,8 +11,11 @@ const offered = async () => navigator.gpu?.requestAdapter({ powerPreference: "hi
 /** An adapter that is there and fails to open is an error, and no reason to use the CPU path. */
 export const open = async () => ((await offered()) ? Device.gpu() : Device.cpu());
 
+/** nilgrad's version, and the adapter that it runs on. */
+export const setting = async () => ({ version: version(), adapter: await adapter() });
+
 /** @returns {Promise<Adapter>} */
-export async function adapter() {
+async function adapter() {
   const { vendor, architecture, description } = (await offered())?.info ?? {};
   const name = description || [vendor, architecture].filter(Boolean).join(" ");
   try {

@@ -2,18 +2,20 @@
 
 import { messageOf } from "../dom.js";
 import init from "../pkg/nilgrad.js";
-import { adapter } from "./device.js";
-import { describe, sample } from "./files.js";
+import { setting } from "./device.js";
+import { describe } from "./files.js";
 import { learn } from "./learn.js";
-import { solve, workloads } from "./solve.js";
+import { sample } from "./samples.js";
+import { solve, workload } from "./solve.js";
+import { reworded } from "./wording.js";
 
-export const JOBS = { adapter, describe, learn, sample, solve, workloads };
+export const JOBS = { describe, learn, sample, setting, solve, workload };
 
 /** @param {unknown} error */
 function fail(error) {
   // Rust ends with this trap when it can get no more memory.
   const hint = error instanceof WebAssembly.RuntimeError ? "The page is probably out of memory: " : "";
-  postMessage({ error: hint + messageOf(error) });
+  postMessage({ error: hint + reworded(messageOf(error)) });
 }
 
 // A trap inside a future rejects no promise of ours.

@@ -5,12 +5,13 @@ import { open } from "./device.js";
 import { filled } from "./tensors.js";
 
 /**
- * @param {{ picture: ImageData, side: number, batch: number, steps: number }} given
+ * @param {{ picture: ImageData, batch: number, steps: number }} given
  * @param {(news: { steps: number, loss: number | null, drawn: ImageData }) => void} tell
  */
-export async function learn({ picture, side, batch, steps }, tell) {
-  const pixels = side * side;
-  const places = filled([pixels, 2], (pixel, axis) => ((axis ? Math.floor(pixel / side) : pixel % side) + 0.5) / side);
+export async function learn({ picture, batch, steps }, tell) {
+  const { width, height } = picture;
+  const [pixels, side] = [width * height, Math.max(width, height)];
+  const places = filled([pixels, 2], (pixel, axis) => ((axis ? Math.floor(pixel / width) : pixel % width) + 0.5) / side);
   const colours = filled([pixels, 3], (pixel, channel) => picture.data[4 * pixel + channel] / 255);
   const trainer = new Trainer(
     await open(),
@@ -27,7 +28,7 @@ export async function learn({ picture, side, batch, steps }, tell) {
     while (step < end) await trainer.stepOnSample(batch, step++);
     const { loss } = await trainer.progress();
     const [{ values }] = (await predictor.predict(places)).values();
-    const drawn = new ImageData(side, side);
+    const drawn = new ImageData(width, height);
     drawn.data.forEach((_, at) => (drawn.data[at] = at % 4 === 3 ? 255 : 255 * values[3 * (at >> 2) + (at % 4)]));
     tell({ steps: step, loss, drawn });
   }

@@ -79,7 +79,7 @@ export interface Summary {
   /** The main input and the first output, each with the shape of one row. */
   input: { name: string; shape: number[] };
   output: { name: string; shape: number[] };
-  inputs: { name: string; element_type: "float" | "integer" | "bool"; declared_shape: string; has_rows: boolean }[];
+  inputs: { name: string; element_type: "float" | "integer" | "bool"; declared_shape: string; shape: number[]; has_rows: boolean }[];
   /** Each with the shape of one row. */
   outputs: { name: string; shape: number[] }[];
   parameters: { name: string; shape: number[] }[];

@@ -75,7 +75,7 @@ pub(super) fn after_chunks(join: &Draft, next: &Draft, room: Room, target: &Targ
 pub(super) fn led_by(first: &Draft, next: &Draft, room: Room, target: &Target) -> Option<Draft> {
     let head = &next.instrs[0];
     let (lines, width) = sides(head);
-    let whole = Size { len: lines.len * width.len, ..lines };
+    let whole = Size { len: lines.len.checked_mul(width.len)?, ..lines };
     let is_next_step = can_take_lines(head, target)
         && first.stored.iter().all(|&out| room.tensors[out].size == whole)
         && next.loads().any(|tensor| first.stored.contains(&tensor));
@@ -111,7 +111,7 @@ fn together(known: &Draft, next: &Draft, room: Room, readers: &[usize]) -> Optio
     let (lines, width) = sides(&known.instrs[0]);
     let shape_fits = match head.folds() {
         true => is_plain_fold(head) && sides(head) == (lines, width),
-        false => [lines, Size { len: lines.len * width.len, ..lines }].contains(&sides(head).0),
+        false => [lines, Size { len: lines.len.checked_mul(width.len)?, ..lines }].contains(&sides(head).0),
     };
     let instrs = [&known.instrs[..], &next.instrs].concat();
     let made = HashSet::<TensorId>::from_iter(instrs.iter().map(|instr| instr.out));

@@ -41,11 +41,15 @@ fn array_name(member: &ZipFileHeaderRecord) -> Option<String> {
 pub(crate) fn read_npz(bytes: &[u8], name: Option<&str>, source: &DataFile) -> Result<Array> {
     let zip = ZipArchive::from_slice(bytes).context(DAMAGED)?;
     let mut members = HashMap::new();
+    let mut advice = "if it is a spreadsheet, save it as CSV";
     for member in zip.entries() {
         let member = member.context(DAMAGED)?;
+        if member.file_path().as_bytes().ends_with(b"/data.pkl") {
+            advice = "it is from torch.save, so save its tensors with numpy.save or safetensors";
+        }
         members.extend(array_name(&member).map(|name| (name, member)));
     }
-    ensure!(!members.is_empty(), "this zip file holds no .npy array; if it is a spreadsheet, save it as CSV");
+    ensure!(!members.is_empty(), "this zip file holds no .npy array; {advice}");
     let name = choose(members.keys().cloned().collect(), name)?;
     let member = &members[&name];
     let read = || {

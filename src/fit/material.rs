@@ -157,7 +157,7 @@ impl Material {
         mut report: impl FnMut(usize, f64),
     ) -> Result<LearntMaterial> {
         let steps = self.steps(settings, options.batch);
-        let (model, adam) = self.recipe(settings)?;
+        let (model, adam) = self.recipe(settings, steps)?;
         let adam = Training { cosine_steps: Some(steps as u64), epsilon: 1e-15, ..adam };
         let options = Options { loss: Loss::Mse, ..options.clone() };
         let mut trainer = Trainer::new(device, &model, &options, &adam)?;
@@ -205,14 +205,28 @@ impl Material {
         }
     }
 
-    fn recipe(&self, &MaterialOptions { bits, seed, .. }: &MaterialOptions) -> Result<(Model, Training)> {
+    fn recipe(
+        &self,
+        &MaterialOptions { bits, seed, .. }: &MaterialOptions,
+        steps: usize,
+    ) -> Result<(Model, Training)> {
         let extent = self.extent();
         match bits {
             Some(bits @ ..=256.0) if bits > 0.0 => {
                 let model = extent.network((bits * self.pixels() as f64 / 8.0) as usize, seed)?;
                 // With more momentum, values swing across their steps, and the network may give the finest grid up.
+                // A rate of 0.05 with β₂ = 0.999 gains a little on most pictures, and diverges on some.
+                let warmup_steps = (steps as u64 / 20).min(50);
                 let groups = vec![ParameterGroup { rate_factor: 2.0, ..ParameterGroup::new("*.table") }];
-                Ok((model, Training { betas: [0.7, 0.999], groups, ..Training::new(Optimizer::Adam, 0.05) }))
+                Ok((
+                    model,
+                    Training {
+                        betas: [0.7, 0.99],
+                        warmup_steps,
+                        groups,
+                        ..Training::new(Optimizer::Adam, 0.02)
+                    },
+                ))
             }
             Some(bits) => Err(Error::Options(format!(
                 "the bits for a pixel are {bits}, but must be above 0 and up to 256"

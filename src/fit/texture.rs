@@ -2,7 +2,7 @@
 //! It follows Vaidyanathan et al. 2023 (arXiv 2305.17105), with a finest grid of a few bits for every texel.
 
 use crate::base::{Array, Error, Result};
-use crate::graph::grid::Interpolation;
+use crate::graph::grid::{Interpolation, MOST_ENTRIES};
 use crate::model::Model;
 use crate::model::builder::{Builder, HashGrid, Value, scalar};
 
@@ -45,7 +45,7 @@ impl Extent {
     /// Shares so many bits out. Each grid takes a little over half of what the finer ones leave.
     fn latents(self, mut room: usize) -> Vec<Latents> {
         let mut all = Vec::new();
-        for scale in SCALES {
+        for scale in SCALES.into_iter().filter(|&scale| self.entries(scale) <= MOST_ENTRIES) {
             let entries = self.entries(scale);
             // A table is padded to 64 bits.
             let most = room.saturating_sub(64) / entries;
@@ -159,5 +159,21 @@ impl Extent {
         let level = b.op("Cast", &[mip], &[("to", 7.into())]);
         let picked = b.op("Gather", &[pairs, level], &[]);
         b.reshape(picked, &[0, 2])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_4k_material_with_mips_has_no_grid_beyond_the_limit_and_uses_its_budget() {
+        let extent = Extent { size: [4096; 2], levels: 13, channels: 9 };
+        let room = 8 * extent.entries(1);
+        let latents = extent.latents(room);
+        assert!(latents.iter().all(|grid| extent.entries(grid.scale) <= MOST_ENTRIES));
+        let taken: usize =
+            latents.iter().map(|grid| extent.entries(grid.scale) * grid.features * grid.bits).sum();
+        assert!(taken <= room && taken > room / 10 * 9, "{taken} of {room}");
     }
 }

@@ -13,13 +13,13 @@ use crate::program::{View, Writer};
 
 /// A or G, as [T, `len`]. If it `is_index`, each line is a single 1 among zeros, and `values` has its place.
 #[derive(Clone)]
-struct Factor {
+struct GradientFactor {
     values: View,
     len: usize,
     is_index: bool,
 }
 
-impl Factor {
+impl GradientFactor {
     /// From values whose last axes make up a line.
     fn dense(w: &mut Writer, values: &View, len: usize) -> Self {
         Self { values: w.reshape(values, &[values.len() / len, len]), len, is_index: false }
@@ -50,7 +50,7 @@ fn factors(
     graph: &Graph,
     forward: &Forward,
     &Outlet { node: id, number, ref g }: &Outlet,
-) -> Option<[Factor; 2]> {
+) -> Option<[GradientFactor; 2]> {
     let node = &graph.nodes[id];
     let operands = forward.operands(node);
     let weight = &operands[number].dims[..];
@@ -61,32 +61,35 @@ fn factors(
     };
     Some(match (&node.op, number, weight) {
         (Op::MatMul, 1, &[inputs, outputs]) => {
-            [Factor::dense(w, operands[0], inputs), Factor::dense(w, g, outputs)]
+            [GradientFactor::dense(w, operands[0], inputs), GradientFactor::dense(w, g, outputs)]
         }
         (Op::MatMul, 0, &[outputs, inputs]) => [
-            Factor::dense(w, &last_two_swapped(g), outputs),
-            Factor::dense(w, &last_two_swapped(operands[1]), inputs),
+            GradientFactor::dense(w, &last_two_swapped(g), outputs),
+            GradientFactor::dense(w, &last_two_swapped(operands[1]), inputs),
         ],
         (Op::Conv { windows, groups: 1, transposed }, 1, [outer, rest @ ..]) => {
             let (image, by_window) = if *transposed { (g, operands[0]) } else { (operands[0], g) };
             let [by_window, patches] = Sliding { windows, groups: 1 }.lines(by_window, image);
-            [Factor::dense(w, &by_window, *outer), Factor::dense(w, &patches, rest.iter().product())]
+            [
+                GradientFactor::dense(w, &by_window, *outer),
+                GradientFactor::dense(w, &patches, rest.iter().product()),
+            ]
         }
         (&Op::Gather(axis), 0, _) => {
             let is_table = weight[..axis].iter().chain(&operands[1].dims[axis + 1..]).all(|&len| len == 1);
             let features = is_table.then(|| weight[axis + 1..].iter().product())?;
-            [Factor::index(w, operands[1], weight[axis]), Factor::dense(w, g, features)]
+            [GradientFactor::index(w, operands[1], weight[axis]), GradientFactor::dense(w, g, features)]
         }
         (Op::HashGrid(lattice), 1, &[entries, features]) => {
             let [entry, values] = grid::table_terms(w, &operands, *lattice, &forward.saved[id], g);
-            [Factor::index(w, &entry, entries), Factor::dense(w, &values, features)]
+            [GradientFactor::index(w, &entry, entries), GradientFactor::dense(w, &values, features)]
         }
         _ => return None,
     })
 }
 
 /// Follows an operand back through reshapes and transposes of its matrix, and turns the factors with it.
-fn source(graph: &Graph, mut id: NodeId, factors: &mut [Factor; 2]) -> NodeId {
+fn source(graph: &Graph, mut id: NodeId, factors: &mut [GradientFactor; 2]) -> NodeId {
     loop {
         let node = &graph.nodes[id];
         match &node.op {
@@ -135,12 +138,12 @@ pub(super) fn squared_norm(
         return None;
     }
 
-    let kind = |pair: &[Factor; 2]| pair.each_ref().map(|factor| factor.is_index);
+    let kind = |pair: &[GradientFactor; 2]| pair.each_ref().map(|factor| factor.is_index);
     uses.sort_by_key(kind);
-    let together = |alike: &[[Factor; 2]]| {
+    let together = |alike: &[[GradientFactor; 2]]| {
         [0, 1].map(|side| {
             let parts = Vec::from_iter(alike.iter().map(|pair| pair[side].values.clone()));
-            Factor { values: joined(w, 0, &parts), ..alike[0][side].clone() }
+            GradientFactor { values: joined(w, 0, &parts), ..alike[0][side].clone() }
         })
     };
     let kinds = Vec::from_iter(uses.chunk_by(|a, b| kind(a) == kind(b)).map(together));

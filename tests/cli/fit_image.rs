@@ -87,11 +87,15 @@ fn decode(folder: &Folder, call: &str, [width, height]: [u32; 2]) -> Vec<f32> {
         );
     let adapter = pollster::block_on(wgpu::Instance::default().request_adapter(&Default::default())).unwrap();
     let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
-    let source = wgpu::ShaderSource::Wgsl(source.into());
+    let shader =
+        wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
+    // SAFETY: an export's indices are in range and its loops end, and `pixels` has a place for each invocation.
+    let module =
+        unsafe { device.create_shader_module_trusted(shader, wgpu::ShaderRuntimeChecks::unchecked()) };
     let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label: None,
         layout: None,
-        module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
+        module: &module,
         entry_point: None,
         compilation_options: Default::default(),
         cache: None,

@@ -95,10 +95,11 @@ pub(crate) fn export(program: &Program, export: &Export, prefix: &str) -> Result
     let mut lines = vec!["const rows = 1u;".to_owned()];
     lines.extend(export.buffer.declarations(export.binding));
     lines.extend(export.declarations.iter().cloned());
-    lines.extend(slots().map(|(slot, size)| match program.contents.iter().any(|(at, _)| at.slot == slot) {
-        true => format!("const slot{slot} = array({});", constants(program, slot)),
-        false => format!("var<private> slot{slot}: array<f32, {}>;", size.len.max(1)),
-    }));
+    let is_constant = |slot: SlotId| program.contents.iter().any(|(at, _)| at.slot == slot);
+    let variables = slots().filter(|&(slot, _)| !is_constant(slot));
+    lines.extend(
+        variables.map(|(slot, size)| format!("var<private> slot{slot}: array<f32, {}>;", size.len.max(1))),
+    );
     let is_stored = |t| phases.iter().flatten().any(|draft| draft.stored.contains(&t));
     for (t, tensor) in program.tensors.iter().enumerate() {
         let scalar = needs.scalars.contains(&t);
@@ -106,17 +107,22 @@ pub(crate) fn export(program: &Program, export: &Export, prefix: &str) -> Result
             lines.extend(export.buffer.accessors(t, form, first, &needs));
             continue;
         }
-        let (storage, array) = match tensor.location {
+        let (storage, array, offset) = match tensor.location {
             _ if !scalar && !needs.vectors.contains(&t) => continue,
-            Some(location) => (Storage::Scalars, format!("slot{}", location.slot)),
+            // A compiler may turn a computed index into a choice among all of an array, so each constant has its own.
+            Some(location) if is_constant(location.slot) => {
+                lines.push(format!("const t{t} = array({});", constants(program, location, tensor.size.len)));
+                (Storage::Scalars, format!("t{t}"), 0)
+            }
+            Some(location) => (Storage::Scalars, format!("slot{}", location.slot), location.offset),
             None => {
                 let storage = if scalar { Storage::Scalars } else { Storage::Vectors };
                 let len = tensor.size.len.div_ceil(width(!scalar));
                 lines.push(format!("var<private> t{t}: array<{}, {len}>;", storage.element()));
-                (storage, format!("t{t}"))
+                (storage, format!("t{t}"), 0)
             }
         };
-        let base = format!("{}u", tensor.location.map_or(0, |location| location.offset));
+        let base = format!("{offset}u");
         lines.extend(Buffer { storage, writable: is_stored(t) }.accessors(
             t,
             &array,
@@ -167,8 +173,10 @@ fn print_loop(kernel: &Kernel, needs: &mut Needs) -> (String, usize) {
     (printer.values.expand(include_str!("../../../../shaders/export.wgsl")), turns)
 }
 
-fn constants(program: &Program, slot: SlotId) -> String {
-    let values = program.first_contents(slot);
+/// So many values from this place on, as whole quads.
+fn constants(program: &Program, at: Location, len: usize) -> String {
+    let mut values = program.first_contents(at.slot).split_off(at.offset);
+    values.resize(len.max(1).next_multiple_of(4), 0.0);
     // WGSL has no infinity, which a mask may hold.
     let literals: Vec<String> = values.iter().map(|value| literal(value.clamp(f32::MIN, f32::MAX))).collect();
     literals.join(", ")

@@ -121,12 +121,18 @@ impl Dataset {
         Ok(test)
     }
 
+    /// `name` says what the data is for.
+    pub(crate) fn require_a_target_each(&self, name: &str) -> Result<()> {
+        let inputs = self.rows();
+        let targets = self.target.rows();
+        ensure!(inputs == targets, "the {name} data has {inputs} inputs, but {targets} targets");
+        Ok(())
+    }
+
     /// The rows to train on, and those that are held out.
     pub(crate) fn split(&self, held_out: HeldOut) -> Result<[Self; 2]> {
         ensure!(!self.is_indivisible, "no rows can be held out, since an input ties them all together");
-        let inputs = self.rows();
-        let targets = self.target.rows();
-        ensure!(inputs == targets, "the training data has {inputs} inputs, but {targets} targets");
+        self.require_a_target_each("training")?;
         let part = |rows: Vec<usize>| -> Result<Self> {
             let input = self.input.subset(&rows)?;
             let target = self.target.select_rows(&rows)?;

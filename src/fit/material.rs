@@ -186,7 +186,7 @@ impl Material {
         let pairs = || self.levels.iter().flatten().zip(levels.iter().flatten());
         let squares: f64 = pairs().map(|(own, learnt)| own.squared_error(learnt)).sum();
         let each =
-            |(own, learnt): (&Picture, _)| decibels(own.squared_error(learnt) / own.values().len() as f64);
+            |(own, learnt): (&Picture, _)| decibels(own.squared_error(learnt) / own.sample_count() as f64);
         Ok(LearntMaterial {
             model,
             psnr: decibels(squares / colours.values().len() as f64),
@@ -248,13 +248,15 @@ impl Material {
 
     /// The model's inputs for some pixels, which are counted through all levels: their centres, and their levels.
     fn places(&self, first: usize, count: usize) -> Arrays {
-        let of_level = |(level, pictures): (usize, &Vec<Picture>)| {
+        let centre = |at: usize, len: usize| (at as f32 + 0.5) / len as f32;
+        let mut rows = Vec::new();
+        let mut skipped = first;
+        for (level, pictures) in self.levels.iter().enumerate() {
             let [width, height] = pictures[0].size();
-            let centre = |at: usize, len: usize| (at as f32 + 0.5) / len as f32;
-            (0..width * height)
-                .map(move |at| [centre(at % width, width), centre(at / width, height), level as f32])
-        };
-        let rows = Vec::from_iter(self.levels.iter().enumerate().flat_map(of_level).skip(first).take(count));
+            let pixels = (skipped..width * height).take(count - rows.len());
+            rows.extend(pixels.map(|at| [centre(at % width, width), centre(at / width, height), level as f32]));
+            skipped = skipped.saturating_sub(width * height);
+        }
         let mips =
             (self.levels.len() > 1).then(|| ("mip", Array::from_fn([rows.len(), 1], |at| rows[at][2])));
         [("uv", Array::from_fn([rows.len(), 2], |at| rows[at / 2][at % 2]))].into_iter().chain(mips).collect()

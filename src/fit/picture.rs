@@ -63,12 +63,11 @@ impl Picture {
         if self.is_deep() { u16::MAX.into() } else { u8::MAX.into() }
     }
 
-    /// All samples, from 0 to 1.
-    pub(super) fn values(&self) -> impl ExactSizeIterator<Item = f32> {
-        self.samples.iter().map(|&sample| f32::from(sample) / self.white())
+    pub(super) fn sample_count(&self) -> usize {
+        self.samples.len()
     }
 
-    /// Those of the pixel with this number.
+    /// The samples of the pixel with this number, from 0 to 1.
     pub(super) fn pixel(&self, number: usize) -> impl Iterator<Item = f32> {
         self.samples[number * self.channels()..][..self.channels()]
             .iter()

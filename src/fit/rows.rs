@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::examples::Examples;
 use super::prediction::Prediction;
 use super::task::Task;
 use crate::backend::device::Device;
 use crate::base::file::write_atomically;
+use crate::base::numbers::argmax;
 use crate::base::{self, Array};
 use crate::data::messages::typed;
 use crate::data::write::{Cell, csv_text};
@@ -64,9 +65,9 @@ impl Task {
             ..options.clone()
         };
         let run = || {
-            for set in self.test.iter().chain([&self.data]).filter(|set| !set.is_indivisible) {
-                let (inputs, targets) = (set.rows(), set.target.rows());
-                ensure!(inputs == targets, "there are {inputs} inputs, but {targets} targets");
+            if !self.data.is_indivisible {
+                self.data.require_a_target_each("audited")?;
+                self.test.iter().try_for_each(|test| test.require_a_target_each("test"))?;
             }
             let sets = (&self.data as _, self.test.as_ref().map(|test| test as _));
             let found = audit(device, &self.model, &options, sets, report)?;
@@ -112,7 +113,7 @@ impl Task {
         let outputs = Prediction::new(device, &self.model, &chosen, options)?.outputs().clone();
         for (&at, output) in finite.iter().zip(outputs.values().chunks(outputs.values().len() / finite.len()))
         {
-            let class = (0..output.len()).max_by(|&a, &b| output[a].total_cmp(&output[b])).unwrap_or(0);
+            let class = argmax(output.iter().copied());
             suspects[at].answer = match data.loss {
                 _ if self.model.has_several_outputs() => None,
                 Loss::CrossEntropy if data.target.values().len() == data.rows() => {

@@ -104,9 +104,8 @@ impl Subject for Task {
         let sets = [("training", Some(data)), ("validation", validation.as_ref()), ("test", test.as_ref())];
         for (name, data) in sets.into_iter().filter_map(|(name, data)| Some((name, data?))) {
             let rows = data.rows();
-            let targets = data.target.rows();
             ensure!(rows > 0, "the {name} data has no rows");
-            ensure!(rows == targets, "the {name} data has {rows} inputs, but {targets} targets");
+            data.require_a_target_each(name)?;
             let rule = format!("the model mixes the rows of a batch, and so needs exactly {size} at a time");
             match rows % size {
                 _ if exact && rows < size => bail!("{rule}, but the {name} data has {rows}"),

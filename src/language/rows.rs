@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::model::LanguageModel;
 use super::packing::Packs;
-use super::task::{ChatOptions, tokens_in};
+use super::task::{ChatOptions, PIECE_TOKENS, tokens_in};
 use super::template;
 use super::turns::TurnReader;
 use crate::backend::device::Device;
@@ -17,9 +17,6 @@ use crate::engine::audit::rows::RowAudit;
 use crate::engine::options::Options;
 use crate::fit::rows::audit;
 use crate::system::loss::Loss;
-
-/// About so many tokens run at once.
-const BATCH_TOKENS: usize = 640;
 
 impl LanguageModel {
     /// Audits each conversation of a file as a row, against any chats to `test` on. A loss is the mean over the trained
@@ -40,7 +37,7 @@ impl LanguageModel {
             };
             let (chats, test) = (read(chats)?, test.map(read).transpose()?);
             let longest = test.iter().chain([&chats]).map(|set| set.lengths[0]).max().unwrap_or(1);
-            let batch = (BATCH_TOKENS / longest).max(1);
+            let batch = (PIECE_TOKENS / longest).max(1);
             let options =
                 Options { loss: Loss::CrossEntropy, batch, class_axis: Some(-1), ..options.clone() };
             let sets = (&chats as _, test.as_ref().map(|test| test as _));

@@ -39,7 +39,7 @@ const USUAL_RANK: usize = 8;
 /// Rows are no longer than this, unless a conversation is.
 const LONGEST_ROW: usize = 4096;
 /// On a processor, more tokens at once are no faster.
-const PIECE_TOKENS: usize = 640;
+pub(super) const PIECE_TOKENS: usize = 640;
 /// A small file gets up to so many epochs, until it has so many steps.
 const MOST_EPOCHS: usize = 10;
 const FEWEST_STEPS: usize = 60;

@@ -151,7 +151,7 @@ impl Model {
         if !sampled.is_empty() {
             // A first phase finds the points, at which the textures are then sampled.
             let point = |node: NodeId| Output { name: String::new(), node };
-            let outputs = sampled.iter().flat_map(Sampled::points).map(point).collect();
+            let outputs = sampled.iter().flat_map(|grid| grid.points.iter().copied()).map(point).collect();
             let (phase, points) = write(&Arc::new(Graph { outputs, ..Graph::clone(&graph) }), false)?;
             let shader = textures::shader(&sampled, &points, &slots(samples), (group, binding))?;
             phases.push((phase, shader.statements));

@@ -34,7 +34,7 @@ pub struct GridTexture {
 pub(super) struct Sampled {
     node: NodeId,
     /// The node of its points, and that of their levels if it has mips.
-    points: Vec<NodeId>,
+    pub points: Vec<NodeId>,
     pub table: NodeId,
     entries: Array,
     lattice: Lattice,
@@ -102,10 +102,6 @@ impl Sampled {
         )?;
         let entries = graph.parameters[*number].values.clone();
         Ok(Self { node, points: [&[x], mip].concat(), table, entries, lattice, levels })
-    }
-
-    pub fn points(&self) -> Vec<NodeId> {
-        self.points.clone()
     }
 
     /// The graph with a further input in place of each of these grids.

@@ -254,7 +254,9 @@ impl Material {
         for (level, pictures) in self.levels.iter().enumerate() {
             let [width, height] = pictures[0].size();
             let pixels = (skipped..width * height).take(count - rows.len());
-            rows.extend(pixels.map(|at| [centre(at % width, width), centre(at / width, height), level as f32]));
+            rows.extend(
+                pixels.map(|at| [centre(at % width, width), centre(at / width, height), level as f32]),
+            );
             skipped = skipped.saturating_sub(width * height);
         }
         let mips =

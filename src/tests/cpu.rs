@@ -55,6 +55,10 @@ fn results_match_f64_and_have_the_same_bits_on_any_number_of_threads() {
         chain(&[1100, 300, 130], "Sigmoid", 101),
         chain(&[200, 129, 1], "Tanh", 1),
         super::encodings::tall_case(3001),
+        // Tiles apply the bias and ReLU: in blocks of rows, on fewer rows than a tile's, and after several blocks of terms.
+        chain(&[8, 32, 48, 2], "Relu", 1003),
+        chain(&[8, 32, 48, 2], "Relu", 3),
+        chain(&[1100, 144, 400, 16], "Relu", 301),
     ];
     for case in dense.into_iter().chain(image_cases()) {
         let mut solver = case.solver(&Device::cpu());

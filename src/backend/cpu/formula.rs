@@ -1,8 +1,9 @@
-//! Evaluates an instruction's formula, one primitive at a time on a block of elements.
+//! Evaluates an instruction's formula, a primitive or a relay at a time on a block of elements.
 
 use super::decode::Coded;
 use super::functions::apply;
 use super::places::Elements;
+use super::relay::{OPERANDS, Relay};
 use super::walk::Walk;
 use crate::program::Instr;
 use crate::program::formula::{Primitive, Step};
@@ -15,17 +16,15 @@ pub(super) const BLOCK: usize = 512;
 pub(super) struct Register(pub [f32; BLOCK]);
 
 /// What is done for a step of a formula.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Action {
-    /// For a look-up's table, and for a comparison that is only chosen by.
+    /// For a look-up's table, and for what has become a part of a relay.
     Nothing,
     Fetch(usize),
     Constant(f32),
     BatchRows,
     Apply(Primitive, [usize; 3]),
-    /// The third step where the first is greater than the second, and else the fourth. That is most of ReLU, of
-    /// clipping and of their derivatives.
-    ChooseAbove([usize; 4]),
+    Relay(Relay),
     /// The read, the stride and the step with the indices.
     LookUp(usize, usize, usize),
 }
@@ -36,12 +35,9 @@ impl Action {
             Step::Operand(read) => Self::Fetch(read),
             Step::Constant(bits) => Self::Constant(f64::from_bits(bits) as f32),
             Step::BatchRows => Self::BatchRows,
-            Step::Apply(primitive, from @ [first, second, third]) => match (primitive, steps[first]) {
+            Step::Apply(primitive, from @ [first, second, _]) => match (primitive, steps[first]) {
                 (Primitive::Lookup(stride), Step::Operand(read)) => Self::LookUp(read, stride, second),
-                (Primitive::Select, Step::Apply(Primitive::Greater, [a, b, _])) => {
-                    Self::ChooseAbove([a, b, second, third])
-                }
-                _ => Self::Apply(primitive, from),
+                _ => Relay::ways(steps, number).pop().map_or(Self::Apply(primitive, from), Self::Relay),
             },
         }
     }
@@ -49,9 +45,31 @@ impl Action {
     fn operands(&self) -> &[usize] {
         match self {
             Self::Apply(_, from) => from,
-            Self::ChooseAbove(from) => from,
+            Self::Relay(relay) => &relay.operands,
             Self::LookUp(_, _, index) => std::slice::from_ref(index),
             Self::Nothing | Self::Fetch(_) | Self::Constant(_) | Self::BatchRows => &[],
+        }
+    }
+}
+
+/// The numbers of the actions that take this step's value.
+fn users(actions: &[Action], step: usize) -> impl Iterator<Item = usize> {
+    (step + 1..actions.len()).filter(move |&later| actions[later].operands().contains(&step))
+}
+
+/// Lets each relay go on from an earlier one whose value nothing else needs.
+fn join_relays(steps: &[Step], steady: &[bool], actions: &mut [Action]) {
+    for number in 0..steps.len() {
+        let joined = |way: &Relay| {
+            let (&earlier, others) = way.operands.split_first()?;
+            let Action::Relay(relay) = &actions[earlier] else { return None };
+            let is_free =
+                !steady[earlier] && !others.contains(&earlier) && users(actions, earlier).eq([number]);
+            Some((earlier, relay.then(way).filter(|_| is_free)?))
+        };
+        if let Some((earlier, relay)) = Relay::ways(steps, number).iter().find_map(joined) {
+            actions[earlier] = Action::Nothing;
+            actions[number] = Action::Relay(relay);
         }
     }
 }
@@ -70,16 +88,11 @@ pub(super) struct Compiled {
 
 impl Compiled {
     pub fn new(instr: &Instr, dims: &[usize], axes: &[usize]) -> Self {
-        let count = instr.formula.steps.len();
-        let mut actions = vec![Action::Nothing; count];
-        let mut last_use = vec![None; count];
-        for number in (0..count).rev() {
-            if number + 1 == count || last_use[number].is_some() {
-                actions[number] = Action::of(&instr.formula.steps, number);
-                actions[number]
-                    .operands()
-                    .iter()
-                    .for_each(|&earlier| _ = last_use[earlier].get_or_insert(number));
+        let steps = &instr.formula.steps;
+        let mut actions = vec![Action::Nothing; steps.len()];
+        for number in (0..steps.len()).rev() {
+            if number + 1 == steps.len() || users(&actions, number).next().is_some() {
+                actions[number] = Action::of(steps, number);
             }
         }
         let walks = Vec::from_iter(instr.reads.iter().map(|read| Walk::new(read, dims, axes)));
@@ -91,12 +104,14 @@ impl Compiled {
                 _ => action.operands().iter().all(|&step| steady[step]),
             });
         }
+        join_relays(steps, &steady, &mut actions);
+        let last_use = Vec::from_iter((0..steps.len()).map(|number| users(&actions, number).last()));
         // Steady steps and operands keep their registers, since their values may serve the next block too.
         let is_passing = |number: usize| !steady[number] && !actions[number].operands().is_empty();
         let (mut placed, mut free, mut registers) = (Vec::<(Action, usize)>::new(), Vec::new(), 0);
-        for (number, &action) in actions.iter().enumerate() {
+        for (number, action) in actions.iter().enumerate() {
             let reused = if is_passing(number) { free.pop() } else { None };
-            placed.push((action, reused.unwrap_or(registers)));
+            placed.push((action.clone(), reused.unwrap_or(registers)));
             registers += usize::from(reused.is_none());
             let ends_here = |&earlier: &usize| last_use[earlier] == Some(number) && is_passing(earlier);
             free.extend((0..number).filter(ends_here).map(|earlier| placed[earlier].1));
@@ -162,15 +177,18 @@ impl<'a> Evaluator<'a> {
     }
 
     #[inline(always)]
-    fn evaluate<const FUSED: bool>(&mut self, at: usize, len: usize, mut out: Option<&mut [f32]>) {
+    fn evaluate<S: pulp::Simd>(&mut self, simd: S, at: usize, len: usize, mut out: Option<&mut [f32]>) {
         let Compiled { steps, steady, walks, .. } = self.formula;
         for (number, (action, register)) in steps.iter().enumerate() {
+            if matches!(action, Action::Nothing) {
+                continue;
+            }
             let (below, rest) = self.registers.split_at_mut(*register);
             let (written, above) = rest.split_first_mut().expect("the registers were counted");
             let direct = out.take_if(|_| number + 1 == steps.len());
             let is_direct = direct.is_some();
             let to = direct.unwrap_or(&mut written.0[..len]);
-            let mut operands: [&[f32]; 4] = [&[]; 4];
+            let mut operands: [&[f32]; OPERANDS] = [&[]; OPERANDS];
             for (operand, &step) in operands.iter_mut().zip(action.operands()) {
                 *operand = match (&self.states[step], steps[step].1) {
                     (Whereabouts::Borrowed(values), _) => values,
@@ -178,7 +196,7 @@ impl<'a> Evaluator<'a> {
                     (_, other) => &above[other - register - 1].0,
                 };
             }
-            let [a, b, c, d] = operands;
+            let [a, b, c, ..] = operands;
             let state = &mut self.states[number];
             let mut must_fill = |phase: usize| {
                 let is_held = matches!(*state, Whereabouts::Held { phase: known, len: held } if known == phase && held >= len);
@@ -190,16 +208,9 @@ impl<'a> Evaluator<'a> {
             match *action {
                 _ if steady[number] && !must_fill(0) => {}
                 Action::Fetch(read) if steady[number] => walks[read].fetch(self.sources[read], at, to),
-                Action::Apply(primitive, _) => apply::<FUSED>(primitive, [a, b, c], to),
-                Action::ChooseAbove(_) => {
-                    let a = &a[..to.len()];
-                    let b = &b[..to.len()];
-                    let c = &c[..to.len()];
-                    let d = &d[..to.len()];
-                    for i in 0..to.len() {
-                        to[i] = std::hint::select_unpredictable(a[i] > b[i], c[i], d[i]);
-                    }
-                }
+                Action::Apply(primitive, _) if S::F32_LANES == 1 => apply::<false>(primitive, [a, b, c], to),
+                Action::Apply(primitive, _) => apply::<true>(primitive, [a, b, c], to),
+                Action::Relay(ref relay) => relay.run(simd, &operands, to),
                 Action::LookUp(read, stride, _) => {
                     let Elements { values, first, coded } = self.sources[read];
                     if let Some(mut element) = coded.map(Coded::reader) {
@@ -236,10 +247,7 @@ impl pulp::WithSimd for Block<'_, '_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: pulp::Simd>(self, _: S) {
-        match S::F32_LANES {
-            1 => self.evaluator.evaluate::<false>(self.at, self.len, self.out),
-            _ => self.evaluator.evaluate::<true>(self.at, self.len, self.out),
-        }
+    fn with_simd<S: pulp::Simd>(self, simd: S) {
+        self.evaluator.evaluate(simd, self.at, self.len, self.out);
     }
 }

@@ -150,8 +150,9 @@ fn log_1p<const FUSED: bool>(x: f32) -> f32 {
 fn erfc<const FUSED: bool>(x: f32) -> f32 {
     let t = 2.0 / (2.0 + x.abs());
     let u = 2.0 * t - 1.0;
-    let high = polynomial!(u; -3.2212313e-3, 1.5137241e-3, 3.7235682e-4, -2.5589354e-4, 1.4310528e-5);
-    let fit = polynomial!(u; 0.51079136, 0.34358042, 0.13973561, 1.8218603e-2, -1.0749352e-2, high);
+    let even = polynomial!(u * u; 0.51079136, 0.13973561, -1.0749352e-2, 1.5137241e-3, -2.5589354e-4);
+    let odd = polynomial!(u * u; 0.34358042, 1.8218603e-2, -3.2212313e-3, 3.7235682e-4, 1.4310528e-5);
+    let fit = multiply_add::<FUSED, _>(u, odd, even);
     let tail = t * fit * exp::<FUSED>(-x * x);
     choose(x < 0.0, 2.0 - tail, tail)
 }

@@ -11,11 +11,12 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::TASK;
+use super::blocks::{Buffers, Multiplication};
 use super::formula::Register;
 use super::loops::{Loop, join_runs};
 use super::matrix::Destination;
 use super::places::{Aligned, Elements, Home, LINE, Memory};
-use super::product::{Buffers, Portion, Product, ROWS, pieces};
+use super::product::{Portion, Product, ROWS, pieces};
 use crate::backend::memory::Slabs;
 use crate::program::lifetimes::last_uses;
 use crate::program::lines::Cut;
@@ -316,15 +317,11 @@ impl Group {
                         (_, true) => Portion { m: share(product.m.size), ..whole },
                         (_, false) => Portion { g: share(product.g.size), ..whole },
                     };
-                    let operands = (&sources[..], shares_b.then(|| &packed[*offset..]));
-                    let add = *cut == Cut::Terms;
-                    product.run(
-                        operands,
-                        (&mut Destination::new(out, first), add),
-                        &part,
-                        rows.here,
-                        buffers,
-                    );
+                    let packed = shares_b.then(|| &packed[*offset..]);
+                    let adds = *cut == Cut::Terms;
+                    let multiplication =
+                        Multiplication { product, sources: &sources, packed, rows: rows.here, adds };
+                    multiplication.run(&part, &mut Destination::new(out, first), buffers);
                 }
             }
             sources.clear();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::TASK;
+use super::blocks::Multiplication;
 use super::group::{Group, WORKER, join_parts};
 use super::matrix::Destination;
 use super::places::{Elements, Home, Memory};
@@ -76,6 +77,7 @@ fn multiply(
     let most = if threads <= 4 { 1 } else { 8 };
     let wanted = (threads * (cheap.min(worth / 2) / threads).clamp(1, most)).min(worth.max(1));
     let parts = product.parts(rows, wanted.div_ceil(chunks.len().max(1)));
+    let multiplication = Multiplication { product, sources, packed: None, rows, adds: false };
     let len = out.len();
     let results = if chunks.len() == 1 { &mut *out } else { &mut *partial };
     results.par_chunks_mut(len.max(1)).zip(&chunks).with_max_len(1).for_each(|(result, k)| {
@@ -84,9 +86,7 @@ fn multiply(
             // SAFETY: the parts differ in g, m or n, and each element of the result has its own values of those.
             let mut result = unsafe { result.share() };
             let part = Portion { k: k.clone(), ..part.clone() };
-            WORKER.with_borrow_mut(|worker| {
-                product.run((sources, None), (&mut result, false), &part, rows, &mut worker.buffers)
-            });
+            WORKER.with_borrow_mut(|worker| multiplication.run(&part, &mut result, &mut worker.buffers));
         });
     });
     if chunks.len() != 1 {

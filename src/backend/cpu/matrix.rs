@@ -60,8 +60,9 @@ impl Offsets {
 }
 
 pub(super) fn offset_of(axes: &[(usize, isize)], step: usize) -> isize {
-    let along = |(offset, step): (isize, usize), &(len, stride): &(usize, isize)| {
-        (offset + (step % len) as isize * stride, step / len)
+    let along = |(offset, step): (isize, usize), &(len, stride): &(usize, isize)| match step < len {
+        true => (offset + step as isize * stride, 0),
+        false => (offset + (step % len) as isize * stride, step / len),
     };
     axes.iter().rev().fold((0, step), along).0
 }
@@ -173,7 +174,6 @@ impl Transfer<'_> {
         };
         match self.add {
             true => to.iter_mut().zip(values).for_each(|(to, value)| *to += value),
-            false if values.len() < LINE => to.copy_from_slice(values),
             false => copy(values, to),
         }
     }
@@ -206,14 +206,29 @@ impl Transfer<'_> {
                 count += 1;
                 column += len;
             }
-            let ahead = (32 * LINE / runs[..count].iter().map(|run| run.2).sum::<usize>()).clamp(2, 16);
-            for (row, (to_row, from_row)) in to.rows.iter().zip(from.rows).enumerate() {
-                let later_row = from.rows.get(row + ahead).unwrap_or(from_row);
-                for &(to_column, from_column, len) in &runs[..count] {
-                    prefetch(from.start.wrapping_offset(later_row + from_column), len);
-                    // SAFETY: the run lies in both.
-                    unsafe { self.put(to_row + to_column, self.get(from_row + from_column, len)) };
-                }
+            // These lengths are those of strips and panels, and get loops of their own.
+            let runs = &runs[..count];
+            match runs.iter().all(|run| run.2 == runs[0].2).then_some(runs[0].2) {
+                Some(6) => self.move_runs(runs, Some(6)),
+                Some(8) => self.move_runs(runs, Some(8)),
+                Some(LINE) => self.move_runs(runs, Some(LINE)),
+                _ => self.move_runs(runs, None),
+            }
+        }
+    }
+
+    /// Each run has its first column in `to` and in `from`, and its length. Any `common_len` is that of all.
+    #[inline(always)]
+    fn move_runs(&self, runs: &[(isize, isize, usize)], common_len: Option<usize>) {
+        let Self { to, from, .. } = self;
+        let ahead = (32 * LINE / runs.iter().map(|run| run.2).sum::<usize>()).clamp(2, 16);
+        for (row, (to_row, from_row)) in to.rows.iter().zip(from.rows).enumerate() {
+            let later_row = from.rows.get(row + ahead).unwrap_or(from_row);
+            for &(to_column, from_column, len) in runs {
+                let len = common_len.unwrap_or(len);
+                prefetch(from.start.wrapping_offset(later_row + from_column), len.max(LINE));
+                // SAFETY: `by_runs` has found that the run lies in both.
+                unsafe { self.put(to_row + to_column, self.get(from_row + from_column, len)) };
             }
         }
     }

@@ -4,16 +4,20 @@
 //! [`group`], which takes a few lines at a time through several instructions while they stay in the cache.
 //! Sums are cut by their shapes alone, so the results have the same bits on any number of threads.
 
+mod blocks;
 mod decode;
+mod finish;
 mod formula;
 mod functions;
 mod group;
 mod job;
 mod loops;
 mod matrix;
+mod packing;
 mod places;
 mod prepare;
 mod product;
+mod relay;
 mod scatter;
 mod schedule;
 mod tile;

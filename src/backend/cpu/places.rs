@@ -75,9 +75,21 @@ pub(super) fn copy(from: &[f32], to: &mut [f32]) {
     for (to, from) in to_lines.iter_mut().zip(lines) {
         *to = *std::hint::black_box(from);
     }
-    if !rest.is_empty() {
-        to_rest.copy_from_slice(rest);
+    match rest.len() {
+        0 => {}
+        1 => to_rest[0] = rest[0],
+        2..4 => copy_ends::<2>(rest, to_rest),
+        4..8 => copy_ends::<4>(rest, to_rest),
+        _ => copy_ends::<8>(rest, to_rest),
     }
+}
+
+/// Copies the first and the last `N` elements, which may overlap.
+#[inline(always)]
+fn copy_ends<const N: usize>(from: &[f32], to: &mut [f32]) {
+    let last = from.len() - N;
+    to[..N].copy_from_slice(&from[..N]);
+    to[last..][..N].copy_from_slice(&from[last..][..N]);
 }
 
 /// A tensor in [`Memory`].

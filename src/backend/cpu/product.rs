@@ -1,60 +1,61 @@
 //! Matrix products, and so convolutions: C[g, m, n] = Σₖ A[g, m, k] · B[g, k, n].
 //!
 //! SIMD runs along n. B is copied into panels a few vectors wide, and A is read where it lies, through tables
-//! of offsets. So a convolution's windows are never unfolded.
+//! of offsets. So a convolution's windows are never unfolded. This file lays a product out, and `blocks.rs` runs it.
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
-use super::TASK;
-use super::matrix::{Destination, Matrix, Offsets, offset_of};
-use super::places::{Aligned, Elements, LINE};
-use super::tile::{Panel, Unit};
+use super::finish::Finish;
+use super::matrix::offset_of;
+use super::places::{Elements, LINE};
+use super::tile::Unit;
 use crate::program::{Contraction, Instr, Size};
 
-/// The rows of a block, at most, and its elements of B, which should fit the second cache.
+/// The most rows of A that pass a block of B together.
 pub(super) const ROWS: usize = 96;
-const BLOCK: usize = 1 << 17;
 
-const A: usize = 0;
-const B: usize = 1;
-const C: usize = 2;
+pub(super) const A: usize = 0;
+pub(super) const B: usize = 1;
+pub(super) const C: usize = 2;
 
 /// One of g, m, n and k.
 pub(super) struct Side {
     pub axes: Vec<usize>,
     pub size: Size,
     /// For A, B and C: the lengths and strides, at full capacity.
-    runs: [Vec<(usize, isize)>; 3],
+    pub runs: [Vec<(usize, isize)>; 3],
 }
 
 impl Side {
     /// The length and the stride of the innermost run in A, B or C.
-    fn inner(&self, of: usize) -> (usize, isize) {
+    pub fn inner(&self, of: usize) -> (usize, isize) {
         self.runs[of].last().copied().unwrap_or((1, 0))
     }
 
-    fn contiguous(&self, of: usize) -> usize {
+    pub fn contiguous(&self, of: usize) -> usize {
         if let (len, 1) = self.inner(of) { len } else { 1 }
     }
 }
 
 pub(super) struct Product {
-    /// The numbers of the reads that are A and B, and their offsets.
+    /// The numbers of the reads that are A and B.
     pub reads: [usize; 2],
-    offsets: [isize; 2],
+    /// Those of A, B and C.
+    offsets: [isize; 3],
     pub g: Side,
     pub m: Side,
     pub n: Side,
     pub k: Side,
     /// Whether A runs along n as B does.
-    lanewise: bool,
+    pub lanewise: bool,
     /// Whether B is a single matrix whose rows are padded to whole vectors.
     b_has_room: bool,
-    unit: Unit,
+    /// The rows that share each element of B, at full capacity.
+    height: usize,
+    pub unit: Unit,
     /// The columns of a panel.
-    panel: usize,
+    pub panel: usize,
+    pub finish: Option<Finish>,
 }
 
 /// A part of a product. Along n it counts panels.
@@ -64,20 +65,6 @@ pub(super) struct Portion {
     pub m: Range<usize>,
     pub n: Range<usize>,
     pub k: Range<usize>,
-}
-
-/// What a thread keeps from product to product.
-#[derive(Default)]
-pub(super) struct Buffers {
-    blocks: [Aligned; 3],
-    packing: Packing,
-    tables: [Offsets; 7],
-}
-
-#[derive(Default)]
-struct Packing {
-    tables: [Offsets; 4],
-    decoded: Aligned,
 }
 
 impl Product {
@@ -141,8 +128,9 @@ impl Product {
         let b_has_room = is_padded && !lanewise && !n.size.batched && g.axes.is_empty() && k.size.batched;
         Self {
             b_has_room,
+            height: m.size.for_rows(capacity),
             reads,
-            offsets: [A, B].map(|of| operands[of].at.offset),
+            offsets: operands.map(|read| read.at.offset),
             g,
             m,
             n,
@@ -150,6 +138,7 @@ impl Product {
             lanewise,
             unit,
             panel,
+            finish: None,
         }
     }
 
@@ -169,7 +158,7 @@ impl Product {
         };
         let storing = match (self.n.contiguous(C), self.m.contiguous(C)) {
             (8.., _) => 0.1,
-            (_, 4..) => 0.6,
+            (_, 4..) => 1.0,
             _ => 2.0,
         };
         let multiplying = (m / 6.0).ceil() * 6.0 * (n / 16.0).ceil() * if self.lanewise { 1.0 } else { 0.5 };
@@ -181,18 +170,33 @@ impl Product {
         Portion { g: 0..g, m: 0..m, n: 0..n.div_ceil(self.panel), k: 0..k }
     }
 
-    /// Whether B serves as it lies: its rows are whole vectors, and near each other or used only a few times.
-    fn reads_b_in_place(&self, b: Elements) -> bool {
+    /// Where matrix number `g` of A, B or C starts.
+    pub fn start(&self, of: usize, g: usize) -> isize {
+        self.offsets[of] + offset_of(&self.g.runs[of], g)
+    }
+
+    /// Whether C's rows are whole vectors, so that every tile can store its results.
+    pub fn writes_in_place(&self) -> bool {
+        let Size { len, batched } = self.n.size;
+        !batched && len.is_multiple_of(self.unit.lanes) && self.n.contiguous(C) == len
+    }
+
+    /// Whether B serves as it lies: its rows are whole vectors, and the nearer each other the more they are used.
+    pub fn reads_b_in_place(&self, b: Elements) -> bool {
         let whole =
             !self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes) || self.b_has_room;
         let (_, pitch) = self.k.inner(B);
-        let is_brief = !self.m.size.batched && self.m.size.len <= 32;
+        let farthest = match self.height {
+            ..=32 => usize::MAX,
+            33..128 => 256,
+            _ => self.panel,
+        };
         whole
             && b.coded.is_none()
             && self.n.contiguous(B) == self.n.size.len
             && self.k.runs[B].len() == 1
             && pitch > 0
-            && (pitch <= 256 || is_brief)
+            && pitch as usize <= farthest
     }
 
     /// The elements of all of B's panels.
@@ -203,70 +207,11 @@ impl Product {
 
     /// The columns of C that a panel forms, and those that it spans: a whole number of vectors. Where A is read
     /// along them too, the last panel overlaps the one before it, and so stays inside A.
-    fn columns(&self, panel: usize, rows: usize) -> (Range<usize>, Range<usize>) {
+    pub fn columns(&self, panel: usize, rows: usize) -> (Range<usize>, Range<usize>) {
         let formed = panel * self.panel..self.n.size.for_rows(rows).min((panel + 1) * self.panel);
         let width = formed.len().next_multiple_of(self.unit.lanes);
         let start = if self.lanewise { formed.end - width } else { formed.start };
         (formed, start..start + width)
-    }
-
-    /// Copies these terms of some of B's panels.
-    fn pack(
-        &self,
-        b: Elements,
-        (g, panels, k): (usize, Range<usize>, Range<usize>),
-        rows: usize,
-        to: &mut [f32],
-        Packing { tables: [from_k, from_n, to_k, to_n], decoded }: &mut Packing,
-    ) {
-        let len = self.panel * k.len();
-        let whole = panels.end.min(self.n.size.for_rows(rows) / self.panel).max(panels.start);
-        // The whole panels go together, so that B is read in long stretches. The last one may be narrower.
-        for some in [panels.start..whole, whole..panels.end].into_iter().filter(|some| !some.is_empty()) {
-            let (formed, span) = self.columns(some.start, rows);
-            let to = &mut to[(some.start - panels.start) * len..][..some.len() * k.len() * span.len()];
-            if formed != span {
-                to.fill(0.0);
-            }
-            // What is decoded must stay in the cache until it is copied, so it comes a few of its lines at a time.
-            let [shares_n, shares_k] = match b.coded {
-                None => [1, 1],
-                Some(_) if self.n.contiguous(B) > 1 => [1, k.len().div_ceil(LINE)],
-                Some(_) => [some.len(), 1],
-            };
-            for columns in pieces(0..some.len(), shares_n, 1) {
-                for terms in pieces(0..k.len(), shares_k, 1) {
-                    let count = columns.len() * formed.len();
-                    let first = formed.start + columns.start * formed.len();
-                    from_k.fill(&self.k.runs[B], k.start + terms.start..k.start + terms.end);
-                    from_n.fill(&self.n.runs[B], first..first + count);
-                    let offset = self.offsets[B] + offset_of(&self.g.runs[B], g);
-                    let (source, offset) = b
-                        .coded
-                        .map_or((b, offset), |coded| (coded.matrix(offset, [from_k, from_n], decoded), 0));
-                    let in_panels = [(columns.len(), len as isize), (formed.len(), 1)];
-                    let dense = [to_k.evenly(terms.len(), span.len()), to_n.fill(&in_panels, 0..count)];
-                    let start = columns.start * len + terms.start * span.len() + formed.start - span.start;
-                    let from = Matrix::new(source, offset, [from_k, from_n], 1);
-                    Destination::new(to, 0).matrix(start as isize, dense, 1).take(from, false);
-                }
-            }
-        }
-    }
-
-    /// Copies all of B, for parts that share it.
-    pub fn pack_all(&self, b: Elements, rows: usize, to: &mut [f32]) {
-        if self.reads_b_in_place(b) {
-            return;
-        }
-        let Portion { n, k, .. } = self.whole(rows);
-        let len = self.panel * k.len();
-        let panels =
-            to[..self.packed_len(rows)].par_chunks_mut(len).enumerate().with_min_len(TASK.div_ceil(len));
-        panels.for_each_init(Packing::default, |tables, (number, to)| {
-            let panel = number % n.len();
-            self.pack(b, (number / n.len(), panel..panel + 1, k.clone()), rows, to, tables);
-        });
     }
 
     /// Cuts the results into a few parts for each thread, as near to square as they come.
@@ -299,120 +244,6 @@ impl Product {
             }
         }
         parts
-    }
-
-    /// Writes a part of C, or adds to it. `packed` is what [`Product::pack_all`] has made.
-    pub fn run(
-        &self,
-        (sources, packed): (&[Elements], Option<&[f32]>),
-        (c, add): (&mut Destination, bool),
-        part: &Portion,
-        rows: usize,
-        buffers: &mut Buffers,
-    ) {
-        let whole = self.whole(rows);
-        let [a, b] = self.reads.map(|read| sources[read]);
-        let in_place = self.reads_b_in_place(b);
-        let grain = a.coded.or(b.coded).map_or(1, |coded| coded.array.encoding().block_len());
-        let [a_block, b_block, c_block] = &mut buffers.blocks;
-        for g in part.g.clone() {
-            for k in pieces(part.k.clone(), part.k.len().div_ceil(self.unit.depth()), grain) {
-                for n in pieces(part.n.clone(), part.n.len().div_ceil(BLOCK / (self.panel * k.len())), 1) {
-                    let len = self.panel * k.len();
-                    let b_block = b_block.room(if packed.is_some() || in_place { 0 } else { n.len() * len });
-                    if !b_block.is_empty() {
-                        self.pack(b, (g, n.clone(), k.clone()), rows, b_block, &mut buffers.packing);
-                    }
-                    let panel_of = |panel: usize, width: usize| match packed {
-                        _ if in_place => {
-                            let pitch = self.k.inner(B).1;
-                            let first = self.offsets[B] + offset_of(&self.g.runs[B], g);
-                            let at = first + k.start as isize * pitch + (panel * self.panel) as isize;
-                            Panel {
-                                values: b.get(at, (k.len() - 1) * pitch as usize + width),
-                                width,
-                                pitch: pitch as usize,
-                            }
-                        }
-                        Some(all) => {
-                            let at =
-                                (g * whole.n.len() + panel) * self.panel * whole.k.len() + k.start * width;
-                            Panel { values: &all[at..], width, pitch: width }
-                        }
-                        None => Panel { values: &b_block[(panel - n.start) * len..], width, pitch: width },
-                    };
-                    let block = Portion { g: g..g + 1, m: part.m.clone(), n: n.clone(), k: k.clone() };
-                    let c = (&mut *c, add || k.start > part.k.start);
-                    self.multiply((a, &panel_of), c, &block, rows, ([a_block, c_block], &mut buffers.tables));
-                }
-            }
-        }
-    }
-
-    /// Takes all rows of a part through one block of B.
-    fn multiply<'b>(
-        &self,
-        (a, panel_of): (Elements, &dyn Fn(usize, usize) -> Panel<'b>),
-        (c, add): (&mut Destination, bool),
-        Portion { g, m, n, k }: &Portion,
-        rows: usize,
-        ([a_block, c_block], tables): ([&mut Aligned; 2], &mut [Offsets; 7]),
-    ) {
-        let [a_m, a_k, c_m, c_n, dense_m, dense_n, one] = tables;
-        let [a_offset, c_offset] = [A, C].map(|of| offset_of(&self.g.runs[of], g.start));
-        // Terms that lie a page or so apart would crowd each other out of the cache.
-        let copies_a = !self.lanewise && self.k.inner(A).1.abs() >= 128 && self.m.contiguous(A) >= LINE;
-        one.evenly(1, 0);
-        for (number, m) in pieces(m.clone(), m.len().div_ceil(ROWS), 24).enumerate() {
-            let mut a = a;
-            let mut a_offset = a_offset + self.offsets[A];
-            a_m.fill(&self.m.runs[A], m.clone());
-            c_m.fill(&self.m.runs[C], m.clone());
-            if copies_a || a.coded.is_some() || number == 0 {
-                a_k.fill(&self.k.runs[A], k.clone());
-            }
-            if let Some(coded) = a.coded {
-                a = coded.matrix(a_offset, [a_m, a_k], a_block);
-                a_offset = 0;
-            } else if copies_a {
-                let pitch = m.len().next_multiple_of(LINE) | LINE;
-
-                let copy = a_block.room(k.len() * pitch);
-                let dense = [dense_m.evenly(m.len(), 1), dense_n.evenly(k.len(), pitch)];
-                Destination::new(copy, 0)
-                    .matrix(0, dense, 1)
-                    .take(Matrix::new(a, a_offset, [a_m, a_k], 1), false);
-                std::mem::swap(a_m, dense_m);
-                std::mem::swap(a_k, dense_n);
-                (a, a_offset) = (Elements::of(copy), 0);
-            }
-
-            for panel in n.clone() {
-                let (formed, span) = self.columns(panel, rows);
-                let b = panel_of(panel, span.len());
-                let a = match self.lanewise {
-                    true => Matrix::new(a, a_offset + span.start as isize, [a_m, a_k], span.len()),
-                    false => Matrix::new(a, a_offset, [a_m, a_k], 1),
-                };
-                if formed == span
-                    && formed.start % self.n.contiguous(C) + formed.len() <= self.n.contiguous(C)
-                {
-                    let offset = c_offset + offset_of(&self.n.runs[C], formed.start);
-                    self.unit.multiply(c.matrix(offset, [c_m, one], span.len()), a, b, add);
-                    continue;
-                }
-                let tile = c_block.room(m.len() * span.len());
-                let dense = [dense_m.evenly(m.len(), span.len()), dense_n.evenly(formed.len(), 1)];
-                self.unit.multiply(
-                    Destination::new(tile, 0).matrix(0, [dense[0], one], span.len()),
-                    a,
-                    b,
-                    false,
-                );
-                let tile = Matrix::new(Elements::of(tile), (formed.start - span.start) as isize, dense, 1);
-                c.matrix(c_offset, [c_m, c_n.fill(&self.n.runs[C], formed)], 1).take(tile, add);
-            }
-        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::TASK;
+use super::finish::Finish;
 use super::group::{CACHED, CORES, Group, Member, Runner};
 use super::job::{CpuJob, JobKind};
 use super::loops::Loop;
@@ -14,7 +15,7 @@ use super::scatter::Scatter;
 use crate::backend::memory::Slabs;
 use crate::base::Encoding;
 use crate::program::lines::{Cut, common_lines};
-use crate::program::{Fold, Instr, Location, Program, Size, Tensor, TensorId};
+use crate::program::{Contraction, Fold, Instr, Location, Program, Size, Tensor, TensorId};
 
 /// A job of fewer cycles may leave cores idle, and so shares a wave.
 const SMALL: usize = 1 << 20;
@@ -49,6 +50,7 @@ impl Agenda {
             capacity,
             replaced: HashSet::new(),
             runners: HashMap::new(),
+            finishes: HashMap::new(),
             jobs: Vec::new(),
         };
         let phases = Vec::from_iter(phases.into_iter().map(|instrs| scheduler.phase(instrs)));
@@ -89,7 +91,9 @@ struct Scheduler {
     /// The stored tensors that the present phase reads and overwrites.
     replaced: HashSet<TensorId>,
     /// Equal layers share these, which keeps a deep network's instructions in the cache.
-    runners: HashMap<(Instr, bool), Runner>,
+    runners: HashMap<(Instr, bool, Option<Finish>), Runner>,
+    /// Those of the present phase's products, by their results.
+    finishes: HashMap<TensorId, Finish>,
     jobs: Vec<CpuJob>,
 }
 
@@ -119,14 +123,56 @@ impl Scheduler {
         let mut kind = Instr { out: 0, ..instr.clone() };
         kind.reads.iter_mut().filter_map(|read| read.tensor.as_mut()).for_each(|tensor| *tensor = 0);
         let is_coded = instr.tensors_read().any(|tensor| self.tensors[tensor].encoding != Encoding::F32);
-        let compile = |(kind, _): &(Instr, bool)| match Product::of(kind, self.capacity, is_coded) {
-            Some(product) => Runner::Product { product: Arc::new(product), shares_b: false },
+        let finish = self.finishes.get(&instr.out).cloned();
+        kind.reads.truncate(if finish.is_some() { 2 } else { usize::MAX });
+        let compile = |(kind, _, finish): &(Instr, bool, Option<Finish>)| match Product::of(
+            kind,
+            self.capacity,
+            is_coded,
+        ) {
+            Some(mut product) => {
+                product.finish = finish.clone();
+                Runner::Product { product: Arc::new(product), shares_b: false }
+            }
             None => Runner::Loop(Arc::new(Loop::new(kind, self.capacity))),
         };
-        self.runners.entry((kind, is_coded)).or_insert_with_key(compile).clone()
+        self.runners.entry((kind, is_coded, finish)).or_insert_with_key(compile).clone()
     }
 
-    fn phase(&mut self, instrs: Vec<Instr>) -> Vec<Wave> {
+    /// Few results leave too few parts for all cores, unless their sums are cut into so many chunks too.
+    fn chunks(&self, instr: &Instr, product: &Product) -> usize {
+        let most = product.k.size.for_rows(self.capacity) / 256;
+        // The parts of a layer's result pass from core to core, and rule out a finish.
+        let room = if instr.rows_axis == Some(0) { CACHED / 2 } else { 2 * CACHED };
+        1 << (room / self.len(instr.out)).min(most).clamp(1, CORES).ilog2()
+    }
+
+    /// `instr` with `map` as its finish, if it is a product that forms its rows whole, and for `map` alone.
+    fn finished(&mut self, instr: &Instr, map: &Instr) -> Option<Instr> {
+        let is_passed_on = self.readers[instr.out] == 1 && self.tensors[instr.out].location.is_none();
+        let is_bare = Contraction::of(instr).is_some() && !self.finishes.contains_key(&instr.out);
+        if !is_passed_on || !is_bare || instr.rows_axis != Some(0) {
+            return None;
+        }
+        let Runner::Product { product, .. } = self.runner(instr) else { return None };
+        let is_apart = instr.tensors_read().all(|read| !overlap(&self.tensors[read], &self.tensors[map.out]));
+        let is_plain = map.tensors_read().all(|read| self.tensors[read].encoding == Encoding::F32);
+        if !is_apart || !is_plain || self.chunks(instr, &product) > 1 {
+            return None;
+        }
+        let (both, finish) = Finish::of(instr, &product, map)?;
+        self.finishes.insert(both.out, finish);
+        Some(both)
+    }
+
+    fn phase(&mut self, separate: Vec<Instr>) -> Vec<Wave> {
+        self.finishes.clear();
+        let mut instrs = Vec::<Instr>::new();
+        for instr in separate {
+            let both = instrs.last().and_then(|last| self.finished(last, &instr));
+            instrs.pop_if(|_| both.is_some());
+            instrs.push(both.unwrap_or(instr));
+        }
         let mut written: HashMap<usize, Vec<TensorId>> = HashMap::new();
         // A put is a job of its own, and waits for the results of those who read what it replaces.
         for instr in instrs.iter().filter(|instr| !instr.fold.puts()) {
@@ -306,9 +352,7 @@ impl Scheduler {
         let Runner::Product { product, .. } = self.runner(&instr) else {
             unreachable!("a loop can always start a group")
         };
-        // Few results leave too few parts for all cores, unless their sums are cut too.
-        let chunks = (2 * CACHED / len).min(product.k.size.for_rows(self.capacity) / 256).clamp(1, CORES);
-        let chunks = 1 << chunks.ilog2();
+        let chunks = self.chunks(&instr, &product);
         let cycles = product.cycles(self.capacity);
         self.add(
             if chunks > 1 { chunks * len } else { 0 },

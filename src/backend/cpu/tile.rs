@@ -6,6 +6,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::matrix::{Matrix, MatrixMut};
 use super::places::prefetch;
+use super::relay::{OPERANDS, Relay};
 
 /// What the processor's SIMD unit has.
 #[derive(Clone, Copy)]
@@ -20,6 +21,15 @@ pub(super) struct Panel<'a> {
     pub values: &'a [f32],
     pub width: usize,
     pub pitch: usize,
+}
+
+/// What becomes of a tile's sums before they are stored.
+#[derive(Clone, Copy)]
+pub(super) struct Ending<'a> {
+    /// Whether what C holds is added.
+    pub adds: bool,
+    /// A relay that then starts from them, and its other operands, each with the rows of C, or with one for them all.
+    pub finish: Option<(&'a Relay, &'a [Matrix<'a>])>,
 }
 
 impl Unit {
@@ -45,15 +55,20 @@ impl Unit {
         if self.registers >= 32 { 1024 } else { 384 }
     }
 
-    /// C = A · B, or C += A · B. `c` has one column as wide as B. If A is as wide too, each
+    /// The rows of a tile of so many columns, unless each column has an A of its own.
+    pub fn height(self, width: usize) -> usize {
+        if width / self.lanes == self.vectors() { 6 } else { 8 }
+    }
+
+    /// C = A · B, with this ending. `c` has one column as wide as B. If A is as wide too, each
     /// column of B has an A of its own, as each channel has in a depthwise convolution.
-    pub fn multiply(self, c: MatrixMut, a: Matrix, b: Panel, add: bool) {
+    pub fn multiply(self, c: MatrixMut, a: Matrix, b: Panel, ending: Ending) {
         let a_width = a.parts().3;
         let vectors = b.width / self.lanes;
         let arch = Arch::new();
         macro_rules! tiles {
             ($rows:literal, $vectors:literal, $lanewise:literal) => {
-                arch.dispatch(Tiles::<$rows, $vectors, $lanewise> { c, a, b, add })
+                arch.dispatch(Tiles::<$rows, $vectors, $lanewise> { c, a, b, ending })
             };
         }
         match (a_width > 1, vectors) {
@@ -74,7 +89,7 @@ struct Tiles<'a, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> 
     c: MatrixMut<'a>,
     a: Matrix<'a>,
     b: Panel<'a>,
-    add: bool,
+    ending: Ending<'a>,
 }
 
 impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> WithSimd
@@ -89,7 +104,9 @@ impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> WithSimd
         let tall = |short: usize| len.saturating_sub(4 * short).div_ceil(ROWS) * ROWS;
         let short = (0..=2).min_by_key(|&short| tall(short) + 4 * short).unwrap_or(0);
         let split = if LANEWISE { len } else { tall(short).min(len) };
-        self.of_height::<S, ROWS>(simd, 0..split);
+        if split > 0 {
+            self.of_height::<S, ROWS>(simd, 0..split);
+        }
         if split < len {
             self.of_height::<S, 4>(simd, split..len);
         }
@@ -105,13 +122,42 @@ impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> Tiles<'_, RO
         let width = VECTORS * S::F32_LANES;
         assert!(c_width == width && (!LANEWISE || a_width == width));
         assert!(a_rows.len() == c_rows.len() && (depth.len() - 1) * pitch + width <= values.len());
-        for (a_rows, c_rows) in a_rows[rows.clone()].chunks(HEIGHT).zip(c_rows[rows].chunks(HEIGHT)) {
-            // A last tile repeats its last row.
-            let starts: [_; HEIGHT] =
-                std::array::from_fn(|row| a.wrapping_offset(a_rows[row.min(a_rows.len() - 1)]));
+        let (relay, matrices) = self.ending.finish.unzip();
+        let matrices = matrices.unwrap_or_default();
+        // Where each of those starts, and a mask that keeps a row's offset in C, or clears it if there is only one row.
+        let mut others = [(a, 0); OPERANDS];
+        for (other, matrix) in others.iter_mut().zip(matrices) {
+            let (start, rows, columns, other_width) = matrix.parts();
+            let has_rows = std::ptr::eq(rows, c_rows);
+            assert!((has_rows || rows == [0]) && columns == [0] && other_width == width);
+            *other = (start, -isize::from(has_rows));
+        }
+        let others = &others[..matrices.len()];
+        // A last tile repeats its last row, and so stores the same values there several times.
+        let last = rows.end - 1;
+        let mut short = [[0; HEIGHT]; 2];
+        for first in rows.clone().step_by(HEIGHT) {
+            let (a_rows, c_rows) =
+                match (a_rows[first..=last].first_chunk(), c_rows[first..=last].first_chunk()) {
+                    (Some(a_rows), Some(c_rows)) => (a_rows, c_rows),
+                    _ => {
+                        for row in 0..HEIGHT {
+                            short[0][row] = a_rows[last.min(first + row)];
+                            short[1][row] = c_rows[last.min(first + row)];
+                        }
+                        (&short[0], &short[1])
+                    }
+                };
+            let starts: [_; HEIGHT] = std::array::from_fn(|row| a.wrapping_offset(a_rows[row]));
             let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
-            for offset in c_rows {
-                prefetch(c.wrapping_offset(offset + c_column), width);
+            let c = c.wrapping_offset(c_column);
+            for &row in c_rows {
+                prefetch(c.wrapping_offset(row), width);
+            }
+            for (start, _) in others.iter().filter(|(_, mask)| *mask != 0) {
+                for &row in c_rows {
+                    prefetch(start.wrapping_offset(row), width);
+                }
             }
             for (step, &k) in depth.iter().enumerate() {
                 prefetch(values.as_ptr().wrapping_add((step + 8) * pitch), width);
@@ -137,19 +183,37 @@ impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> Tiles<'_, RO
                     }
                 }
             }
-            for (row, sums) in sums.into_iter().enumerate() {
-                let Some(offset) = c_rows.get(row) else { break };
-                let to = c.wrapping_offset(offset + c_column).cast::<S::f32s>();
-                for (vector, sum) in sums.into_iter().enumerate() {
-                    // SAFETY: a row and the column of `self.c` lead to `width` elements that are ours alone.
-                    unsafe {
-                        let to = to.add(vector);
-                        to.write_unaligned(if self.add {
-                            simd.add_f32s(to.read_unaligned(), sum)
-                        } else {
-                            sum
-                        });
+            let place = |row: usize, vector: usize| {
+                c.wrapping_offset(c_rows[row]).cast::<S::f32s>().wrapping_add(vector)
+            };
+            if self.ending.adds {
+                for row in 0..HEIGHT {
+                    for vector in 0..VECTORS {
+                        // SAFETY: a row and the column of `self.c` lead to `width` elements that are ours alone.
+                        let earlier = unsafe { place(row, vector).read_unaligned() };
+                        sums[row][vector] = simd.add_f32s(earlier, sums[row][vector]);
                     }
+                }
+            }
+            if let Some(relay) = relay {
+                relay.apply(
+                    simd,
+                    sums.as_flattened_mut(),
+                    #[inline(always)]
+                    |other| {
+                        let (start, mask) = others[other];
+                        move |at: usize| {
+                            let row = start.wrapping_offset(c_rows[at / VECTORS] & mask);
+                            // SAFETY: by the assertion, each row of this matrix leads to `width` elements that can be read.
+                            unsafe { row.cast::<S::f32s>().add(at % VECTORS).read_unaligned() }
+                        }
+                    },
+                );
+            }
+            for row in 0..HEIGHT {
+                for vector in 0..VECTORS {
+                    // SAFETY: as where they are read.
+                    unsafe { place(row, vector).write_unaligned(sums[row][vector]) };
                 }
             }
         }

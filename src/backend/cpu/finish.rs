@@ -1,0 +1,69 @@
+//! The element-wise loop after a product, such as a bias and ReLU, which its tiles apply while they are in registers.
+
+use super::product::Product;
+use super::relay::Relay;
+use crate::program::formula::Step;
+use crate::program::{Instr, View};
+
+/// The elements of the widest tile's row.
+const WIDEST: usize = 64;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Finish {
+    /// It starts from the product's result.
+    pub relay: Relay,
+    /// The relay's other operands.
+    pub terms: Vec<Term>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Term {
+    /// Its bits, for each column of a tile.
+    Constant(Vec<u32>),
+    /// The product's read of this number. From `offset` on, it lies as the results do, or as one row of them does.
+    Read { number: usize, offset: isize, has_rows: bool },
+}
+
+impl Finish {
+    /// `map` as the finish of `instr`, which `product` runs. Also gives `instr` with the result and the other reads of
+    /// `map`, which says what the two together touch.
+    pub fn of(instr: &Instr, product: &Product, map: &Instr) -> Option<(Instr, Self)> {
+        // With only one row, a view would not tell how it goes from row to row.
+        let kept = &instr.dims_for(2)[..instr.kept];
+        let number = map.reads.iter().position(|read| read.tensor == Some(instr.out))?;
+        let is_alike = !map.folds() && map.extent(0..map.kept) == instr.extent(0..instr.kept);
+        if !(is_alike && map.reads[number].is_in_order(&map.dims) && product.writes_in_place()) {
+            return None;
+        }
+        let steps = &map.formula.steps;
+        let start = steps.iter().position(|&step| step == Step::Operand(number))?;
+        let relay = Relay::between(steps, start, steps.len() - 1)?;
+
+        let all_rows = instr.result().at.strides;
+        let along_row = |axis: usize| if product.n.axes.contains(&axis) { all_rows[axis] } else { 0 };
+        let one_row = Vec::from_iter((0..all_rows.len()).map(along_row));
+        let mut both = Instr { out: map.out, ..instr.clone() };
+        let mut term = |&step: &usize| match steps[step] {
+            Step::Constant(bits) => {
+                Some(Term::Constant(vec![(f64::from_bits(bits) as f32).to_bits(); WIDEST]))
+            }
+            Step::Operand(number) => {
+                let view = View { dims: map.dims_for(2), read: map.reads[number].clone() };
+                let mut read = view.reshaped(kept)?.read;
+                read.at.strides.resize(instr.dims.len(), 0);
+                let has_rows = read.at.strides == all_rows;
+                let is_plain =
+                    read.guards.is_empty() && read.tensor.is_some_and(|tensor| tensor != instr.out);
+                if !is_plain || !has_rows && read.at.strides != one_row {
+                    return None;
+                }
+                let term = Term::Read { number: both.reads.len(), offset: read.at.offset, has_rows };
+                both.reads.push(read);
+                Some(term)
+            }
+            _ => None,
+        };
+        let terms = relay.operands[1..].iter().map(&mut term).collect::<Option<_>>()?;
+        Some((both, Self { relay, terms }))
+    }
+}

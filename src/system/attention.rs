@@ -1,8 +1,8 @@
 //! Attention as plain instructions, for a block of queries at a time, with the keys that those may attend to.
 //! [`fused`](super::fused) adds the shortcuts that a GPU takes.
 //!
-//! The forward pass keeps each query's largest score and the sum of its exponentials. The backward pass forms
-//! the scores again from those. They stay apart, since a mask of −10³⁸ would swallow the logarithm of the sum.
+//! With many keys, the forward pass keeps only each query's largest score and the sum of its exponentials, and the
+//! backward pass forms the weights again. The two stay apart, since a mask of −10³⁸ would swallow the sum's logarithm.
 
 use std::ops::Range;
 
@@ -22,11 +22,19 @@ use crate::program::{Over, View, Writer};
 pub(crate) struct Attended {
     /// The operands of dropout's mask, if that acts.
     mask: Vec<View>,
-    /// For each block, the peaks and the masses' reciprocals.
-    blocks: Vec<[View; 2]>,
-    /// The same as the shortcut has them, and its result.
+    blocks: Vec<KeptOfBlock>,
+    /// The peaks and the masses' reciprocals as the shortcut has them, and its result.
     fused: Option<[View; 2]>,
 }
+
+#[derive(Clone)]
+enum KeptOfBlock {
+    Weights(View),
+    Totals { peak: View, inverse_mass: View },
+}
+
+/// Up to so many keys for each feature of a query, the weights take no more memory than a usual hidden layer, and are kept.
+const FEW_KEYS: usize = 4;
 
 /// Some queries, and the keys that they may attend to.
 struct QueryBlock {
@@ -149,6 +157,7 @@ pub(crate) fn forward(
             shapes::product(&operands[0].dims, &operands[1].dims).expect("the graph checked the shapes");
         kept.mask = mask_operands(&dims, keys);
     }
+    let &[.., features, key_count] = &operands[1].dims[..] else { unreachable!("the keys are matrices") };
     let mut parts = Vec::new();
     for block in QueryBlock::all(attention, operands) {
         let scores = Scores::new(w, attention, operands, &kept.mask, &block);
@@ -159,10 +168,13 @@ pub(crate) fn forward(
         // A query that may attend to nothing gets no weights, as in PyTorch.
         let inverse_mass = w.map(&[&mass], |v| 1.0 / v[0].select(v[0], 1.0));
         let weights = w.map(&[&exponentials, &inverse_mass], |v| v[0] * v[1]);
-        let weights = scores.dropped(w, &weights);
+        let dropped = scores.dropped(w, &weights);
         // With the heads side by side as the queries have them, joining the heads moves no data.
-        parts.push(product(w, &weights, &scores.operands[2], Some(&scores.operands[0])));
-        kept.blocks.push([peak, inverse_mass]);
+        parts.push(product(w, &dropped, &scores.operands[2], Some(&scores.operands[0])));
+        kept.blocks.push(match key_count <= FEW_KEYS * features {
+            true => KeptOfBlock::Weights(weights),
+            false => KeptOfBlock::Totals { peak, inverse_mass },
+        });
     }
     let result = joined(w, parts[0].dims.len() - 2, &parts);
     kept.fused = Fused::new(w, attention, operands, &kept.mask)
@@ -179,12 +191,17 @@ pub(crate) fn backward(
     g: &View,
 ) -> Vec<View> {
     let mut parts: Vec<Vec<View>> = vec![Vec::new(); wanted.len()];
-    for (block, [peak, inverse_mass]) in QueryBlock::all(attention, operands).iter().zip(&kept.blocks) {
+    for (block, of_block) in QueryBlock::all(attention, operands).iter().zip(&kept.blocks) {
         let scores = Scores::new(w, attention, operands, &kept.mask, block);
         let own = &scores.operands;
         let g = block.part(0, g);
-        let exponentials = scores.exponentials(w, peak);
-        let weights = w.map(&[&exponentials, inverse_mass], |v| v[0] * v[1]);
+        let weights = match of_block {
+            KeptOfBlock::Weights(weights) => weights.clone(),
+            KeptOfBlock::Totals { peak, inverse_mass } => {
+                let exponentials = scores.exponentials(w, peak);
+                w.map(&[&exponentials, inverse_mass], |v| v[0] * v[1])
+            }
+        };
         let mixing = [&scores.dropped(w, &weights), &own[2]];
         let to_dropped = product_gradient(w, mixing, 0, &g, false);
         let to_weights = scores.dropped(w, &to_dropped);

@@ -140,7 +140,7 @@ impl Layers {
     }
 }
 
-fn pairs() -> [[Case; 2]; 6] {
+fn pairs() -> [[Case; 2]; 7] {
     [
         Layers { queries: 33, ..Layers::new(101, 7, unmasked) }.cases("odd sizes"),
         Layers::new(64, 132, causal).cases("a wide head"),
@@ -148,6 +148,8 @@ fn pairs() -> [[Case; 2]; 6] {
         Layers { dropout: 0.3, ..Layers::new(132, 8, padded) }.cases("padding and dropout"),
         Layers::new(70, 8, capped_and_biased).cases("a cap and a learned bias"),
         Layers { group: 3, dropout: 0.1, ..Layers::new(136, 8, padded) }.cases("shared heads"),
+        Layers { dropout: 0.2, ..Layers::new(40, 12, capped_and_biased) }
+            .cases("few keys, whose weights are kept"),
     ]
 }
 

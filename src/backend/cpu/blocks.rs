@@ -190,11 +190,13 @@ impl Multiplication<'_> {
         if let Some(coded) = a.coded {
             return (coded.matrix(start, [rows, terms], copy), 0, [rows, terms]);
         }
-        let is_spread = product.k.inner(A).1.abs() >= 128 && product.m.contiguous(A) >= LINE;
-        if product.lanewise || !is_spread {
+        // Terms that lie far apart crowd each other out of the cache, and most at a power of two. Where that costs more
+        // than a copy, each tile gets a strip with its own.
+        let stride = product.k.inner(A).1.unsigned_abs();
+        let pays = stride >= 128 && (stride.is_multiple_of(128) || block.n.len() * product.panel > 64);
+        if product.lanewise || product.m.contiguous(A) < LINE || !pays {
             return (a, start, [rows, terms]);
         }
-        // Terms that lie far apart would crowd each other out of the cache. So each tile gets a strip with its own.
         let height = product.unit.height(product.panel);
         let count = m.len().div_ceil(height);
         let pitch = (height * block.k.len()).next_multiple_of(LINE) | LINE;

@@ -32,8 +32,18 @@ pub(super) fn apply<const FUSED: bool>(primitive: Primitive, operands: [&[f32]; 
         Primitive::Log => each!(|x, _| log::<FUSED>(x)),
         Primitive::Log1p => each!(|x, _| log_1p::<FUSED>(x)),
         Primitive::Tanh => each!(|x, _| tanh::<FUSED>(x)),
-        Primitive::Erf => each!(|x, _| erf::<FUSED>(x)),
-        Primitive::Erfc => each!(|x, _| erfc::<FUSED>(x)),
+        // In one loop, too many steps would wait for each other to keep the processor busy.
+        Primitive::Erf | Primitive::Erfc => {
+            each!(|x, _| exp::<FUSED>(-x * x));
+            for (bell, &x) in out.iter_mut().zip(a) {
+                *bell = erfc::<FUSED>(x, *bell);
+            }
+            if primitive == Primitive::Erf {
+                for (complement, &x) in out.iter_mut().zip(a) {
+                    *complement = erf::<FUSED>(x, *complement);
+                }
+            }
+        }
         Primitive::Atan => each!(|x, _| atan::<FUSED>(x)),
         Primitive::Sin => each!(|x, _| wave::<FUSED>(x, 0)),
         Primitive::Cos => each!(|x, _| wave::<FUSED>(x, 1)),
@@ -145,22 +155,23 @@ fn log_1p<const FUSED: bool>(x: f32) -> f32 {
     choose(x.abs() < 0.29, small_log_1p::<FUSED>(x), log::<FUSED>(1.0 + x))
 }
 
-/// The fit that `shaders/math.wgsl` describes.
+/// The fit that `shaders/math.wgsl` describes. `bell` is e^(−x²).
 #[inline(always)]
-fn erfc<const FUSED: bool>(x: f32) -> f32 {
+fn erfc<const FUSED: bool>(x: f32, bell: f32) -> f32 {
     let t = 2.0 / (2.0 + x.abs());
     let u = 2.0 * t - 1.0;
     let even = polynomial!(u * u; 0.51079136, 0.13973561, -1.0749352e-2, 1.5137241e-3, -2.5589354e-4);
     let odd = polynomial!(u * u; 0.34358042, 1.8218603e-2, -3.2212313e-3, 3.7235682e-4, 1.4310528e-5);
     let fit = multiply_add::<FUSED, _>(u, odd, even);
-    let tail = t * fit * exp::<FUSED>(-x * x);
+    let tail = t * fit * bell;
     choose(x < 0.0, 2.0 - tail, tail)
 }
 
+/// `complement` is erfc x.
 #[inline(always)]
-fn erf<const FUSED: bool>(x: f32) -> f32 {
+fn erf<const FUSED: bool>(x: f32, complement: f32) -> f32 {
     let series = polynomial!(x * x; 1.0, -1.0 / 3.0, 0.1, -1.0 / 42.0, 1.0 / 216.0, -1.0 / 1320.0);
-    choose(x.abs() < 0.5, FRAC_2_SQRT_PI * x * series, 1.0 - erfc::<FUSED>(x))
+    choose(x.abs() < 0.5, FRAC_2_SQRT_PI * x * series, 1.0 - complement)
 }
 
 /// Beyond 1 it takes the reciprocal. Halving the angle twice then brings it within reach of the series.

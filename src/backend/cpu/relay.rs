@@ -36,6 +36,8 @@ enum Leg {
     AtMost,
     /// x where a > b, else c.
     KeepAbove,
+    /// x where a is not 0, else b.
+    KeepWhere,
 }
 
 /// Steps of which each hands its value to the next one alone.
@@ -68,6 +70,7 @@ impl Relay {
                 _ if is_zero(b) && is_zero(third) => way(Leg::KeepPositive, &[second, a]),
                 _ => way(Leg::KeepAbove, &[second, a, b, third]),
             }],
+            (Primitive::Select, _) => vec![way(Leg::KeepWhere, &[second, first, third])],
             _ => Vec::new(),
         }
     }
@@ -156,6 +159,7 @@ impl Relay {
                 Leg::Abs => each!(|x| simd.abs_f32s(x)),
                 Leg::Rectify => each!(|x| simd.select_f32s(simd.greater_than_f32s(zero, x), zero, x)),
                 Leg::KeepPositive => each!(|x, a| simd.select_f32s(simd.greater_than_f32s(a, zero), x, zero)),
+                Leg::KeepWhere => each!(|x, a, b| simd.select_f32s(simd.equal_f32s(a, zero), b, x)),
                 Leg::AtLeast => each!(|x, a| simd.select_f32s(simd.greater_than_f32s(a, x), a, x)),
                 Leg::AtMost => each!(|x, a| simd.select_f32s(simd.greater_than_f32s(x, a), a, x)),
                 Leg::KeepAbove => each!(|x, a, b, c| simd.select_f32s(simd.greater_than_f32s(a, b), x, c)),
@@ -183,10 +187,11 @@ mod tests {
 
     #[test]
     fn a_relay_gives_the_bits_of_its_steps_also_for_zeros_infinities_and_nan() {
-        let rules: [Rule; 8] = [
+        let rules: [Rule; 9] = [
             |x, y| (x + y).max(0.0),
             |x, y| y.above(0.0).select(x, 0.0),
             |x, y| y.above(1.0).select(x, -2.0),
+            |x, y| y.select(x * y, 0.0),
             |x, y| x.max(y).min(2.0),
             |x, y| 4.0 - (y - x).abs(),
             |x, y| y / -(x / 2.0),

@@ -9,7 +9,7 @@ use crate::program::Instr;
 use crate::program::formula::{Primitive, Step};
 
 /// Elements evaluated together: few enough that a formula's registers stay in the first cache.
-pub(super) const BLOCK: usize = 512;
+pub(super) const BLOCK: usize = 1024;
 
 #[derive(Clone)]
 #[repr(align(64))]

@@ -183,22 +183,21 @@ impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> Tiles<'_, RO
                     }
                 }
             }
-            let place = |row: usize, vector: usize| {
-                c.wrapping_offset(c_rows[row]).cast::<S::f32s>().wrapping_add(vector)
+            let sums = sums.as_flattened_mut();
+            let places = *c_rows;
+            let place = |at: usize| {
+                c.wrapping_offset(places[at / VECTORS]).cast::<S::f32s>().wrapping_add(at % VECTORS)
             };
             if self.ending.adds {
-                for row in 0..HEIGHT {
-                    for vector in 0..VECTORS {
-                        // SAFETY: a row and the column of `self.c` lead to `width` elements that are ours alone.
-                        let earlier = unsafe { place(row, vector).read_unaligned() };
-                        sums[row][vector] = simd.add_f32s(earlier, sums[row][vector]);
-                    }
+                for (at, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: a row and the column of `self.c` lead to `width` elements that are ours alone.
+                    *sum = simd.add_f32s(unsafe { place(at).read_unaligned() }, *sum);
                 }
             }
             if let Some(relay) = relay {
                 relay.apply(
                     simd,
-                    sums.as_flattened_mut(),
+                    sums,
                     #[inline(always)]
                     |other| {
                         let (start, mask) = others[other];
@@ -210,11 +209,9 @@ impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> Tiles<'_, RO
                     },
                 );
             }
-            for row in 0..HEIGHT {
-                for vector in 0..VECTORS {
-                    // SAFETY: as where they are read.
-                    unsafe { place(row, vector).write_unaligned(sums[row][vector]) };
-                }
+            for (at, &sum) in sums.iter().enumerate() {
+                // SAFETY: a row and the column of `self.c` lead to `width` elements that are ours alone.
+                unsafe { place(at).write_unaligned(sum) };
             }
         }
     }

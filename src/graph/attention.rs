@@ -15,7 +15,7 @@ pub(crate) struct Attention {
     pub dropout: Option<Dropout>,
     /// All scores outside it are masked.
     pub band: Band,
-    /// The most queries whose scores exist in memory at a time.
+    /// The most queries whose scores are formed at a time.
     pub block: usize,
 }
 

@@ -41,7 +41,7 @@ pub(crate) enum Op {
     /// a · b for operands of rank 2 or more, whose leading axes broadcast. An optional third
     /// operand, the bias, is broadcast to the result and added.
     MatMul,
-    /// Softmax(a · b) · c, without keeping the matrix of scores.
+    /// Softmax(a · b) · c, which keeps no matrix of scores if that is large.
     Attention(Attention),
     /// Makes each element along an axis a weighted sum of a few others. The operands are x, the constant
     /// indices and weights, each [elements, taps], and those two for the transpose.

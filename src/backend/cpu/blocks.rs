@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::finish::Term;
+use super::finish::FinishOperand;
 use super::matrix::{Destination, Matrix, Offsets, offset_of};
 use super::packing::Packing;
 use super::places::{Aligned, Elements, LINE};
@@ -132,20 +132,23 @@ impl Multiplication<'_> {
                 if formed == span && (formed.end <= run || formed.start % run + width <= run) {
                     let column = offset_of(&product.n.runs[C], formed.start);
                     let mut others = [a; OPERANDS];
-                    for (other, term) in others.iter_mut().zip(finish.iter().flat_map(|finish| &finish.terms))
+                    for (other, operand) in
+                        others.iter_mut().zip(finish.iter().flat_map(|finish| &finish.operands))
                     {
-                        let (source, start, rows) = match *term {
-                            Term::Constant(ref bits) => (Elements::of(bytemuck::cast_slice(bits)), 0, origin),
-                            Term::Read { number, offset, has_rows: true } => {
+                        let (source, start, rows) = match *operand {
+                            FinishOperand::Constant(ref bits) => {
+                                (Elements::of(bytemuck::cast_slice(bits)), 0, origin)
+                            }
+                            FinishOperand::Read { number, offset, has_rows: true } => {
                                 (self.sources[number], offset + c_start + column, c_rows)
                             }
-                            Term::Read { number, offset, .. } => {
+                            FinishOperand::Read { number, offset, .. } => {
                                 (self.sources[number], offset + column, origin)
                             }
                         };
                         *other = Matrix::new(source, start, [rows, origin], width);
                     }
-                    let finish = finish.map(|finish| (&finish.relay, &others[..finish.terms.len()]));
+                    let finish = finish.map(|finish| (&finish.relay, &others[..finish.operands.len()]));
                     let ending = Ending { adds: adds_to_c, finish };
                     product.unit.multiply(c.matrix(c_start + column, [c_rows, origin], width), a, b, ending);
                     continue;

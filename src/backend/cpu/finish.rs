@@ -13,11 +13,11 @@ pub(super) struct Finish {
     /// It starts from the product's result.
     pub relay: Relay,
     /// The relay's other operands.
-    pub terms: Vec<Term>,
+    pub operands: Vec<FinishOperand>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) enum Term {
+pub(super) enum FinishOperand {
     /// Its bits, for each column of a tile.
     Constant(Vec<u32>),
     /// The product's read of this number. From `offset` on, it lies as the results do, or as one row of them does.
@@ -43,9 +43,9 @@ impl Finish {
         let along_row = |axis: usize| if product.n.axes.contains(&axis) { all_rows[axis] } else { 0 };
         let one_row = Vec::from_iter((0..all_rows.len()).map(along_row));
         let mut both = Instr { out: map.out, ..instr.clone() };
-        let mut term = |&step: &usize| match steps[step] {
+        let mut operand_of = |&step: &usize| match steps[step] {
             Step::Constant(bits) => {
-                Some(Term::Constant(vec![(f64::from_bits(bits) as f32).to_bits(); WIDEST]))
+                Some(FinishOperand::Constant(vec![(f64::from_bits(bits) as f32).to_bits(); WIDEST]))
             }
             Step::Operand(number) => {
                 let view = View { dims: map.dims_for(2), read: map.reads[number].clone() };
@@ -57,13 +57,14 @@ impl Finish {
                 if !is_plain || !has_rows && read.at.strides != one_row {
                     return None;
                 }
-                let term = Term::Read { number: both.reads.len(), offset: read.at.offset, has_rows };
+                let operand =
+                    FinishOperand::Read { number: both.reads.len(), offset: read.at.offset, has_rows };
                 both.reads.push(read);
-                Some(term)
+                Some(operand)
             }
             _ => None,
         };
-        let terms = relay.operands[1..].iter().map(&mut term).collect::<Option<_>>()?;
-        Some((both, Self { relay, terms }))
+        let operands = relay.operands[1..].iter().map(&mut operand_of).collect::<Option<_>>()?;
+        Some((both, Self { relay, operands }))
     }
 }

@@ -20,7 +20,8 @@ fn pairing$p(lane: u32, g: u32, own: u32, other: u32) -> mat4x4f {
         a = fetch_tile_own$p(lane, g, own, k + 32u, $FEATURES);
         b = fetch_tile_other$p(lane, g, other, k + 32u, $FEATURES);
         for (var steps = 0u; steps < min(ceil_div($FEATURES - k, 4u), 8u); steps++) {
-            sums = multiply_add(block_own$p(steps, lane / 16u), block_other$p(steps, lane % 16u), sums);
+            let owns = block_own$p(place_own$p(steps, lane / 16u));
+            sums = multiply_add(owns, block_other$p(place_other$p(steps, lane % 16u)), sums);
         }
     }
     return sums;
@@ -122,7 +123,8 @@ fn work(number: u32, lane: u32, subgroup_size: u32) {
             fetched$r = fetch_tile_summed$r(
                 lane, g, first_feature + ($c + 1u) % $CHUNKS * 64u, k + ($c + 1u) / $CHUNKS * 32u, $OTHERS);
             for (var steps = 0u; steps < 8u; steps++) {
-                sums$r_$c = multiply_add(shared_coefficients(steps, lane), block_summed$r(steps, lane % 16u), sums$r_$c);
+                let lines = block_summed$r(place_summed$r(steps, lane % 16u));
+                sums$r_$c = multiply_add(shared_coefficients(steps, lane), lines, sums$r_$c);
             }
 #end
 #end

@@ -3,7 +3,7 @@ $OPERAND
 fn fetch_tile_$X(lane: u32, g: u32, own: u32, k: u32, end: u32) -> array<Fetched_$X, 2> {
     return array(
 #for p in 2
-        fetch_$X(origin_$X(g, own, share_$X(lane, $p)), k, share_$X(lane, 0u), end),
+        fetch_partly_$X(g, own, share_$X(lane, $p), k, end),
 #end
     );
 }

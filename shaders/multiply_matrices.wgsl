@@ -18,12 +18,12 @@ let unit_n = subgroup_number % $UNITS / 2u * $ACROSS * $SIDE;
 var sum$i_$j = coop_mat$MATRIX<f32, C>();
 #end
 #end
-let origins = find_origins(lane, g, first_m, first_n);
-var fetched = fetch(lane, origins, split * $CHUNK, end);
+let origins = find_origins(lane, g, first_m, first_n, end);
+var fetched = fetch_last(lane, g, first_m, first_n, end);
 for (var k = split * $CHUNK; k < end; k += $STAGE) {
     stage(lane, fetched);
     workgroupBarrier();
-    fetched = fetch(lane, origins, k + $STAGE, end);
+    fetched = fetch(origins, k, end);
     for (var c = 0u; c < $STAGE; c += $SIDE) {
 #for j in ACROSS
         let b$j = coopLoadT<coop_mat$MATRIX<f16, B>>(&common_halves[HALVES_B + c * HALVES_PITCH + unit_n + $j * $SIDE], HALVES_PITCH);

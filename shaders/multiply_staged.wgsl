@@ -7,21 +7,32 @@ var sums = vec4f();
 let sums_here = first_m == 0u && lane < BLOCKS_N;
 var sums = vec4f();
 #end
-let origins = find_origins(lane, g, first_m, first_n);
-var fetched = fetch(lane, origins, split * $CHUNK, end);
+let origins = find_origins(lane, g, first_m, first_n, end);
+let first_a = place_a(slice, lane_m * $QUADS_M);
+let first_b = place_b(slice, lane_n);
+stage(lane, fetch_last(lane, g, first_m, first_n, end));
 for (var k = split * $CHUNK; k < end; k += $STAGE) {
-    stage(lane, fetched);
     workgroupBarrier();
-    // The next steps are on their way while these are multiplied.
-    fetched = fetch(lane, origins, k + $STAGE, end);
-    for (var turn = 0u; turn < $STAGE / 4u / $SLICES; turn++) {
-        let steps = turn * $SLICES + slice;
+#if SIDE_SUMS
+    for (var steps = 0u; sums_here && steps < $STAGE / 4u; steps++) {
+#if SUMS_A
+        let block = block_a(place_a(steps, lane));
+#else
+        let block = block_b(place_b(steps, lane));
+#end
+        sums += (block[0] + block[1]) + (block[2] + block[3]);
+    }
+#end
+    // The next steps are on their way while these are multiplied. A branch between here and their staging would let a
+    // compiler put the loads off.
+    let fetched = fetch(origins, k, end);
+    for (var steps = 0u; steps < $STAGE / 4u; steps += $SLICES) {
 #for i in QUADS_M
-        let a$i = block_a(steps, lane_m * $QUADS_M + $i);
+        let a$i = block_a(moved_a(first_a, steps, $i));
 #end
         // B comes a quad at a time, which saves registers.
 #for j in QUADS_N
-        let place$j = place_b(steps, $j * $LANES_N + lane_n);
+        let place$j = moved_b(first_b, steps, $j * $LANES_N);
 #for c in 4
         let b$j_$c = common_quads[place$j + $c * BLOCKS_N];
 #if B_ALONG_K
@@ -42,17 +53,8 @@ for (var k = split * $CHUNK; k < end; k += $STAGE) {
 #end
 #end
     }
-#if SIDE_SUMS
-    for (var steps = 0u; sums_here && steps < $STAGE / 4u; steps++) {
-#if SUMS_A
-        let block = block_a(steps, lane);
-#else
-        let block = block_b(steps, lane);
-#end
-        sums += (block[0] + block[1]) + (block[2] + block[3]);
-    }
-#end
     workgroupBarrier();
+    stage(lane, fetched);
 }
 #if SIDE_SUMS
 if sums_here {

@@ -9,18 +9,36 @@ struct Fetched_$X {
     inside: vec4<bool>,
 }
 
-// The parts of a quad's address, and of its tests for padding, that don't change with k.
-alias Origin_$X = array<u32, $ORIGIN_WORDS>;
-
-// `share` is the invocation's, of a tile that starts at `first`.
-fn origin_$X(g: u32, first: u32, share: vec2u) -> Origin_$X {
-    $ORIGIN
+// What stays the same from stage to stage: the quad's step within a stage, and parts of its address and of its tests
+// for padding.
+struct Origin_$X {
+    step: u32,
+    words: array<u32, $ORIGIN_WORDS>,
 }
 
-fn fetch_$X(origin: Origin_$X, start: u32, share: vec2u, end: u32) -> Fetched_$X {
-    let k = start + share.y;
+// `share` is the invocation's, of a tile that starts at `first`. It is held within a stage's first `steps`.
+fn origin_$X(g: u32, first: u32, share: vec2u, steps: u32) -> Origin_$X {
+    let last = (max(steps, 1u) - 1u) & ~select(0u, 3u, $ALONG_K);
+    let step = select(share.y, min(share.y, last), $RAGGED_K);
+    $ORIGIN
+    return Origin_$X(step, words);
+}
+
+// From the stage at `start`, which must have the origin's steps.
+fn fetch_$X(origin: Origin_$X, start: u32) -> Fetched_$X {
     $FETCH
     return Fetched_$X(values, inside);
+}
+
+// From any stage of a sum, whose steps from `end` on are zero.
+fn fetch_partly_$X(g: u32, first: u32, share: vec2u, start: u32, end: u32) -> Fetched_$X {
+    let held = min(start, (max(end, 1u) - 1u) / $STAGE * $STAGE);
+    var fetched = fetch_$X(origin_$X(g, first, share, end - held), held);
+#if RAGGED_K
+    let steps = start + share.y + select(vec4u(), vec4u(0u, 1u, 2u, 3u), $RAGGED_QUAD);
+    fetched.inside &= steps < vec4u(end);
+#end
+    return fetched;
 }
 
 // What an invocation fetches: where the quad starts in the workgroup's tile, and at which step.
@@ -49,8 +67,14 @@ fn stage_$X(lane: u32, part: u32, fetched: Fetched_$X) {
 // The first quad of a block. Invocations that fetch along k would all write to one bank of the memory, so each four
 // steps have their blocks in another order.
 fn place_$X(steps: u32, block: u32) -> u32 {
-    let turned = steps * (8u / min($STAGE / 4u, 8u)) % min($BLOCKS, 8u);
-    return $START + steps * 4u * $BLOCKS + (block ^ select(0u, turned, $ALONG_K));
+    return moved_$X($START, steps, block);
+}
+
+// The place that lies so much further on. `steps` and `block` must share no bit with those of `place`.
+fn moved_$X(place: u32, steps: u32, block: u32) -> u32 {
+    let mixed = select(0u, min($BLOCKS, 8u) - 1u, $ALONG_K);
+    let turned = steps * (8u / min($STAGE / 4u, 8u));
+    return (place ^ ((block ^ turned) & mixed)) + (block & ~mixed) + steps * 4u * $BLOCKS;
 }
 
 fn stage_$X(lane: u32, part: u32, fetched: Fetched_$X) {
@@ -63,11 +87,10 @@ fn stage_$X(lane: u32, part: u32, fetched: Fetched_$X) {
 }
 
 // A block, with a column for each step.
-fn block_$X(steps: u32, block: u32) -> mat4x4f {
-    let first = place_$X(steps, block);
+fn block_$X(place: u32) -> mat4x4f {
     let quads = mat4x4f(
 #for c in 4
-        common_quads[first + $c * $BLOCKS],
+        common_quads[place + $c * $BLOCKS],
 #end
     );
 #if ALONG_K

@@ -106,9 +106,7 @@ fn work(number: u32, lane: u32, subgroup_size: u32) {
 #if SLICED
     // A turn takes four quads of each invocation, and the slices share out the adding and the storing.
     for (var turn = 0u; turn < $TILE_M; turn += $ROWS_A_TURN) {
-        if turn > 0u {
-            workgroupBarrier();
-        }
+        workgroupBarrier();
 #for r in ROWS_A_TURN
 #for j in QUADS_N
         common_quads[($r * $QUADS_N + $j) * $THREADS + lane] = c0_$r_$j;

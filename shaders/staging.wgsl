@@ -18,24 +18,39 @@ struct Fetched {
 #end
 }
 
-fn find_origins(lane: u32, g: u32, m: u32, n: u32) -> Origins {
+fn find_origins(lane: u32, g: u32, m: u32, n: u32, end: u32) -> Origins {
     return Origins(
 #for p in PARTS_A
-        origin_a(g, m, share_a(lane, $p)),
+        origin_a(g, m, share_a(lane, $p), end),
 #end
 #for p in PARTS_B
-        origin_b(g, n, share_b(lane, $p)),
+        origin_b(g, n, share_b(lane, $p), end),
 #end
     );
 }
 
-fn fetch(lane: u32, origins: Origins, k: u32, end: u32) -> Fetched {
+// Only the last stage can be partly filled. It is multiplied first, so that the loop has no test for the sum's end.
+fn fetch_last(lane: u32, g: u32, m: u32, n: u32, end: u32) -> Fetched {
+    let start = (max(end, 1u) - 1u) / $STAGE * $STAGE;
     return Fetched(
 #for p in PARTS_A
-        fetch_a(origins.a$p, k, share_a(lane, 0u), end),
+        fetch_partly_a(g, m, share_a(lane, $p), start, end),
 #end
 #for p in PARTS_B
-        fetch_b(origins.b$p, k, share_b(lane, 0u), end),
+        fetch_partly_b(g, n, share_b(lane, $p), start, end),
+#end
+    );
+}
+
+// The whole stage at `k`. If there is none, it gives some other.
+fn fetch(origins: Origins, k: u32, end: u32) -> Fetched {
+    let start = min(k, (max(end / $STAGE, 1u) - 1u) * $STAGE);
+    return Fetched(
+#for p in PARTS_A
+        fetch_a(origins.a$p, start),
+#end
+#for p in PARTS_B
+        fetch_b(origins.b$p, start),
 #end
     );
 }

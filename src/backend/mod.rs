@@ -8,6 +8,7 @@ pub(crate) mod gpu;
 pub(crate) mod held;
 mod memory;
 mod names;
+mod padding;
 mod pitch;
 pub(crate) mod plan;
 pub(crate) mod probes;

@@ -30,6 +30,7 @@ use rayon::prelude::*;
 use crate::base::{Array, Result};
 use crate::program::{Cycles, Location, Program, Rows, SlotId};
 pub(super) use places::Aligned;
+pub(super) use places::LINE;
 use places::Memory;
 pub(crate) use schedule::Agenda;
 

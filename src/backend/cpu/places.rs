@@ -9,7 +9,7 @@ use crate::base::{Array, Encoding, Error, Result};
 use crate::program::{Location, Size};
 
 /// The elements of a cache line, which is also the widest SIMD vector.
-pub(super) const LINE: usize = 16;
+pub(in crate::backend) const LINE: usize = 16;
 
 /// Elements that start on a cache line.
 #[derive(Default)]

@@ -1,10 +1,12 @@
 //! Copies a product's operand into a layout that loads four elements at a time, where many results repay the
 //! copy: a convolution's filters, matrices whose rows have an awkward length, and on a software adapter encoded weights.
+//! An image whose windows must be gathered one value at a time gets its padding written out.
 
 use super::chain;
 use super::method::{product_shape, product_sizes};
 use super::strides::loads_quads;
 use super::target::{AdapterClass, Target};
+use crate::backend::padding;
 use crate::base::Encoding;
 use crate::base::shape::contiguous_strides;
 use crate::program::formula::Formula;
@@ -31,9 +33,12 @@ pub(super) fn add_copies(program: &mut Program, target: &Target) {
                     let sides = [&shape.g[..], &shape.k, side_axes];
                     let fits = |size: Size| size.for_rows(capacity) <= binding_limit;
                     let pays = pays(&instr, read, sides, reuse, target, &program.tensors);
-                    instrs.extend(
-                        pays.then(|| copy(&mut instr, read, sides, fits, &mut program.tensors)).flatten(),
-                    );
+                    if pays {
+                        instrs.extend(copy(&mut instr, read, sides, fits, &mut program.tensors));
+                    }
+                    if target.bundles() && gathers_padded_windows(&instr, read, sides) {
+                        instrs.extend(padding::write_out(&mut instr, read, fits, &mut program.tensors));
+                    }
                 }
             }
             instrs.push(instr);
@@ -42,17 +47,29 @@ pub(super) fn add_copies(program: &mut Program, target: &Target) {
     }
 }
 
+/// Whether a read takes a load for each value.
+fn gathers(instr: &Instr, read: &Read, [_, k, side_axes]: [&[usize]; 3]) -> bool {
+    [side_axes, k].iter().all(|axes| !loads_quads(read, instr, axes))
+}
+
+/// Whether it also tests each for padding. A guard on a single axis is only the end of a line.
+fn gathers_padded_windows(instr: &Instr, number: usize, sides: [&[usize]; 3]) -> bool {
+    let read = &instr.reads[number];
+    let slides = |guard: &Linear| guard.strides.iter().filter(|&&stride| stride != 0).count() > 1;
+    gathers(instr, read, sides) && read.guards.iter().any(|(guard, _)| slides(guard))
+}
+
 fn pays(
     instr: &Instr,
     number: usize,
-    [_, k, side_axes]: [&[usize]; 3],
+    sides: [&[usize]; 3],
     reuse: usize,
     target: &Target,
     tensors: &[Tensor],
 ) -> bool {
     let read = &instr.reads[number];
     let Some(source) = read.tensor.map(|tensor| &tensors[tensor]) else { return false };
-    let is_slow = [side_axes, k].iter().all(|axes| !loads_quads(read, instr, axes));
+    let is_slow = gathers(instr, read, sides);
     let decodes_often = source.encoding != Encoding::F32 && target.class == AdapterClass::Software;
     is_slow && reuse >= if source.size.batched { REUSE_OF_ROWS } else { REUSE_OF_WEIGHTS }
         || decodes_often && reuse >= REUSE_OF_DECODED

@@ -3,7 +3,7 @@
 use super::body::{Body, extent};
 use super::index::{LoopCounter, expression};
 use super::printer::Printer;
-use crate::backend::plan::strides::loads_quads;
+use crate::backend::plan::strides::{loads_quads, runs};
 use crate::backend::plan::tiles::{ProductMethod, Sharing};
 use crate::base::Encoding;
 use crate::program::{Instr, Linear, Read, Size, TensorId};
@@ -47,12 +47,14 @@ impl Multiplicand<'_> {
         }
     }
 
-    /// Whether each stage of the sum is whole, and lies like the first. An invocation's step within a stage then adds
-    /// the same to each address, and what is left of k is the same for the whole workgroup.
+    /// Whether each stage of the sum lies like the first. An invocation's step within a stage then adds the same to
+    /// each address, and what is left of k is the same for the whole workgroup.
     fn has_even_stages(&self, head: &Instr, stage: usize) -> bool {
-        let inner_len = |outer: usize| head.extent(self.k[outer..].iter().copied()).len;
-        let is_aligned = |len: usize| len.is_multiple_of(stage) || stage.is_multiple_of(len);
-        inner_len(0).is_multiple_of(stage) && (1..self.k.len()).map(inner_len).all(is_aligned)
+        self.linears().all(|linear| {
+            let runs = runs(&linear.strides, &head.dims, self.k);
+            let inner_len = |outer: usize| runs[outer..].iter().map(|run| run.0).product::<usize>();
+            (1..runs.len()).map(inner_len).all(|len| len.is_multiple_of(stage) || stage.is_multiple_of(len))
+        })
     }
 
     /// Its address, and then each of its tests for padding.
@@ -149,7 +151,9 @@ impl Printer<'_> {
         let is_coded = |&tensor: &TensorId| self.kernel.tensors[tensor].encoding != Encoding::F32;
         let coded = factor.read.tensor.filter(is_coded).filter(|_| factor.loads(self.head) == 1);
         let plain_type = if is_half { "vec4h" } else { "vec4f" };
-        let origin = self.origin(factor, stage);
+        let along_k = factor.is_along_k(self.head);
+        let [_, depth] = factor.sizes(self.head);
+        let origin_words = self.origin_words(factor, stage);
         let fetch = self.quad_fetch(factor, stage, plain_type, coded);
         self.values
             .text("X", name)
@@ -159,17 +163,19 @@ impl Printer<'_> {
             .count("START", start)
             .count("STAGE", stage)
             .count("THREADS", threads)
-            .text("ALONG_K", factor.is_along_k(self.head))
+            .text("ALONG_K", along_k)
+            .text("RAGGED_K", !depth.len.is_multiple_of(stage))
+            .text("RAGGED_QUAD", along_k && !depth.len.is_multiple_of(4))
             .text("QUAD_TYPE", coded.map_or(plain_type.to_owned(), |tensor| format!("Stored_{tensor}")))
             .text("WIDEN", coded.map_or("vec4f".to_owned(), |tensor| format!("decode4_{tensor}")))
             .count("ORIGIN_WORDS", factor.loads(self.head) * factor.linears().count())
-            .text("ORIGIN", origin)
+            .text("ORIGIN", origin_words)
             .text("FETCH", fetch)
             .expand(include_str!("../../../../shaders/operand.wgsl"))
     }
 
     /// For each load of a quad, the value of each of [`Multiplicand::linears`] as far as k does not change it.
-    fn origin(&mut self, factor: Multiplicand, stage: usize) -> String {
+    fn origin_words(&mut self, factor: Multiplicand, stage: usize) -> String {
         let head = self.head;
         let [size, _] = factor.sizes(head);
         let mut body = Body::new(self.kernel, self.needs);
@@ -179,11 +185,11 @@ impl Printer<'_> {
         for load in 0..factor.loads(head) {
             let own = body.step_on(&first, load, size);
             let within_stage = if factor.has_even_stages(head, stage) { factor.k } else { &[] };
-            let counters = [(factor.g, "g"), (factor.side, &own), (within_stage, "share.y")]
+            let counters = [(factor.g, "g"), (factor.side, &own), (within_stage, "step")]
                 .map(|(axes, value)| LoopCounter { axes, value });
             words.extend(factor.linears().map(|linear| expression(linear, &head.dims, &counters)));
         }
-        body.end(format!("return array({});", words.join(", ")))
+        body.end(format!("let words = array({});", words.join(", ")))
     }
 
     /// Loads a quad, and says which of its values count.
@@ -195,15 +201,9 @@ impl Printer<'_> {
         coded: Option<TensorId>,
     ) -> String {
         let head = self.head;
-        let along_k = factor.is_along_k(head);
-        let [_, depth] = factor.sizes(head);
         let mut body = Body::new(self.kernel, self.needs);
-        let held_back = body.name(match (factor.has_even_stages(head, stage), along_k) {
-            (true, _) => format!("min(start, max(end, {stage}u) - {stage}u)"),
-            (false, true) => "min(k, (max(end, 1u) - 1u) & ~3u)".to_owned(),
-            (false, false) => "min(k, max(end, 1u) - 1u)".to_owned(),
-        });
-        let counters = [LoopCounter { axes: factor.k, value: &held_back }];
+        let k = if factor.has_even_stages(head, stage) { "start" } else { "(start + origin.step)" };
+        let counters = [LoopCounter { axes: factor.k, value: k }];
         let moves = Vec::from_iter(factor.linears().map(|linear| {
             body.name(expression(&Linear { offset: 0, ..linear.clone() }, &head.dims, &counters))
         }));
@@ -212,7 +212,8 @@ impl Printer<'_> {
         let mut inside = Vec::new();
         let loads = factor.loads(head);
         for load in 0..loads {
-            let word = |number: usize| format!("origin[{}] + {}", load * moves.len() + number, moves[number]);
+            let word =
+                |number: usize| format!("origin.words[{}] + {}", load * moves.len() + number, moves[number]);
             let address = body.name(word(0));
             values.push(match coded {
                 Some(tensor) => format!("fetch4_{tensor}({})", body.held_inside(factor.read, address, true)),
@@ -222,14 +223,9 @@ impl Printer<'_> {
             let tests = guards.map(|((_, len), number)| format!("({} < {len}u)", word(number)));
             inside.push(tests.reduce(|a, b| format!("{a} & {b}")).unwrap_or("true".to_owned()));
         }
-        let before_end = match depth.len {
-            len if len.is_multiple_of(stage) => "",
-            len if along_k && !len.is_multiple_of(4) => " & (k + vec4u(0u, 1u, 2u, 3u) < vec4u(end))",
-            _ => " & vec4(k < end)",
-        };
         let values = values.join(", ");
         let values = if coded.is_some() { values } else { format!("{quad_type}(vec4f({values}))") };
         let inside = inside.join(", ");
-        body.end(format!("let values = {values};\nlet inside = vec4({inside}){before_end};"))
+        body.end(format!("let values = {values};\nlet inside = vec4({inside});"))
     }
 }

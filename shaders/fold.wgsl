@@ -1,8 +1,8 @@
 // Folds formulas over some axes, one after another, and evaluates further formulas on the results. The order
 // of a fold is fixed, so the same input gives the same bits.
 //
-// A workgroup forms $SLOTS results, $LANES invocations each. A long fold is cut into $SPLITS
-// chunks, whose results another kernel folds.
+// A workgroup forms $SLOTS results, $LANES invocations each. A long fold is cut into chunks, whose results
+// another kernel folds.
 
 #if ALONG_FOLD
 const PITCH = 1u;

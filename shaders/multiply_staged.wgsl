@@ -23,9 +23,11 @@ for (var k = split * $CHUNK; k < end; k += $STAGE) {
         sums += (block[0] + block[1]) + (block[2] + block[3]);
     }
 #end
+#if SEVERAL_STAGES
     // The next steps are on their way while these are multiplied. A branch between here and their staging would let a
     // compiler put the loads off.
     let fetched = fetch(origins, k, end);
+#end
     for (var steps = 0u; steps < $STAGE / 4u; steps += $SLICES) {
 #for i in QUADS_M
         let a$i = block_a(moved_a(first_a, steps, $i));
@@ -53,8 +55,10 @@ for (var k = split * $CHUNK; k < end; k += $STAGE) {
 #end
 #end
     }
+#if SEVERAL_STAGES
     workgroupBarrier();
     stage(lane, fetched);
+#end
 }
 #if SIDE_SUMS
 if sums_here {

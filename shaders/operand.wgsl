@@ -80,10 +80,10 @@ fn moved_$X(place: u32, steps: u32, block: u32) -> u32 {
 fn stage_$X(lane: u32, part: u32, fetched: Fetched_$X) {
     let share = share_$X(lane, part);
     let quad = select(share.y, share.x, $ALONG_K) % 4u;
-    if $FETCHERS == $THREADS || lane < $FETCHERS {
-        common_quads[place_$X(share.y / 4u, share.x / 4u) + quad * $BLOCKS] =
-            select(vec4f(), $WIDEN(fetched.values), fetched.inside);
-    }
+    // Invocations that a narrow operand does not need write behind it. A branch would let a compiler put the loads off.
+    let surplus = select(0u, lane / $FETCHERS * $FETCHERS, $FETCHERS < $THREADS);
+    common_quads[place_$X(share.y / 4u, share.x / 4u) + quad * $BLOCKS + surplus] =
+        select(vec4f(), $WIDEN(fetched.values), fetched.inside);
 }
 
 // A block, with a column for each step.

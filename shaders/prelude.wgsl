@@ -16,7 +16,8 @@ struct Run {
 }
 
 @group(0) @binding(0) var<uniform> run: Run;
-// Where each tensor starts within its binding. So one kernel serves all layers of its shape.
+// Where each tensor starts within its binding. So one kernel serves all layers of its shape. One that is not
+// specialised finds its sizes here too.
 @group(0) @binding(1) var<uniform> offsets: array<vec4u, $OFFSET_QUADS>;
 
 var<private> rows: u32;

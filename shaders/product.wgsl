@@ -2,7 +2,7 @@
 // and another store, this is the forward pass, Wᵀ, the weight gradient and convolution.
 //
 // An invocation keeps $TILE_M × $TILE_N results in registers. A workgroup has $SLICES slices of $LANES_M × $LANES_N
-// invocations, which share the terms out. A long sum is cut into $SPLITS chunks, whose results another kernel adds.
+// invocations, which share the terms out. A long sum is cut into chunks, whose results another kernel adds.
 // The loop over k comes from `multiply_staged.wgsl` or `multiply_direct.wgsl`.
 
 #if STAGED

@@ -21,6 +21,7 @@ pub(crate) struct Constraints {
     /// Shapes the kernels for this class, in place of the adapter's own.
     pub kernels_for: Option<AdapterClass>,
     pub fusion: bool,
+    pub specialize: bool,
     pub precision: Precision,
     /// In bytes: the caller's own, and what the device has where that is known.
     pub memory_limit: Option<usize>,
@@ -40,6 +41,7 @@ impl Default for Constraints {
         Self {
             kernels_for: None,
             fusion: true,
+            specialize: true,
             precision: Precision::F32,
             memory_limit: None,
             budget: None,
@@ -147,7 +149,8 @@ pub(crate) fn plan(
 ) -> Result<Fitted<Plan>, Misfit> {
     let class = constraints.kernels_for.unwrap_or(device.class);
     let mirror_lines = if constraints.mirrors { device.mirror_lines } else { 0 };
-    let target = Target { class, fusion: constraints.fusion, mirror_lines, ..device };
+    let Constraints { fusion, specialize, .. } = constraints;
+    let target = Target { class, fusion, specialize, mirror_lines, ..device };
     let shorter = target.takes_shortcuts().then(|| program.with_shortcuts()).flatten();
     match shorter.map(|shorter| plan_as_written(&shorter, rows, constraints, target, choices)) {
         None | Some(Err(Misfit::Other(_))) => plan_as_written(program, rows, constraints, target, choices),

@@ -70,6 +70,9 @@ pub struct PlanFlags {
     /// Shape the kernels for a discrete, integrated or software adapter, whichever one runs them
     #[arg(long, value_name = "CLASS")]
     kernels_for: Option<AdapterClass>,
+    /// Use kernels that read their sizes as they run, as those for a model's further lengths do
+    #[arg(long)]
+    no_specialize: bool,
     /// f32, or mixed: a GPU stores what its products read in f16, and sums in f32
     #[arg(long, value_name = "PRECISION", default_value_t)]
     precision: Precision,
@@ -91,6 +94,7 @@ impl PlanFlags {
     pub fn options(&self, loss: Loss, batch: usize) -> Options {
         let mut options = Options::new(loss, batch);
         options.kernels_for = self.kernels_for;
+        options.specialize = !self.no_specialize;
         options.precision = self.precision;
         options.quantize = self.quantize;
         options.memory_limit = self.memory_limit;

@@ -10,8 +10,8 @@ use crate::optimizer::settings::{Optimizer, Training};
 use crate::system::loss::Loss;
 
 /// The options that a predictor reads.
-const OF_INFERENCE: [&str; 7] =
-    ["batch", "kernels_for", "fusion", "precision", "quantize", "memory_limit", "normals"];
+const OF_INFERENCE: [&str; 8] =
+    ["batch", "kernels_for", "fusion", "specialize", "precision", "quantize", "memory_limit", "normals"];
 
 /// A JSON object with fields of [`Options`] and [`Training`], in which `null` leaves the default. `lr` stands for the
 /// learning rate, and `eikonal` for the weight of that loss. With no `loss`, a target is ∂loss/∂output.

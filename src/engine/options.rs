@@ -45,6 +45,9 @@ pub struct Options {
     pub kernels_for: Option<AdapterClass>,
     /// Whether operations share kernels and dispatches. On by default.
     pub fusion: bool,
+    /// Whether a GPU's kernels have their sizes built in. On by default, for the first lengths alone: the kernels for
+    /// any further ones read their sizes as they run, so that a new length finds most of them compiled.
+    pub specialize: bool,
     /// `F32` by default.
     pub precision: Precision,
     /// `Q8_0` or `Q4_0`: the device holds the frozen matrices so, where their rows are whole blocks of 32 values. The
@@ -104,6 +107,7 @@ impl Options {
             input_gradient: false,
             kernels_for: None,
             fusion: true,
+            specialize: true,
             precision: Precision::F32,
             quantize: None,
             memory_limit: None,
@@ -228,11 +232,12 @@ impl Options {
 
     /// The part that concerns the device.
     pub(crate) fn constraints(&self) -> Constraints {
-        let &Self { kernels_for, fusion, precision, memory_limit, checkpointing, .. } = self;
+        let &Self { kernels_for, fusion, specialize, precision, memory_limit, checkpointing, .. } = self;
         let mirrors = memory_limit.is_none();
         Constraints {
             kernels_for,
             fusion,
+            specialize,
             precision,
             memory_limit,
             is_frugal: checkpointing,

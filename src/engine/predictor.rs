@@ -24,7 +24,8 @@ impl Compile for Inference {
     type Setup = Option<Placement>;
 
     fn compile(
-        Variants { store, options, setup, .. }: &Variants<Self>,
+        Variants { store, setup, .. }: &Variants<Self>,
+        options: &Options,
         key: &Key,
     ) -> Result<(Self, Executable)> {
         let extras = InferenceExtras { normals: options.normals, replaced: setup.as_ref() };
@@ -38,7 +39,8 @@ impl Predictor {
         Self::with_options(device, model, &Options::new(Loss::Mse, batch))
     }
 
-    /// Like [`Predictor::new`], with the options' `batch`, `kernels_for`, `fusion`, `precision`, `quantize`, `memory_limit` and `normals`.
+    /// Like [`Predictor::new`], with the options' `batch`, `kernels_for`, `fusion`, `specialize`, `precision`,
+    /// `quantize`, `memory_limit` and `normals`.
     pub fn with_options(device: &Device, model: &Model, options: &Options) -> Result<Self> {
         Self::bound_to(&Store::new(device), model, options, None)
     }

@@ -56,8 +56,8 @@ impl LivePass {
 impl Compile for StepProgram {
     type Setup = ();
 
-    fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
-        let Variants { store, options, .. } = variants;
+    fn compile(variants: &Variants<Self>, options: &Options, key: &Key) -> Result<(Self, Executable)> {
+        let store = &variants.store;
         let mut step = Self::new(key, options, store.device.binding_limit(), &store.weights.placement())?;
         let rows = key.graph.rows_for(options.batch);
         let mut program = step.program.clone().pruned(&[]);

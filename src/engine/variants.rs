@@ -23,7 +23,7 @@ pub(crate) trait Compile: Sized {
     /// What it depends on, beside the options and the key.
     type Setup;
 
-    fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)>;
+    fn compile(variants: &Variants<Self>, options: &Options, key: &Key) -> Result<(Self, Executable)>;
 }
 
 pub(crate) struct Variant<T> {
@@ -168,10 +168,13 @@ impl<T: Compile> Variants<T> {
 
     /// While the device refuses the memory, it tries smaller plans.
     fn compiled(&self, key: &Key) -> Result<(T, Executable)> {
+        let has_first_lengths = self.first().is_none_or(|first| Arc::ptr_eq(&first.key.graph, &key.graph));
+        let options =
+            Options { specialize: self.options.specialize && has_first_lengths, ..self.options.clone() };
         let mut refusal = None;
         loop {
             let ceiling = self.store.ceiling();
-            match T::compile(self, key) {
+            match T::compile(self, &options, key) {
                 Err(error @ Error::OutOfMemory(_)) if self.store.ceiling() != ceiling => {
                     refusal = Some(error)
                 }

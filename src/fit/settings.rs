@@ -14,9 +14,10 @@ use crate::engine::options::Options;
 use crate::optimizer::settings::Training;
 
 /// The fields that may change: those that concern the device, and those that follow from others.
-const FREE: [&str; 8] = [
+const FREE: [&str; 9] = [
     "kernels_for",
     "fusion",
+    "specialize",
     "precision",
     "memory_limit",
     "checkpointing",

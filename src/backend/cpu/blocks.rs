@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::finish::FinishOperand;
+use super::finish::PlaceInC;
 use super::matrix::{Destination, Matrix, Offsets, offset_of};
 use super::packing::Packing;
 use super::places::{Aligned, Elements, LINE};
@@ -128,29 +128,13 @@ impl Multiplication<'_> {
                     true => Matrix::new(a, a_start + span.start as isize, a_tables, width),
                     false => Matrix::new(a, a_start, a_tables, 1),
                 };
-                let run = product.n.contiguous(C);
-                if formed == span && (formed.end <= run || formed.start % run + width <= run) {
+                if formed == span && product.lies_together_in_c(&formed) {
                     let column = offset_of(&product.n.runs[C], formed.start);
+                    let place = PlaceInC { start: c_start, column, width, tables: [c_rows, origin] };
                     let mut others = [a; OPERANDS];
-                    for (other, operand) in
-                        others.iter_mut().zip(finish.iter().flat_map(|finish| &finish.operands))
-                    {
-                        let (source, start, rows) = match *operand {
-                            FinishOperand::Constant(ref bits) => {
-                                (Elements::of(bytemuck::cast_slice(bits)), 0, origin)
-                            }
-                            FinishOperand::Read { number, offset, has_rows: true } => {
-                                (self.sources[number], offset + c_start + column, c_rows)
-                            }
-                            FinishOperand::Read { number, offset, .. } => {
-                                (self.sources[number], offset + column, origin)
-                            }
-                        };
-                        *other = Matrix::new(source, start, [rows, origin], width);
-                    }
-                    let finish = finish.map(|finish| (&finish.relay, &others[..finish.operands.len()]));
+                    let finish = finish.map(|finish| finish.at(&place, self.sources, &mut others));
                     let ending = Ending { adds: adds_to_c, finish };
-                    product.unit.multiply(c.matrix(c_start + column, [c_rows, origin], width), a, b, ending);
+                    product.unit.multiply(c.matrix(c_start + column, place.tables, width), a, b, ending);
                     continue;
                 }
 
@@ -158,20 +142,16 @@ impl Multiplication<'_> {
                 let sums = &mut dense[if gathers { earlier_rows * product.panel } else { 0 }..];
                 let dense_rows = of_c.dense_rows.evenly(m.len(), width);
                 let ending = Ending { adds: gathers && !is_first, finish: None };
-                product.unit.multiply(
-                    Destination::new(sums, 0).matrix(0, [dense_rows, origin], width),
-                    a,
-                    b,
-                    ending,
-                );
-                if is_last || !gathers {
-                    let tables = [dense_rows, of_c.dense_columns.evenly(formed.len(), 1)];
-                    let sums =
-                        Matrix::new(Elements::of(sums), (formed.start - span.start) as isize, tables, 1);
-                    let c_columns = of_c.columns.fill(&product.n.runs[C], formed);
-                    c.matrix(c_start, [c_rows, c_columns], 1)
-                        .take(sums, if gathers { self.adds } else { adds_to_c });
+                let mut in_dense = Destination::new(sums, 0);
+                product.unit.multiply(in_dense.matrix(0, [dense_rows, origin], width), a, b, ending);
+                if gathers && !is_last {
+                    continue;
                 }
+                let tables = [dense_rows, of_c.dense_columns.evenly(formed.len(), 1)];
+                let sums = Matrix::new(Elements::of(sums), (formed.start - span.start) as isize, tables, 1);
+                let c_columns = of_c.columns.fill(&product.n.runs[C], formed);
+                let adds = if gathers { self.adds } else { adds_to_c };
+                c.matrix(c_start, [c_rows, c_columns], 1).take(sums, adds);
             }
         }
     }

@@ -1,30 +1,60 @@
 //! The element-wise loop after a product, such as a bias and ReLU, which its tiles apply while they are in registers.
 
+use super::matrix::{Matrix, Offsets};
+use super::places::Elements;
 use super::product::Product;
 use super::relay::Relay;
 use crate::program::formula::Step;
 use crate::program::{Instr, View};
 
-/// The elements of the widest tile's row.
-const WIDEST: usize = 64;
-
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Finish {
     /// It starts from the product's result.
-    pub relay: Relay,
+    relay: Relay,
     /// The relay's other operands.
-    pub operands: Vec<FinishOperand>,
+    operands: Vec<FinishOperand>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) enum FinishOperand {
+enum FinishOperand {
     /// Its bits, for each column of a tile.
     Constant(Vec<u32>),
     /// The product's read of this number. From `offset` on, it lies as the results do, or as one row of them does.
     Read { number: usize, offset: isize, has_rows: bool },
 }
 
+/// Some rows of a panel of C: where their matrix starts, their first column's offset, and the tables of their rows and
+/// of a single zero.
+pub(super) struct PlaceInC<'a> {
+    pub start: isize,
+    pub column: isize,
+    pub width: usize,
+    pub tables: [&'a Offsets; 2],
+}
+
 impl Finish {
+    /// The relay, and its other operands for the tiles at `place`, which it puts in `room`.
+    #[inline]
+    pub fn at<'a, 'b>(
+        &'a self,
+        place: &PlaceInC<'a>,
+        sources: &[Elements<'a>],
+        room: &'b mut [Matrix<'a>],
+    ) -> (&'a Relay, &'b [Matrix<'a>]) {
+        let PlaceInC { start, column, width, tables: [c_rows, origin] } = *place;
+        for (matrix, operand) in room.iter_mut().zip(&self.operands) {
+            let (source, first, rows) = match *operand {
+                FinishOperand::Constant(ref bits) => (Elements::of(bytemuck::cast_slice(bits)), 0, origin),
+                FinishOperand::Read { number, offset, has_rows: true } => {
+                    (sources[number], offset + start + column, c_rows)
+                }
+                FinishOperand::Read { number, offset, .. } => (sources[number], offset + column, origin),
+            };
+            *matrix = Matrix::new(source, first, [rows, origin], width);
+        }
+        (&self.relay, &room[..self.operands.len()])
+    }
+
     /// `map` as the finish of `instr`, which `product` runs. Also gives `instr` with the result and the other reads of
     /// `map`, which says what the two together touch.
     pub fn of(instr: &Instr, product: &Product, map: &Instr) -> Option<(Instr, Self)> {
@@ -45,7 +75,7 @@ impl Finish {
         let mut both = Instr { out: map.out, ..instr.clone() };
         let mut operand_of = |&step: &usize| match steps[step] {
             Step::Constant(bits) => {
-                Some(FinishOperand::Constant(vec![(f64::from_bits(bits) as f32).to_bits(); WIDEST]))
+                Some(FinishOperand::Constant(vec![(f64::from_bits(bits) as f32).to_bits(); product.panel]))
             }
             Step::Operand(number) => {
                 let view = View { dims: map.dims_for(2), read: map.reads[number].clone() };

@@ -229,7 +229,7 @@ impl<'a> Evaluator<'a> {
                 },
                 Action::Constant(value) => to.fill(value),
                 Action::BatchRows => to.fill(self.batch_rows as f32),
-                Action::Nothing => {}
+                Action::Nothing => unreachable!("it was skipped"),
             }
         }
     }

@@ -208,18 +208,25 @@ impl Transfer<'_> {
             }
             // These lengths are those of strips and panels, and get loops of their own.
             let runs = &runs[..count];
-            match runs.iter().all(|run| run.2 == runs[0].2).then_some(runs[0].2) {
-                Some(6) => self.move_runs(runs, Some(6)),
-                Some(8) => self.move_runs(runs, Some(8)),
-                Some(LINE) => self.move_runs(runs, Some(LINE)),
-                _ => self.move_runs(runs, None),
+            // SAFETY: each run was found to follow the columns of both.
+            unsafe {
+                match runs.iter().all(|run| run.2 == runs[0].2).then_some(runs[0].2) {
+                    Some(6) => self.move_runs(runs, Some(6)),
+                    Some(8) => self.move_runs(runs, Some(8)),
+                    Some(LINE) => self.move_runs(runs, Some(LINE)),
+                    _ => self.move_runs(runs, None),
+                }
             }
         }
     }
 
     /// Each run has its first column in `to` and in `from`, and its length. Any `common_len` is that of all.
+    ///
+    /// # Safety
+    ///
+    /// Each run must lie among the columns of both.
     #[inline(always)]
-    fn move_runs(&self, runs: &[(isize, isize, usize)], common_len: Option<usize>) {
+    unsafe fn move_runs(&self, runs: &[(isize, isize, usize)], common_len: Option<usize>) {
         let Self { to, from, .. } = self;
         let ahead = (32 * LINE / runs.iter().map(|run| run.2).sum::<usize>()).clamp(2, 16);
         for (row, (to_row, from_row)) in to.rows.iter().zip(from.rows).enumerate() {
@@ -227,7 +234,7 @@ impl Transfer<'_> {
             for &(to_column, from_column, len) in runs {
                 let len = common_len.unwrap_or(len);
                 prefetch(from.start.wrapping_offset(later_row + from_column), len.max(LINE));
-                // SAFETY: `by_runs` has found that the run lies in both.
+                // SAFETY: by the caller's promise.
                 unsafe { self.put(to_row + to_column, self.get(from_row + from_column, len)) };
             }
         }

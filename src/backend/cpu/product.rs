@@ -177,21 +177,29 @@ impl Product {
 
     /// Whether C's rows are whole vectors, so that every tile can store its results.
     pub fn writes_in_place(&self) -> bool {
-        let Size { len, batched } = self.n.size;
-        !batched && len.is_multiple_of(self.unit.lanes) && self.n.contiguous(C) == len
+        self.has_whole_vectors() && self.n.contiguous(C) == self.n.size.len
+    }
+
+    /// Whether these columns follow each other in C.
+    pub fn lies_together_in_c(&self, columns: &Range<usize>) -> bool {
+        let run = self.n.contiguous(C);
+        // The first test is the usual case, and spares a division.
+        columns.end <= run || columns.start % run + columns.len() <= run
+    }
+
+    fn has_whole_vectors(&self) -> bool {
+        !self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes)
     }
 
     /// Whether B serves as it lies: its rows are whole vectors, and the nearer each other the more they are used.
     pub fn reads_b_in_place(&self, b: Elements) -> bool {
-        let whole =
-            !self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes) || self.b_has_room;
         let (_, pitch) = self.k.inner(B);
         let farthest = match self.height {
             ..=32 => usize::MAX,
             33..128 => 256,
             _ => self.panel,
         };
-        whole
+        (self.has_whole_vectors() || self.b_has_room)
             && b.coded.is_none()
             && self.n.contiguous(B) == self.n.size.len
             && self.k.runs[B].len() == 1

@@ -15,7 +15,7 @@ use super::scatter::Scatter;
 use crate::backend::memory::Slabs;
 use crate::base::Encoding;
 use crate::program::lines::{Cut, common_lines};
-use crate::program::{Contraction, Fold, Instr, Location, Program, Size, Tensor, TensorId};
+use crate::program::{Fold, Instr, Location, Program, Size, Tensor, TensorId};
 
 /// A job of fewer cycles may leave cores idle, and so shares a wave.
 const SMALL: usize = 1 << 20;
@@ -50,7 +50,6 @@ impl Agenda {
             capacity,
             replaced: HashSet::new(),
             runners: HashMap::new(),
-            finishes: HashMap::new(),
             jobs: Vec::new(),
         };
         let phases = Vec::from_iter(phases.into_iter().map(|instrs| scheduler.phase(instrs)));
@@ -92,9 +91,13 @@ struct Scheduler {
     replaced: HashSet<TensorId>,
     /// Equal layers share these, which keeps a deep network's instructions in the cache.
     runners: HashMap<(Instr, bool, Option<Finish>), Runner>,
-    /// Those of the present phase's products, by their results.
-    finishes: HashMap<TensorId, Finish>,
     jobs: Vec<CpuJob>,
+}
+
+/// An instruction and what runs it, unless it is a scatter.
+struct Runnable {
+    instr: Instr,
+    runner: Option<Runner>,
 }
 
 /// A group while it grows.
@@ -105,8 +108,8 @@ struct Open {
     /// The results that its members form line by line.
     made: HashSet<TensorId>,
     /// What runs before it and after it, and the results that exist only after it.
-    before: Vec<Instr>,
-    after: Vec<Instr>,
+    before: Vec<Runnable>,
+    after: Vec<Runnable>,
     late: HashSet<TensorId>,
     /// Of the members so far: the most elements that one touches, their time, and the elements of [`HELD`].
     touched: usize,
@@ -119,24 +122,26 @@ impl Scheduler {
         self.tensors[tensor].size.for_rows(self.capacity)
     }
 
-    fn runner(&mut self, instr: &Instr) -> Runner {
+    /// `instr` with its runner. A product ends with `finish`, whose reads follow its own two.
+    fn compiled(&mut self, instr: Instr, finish: Option<Finish>) -> Runnable {
+        if matches!(instr.fold, Fold::Scatter { .. }) {
+            return Runnable { instr, runner: None };
+        }
         let mut kind = Instr { out: 0, ..instr.clone() };
         kind.reads.iter_mut().filter_map(|read| read.tensor.as_mut()).for_each(|tensor| *tensor = 0);
-        let is_coded = instr.tensors_read().any(|tensor| self.tensors[tensor].encoding != Encoding::F32);
-        let finish = self.finishes.get(&instr.out).cloned();
         kind.reads.truncate(if finish.is_some() { 2 } else { usize::MAX });
-        let compile = |(kind, _, finish): &(Instr, bool, Option<Finish>)| match Product::of(
-            kind,
-            self.capacity,
-            is_coded,
-        ) {
-            Some(mut product) => {
-                product.finish = finish.clone();
-                Runner::Product { product: Arc::new(product), shares_b: false }
-            }
-            None => Runner::Loop(Arc::new(Loop::new(kind, self.capacity))),
-        };
-        self.runners.entry((kind, is_coded, finish)).or_insert_with_key(compile).clone()
+        let is_coded = instr.tensors_read().any(|tensor| self.tensors[tensor].encoding != Encoding::F32);
+        let capacity = self.capacity;
+        let compile =
+            |(kind, _, finish): &(Instr, bool, Option<Finish>)| match Product::of(kind, capacity, is_coded) {
+                Some(mut product) => {
+                    product.finish = finish.clone();
+                    Runner::Product { product: Arc::new(product), shares_b: false }
+                }
+                None => Runner::Loop(Arc::new(Loop::new(kind, capacity))),
+            };
+        let runner = self.runners.entry((kind, is_coded, finish)).or_insert_with_key(compile).clone();
+        Runnable { instr, runner: Some(runner) }
     }
 
     /// Few results leave too few parts for all cores, unless their sums are cut into so many chunks too.
@@ -147,32 +152,36 @@ impl Scheduler {
         1 << (room / self.len(instr.out)).min(most).clamp(1, CORES).ilog2()
     }
 
-    /// `instr` with `map` as its finish, if it is a product that forms its rows whole, and for `map` alone.
-    fn finished(&mut self, instr: &Instr, map: &Instr) -> Option<Instr> {
+    /// `last` with `map` as its finish, if it is a product that forms its rows whole, and for `map` alone.
+    fn finished(&mut self, last: &Runnable, map: &Instr) -> Option<Runnable> {
+        let Runnable { instr, runner: Some(Runner::Product { product, .. }) } = last else { return None };
         let is_passed_on = self.readers[instr.out] == 1 && self.tensors[instr.out].location.is_none();
-        let is_bare = Contraction::of(instr).is_some() && !self.finishes.contains_key(&instr.out);
-        if !is_passed_on || !is_bare || instr.rows_axis != Some(0) {
+        if !is_passed_on || product.finish.is_some() || instr.rows_axis != Some(0) {
             return None;
         }
-        let Runner::Product { product, .. } = self.runner(instr) else { return None };
         let is_apart = instr.tensors_read().all(|read| !overlap(&self.tensors[read], &self.tensors[map.out]));
         let is_plain = map.tensors_read().all(|read| self.tensors[read].encoding == Encoding::F32);
-        if !is_apart || !is_plain || self.chunks(instr, &product) > 1 {
+        if !is_apart || !is_plain || self.chunks(instr, product) > 1 {
             return None;
         }
-        let (both, finish) = Finish::of(instr, &product, map)?;
-        self.finishes.insert(both.out, finish);
-        Some(both)
+        let (both, finish) = Finish::of(instr, product, map)?;
+        Some(self.compiled(both, Some(finish)))
     }
 
-    fn phase(&mut self, separate: Vec<Instr>) -> Vec<Wave> {
-        self.finishes.clear();
-        let mut instrs = Vec::<Instr>::new();
-        for instr in separate {
-            let both = instrs.last().and_then(|last| self.finished(last, &instr));
-            instrs.pop_if(|_| both.is_some());
-            instrs.push(both.unwrap_or(instr));
+    fn phase(&mut self, instrs: Vec<Instr>) -> Vec<Wave> {
+        let mut runnables = Vec::<Runnable>::new();
+        for instr in instrs {
+            let both = runnables.last().and_then(|last| self.finished(last, &instr));
+            runnables.pop_if(|_| both.is_some());
+            runnables.push(both.unwrap_or_else(|| self.compiled(instr, None)));
         }
+        self.replaced = self.replaced_by(&Vec::from_iter(runnables.iter().map(|runnable| &runnable.instr)));
+        self.gather(runnables);
+        self.waves()
+    }
+
+    /// The stored tensors that these instructions read and overwrite.
+    fn replaced_by(&self, instrs: &[&Instr]) -> HashSet<TensorId> {
         let mut written: HashMap<usize, Vec<TensorId>> = HashMap::new();
         // A put is a job of its own, and waits for the results of those who read what it replaces.
         for instr in instrs.iter().filter(|instr| !instr.fold.puts()) {
@@ -191,9 +200,11 @@ impl Scheduler {
                 others.iter().any(|&other| overlap(&self.tensors[read], &self.tensors[other]))
             })
         };
-        self.replaced = instrs.iter().flat_map(Instr::tensors_read).filter(is_replaced).collect();
-        self.gather(instrs);
+        instrs.iter().flat_map(|instr| instr.tensors_read()).filter(is_replaced).collect()
+    }
 
+    /// Takes the jobs that have been added.
+    fn waves(&mut self) -> Vec<Wave> {
         let mut waves = Vec::<Wave>::new();
         let mut written = HashSet::new();
         let mut open = false;
@@ -213,19 +224,20 @@ impl Scheduler {
         waves
     }
 
-    fn gather(&mut self, instrs: Vec<Instr>) {
+    fn gather(&mut self, runnables: Vec<Runnable>) {
         let mut open = Open::default();
-        for instr in instrs {
+        for runnable in runnables {
+            let instr = &runnable.instr;
             let reads = |set: &HashSet<TensorId>| instr.tensors_read().any(|tensor| set.contains(&tensor));
             let is_late = reads(&open.late);
             let is_free = !reads(&open.made);
             let by_rows = open.lines.is_some_and(|lines| lines.batched);
-            if !is_late && self.join(&mut open, &instr) {
+            if !is_late && self.join(&mut open, &runnable) {
                 continue;
             }
             // Work on the parameters, and their gradients, need not end a group of rows.
             if by_rows && !is_late && is_free && instr.rows_axis.is_none() {
-                open.before.push(instr);
+                open.before.push(runnable);
                 continue;
             }
             let held: usize = instr
@@ -236,30 +248,27 @@ impl Scheduler {
             if by_rows && !self.tensors[instr.out].size.batched && open.held + held <= HELD {
                 open.held += held;
                 open.late.insert(instr.out);
-                open.after.push(instr);
+                open.after.push(runnable);
                 continue;
             }
             self.close(std::mem::take(&mut open));
-            if !self.join(&mut open, &instr) {
-                self.add_alone(instr);
+            if !self.join(&mut open, &runnable) {
+                self.add_alone(runnable);
             }
         }
         self.close(open);
     }
 
-    /// Adds `instr` to the group, unless that leaves too few lines, or lines too long for the cache.
-    fn join(&mut self, open: &mut Open, instr: &Instr) -> bool {
-        if matches!(instr.fold, Fold::Scatter { .. }) {
-            return false;
-        }
-        let runner = self.runner(instr);
+    /// Adds an instruction to the group, unless that leaves too few lines, or lines too long for the cache.
+    fn join(&self, open: &mut Open, runnable: &Runnable) -> bool {
+        let Runnable { instr, runner: Some(runner) } = runnable else { return false };
         let [results, terms] = [Cut::Results, Cut::Terms].map(|cut| instr.extent(instr.side(cut)));
         let few_results = instr.folds() && !results.batched && results.len <= CACHED / 4;
         let prefers_terms =
             few_results && terms.for_rows(self.capacity) >= if open.lines.is_some() { 1 } else { 4 * CORES };
         let cuts = [prefers_terms.then_some(Cut::Terms), Some(Cut::Results)];
         for (member, member_lines) in
-            cuts.into_iter().flatten().filter_map(|cut| self.member(instr, &runner, cut))
+            cuts.into_iter().flatten().filter_map(|cut| self.member(instr, runner, cut))
         {
             let by_lines = |tensor: &TensorId| open.made.contains(tensor) || self.replaced.contains(tensor);
             let reads = instr.reads.iter().filter_map(|read| Some((read, read.tensor.filter(by_lines)?)));
@@ -342,14 +351,14 @@ impl Scheduler {
         self.gather(open.after);
     }
 
-    fn add_alone(&mut self, instr: Instr) {
+    fn add_alone(&mut self, Runnable { instr, runner }: Runnable) {
         let tensors = (instr.tensors_read().collect(), vec![instr.out]);
         let len = self.len(instr.out);
         if let Some(scatter) = Scatter::of(&instr, self.capacity) {
             let cycles = (4.0 * instr.steps(self.capacity) + (len / 8) as f64) as usize;
             return self.add(0, JobKind::Scatter(instr, scatter), tensors, cycles);
         }
-        let Runner::Product { product, .. } = self.runner(&instr) else {
+        let Some(Runner::Product { product, .. }) = runner else {
             unreachable!("a loop can always start a group")
         };
         let chunks = self.chunks(&instr, &product);

@@ -57,7 +57,7 @@ impl Unit {
 
     /// The rows of a tile of so many columns, unless each column has an A of its own.
     pub fn height(self, width: usize) -> usize {
-        if width / self.lanes == self.vectors() { 6 } else { 8 }
+        height(width / self.lanes, self.vectors())
     }
 
     /// C = A · B, with this ending. `c` has one column as wide as B. If A is as wide too, each
@@ -67,22 +67,27 @@ impl Unit {
         let vectors = b.width / self.lanes;
         let arch = Arch::new();
         macro_rules! tiles {
-            ($rows:literal, $vectors:literal, $lanewise:literal) => {
+            ($rows:expr, $vectors:literal, $lanewise:literal) => {
                 arch.dispatch(Tiles::<$rows, $vectors, $lanewise> { c, a, b, ending })
             };
         }
         match (a_width > 1, vectors) {
-            (false, 4) => tiles!(6, 4, false),
-            (false, 3) => tiles!(8, 3, false),
-            (false, 2) if self.registers >= 32 => tiles!(8, 2, false),
-            (false, 2) => tiles!(6, 2, false),
-            (false, _) => tiles!(8, 1, false),
+            (false, 4) => tiles!({ height(4, 4) }, 4, false),
+            (false, 3) => tiles!({ height(3, 4) }, 3, false),
+            (false, 2) if self.vectors() == 4 => tiles!({ height(2, 4) }, 2, false),
+            (false, 2) => tiles!({ height(2, 2) }, 2, false),
+            (false, _) => tiles!({ height(1, 2) }, 1, false),
             (true, 4) => tiles!(3, 4, true),
             (true, 3) => tiles!(3, 3, true),
             (true, 2) => tiles!(5, 2, true),
             (true, _) => tiles!(9, 1, true),
         }
     }
+}
+
+/// The rows of a tile that is so many vectors wide. The widest leaves registers for fewer.
+const fn height(vectors: usize, most_vectors: usize) -> usize {
+    if vectors == most_vectors { 6 } else { 8 }
 }
 
 struct Tiles<'a, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> {

@@ -23,7 +23,8 @@ pub(super) struct Assembler<'a> {
     places: &'a [Location],
     printed: Vec<Printed>,
     known_kernels: HashMap<(&'a Kernel, Method), usize>,
-    known_modules: HashMap<(Vec<BoundKernel>, Vec<Buffer>), usize>,
+    /// Each module's number, and the numbers that it reads from its table.
+    known_modules: HashMap<(Vec<BoundKernel>, Vec<Buffer>), (usize, Vec<u32>)>,
 }
 
 /// A printed kernel in a module: its number, how many layers it serves, and the binding of each of its tensors that is
@@ -209,13 +210,16 @@ impl<'a> Assembler<'a> {
         bound: Bound,
     ) -> Dispatch {
         let key = (Vec::from_iter(parts.iter().map(|(_, _, part)| part.clone())), bound.buffers());
-        let module = *self.known_modules.entry(key).or_insert_with_key(|(key_parts, buffers)| {
+        let (module, numbers) = self.known_modules.entry(key).or_insert_with_key(|(key_parts, buffers)| {
             let kernels = key_parts
                 .iter()
                 .map(|(number, layers, bindings)| (&self.printed[*number], *layers, &bindings[..]));
             let name = if let [(step, ..)] = parts[..] { step.method.name() } else { "bundle" };
-            self.plan.add_module(name, wgsl::printer::module(&Vec::from_iter(kernels), buffers), &bound)
+            let text = wgsl::printer::module(&Vec::from_iter(kernels), buffers, self.plan.target.specialize);
+            (self.plan.add_module(name, text.source, &bound), text.numbers)
         });
+        let module = *module;
+        let offsets = [&bound.offsets[..], numbers].concat();
         let label = |(step, layers, _): &(&KernelGroup, &[Vec<TensorId>], BoundKernel)| {
             let others =
                 if layers.len() > 1 { format!(" and {} more", layers.len() - 1) } else { String::new() };
@@ -232,7 +236,7 @@ impl<'a> Assembler<'a> {
             module,
             bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
             mirrored: bound.mirrored,
-            offsets: bound.offsets,
+            offsets,
             shares: parts.iter().map(|(step, layers, _)| self.share(step, layers)).collect(),
             label: Vec::from_iter(parts.iter().map(label)).join("; "),
             product: if let [(step, ..)] = parts[..] { step.product.clone() } else { None },
@@ -262,8 +266,8 @@ impl<'a> Assembler<'a> {
         }
         bound.offsets.push(chain.stages.len() as u32);
         let buffers = Some(bound.buffers()).filter(|buffers| buffers.len() <= BINDINGS)?;
-        let source = wgsl::chain::chain(chain, &kinds, &buffers);
-        let known = self.plan.modules.iter().position(|module| module.source == source);
+        let text = wgsl::chain::chain(chain, &kinds, &buffers, self.plan.target.specialize);
+        bound.offsets.extend(text.numbers);
         let products =
             || chain.stages.iter().map(|stage| stage.kind.kernel.head()).filter(|head| head.folds());
         let mut touched = Vec::from_iter(chain.stages.iter().flat_map(|stage| stage.tensors.iter().copied()));
@@ -275,7 +279,7 @@ impl<'a> Assembler<'a> {
         let cost = self.cost(chain.stages.iter().flat_map(|stage| &stage.kind.kernel.instrs), bytes);
         self.plan.families.insert(KernelFamily::Chain);
         Some(Dispatch {
-            module: known.unwrap_or_else(|| self.plan.add_module("chain", source, &bound)),
+            module: self.plan.add_module("chain", text.source, &bound),
             bindings: bound.bindings.into_iter().map(|(binding, _)| binding).collect(),
             mirrored: bound.mirrored,
             offsets: bound.offsets,
@@ -332,7 +336,11 @@ impl<'a> Assembler<'a> {
 }
 
 impl Plan {
+    /// Returns its number, or that of the one with the same source.
     fn add_module(&mut self, name: &str, source: String, bound: &Bound) -> usize {
+        if let Some(known) = self.modules.iter().position(|module| module.source == source) {
+            return known;
+        }
         self.modules.push(Module {
             name: format!("{:02}-{name}", self.modules.len()),
             source,
@@ -344,7 +352,7 @@ impl Plan {
 }
 
 /// The place of `item` in `list`, to which it is added if it is new.
-fn number_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+pub(super) fn number_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
     list.iter().position(|known| *known == item).unwrap_or_else(|| {
         list.push(item);
         list.len() - 1

@@ -56,7 +56,8 @@ pub(crate) struct Dispatch {
     pub bindings: Vec<Binding>,
     /// What is copied to the mirror before it runs.
     pub mirrored: Vec<Mirrored>,
-    /// Where each tensor of each layer starts within its binding.
+    /// Where each tensor of each layer starts within its binding, and then the numbers that the module does not
+    /// have as literals.
     pub offsets: Vec<u32>,
     pub(super) shares: Vec<Share>,
     /// What it computes, for people.

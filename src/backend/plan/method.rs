@@ -171,11 +171,13 @@ pub(super) fn product_shape(head: &Instr) -> Option<Contraction> {
     Some(shape)
 }
 
-/// [g, m, n, k], unless a tile would be a single row or column.
+/// [g, m, n, k], unless a tile would be a single row or column. Nor is a strided depthwise convolution's Wᵀ a product
+/// here: its tiles would be nearly empty, and each would load one value from many lines of channels.
 pub(super) fn product_sizes(head: &Instr, capacity: usize) -> Option<[usize; 4]> {
     let shape = Contraction::of(head)?;
+    let runs_along_groups = shape.g.last() == Some(&(head.kept - 1));
     let sizes = [shape.g, shape.m, shape.n, shape.k].map(|axes| head.extent(axes).for_rows(capacity));
-    (sizes[1] > 1 && sizes[2] > 1).then_some(sizes)
+    (sizes[1].min(sizes[2]) > if runs_along_groups { 4 } else { 1 }).then_some(sizes)
 }
 
 pub(super) fn choose_fold(head: &Instr, target: &Target, instances: usize) -> FoldMethod {

@@ -87,6 +87,8 @@ pub(crate) struct Target {
     /// The families of kernels that the driver gets wrong.
     pub distrusted: KernelFamilies,
     pub fusion: bool,
+    /// Whether kernels have their sizes as literals. Otherwise they serve other lengths too.
+    pub specialize: bool,
     /// Runs each product by the entry of this number in `tiles::product_candidates`, in place of the
     /// one estimated to be fastest. A product with fewer candidates keeps the estimate's.
     pub candidate: Option<usize>,
@@ -114,6 +116,7 @@ impl Target {
             coherent: true,
             distrusted: KernelFamilies::default(),
             fusion: true,
+            specialize: true,
             candidate: None,
             splitting: None,
             bundling: true,

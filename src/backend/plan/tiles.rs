@@ -110,7 +110,10 @@ impl ProductMethod {
         let shortest = self.sharing.stage().map_or(512, |stage| stage.max(64));
         let Split { chunk, .. } = Split::of(depth, wanted, shortest, LONGEST_SUM * self.slices.min(4));
         // Only the sum's last stage may be partly filled.
-        Self { split: Split::in_multiples(depth, chunk, self.sharing.stage().unwrap_or(1)), ..self }
+        Self {
+            split: Split::in_multiples(depth, chunk.min(depth), self.sharing.stage().unwrap_or(1)),
+            ..self
+        }
     }
 
     /// For one chunk of a product with sizes [g, m, n, k].

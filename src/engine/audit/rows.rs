@@ -78,7 +78,11 @@ struct RowProgram {
 impl Compile for RowProgram {
     type Setup = ();
 
-    fn compile(Variants { store, options, .. }: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
+    fn compile(
+        Variants { store, .. }: &Variants<Self>,
+        options: &Options,
+        key: &Key,
+    ) -> Result<(Self, Executable)> {
         let mut w = Writer::new();
         let system = key.system(&mut w, options, store.device.binding_limit(), &store.weights.placement())?;
         let ports = RowPorts::write(&mut w, &system);

@@ -104,8 +104,8 @@ pub(super) enum State {
 impl Compile for TrainingProgram {
     type Setup = TrainerSetup;
 
-    fn compile(variants: &Variants<Self>, key: &Key) -> Result<(Self, Executable)> {
-        let Variants { store, options, setup, model, .. } = variants;
+    fn compile(variants: &Variants<Self>, options: &Options, key: &Key) -> Result<(Self, Executable)> {
+        let Variants { store, setup, model, .. } = variants;
         let blueprint = Blueprint {
             model: model.as_ref().expect("a trainer has a model"),
             key,

@@ -31,7 +31,7 @@ impl Printer<'_> {
             other: [other],
             features: [features],
         };
-        self.values.count("OWNS", head.dims[own]).count("OTHERS", head.dims[other]);
+        self.values.size("OWNS", head.dims[own]).size("OTHERS", head.dims[other]);
 
         let mut parts = String::new();
         let uses_second =
@@ -79,9 +79,9 @@ impl Printer<'_> {
             .count("FEATURES", head.dims[features])
             .count("CHUNKS", head.dims[features].min(FEATURES_OF_WORKGROUP).div_ceil(TILE))
             .count("SHARES", head.dims[features].div_ceil(FEATURES_OF_WORKGROUP))
-            .count("BAND_SHIFT", shift)
-            .count("BAND_START", shift.saturating_add_signed(lowest))
-            .count("BAND_END", shift.saturating_add_signed(highest + 1))
+            .size("BAND_SHIFT", shift)
+            .size("BAND_START", shift.saturating_add_signed(lowest))
+            .size("BAND_END", shift.saturating_add_signed(highest + 1))
             .text("LOWEST", self.needs.constant(f32::MIN))
             .text("MINUS_INFINITY", self.needs.constant(f32::NEG_INFINITY));
         include_str!("../../../../shaders/attention.wgsl")

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::index::{LoopCounter, expression};
+use super::numbers;
 use crate::backend::plan::kernel::{Atomic, Kernel};
 use crate::backend::plan::strides::{Stride, stride};
 use crate::program::formula::{Primitive, Step, hash_factors};
@@ -27,7 +28,7 @@ impl Needs {
 
     pub fn constant(&mut self, value: f32) -> String {
         self.math |= !value.is_finite();
-        if value.is_finite() { literal(value) } else { format!("from_bits({}u)", value.to_bits()) }
+        if value.is_finite() { numbers::float(value) } else { format!("from_bits({}u)", value.to_bits()) }
     }
 
     /// One step of a fold.
@@ -47,18 +48,14 @@ pub(super) struct Body<'a> {
     known: HashMap<(TensorId, String, bool), String>,
 }
 
-/// A finite number. The shortest digits of the largest round up beyond it, which WGSL forbids.
-pub(super) fn literal(value: f32) -> String {
-    if value.abs() == f32::MAX { format!("{:e}f", f64::from(value)) } else { format!("{value:e}f") }
-}
-
 pub(super) fn type_name(wide: bool) -> &'static str {
     if wide { "vec4f" } else { "f32" }
 }
 
 /// A size at run time.
 pub(super) fn extent(size: Size) -> String {
-    if size.batched { format!("(rows * {}u)", size.len) } else { format!("{}u", size.len) }
+    let len = numbers::size(size.len);
+    if size.batched { format!("(rows * {len})") } else { len }
 }
 
 impl<'a> Body<'a> {
@@ -121,6 +118,7 @@ impl<'a> Body<'a> {
         let axes = Vec::from_iter(0..instr.dims.len());
         let out = &self.kernel.tensors[instr.out];
         let size = extent(Size { len: out.size.len / out.atomic.map_or(1, Atomic::words), ..out.size });
+        let stride = numbers::size(stride);
         let counters = [LoopCounter { axes: &axes, value: "i" }];
         let pair = [0, 1].map(|read| self.read(instr, &instr.reads[read], &counters, wide.then_some(0)));
         let lane = |lane: usize| {
@@ -131,7 +129,7 @@ impl<'a> Body<'a> {
                 expression(&instr.reads[2].at, &instr.dims, &[LoopCounter { axes: &axes, value: &step }]);
             let store = self.store(
                 instr.out,
-                &format!("min({base} + u32({index}) * {stride}u, {size} - 1u)"),
+                &format!("min({base} + u32({index}) * {stride}, {size} - 1u)"),
                 false,
                 &value,
             );
@@ -284,7 +282,9 @@ impl<'a> Body<'a> {
         let inside: Vec<String> = read
             .guards
             .iter()
-            .map(|(guard, len)| format!("({} < {len}u)", expression(guard, &instr.dims, counters)))
+            .map(|(guard, len)| {
+                format!("({} < {})", expression(guard, &instr.dims, counters), numbers::size(*len))
+            })
             .collect();
         self.name(format!("select({}(), {value}, {})", type_name(wide), inside.join(" & ")))
     }
@@ -321,9 +321,10 @@ impl<'a> Body<'a> {
     ) -> String {
         let tensor = table.tensor.expect("a table is a tensor");
         let size = extent(self.kernel.tensors[tensor].size);
+        let stride = numbers::size(stride);
         let element = |body: &mut Self, counters: &[LoopCounter], index: &str| {
             let base = expression(&table.at, &instr.dims, counters);
-            let place = body.name(format!("min({base} + u32({index}) * {stride}u, {size} - 1u)"));
+            let place = body.name(format!("min({base} + u32({index}) * {stride}, {size} - 1u)"));
             body.element(tensor, &place, false)
         };
         let Some(along) = along else { return element(self, counters, index) };

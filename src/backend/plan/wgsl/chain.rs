@@ -3,7 +3,7 @@
 use super::access::Buffer;
 use super::body::{Body, Needs, type_name};
 use super::operand::Multiplicand;
-use super::printer::{Printer, assemble};
+use super::printer::{ModuleText, Printer, assemble};
 use super::template::{Values, with_prefix};
 use crate::backend::plan::chain::{Chain, Kind, WORDS};
 use crate::backend::plan::tiles::Split;
@@ -14,7 +14,8 @@ pub(in crate::backend::plan) fn chain(
     chain: &Chain,
     kinds: &[(&Kind, Vec<usize>)],
     buffers: &[Buffer],
-) -> String {
+    specialize: bool,
+) -> ModuleText {
     let mut math = false;
     let mut parts = Vec::new();
     for (number, (kind, bindings)) in kinds.iter().enumerate() {
@@ -55,7 +56,7 @@ pub(in crate::backend::plan) fn chain(
         .count("WORKGROUPS", chain.workgroups.unwrap_or(0))
         .text("LOADS_INPUT", kinds[0].0.kernel.head().folds());
     parts.push(values.expand(include_str!("../../../../shaders/chain.wgsl")));
-    assemble(buffers, WORDS * chain.stages.len() + 1, math, parts)
+    assemble(buffers, WORDS * chain.stages.len() + 1, math, parts, specialize)
 }
 
 impl Printer<'_> {

@@ -1,7 +1,8 @@
 //! Prints phases for one row as plain WGSL functions, which an app's own shader can call.
 
 use super::access::{Buffer, Storage};
-use super::body::{Needs, literal, width};
+use super::body::{Needs, width};
+use super::numbers::{as_literals, literal};
 use super::packing::{WeightBuffer, WeightForm};
 use super::printer::{MATH, Printer};
 use super::template::with_prefix;
@@ -170,7 +171,7 @@ fn print_loop(kernel: &Kernel, needs: &mut Needs) -> (String, usize) {
         results
     };
     printer.values.text("FOLDS", head.folds());
-    (printer.values.expand(include_str!("../../../../shaders/export.wgsl")), turns)
+    (as_literals(&printer.values.expand(include_str!("../../../../shaders/export.wgsl"))), turns)
 }
 
 /// So many values from this place on, as whole quads.

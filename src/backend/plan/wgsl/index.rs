@@ -1,5 +1,6 @@
 //! Addresses as WGSL.
 
+use super::numbers;
 use crate::backend::plan::strides::runs;
 use crate::program::Linear;
 
@@ -19,20 +20,20 @@ pub(super) fn expression(linear: &Linear, dims: &[usize], counters: &[LoopCounte
             let mut term = counter.value.to_owned();
             let inner: usize = runs[place + 1..].iter().map(|run| run.0).product();
             if inner > 1 {
-                term += &format!(" / {inner}u");
+                term += &format!(" / {}", numbers::size(inner));
             }
             // The outermost axis needs no remainder, and it is the one that the rows lengthen.
             if place > 0 {
                 term = remainder(&term, len);
             }
             if stride != 1 {
-                term += &format!(" * {}u", stride as u32);
+                term += &format!(" * {}", numbers::size(stride as usize));
             }
             terms.push(term);
         }
     }
     if linear.offset != 0 || terms.is_empty() {
-        terms.push(format!("{}u", linear.offset as u32));
+        terms.push(numbers::size(linear.offset as usize));
     }
     terms.join(" + ")
 }
@@ -40,9 +41,10 @@ pub(super) fn expression(linear: &Linear, dims: &[usize], counters: &[LoopCounte
 /// FXC loses the top bit of `x % 8u * 16u` where it knows that the lower bits are set, as in the last lane of a quad.
 /// It does so for each power of two from 4, and gets the same number right as a difference.
 fn remainder(value: &str, len: usize) -> String {
+    let divisor = numbers::size(len);
     match len > 2 && len.is_power_of_two() {
-        true => format!("({value} - {value} / {len}u * {len}u)"),
-        false => format!("{value} % {len}u"),
+        true => format!("({value} - {value} / {divisor} * {divisor})"),
+        false => format!("{value} % {divisor}"),
     }
 }
 
@@ -54,6 +56,6 @@ mod tests {
     fn a_transposed_address_avoids_the_remainder_that_fxc_gets_wrong() {
         let linear = Linear { strides: vec![48, 1, 6], offset: 0 };
         let address = expression(&linear, &[2, 6, 8], &[LoopCounter { axes: &[0, 1, 2], value: "i" }]);
-        assert_eq!(address, "i / 48u * 48u + i / 8u % 6u + (i - i / 8u * 8u) * 6u");
+        assert_eq!(numbers::as_literals(&address), "i / 48u * 48u + i / 8u % 6u + (i - i / 8u * 8u) * 6u");
     }
 }

@@ -7,6 +7,7 @@ pub(super) mod chain;
 mod decode;
 pub(super) mod export;
 mod index;
+mod numbers;
 mod operand;
 pub(super) mod packing;
 pub(super) mod printer;

@@ -2,6 +2,7 @@
 
 use super::body::{Body, extent};
 use super::index::{LoopCounter, expression};
+use super::numbers;
 use super::printer::Printer;
 use crate::backend::plan::strides::{loads_quads, runs};
 use crate::backend::plan::tiles::{ProductMethod, Sharing};
@@ -131,7 +132,7 @@ impl Printer<'_> {
             let staged = Staged {
                 name,
                 blocks: blocks[side],
-                start: side * blocks[0] * stage,
+                start: side * (blocks[0] * stage).max(method.threads()),
                 stage,
                 threads: method.threads(),
             };
@@ -220,7 +221,8 @@ impl Printer<'_> {
                 None => body.at_address(factor.read, address, loads == 1),
             });
             let guards = factor.read.guards.iter().zip(1..);
-            let tests = guards.map(|((_, len), number)| format!("({} < {len}u)", word(number)));
+            let tests =
+                guards.map(|((_, len), number)| format!("({} < {})", word(number), numbers::size(*len)));
             inside.push(tests.reduce(|a, b| format!("{a} & {b}")).unwrap_or("true".to_owned()));
         }
         let values = values.join(", ");

@@ -3,6 +3,7 @@
 use super::access::{self, Buffer};
 use super::body::{Body, Needs, extent, type_name, width};
 use super::index::LoopCounter;
+use super::numbers;
 use super::template::{Values, with_prefix};
 use crate::backend::plan::dispatch::GRID_WIDTH;
 use crate::backend::plan::kernel::{Kernel, Operand};
@@ -34,7 +35,7 @@ impl Printed {
                 printer
                     .values
                     .count("THREADS", *threads)
-                    .count("REPEATS", *repeats)
+                    .size("REPEATS", *repeats)
                     .count("WIDTH", width(*wide));
                 include_str!("../../../../shaders/map.wgsl")
             }
@@ -46,7 +47,7 @@ impl Printed {
             .grid(kernel.head())
             .0
             .into_iter()
-            .map(|(size, share)| format!("ceil_div({}, {share}u)", extent(size)));
+            .map(|(size, share)| format!("ceil_div({}, {})", extent(size), numbers::size(share)));
         let grid = format!(
             "\nfn workgroups() -> u32 {{ let rows = uniform_rows(); return {}; }}",
             Vec::from_iter(shares).join(" * ")
@@ -68,7 +69,8 @@ impl Printed {
             Method::Product(ProductMethod {
                 tile, lanes, slices, sharing: Sharing::Staged(stage), ..
             }) => {
-                let staged = (tile[0] * lanes[0] + tile[1] * lanes[1]) / 4 * stage;
+                let quads = |side: usize| (tile[side] * lanes[side] / 4 * stage).max(self.method.threads());
+                let staged = quads(0) + quads(1);
                 let joined = if slices > 1 { 4 * self.method.threads() } else { 0 };
                 (staged.max(joined), false)
             }
@@ -83,7 +85,8 @@ impl Printed {
 pub(in crate::backend::plan) fn module(
     kernels: &[(&Printed, usize, &[Option<usize>])],
     buffers: &[Buffer],
-) -> String {
+    specialize: bool,
+) -> ModuleText {
     let mut parts = Vec::new();
     if kernels.iter().any(|(_, _, bindings)| bindings.contains(&None)) {
         let mut values = Values::default();
@@ -122,9 +125,10 @@ pub(in crate::backend::plan) fn module(
         .count("COMMON_QUADS", quads)
         .text("SUBGROUPS", subgroups);
     parts.push(values.expand(include_str!("../../../../shaders/dispatch.wgsl")));
-    let module = assemble(buffers, words, all().any(|kernel| kernel.needs.math), parts);
+    let mut module = assemble(buffers, words, all().any(|kernel| kernel.needs.math), parts, specialize);
     let matrices = if matrices { "enable wgpu_cooperative_matrix;\n" } else { "" };
-    [if subgroups { ENABLE_SUBGROUPS } else { "" }, matrices, &module].concat()
+    module.source = [if subgroups { ENABLE_SUBGROUPS } else { "" }, matrices, &module.source].concat();
+    module
 }
 
 /// A module without the first line that the specification asks for, and that naga refuses.
@@ -133,15 +137,34 @@ pub(crate) fn for_naga(module: &str) -> &str {
     module.strip_prefix(ENABLE_SUBGROUPS).unwrap_or(module)
 }
 
+pub(in crate::backend::plan) struct ModuleText {
+    pub source: String,
+    /// The words that it expects in its table, after the offsets.
+    pub numbers: Vec<u32>,
+}
+
 /// Puts the prelude, with room for `words` offsets, and the functions that they need before the parts.
-pub(super) fn assemble(buffers: &[Buffer], words: usize, math: bool, parts: Vec<String>) -> String {
+pub(super) fn assemble(
+    buffers: &[Buffer],
+    words: usize,
+    math: bool,
+    parts: Vec<String>,
+    specialize: bool,
+) -> ModuleText {
+    let code = parts.join("\n");
+    let (code, numbers) = match specialize {
+        true => (numbers::as_literals(&code), Vec::new()),
+        false => numbers::from_table(&code, words),
+    };
     let bindings = buffers.iter().enumerate().map(|(number, buffer)| buffer.declaration(number));
     let mut values = Values::default();
     values.text("BINDINGS", Vec::from_iter(bindings).join("\n")).text("MATH", math);
     values.text("HALVES", buffers.iter().any(|buffer| buffer.storage.is_half()));
-    values.count("OFFSET_QUADS", words.div_ceil(4)).count("GRID_WIDTH", GRID_WIDTH);
+    values.count("OFFSET_QUADS", (words + numbers.len()).div_ceil(4)).count("GRID_WIDTH", GRID_WIDTH);
     let prelude = values.expand(include_str!("../../../../shaders/prelude.wgsl"));
-    Vec::from_iter([prelude].into_iter().chain(math.then(|| MATH.to_owned())).chain(parts)).join("\n")
+    let source =
+        Vec::from_iter([&prelude[..]].into_iter().chain(math.then_some(MATH)).chain([&code[..]])).join("\n");
+    ModuleText { source, numbers }
 }
 
 pub(super) struct Printer<'a> {
@@ -165,9 +188,10 @@ impl<'a> Printer<'a> {
             let folded = body.rounded(self.head.out, "folded".to_owned(), wide);
             body.assume(self.head.out, "i", wide, &folded);
             if split.count > 1 {
-                index = format!("split * {}u + i", self.kernel.tensors[self.head.out].size.len / split.count);
+                let len = self.kernel.tensors[self.head.out].size.len / split.count;
+                index = format!("split * {} + i", numbers::size(len));
             }
-            self.values.count("SPLITS", split.count).count("CHUNK", split.chunk);
+            self.values.size("SPLITS", split.count).size("CHUNK", split.chunk);
         }
         let kernel = self.kernel;
         let side_sums = self.kernel.side_sums.map(|sums| sums.out);

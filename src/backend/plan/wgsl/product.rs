@@ -67,6 +67,7 @@ impl Printer<'_> {
             .count("THREADS", method.threads())
             .text("LANE_N", lane(lanes_n, format!("lane % {lanes_n}u")))
             .count("STAGE", method.sharing.stage().unwrap_or(0))
+            .text("SEVERAL_STAGES", Some(method.split.chunk) > method.sharing.stage())
             .text("SHUFFLED", method.sharing == Sharing::Shuffled)
             .count("OCTETS", tile_m.div_ceil(8))
             .text("RAGGED", !head.extent(shape.n.iter().copied()).len.is_multiple_of(tile_n * lanes_n))

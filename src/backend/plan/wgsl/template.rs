@@ -5,6 +5,8 @@
 
 use std::collections::HashMap;
 
+use super::numbers;
+
 #[derive(Default)]
 pub(in crate::backend::plan) struct Values(HashMap<&'static str, String>);
 
@@ -17,6 +19,11 @@ impl Values {
     /// A `u32` literal.
     pub fn count(&mut self, name: &'static str, value: usize) -> &mut Self {
         self.text(name, format!("{value}u"))
+    }
+
+    /// One that [may follow from a length](numbers).
+    pub fn size(&mut self, name: &'static str, value: usize) -> &mut Self {
+        self.text(name, numbers::size(value))
     }
 
     pub fn expand(&mut self, template: &'static str) -> String {

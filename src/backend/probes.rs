@@ -47,7 +47,7 @@ impl KernelProbe {
             (location, size.for_rows(ROWS))
         };
         let results = results.iter().map(keep).collect();
-        let shorter = w.program.with_shortcuts();
+        let shorter = w.program.with_shortcuts(|_| true);
         let plan = Plan::tuned(
             shorter.as_ref().unwrap_or(&w.program),
             target_for(family, device),

@@ -151,7 +151,7 @@ pub(crate) fn plan(
     let mirror_lines = if constraints.mirrors { device.mirror_lines } else { 0 };
     let Constraints { fusion, specialize, .. } = constraints;
     let target = Target { class, fusion, specialize, mirror_lines, ..device };
-    let shorter = target.takes_shortcuts().then(|| program.with_shortcuts()).flatten();
+    let shorter = target.takes_shortcuts().then(|| program.with_shortcuts(|_| true)).flatten();
     match shorter.map(|shorter| plan_as_written(&shorter, rows, constraints, target, choices)) {
         None | Some(Err(Misfit::Other(_))) => plan_as_written(program, rows, constraints, target, choices),
         Some(planned) => planned,
@@ -204,7 +204,8 @@ pub(super) fn agenda(
     rows: usize,
     constraints: Constraints,
 ) -> Result<Fitted<Agenda>, Misfit> {
-    fit(program, (rows, rows), constraints, |program, capacity| {
+    let shorter = constraints.fusion.then(|| Agenda::shortened(program, rows)).flatten();
+    fit(shorter.as_ref().unwrap_or(program), (rows, rows), constraints, |program, capacity| {
         let agenda = Agenda::new(program, capacity);
         Some((slot_words(program, capacity).saturating_add(agenda.elements()), agenda))
     })

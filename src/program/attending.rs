@@ -12,6 +12,14 @@ use super::{Fold, Instr, Read, View, Writer};
 /// The queries, and the keys, that are worked on together.
 pub(crate) const TILE: usize = 64;
 
+/// The most tensors for masks, scales and dropout. A GPU's kernel has at most 16, and the backward one needs 8 of its own.
+pub(crate) const MOST_EXTRAS: usize = 8;
+
+/// With up to four keys for each feature of a query, all the scores take no more memory than a usual hidden layer.
+pub(crate) fn has_few_keys(keys: usize, features: usize) -> bool {
+    keys <= 4 * features
+}
+
 /// The tiles of scores that a mask leaves open: the least and the greatest of a tile's number along the keys, less
 /// that along the queries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,8 +75,25 @@ impl Instr {
         if let Fold::Attention(attending) = self.fold { Some(attending) } else { None }
     }
 
+    /// Whether it attends, and not to [few keys](has_few_keys).
+    pub fn attends_to_many(&self) -> bool {
+        self.attending().is_some()
+            && matches!(self.dims[..], [.., keys, features] if !has_few_keys(keys, features))
+    }
+
     pub fn is_statistics(&self) -> bool {
         self.attending().is_some_and(|attending| attending.outcome == Yield::Statistics)
+    }
+
+    /// Whether it is a part of attention's backward pass.
+    pub fn goes_back(&self) -> bool {
+        self.attending()
+            .is_some_and(|attending| matches!(attending.outcome, Yield::ForQueries | Yield::ForKeys))
+    }
+
+    /// The reads that come before its [`Roles`].
+    pub fn formula_reads(&self) -> usize {
+        self.reads.len() - 6
     }
 
     pub fn roles(&self) -> Roles<&Read> {

@@ -12,6 +12,7 @@ pub(crate) mod formula;
 mod instr;
 pub(crate) mod lifetimes;
 pub(crate) mod lines;
+mod masks;
 pub(crate) mod precision;
 pub(crate) mod primitives;
 mod read;

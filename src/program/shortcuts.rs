@@ -49,9 +49,10 @@ impl Program {
             .collect()
     }
 
-    /// With its shortcuts in place of the plain way; `None` if there are none.
-    pub fn with_shortcuts(&self) -> Option<Self> {
-        let by_result = self.shortcuts_by_result();
+    /// With those shortcuts in place of the plain way that have a `wanted` instruction; `None` if there are none.
+    pub fn with_shortcuts(&self, wanted: impl Fn(&Instr) -> bool) -> Option<Self> {
+        let mut by_result = self.shortcuts_by_result();
+        by_result.retain(|_, number| self.shortcuts[*number].instrs.iter().any(&wanted));
         // Tangents read the plain way's inner results, so nothing would be saved.
         if by_result.is_empty() || self.has_tangents {
             return None;
@@ -65,6 +66,7 @@ impl Program {
             };
             *phase = std::mem::take(phase).into_iter().flat_map(replaced).collect();
         }
+        program.form_masks_in_attention();
         Some(program.pruned(&[]))
     }
 }

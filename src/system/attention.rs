@@ -1,5 +1,5 @@
 //! Attention as plain instructions, for a block of queries at a time, with the keys that those may attend to.
-//! [`fused`](super::fused) adds the shortcuts that a GPU takes.
+//! [`fused`](super::fused) adds the shortcuts that a back end may take.
 //!
 //! With many keys, the forward pass keeps only each query's largest score and the sum of its exponentials, and the
 //! backward pass forms the weights again. The two stay apart, since a mask of −10³⁸ would swallow the sum's logarithm.
@@ -14,6 +14,7 @@ use super::products::{product, product_gradient};
 use crate::graph::attention::{Attention, OWN_OPERANDS};
 use crate::graph::function::Point;
 use crate::graph::shapes;
+use crate::program::attending::has_few_keys;
 use crate::program::formula::OVERFLOW;
 use crate::program::{Over, View, Writer};
 
@@ -32,9 +33,6 @@ enum KeptOfBlock {
     Weights(View),
     Totals { peak: View, inverse_mass: View },
 }
-
-/// Up to so many keys for each feature of a query, the weights take no more memory than a usual hidden layer, and are kept.
-const FEW_KEYS: usize = 4;
 
 /// Some queries, and the keys that they may attend to.
 struct QueryBlock {
@@ -171,7 +169,7 @@ pub(crate) fn forward(
         let dropped = scores.dropped(w, &weights);
         // With the heads side by side as the queries have them, joining the heads moves no data.
         parts.push(product(w, &dropped, &scores.operands[2], Some(&scores.operands[0])));
-        kept.blocks.push(match key_count <= FEW_KEYS * features {
+        kept.blocks.push(match has_few_keys(key_count, features) {
             true => KeptOfBlock::Weights(weights),
             false => KeptOfBlock::Totals { peak, inverse_mass },
         });

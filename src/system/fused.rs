@@ -1,16 +1,14 @@
-//! Attention as shortcuts that keep no scores in memory: one kernel forward, and backward one for the queries and one
-//! for the keys and the values. They write the tensors that [the plain form](super::attention) has made.
+//! Attention as shortcuts that keep no scores in memory: one kernel forward, and backward a sum for each of the queries,
+//! the keys and the values. They write the tensors that [the plain form](super::attention) has made.
 
 use super::derivatives::broadcast_axes;
 use super::noise::mask_factor;
 use crate::graph::attention::{Attention, OWN_OPERANDS};
 use crate::graph::function::Point;
-use crate::program::attending::{Roles, TILE, Yield};
+use crate::program::attending::{MOST_EXTRAS, Roles, TILE, Yield};
 use crate::program::formula::Expr;
 use crate::program::{Over, View, Writer};
 
-/// A kernel has at most 16 tensors, and the backward one needs 8 of its own.
-const MOST_EXTRAS: usize = 8;
 /// A length times the features, at most. That keeps below the 65,535 turns after which lavapipe 22 ends a loop.
 const MOST_WORK: usize = 1 << 22;
 

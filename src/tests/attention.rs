@@ -3,6 +3,7 @@
 use super::case::{Case, DOUBLE, SINGLE};
 use super::net::Net;
 use super::{gpu, target};
+use crate::backend::cpu::Agenda;
 use crate::backend::plan::{KernelFamily, Target};
 use crate::graph::{Graph, NodeId, Op, Output};
 use crate::model::onnx::tidy::tidy;
@@ -157,6 +158,21 @@ pub fn cases() -> impl Iterator<Item = Case> {
     pairs().into_iter().map(|[_, case]| case)
 }
 
+/// With more keys than the CPU path takes at a time.
+pub fn long_cases() -> [Case; 3] {
+    let of = |layers: Layers, name: &str| layers.cases(name)[1].clone();
+    [
+        of(Layers { queries: 70, ..Layers::new(1061, 19, unmasked) }, "few queries and many keys"),
+        of(Layers::new(600, 4, sliding), "a window on a long text"),
+        of(Layers { dropout: 0.2, ..Layers::new(530, 4, padded) }, "a long text with padding and dropout"),
+    ]
+}
+
+/// A causal layer.
+pub fn decoder(len: usize) -> Case {
+    Layers::new(len, 8, causal).cases("a decoder")[1].clone()
+}
+
 fn band_of(graph: &Graph) -> Band {
     let band = |node: &crate::graph::Node| {
         if let Op::Attention(layout) = &node.op { Some(layout.band) } else { None }
@@ -177,6 +193,35 @@ fn both_forms_give_the_gradients_of_the_spelled_out_one() {
         let first = case.run(&mut solver);
         first.assert_close(&exact, SINGLE, &case.name);
         assert_eq!(f64::from(solver.repeat().unwrap()), first.get("loss")[0]);
+    }
+}
+
+#[test]
+fn the_cpu_path_keeps_scores_to_itself_unless_the_plain_way_is_less_work() {
+    let is_shortened = |case: &Case| Agenda::shortened(&case.program().1, 2).is_some();
+    let plain = Vec::from_iter(cases().filter(|case| !is_shortened(case)).map(|case| case.name));
+    assert_eq!(plain, ["a wide head", "a cap and a learned bias", "few keys, whose weights are kept"]);
+    assert!(long_cases().iter().all(is_shortened));
+}
+
+#[test]
+fn each_of_the_three_gradients_is_right_without_the_others() {
+    for pattern in ["queries*", "keys*", "values*"] {
+        let case = decoder(130).with(|options| {
+            options.parameters = vec![pattern.to_owned()];
+            options.input_gradient = false;
+        });
+        case.assert_devices_match_f64();
+    }
+}
+
+#[test]
+fn a_mask_that_follows_from_places_and_padding_is_never_stored() {
+    for masking in [causal as Masking, padded] {
+        let [_, case] = Layers::new(300, 8, masking).cases("");
+        let program = case.program().1.with_shortcuts(|_| true).unwrap();
+        let largest = program.phases.iter().flatten().map(|instr| program.tensors[instr.out].size.len).max();
+        assert!(largest < Some(300 * 300), "{largest:?}");
     }
 }
 

@@ -30,7 +30,7 @@ fn convolve(net: &mut Net, x: NodeId, [channels, taps, stride, padding, groups]:
     net.apply("Tanh", &[sums])
 }
 
-fn convolutions(side: usize, layers: &[[usize; 5]], rows: usize) -> Case {
+pub fn convolutions(side: usize, layers: &[[usize; 5]], rows: usize) -> Case {
     let (mut net, x) = Net::new(5, &[1, 3, side, side + 1]);
     let y = layers.iter().fold(x, |x, &layer| convolve(&mut net, x, layer));
     net.case(&format!("the convolutions {layers:?}"), y, Loss::Mse, rows)
@@ -60,7 +60,7 @@ fn results_match_f64_and_have_the_same_bits_on_any_number_of_threads() {
         chain(&[8, 32, 48, 2], "Relu", 3),
         chain(&[1100, 144, 400, 16], "Relu", 301),
     ];
-    for case in dense.into_iter().chain(image_cases()) {
+    for case in dense.into_iter().chain(image_cases()).chain(super::attention::long_cases()) {
         let mut solver = case.solver(&Device::cpu());
         let results = case.run(&mut solver);
         results.assert_close(&case.exact(), SINGLE, &case.name);

@@ -109,7 +109,7 @@ fn exp_and_parts<const FUSED: bool>(x: f32) -> (f32, (i32, f32)) {
 }
 
 #[inline(always)]
-fn exp<const FUSED: bool>(x: f32) -> f32 {
+pub(super) fn exp<const FUSED: bool>(x: f32) -> f32 {
     exp_and_parts::<FUSED>(x).0
 }
 

@@ -31,8 +31,9 @@ pub(super) const CORES: usize = 16;
 #[derive(Default)]
 pub(super) struct Worker {
     scratch: Aligned,
-    registers: Vec<Register>,
+    pub registers: Vec<Register>,
     pub buffers: Buffers,
+    pub sheets: Vec<Aligned>,
 }
 
 thread_local! {
@@ -261,7 +262,7 @@ impl Group {
         rows: Rows,
         lines: Range<usize>,
         (packed, sums): (&[f32], &mut [f32]),
-        Worker { scratch, registers, buffers }: &mut Worker,
+        Worker { scratch, registers, buffers, .. }: &mut Worker,
     ) {
         assert!(lines.len() <= self.height);
         let scratch = Memory::new([scratch.room(self.scratch)]);

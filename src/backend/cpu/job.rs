@@ -1,17 +1,18 @@
-//! A job: a group, a product or a scatter, which all threads share.
+//! A job: a group, a product, a scatter or attention, which all threads share.
 
 use std::sync::Arc;
 
 use rayon::prelude::*;
 
 use super::TASK;
+use super::attention::{AttendedMemory, CpuAttention};
 use super::blocks::Multiplication;
 use super::group::{Group, WORKER, join_parts};
 use super::matrix::Destination;
 use super::places::{Elements, Home, Memory};
 use super::product::{Portion, Product, ROWS, pieces};
 use super::scatter::Scatter;
-use crate::program::{Fold, Instr, Rows, TensorId};
+use crate::program::{Fold, Instr, Read, Rows, TensorId};
 
 pub(super) struct CpuJob {
     pub work: JobKind,
@@ -27,6 +28,7 @@ pub(super) enum JobKind {
     /// A product alone, with its sum cut into so many chunks.
     Product(Instr, Arc<Product>, usize),
     Scatter(Instr, Scatter),
+    Attention(CpuAttention),
 }
 
 impl CpuJob {
@@ -46,6 +48,19 @@ impl CpuJob {
             // SAFETY: by the caller's promise.
             JobKind::Group(group) => unsafe { group.run(memory, places, rows, target(self.workspace)) },
             JobKind::Scatter(instr, scatter) => scatter.run(&sources(instr), rows.here, target(instr.out)),
+            JobKind::Attention(attention) => {
+                let instrs = || attention.members.iter().map(|member| &member.instr);
+                // The mixing names the statistics as a read only so that it comes after them.
+                let outer_source = |read: &Read| {
+                    read.tensor.filter(|tensor| !self.writes.contains(tensor)).map(source).unwrap_or_default()
+                };
+                let memory = AttendedMemory {
+                    sources: instrs().map(|instr| instr.reads.iter().map(outer_source).collect()).collect(),
+                    results: instrs().map(|instr| Destination::new(target(instr.out), 0)).collect(),
+                    rows,
+                };
+                attention.run(&memory, target(self.workspace));
+            }
             JobKind::Product(instr, product, chunks) => {
                 multiply(
                     product,

@@ -4,6 +4,7 @@
 //! [`group`], which takes a few lines at a time through several instructions while they stay in the cache.
 //! Sums are cut by their shapes alone, so the results have the same bits on any number of threads.
 
+mod attention;
 mod blocks;
 mod decode;
 mod finish;

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::TASK;
+use super::attention::CpuAttention;
 use super::finish::Finish;
 use super::group::{CACHED, CORES, Group, Member, Runner};
 use super::job::{CpuJob, JobKind};
@@ -40,6 +41,17 @@ pub(super) struct Wave {
 }
 
 impl Agenda {
+    /// `program` with the shortcuts that the CPU path gains from, if any. With few keys the plain way keeps its weights,
+    /// and is faster. So it is where its scores are needed anyway, as for a learned bias.
+    pub fn shortened(program: &Program, capacity: usize) -> Option<Program> {
+        let flops = |program: &Program| {
+            (0..program.phases.len()).map(|phase| program.flops(phase, capacity)).sum::<f64>()
+        };
+        let shorter = program.with_shortcuts(Instr::attends_to_many)?;
+        (CpuAttention::can_run(&shorter, capacity) && flops(&shorter) < 1.001 * flops(program))
+            .then_some(shorter)
+    }
+
     pub fn new(program: &Program, capacity: usize) -> Self {
         let (tensors, phases) = prepare(program, capacity);
         let mut readers = vec![0; tensors.len()];
@@ -168,20 +180,34 @@ impl Scheduler {
         Some(self.compiled(both, Some(finish)))
     }
 
-    fn phase(&mut self, instrs: Vec<Instr>) -> Vec<Wave> {
+    fn runnables(&mut self, instrs: &[Instr]) -> Vec<Runnable> {
         let mut runnables = Vec::<Runnable>::new();
         for instr in instrs {
-            let both = runnables.last().and_then(|last| self.finished(last, &instr));
+            let both = runnables.last().and_then(|last| self.finished(last, instr));
             runnables.pop_if(|_| both.is_some());
-            runnables.push(both.unwrap_or_else(|| self.compiled(instr, None)));
+            runnables.push(both.unwrap_or_else(|| self.compiled(instr.clone(), None)));
         }
-        self.replaced = self.replaced_by(&Vec::from_iter(runnables.iter().map(|runnable| &runnable.instr)));
-        self.gather(runnables);
+        runnables
+    }
+
+    fn phase(&mut self, instrs: Vec<Instr>) -> Vec<Wave> {
+        self.replaced = self.replaced_by(&instrs);
+        let attends = |instr: &Instr| instr.attending().is_some();
+        for stretch in
+            instrs.chunk_by(|last, next| !attends(last) && !attends(next) || CpuAttention::joins(last, next))
+        {
+            if attends(&stretch[0]) {
+                self.add_attention(stretch);
+            } else {
+                let runnables = self.runnables(stretch);
+                self.gather(runnables);
+            }
+        }
         self.waves()
     }
 
     /// The stored tensors that these instructions read and overwrite.
-    fn replaced_by(&self, instrs: &[&Instr]) -> HashSet<TensorId> {
+    fn replaced_by(&self, instrs: &[Instr]) -> HashSet<TensorId> {
         let mut written: HashMap<usize, Vec<TensorId>> = HashMap::new();
         // A put is a job of its own, and waits for the results of those who read what it replaces.
         for instr in instrs.iter().filter(|instr| !instr.fold.puts()) {
@@ -200,7 +226,7 @@ impl Scheduler {
                 others.iter().any(|&other| overlap(&self.tensors[read], &self.tensors[other]))
             })
         };
-        instrs.iter().flat_map(|instr| instr.tensors_read()).filter(is_replaced).collect()
+        instrs.iter().flat_map(Instr::tensors_read).filter(is_replaced).collect()
     }
 
     /// Takes the jobs that have been added.
@@ -369,6 +395,15 @@ impl Scheduler {
             tensors,
             cycles,
         );
+    }
+
+    fn add_attention(&mut self, instrs: &[Instr]) {
+        let writes = Vec::from_iter(instrs.iter().map(|instr| instr.out));
+        let reads =
+            instrs.iter().flat_map(Instr::tensors_read).filter(|read| !writes.contains(read)).collect();
+        let cycles = instrs.iter().map(|instr| instr.flops(self.capacity) / 32.0).sum::<f64>() as usize;
+        let attention = CpuAttention::new(instrs, self.capacity);
+        self.add(attention.workspace(), JobKind::Attention(attention), (reads, writes), cycles);
     }
 
     fn add(

@@ -11,7 +11,7 @@ const FINITE: Interval = [f32::MIN as f64, f32::MAX as f64];
 /// Scores beyond this have no digits left for a softmax.
 const SCORES: Interval = [-1e20, 1e20];
 /// Beside any open score, one below this gets no weight.
-const SHUT: f64 = -1e30;
+pub(crate) const SHUT: f64 = -1e30;
 /// The most nodes that are looked at for one bound.
 const VISITS: usize = 128;
 

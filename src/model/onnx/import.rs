@@ -11,7 +11,7 @@ use super::proto::{GraphProto, ModelProto, NodeProto, TensorProto, is_standard};
 use super::rows::BatchMode;
 use super::signature::{Lengths, Signature};
 use super::tidy::tidy;
-use super::{operators, order};
+use super::{mask_numbers, operators, order};
 use crate::base::limits::OPSETS;
 use crate::base::text::quoted;
 use crate::base::{Error, Result};
@@ -115,7 +115,12 @@ impl<'a> Import<'a> {
                 input.has_lengths();
         }
         self.needed_initializers().try_for_each(|tensor| lowering.initializer(tensor))?;
-        self.order.iter().try_for_each(|&number| lowering.node(Some(number), &self.nodes[number]))?;
+        let nodes = Vec::from_iter(self.order.iter().map(|&number| (number, &*self.nodes[number])));
+        // A framework's weights, and those that the file lists, are never plain numbers.
+        let is_number =
+            |tensor: &&TensorProto| !self.is_for_framework && !self.defaults.contains_key(&tensor.name);
+        lowering.mask_numbers = mask_numbers::uses(&nodes, self.graph.initializer.iter().filter(is_number));
+        nodes.into_iter().try_for_each(|(number, node)| lowering.node(Some(number), node))?;
         let (mut graph, constant_uses) = lowering.finish(&self.outputs)?;
         if !self.adapters.is_empty() {
             let known = |name: &str| {

@@ -1,6 +1,6 @@
 //! The state of one translation from ONNX to a graph, which takes a node at a time.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::call::Call;
 use super::fold::fold;
@@ -44,6 +44,8 @@ pub(crate) struct Lowering {
     pub stores_halves: bool,
     /// See [`Graph::is_for_framework`].
     pub is_for_framework: bool,
+    /// The inputs that are to be [constant copies](super::mask_numbers), by [`Call::number`] and their own.
+    pub mask_numbers: HashSet<(usize, usize)>,
     constant_uses: Vec<ConstantUse>,
     /// The initializers that a setting was computed from, each with the node that has the setting.
     frozen: BTreeSet<(String, String)>,
@@ -67,6 +69,7 @@ impl Lowering {
             parameters: HashMap::new(),
             stores_halves: false,
             is_for_framework: false,
+            mask_numbers: HashSet::new(),
             constant_uses: Vec::new(),
             frozen: BTreeSet::new(),
             label: String::new(),
@@ -126,7 +129,13 @@ impl Lowering {
     pub fn node(&mut self, number: Option<usize>, node: &NodeProto) -> Result<()> {
         node.label().clone_into(&mut self.label);
         let inputs = node.input.iter().map(|name| (!name.is_empty()).then(|| self.read(name)).transpose());
-        let call = Call { node, number, opset: self.opset, inputs: inputs.collect::<Result<_>>()? };
+        let mut call = Call { node, number, opset: self.opset, inputs: inputs.collect::<Result<_>>()? };
+        for input in 0..call.inputs.len() {
+            if number.is_some_and(|number| self.mask_numbers.contains(&(number, input))) {
+                call.inputs[input] =
+                    Some(self.setting(&call, input).map_err(|fault| fault.at(node.label()))?);
+            }
+        }
         let results = operators::lower(self, call).map_err(|fault| fault.at(node.label()))?;
         let mut named = node.output.iter().zip(results).filter(|(name, _)| !name.is_empty());
         named.try_for_each(|(name, value)| self.define(name, value))

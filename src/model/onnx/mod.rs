@@ -14,6 +14,7 @@ pub(crate) mod import;
 pub(crate) mod initializers;
 mod inline;
 pub(crate) mod lowering;
+mod mask_numbers;
 pub(crate) mod modes;
 pub(crate) mod operators;
 mod order;

@@ -1,10 +1,11 @@
 //! What each operator is lowered to.
 
 use super::{Sketch, constants, operations};
-use crate::Array;
 use crate::graph::Op;
 use crate::graph::functions::FUNCTIONS;
 use crate::model::onnx::proto::TensorProto;
+use crate::program::attending::Band;
+use crate::{Array, Device, Model, Predictor};
 
 /// The constant "c" that `nodes` compute. They can read "m", the matrix [[1, 2, 3], [4, 5, 6]].
 #[track_caller]
@@ -113,6 +114,41 @@ fn an_initializer_of_zeros_and_minus_infinity_is_a_mask() {
         .nodes("y = Add x mask")
         .lowered();
     assert_eq!((graph.parameters.len(), constants(&graph)), (0, vec![mask.values()]));
+}
+
+/// As PyTorch exports `scaled_dot_product_attention` with `is_causal`. The same zero is also a bias.
+fn causal_attention() -> Sketch {
+    Sketch::new(&[0, 300, 4])
+        .floats("one", &[], &[1.0])
+        .floats("zero", &[], &[0.0])
+        .floats("lowest", &[], &[f32::MIN])
+        .nodes("ones = Expand one [300,300]; open = Trilu ones upper=0; shut = Equal open zero")
+        .nodes("mask = Where shut lowest zero; keys = Transpose x perm=0,2,1; raw = MatMul x keys")
+        .nodes(
+            "scores = Add raw mask; weights = Softmax scores; mixed = MatMul weights x; y = Add mixed zero",
+        )
+}
+
+#[test]
+fn a_causal_mask_of_scalar_initializers_narrows_the_band() {
+    let graph = causal_attention().lowered();
+    let band = graph.nodes.iter().find_map(|node| match &node.op {
+        Op::Attention(attention) => Some(attention.band),
+        _ => None,
+    });
+    assert_eq!(band, Some(Band(-4, 0)));
+}
+
+#[test]
+fn a_mask_keeps_its_scalar_when_another_use_changes_it() {
+    let x = Array::from_fn([1, 300, 4], |at| (at as f32).sin());
+    let predict = |model: &Model| Predictor::new(&Device::cpu(), model, 1).unwrap().predict(&x).unwrap();
+    let mut model = causal_attention().load().unwrap();
+    let before = predict(&model);
+    model.set_parameter("zero", Array::new([], [2.0]).unwrap()).unwrap();
+    let saved = Model::from_onnx(&model.to_onnx().unwrap()).unwrap();
+    let shifted = Vec::from_iter(before.values().iter().map(|value| value + 2.0));
+    assert_eq!([predict(&model).values(), predict(&saved).values()], [&shifted; 2]);
 }
 
 #[test]

@@ -26,6 +26,7 @@ mod hazards;
 mod indices;
 mod kernels;
 mod labels;
+mod lengths;
 mod logits;
 mod mapped;
 mod mirror;

@@ -8,7 +8,9 @@ use std::path::Path;
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use super::{CLASSES, attention, chains, encodings, functions, gpu, kernels, operations, random_graphs};
+use super::{
+    CLASSES, attention, chains, encodings, functions, gpu, kernels, lengths, operations, random_graphs,
+};
 use crate::backend::plan::Matrices;
 use crate::backend::plan::{Module, Plan, Target, for_naga};
 use crate::{Builder, Loss, Optimizer, Options, Trainer, Training};
@@ -61,6 +63,7 @@ fn every_kernel_translates_to_spirv_msl_and_hlsl() {
         CLASSES.into_iter().for_each(|class| visit(case.plan(Target::plain(class))));
         visit(case.plan(Target { subgroups: true, ..Target::plain(CLASSES[2]) }));
     }
+    lengths::general_cases().for_each(|case| visit(case.plan(Target::plain(CLASSES[2]))));
     for eight_lanes in [false, true] {
         for class in CLASSES {
             kernels::for_each_tile(

@@ -69,6 +69,8 @@ class Solvers:
         # Counts the calls of a module, each of which may run several stages.
         self.calls = 0
         self._compiled: OrderedDict[tuple[Stage, tuple[str, ...]], _Compiled] = OrderedDict()
+        # The lengths at which each function of some weights first ran. Its nodes' count stands for it.
+        self._first_lengths: dict[tuple[int, tuple[str, ...]], list[tuple[int, ...]]] = {}
         self._names = WeakIdKeyDictionary()
         self._numbers = itertools.count()
         self._lost_weights: list[str] = []
@@ -120,6 +122,7 @@ class Solvers:
             if self._lost_weights:
                 self._lost_weights.clear()
                 self._compiled.clear()
+                self._first_lengths.clear()
             weights = {value: self._name(known[value]) for value in stage.weights}
             key = (stage, tuple(weights.values()))
             compiled = self._compiled.get(key)
@@ -142,7 +145,14 @@ class Solvers:
         inputs = stage.arrays(known)
         rows = rows_of([next(named for named in inputs if named[1].ndim)])
         wanted = {"input_gradient": any(stage.reach) and any(value.learns for value in stage.inputs)}
-        usual = {"batch": rows, "mode": "train", "checkpointing": stage.is_checkpointed}
+        lengths = [array.shape[1:] for _, array in inputs]
+        first_lengths = self._first_lengths.setdefault((len(stage.nodes), tuple(weights.values())), lengths)
+        usual = {
+            "batch": rows,
+            "mode": "train",
+            "checkpointing": stage.is_checkpointed,
+            "specialize": lengths == first_lengths,
+        }
         options = settings({**usual, **self.options, **wanted})
         arrays = [(name, _stored(known[value])) for value, name in weights.items()]
         solver = _native.Solver.for_graph(

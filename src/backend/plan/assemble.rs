@@ -23,9 +23,11 @@ pub(super) struct Assembler<'a> {
     places: &'a [Location],
     printed: Vec<Printed>,
     known_kernels: HashMap<(&'a Kernel, Method), usize>,
-    /// Each module's number, and the numbers that it reads from its table.
-    known_modules: HashMap<(Vec<BoundKernel>, Vec<Buffer>), (usize, Vec<u32>)>,
+    known_modules: HashMap<(Vec<BoundKernel>, Vec<Buffer>), KnownModule>,
 }
+
+/// A module's number, and the numbers that it reads from its table.
+type KnownModule = (usize, Vec<u32>);
 
 /// A printed kernel in a module: its number, how many layers it serves, and the binding of each of its tensors that is
 /// not in the mirror.

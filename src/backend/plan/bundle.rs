@@ -12,8 +12,8 @@ use crate::program::TensorId;
 const REACH: usize = 3;
 /// The code of a dispatch, which bounds the time to compile it. A plain loop counts as 1.
 const MOST_CODE: usize = 32;
-/// The offsets of a dispatch fit in any device's uniform buffer.
-pub(super) const MOST_WORDS: usize = 4096;
+/// The offsets of a dispatch fit in any device's uniform buffer, and leave room for its kernels' sizes.
+pub(super) const MOST_WORDS: usize = 4096 - 512;
 
 impl KernelGroup {
     fn code(&self) -> usize {

@@ -30,7 +30,7 @@ fn fetch_$X(origin: Origin_$X, start: u32) -> Fetched_$X {
     return Fetched_$X(values, inside);
 }
 
-// From any stage of a sum, whose steps from `end` on are zero.
+// From any stage of a sum, with zeros for its steps from `end` on. Past the last stage it gives values of no meaning.
 fn fetch_partly_$X(g: u32, first: u32, share: vec2u, start: u32, end: u32) -> Fetched_$X {
     let held = min(start, (max(end, 1u) - 1u) / $STAGE * $STAGE);
     var fetched = fetch_$X(origin_$X(g, first, share, end - held), held);
@@ -64,13 +64,13 @@ fn stage_$X(lane: u32, part: u32, fetched: Fetched_$X) {
 #end
 }
 #else
-// The first quad of a block. Invocations that fetch along k would all write to one bank of the memory, so each four
-// steps have their blocks in another order.
+// The first quad of a block.
 fn place_$X(steps: u32, block: u32) -> u32 {
     return moved_$X($START, steps, block);
 }
 
-// The place that lies so much further on. `steps` and `block` must share no bit with those of `place`.
+// The place that lies so much further on. `steps` and `block` must share no bit with those of `place`. Invocations
+// that fetch along k would all write to one bank of the memory, so each four steps have their blocks in another order.
 fn moved_$X(place: u32, steps: u32, block: u32) -> u32 {
     let mixed = select(0u, min($BLOCKS, 8u) - 1u, $ALONG_K);
     let turned = steps * (8u / min($STAGE / 4u, 8u));

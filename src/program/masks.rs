@@ -15,7 +15,8 @@ type Makers = HashMap<TensorId, Instr>;
 
 impl Program {
     /// Each attending instruction with many keys takes over the loops that make its masks, if that leaves it no operand
-    /// with a value for each score.
+    /// with a value for each score. What those loops read stays as it is until the sweeps are over, as all operands of the
+    /// forward pass do.
     pub(super) fn form_masks_in_attention(&mut self) {
         let can_be_formed = |instr: &&Instr| {
             let looks_up = instr.reads.iter().any(|read| instr.looks_up(read));
@@ -73,7 +74,7 @@ fn with_maker(instr: &Instr, mask: usize, maker: &Instr) -> Option<Instr> {
 }
 
 /// For each axis of a tensor with this `shape`, the index that `read` has along it, on a loop with `dims`. `None` unless
-/// each of the loop's axes moves along one of those alone.
+/// those are linear too.
 fn indices_in(shape: &[usize], read: &Read, dims: &[usize]) -> Option<Vec<Linear>> {
     let mut rest = Some(read.at.clone()).filter(|_| read.guards.is_empty())?;
     let mut indices = Vec::new();

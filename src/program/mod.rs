@@ -223,7 +223,11 @@ impl Program {
         let mut needed: Vec<bool> = self.tensors.iter().map(|tensor| tensor.location.is_some()).collect();
         also.iter().for_each(|&tensor| needed[tensor] = true);
         let shortcuts = self.shortcuts_by_result();
-        for instr in self.phases.iter().flatten().rev() {
+        let mut backwards = self.phases.iter().flatten().rev().peekable();
+        while let Some(instr) = backwards.next() {
+            // Attention's statistics are formed only together with its result.
+            needed[instr.out] |=
+                backwards.peek().is_some_and(|before| before.is_statistics() && needed[before.out]);
             if needed[instr.out] {
                 let other_way =
                     shortcuts.get(&instr.out).into_iter().flat_map(|&at| &self.shortcuts[at].instrs);

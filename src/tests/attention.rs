@@ -8,6 +8,7 @@ use crate::backend::plan::{KernelFamily, Target};
 use crate::graph::{Graph, NodeId, Op, Output};
 use crate::model::onnx::tidy::tidy;
 use crate::program::attending::Band;
+use crate::program::recompute::Activations;
 use crate::{AdapterClass, Array, Device, Loss, Mode};
 
 /// From the raw scores to those of the softmax. It also gets the layer's input.
@@ -212,6 +213,27 @@ fn each_of_the_three_gradients_is_right_without_the_others() {
             options.input_gradient = false;
         });
         case.assert_devices_match_f64();
+    }
+}
+
+#[test]
+fn the_values_gradient_alone_is_right_when_activations_are_formed_again() {
+    let [_, case] = Layers { depth: 4, ..Layers::new(48, 4, causal) }.cases("");
+    let case = case.with(|options| {
+        options.parameters = vec!["values*".to_owned()];
+        options.input_gradient = false;
+    });
+    let exact = case.exact();
+    let program = case.program().1.with_shortcuts(|_| true).unwrap();
+    let activations = Activations::of(&program, 2);
+    for cuts in activations.ladder() {
+        let shorter = activations.cut(&cuts, 2).0;
+        let instrs = Vec::from_iter(shorter.phases.iter().flatten());
+        assert!(instrs.windows(2).all(|pair| !pair[0].is_statistics() || pair[1].attends_with(pair[0])));
+    }
+    for device in super::devices() {
+        let results = case.with(|options| options.checkpointing = true).on(&device);
+        results.assert_close(&exact, SINGLE, &device.info().to_string());
     }
 }
 

@@ -1,6 +1,5 @@
 //! Evaluates an instruction's formula, a primitive or a relay at a time on a block of elements.
 
-use super::decode::Coded;
 use super::functions::apply;
 use super::places::Elements;
 use super::relay::{OPERANDS, Relay};
@@ -212,15 +211,7 @@ impl<'a> Evaluator<'a> {
                 Action::Apply(primitive, _) => apply::<true>(primitive, [a, b, c], to),
                 Action::Relay(ref relay) => relay.run(simd, &operands, to),
                 Action::LookUp(read, stride, _) => {
-                    let Elements { values, first, coded } = self.sources[read];
-                    if let Some(mut element) = coded.map(Coded::reader) {
-                        walks[read]
-                            .each_place(at, &a[..len], stride, |step, place| to[step] = element(place));
-                        continue;
-                    }
-                    walks[read].each_place(at, &a[..len], stride, |step, place| {
-                        to[step] = values[(place - first).min(values.len() - 1)];
-                    });
+                    walks[read].look_up(self.sources[read], at, (&a[..len], stride), to)
                 }
                 Action::Fetch(read) => match walks[read].borrow(self.sources[read], at, len) {
                     Some(values) if !is_direct => *state = Whereabouts::Borrowed(values),

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::TASK;
 use super::formula::BLOCK;
-use super::places::Elements;
+use super::places::{Elements, LINE, prefetch};
 use super::walk::Walk;
 use crate::program::{Fold, Instr, Size};
 
@@ -47,16 +47,17 @@ impl Scatter {
                     own[found] = (step, place.min(last).wrapping_sub(number * share));
                     found += usize::from(own[found].1 < chunk.len());
                 });
-                for &(step, place) in &own[..found] {
-                    if !self.fold.puts() {
-                        let page = &mut pages[place / PAGE];
-                        if page.is_empty() {
-                            *page = vec![self.fold.identity(); PAGE];
-                        }
-                        page[place % PAGE] = self.fold.join(page[place % PAGE], values[step].into());
-                    } else if indices[step] >= 0.0 {
-                        chunk[place] = values[step];
+                let own = &own[..found];
+                if self.fold.puts() {
+                    put(own, &values, &indices, chunk);
+                    continue;
+                }
+                for &(step, place) in own {
+                    let page = &mut pages[place / PAGE];
+                    if page.is_empty() {
+                        *page = vec![self.fold.identity(); PAGE];
                     }
+                    page[place % PAGE] = self.fold.join(page[place % PAGE], values[step].into());
                 }
             }
             for (out, page) in chunk.chunks_mut(PAGE).zip(pages).filter(|_| !self.fold.puts()) {
@@ -64,5 +65,18 @@ impl Scatter {
                 out.iter_mut().zip(page).for_each(|(out, sum)| *out = sum as f32);
             }
         });
+    }
+}
+
+/// Stores each of these steps' values at its place, unless its index is negative.
+fn put(steps: &[(usize, usize)], values: &[f32], indices: &[f32], out: &mut [f32]) {
+    // Stores leave a processor in their order, so each would wait for the miss of the one before.
+    const AHEAD: usize = 48;
+    for (number, &(step, place)) in steps.iter().enumerate() {
+        let (_, later_place) = steps[(number + AHEAD).min(steps.len() - 1)];
+        prefetch(&raw const out[later_place], LINE);
+        if indices[step] >= 0.0 {
+            out[place] = values[step];
+        }
     }
 }

@@ -96,6 +96,26 @@ impl Walk {
         });
     }
 
+    /// Fills `out` with the values at those addresses, for a block at most.
+    #[inline(always)]
+    pub fn look_up(
+        &self,
+        source: Elements,
+        start: usize,
+        (indices, stride): (&[f32], usize),
+        out: &mut [f32],
+    ) {
+        let Elements { values, first, coded } = source;
+        // With the addresses found first, the loop that loads is short, and so waits for many misses of the cache at once.
+        let mut places = [0; BLOCK];
+        self.each_place(start, indices, stride, |step, place| places[step] = place);
+        let wanted = out.iter_mut().zip(&places);
+        match coded.map(Coded::reader) {
+            Some(mut element) => wanted.for_each(|(to, &place)| *to = element(place)),
+            None => wanted.for_each(|(to, &place)| *to = values[(place - first).min(values.len() - 1)]),
+        }
+    }
+
     /// Calls `visit` with the number of each of so many steps from `start` on, and with its address.
     #[inline(always)]
     fn each_address(&self, start: usize, len: usize, mut visit: impl FnMut(usize, isize)) {

@@ -64,6 +64,10 @@ pub(super) fn fuse(program: &Program, room: Room, enabled: bool) -> Vec<Vec<Draf
     let mut readers = vec![0_usize; program.tensors.len()];
     let mut roots = Vec::new();
     for (number, instr) in instrs.iter().enumerate().rev() {
+        // Attention's kernel stores a result even where only its statistics are needed.
+        if instr.attending().is_some() {
+            readers[instr.out] = readers[instr.out].max(1);
+        }
         if readers[instr.out] > 0 || program.tensors[instr.out].location.is_some() {
             trees[number].leaves.iter().for_each(|leaf| readers[leaf.0] += 1);
             roots.push(number);

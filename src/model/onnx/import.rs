@@ -119,7 +119,8 @@ impl<'a> Import<'a> {
         // A framework's weights, and those that the file lists, are never plain numbers.
         let is_number =
             |tensor: &&TensorProto| !self.is_for_framework && !self.defaults.contains_key(&tensor.name);
-        lowering.mask_numbers = mask_numbers::uses(&nodes, self.graph.initializer.iter().filter(is_number));
+        lowering.mask_numbers =
+            mask_numbers::uses(&nodes, &self.outputs, self.graph.initializer.iter().filter(is_number));
         nodes.into_iter().try_for_each(|(number, node)| lowering.node(Some(number), node))?;
         let (mut graph, constant_uses) = lowering.finish(&self.outputs)?;
         if !self.adapters.is_empty() {

@@ -133,7 +133,7 @@ impl Lowering {
         for input in 0..call.inputs.len() {
             if number.is_some_and(|number| self.mask_numbers.contains(&(number, input))) {
                 call.inputs[input] =
-                    Some(self.setting(&call, input).map_err(|fault| fault.at(node.label()))?);
+                    Some(self.copy_in_graph(&call, input).map_err(|fault| fault.at(node.label()))?);
             }
         }
         let results = operators::lower(self, call).map_err(|fault| fault.at(node.label()))?;
@@ -291,6 +291,12 @@ impl Lowering {
             None => drop(self.frozen.insert((initializer, self.label.clone()))),
         }
         Ok(OnnxValue::constant(element_type, shape, elements))
+    }
+
+    /// The same as a node, so that a mask is not worked out in full for each layer.
+    fn copy_in_graph(&mut self, call: &Call, input: usize) -> Lowered {
+        let copy = self.setting(call, input)?;
+        Ok(OnnxValue { source: Source::Node(self.node_of(&copy)?), ..copy })
     }
 
     /// The stored tensor `name`, with these known values, as a statistic that training changes.

@@ -152,6 +152,27 @@ fn a_mask_keeps_its_scalar_when_another_use_changes_it() {
 }
 
 #[test]
+fn a_scalar_beside_a_very_low_number_stays_a_parameter_unless_only_a_softmax_sees_it() {
+    let has_parameter = |rest: &str| {
+        let sketch = Sketch::new(&[0, 4]).floats("open", &[], &[1.0]).floats("lowest", &[], &[f32::MIN]);
+        let sketch = sketch.nodes("shut = IsNaN x; mask = Where shut lowest open; scores = Add x mask");
+        sketch.nodes(rest).load().unwrap().parameter("open").is_some()
+    };
+    assert!(!has_parameter("y = Softmax scores"));
+    assert!(has_parameter("y = Sigmoid scores"));
+    assert!(has_parameter("weights = Softmax scores; y = Mul weights mask"));
+}
+
+#[test]
+fn a_short_mask_of_scalar_initializers_is_not_worked_out() {
+    let sketch = Sketch::new(&[0, 8, 8]).floats("zero", &[], &[0.0]).floats("lowest", &[], &[f32::MIN]);
+    let graph =
+        sketch.nodes("zeros = Expand zero [8,8]; shut = Equal zeros zero; mask = Where shut lowest zero");
+    let graph = graph.nodes("scores = Add x mask; y = Softmax scores").lowered();
+    assert!(constants(&graph).iter().all(|values| values.len() == 1));
+}
+
+#[test]
 fn a_faulty_node_is_named_with_its_fault() {
     let cases = [
         ("y = MatMul x w", "node \"y\": shapes [2, 4] and [3, 4] cannot be multiplied"),

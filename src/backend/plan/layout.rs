@@ -1,6 +1,6 @@
 //! Copies a product's operand into a layout that loads four elements at a time, where many results repay the
 //! copy: a convolution's filters, matrices whose rows have an awkward length, and on a software adapter encoded weights.
-//! An image whose windows must be gathered one value at a time gets its padding written out.
+//! On a GPU, an image whose windows must be gathered one value at a time gets its padding written out.
 
 use super::chain;
 use super::method::{product_shape, product_sizes};
@@ -36,7 +36,7 @@ pub(super) fn add_copies(program: &mut Program, target: &Target) {
                     if pays {
                         instrs.extend(copy(&mut instr, read, sides, fits, &mut program.tensors));
                     }
-                    if target.bundles() && gathers_padded_windows(&instr, read, sides) {
+                    if target.class != AdapterClass::Software && gathers_padded_windows(&instr, read, sides) {
                         instrs.extend(padding::write_out(&mut instr, read, fits, &mut program.tensors));
                     }
                 }

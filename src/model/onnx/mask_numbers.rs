@@ -29,7 +29,7 @@ pub(super) fn uses<'a>(
 
     let mut uses = HashSet::new();
     let mut conditions = HashSet::<&String>::new();
-    // The values that something else than a softmax needs.
+    // The values that anything but a softmax needs.
     let mut elsewhere = HashSet::<&str>::from_iter(outputs.iter().copied());
     for &(number, node) in nodes.iter().rev() {
         let is_for_softmax = node.output.iter().all(|name| !elsewhere.contains(&**name));

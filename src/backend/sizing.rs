@@ -149,8 +149,8 @@ pub(crate) fn plan(
 ) -> Result<Fitted<Plan>, Misfit> {
     let class = constraints.kernels_for.unwrap_or(device.class);
     let mirror_lines = if constraints.mirrors { device.mirror_lines } else { 0 };
-    let Constraints { fusion, specialize, .. } = constraints;
-    let target = Target { class, fusion, specialize, mirror_lines, ..device };
+    let specialize = constraints.specialize || !device.reads_sizes;
+    let target = Target { class, fusion: constraints.fusion, specialize, mirror_lines, ..device };
     let shorter = target.takes_shortcuts().then(|| program.with_shortcuts(|_| true)).flatten();
     match shorter.map(|shorter| plan_as_written(&shorter, rows, constraints, target, choices)) {
         None | Some(Err(Misfit::Other(_))) => plan_as_written(program, rows, constraints, target, choices),

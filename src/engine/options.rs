@@ -46,7 +46,8 @@ pub struct Options {
     /// Whether operations share kernels and dispatches. On by default.
     pub fusion: bool,
     /// Whether a GPU's kernels have their sizes built in. On by default, for the first lengths alone: the kernels for
-    /// any further ones read their sizes as they run, so that a new length finds most of them compiled.
+    /// any further ones read their sizes as they run, so that a new length finds most of them compiled. On DX12
+    /// and in browsers it is always on.
     pub specialize: bool,
     /// `F32` by default.
     pub precision: Precision,

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::case::{Case, Results, SINGLE};
 use super::{attention, chains, cpu, gpu};
+use crate::backend::plan::Target;
 use crate::model::onnx::tensor::Type;
 use crate::model::onnx::tests::Sketch;
 use crate::{AdapterClass, Array, Device, Loss, Options, Solver};
@@ -24,6 +25,18 @@ fn such_kernels_are_right_for_each_class_of_adapter() {
             results.assert_close(&exact, SINGLE, &format!("{} for {class}", case.name));
         }
     }
+}
+
+#[test]
+fn a_device_that_may_compile_with_fxc_gets_its_sizes_built_in() {
+    let case = attention::decoder(77);
+    let sources = |case: &Case, reads_sizes: bool| {
+        let plan = case.plan(Target { reads_sizes, ..Target::plain(AdapterClass::Integrated) });
+        Vec::from_iter(plan.modules.into_iter().map(|module| module.source))
+    };
+    let general = case.with(|options| options.specialize = false);
+    assert!(sources(&general, false) == sources(&case, true));
+    assert!(sources(&general, true) != sources(&case, true));
 }
 
 #[test]

@@ -44,8 +44,6 @@ export interface Options {
   eikonal?: number;
   /** Uses the kernels of another class of adapter. A browser calls every GPU integrated. */
   kernels_for?: "discrete" | "integrated" | "software";
-  /** With `false`, the kernels read their sizes as they run, as those for a model's further lengths do. */
-  specialize?: boolean;
 }
 
 /** How gradients become updates. The rules and their defaults are PyTorch's, but that SGD has a momentum of 0.9. */

@@ -173,6 +173,8 @@ impl Gpu {
             aliases: !is_browser,
             coherent: is_browser
                 || self.device.features().contains(wgpu::Features::MEMORY_DECORATION_COHERENT),
+            // A browser may compile with FXC too, and does not say so.
+            reads_sizes: !is_browser && info.backend != wgpu::Backend::Dx12,
             distrusted: self.verdicts.distrusted(),
             ..Target::plain(self.class)
         }

@@ -84,6 +84,9 @@ pub(crate) struct Target {
     pub aliases: bool,
     /// Whether a barrier lets a workgroup's invocations see what the others have written to a buffer.
     pub coherent: bool,
+    /// Whether kernels may read their sizes as they run. FXC takes a table that is read in a loop of varying length to
+    /// differ between invocations, and then refuses each barrier that depends on a size.
+    pub reads_sizes: bool,
     /// The families of kernels that the driver gets wrong.
     pub distrusted: KernelFamilies,
     pub fusion: bool,
@@ -114,6 +117,7 @@ impl Target {
             matrices: None,
             aliases: true,
             coherent: true,
+            reads_sizes: true,
             distrusted: KernelFamilies::default(),
             fusion: true,
             specialize: true,

@@ -8,6 +8,22 @@ use crate::program::formula::{Primitive, Step};
 /// The most operands of a relay.
 pub(super) const OPERANDS: usize = 8;
 
+/// A loop over the rows of a tile, spelled out. If the compiler left any such loop rolled, the tile would have to lie in
+/// memory, and a product would store each sum after each of its terms.
+macro_rules! for_each_row {
+    ($row:ident in $rows:ident, $body:expr) => {{
+        const { assert!($rows <= 9) };
+        for_each_row!($row in $rows, $body, 0 1 2 3 4 5 6 7 8);
+    }};
+    ($row:ident in $rows:ident, $body:expr, $($number:literal)*) => {$(
+        if const { $number < $rows } {
+            let $row: usize = $number;
+            $body;
+        }
+    )*};
+}
+pub(super) use for_each_row;
+
 /// What a step does to the value x that is passed along, with its other operands a, b and c.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Leg {
@@ -110,28 +126,29 @@ impl Relay {
         let len = N * S::F32_LANES;
         while start + len <= out.len() {
             let strip = |operand: usize| &S::as_simd_f32s(&operands[operand][start..start + len]).0[..N];
-            let mut x: [S::f32s; N] = *strip(0).as_array().expect("a strip has N vectors");
+            let mut x: [[S::f32s; N]; 1] = [*strip(0).as_array().expect("a strip has N vectors")];
             self.apply(
                 simd,
                 &mut x,
                 #[inline(always)]
                 |other| {
                     let strip = strip(other + 1);
-                    move |at| strip[at]
+                    move |_, vector| strip[vector]
                 },
             );
-            out[start..start + len].copy_from_slice(bytemuck::cast_slice(&x));
+            out[start..start + len].copy_from_slice(bytemuck::cast_slice(&x[0]));
             start += len;
         }
         start
     }
 
-    /// Takes some vectors through all legs. `other(n)` gives those of the legs' operand number n.
+    /// Takes some rows of vectors through all legs. `other(n)` gives those of the legs' operand number n, by their row and
+    /// their place in it.
     #[inline(always)]
-    pub fn apply<S: Simd, Vectors: Fn(usize) -> S::f32s>(
+    pub fn apply<S: Simd, const ROWS: usize, const VECTORS: usize, Vectors: Fn(usize, usize) -> S::f32s>(
         &self,
         simd: S,
-        x: &mut [S::f32s],
+        x: &mut [[S::f32s; VECTORS]; ROWS],
         other: impl Fn(usize) -> Vectors,
     ) {
         let zero = simd.splat_f32s(0.0);
@@ -139,11 +156,11 @@ impl Relay {
         macro_rules! each {
             (|$x:ident $(, $other:ident)*| $value:expr) => {{
                 $(let $other = other(taken); taken += 1;)*
-                for at in 0..x.len() {
-                    let $x = x[at];
-                    $(let $other = $other(at);)*
-                    x[at] = $value;
-                }
+                for_each_row!(row in ROWS, for vector in 0..VECTORS {
+                    let $x = x[row][vector];
+                    $(let $other = $other(row, vector);)*
+                    x[row][vector] = $value;
+                });
             }};
         }
         for leg in &self.legs {

@@ -6,7 +6,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::matrix::{Matrix, MatrixMut};
 use super::places::prefetch;
-use super::relay::{OPERANDS, Relay};
+use super::relay::{OPERANDS, Relay, for_each_row};
 
 /// What the processor's SIMD unit has.
 #[derive(Clone, Copy)]
@@ -188,36 +188,36 @@ impl<const ROWS: usize, const VECTORS: usize, const LANEWISE: bool> Tiles<'_, RO
                     }
                 }
             }
-            let sums = sums.as_flattened_mut();
             let places = *c_rows;
-            let place = |at: usize| {
-                c.wrapping_offset(places[at / VECTORS]).cast::<S::f32s>().wrapping_add(at % VECTORS)
-            };
+            let place = |row: usize| c.wrapping_offset(places[row]).cast::<[S::f32s; VECTORS]>();
             if self.ending.adds {
-                for (at, sum) in sums.iter_mut().enumerate() {
+                for_each_row!(row in HEIGHT, {
                     // SAFETY: a row and the column of `self.c` lead to `width` elements that are ours alone.
-                    *sum = simd.add_f32s(unsafe { place(at).read_unaligned() }, *sum);
-                }
+                    let held = unsafe { place(row).read_unaligned() };
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = simd.add_f32s(held[vector], sums[row][vector]);
+                    }
+                });
             }
             if let Some(relay) = relay {
                 relay.apply(
                     simd,
-                    sums,
+                    &mut sums,
                     #[inline(always)]
                     |other| {
                         let (start, mask) = others[other];
-                        move |at: usize| {
-                            let row = start.wrapping_offset(c_rows[at / VECTORS] & mask);
+                        move |row: usize, vector: usize| {
+                            let row = start.wrapping_offset(c_rows[row] & mask);
                             // SAFETY: by the assertion, each row of this matrix leads to `width` elements that can be read.
-                            unsafe { row.cast::<S::f32s>().add(at % VECTORS).read_unaligned() }
+                            unsafe { row.cast::<S::f32s>().add(vector).read_unaligned() }
                         }
                     },
                 );
             }
-            for (at, &sum) in sums.iter().enumerate() {
+            for_each_row!(row in HEIGHT, {
                 // SAFETY: a row and the column of `self.c` lead to `width` elements that are ours alone.
-                unsafe { place(at).write_unaligned(sum) };
-            }
+                unsafe { place(row).write_unaligned(sums[row]) };
+            });
         }
     }
 }

@@ -70,6 +70,14 @@ pub(crate) struct Roles<T> {
     pub result: T,
 }
 
+const ROLES: usize = 6;
+
+impl<T> Roles<T> {
+    fn in_order([a, b, c, d, summed, result]: [T; ROLES]) -> Self {
+        Self { pairings: [[a, b], [c, d]], summed, result }
+    }
+}
+
 impl Instr {
     pub fn attending(&self) -> Option<Attending> {
         if let Fold::Attention(attending) = self.fold { Some(attending) } else { None }
@@ -93,12 +101,16 @@ impl Instr {
 
     /// The reads that come before its [`Roles`].
     pub fn formula_reads(&self) -> usize {
-        self.reads.len() - 6
+        self.reads.len() - ROLES
     }
 
     pub fn roles(&self) -> Roles<&Read> {
-        let [a, b, c, d, summed, result] = self.reads.last_chunk().expect("it attends");
-        Roles { pairings: [[a, b], [c, d]], summed, result }
+        Roles::in_order(self.reads.last_chunk().expect("it attends").each_ref())
+    }
+
+    /// The numbers of those reads.
+    pub fn role_numbers(&self) -> Roles<usize> {
+        Roles::in_order(std::array::from_fn(|place| self.formula_reads() + place))
     }
 
     /// The axis along which the result lies, of the queries or the keys, then the other one, and the band as

@@ -120,6 +120,22 @@ impl Formula {
         (Self { steps }, used)
     }
 
+    /// This formula of `arity` operands, with `inner` in the place of operand `number`. The `inner_arity` operands of that
+    /// follow its own. Returns what [`record`](Self::record) does.
+    pub fn with_inner(
+        &self,
+        arity: usize,
+        number: usize,
+        inner: &Self,
+        inner_arity: usize,
+    ) -> (Self, Vec<usize>) {
+        Self::record(arity + inner_arity, |all| {
+            let mut operands = all[..arity].to_vec();
+            operands[number] = inner.replay(all[0], &all[arity..]);
+            self.replay(all[0], &operands)
+        })
+    }
+
     /// This formula on other operands, as a part of the one that `beside` is in.
     pub fn replay<'a>(&self, beside: Expr<'a>, operands: &[Expr<'a>]) -> Expr<'a> {
         self.replay_steps(beside, operands)[self.steps.len() - 1]

@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 
 use super::attending::MOST_EXTRAS;
-use super::formula::Formula;
 use super::{Fold, Instr, Linear, Program, Read, TensorId};
 use crate::base::shape::contiguous_strides;
 
@@ -11,7 +10,7 @@ use crate::base::shape::contiguous_strides;
 const MOST_STEPS: usize = 48;
 
 /// The element-wise loops of a program, by their results.
-type Makers = HashMap<TensorId, Instr>;
+type Makers<'a> = HashMap<TensorId, &'a Instr>;
 
 impl Program {
     /// Each attending instruction with many keys takes over the loops that make its masks, if that leaves it no operand
@@ -23,9 +22,12 @@ impl Program {
             !instr.folds() && !looks_up && self.tensors[instr.out].location.is_none()
         };
         let makers = self.phases.iter().flatten().filter(can_be_formed);
-        let makers = Makers::from_iter(makers.map(|instr| (instr.out, instr.clone())));
-        for instr in self.phases.iter_mut().flatten().filter(|instr| instr.attends_to_many()) {
-            if let Some(formed) = forming_masks(instr, &makers) {
+        let makers = Makers::from_iter(makers.map(|instr| (instr.out, instr)));
+        let attending = self.phases.iter().flatten().filter(|instr| instr.attends_to_many());
+        let formed = Vec::from_iter(attending.map(|instr| forming_masks(instr, &makers)));
+        let attending = self.phases.iter_mut().flatten().filter(|instr| instr.attends_to_many());
+        for (instr, formed) in attending.zip(formed) {
+            if let Some(formed) = formed {
                 *instr = formed;
             }
         }
@@ -59,12 +61,7 @@ fn with_maker(instr: &Instr, mask: usize, maker: &Instr) -> Option<Instr> {
         read.linears_mut().for_each(|linear| *linear = at_indices(linear, &indices, instr.dims.len()));
         all.push(read);
     }
-    let (formula, used) = Formula::record(all.len(), |values| {
-        let (outer, inner) = values.split_at(operands.len());
-        let mut outer = outer.to_vec();
-        outer[mask] = maker.formula.replay(values[0], inner);
-        instr.formula.replay(values[0], &outer)
-    });
+    let (formula, used) = instr.formula.with_inner(operands.len(), mask, &maker.formula, maker.reads.len());
     let mut attending = instr.attending()?;
     let renumbered =
         |operand: u8| used.iter().position(|&old| old == usize::from(operand)).map(|new| new as u8);

@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use super::tile::Unit;
 use crate::backend::padding;
 use crate::backend::pitch::{self, Pitch};
-use crate::program::formula::Formula;
 use crate::program::{Contraction, Instr, Location, Program, Read, Tensor, TensorId, View};
 
 /// The tensors and the phases of a program in which:
@@ -86,11 +85,8 @@ fn inlined(inner: &Instr, outer: &Instr) -> Option<Instr> {
         .into_iter()
         .flat_map(|instr| instr.reads.iter().map(move |read| on_that_loop(instr, read)));
     let reads: Vec<Read> = reads.collect::<Option<_>>()?;
-    let (formula, used) = Formula::record(reads.len(), |all| {
-        let mut outer_operands = all[..outer.reads.len()].to_vec();
-        outer_operands[number] = inner.formula.replay(all[0], &all[outer.reads.len()..]);
-        outer.formula.replay(all[0], &outer_operands)
-    });
+    let (formula, used) =
+        outer.formula.with_inner(outer.reads.len(), number, &inner.formula, inner.reads.len());
     let reads = used.into_iter().map(|number| reads[number].clone()).collect();
     Some(Instr::map(outer.out, dims.clone(), size(outer).batched, formula, reads))
 }

@@ -105,6 +105,16 @@ impl ProductMethod {
         self.lanes[0] * self.lanes[1] * self.slices
     }
 
+    /// The blocks of four results that a workgroup has along m, and along n.
+    pub fn blocks(&self) -> [usize; 2] {
+        [0, 1].map(|side| self.tile[side] * self.lanes[side] / 4)
+    }
+
+    /// The quads of workgroup memory that a stage of A takes, and one of B. Each invocation stores at least one.
+    pub fn staged_quads(&self, stage: usize) -> [usize; 2] {
+        self.blocks().map(|blocks| (blocks * stage).max(self.threads()))
+    }
+
     /// With its sum of `depth` terms cut into about `wanted` chunks.
     fn cut(self, depth: usize, wanted: usize) -> Self {
         let shortest = self.sharing.stage().map_or(512, |stage| stage.max(64));

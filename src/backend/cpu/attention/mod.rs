@@ -176,12 +176,12 @@ impl CpuAttention {
         stack: usize,
     ) -> Strided<'a> {
         let Attendant { instr, outcome, .. } = &self.members[member];
-        let (place, of_queries) = match role {
-            Multiplied::OfQueries(pairing) => (2 * pairing, true),
-            Multiplied::OfKeys(pairing) => (2 * pairing + 1, false),
-            Multiplied::Summed => (4, *outcome == Yield::ForKeys),
+        let numbers = instr.role_numbers();
+        let (read, of_queries) = match role {
+            Multiplied::OfQueries(pairing) => (numbers.pairings[pairing][0], true),
+            Multiplied::OfKeys(pairing) => (numbers.pairings[pairing][1], false),
+            Multiplied::Summed => (numbers.summed, *outcome == Yield::ForKeys),
         };
-        let read = instr.formula_reads() + place;
         let axis = self.axis_of_lines(of_queries);
         let (start, strides) = self.layout(&instr.reads[read].at, stack, axis);
         Strided {

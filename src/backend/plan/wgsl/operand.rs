@@ -124,15 +124,14 @@ impl Printer<'_> {
         method: &ProductMethod,
         stage: usize,
     ) -> String {
-        let blocks = [0, 1].map(|side| method.tile[side] * method.lanes[side] / 4);
         self.values.text("MATRICES", matches!(method.sharing, Sharing::Matrices(_)));
         let mut operands = String::new();
         for (side, factor) in factors.into_iter().enumerate() {
             let name = ["a", "b"][side];
             let staged = Staged {
                 name,
-                blocks: blocks[side],
-                start: side * (blocks[0] * stage).max(method.threads()),
+                blocks: method.blocks()[side],
+                start: side * method.staged_quads(stage)[0],
                 stage,
                 threads: method.threads(),
             };

@@ -66,11 +66,8 @@ impl Printed {
             Method::Map { .. } => (0, false),
             Method::Attention => (1024, false),
             Method::Fold(fold) => (if fold.lanes > 1 { self.method.threads() } else { 0 }, fold.subgroups),
-            Method::Product(ProductMethod {
-                tile, lanes, slices, sharing: Sharing::Staged(stage), ..
-            }) => {
-                let quads = |side: usize| (tile[side] * lanes[side] / 4 * stage).max(self.method.threads());
-                let staged = quads(0) + quads(1);
+            Method::Product(product @ ProductMethod { slices, sharing: Sharing::Staged(stage), .. }) => {
+                let staged: usize = product.staged_quads(stage).iter().sum();
                 let joined = if slices > 1 { 4 * self.method.threads() } else { 0 };
                 (staged.max(joined), false)
             }

@@ -1,5 +1,7 @@
 //! Finds the values that a read gives along a stretch of its loop.
 
+use smallvec::SmallVec;
+
 use super::decode::Coded;
 use super::formula::BLOCK;
 use super::places::{Elements, copy};
@@ -38,6 +40,59 @@ impl Pattern {
         let offset =
             |step: usize| at.at(step % len, dims) - at.offset + (step / len) as isize * at.strides[inner - 1];
         Self { len, area: steps(inner - 1), offsets: (0..BLOCK + len).map(offset).collect() }
+    }
+}
+
+/// A step of a loop as its index along each axis, which moves on with no division.
+struct Cursor<'a> {
+    dims: &'a [usize],
+    indices: SmallVec<[usize; 8]>,
+}
+
+impl<'a> Cursor<'a> {
+    #[inline(always)]
+    fn at(mut step: usize, dims: &'a [usize]) -> Self {
+        let mut indices = SmallVec::from_elem(0, dims.len());
+        for (index, &len) in indices.iter_mut().zip(dims).rev() {
+            if step < len {
+                *index = step;
+                break;
+            }
+            *index = step % len;
+            step /= len;
+        }
+        Self { dims, indices }
+    }
+
+    #[inline(always)]
+    fn last_two(&self) -> [usize; 2] {
+        *self.indices.last_chunk().expect("a walk has two axes")
+    }
+
+    #[inline(always)]
+    fn value_of(&self, linear: &Linear) -> isize {
+        let mut value = linear.offset;
+        for (&index, stride) in self.indices.iter().zip(&linear.strides) {
+            // Seen through, so short a loop would be made slower by SIMD.
+            value += std::hint::black_box(index) as isize * stride;
+        }
+        value
+    }
+
+    /// Goes to the start of a later line of the innermost axis, and no further than the next axis's end.
+    #[inline(always)]
+    fn pass_lines(&mut self, lines: usize) {
+        let (column, outer) = self.indices.split_last_mut().expect("a walk has two axes");
+        *column = 0;
+        let mut carry = lines;
+        for (index, &len) in outer.iter_mut().zip(self.dims).rev() {
+            *index += carry;
+            if *index < len {
+                break;
+            }
+            *index = 0;
+            carry = 1;
+        }
     }
 }
 
@@ -137,7 +192,7 @@ impl Walk {
 
     /// Fills `out` with the values from step `start` on, a rectangle of the last two axes at a time.
     #[inline(always)]
-    pub fn fetch(&self, source: Elements, mut start: usize, mut out: &mut [f32]) {
+    pub fn fetch(&self, source: Elements, start: usize, mut out: &mut [f32]) {
         match (&self.pattern, self.read.tensor) {
             (Some(_), None) => return self.each_address(start, out.len(), |step, at| out[step] = at as f32),
             (Some(_), _) if source.coded.is_none() => {
@@ -148,16 +203,18 @@ impl Walk {
         let run = self.run();
         let height = self.dims[self.dims.len() - 2];
         let [down, along] = last_two(&self.read.at);
+        let mut cursor = Cursor::at(start, &self.dims);
         while !out.is_empty() {
-            let width = out.len().min(run - start % run);
+            let [line, column] = cursor.last_two();
+            let width = out.len().min(run - column);
             let whole = width == run && self.rectangular;
-            let lines = if whole { (out.len() / run).min(height - start / run % height) } else { 1 };
+            let lines = if whole { (out.len() / run).min(height - line) } else { 1 };
             let block;
             (block, out) = out.split_at_mut(lines * width);
             let mut rows = 0..lines;
             let mut columns = 0..width;
             for (guard, len) in &self.read.guards {
-                let first = self.at(guard, start);
+                let first = cursor.value_of(guard);
                 let [down, along] = last_two(guard);
                 let (range, stride) = if along == 0 { (&mut rows, down) } else { (&mut columns, along) };
                 let inside = steps_inside(first, stride, *len);
@@ -166,7 +223,7 @@ impl Walk {
             if rows.len() < lines || columns.len() < width {
                 block.fill(0.0);
             }
-            let first = self.at(&self.read.at, start) + columns.start as isize * along;
+            let first = cursor.value_of(&self.read.at) + columns.start as isize * along;
             for row in rows.filter(|_| !columns.is_empty()) {
                 let at = first + row as isize * down;
                 let to = &mut block[row * width..][columns.clone()];
@@ -183,7 +240,7 @@ impl Walk {
                     _ => steps.for_each(|(to, at)| *to = source.get(at, 1)[0]),
                 }
             }
-            start += lines * width;
+            cursor.pass_lines(lines);
         }
     }
 

@@ -173,11 +173,7 @@ impl Multiplication<'_> {
         if let Some(coded) = a.coded {
             return (coded.matrix(start, [rows, terms], copy), 0, [rows, terms]);
         }
-        // Terms that lie far apart crowd each other out of the cache, and most at a power of two. Where that costs more
-        // than a copy, each tile gets a strip with its own.
-        let stride = product.k.inner(A).1.unsigned_abs();
-        let pays = stride >= 128 && (stride.is_multiple_of(128) || block.n.len() * product.panel > 64);
-        if product.lanewise || product.m.contiguous(A) < LINE || !pays {
+        if !product.copies_a(block.n.len() * product.panel) {
             return (a, start, [rows, terms]);
         }
         let height = product.unit.height(product.panel);

@@ -152,6 +152,7 @@ impl Product {
     pub fn cycles(&self, rows: usize) -> usize {
         let [g, m, n, k] = [&self.g, &self.m, &self.n, &self.k].map(|side| side.size.for_rows(rows) as f64);
         let packing = match (self.n.contiguous(B), self.k.contiguous(B)) {
+            _ if self.b_serves_as_it_lies() => 0.0,
             (8.., _) => 0.15,
             (_, 4..) => 0.5,
             _ => 2.0,
@@ -161,8 +162,11 @@ impl Product {
             (_, 4..) => 1.0,
             _ => 2.0,
         };
-        let multiplying = (m / 6.0).ceil() * 6.0 * (n / 16.0).ceil() * if self.lanewise { 1.0 } else { 0.5 };
-        (g * (k * (multiplying + n * packing) + m * n * storing + 200.0)) as usize
+        let copying = if self.copies_a(n as usize) { 0.3 } else { 0.0 };
+        // Tiles have 4, 6 or 8 rows.
+        let tile_rows = (m / 2.0).ceil().max(2.0) * 2.0;
+        let multiplying = tile_rows * (n / 16.0).ceil() * if self.lanewise { 1.0 } else { 0.5 };
+        (g * (k * (multiplying + m * copying + n * packing) + m * n * storing + 200.0)) as usize
     }
 
     pub fn whole(&self, rows: usize) -> Portion {
@@ -191,8 +195,20 @@ impl Product {
         !self.n.size.batched && self.n.size.len.is_multiple_of(self.unit.lanes)
     }
 
-    /// Whether B serves as it lies: its rows are whole vectors, and the nearer each other the more they are used.
+    /// Whether each tile gets a strip with its own terms of A, when those serve so many columns. Terms that lie far apart
+    /// crowd each other out of the cache, and most at a power of two.
+    pub fn copies_a(&self, columns: usize) -> bool {
+        let stride = self.k.inner(A).1.unsigned_abs();
+        let pays = stride >= 128 && (stride.is_multiple_of(128) || columns > 64);
+        pays && !self.lanewise && self.m.contiguous(A) >= LINE
+    }
+
     pub fn reads_b_in_place(&self, b: Elements) -> bool {
+        b.coded.is_none() && self.b_serves_as_it_lies()
+    }
+
+    /// Whether B's rows are whole vectors, and the nearer each other the more they are used.
+    fn b_serves_as_it_lies(&self) -> bool {
         let (_, pitch) = self.k.inner(B);
         let farthest = match self.height {
             ..=32 => usize::MAX,
@@ -200,7 +216,6 @@ impl Product {
             _ => self.panel,
         };
         (self.has_whole_vectors() || self.b_has_room)
-            && b.coded.is_none()
             && self.n.contiguous(B) == self.n.size.len
             && self.k.runs[B].len() == 1
             && pitch > 0

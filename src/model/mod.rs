@@ -59,8 +59,9 @@ struct Facts {
     /// The initializers that the file held as Identity nodes.
     copies: Vec<String>,
     constant_uses: Vec<ConstantUse>,
-    /// Each parameter's place in the graph's list.
+    /// Each parameter's place in the graph's list, and each initializer's in the file's.
     numbers: HashMap<String, usize>,
+    initializers: HashMap<String, usize>,
     summary: Summary,
 }
 
@@ -168,10 +169,12 @@ impl Model {
         summary.notices.extend(unbound.as_deref().map(lengths::unbound_message));
         let Imported { graph, constant_uses, .. } = lowered;
         let numbers = graph.parameters.iter().zip(0..).map(|(p, number)| (p.name.clone(), number)).collect();
+        let tensors = proto.graph.iter().flat_map(|graph| &graph.initializer);
+        let initializers = tensors.map(|tensor| tensor.name.clone()).zip(0..).collect();
         let signature = import.signature.clone();
         let facts =
-            Arc::new(Facts { signature, selection, unbound, copies, constant_uses, numbers, summary });
-        Self { proto: proto.clone(), graph: Arc::new(graph), facts }
+            Facts { signature, selection, unbound, copies, constant_uses, numbers, initializers, summary };
+        Self { proto: proto.clone(), graph: Arc::new(graph), facts: Arc::new(facts) }
     }
 
     /// The model as one self-contained ONNX file, with the parameters' current values in the element
@@ -245,10 +248,8 @@ impl Model {
             return;
         }
         let tensors = &mut Arc::make_mut(&mut self.proto).graph.get_or_insert_default().initializer;
-        if let Some(tensor) = tensors
-            .iter_mut()
-            .find(|tensor| tensor.name == name && tensor.encoding() == Some(values.encoding()))
-        {
+        let tensor = self.facts.initializers.get(name).map(|&number| &mut tensors[number]);
+        if let Some(tensor) = tensor.filter(|tensor| tensor.encoding() == Some(values.encoding())) {
             tensor.raw_data = Some(values.stored_bytes());
         }
     }

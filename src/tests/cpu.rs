@@ -4,7 +4,7 @@ use super::case::{Case, SINGLE};
 use super::net::{Net, chain};
 use super::{CLASSES, gpu};
 use crate::graph::{NodeId, Op, Window};
-use crate::{Device, Loss};
+use crate::{Array, Device, Loss};
 
 /// Square filters as [channels, taps, stride, padding, groups], and tanh.
 fn convolve(net: &mut Net, x: NodeId, [channels, taps, stride, padding, groups]: [usize; 5]) -> NodeId {
@@ -47,6 +47,27 @@ fn image_cases() -> [Case; 3] {
     ]
 }
 
+/// Each of so many rows looks up four entries of a table.
+fn look_up([entries, width]: [usize; 2], rows: usize) -> Case {
+    let (mut net, ids) = Net::new(3, &[1, 4, 1]);
+    let table = net.weight(&[1, entries, width]);
+    let found = net.op(Op::Gather(1), &[table, ids]);
+    let input = Array::from_fn([rows, 4, 1], |_| net.random.usize(..entries) as f32);
+    let case = net.case(&format!("a table of {entries} × {width}"), found, Loss::Mse, rows);
+    Case { input, ..case.with(|options| options.input_gradient = false) }
+}
+
+fn table_cases() -> [Case; 4] {
+    [
+        // Pages with few terms or none, and with very many.
+        look_up([300_001, 2], 30),
+        look_up([7, 3], 20_000),
+        // Entries of one value, and of more than a page.
+        look_up([9001, 1], 20_000),
+        look_up([50, 4099], 9),
+    ]
+}
+
 #[test]
 fn results_match_f64_and_have_the_same_bits_on_any_number_of_threads() {
     let dense = [
@@ -60,7 +81,8 @@ fn results_match_f64_and_have_the_same_bits_on_any_number_of_threads() {
         chain(&[8, 32, 48, 2], "Relu", 3),
         chain(&[1100, 144, 400, 16], "Relu", 301),
     ];
-    for case in dense.into_iter().chain(image_cases()).chain(super::attention::long_cases()) {
+    let others = image_cases().into_iter().chain(table_cases()).chain(super::attention::long_cases());
+    for case in dense.into_iter().chain(others) {
         let mut solver = case.solver(&Device::cpu());
         let results = case.run(&mut solver);
         results.assert_close(&case.exact(), SINGLE, &case.name);

@@ -27,7 +27,7 @@ pub(super) enum JobKind {
     Group(Group),
     /// A product alone, with its sum cut into so many chunks.
     Product(Instr, Arc<Product>, usize),
-    Scatter(Instr, Scatter),
+    Scatter(Instr, Box<Scatter>),
     Attention(CpuAttention),
 }
 

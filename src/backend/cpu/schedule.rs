@@ -382,7 +382,7 @@ impl Scheduler {
         let len = self.len(instr.out);
         if let Some(scatter) = Scatter::of(&instr, self.capacity) {
             let cycles = (4.0 * instr.steps(self.capacity) + (len / 8) as f64) as usize;
-            return self.add(0, JobKind::Scatter(instr, scatter), tensors, cycles);
+            return self.add(0, JobKind::Scatter(instr, Box::new(scatter)), tensors, cycles);
         }
         let Some(Runner::Product { product, .. }) = runner else {
             unreachable!("a loop can always start a group")

@@ -60,6 +60,9 @@ fn a_killed_run_resumes_to_the_same_bits_with_dropout_augmentation_an_average_an
 #[cfg(unix)]
 #[test]
 fn a_signal_saves_the_step_that_it_stops_at_and_the_model_so_far() {
+    // Under `nohup` the runs would inherit an ignored SIGHUP.
+    // SAFETY: a signal's default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_DFL) };
     let folder = Folder::with_pets();
     let words = format!("{TRAIN} --batch 1 --epochs 300 --device cpu");
     let unbroken = folder.json(&words);

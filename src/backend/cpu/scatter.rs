@@ -88,10 +88,10 @@ impl Scatter {
         let threads = ((entries * self.width + out.len()) / TASK).clamp(1, rayon::current_num_threads());
         let share = places.div_ceil(threads).max(1);
         out.par_chunks_mut(share * self.width).enumerate().for_each(|(number, out)| {
-            let owned = out.len() / self.width;
+            let own_count = out.len() / self.width;
             let own_place = |place: usize| place.min(places - 1).wrapping_sub(number * share);
             let each_run =
-                |take: &mut dyn FnMut(EntryRun)| self.each_run(sources, entries, own_place, owned, take);
+                |take: &mut dyn FnMut(EntryRun)| self.each_run(sources, entries, own_place, own_count, take);
             match self.fold.puts() {
                 true => each_run(&mut |run| self.put(run, out)),
                 false => self.join(each_run, out),
@@ -99,13 +99,13 @@ impl Scatter {
         });
     }
 
-    /// Goes through so many entries. A thread owns those whose `own_place` is less than `places`.
+    /// Goes through so many entries. A thread owns those whose `own_place` is less than `own_count`.
     fn each_run(
         &self,
         sources: &[Elements],
         entries: usize,
         own_place: impl Fn(usize) -> usize,
-        places: usize,
+        own_count: usize,
         take: &mut dyn FnMut(EntryRun),
     ) {
         let most = (PAGE / self.width).clamp(1, BLOCK);
@@ -119,7 +119,7 @@ impl Scatter {
             let mut found = 0;
             self.places.each_place(start, indices, self.stride, |entry, place| {
                 owned[found] = (entry, own_place(place));
-                found += usize::from(owned[found].1 < places);
+                found += usize::from(owned[found].1 < own_count);
             });
             let fetched = &mut fetched[..indices.len() * self.width];
             let values =

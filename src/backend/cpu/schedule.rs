@@ -42,13 +42,15 @@ pub(super) struct Wave {
 
 impl Agenda {
     /// `program` with the shortcuts that the CPU path gains from, if any. With few keys the plain way keeps its weights,
-    /// and is faster. So it is where its scores are needed anyway, as for a learned bias.
+    /// and is faster. It is also faster where the scores are needed anyway, as for a learned bias.
     pub fn shortened(program: &Program, capacity: usize) -> Option<Program> {
+        // The shortcuts' own small sums do not count as more work.
+        const LEEWAY: f64 = 1.001;
         let flops = |program: &Program| {
             (0..program.phases.len()).map(|phase| program.flops(phase, capacity)).sum::<f64>()
         };
         let shorter = program.with_shortcuts(Instr::attends_to_many)?;
-        (CpuAttention::can_run(&shorter, capacity) && flops(&shorter) < 1.001 * flops(program))
+        (CpuAttention::can_run(&shorter, capacity) && flops(&shorter) < LEEWAY * flops(program))
             .then_some(shorter)
     }
 

@@ -6,8 +6,9 @@ use std::collections::{HashMap, HashSet};
 use super::proto::{NodeProto, TensorProto};
 use crate::graph::masks::SHUT;
 
-/// The operators by which a mask's condition follows from a triangle of ones.
-const OF_CONDITIONS: [&str; 8] = ["Equal", "Not", "And", "Or", "Trilu", "Expand", "Cast", "Unsqueeze"];
+/// The operators by which a mask's condition follows from a triangle of ones. Only the second kind passes a gradient.
+const LOGICAL: [&str; 4] = ["Equal", "Not", "And", "Or"];
+const ARRANGING: [&str; 4] = ["Trilu", "Expand", "Cast", "Unsqueeze"];
 
 /// Those by which a mask may come to its softmax. They keep a shift of all open scores a shift.
 const TO_SOFTMAX: [&str; 7] = ["Add", "Slice", "Expand", "Unsqueeze", "Reshape", "Cast", "Identity"];
@@ -28,21 +29,27 @@ pub(super) fn uses<'a>(
     let is_plain = |name: &String| values.get(&**name).is_some_and(|value| [0.0, 1.0].contains(value));
 
     let mut uses = HashSet::new();
-    let mut conditions = HashSet::<&String>::new();
+    let mut conditions = HashSet::new();
     // The values that anything but a softmax needs.
     let mut elsewhere = HashSet::<&str>::from_iter(outputs.iter().copied());
+    // Those that are used as numbers, and not just for a condition.
+    let mut numbers = elsewhere.clone();
     for &(number, node) in nodes.iter().rev() {
-        let is_for_softmax = node.output.iter().all(|name| !elsewhere.contains(&**name));
-        let passes_on = is_for_softmax && TO_SOFTMAX.iter().any(|name| node.is(name));
-        if !(passes_on || node.is("Softmax") || node.is("Shape")) {
+        let is_any = |operators: &[&str]| operators.iter().any(|name| node.is(name));
+        let gives = |values: &HashSet<&str>| node.output.iter().any(|name| values.contains(&**name));
+        let is_for_softmax = !gives(&elsewhere);
+        let passes_on = is_for_softmax && is_any(&TO_SOFTMAX);
+        let is_condition = gives(&conditions) && (is_any(&LOGICAL) || is_any(&ARRANGING) && !gives(&numbers));
+        if !(passes_on || is_any(&["Softmax", "Shape"])) {
             elsewhere.extend(node.given_inputs());
         }
+        if !(is_condition || is_any(&LOGICAL) || node.is("Shape")) {
+            numbers.extend(node.given_inputs().skip(usize::from(node.is("Where"))));
+        }
         if node.is("Where") && is_for_softmax && node.input.iter().skip(1).any(is_shut) {
-            conditions.extend(node.input.first());
-        } else if OF_CONDITIONS.iter().any(|name| node.is(name))
-            && node.output.iter().any(|name| conditions.contains(name))
-        {
-            conditions.extend(&node.input);
+            conditions.extend(node.given_inputs().take(1));
+        } else if is_condition {
+            conditions.extend(node.given_inputs());
         } else {
             continue;
         }

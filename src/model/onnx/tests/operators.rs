@@ -164,6 +164,23 @@ fn a_scalar_beside_a_very_low_number_stays_a_parameter_unless_only_a_softmax_see
 }
 
 #[test]
+fn a_scalar_in_a_masks_condition_stays_a_parameter_if_its_triangle_is_also_used_as_numbers() {
+    let has_parameter = |rest: &str| {
+        let sketch = Sketch::new(&[0, 4, 4])
+            .floats("gain", &[], &[1.0])
+            .floats("zero", &[], &[0.0])
+            .floats("lowest", &[], &[f32::MIN])
+            .nodes("ones = Expand gain [4,4]; open = Trilu ones; shut = Equal open zero")
+            .nodes("mask = Where shut lowest zero; scores = Add x mask");
+        sketch.nodes(rest).load().unwrap().parameter("gain").is_some()
+    };
+    assert!(!has_parameter("y = Softmax scores"));
+    assert!(!has_parameter("weights = Softmax scores; y = Where shut x weights"));
+    assert!(has_parameter("weights = Softmax scores; y = Mul weights open"));
+    assert!(has_parameter("biased = Add scores open; y = Softmax biased"));
+}
+
+#[test]
 fn a_short_mask_of_scalar_initializers_is_not_worked_out() {
     let sketch = Sketch::new(&[0, 8, 8]).floats("zero", &[], &[0.0]).floats("lowest", &[], &[f32::MIN]);
     let graph =

@@ -96,7 +96,16 @@ impl Inspection {
         let key = &Key::usual(model, options)?;
         let setup = &TrainerSetup { training: training.clone(), in_team: false };
         let held = &storage::planned(&key.graph, options, false)?;
-        let blueprint = Blueprint { model, key, options, setup, held, binding_limit, will_record: false };
+        let blueprint = Blueprint {
+            model,
+            key,
+            options,
+            setup,
+            held,
+            binding_limit,
+            will_record: false,
+            is_on_host: false,
+        };
         let (code, fitted) = TrainingProgram::fitted(&blueprint, fit)?;
         Ok(Self::of(&code.system, &code.program, fitted, Stage::Forward.to(Stage::Update)))
     }

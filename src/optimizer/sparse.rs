@@ -12,6 +12,13 @@ use crate::system::System;
 
 /// With fewer entries than this for each touch, a pass over the whole table is faster.
 const ENTRIES_A_TOUCH: usize = 4;
+/// On the CPU path it also is with fewer values than this, since each touch waits for a whole line of the cache.
+const VALUES_A_TOUCH: usize = 20;
+
+/// Whether following so many touches is faster than a pass over a table of so many entries and values.
+fn pays(touches: usize, entries: usize, values: usize, is_on_host: bool) -> bool {
+    touches <= entries / ENTRIES_A_TOUCH && (!is_on_host || touches <= values / VALUES_A_TOUCH)
+}
 
 /// The parameters that grids and embeddings look values up in.
 pub(crate) fn tables(graph: &Graph) -> Vec<NodeId> {
@@ -49,13 +56,20 @@ impl Touched {
     ///
     /// The list's order differs from run to run, and would round a sum differently. So where the gradient's norm is
     /// wanted, it comes as each touch's term and the sum that this is a part of. Their products add up to its square.
-    pub fn new(w: &mut Writer, system: &System, node: NodeId, rows: usize, for_norm: bool) -> Option<Self> {
+    pub fn new(
+        w: &mut Writer,
+        system: &System,
+        node: NodeId,
+        rows: usize,
+        for_norm: bool,
+        is_on_host: bool,
+    ) -> Option<Self> {
         let location = system.wanted.iter().find(|wanted| wanted.node == node)?.gradient?;
         let len: usize = system.graph.nodes[node].shape.iter().product();
         let terms = w.take_scattered(location, |w, Scattered { dims, axis, index, .. }| {
             let picks_entries =
                 (0..dims.len()).all(|other| other == *axis || dims[other] == 1 || index.dims[other] == 1);
-            let is_sparse = index.len().saturating_mul(rows) <= dims[*axis] / ENTRIES_A_TOUCH;
+            let is_sparse = pays(index.len().saturating_mul(rows), dims[*axis], len, is_on_host);
             dims.iter().product::<usize>() == len && picks_entries && w.is_batched(index) && is_sparse
         })?;
         w.label = system.graph.nodes[node].name.as_str().into();

@@ -1,20 +1,20 @@
 //! The sparse update of tables, and batches that the device draws.
 
 use super::case::assert_close;
-use super::devices;
 use super::recording::{batch, weights};
+use super::{devices, gpu};
 use crate::{
     Array, Builder, Device, HashGrid, Loss, Model, NormalLoss, Optimizer, Options, Trainer, Training,
 };
 
 const ROWS: usize = 24;
 
-/// Its table has over four entries for each of a batch's touches.
+/// Its table has about 15 entries of two values for each of a batch's touches.
 fn grid() -> Model {
     let mut b = Builder::new(5);
     let x = b.input("x", &[2]);
     let h =
-        b.hash_grid("grid", x, &HashGrid { levels: 3, coarsest: 2, table_size: 2048, ..HashGrid::new(64) });
+        b.hash_grid("grid", x, &HashGrid { levels: 3, coarsest: 2, table_size: 4096, ..HashGrid::new(64) });
     let h = b.linear("fc1", h, 8);
     let h = b.tanh(h);
     let y = b.linear("fc2", h, 3);
@@ -75,6 +75,16 @@ fn updating_the_touched_entries_is_updating_all_that_have_a_gradient() {
             assert_eq!(weights(&mut trainer), weights(&mut trained(&device, &model, options, &training, 4)));
         }
     }
+}
+
+#[test]
+fn the_cpu_path_passes_over_a_table_whose_narrow_entries_a_batch_touches_closely() {
+    let training = Training { sparse: true, ..Training::new(Optimizer::Adam, 0.01) };
+    let follows_touches = |device: &Device| {
+        let trainer = Trainer::new(device, &grid(), &Options::new(Loss::Mse, 2 * ROWS), &training).unwrap();
+        !trainer.variants.current().code.touched.is_empty()
+    };
+    assert_eq!([gpu(), &Device::cpu()].map(follows_touches), [true, false]);
 }
 
 #[test]

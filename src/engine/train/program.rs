@@ -114,6 +114,7 @@ impl Compile for TrainingProgram {
             held: &store.weights.placement(),
             binding_limit: store.device.binding_limit(),
             will_record: variants.will_record(),
+            is_on_host: store.device.gpu.is_none(),
         };
         let (code, prepared) = Self::fitted(&blueprint, |program, rows, constraints| {
             Executable::prepare(store, program, rows, constraints)
@@ -137,6 +138,8 @@ pub(crate) struct Blueprint<'a> {
     pub held: &'a Placement,
     pub binding_limit: usize,
     pub will_record: bool,
+    /// Whether it is for the CPU path.
+    pub is_on_host: bool,
 }
 
 impl TrainingProgram {
@@ -171,7 +174,8 @@ impl TrainingProgram {
 
     /// Writes the stages in their order.
     fn new(blueprint: &Blueprint, in_pieces: bool) -> Result<Self> {
-        let &Blueprint { model, key, options, setup, held, binding_limit, will_record } = blueprint;
+        let &Blueprint { model, key, options, setup, held, binding_limit, will_record, is_on_host } =
+            blueprint;
         let training = &setup.training;
         let span = span_within(binding_limit);
         let mut w = Writer::new();
@@ -186,8 +190,8 @@ impl TrainingProgram {
         }
         let tables = if training.sparse { sparse::tables(&system.graph) } else { Vec::new() };
         let rows = key.graph.rows_for(options.batch);
-        let touch =
-            |&table: &NodeId| Touched::new(&mut w, &system, table, rows, training.clip_norm.is_some());
+        let for_norm = training.clip_norm.is_some();
+        let touch = |&table: &NodeId| Touched::new(&mut w, &system, table, rows, for_norm, is_on_host);
         let touched = Vec::from_iter(tables.iter().filter(|_| arrangement.follows_touches).filter_map(touch));
 
         w.begin(Stage::Sum);
